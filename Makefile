@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO_DIR ?= runs/demo
+
+.PHONY: demo test lint format
+
+demo: .venv/with-demo
+	$(BIN)/t5x-metrics train --gin_file=demo.gin --gin.MODEL_DIR=$(DEMO_DIR)
+
+test: lint
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal
+
+lint: .venv/with-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: .venv/with-test
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/with-%: pyproject.toml setup.py | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,161 @@
+"""From the data macros to batches and evaluators. seqio is imported only if they need it."""
+
+import dataclasses
+import importlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from t5x_metrics.models._pretrained import vocabulary_file
+from t5x_metrics.training import Partitioner
+from t5x_metrics.training._arguments import require_count
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig:
+    """Where a command's data comes from: a registered seqio task, files, or ready batches.
+
+    `data.gin` binds each field to the macro of its name in capitals.
+
+    >>> DataConfig(eval_file="dev.tsv", input_template="sst2 sentence: {sentence}").batch_size
+    32
+    """
+
+    mixture_or_task_name: str | None = None
+    mixture_or_task_module: str | Sequence[str] | None = None
+    use_cached_tasks: bool = False
+    eval_split: str | None = "validation"
+    train_file: str | None = None
+    eval_file: str | None = None
+    input_template: str = "{inputs}"
+    target_template: str = "{targets}"
+    labels: Mapping[Any, str] | None = None
+    metrics: Sequence[Any] = ("accuracy",)
+    vocabulary: Any = None
+    train_batches: Iterable[Any] | None = None
+    eval_batches: Mapping[str, Any] | None = None
+    batch_size: int = 32
+    task_feature_lengths: Mapping[str, int] | None = None
+    pack: bool = True
+    eval_steps: int | None = None
+    max_decode_length: int | None = None
+    random_seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_count("BATCH_SIZE", self.batch_size)
+        if self.eval_steps is not None:
+            require_count("EVAL_STEPS", self.eval_steps)
+        sources = {
+            "MIXTURE_OR_TASK_NAME": self.mixture_or_task_name,
+            "TRAIN_FILE or EVAL_FILE": self.train_file or self.eval_file,
+            "TRAIN_BATCHES or EVAL_BATCHES": self.train_batches is not None or self.eval_batches,
+        }
+        given = [name for name, value in sources.items() if value]
+        if len(given) != 1:
+            problem = f"{' and '.join(given)} are both set" if given else "No data is set"
+            raise ValueError(f"{problem}. Set one of: {'; '.join(sources)}.")
+
+    @property
+    def _uses_seqio(self) -> bool:
+        return bool(self.mixture_or_task_name or self.train_file or self.eval_file)
+
+
+class Data:
+    """A `DataConfig` opened for one model. It fills in the model's vocabulary and task names."""
+
+    def __init__(
+        self, config: DataConfig, model: Any, partitioner: Partitioner, checkpoint: str | None
+    ) -> None:
+        self._config, self._model, self._partitioner = config, model, partitioner
+        self._task = self._open_task(checkpoint) if config._uses_seqio else None
+
+    def train_batches(self) -> Iterable[Any]:
+        config = self._config
+        if config.train_batches is not None:
+            return config.train_batches
+        if not (config.mixture_or_task_name or config.train_file):
+            raise ValueError("No training data is set. Set TRAIN_FILE or TRAIN_BATCHES.")
+        from t5x_metrics import tasks
+
+        return tasks.train_batches(
+            self._task,
+            self._model,
+            config.batch_size,
+            config.task_feature_lengths,
+            partitioner=self._partitioner,
+            pack=config.pack,
+            seed=config.random_seed,
+            use_cached=config.use_cached_tasks,
+        )
+
+    def evaluation(self, output_dir: str, batch_size: int) -> tuple[Mapping[str, Any], Any]:
+        """Returns the batches for loss evaluation, and the inference evaluator if there is one."""
+        config = self._config
+        if self._task is None:
+            if config.eval_steps is not None:
+                raise ValueError("EVAL_STEPS caps seqio tasks and files. Shorten EVAL_BATCHES.")
+            return config.eval_batches or {}, None
+        split = (
+            config.eval_split if config.mixture_or_task_name else config.eval_file and "validation"
+        )
+        if not split:
+            return {}, None
+        if split not in self._task.splits:
+            raise ValueError(
+                f"{self._task.name!r} has no split {split!r}, only {sorted(self._task.splits)}. "
+                "Set EVAL_SPLIT to one of them, or to None to train without evaluating."
+            )
+        from t5x_metrics import tasks
+
+        evaluator = tasks.TaskEvaluator(
+            self._task,
+            self._model,
+            output_dir,
+            batch_size=batch_size,
+            partitioner=self._partitioner,
+            split=split,
+            lengths=config.task_feature_lengths,
+            max_examples=config.eval_steps and config.eval_steps * config.batch_size,
+            max_decode_length=config.max_decode_length,
+            use_cached=config.use_cached_tasks,
+        )
+        return evaluator.loss_batches, evaluator
+
+    def _open_task(self, checkpoint: str | None) -> Any:
+        from t5x_metrics import tasks
+        from t5x_metrics.tasks import _registry
+
+        config, model = self._config, self._model
+        modules = config.mixture_or_task_module or []
+        for module in [modules] if isinstance(modules, str) else modules:
+            importlib.import_module(module)
+
+        vocabulary = config.vocabulary or getattr(model, "output_vocabulary", None)
+        if vocabulary is None and checkpoint and vocabulary_file(checkpoint):
+            vocabulary = checkpoint
+        if isinstance(vocabulary, str):
+            vocabulary = tasks.load_vocabulary(vocabulary)
+        if config.mixture_or_task_name:
+            task = _registry.find(config.mixture_or_task_name)
+        elif vocabulary is None:
+            raise ValueError(
+                "Files need a vocabulary, and the model has none. Set VOCABULARY to a "
+                "SentencePiece `.model` file, or to a checkpoint such as google-t5/t5-small."
+            )
+        else:
+            task = tasks.file_task(
+                vocabulary,
+                train_file=config.train_file,
+                eval_file=config.eval_file,
+                input_template=config.input_template,
+                target_template=config.target_template,
+                labels=config.labels,
+                metrics=config.metrics,
+            )
+
+        # A model asks for these by having the attribute and leaving it empty.
+        for feature, name in {"inputs": "input_vocabulary", "targets": "output_vocabulary"}.items():
+            if getattr(model, name, False) is None and feature in task.output_features:
+                setattr(model, name, vocabulary or task.output_features[feature].vocabulary)
+        if hasattr(task, "tasks") and getattr(model, "task_names", None) == ():
+            model.task_names = tuple(subtask.name for subtask in task.tasks)
+        return task

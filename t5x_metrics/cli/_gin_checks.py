@@ -1,0 +1,69 @@
+"""Finds the mistakes in a parsed config that gin would pass over, or report late."""
+
+import difflib
+import logging
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+import gin
+
+from t5x_metrics.cli._gin_files import CONFIGS
+
+_logger = logging.getLogger(__name__)
+_MACRO = "gin.macro"
+_Config = dict[
+    tuple[str, str], dict[str, Any]
+]  # By (scope, selector); a macro's name is its scope.
+
+
+def check_config(command: Callable[..., Any], base_file: str, flagged: Collection[str]) -> None:
+    """Checks the bindings for `command`. `flagged` are the names set on the command line."""
+    config: _Config = gin.config._CONFIG  # gin offers no other view of unevaluated bindings.
+    roots = [selector for _, selector in config if selector.endswith(f".{command.__name__}")]
+    if not roots:
+        raise ValueError(
+            f"No gin file configures this command. Add --gin_file={base_file}, or a file that "
+            "includes it."
+        )
+    _check_unused_macros(config, flagged)
+    if unset := [name for name in _macros_reached(config, roots[0]) if _is_unset(config, name)]:
+        flags = " ".join(f"--gin.{name}=..." for name in unset)
+        raise ValueError(f"{', '.join(unset)} must be set, in a gin file or with {flags}")
+
+
+def _check_unused_macros(config: _Config, flagged: Collection[str]) -> None:
+    used = {_macro_name(reference) for reference in gin.config.iterate_references(config)} - {""}
+    texts = (path.read_text() for path in CONFIGS.glob("*.gin"))
+    shipped = {name for text in texts for name in re.findall(r"%([A-Z_]+)", text)}
+    for name in [scope for scope, selector in config if selector == _MACRO and scope not in used]:
+        close = difflib.get_close_matches(name.upper(), used, n=1, cutoff=0.8)
+        if name not in shipped and (close or name in flagged):
+            fix = f"Did you mean {close[0]}?" if close else f"It uses: {', '.join(sorted(used))}."
+            raise ValueError(f"{name} is set, but the config has no such macro. {fix}")
+        if name in flagged or name not in shipped:
+            _logger.warning("%s is set, but nothing in this config uses it.", name)
+
+
+def _macros_reached(config: _Config, root: str) -> list[str]:
+    seen = {("", root): None}
+    waiting = list(seen)
+    while waiting:
+        name, selector = waiting.pop()
+        bound = [v for (s, sel), v in config.items() if sel == selector and name in ("", s)]
+        for reference in gin.config.iterate_references(bound):
+            key = _macro_name(reference), reference.configurable.selector
+            if key not in seen:
+                seen[key] = None
+                waiting.append(key)
+    return sorted(name for name, _ in seen if name)
+
+
+def _macro_name(reference: Any) -> str:
+    scope, selector = reference.config_key
+    return scope if selector == _MACRO else ""
+
+
+def _is_unset(config: _Config, name: str) -> bool:
+    bound = config.get((name, _MACRO))
+    return bound is None or repr(bound["value"]) == "%gin.REQUIRED"

@@ -1,0 +1,116 @@
+"""Turns what a model outputs into arrays, and checks masks and weights against them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+Values = ArrayLike | Sequence[Any]
+
+
+def as_array(values: Values) -> jax.Array:
+    """Like `jnp.asarray`, but integers too large for JAX become floats and do not wrap."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)):
+        return jnp.asarray(values)
+    host = np.asarray(values)
+    return jnp.asarray(host.astype(float) if is_too_wide(host) else host)
+
+
+def is_too_wide(value: Any) -> bool:
+    """Whether `value` is a host integer that would change on its way to a device."""
+    if not isinstance(value, int | np.ndarray | np.generic):
+        return False
+    host = np.asarray(value)
+    narrow = jax.dtypes.canonicalize_dtype(host.dtype)
+    return host.dtype.kind in "iu" and bool((host.astype(narrow) != host).any())
+
+
+def as_float(values: Values) -> jax.Array:
+    """Returns `values` as float32, or as float64 where they already are."""
+    array = as_array(values)
+    return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
+
+
+def widen_half(tree: Any) -> Any:
+    """Casts every float leaf narrower than 32 bits to float32."""
+
+    def widen(leaf: Any) -> Any:
+        dtype = getattr(leaf, "dtype", np.dtype(float))
+        is_half = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+        return leaf.astype(jnp.float32) if is_half else leaf
+
+    return jax.tree.map(widen, tree)
+
+
+def line_up(name: str, array: Values, shape: tuple[int, ...]) -> jax.Array:
+    """Broadcasts `array` to `shape`, whose leading axes it must match."""
+    lined = as_array(array)
+    leading = lined.shape
+    while len(leading) > 1 and leading[-1] == 1:
+        leading = leading[:-1]
+    if lined.ndim > len(shape) or leading != shape[: len(leading)]:
+        raise ValueError(
+            f"`{name}` has shape {lined.shape}, which does not line up with the leading axes of "
+            f"the values, of shape {shape}. Give one entry per example or one per value."
+        )
+    return jnp.broadcast_to(lined.reshape(leading + (1,) * (len(shape) - len(leading))), shape)
+
+
+def weigh(
+    values: Values, mask: Values | None = None, weights: Values | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """Checks a mask and weights against `values`, and folds them into one weight per value.
+
+    Args:
+      values: an array of any shape.
+      mask: booleans that line up with the leading axes of `values`.
+      weights: floats that line up likewise. A scalar value belongs to no example, so a
+        per-example mask or weights leave it alone.
+
+    Returns:
+      `(values, weights)`, floats of one shape. Both are zero wherever a value is left out, so
+      not even a NaN there can reach a sum.
+
+    >>> values, weights = weigh([1.0, float("nan")], mask=[True, False])
+    >>> values.tolist(), weights.tolist()
+    ([1.0, 0.0], [1.0, 0.0])
+    """
+    values = as_float(values)
+    result = jnp.ones_like(values)
+    if weights is not None and (values.ndim or not as_array(weights).ndim):
+        result = line_up("weights", weights, values.shape).astype(values.dtype)
+    if mask is not None and (values.ndim or not as_array(mask).ndim):
+        result = jnp.where(line_up("mask", mask, values.shape).astype(bool), result, 0)
+    return jnp.where(result != 0, values, 0), result
+
+
+def check_logits(logits: Values, labels: Values) -> tuple[jax.Array, jax.Array]:
+    """Returns `[..., classes]` logits and `[...]` int32 labels."""
+    logits, labels = as_array(logits), as_labels("labels", labels)
+    if logits.ndim == 0 or logits.shape[:-1] != labels.shape:
+        raise ValueError(
+            f"`logits` of shape {logits.shape} do not fit `labels` of shape {labels.shape}. "
+            "Logits need the shape of the labels plus a last axis of classes."
+        )
+    return logits, labels
+
+
+def as_labels(name: str, labels: Values) -> jax.Array:
+    labels = as_array(labels)
+    if jnp.issubdtype(labels.dtype, jnp.inexact):
+        raise ValueError(
+            f"`{name}` must hold integer indices, not {labels.dtype}. "
+            "Cast them, or take the argmax of one-hot rows."
+        )
+    return labels.astype(jnp.int32)
+
+
+def count_into(size: int, index: jax.Array, weights: jax.Array, *, weighted: bool) -> jax.Array:
+    """Sums `weights` into `size` slots by `index`."""
+    # A float32 slot stops growing at 2^24 when ones are added one by one.
+    dtype = weights.dtype if weighted else jnp.int32
+    slots = jnp.zeros(size, dtype).at[index.ravel()].add(weights.ravel().astype(dtype))
+    return slots.astype(weights.dtype)

@@ -1,0 +1,63 @@
+"""Finds out, by tracing a metric's `merge`, which parts of its state simply add."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+# The inputs whose sum a variable is, or None if it is anything else.
+_Terms = tuple[int, ...] | None
+
+
+def merge_leaves(treedef: Any, a: Sequence[Any], b: Sequence[Any]) -> Any:
+    # Other libraries' metrics rely on the default rules.
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return treedef.unflatten(a).merge(treedef.unflatten(b))
+
+
+@functools.lru_cache(maxsize=1024)
+def analyse_merge(
+    treedef: Any, leaves: tuple[jax.ShapeDtypeStruct, ...]
+) -> tuple[tuple[jax.ShapeDtypeStruct, bool], ...]:
+    """Returns, for each leaf of a metric, its type after merging and whether it is `a + b`."""
+    trace = jax.make_jaxpr(functools.partial(merge_leaves, treedef), return_shape=True)
+    jaxpr, merged = trace(leaves, leaves)
+    after, merged_treedef = jax.tree.flatten(merged)
+    if merged_treedef.num_leaves != len(leaves) or any(
+        old.shape != new.shape for old, new in zip(leaves, after, strict=True)
+    ):
+        raise ValueError("its state changes shape when it merges.")
+    count = len(leaves)
+    sums = _follow_sums(jaxpr.jaxpr, [(i,) for i in range(2 * count)])
+    return tuple((after[i], sums[i] == (i, count + i)) for i in range(count))
+
+
+def _follow_sums(jaxpr: Any, inputs: Sequence[_Terms]) -> list[_Terms]:
+    known = dict(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(var: Any) -> _Terms:
+        if isinstance(var, core.Literal):  # Python's `sum` starts from a zero.
+            return () if var.aval.shape == () and var.val == 0 else None
+        return known.get(var)
+
+    for equation in jaxpr.eqns:
+        name, operands = equation.primitive.name, [read(var) for var in equation.invars]
+        result = equation.outvars[0] if equation.outvars else None
+        if name in ("jit", "pjit"):
+            results = _follow_sums(equation.params["jaxpr"].jaxpr, operands)
+            known.update(zip(equation.outvars, results, strict=True))
+        elif name == "add" and None not in operands:
+            known[result] = tuple(sorted(term for terms in operands for term in terms or ()))
+        elif name == "copy" or (name == "convert_element_type" and _keeps_value(equation)):
+            known[result] = operands[0]
+    return [read(var) for var in jaxpr.outvars]
+
+
+def _keeps_value(conversion: Any) -> bool:
+    old, new = conversion.invars[0].aval.dtype, conversion.outvars[0].aval.dtype
+    return jnp.issubdtype(new, jnp.floating) or (
+        jnp.issubdtype(new, jnp.integer) and jnp.issubdtype(old, jnp.integer)
+    )

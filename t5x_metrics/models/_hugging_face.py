@@ -1,0 +1,61 @@
+"""Maps Hugging Face's T5 tensors onto our parameters."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import flax.traverse_util
+import numpy as np
+
+from t5x_metrics.models._config import T5Config
+
+_PROJECTIONS = {"query": "q", "key": "k", "value": "v", "out": "o"}
+# Each block's sublayers, in order: (our norm, our layer, their layer).
+_SUBLAYERS = {
+    "encoder": [
+        ("pre_attention_layer_norm", "attention", "SelfAttention"),
+        ("pre_mlp_layer_norm", "mlp", "DenseReluDense"),
+    ],
+    "decoder": [
+        ("pre_self_attention_layer_norm", "self_attention", "SelfAttention"),
+        ("pre_cross_attention_layer_norm", "encoder_decoder_attention", "EncDecAttention"),
+        ("pre_mlp_layer_norm", "mlp", "DenseReluDense"),
+    ],
+}
+
+
+def params_from_tensors(tensors: Mapping[str, np.ndarray], config: T5Config) -> dict[str, Any]:
+    """Leaves out tensors that T5 never uses, such as t5-small's cross-attention bias."""
+    params = {}
+    for ours, candidates in _names(config):
+        name = next((f"{c}.weight" for c in candidates if f"{c}.weight" in tensors), None)
+        if name is None:
+            raise ValueError(
+                f"The checkpoint has no tensor {candidates[0]}.weight, which its config.json "
+                "calls for. It must be a whole T5ForConditionalGeneration."
+            )
+        # PyTorch keeps a matrix as [out, in], and position biases as [buckets, heads].
+        params[ours] = tensors[name] if ours == "token_embedder/embedding" else tensors[name].T
+    return flax.traverse_util.unflatten_dict(params, sep="/")
+
+
+def _names(config: T5Config) -> Iterator[tuple[str, list[str]]]:
+    yield "token_embedder/embedding", ["shared", "encoder.embed_tokens", "decoder.embed_tokens"]
+    if not config.logits_via_embedding:
+        # transformers drops the head from its file if it shares the embedding's storage.
+        yield "decoder/logits_dense/kernel", ["lm_head", "shared"]
+    mlp = ["wi", "wo"] if len(config.mlp_activations) == 1 else ["wi_0", "wi_1", "wo"]
+    depths = {"encoder": config.num_encoder_layers, "decoder": config.num_decoder_layers}
+    for side, depth in depths.items():
+        bias = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias"
+        yield f"{side}/relpos_bias/rel_embedding", [bias]
+        yield f"{side}/{side}_norm/scale", [f"{side}.final_layer_norm"]
+        for block in range(depth):
+            for index, (norm, layer, their_layer) in enumerate(_SUBLAYERS[side]):
+                ours, theirs = f"{side}/layers_{block}", f"{side}.block.{block}.layer.{index}"
+                yield f"{ours}/{norm}/scale", [f"{theirs}.layer_norm"]
+                matrices = {name: name for name in mlp} if layer == "mlp" else _PROJECTIONS
+                for matrix, their_matrix in matrices.items():
+                    yield (
+                        f"{ours}/{layer}/{matrix}/kernel",
+                        [f"{theirs}.{their_layer}.{their_matrix}"],
+                    )

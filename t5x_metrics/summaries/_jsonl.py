@@ -1,0 +1,83 @@
+"""The JSONL back end."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from t5x_metrics.summaries._files import LogFile, write_atomically
+from t5x_metrics.summaries._writer import Writer
+
+
+class JsonlWriter(Writer):
+    """Writes scalars and texts to `log_dir/metrics.jsonl`, one strict-JSON object a step.
+
+    Values that JSON lacks are the strings `"NaN"`, `"Infinity"` and `"-Infinity"`, which
+    Python's `float` reads.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as log_dir:
+    ...     JsonlWriter(log_dir).write_scalars(1, {"loss": float("nan")})
+    ...     print(pathlib.Path(log_dir, "metrics.jsonl").read_text(), end="")
+    {"step": 1, "loss": "NaN"}
+    """
+
+    def __init__(self, log_dir: epath.PathLike) -> None:
+        self._path = epath.Path(log_dir) / "metrics.jsonl"
+        self._file: LogFile | None = None
+        self._last_line = b""
+
+    def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
+        self._write(int(step), {tag: np.asarray(value).item() for tag, value in scalars.items()})
+
+    def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
+        self._write(int(step), dict(texts))
+
+    def flush(self) -> None:
+        if self._file:
+            self._file.flush()
+
+    def _write(self, step: int, values: dict[str, Any]) -> None:
+        if self._file is None:
+            self._last_line = b"".join(keep_rows(self._path, lambda _: True)[-1:])
+            self._file = LogFile(self._path)
+        if "step" in values:  # That key is taken.
+            values["metric/step"] = values.pop("step")
+        last = json.loads(self._last_line or "{}")
+        extends = last.get("step") == step
+        row = {**(last if extends else {"step": step}), **spell_non_finite(values)}
+        line = json.dumps(row, allow_nan=False).encode() + b"\n"
+        self._file.append(line, replacing=len(self._last_line) if extends else 0)
+        self._last_line = line
+
+
+def spell_non_finite(value: Any) -> Any:
+    """Replaces NaN and infinities by their names, throughout dicts and lists."""
+    if isinstance(value, Mapping):
+        return {key: spell_non_finite(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [spell_non_finite(part) for part in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def keep_rows(path: epath.Path, keep: Callable[[int], bool]) -> list[bytes]:
+    """Drops the rows whose step is not to be kept, and a last one that a kill cut short."""
+    if not path.exists():
+        return []
+    lines = path.read_bytes().splitlines(keepends=True)
+    kept = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if keep(json.loads(line)["step"]):
+                kept.append(line.rstrip() + b"\n")
+        except (ValueError, KeyError, TypeError):
+            if line.strip() and line.endswith(b"\n"):
+                raise ValueError(
+                    f"{path}, line {number}, is not a row of metrics. Mend or remove that line."
+                ) from None
+    if kept != lines:
+        write_atomically(path, b"".join(kept))
+    return kept

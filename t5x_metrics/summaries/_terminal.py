@@ -1,0 +1,48 @@
+"""The terminal back end."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from t5x_metrics.summaries._console import format_number, print_line
+from t5x_metrics.summaries._writer import Writer
+
+_EVALUATION = re.compile(r"(?:training|inference)_eval/[^/]+/")
+_DETAILS = re.compile(r".*/.*|.*_per_.*_tokens?|z_loss|cross_ent_loss")
+
+
+class TerminalWriter(Writer):
+    """Prints one line for each write of scalars, and each text.
+
+    Args:
+      brief: leave out tags with a `/`, except the step rate, and the variants of the loss.
+
+    >>> TerminalWriter().write_scalars(100, {"loss": 1.23456, "accuracy": 0.5})
+    step 100  loss 1.235  accuracy 0.5
+    """
+
+    def __init__(self, brief: bool = False) -> None:
+        self._brief = brief
+
+    def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
+        sources = {found[0] if (found := _EVALUATION.match(tag)) else "" for tag in scalars}
+        source = sources.pop() if len(sources) == 1 else ""
+        values = {tag.removeprefix(source): value for tag, value in scalars.items()}
+        if self._brief:
+            rate = values.get("timing/steps_per_second")
+            values = {tag: value for tag, value in values.items() if is_headline(tag)}
+            values = dict(sorted(values.items(), key=lambda item: item[0] != "loss"))
+            values |= {"steps/s": rate} if rate is not None and not source else {}
+        parts = [f"{tag} {format_number(np.asarray(x).item())}" for tag, x in values.items()]
+        if parts:
+            print_line("  ".join(filter(None, [f"step {step}", source.rstrip("/"), *parts])))
+
+    def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
+        for tag, text in {} if self._brief else texts.items():
+            print_line(f"step {step}  {tag}: {text}")
+
+
+def is_headline(tag: str) -> bool:
+    return not _DETAILS.fullmatch(tag)

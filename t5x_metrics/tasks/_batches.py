@@ -1,0 +1,78 @@
+"""Endless training batches from a seqio task or mixture."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import seqio
+
+from t5x_metrics.tasks import _registry
+from t5x_metrics.tasks._task_ids import TaskIdConverter, with_task_ids
+from t5x_metrics.tasks._tensorflow import iterate
+from t5x_metrics.tasks._text_tasks import TextTask
+from t5x_metrics.training import Partitioner
+from t5x_metrics.training._arguments import require_count
+
+_logger = logging.getLogger(__name__)
+
+
+def train_batches(
+    task: str | _registry.TaskOrMixture,
+    model: Any,
+    batch_size: int,
+    lengths: Mapping[str, int] | None = None,
+    *,
+    partitioner: Partitioner | None = None,
+    split: str = "train",
+    pack: bool = True,
+    seed: int = 0,
+    use_cached: bool = False,
+) -> Iterator[dict[str, Any]]:
+    """Returns this process's shard of shuffled batches, as an iterator that a run can resume.
+
+    Args:
+      task: a seqio task or mixture, or its registered name.
+      model: gives `FEATURE_CONVERTER_CLS`, by default seqio's `EncDecFeatureConverter`. With
+        that default and `task_names`, a mixture's batches also have `decoder_task_ids`.
+      batch_size: rows in the global batch.
+      lengths: tokens in a row, by task feature. A file task can choose its own.
+      partitioner: says which shard this process reads.
+      split: of the task.
+      pack: put several examples in a row.
+      seed: of shuffling, mixing and random preprocessing.
+      use_cached: read seqio's offline cache.
+
+    >>> from t5x_metrics.tasks import demo
+    >>> batches = train_batches(demo.MIXTURE, None, 4, {"inputs": 32, "targets": 24})
+    >>> next(batches)["decoder_target_tokens"].shape
+    (4, 24)
+    """
+    provider = _registry.find(task)
+    _registry.subtasks(provider, split, model)
+    require_count("batch_size", batch_size)
+    index, count = (partitioner or Partitioner()).data_shard
+    if batch_size % count:
+        raise ValueError(f"A batch of {batch_size} does not split over {count} data shards.")
+    if isinstance(provider, TextTask) and lengths is None:
+        lengths = provider.packing_lengths(split)
+        _logger.info("Training with TASK_FEATURE_LENGTHS = %s.", lengths)
+    _registry.check_lengths(lengths, model, complete=True)
+    if isinstance(provider, TextTask):
+        provider.report_truncation(split, lengths or {})
+
+    converter = _registry.converter_class(model)
+    names = list(getattr(model, "task_names", ()))
+    if names and isinstance(provider, seqio.Mixture) and converter is seqio.EncDecFeatureConverter:
+        provider, converter = with_task_ids(provider, names), TaskIdConverter
+    examples = provider.get_dataset(
+        lengths,
+        split=split,
+        use_cached=use_cached,
+        shuffle=True,
+        seed=seed,
+        shard_info=seqio.ShardInfo(index, count),
+        num_epochs=None,
+        try_in_mem_cache=False,  # The cache would repeat the first epoch's order for ever.
+    )
+    rows = converter(pack=pack)(examples, lengths)
+    return iterate(rows.batch(batch_size // count, drop_remainder=True))

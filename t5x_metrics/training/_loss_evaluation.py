@@ -1,0 +1,127 @@
+"""The loss and the model's metrics over a whole data set, counting each example once."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_metrics.metrics import Accumulator, AuxLosses, Average, is_metric_obj
+from t5x_metrics.summaries._processes import gather
+from t5x_metrics.summaries._timer import WorkTimer
+from t5x_metrics.training._batches import batch_size, signature, take_rows, to_host
+from t5x_metrics.training._gradients import map_loss_terms, with_loss
+from t5x_metrics.training._model import Batch, call_loss, loss_divisor
+from t5x_metrics.training._partitioner import Partitioner, put
+from t5x_metrics.training._state import TrainState
+from t5x_metrics.training._step import target_weights
+from t5x_metrics.training._window import Summary
+
+
+def eval_step(model: Any, state: TrainState, batch: Batch) -> dict[str, Any]:
+    """Returns a batch's metrics in a form whose merge does not depend on the batch size."""
+    loss, metrics, _ = call_loss(model, state.params, batch, None, state.flax_mutables)
+    count, rows = _real_count(model, batch), batch_size(batch)
+    metrics = map_loss_terms(lambda m: Average(m.total, count), with_loss(metrics, loss))
+
+    def weigh_by_rows(metric: Any) -> Any:
+        return jax.tree.map(lambda x: x * rows, metric) if isinstance(metric, AuxLosses) else metric
+
+    return jax.tree.map(weigh_by_rows, metrics, is_leaf=is_metric_obj)
+
+
+def _real_count(model: Any, batch: Batch) -> jax.Array:
+    """The model's divisor if it counts something in the batch, else real tokens, else rows."""
+    jaxpr = jax.make_jaxpr(functools.partial(loss_divisor, model))(batch).jaxpr
+    used = {id(var) for var in (*jaxpr.outvars, *(v for eq in jaxpr.eqns for v in eq.invars))}
+    divisor = loss_divisor(model, batch)
+    if divisor is not None and any(id(var) in used for var in jaxpr.invars):
+        return divisor
+    weights = target_weights(batch)
+    return jnp.float32(batch_size(batch)) if weights is None else weights.sum()
+
+
+class LossEvaluator:
+    """Runs `eval_step` over batches of any size.
+
+    Nothing is padded, since a model need not know how to ignore a row. A short batch runs at
+    its own size, and rows that the mesh does not divide run one at a time.
+    """
+
+    def __init__(self, model: Any, partitioner: Partitioner) -> None:
+        self._partitioner = partitioner
+        self._step = jax.jit(functools.partial(eval_step, model))
+        self._compiled: dict[Any, Any] = {}
+
+    def evaluate(
+        self, state: TrainState, batches: Iterable[Batch], on_batch: Callable[[int], None]
+    ) -> Summary:
+        """Returns the metrics of all processes' batches. `on_batch` gets the rows done so far."""
+        acc, rows, timer = None, 0, WorkTimer()
+        for batch in self._global_batches(batches):
+            acc = acc or self._empty(state, batch)
+            key = acc._layout, signature(batch)
+            if key not in self._compiled:
+                timer.stop(acc)
+                self._compiled[key] = self._compile(acc, state, batch)
+            timer.start()
+            # One batch behind: the device stays busy, and a signal is still answered soon.
+            previous, acc = acc, self._compiled[key](acc, state, batch)
+            jax.block_until_ready(previous)
+            rows += batch_size(batch)
+            on_batch(rows)
+        if acc is None:
+            raise ValueError("The evaluation data has no examples. Check its file or split.")
+        return acc.compute_values(duration=timer.lap(acc).result())
+
+    def tags(self, state: TrainState, batches: Iterable[Batch]) -> list[str]:
+        """The tags that `evaluate` will return, found without compiling."""
+        batch = next(self._global_batches(batches), None)
+        return [] if batch is None else list(self._empty(state, batch).compute_values(duration=1))
+
+    def _empty(self, state: TrainState, batch: Batch) -> Accumulator:
+        with self._partitioner._tracing():
+            metrics = jax.eval_shape(self._step, state, batch)
+        empty = Accumulator.create(metrics)
+        return jax.tree.map(lambda x: put(x, self._partitioner.replicated), empty)
+
+    def _compile(self, acc: Accumulator, state: TrainState, batch: Batch) -> Any:
+        def add(acc: Accumulator, state: TrainState, batch: Batch) -> Accumulator:
+            return acc.add(self._step(state, batch))
+
+        with self._partitioner._tracing():
+            jitted = jax.jit(add, out_shardings=self._partitioner.replicated)
+            return jitted.lower(acc, state, batch).compile()
+
+    def _global_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        shard, num_shards = self._partitioner.data_shard
+        ways = self._partitioner.mesh.shape["data"]
+        own = (batch for batch in map(to_host, batches) if batch_size(batch))
+        while True:
+            batch = next(own, None)
+            shapes = gather(None if batch is None else signature(batch)[1])
+            if not any(shapes):
+                return
+            if len(set(shapes)) == 1 and batch_size(batch) * num_shards % ways == 0:
+                yield self._partitioner.shard_batch(batch)
+            else:  # Uneven or empty shards: pool what there is.
+                shards = dict(gather((shard, batch))).values()
+                for pooled in _concatenate_alike([b for b in shards if b is not None]):
+                    yield from self._place_whole(pooled, ways)
+
+    def _place_whole(self, batch: Batch, ways: int) -> Iterator[Batch]:
+        size = batch_size(batch)
+        even = size - size % ways
+        pieces = [(0, even, self._partitioner.batch_sharding)] if even else []
+        pieces += [(row, row + 1, self._partitioner.replicated) for row in range(even, size)]
+        for start, stop, sharding in pieces:
+            yield jax.tree.map(lambda x, s=sharding: put(x, s), take_rows(batch, start, stop))
+
+
+def _concatenate_alike(batches: list[Batch]) -> list[Batch]:
+    alike: dict[Any, list[Batch]] = {}
+    for batch in batches:
+        alike.setdefault(signature(take_rows(batch, 0, 0)), []).append(batch)
+    return [jax.tree.map(lambda *parts: np.concatenate(parts), *group) for group in alike.values()]
