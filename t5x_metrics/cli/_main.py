@@ -6,6 +6,7 @@ import re
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 import gin
 import jax
@@ -13,10 +14,10 @@ import jax
 from t5x_metrics.cli import _gin_files
 from t5x_metrics.cli._commands import run_evaluation, run_training
 from t5x_metrics.cli._gin_checks import check_config
-from t5x_metrics.cli._messages import report_error, set_up_logging
+from t5x_metrics.cli._messages import printing_notes, report_error, set_library_logging
 from t5x_metrics.summaries._processes import gather
 
-_COMMANDS = {
+_COMMANDS: dict[str, tuple[Any, str, str]] = {
     "train": (run_training, "train.gin", "train a model, or resume the run in MODEL_DIR"),
     "eval": (run_evaluation, "eval.gin", "evaluate a checkpoint"),
 }
@@ -34,9 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     overrides = _take_overrides(arguments)
     flags = _parser().parse_args(arguments)
-    set_up_logging(flags.verbose)
+    set_library_logging(flags.verbose)
     try:
-        status = _run(flags, overrides)
+        with printing_notes():
+            status = _run(flags, overrides)
     except KeyboardInterrupt:
         status = 130
     except SystemExit as exit_request:
@@ -84,7 +86,9 @@ def _join_processes(flags: argparse.Namespace) -> None:
         raise ValueError(f"--coordinator_address must be HOST:PORT, not {address!r}.")
     is_loopback = address is not None and address.startswith(("127.", "localhost:", "[::1]:"))
     jax.distributed.initialize(
-        *given,
+        address,
+        flags.process_count,
+        flags.process_index,
         cluster_detection_method=None if flags.multiprocess else "deactivate",
         heartbeat_timeout_seconds=flags.process_timeout,
         coordinator_bind_address=address if is_loopback else None,

@@ -1,5 +1,6 @@
 """What the command says: its own notes, errors in a few lines, and none of its libraries' noise."""
 
+import contextlib
 import difflib
 import inspect
 import logging
@@ -9,6 +10,7 @@ import sys
 import sysconfig
 import traceback
 import warnings
+from collections.abc import Iterator
 
 import gin
 import jax
@@ -21,10 +23,20 @@ class _Notes(logging.Handler):
         print_line(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
-def set_up_logging(verbose: bool) -> None:
+@contextlib.contextmanager
+def printing_notes() -> Iterator[None]:
     ours = logging.getLogger("t5x_metrics")
+    before = ours.handlers, ours.propagate, ours.level
     ours.handlers, ours.propagate = [_Notes()], False
     ours.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        ours.handlers, ours.propagate = before[:2]
+        ours.setLevel(before[2])
+
+
+def set_library_logging(verbose: bool) -> None:
     # gin logs this as an error for each place where it looks for a file.
     logging.getLogger().addFilter(lambda record: not str(record.msg).startswith("Path not found"))
     if verbose:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
@@ -120,7 +121,7 @@ def _add(acc: Accumulator, leaves: list[Any]) -> Accumulator:
 def _add_floats(pair: jax.Array, leaves: list[jax.Array]) -> jax.Array:
     def add(pair: Any, parts: list[jax.Array]) -> Any:
         values = jnp.concat([part.astype(pair[0].dtype).ravel() for part in parts])
-        return _wide.add_compensated(*pair, values)
+        return _wide.add_compensated(pair[0], pair[1], values)
 
     total: Any = (pair[0], pair[1])
     is_integer = [jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize > 2 for x in leaves]
@@ -170,24 +171,32 @@ def compute_on_host(
             return {k: evaluate((*path, jax.tree_util.DictKey(k)), m) for k, m in fields.items()}
         key = key_name(path) if path else type(metric).__name__
         try:
-            value = read(metric)
+            value = _on_numpy_or_jax(read, metric)
         except ValueError as error:
             raise ValueError(f"Cannot compute metric {key!r}: {error}") from error
         return _to_numpy(value, known=added > 0 or key not in unknown)
 
-    with on_host():
+    with _on_host():
         metrics = fetched[0][0]
         for other, _ in fetched[1:]:
-            metrics = jax.tree.map(lambda a, b: a.merge(b), metrics, other, is_leaf=is_metric_obj)
+            merge = functools.partial(_on_numpy_or_jax, lambda a, b: a.merge(b))
+            metrics = jax.tree.map(merge, metrics, other, is_leaf=is_metric_obj)
         metrics = set_step_metrics_num_steps(metrics, added if num_steps is None else num_steps)
         if duration is not None:
             metrics = set_time_metrics_duration(metrics, duration)
         return jax.tree.map_with_path(evaluate, metrics, is_leaf=_is_metric_or_collection)
 
 
+def _on_numpy_or_jax(method: Callable[..., Any], *metrics: Any) -> Any:
+    try:
+        return method(*metrics)
+    except AttributeError:  # It uses what only JAX's arrays have, such as `.at`.
+        return method(*jax.tree.map(jnp.asarray, metrics))
+
+
 @contextlib.contextmanager
-def on_host() -> Iterator[None]:
-    """Computes in 64 bits and on the CPU, where nothing queues behind training steps."""
+def _on_host() -> Iterator[None]:
+    """Makes JAX compute in 64 bits and on the CPU, leaving the accelerators to train."""
     try:
         device = jax.local_devices(backend="cpu")[0]
     except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
@@ -214,8 +223,7 @@ def _fetch(acc: Accumulator) -> tuple[Any, int]:
             wide[name] = buffer.astype(
                 {"f": np.float64, "i": np.int64}.get(buffer.dtype.kind, name)
             )
-    with on_host():  # JAX arrays, because a metric's methods may use `.at`.
-        leaves = jax.device_put([slot.read(wide) for slot in acc._layout.slots])
+    leaves = [slot.read(wide) for slot in acc._layout.slots]
     return acc._layout.treedef.unflatten(leaves), int(_wide.host_from_limbs(steps)[0])
 
 

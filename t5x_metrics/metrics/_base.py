@@ -100,11 +100,16 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
         return type(cls.__name__, (cls,), {"from_model_output": classmethod(from_model_output)})
 
 
-@functools.cache
-def variant(cls: type, **settings: Any) -> Any:
+def variant(cls: Any, **settings: Any) -> Any:
     """Returns the one subclass of `cls` that has these class attributes."""
-    shown = ", ".join(f"{name}={value}" for name, value in settings.items())
-    return type(f"{cls.__name__}({shown})", (cls,), settings)
+    return _subclass(cls, tuple(settings.items()))
+
+
+@functools.cache
+def _subclass(cls: Any, settings: tuple[tuple[str, Any], ...]) -> Any:
+    # In the name, because the Accumulator tells metrics apart by it.
+    shown = ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in settings)
+    return type(f"{cls.__name__}({shown})", (cls,), dict(settings))
 
 
 def _state_fields(metric: Any) -> list[dataclasses.Field[Any]]:

@@ -13,6 +13,7 @@ from t5x_metrics.metrics._inputs import (
     as_labels,
     check_logits,
     count_into,
+    library_for,
     weigh,
 )
 from t5x_metrics.metrics._statistics import Average
@@ -97,7 +98,7 @@ class Perplexity(Average):
         return super().from_model_output(values, mask, weights)
 
     def compute(self) -> jax.Array:
-        return jnp.exp(super().compute())
+        return library_for(self.total).exp(super().compute())
 
 
 class ConfusionMatrix(Metric):
@@ -165,8 +166,8 @@ class ConfusionMatrix(Metric):
         return cls(jnp.where(strays.any(), jnp.nan, matrix.reshape(size, size)))
 
     def compute(self) -> dict[str, jax.Array]:
-        matrix = jnp.atleast_2d(as_float(self.matrix))
-        right, true, predicted = jnp.diag(matrix), matrix.sum(axis=1), matrix.sum(axis=0)
+        matrix = library_for(self.matrix).atleast_2d(self.matrix)
+        right, true, predicted = matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0)
         total = matrix.sum()
         by_class = {
             "precision": _ratio(right, predicted),
@@ -179,7 +180,7 @@ class ConfusionMatrix(Metric):
         spread = (true * (1 - true)).sum() * (predicted * (1 - predicted)).sum()
         return {
             "accuracy": accuracy,
-            "matthews": _ratio(accuracy - (true * predicted).sum(), jnp.sqrt(spread)),
+            "matthews": _ratio(accuracy - (true * predicted).sum(), spread**0.5),
             **{name: divide(scores.sum(), occurring) for name, scores in by_class.items()},
             **{f"class_{name}": scores for name, scores in by_class.items()},
             "matrix": matrix,
@@ -197,4 +198,4 @@ def _logit_of(labels: jax.Array, logits: jax.Array) -> jax.Array:
 
 
 def _ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
-    return jnp.where(denominator == 0, 0, divide(numerator, denominator))
+    return library_for(numerator).where(denominator == 0, 0, divide(numerator, denominator))

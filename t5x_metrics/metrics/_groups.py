@@ -1,6 +1,5 @@
 """Splits any metric by group, inside compiled code."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -9,7 +8,7 @@ import clu.values
 import jax
 import jax.numpy as jnp
 
-from t5x_metrics.metrics._base import Metric
+from t5x_metrics.metrics._base import Metric, variant
 from t5x_metrics.metrics._inputs import Values, as_array, as_labels, line_up
 
 
@@ -92,10 +91,5 @@ def by_group(
     """
     if isinstance(names, str) or not names or len(set(names)) != len(names):
         raise ValueError(f"`names` must list each group once, not {names!r}.")
-    return _grouped_class(metric_cls, tuple(map(str, names)), mask_argument)
-
-
-@functools.cache
-def _grouped_class(metric_cls: type, names: tuple[str, ...], mask_argument: str) -> type[Grouped]:
-    settings = {"metric_cls": metric_cls, "names": names, "mask_argument": mask_argument}
-    return type(f"by_group({metric_cls.__name__}, {list(names)})", (Grouped,), settings)
+    names = tuple(map(str, names))
+    return variant(Grouped, metric_cls=metric_cls, names=names, mask_argument=mask_argument)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics.metrics._base import Metric, merged_by, variant
-from t5x_metrics.metrics._inputs import Values, count_into, weigh
+from t5x_metrics.metrics._inputs import Values, count_into, library_for, weigh
 from t5x_metrics.metrics._statistics import Max, Min
 from t5x_metrics.metrics._sums import divide
 
@@ -87,14 +87,14 @@ class Histogram(Metric):
 
     def _bounds(self) -> jax.Array:
         """The edges of all buckets, the open ones too, drawn in to the values seen."""
-        edges = jnp.asarray(np.r_[-np.inf, self._edges(), np.inf], self.min.dtype)
-        return jnp.clip(edges, self.min, self.max)
+        edges = np.r_[-np.inf, self._edges(), np.inf].astype(self.min.dtype)
+        return library_for(self.min).clip(edges, self.min, self.max)
 
     def quantile(self, q: float) -> jax.Array:
         """The value below which the fraction `q` of the weight lies, or NaN of no values."""
-        through = jnp.cumsum(self.counts)
+        through = self.counts.cumsum()
         rank = q * through[-1]
-        bucket = jnp.argmax((through >= rank) & (self.counts > 0))
+        bucket = ((through >= rank) & (self.counts > 0)).argmax()
         low, high = self._bounds()[bucket], self._bounds()[bucket + 1]
         return high - (high - low) * divide(through[bucket] - rank, self.counts[bucket])
 

@@ -19,6 +19,19 @@ def as_array(values: Values) -> jax.Array:
     return jnp.asarray(host.astype(float) if is_too_wide(host) else host)
 
 
+def library_for(*state: Any) -> Any:
+    """The array library for `compute`: NumPy for an Accumulator's 64-bit host state, else JAX.
+
+    On a CPU, JAX would queue each small operation behind the training steps.
+    """
+    on_host = jax.dtypes.canonicalize_dtype(float) == np.float64
+    return np if on_host and not any(isinstance(x, jax.Array) for x in state) else jnp
+
+
+def as_result(state: Any) -> jax.Array:
+    return as_array(state) if library_for(state) is jnp else library_for(state).asarray(state)
+
+
 def is_too_wide(value: Any) -> bool:
     """Whether `value` is a host integer that would change on its way to a device."""
     if not isinstance(value, int | np.ndarray | np.generic):

@@ -60,7 +60,8 @@ class Layout:
     def flatten(self, metrics: Any) -> list[Any]:
         """Returns the leaves of `metrics`, after checking that they fit."""
         leaves, treedef = jax.tree.flatten(metrics)
-        if treedef != self.treedef:
+        # JAX's `==` takes two dataclasses with equally many fields as equal; its hash does not.
+        if treedef != self.treedef or hash(treedef) != hash(self.treedef):
             self._check_same_metrics(metrics)
         remaining = iter(leaves)
         for entry in self.entries:

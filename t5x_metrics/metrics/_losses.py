@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics.metrics._base import Metric
-from t5x_metrics.metrics._inputs import as_float
+from t5x_metrics.metrics._inputs import as_float, as_result
 from t5x_metrics.metrics._sums import AveragePerStep, divide
 
 
@@ -83,7 +83,7 @@ class AuxLosses(Metric):
     def compute(self) -> tuple[jax.Array, dict[str, jax.Array]]:  # type: ignore[override]
         """Returns the sum of the means, and the means by name."""
         means = {name: divide(total, self.counts[name]) for name, total in self.totals.items()}
-        return sum(means.values(), jnp.zeros(())), means
+        return sum(means.values(), as_result(0.0)), means
 
     def compute_value(self) -> clu.values.Value:
         total, means = self.compute()

@@ -25,10 +25,8 @@ def analyse_merge(
     """Returns, for each leaf of a metric, its type after merging and whether it is `a + b`."""
     trace = jax.make_jaxpr(functools.partial(merge_leaves, treedef), return_shape=True)
     jaxpr, merged = trace(leaves, leaves)
-    after, merged_treedef = jax.tree.flatten(merged)
-    if merged_treedef.num_leaves != len(leaves) or any(
-        old.shape != new.shape for old, new in zip(leaves, after, strict=True)
-    ):
+    after = jax.tree.leaves(merged)
+    if [leaf.shape for leaf in after] != [leaf.shape for leaf in leaves]:
         raise ValueError("its state changes shape when it merges.")
     count = len(leaves)
     sums = _follow_sums(jaxpr.jaxpr, [(i,) for i in range(2 * count)])
@@ -40,7 +38,7 @@ def _follow_sums(jaxpr: Any, inputs: Sequence[_Terms]) -> list[_Terms]:
 
     def read(var: Any) -> _Terms:
         if isinstance(var, core.Literal):  # Python's `sum` starts from a zero.
-            return () if var.aval.shape == () and var.val == 0 else None
+            return () if jnp.ndim(var.val) == 0 and var.val == 0 else None
         return known.get(var)
 
     for equation in jaxpr.eqns:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics.metrics._base import Metric, merged_by
-from t5x_metrics.metrics._inputs import Values, as_float, weigh
+from t5x_metrics.metrics._inputs import Values, as_float, as_result, weigh
 from t5x_metrics.metrics._sums import Scalar, divide
 from t5x_metrics.metrics._wide import add_compensated
 
@@ -83,7 +83,7 @@ class Std(Metric):
 
     def compute(self) -> jax.Array:
         spread = self.squared_deviations + self.residuals[2]
-        return jnp.sqrt(divide(spread, self.count + self.residuals[0]))
+        return divide(spread, self.count + self.residuals[0]) ** 0.5
 
 
 class Min(Metric):
@@ -103,7 +103,7 @@ class Min(Metric):
         return cls(values.min(where=weights != 0, initial=jnp.inf))
 
     def compute(self) -> jax.Array:
-        return as_float(self.value)
+        return as_result(self.value)
 
 
 class Max(Metric):
@@ -123,7 +123,7 @@ class Max(Metric):
         return cls(values.max(where=weights != 0, initial=-jnp.inf))
 
     def compute(self) -> jax.Array:
-        return as_float(self.value)
+        return as_result(self.value)
 
 
 _UNSET: Any = object()  # Not None: JAX rebuilds pytrees with any object as a leaf.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics.metrics._base import Metric
-from t5x_metrics.metrics._inputs import Values, as_array, as_float, weigh
+from t5x_metrics.metrics._inputs import Values, as_array, as_float, as_result, weigh
 
 Scalar = int | float | np.number | np.ndarray | jax.Array
 
@@ -35,7 +35,7 @@ class Sum(Metric):
         return cls(total=jnp.where(kept != 0, array, jnp.zeros_like(array)).sum())
 
     def compute(self) -> jax.Array:
-        return as_array(self.total)
+        return as_result(self.total)
 
 
 def _may_wrap(values: Values) -> bool:
@@ -144,7 +144,8 @@ class TimeRate(Time):
 
     def replace_duration(self, duration: Scalar) -> Self:
         # The probe finds compiled code even where the numerator is a constant.
-        if any(isinstance(x, jax.core.Tracer) for x in (self.numerator, duration, jnp.negative(0))):
+        probe = 0 if isinstance(self.numerator, np.ndarray | np.generic) else jnp.negative(0)
+        if any(isinstance(x, jax.core.Tracer) for x in (self.numerator, duration, probe)):
             raise ValueError(
                 "`replace_duration` was called inside a compiled function, where a clock is read "
                 "only once, while tracing. Return the metric and set its duration outside."
@@ -174,7 +175,7 @@ class StepsPerTime(Step, Time):
 def divide(numerator: Scalar, denominator: Scalar) -> jax.Array:
     """Divides in the widest float there is. No data, 0 / 0, gives NaN."""
     with jax.debug_nans(False):
-        return as_array(numerator).astype(float) / as_array(denominator).astype(float)
+        return as_result(numerator).astype(float) / as_result(denominator).astype(float)
 
 
 def _as_count(steps: Scalar | None) -> jax.Array | None:
@@ -185,4 +186,4 @@ def _required(metric: Metric, field: str, remedy: str) -> jax.Array:
     value = getattr(metric, field)
     if value is None:
         raise ValueError(f"{type(metric).__name__} has no `{field}` yet. {remedy}")
-    return as_array(value)
+    return as_result(value)

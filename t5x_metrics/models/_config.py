@@ -9,7 +9,7 @@ import jax
 
 from t5x_metrics.training._arguments import require_count
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Any] = {
     "relu": jax.nn.relu,
     "gelu": jax.nn.gelu,
     "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),

@@ -136,7 +136,7 @@ class Mlp(Layer):
     def __call__(self, x: jax.Array) -> jax.Array:
         config = self.config
         names = ["wi"] if len(config.mlp_activations) == 1 else ["wi_0", "wi_1"]
-        hidden = math.prod(
+        hidden: Any = math.prod(
             ACTIVATIONS[activation](
                 self.child(Dense, ("embed", "mlp"), config.mlp_dim, name=name)(x)
             )

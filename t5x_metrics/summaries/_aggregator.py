@@ -92,7 +92,7 @@ class LogAggregator:
         totals = dict(self._totals)
         for entries in self._recent:
             _fold(totals, entries)
-        logs = {}
+        logs: dict[str, Any] = {}
         for key, entry in totals.items():
             if self._provide_mean:
                 values = entry.statistics.compute()

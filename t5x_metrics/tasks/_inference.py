@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from t5x_metrics.training import Partitioner, TrainState
 from t5x_metrics.training._partitioner import put
 
 _logger = logging.getLogger(__name__)
-OutputType = seqio.metrics.ModelOutputType
+OutputType: TypeAlias = seqio.metrics.ModelOutputType
 METHODS = {
     OutputType.PREDICTION: "predict_batch",
     OutputType.PREDICTION_WITH_AUX: "predict_batch_with_aux",

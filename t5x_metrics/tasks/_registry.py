@@ -2,14 +2,14 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import seqio
 
 from t5x_metrics.tasks._vocabulary import check_vocabulary
 from t5x_metrics.training._arguments import require_count
 
-TaskOrMixture = seqio.Task | seqio.Mixture
+TaskOrMixture: TypeAlias = seqio.Task | seqio.Mixture
 
 
 def find(task: str | TaskOrMixture) -> TaskOrMixture:

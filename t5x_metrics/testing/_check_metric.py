@@ -81,7 +81,7 @@ class _Sample:
 
     def __init__(self, metric_cls: Any, args: tuple[Any, ...], outputs: dict[str, Any]) -> None:
         self.metric_cls = metric_cls
-        given = {**dict(enumerate(args)), **outputs}
+        given: dict[Any, Any] = dict(enumerate(args)) | outputs
         self.arrays = {k: jnp.asarray(v) for k, v in given.items() if np.ndim(v)}
         self._others = {k: v for k, v in given.items() if k not in self.arrays}
         sizes = {len(array) for array in self.arrays.values()}

@@ -85,7 +85,7 @@ def accumulate_gradients(
     metrics = map_loss_terms(lambda m: AveragePerStep(total=m.total / divisor), metrics)
     # By convention the backward pass counts as two forward passes, and recomputation as none.
     flops = 3 * num_microbatches * count_flops(traced.jaxpr.jaxpr)
-    return BatchResult(*sums, metrics, mutables, flops)
+    return BatchResult(sums[0], sums[1], metrics, mutables, flops)
 
 
 def with_loss(metrics: dict[str, Any], loss: jax.Array) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class Hooks:
         if not isinstance(actions or {}, Mapping):
             raise TypeError("`actions` must be a dict by mode, like {'TRAIN_EVAL': [hook]}.")
         for key, hooks in (actions or {}).items():
-            name = getattr(key, "name", key)
+            name = str(getattr(key, "name", key))
             if name not in ActionMode.__members__:
                 raise ValueError(f"{name!r} is no hook mode. Use TRAIN, TRAIN_EVAL or INFER_EVAL.")
             for hook in hooks if isinstance(hooks, list | tuple) else [hooks]:

@@ -61,7 +61,7 @@ class Partitioner:
         for name, axis in rules:
             if axis not in (*_MESH_AXES, None):
                 raise ValueError(f"The rule for {name!r} names {axis!r}; use 'data' or 'model'.")
-        self._rules = (*map(tuple, rules), *((axis, axis) for axis in _MESH_AXES))
+        self._rules: Any = (*map(tuple, rules), *((axis, axis) for axis in _MESH_AXES))
         self._shard_params_over_data = shard_params_over_data
         shape = (len(devices) // num_partitions, num_partitions)
         self.mesh = jax.make_mesh(shape, _MESH_AXES, (AxisType.Auto,) * 2, devices=devices)
@@ -145,7 +145,7 @@ class Partitioner:
             if name in names:
                 offer(names.index(name), axis)
         if self._shard_params_over_data:
-            chosen = {dim: axis for dim, axis in chosen.items() if axis}
+            chosen = {d: axis for d, axis in chosen.items() if axis and self.mesh.shape[axis] > 1}
             for dim in sorted(range(len(shape)), key=lambda dim: -shape[dim]):
                 offer(dim, "data")
         return PartitionSpec(*(chosen.get(dim) for dim in range(len(shape))))

@@ -145,7 +145,7 @@ class Run:
             checkpoints = self._checkpoints = Checkpoints(
                 folder / _run_folder.CHECKPOINTS,
                 self.keep_checkpoints,
-                self.best and self.best.name,
+                self.best.name if self.best else None,
             )
             saved = on_first_process(lambda: checkpoints.find_latest(self.trainer._states.abstract))
         if saved is None:
@@ -190,7 +190,7 @@ class Run:
     def _loop(self) -> None:
         self._finish_step()  # The evaluation at the start, or one that was interrupted.
         last = self.schedule.train_steps
-        if not self._stopped_by:
+        if self._step < last and not self._stopped_by:
             self.feed.start(last)
         with progress("training", last, self._step) as update:
             while self._step < last and not self._stopped_by:

@@ -39,7 +39,7 @@ class Window:
         self._description = _describe(metrics)
         self._timer = WorkTimer()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "Summaries")
-        self._in_flight: collections.deque[jax.Array] = collections.deque()
+        self._in_flight: collections.deque[Any] = collections.deque()
         self._totals: dict[str, float] = {}
         self._created = time.perf_counter()
         self.seconds: dict[str, float] = collections.defaultdict(float)

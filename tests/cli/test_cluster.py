@@ -1,0 +1,145 @@
+"""Two real processes on `jax.distributed`, joined over loopback."""
+
+import signal
+import socket
+
+import pytest
+
+from tests import logs, processes, tiny_tasks
+from tests.cli.test_commands import assert_same_parameters
+from tests.processes import COMMAND, finish, last_logged_step, wait_until
+
+
+def job(folder, *flags):
+    return [
+        *COMMAND,
+        "train",
+        "--gin_file=tests/cluster_job.gin",
+        f"--gin.MODEL_DIR={folder}",
+        *flags,
+    ]
+
+
+def assert_same_values(folder, expected):
+    for collection in ("train", "training_eval/one_empty", "training_eval/uneven"):
+        both = (logs.without_timing(logs.rows(run, collection)) for run in (folder, expected))
+        for ours, theirs in zip(*both, strict=True):
+            assert ours == pytest.approx(theirs, rel=1e-5, abs=1e-6)
+    assert_same_parameters(folder, expected, atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one_process")
+    processes.run(job(folder), devices=4)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--gin.NUM_PARTITIONS=4"],
+        ["--gin.NUM_PARTITIONS=2", "--gin.Partitioner.shard_params_over_data=True"],
+    ],
+    ids=["model across processes", "parameters over data"],
+)
+def test_two_processes_of_two_devices_equal_one_of_four(tmp_path, one_process, flags):
+    processes.run_cluster(job(tmp_path, *flags), devices=2)
+    assert_same_values(tmp_path, one_process)
+
+
+def test_empty_shards_loss_saver_and_who_writes(tmp_path, one_process):
+    run, saver = tmp_path / "run", tmp_path / "saver"
+    flags = ["--gin.train.actions=@cluster_job.losses_of_each_worker()"]
+    printed = processes.run_cluster(
+        job(run, *flags, f"--gin.losses_of_each_worker.folder={saver}"), devices=2
+    )
+    assert_same_values(run, one_process)
+    (row,) = logs.rows(run, "training_eval/one_empty")
+    assert (row["mean"], row["count"] / 4) == (3, 3)  # Each example has four elements.
+    assert len(list(run.glob("train/events*"))) == 1
+    assert ["step 5" in text for text in printed] == [True, False]
+    mean = (3 + 1e-12) / 2
+    assert logs.read_jsonl(saver / "metrics.jsonl") == [{"step": 1, "loss": mean}]
+    assert {float((saver / f"total{index}").read_text()) for index in (0, 1)} == {mean + 6}
+
+
+def test_a_hook_stops_all_and_another_process_count_is_pointed_out(tmp_path, one_process):
+    flags = ["--gin.train.actions={'TRAIN': [@cluster_job.StopAt()]}", "--gin.StopAt.step=5"]
+    processes.run_cluster(job(tmp_path / "stopped", *flags))
+    assert logs.saved_steps(tmp_path / "stopped") == [5]
+    names = {path.name for path in (tmp_path / "stopped/checkpoints/5").iterdir()}
+    assert names == {"state", "progress.json", "data-0-of-2.json", "data-1-of-2.json"}
+
+    processes.run(job(tmp_path / "grown", "--gin.TRAIN_STEPS=5", "--gin.EVAL_BATCHES=None"))
+    printed, _ = processes.run_cluster(job(tmp_path / "grown"))
+    assert "read in 1 shard(s) and now is in 2" in printed
+    assert_same_values(tmp_path / "grown", one_process)
+
+
+def test_a_signal_to_one_process_saves_on_all_in_training_and_in_evaluation(tmp_path):
+    def long_job(folder):
+        flags = ["--gin.TRAIN_STEPS=600", "--gin.EVAL_BATCHES={'slow': @cluster_job.slow}"]
+        return job(tmp_path / folder, *flags, f"--gin.slow.marker={tmp_path}/{folder}.evaluating")
+
+    run = tmp_path / "run"
+    moments = [
+        (lambda: last_logged_step(run), 1, signal.SIGTERM, [143, 143]),
+        ((tmp_path / "run.evaluating").exists, 0, signal.SIGINT, [130, 143]),
+    ]
+    for reached, index, number, statuses in moments:
+        with processes.cluster(long_job("run")) as workers:
+            wait_until(reached, *workers)
+            workers[index].send_signal(number)
+            printed, _ = map(finish, workers, statuses)
+        assert f"Interrupted at step {logs.saved_steps(run)[-1]}." in printed
+    assert logs.saved_steps(run)[0] < logs.saved_steps(run)[1] == 600
+    assert not (run / "training_eval").exists()
+
+    for folder in ("run", "unbroken"):
+        processes.run_cluster(long_job(folder))
+    assert_same_parameters(run, tmp_path / "unbroken")
+    for collection in ("train", "training_eval/slow"):
+        ours, theirs = (
+            logs.without_timing(logs.rows(r, collection)) for r in (run, tmp_path / "unbroken")
+        )
+        assert ours == theirs
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_one_process_dies_the_other_fails(tmp_path, victim):
+    flags = ["--gin.TRAIN_STEPS=10000000", "--gin.CHECKPOINT_PERIOD=50", "--process_timeout=20"]
+    with processes.cluster(job(tmp_path, *flags)) as workers:
+        wait_until(lambda: last_logged_step(tmp_path) > 60, *workers)
+        workers[victim].kill()
+        assert workers[1 - victim].wait(timeout=20 + 15) != 0
+
+
+def test_seqio_on_two_processes_that_slurm_describes(command, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = [*COMMAND, "train", "--gin_file=tests/tiny.gin", f"--gin.MODEL_DIR={tmp_path}/run"]
+    flags += ["--gin.BATCH_SIZE=12", "--multiprocess", f"--coordinator_address={address}"]
+    slurm = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "2"}
+    first, second = ({**slurm, "SLURM_PROCID": i, "SLURM_LOCALID": i} for i in "01")
+    with processes.started(flags, env=first) as a, processes.started(flags, env=second) as b:
+        finish(a), finish(b)
+    assert logs.rows(tmp_path / "run")[-1]["total/seqs"] == 12 * 12
+    positions = [path.read_bytes() for path in tmp_path.glob("run/checkpoints/12/data-*")]
+    assert len(set(positions)) == 2
+
+    task = ["--gin.MIXTURE_OR_TASK_NAME=copy", "--gin.MIXTURE_OR_TASK_MODULE=tests.tiny_tasks"]
+    paths = [f"--gin.CHECKPOINT_PATH={tmp_path}/run", f"--gin.EVAL_OUTPUT_DIR={tmp_path}/alone"]
+    command("eval", "--gin_file=eval.gin", *task, *paths)
+    shared, alone = (
+        [
+            row["score"]
+            for row in logs.read_jsonl(tmp_path / run / "inference_eval/copy-000012.jsonl")
+        ]
+        for run in ("run", "alone")
+    )
+    assert shared == pytest.approx(alone, rel=1e-5)
+    tokens = sum(len(word) + 1 for word in tiny_tasks.SPLITS["validation"])
+    (row,) = logs.rows(tmp_path / "run", "training_eval/copy")
+    assert row["loss"] == pytest.approx(-sum(alone) / tokens, rel=1e-5)

@@ -1,0 +1,91 @@
+import pytest
+
+from t5x_metrics.cli._gin_files import flag_to_binding
+
+OWN = "--gin_file=examples/own_model.gin"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([OWN, "--gin.TRAIN_STEP=5"], "Did you mean TRAIN_STEPS?"),
+        ([OWN, "--gin.Trainer.num_microbatch=2"], "Did you mean num_microbatches?"),
+        ([OWN, "--gin.training.Trainr.seed=2"], "Trainr"),
+        ([OWN, "--gin.Trainr.seed=2"], "`Trainr.seed = 2` names something"),
+        ([OWN, "--gin.MODEL=own_model.Classifier()"], "--gin.MODEL='@own_model.Classifier()'"),
+        ([OWN, "--gin_bindings=MODEL = own_model.Classifier()"], "needs an `@`"),
+        ([OWN, "--gin.MODEL=@own_model.Classifier"], "`@Classifier()`"),
+        ([OWN, "--gin.Trainer.optimizer=optax.sgd"], "like `@optax.adamw`"),
+        ([OWN, "--gin.TRAIN_STEPS=many"], "`train_steps` must be a whole number"),
+        ([OWN, "--gin.BATCH_SIZE=12"], "batch of 12 does not split into 2 microbatch(es) over 4"),
+        ([OWN, "--gin.NUM_PARTITIONS=3"], "3 partitions do not divide the 4 device(s)"),
+        ([OWN, "--gin.TRAIN_FILE=a.csv"], "are both set"),
+        ([OWN, "--process_count=2"], "Give all of --coordinator_address"),
+        (
+            [
+                OWN,
+                "--gin.train.actions={'TRAIN_EVAL': [@training.TerminateOnNanAction()]}",
+                "--gin.TerminateOnNanAction.task=validation",
+                "--gin.TerminateOnNanAction.metric=acuracy",
+            ],
+            "The metrics are: accuracy, classes/accuracy",
+        ),
+        (["--gin_file=finetune.gin"], "INITIAL_CHECKPOINT_PATH, TRAIN_STEPS must be set"),
+        (["--gin_file=train.gin"], "MODEL, TRAIN_STEPS must be set"),
+        (["--gin_file=dmeo.gin"], "no gin file dmeo.gin"),
+        (["--gin_file=eval.gin"], "Add --gin_file=train.gin"),
+        (["--gin_file=demo.gin", "--gin.MIXTURE_OR_TASK_MODULE=absent"], "--gin_search_paths"),
+        (["--gin_file=demo.gin", "--gin.EVAL_SPLIT=test"], "has no split 'test'"),
+        (
+            [
+                "--gin_file=finetune.gin",
+                "--gin.INITIAL_CHECKPOINT_PATH=./no/run",
+                "--gin.TRAIN_STEPS=1",
+                "--gin.TRAIN_FILE=a.csv",
+            ],
+            "'./no/run' is no folder here",
+        ),
+    ],
+)
+def test_a_mistake_gets_a_few_lines_and_writes_nothing(command, tmp_path, flags, message):
+    printed = command("train", *flags, f"--gin.MODEL_DIR={tmp_path}/run", status=1)
+    assert message in printed
+    assert "Traceback" not in printed
+    assert len(printed.splitlines()) <= 6
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("include 'demo.gin'\nMODEL = models.T5Model()\n", "train.gin, line 2"),
+        ("include 'demo.gin'\nLEARNING_RAT = 1.0\n", "Did you mean LEARNING_RATE?"),
+    ],
+)
+def test_mistakes_in_a_file_that_shadows_a_shipped_one(command, tmp_path, text, message):
+    (tmp_path / "train.gin").write_text(text)
+    assert message in command("train", f"--gin_file={tmp_path}/train.gin", status=1)
+
+
+def test_an_error_in_the_users_code_points_at_it_and_a_traceback_can_be_had(command, tmp_path):
+    flags = ["train", OWN, f"--gin.MODEL_DIR={tmp_path}", "--gin.train_batches.seed=-1"]
+    assert "own_model.py, line" in command(*flags, status=1)
+    assert "Traceback" in command(*flags, "--traceback", status=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "parsed"),
+    [
+        ("MODEL_DIR", "runs/a", "'runs/a'"),
+        ("MODEL_DIR", '"runs/a"', '"runs/a"'),
+        ("MODEL_DIR", "2024", "'2024'"),
+        ("TARGET_TEMPLATE", "{0}", "'{0}'"),
+        ("INPUT_TEMPLATE", "[x] it's {a}", '"[x] it\'s {a}"'),
+        ("EVAL_FILE", "None", "None"),
+        ("LEARNING_RATE", "1e-3", "1e-3"),
+        ("PACK", "false", "False"),
+        ("METRICS", "[@my.metric]", "[@my.metric]"),
+    ],
+)
+def test_flag_values_need_no_inner_quotes(name, value, parsed):
+    assert flag_to_binding(name, value) == f"{name} = {parsed}"

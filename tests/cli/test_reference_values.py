@@ -1,0 +1,97 @@
+"""Published checkpoints on public data, against what transformers gives.
+
+T5X_METRICS_REFERENCE_DIR holds `data/` and `reference/`, which may not be redistributed.
+"""
+
+import json
+import os
+import pathlib
+
+import numpy as np
+import pytest
+
+from tests import logs
+
+FOLDER = pathlib.Path(os.environ.get("T5X_METRICS_REFERENCE_DIR", ""))
+needs_data = pytest.mark.skipif(
+    "T5X_METRICS_REFERENCE_DIR" not in os.environ, reason="T5X_METRICS_REFERENCE_DIR is not set"
+)
+SST2 = [
+    "--gin.INPUT_TEMPLATE=sst2 sentence: {sentence}",
+    "--gin.TARGET_TEMPLATE={label}",
+    '--gin.LABELS={"0": "negative", "1": "positive"}',
+]
+
+
+@pytest.fixture
+def evaluate(command, tmp_path):
+    def run(checkpoint, file, *flags):
+        paths = [f"--gin.CHECKPOINT_PATH={checkpoint}", f"--gin.EVAL_FILE={file}"]
+        command(
+            "eval", "--gin_file=eval.gin", *paths, f"--gin.EVAL_OUTPUT_DIR={tmp_path}/out", *flags
+        )
+        prefix = tmp_path / "out/inference_eval" / file.stem
+        return logs.read_jsonl(f"{prefix}-metrics.jsonl")[0], logs.read_jsonl(
+            f"{prefix}-000000.jsonl"
+        )
+
+    return run
+
+
+def reference(name, key):
+    return [row[key] for row in logs.read_jsonl(FOLDER / "reference" / f"{name}.jsonl")]
+
+
+@needs_data
+def test_t5_small_on_sst2(evaluate):
+    metrics, rows = evaluate("google-t5/t5-small", FOLDER / "data/sst2/dev.tsv", *SST2)
+    assert [row["prediction"] for row in rows] == reference(
+        "t5-small.sst2.predictions", "prediction"
+    )
+    assert round(metrics["accuracy"], 2) == 89.68
+
+
+@needs_data
+def test_flan_t5_small_scores(evaluate):
+    _, rows = evaluate(
+        "google/flan-t5-small", FOLDER / "data/sst2/dev.tsv", *SST2, "--gin.EVAL_STEPS=1"
+    )
+    expected = reference("flan-t5-small.sst2.scores", "score")
+    np.testing.assert_allclose([row["score"] for row in rows], expected, rtol=0, atol=2e-3)
+
+
+@needs_data
+def test_t5_small_on_wmt14(evaluate, tmp_path):
+    sides = [
+        (FOLDER / f"data/wmt14/newstest2014.{s}").read_text().split("\n")[:32]
+        for s in ("eng", "deu")
+    ]
+    lines = [json.dumps({"inputs": a, "targets": b}) for a, b in zip(*sides, strict=True)]
+    (tmp_path / "wmt.jsonl").write_text("\n".join(lines))
+    template = "--gin.INPUT_TEMPLATE=translate English to German: {inputs}"
+    _, rows = evaluate(
+        "google-t5/t5-small", tmp_path / "wmt.jsonl", template, "--gin.METRICS=['bleu']"
+    )
+    expected = reference("t5-small.wmt14.scores", "score")
+    np.testing.assert_allclose([row["score"] for row in rows], expected, rtol=0, atol=2e-3)
+    peers = logs.read_jsonl(FOLDER / "reference/t5-small.wmt14.predictions.jsonl")
+    for row, peer in zip(rows, peers, strict=False):
+        assert row["prediction"] == peer["prediction"] or peer["min_top2_logit_gap"] < 1e-3
+
+
+def test_fine_tuning_on_a_file_and_evaluating_the_run(command, tmp_path):
+    file = tmp_path / "pets.csv"
+    file.write_text("inputs,targets\n" + "it barks,dog\n" * 4 + "it purrs,cat\n" * 4)
+    command(
+        *["train", "--gin_file=finetune.gin", "--gin.INITIAL_CHECKPOINT_PATH=google-t5/t5-small"],
+        *[f"--gin.TRAIN_FILE={file}", "--gin.TRAIN_STEPS=12", f"--gin.MODEL_DIR={tmp_path}/run"],
+        *["--gin.BATCH_SIZE=4", "--gin.DROPOUT_RATE=0.0", "--gin.NUM_PARTITIONS=4"],
+    )
+    flags = [
+        f"--gin.CHECKPOINT_PATH={tmp_path}/run",
+        f"--gin.EVAL_FILE={file}",
+        "--gin.BATCH_SIZE=8",
+    ]
+    command("eval", "--gin_file=eval.gin", *flags, f"--gin.EVAL_OUTPUT_DIR={tmp_path}/out")
+    metrics = logs.read_jsonl(tmp_path / "out/inference_eval/pets-metrics.jsonl")
+    assert metrics == [{"step": 12, "accuracy": 100}]

@@ -1,0 +1,65 @@
+"""What the processes of the cluster tests run: the same global batches on any layout."""
+
+import os
+import pathlib
+import time
+
+import jax
+import numpy as np
+
+import t5x_metrics as tm
+from tests import toy
+
+
+def model():
+    return toy.Regression(dropout=0.25)
+
+
+def train_batches(partitioner):
+    index, count = partitioner.data_shard
+    return toy.RandomBatches(slice(8 * index // count, 8 * (index + 1) // count))
+
+
+def shards(partitioner, *rows_by_shard, batch_size=2):
+    index, count = partitioner.data_shard
+    own = rows_by_shard[index] if count == 2 else [x for rows in rows_by_shard for x in rows]
+    for start in range(0, len(own), batch_size):
+        yield {"x": np.repeat(np.float32(own[start : start + batch_size])[:, None], 4, axis=1)}
+
+
+def one_empty(partitioner):
+    return shards(partitioner, [1, 2, 6], [])
+
+
+def uneven(partitioner):
+    return shards(partitioner, [1, 2, 3], [4, 5, 6, 7, 8, 9, 10, 11])
+
+
+def slow(partitioner, marker):
+    """Takes long enough for a signal to arrive inside the evaluation."""
+    pathlib.Path(marker).touch()
+    for batch in shards(partitioner, range(200), range(200)):
+        time.sleep(0.02)
+        yield batch
+
+
+class StopAt(tm.BaseAction):
+    def __init__(self, step):
+        self._step = step
+
+    def run(self, train_state, metrics_by_task):
+        assert jax.process_index() == 0
+        return train_state.step == self._step
+
+
+def losses_of_each_worker(folder):
+    """Uses `LossSaver` as a hand-written loop would, and then gives the run no hooks."""
+    index = jax.process_index()
+    saver = tm.LossSaver(tm.create_logger(folder))
+    saver.add([1.0, 2.0 + 1e-12][index], step=1)
+    saver.accumulate(0.0)
+    saver.accumulate([None, 6.0][index])
+    saver.writer.close()
+    os.makedirs(folder, exist_ok=True)
+    pathlib.Path(folder, f"total{index}").write_text(repr(saver.total_loss))
+    return {}

@@ -1,0 +1,167 @@
+"""One harness holds every metric against NumPy in float64 or scikit-learn."""
+
+import functools
+import warnings
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+import sklearn.metrics
+from hypothesis import given
+from hypothesis import strategies as st
+
+import t5x_metrics as tm
+from t5x_metrics.testing import check_metric
+
+ROWS, CLASSES, STEPS, SECONDS = 12, 4, 3, 2.0
+GROUPS = ("a", "b")
+
+
+def average(x, w):
+    return np.average(x, weights=w)
+
+
+def confusion(d, w):
+    labels, predictions = d["labels"], d["logits"].argmax(-1)
+    scores = functools.partial(
+        sklearn.metrics.precision_recall_fscore_support,
+        labels,
+        predictions,
+        sample_weight=w,
+        zero_division=0,
+    )
+    names, classes = ("precision", "recall", "f1"), range(CLASSES)
+    return {
+        "accuracy": sklearn.metrics.accuracy_score(labels, predictions, sample_weight=w),
+        "matthews": sklearn.metrics.matthews_corrcoef(labels, predictions, sample_weight=w),
+        "matrix": sklearn.metrics.confusion_matrix(
+            labels, predictions, labels=classes, sample_weight=w
+        ),
+        **dict(zip(names, scores(average="macro")[:3], strict=True)),
+        **{f"class_{k}": v for k, v in zip(names, scores(labels=classes)[:3], strict=True)},
+    }
+
+
+def perplexity(d, w):
+    log_probabilities = scipy.special.log_softmax(d["logits"], axis=-1)
+    return np.exp(-average(log_probabilities[np.arange(len(w)), d["labels"]], w))
+
+
+def histogram(d, w):
+    x = d["values"]
+    extremes = {"min": x.min(), "max": x.max(), "p0": x.min(), "p100": x.max()}
+    return {"count": w.sum(), "mean": average(x, w), **extremes}
+
+
+def grouped(d, w):
+    members = {name: d["groups"] == i for i, name in enumerate(GROUPS)}
+    return {k: average(d["values"][m], w[m]) if m.any() else np.nan for k, m in members.items()}
+
+
+VALUES, LOGITS = ["values"], ["logits", "labels"]
+CASES = {
+    "Sum": (tm.Sum, VALUES, lambda d, w: d["values"] @ w),
+    "AveragePerStep": (tm.AveragePerStep, VALUES, lambda d, w: d["values"] @ w / STEPS),
+    "LossTerm": (tm.LossTerm, VALUES, lambda d, w: d["values"] @ w / STEPS),
+    "Average": (tm.Average, VALUES, lambda d, w: average(d["values"], w)),
+    "Std": (tm.Std, VALUES, lambda d, w: np.sqrt(np.cov(d["values"], aweights=w, ddof=0))),
+    "Min": (tm.Min, VALUES, lambda d, w: d["values"].min()),
+    "Max": (tm.Max, VALUES, lambda d, w: d["values"].max()),
+    "Accuracy": (tm.Accuracy, LOGITS, lambda d, w: confusion(d, w)["accuracy"]),
+    "TopKAccuracy": (
+        tm.TopKAccuracy.with_k(2),
+        LOGITS,
+        lambda d, w: sklearn.metrics.top_k_accuracy_score(
+            d["labels"], d["logits"], k=2, sample_weight=w, labels=range(CLASSES)
+        ),
+    ),
+    "Perplexity": (tm.Perplexity, LOGITS, perplexity),
+    "ConfusionMatrix": (tm.ConfusionMatrix, LOGITS, confusion),
+    "Histogram": (tm.Histogram.with_buckets(quantiles=[0, 1]), VALUES, histogram),
+    "by_group": (tm.by_group(tm.Average, GROUPS), ["values", "groups"], grouped),
+}
+
+
+def draw(seed, scale=1.0, offset=0.0):
+    rng = np.random.default_rng(seed)
+    return {
+        "values": (scale * (offset + rng.normal(size=ROWS))).astype(np.float32),
+        "logits": rng.normal(size=(ROWS, CLASSES)).astype(np.float32),
+        "labels": rng.integers(CLASSES, size=ROWS),
+        "groups": rng.integers(-1, len(GROUPS), size=ROWS),
+        "weights": rng.uniform(0.1, 3, ROWS).astype(np.float32),
+    }
+
+
+@functools.cache
+def compiled(cls):
+    return jax.jit(cls.from_model_output)
+
+
+@pytest.mark.parametrize("name", CASES)
+@given(
+    seed=st.integers(0, 2**32 - 1),
+    scale=st.sampled_from([1e-4, 1.0, 1e6]),
+    offset=st.sampled_from([-3.0, 3.0, 1e4]),
+    mask=st.lists(st.booleans(), min_size=ROWS, max_size=ROWS).filter(any),
+    weighted=st.booleans(),
+)
+def test_matches_its_reference(name, seed, scale, offset, mask, weighted):
+    cls, inputs, reference = CASES[name]
+    data, mask = draw(seed, scale, offset), np.array(mask)
+    data["values"][~mask], data["logits"][~mask], data["labels"][~mask] = np.nan, np.inf, -100
+    outputs = {key: data[key] for key in inputs + ["weights"] * weighted} | {"mask": mask}
+    steps = [
+        compiled(cls)(**{key: array[rows] for key, array in outputs.items()})
+        for rows in np.split(np.arange(ROWS), STEPS)
+    ]
+    accumulated = functools.reduce(tm.Accumulator.add, steps, tm.Accumulator.create(steps[0]))
+    merged = functools.reduce(lambda a, b: a.merge(b), steps, cls.empty())
+
+    kept = {k: v[mask].astype(np.float64 if v.dtype.kind == "f" else int) for k, v in data.items()}
+    with warnings.catch_warnings(action="ignore"):  # About classes that do not occur.
+        expected = reference(kept, kept["weights"] if weighted else np.ones(mask.sum()))
+    for actual in (accumulated.compute(), merged.compute()):
+        close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=2e-6 * min(scale, 1))
+        if name == "ConfusionMatrix":
+            close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=2e-6)
+        jax.tree.map(close, actual, expected)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_passes_check_metric(name):
+    cls, inputs, _ = CASES[name]
+    check_metric(cls, **{key: value for key, value in draw(0).items() if key in inputs})
+
+
+def test_the_other_metrics_pass_check_metric():
+    check_metric(tm.LastValue)
+    check_metric(tm.Histogram)
+    check_metric(tm.Time, check_mask=False)
+    check_metric(tm.StepsPerTime, unused=np.ones(4), check_mask=False)
+    check_metric(tm.AuxLosses, aux_losses=0.5, unused=np.ones(4), check_mask=False)
+    tokens = tm.TimeRate.from_fun(lambda lengths, **_: lengths.sum())
+    check_metric(tokens, lengths=np.arange(6), check_mask=False)
+
+
+def test_every_metric_is_covered_here():
+    exported = [getattr(tm, name) for name in tm.metrics.__all__]
+    classes = {c.__name__ for c in exported if isinstance(c, type) and issubclass(c, tm.Metric)}
+    others = {"LastValue", "Time", "StepsPerTime", "AuxLosses", "TimeRate"}
+    assert classes - set(CASES) - others == {"Metric", "Step"}  # Both abstract.
+
+
+@given(seed=st.integers(0, 1000), q=st.floats(0.01, 0.99))
+def test_a_quantile_is_within_one_bucket(seed, q):
+    rng = np.random.default_rng(seed)
+    values = (rng.lognormal(0, 4, 500) * rng.choice([-1, 1], 500)).astype(np.float32)
+    estimate = tm.Histogram.from_model_output(values).quantile(q)
+    low, high = np.quantile(values, [q - 1e-6, q + 1e-6], method="inverted_cdf")
+    assert low - 0.045 * abs(low) <= estimate <= high + 0.045 * abs(high)
+
+
+def test_histogram_counts_are_numpys():
+    values, edges = np.array([-5, 0, 0.5, 1, 1, 2.5, 3, 99]), [0, 1, 3]
+    counts = tm.Histogram.with_buckets(edges).from_model_output(values).counts
+    np.testing.assert_array_equal(counts, np.histogram(values, [-np.inf, *edges, np.inf])[0])

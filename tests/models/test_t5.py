@@ -1,0 +1,165 @@
+import dataclasses
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+
+from t5x_metrics import models
+from t5x_metrics.testing import check_microbatching
+
+V1_1 = models.T5Config(12, 16, 2, 4, 24, num_encoder_layers=1, num_decoder_layers=2)
+V1_0 = dataclasses.replace(V1_1, mlp_activations=("relu",), logits_via_embedding=True)
+EXAMPLES = [([3, 4, 5, 1], [6, 1]), ([7, 1], [8, 9, 10, 1]), ([11, 11, 1], [3, 1])]
+
+
+@pytest.fixture(autouse=True)
+def no_silent_rank_promotion():
+    with jax.numpy_rank_promotion("raise"):
+        yield
+
+
+@functools.cache
+def params_of(config):
+    return nn.unbox(jax.jit(models.T5Model(config).get_initial_variables)(jax.random.key(0)))[
+        "params"
+    ]
+
+
+def batch_of(rows, length=8):
+    """Each row is a list of indices into EXAMPLES. Any row with several makes the batch packed."""
+
+    def feature(of_example):
+        joined = [
+            [x for n, i in enumerate(row, 1) for x in of_example(n, *EXAMPLES[i])] for row in rows
+        ]
+        return np.array([row + [0] * (length - len(row)) for row in joined], np.int32)
+
+    batch = {
+        "encoder_input_tokens": feature(lambda n, x, y: x),
+        "decoder_input_tokens": feature(lambda n, x, y: [0, *y[:-1]]),
+        "decoder_target_tokens": feature(lambda n, x, y: y),
+        "decoder_loss_weights": feature(lambda n, x, y: [1] * len(y)),
+    }
+    if max(map(len, rows)) > 1:
+        batch["encoder_segment_ids"] = feature(lambda n, x, y: [n] * len(x))
+        batch["decoder_segment_ids"] = feature(lambda n, x, y: [n] * len(y))
+    return batch
+
+
+UNPACKED, PACKED = batch_of([[0], [1], [2]], 5), batch_of([[0, 1], [2], [], []])
+
+
+@pytest.mark.parametrize("config", [V1_0, V1_1])
+def test_packing_and_padding_change_neither_loss_nor_gradient(config):
+    model = models.T5Model(config)
+    differentiate = jax.jit(jax.value_and_grad(lambda p, b: model.loss_fn(p, b, None)[0]))
+    results = [differentiate(params_of(config), batch) for batch in (UNPACKED, PACKED)]
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5), *results)
+
+
+def test_loss_and_metrics_match_numpy():
+    model = models.T5Model(V1_1, z_loss=0.01, label_smoothing=0.1)
+    loss, metrics = jax.jit(model.loss_fn)(params_of(V1_1), PACKED, None)
+    real = PACKED["decoder_loss_weights"] > 0
+    logits = np.asarray(jax.jit(model._logits)(params_of(V1_1), PACKED, None), np.float64)[real]
+    labels = PACKED["decoder_target_tokens"][real]
+    smoothed = np.where(np.eye(12)[labels], 0.9, 0.1 / 11)
+    divergence = scipy.special.rel_entr(smoothed, scipy.special.softmax(logits, axis=-1)).sum()
+    z_loss = 0.01 * (scipy.special.logsumexp(logits, axis=-1) ** 2).sum()
+    expected = {"loss": divergence + z_loss, "z_loss": z_loss, "cross_ent_loss": divergence}
+    expected |= {f"{name}_per_all_target_tokens": value / 32 for name, value in expected.items()}
+    expected |= {
+        "loss_per_nonpadding_target_token": expected["loss"] / 8,
+        "accuracy": np.mean(logits.argmax(-1) == labels),
+        "effective_batch_size/encoder": 3,
+        "effective_batch_size/decoder": 3,
+        "non_padding_fraction/encoder": 9 / 32,
+        "non_padding_fraction/decoder": 8 / 32,
+        "non_padding_fraction/loss_weights": 8 / 32,
+        "non_padding_fraction/overall": 17 / 64,
+    }
+    assert {k: float(m.compute()) for k, m in metrics.items()} == pytest.approx(expected, rel=1e-5)
+    assert loss == pytest.approx(expected["loss"], rel=1e-5)
+
+
+def test_per_task_metrics_of_a_packed_row_equal_those_of_the_examples_alone():
+    model = models.T5Model(V1_1, task_names=["a", "b"])
+    ids = np.where(PACKED["decoder_segment_ids"] == 0, -1, PACKED["decoder_segment_ids"] - 1)
+    _, metrics = jax.jit(model.loss_fn)(params_of(V1_1), PACKED | {"decoder_task_ids": ids}, None)
+    alone = -jax.jit(model.score_batch)(params_of(V1_1), UNPACKED)
+    per_task = {name: metric.compute() for name, metric in metrics["per_task"].items()}
+    assert per_task["loss"]["a"] == pytest.approx((alone[0] + alone[2]) / 4, rel=1e-5)
+    assert per_task["loss"]["b"] == pytest.approx(alone[1] / 4, rel=1e-5)
+    assert per_task["token_share"] == {"a": 0.5, "b": 0.5}
+    assert sum(per_task["accuracy"].values()) / 2 == metrics["accuracy"].compute()
+
+
+@pytest.mark.parametrize(
+    ("factor", "divisor"),
+    [(None, None), (3.0, 3.0), ("NUM_REAL_TARGET_TOKENS", 8), ("num_total_target_tokens", 32)],
+)
+def test_loss_normalizers(factor, divisor):
+    assert models.T5Model(V1_1, loss_normalizing_factor=factor).loss_normalizer(PACKED) == divisor
+
+
+def test_microbatches_change_nothing_even_where_one_is_all_padding():
+    check_microbatching(models.T5Model(V1_1, z_loss=1e-4), PACKED, [4])
+
+
+@pytest.mark.parametrize("config", [V1_0, V1_1])
+def test_cached_decoding_equals_decoding_from_scratch(config):
+    class EndsAtNine:
+        eos_id = 9
+
+    model, params = models.T5Model(config, EndsAtNine()), params_of(config)
+    inputs = np.random.default_rng(0).integers(2, 12, (16, 6)) * (np.arange(6) < 5)[None]
+    prefix = np.zeros((16, 8), np.int32)
+    batch = {"encoder_input_tokens": inputs, "decoder_input_tokens": prefix[:, :-1]}
+    tokens, aux = jax.device_get(jax.jit(model.predict_batch_with_aux)(params, batch))
+
+    full, ended, scores = jax.jit(model._logits), np.zeros(16, bool), np.zeros(16)
+    for position in range(7):
+        logits = np.asarray(full(params, batch | {"decoder_input_tokens": prefix[:, :-1]}, None))
+        prefix[:, position + 1] = np.where(ended, 0, logits[:, position].argmax(-1))
+        scores += np.where(
+            ended, 0, scipy.special.log_softmax(logits[:, position], axis=-1).max(-1)
+        )
+        ended |= prefix[:, position + 1] == 9
+    np.testing.assert_array_equal(tokens, prefix[:, 1:])
+    np.testing.assert_allclose(aux["scores"], scores, rtol=1e-5)
+
+
+def test_bfloat16_activations_keep_float32_parameters_and_losses():
+    def loss(dtype):
+        model = models.T5Model(V1_1, dtype=dtype)
+        differentiate = jax.value_and_grad(lambda p: model.loss_fn(p, PACKED, None)[0])
+        return jax.jit(differentiate)(params_of(V1_1))
+
+    (half, gradients), (full, _) = loss("bfloat16"), loss("float32")
+    assert {x.dtype for x in jax.tree.leaves([half, gradients])} == {jnp.dtype("float32")}
+    assert half != full
+    assert half == pytest.approx(full, rel=0.02)
+
+
+def test_dropout_follows_the_key_and_is_off_without_one():
+    def loss(rate, key):
+        return float(
+            jax.jit(models.T5Model(V1_1, dropout_rate=rate).loss_fn)(params_of(V1_1), PACKED, key)[
+                0
+            ]
+        )
+
+    assert loss(0.5, None) == loss(0.0, jax.random.key(0))
+    assert len({loss(0.5, None), loss(0.5, jax.random.key(0)), loss(0.5, jax.random.key(1))}) == 3
+
+
+@pytest.mark.parametrize(
+    "options", [{"dtype": "float16"}, {"dropout_rate": 1.0}, {"loss_normalizing_factor": "TOKENS"}]
+)
+def test_bad_settings_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        models.T5Model(V1_1, **options)

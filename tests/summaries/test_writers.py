@@ -1,0 +1,191 @@
+import io
+import json
+import math
+import threading
+
+import clu.values
+import jax
+import jax.numpy as jnp
+import numpy as np
+import PIL.Image
+import pytest
+from tensorboard.plugins.hparams import metadata as hparams_metadata
+
+import t5x_metrics as tm
+from t5x_metrics.summaries._logs import roll_back
+from tests import logs
+
+IMAGE = np.linspace(0, 1, 4 * 6 * 3).reshape(4, 6, 3)
+
+
+def write_everything(writer):
+    sizes = tm.Histogram.with_buckets([0, 10, 20]).from_model_output([1, 2, 15, 30])
+    writer.write_hparams({"lr": 0.5, "model": "t5"})
+    writer.write_scalars(1, {"loss": jnp.float32(2.5), "loss (epoch 1)": np.int64(3)})
+    values = {
+        "loss": math.nan,
+        "note": "<b>é</b>",
+        "picture": clu.values.Image(IMAGE),
+        "raw": clu.values.Histogram(np.array([1.0, 1.0, 3.0, np.nan]), num_buckets=2),
+        "sizes": sizes.compute_value(),
+    }
+    tm.write_values(writer, 2, values)
+    writer.close()
+
+
+def test_tensorboard_reads_back_every_kind(tmp_path):
+    write_everything(tm.TensorBoardWriter(tmp_path))
+    events = logs.events(tmp_path)
+    np.testing.assert_array_equal(logs.curve(tmp_path, "loss"), [(1, 2.5), (2, np.nan)])
+    assert logs.curve(tmp_path, "loss (epoch 1)") == [(1, 3)]
+    assert events.Tensors("note")[0].tensor_proto.string_val == ["<b>é</b>".encode()]
+    picture = PIL.Image.open(io.BytesIO(events.Images("picture")[0].encoded_image_string))
+    np.testing.assert_array_equal(picture, np.rint(IMAGE * 255))
+    assert events.Histograms("raw")[0].histogram_value.bucket == [2, 1]
+    sizes = events.Histograms("sizes")[0].histogram_value
+    assert (sizes.min, sizes.bucket_limit, sizes.bucket) == (1, [10, 20, 30], [2, 1, 1])
+    (content,) = events.PluginTagToContent("hparams").values()
+    hparams = hparams_metadata.parse_session_start_info_plugin_data(content).hparams
+    assert (hparams["lr"].number_value, hparams["model"].string_value) == (0.5, "t5")
+
+
+def test_jsonl_is_strict_with_one_row_a_step(tmp_path):
+    write_everything(tm.JsonlWriter(tmp_path))
+    tm.JsonlWriter(tmp_path).write_scalars(2, {"up": math.inf, "down": -math.inf, "step": 7})
+    first, second = logs.read_jsonl(tmp_path / "metrics.jsonl")
+    assert first == {"step": 1, "loss": 2.5, "loss (epoch 1)": 3}
+    assert [second[k] for k in ("loss", "up", "down")] == ["NaN", "Infinity", "-Infinity"]
+    assert (second["step"], second["note"], second["sizes/max"]) == (2, "<b>é</b>", 30)
+
+
+def test_jsonl_goes_on_after_a_torn_line(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 1}\n{"step": 2, "lo')
+    tm.JsonlWriter(tmp_path).write_scalars(2, {"loss": 2})
+    assert [row["loss"] for row in logs.read_jsonl(tmp_path / "metrics.jsonl")] == [1, 2]
+
+
+def test_wandb_reads_back_from_one_offline_run(tmp_path):
+    from wandb.proto import wandb_internal_pb2
+
+    write_everything(tm.WandbWriter(tmp_path, mode="offline"))
+    (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert (tmp_path / "wandb_run_id").read_text() in file.name
+    records = [wandb_internal_pb2.Record.FromString(data) for data in wandb_records(file)]
+    history = {}
+    for record in records:
+        row = {
+            i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in record.history.item
+        }
+        history.setdefault(row.get("step"), {}).update(row)
+    assert history[1]["loss"] == 2.5
+    assert math.isnan(history[2]["loss"])
+    assert (history[2]["note"], history[2]["sizes.values"]) == ("<b>é</b>", [2, 1, 1])
+    assert history[2]["picture.count"] == 1
+    assert {i.key: i.value_json for r in records for i in r.config.update}["lr"] == "0.5"
+
+
+def wandb_records(file):
+    """W&B's log is in LevelDB's format: after 7 bytes, records with a 7-byte header each."""
+    content, start = file.read_bytes(), 7
+    assert len(content) < 32768  # One block, so no record is split.
+    while start < len(content):
+        end = start + 7 + int.from_bytes(content[start + 4 : start + 6], "little")
+        yield content[start + 7 : end]
+        start = end
+
+
+def test_mlflow_reads_back_and_a_restart_continues_the_run(tmp_path, monkeypatch):
+    import mlflow
+
+    monkeypatch.chdir(tmp_path)  # Artifacts go below the working folder.
+    options = {"experiment": "trial", "tracking_uri": f"sqlite:///{tmp_path}/mlflow.db"}
+    write_everything(tm.MlflowWriter(tmp_path, **options))
+    restarted = tm.MlflowWriter(tmp_path, **options)
+    restarted.write_hparams({"lr": 0.25})
+    restarted.write_scalars(3, {"loss": 1.0})
+    restarted.close()
+
+    client = mlflow.MlflowClient(options["tracking_uri"])
+    (run,) = client.search_runs([client.get_experiment_by_name("trial").experiment_id])
+    history = sorted((m.step, m.value) for m in client.get_metric_history(run.info.run_id, "loss"))
+    np.testing.assert_array_equal(history, [(1, 2.5), (2, np.nan), (3, 1)])
+    assert (run.data.params["lr"], run.data.tags["lr"]) == ("0.5", "0.25")
+    assert (run.data.metrics["loss _epoch 1_"], run.info.status) == (3, "FINISHED")
+    assert next(tmp_path.rglob("note/2.txt")).read_text() == "<b>é</b>"
+    assert PIL.Image.open(next(tmp_path.rglob("picture/2-0.png"))).size == (6, 4)
+
+
+def test_the_terminal_shows_text_as_text(capsys):
+    tm.TerminalWriter().write_texts(1, {"note": "[red]a[/red] :smile: \x1b[2J"})
+    assert capsys.readouterr().out == "step 1  note: [red]a[/red] :smile: \\x1b[2J\n"
+
+
+def test_create_logger(tmp_path, capsys):
+    for enable in (False, True):
+        write_everything(tm.create_logger(tmp_path / "logs", enable))
+        assert "loss 2.5" in capsys.readouterr().out
+        assert (tmp_path / "logs").exists() == enable
+    assert logs.curve(tmp_path / "logs", "loss")[0] == (1, 2.5)
+    assert logs.rows(tmp_path, "logs")[0]["loss"] == 2.5
+
+
+def test_clus_own_writer_is_accepted_and_ours_has_its_methods(tmp_path):
+    from clu import metric_writers
+
+    write_everything(tm.MultiWriter([metric_writers.SummaryWriter(str(tmp_path))]))
+    assert {"loss", "note", "picture", "raw", "sizes"} <= set(
+        logs.events(tmp_path).Tags()["tensors"]
+    )
+    methods = {name for name in vars(metric_writers.MetricWriter) if not name.startswith("_")}
+    assert methods <= set(vars(tm.MultiWriter))
+
+
+def test_a_failing_writer_is_reported_and_costs_the_others_nothing(tmp_path, caplog):
+    (tmp_path / "blocked").write_text("a file where its folder should be")
+    writer = tm.MultiWriter([tm.TensorBoardWriter(tmp_path / "blocked"), tm.JsonlWriter(tmp_path)])
+    for step in range(3):
+        writer.write_scalars(step, {"loss": step})
+    writer.flush()
+    assert caplog.text.count("TensorBoardWriter.write_scalars failed") == 1
+    with pytest.raises(RuntimeError, match="TensorBoardWriter"):
+        writer.close()
+    assert len(logs.read_jsonl(tmp_path / "metrics.jsonl")) == 3
+
+
+def test_a_stalled_writer_holds_up_nobody_and_still_gets_the_values():
+    released, written, seen = threading.Event(), threading.Event(), []
+
+    class Stalled(tm.Writer):
+        def write_scalars(self, step, scalars):
+            released.wait(60)
+            seen.append({tag: float(value) for tag, value in scalars.items()})
+
+    class Quick(tm.Writer):
+        def write_scalars(self, step, scalars):
+            written.set()
+
+    writer, host, device = tm.MultiWriter([Stalled(), Quick()]), np.array(1.0), jnp.ones(())
+    writer.write_scalars(1, {"host": host, "device": device})
+    assert written.wait(60)
+    assert not seen
+    host += 1
+    jax.jit(jnp.negative, donate_argnums=0)(device)
+    released.set()
+    writer.close()
+    assert seen == [{"host": 1, "device": 1}]
+
+
+def test_roll_back_drops_later_steps_and_torn_records(tmp_path):
+    from etils import epath
+
+    writer = tm.create_logger(tmp_path / "task")
+    for step in range(1, 7):
+        writer.write_scalars(step, {"loss": step})
+        (tmp_path / f"task-{step:06}.jsonl").write_text("{}\n")
+    writer.close()
+    for path in (tmp_path / "task").iterdir():
+        path.write_bytes(path.read_bytes()[:-5])
+    roll_back(epath.Path(tmp_path), 4)
+    assert [step for step, _ in logs.curve(tmp_path / "task", "loss")] == [1, 2, 3, 4]
+    assert [row["step"] for row in logs.rows(tmp_path, "task")] == [1, 2, 3, 4]
+    assert len(list(tmp_path.glob("task-*.jsonl"))) == 4

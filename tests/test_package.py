@@ -1,0 +1,76 @@
+import ast
+import doctest
+import importlib
+import re
+import shutil
+import sys
+import zipfile
+
+import pytest
+
+from tests import processes
+from tests.processes import ROOT
+
+LAYERS = ["metrics", "summaries", "training", "testing", "models", "tasks", "cli"]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_a_folder_imports_only_from_those_before_it():
+    package = ROOT / "t5x_metrics"
+    assert {path.parent.name for path in package.glob("*/__init__.py")} == set(LAYERS)
+    for index, layer in enumerate(LAYERS):
+        for path in (package / layer).glob("*.py"):
+            for name in imports_of(path):
+                top, _, rest = name.partition(".")
+                assert top != "t5x_metrics" or rest.split(".")[0] in LAYERS[: index + 1], path
+                assert top not in ("tensorflow", "seqio") or layer == "tasks", path
+                assert top != "gin" or layer == "cli", path
+                assert top not in ("os", "time", "threading", "etils") or layer != "metrics", path
+
+
+def test_training_from_gin_on_plain_batches_never_imports_tensorflow(tmp_path):
+    flags = ["train", "--gin_file=examples/own_model.gin", f"--gin.MODEL_DIR={tmp_path}"]
+    script = (
+        "import sys, t5x_metrics.cli, t5x_metrics.testing\n"
+        f"assert t5x_metrics.cli.main({[*flags, '--gin.TRAIN_STEPS=2']}) == 0\n"
+        "assert 'tensorflow' not in sys.modules"
+    )
+    processes.run([sys.executable, "-c", script])
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_each_public_name_has_an_example(layer):
+    module = importlib.import_module(f"t5x_metrics.{layer}")
+    for name in set(module.__all__) - {"MetricsMap", "Scalar"}:  # Type aliases.
+        assert doctest.DocTestParser().get_examples(getattr(module, name).__doc__), name
+
+
+def test_the_wheel_holds_every_module_and_gin_file(tmp_path):
+    source = tmp_path / "source"
+    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__", "bazel-*")
+    shutil.copytree(ROOT, source, ignore=ignored)
+    processes.run([sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source])
+    (wheel,) = tmp_path.glob("*.whl")
+    expected = {f"t5x_metrics/configs/{path.name}" for path in ROOT.glob("configs/*.gin")}
+    expected |= {str(path.relative_to(ROOT)) for path in ROOT.glob("t5x_metrics/**/*.py")}
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
+    assert packed == expected | {"t5x_metrics/py.typed"}
+
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
+def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    exec(compile("\n".join(blocks), str(page), "exec"), {"__name__": __name__})

@@ -1,0 +1,104 @@
+import clu.metrics
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import t5x_metrics as tm
+from t5x_metrics.testing import check_metric, check_microbatching
+from tests import toy
+
+
+class MeanOfMeans(tm.Average):
+    @classmethod
+    def from_model_output(cls, values, mask=None, **_):
+        return cls(tm.Average.from_model_output(values, mask).compute(), jnp.float32(1))
+
+
+class MinFromZero(tm.Min):
+    @classmethod
+    def empty(cls):
+        return cls(jnp.float32(0))
+
+
+class MultipliesByTheMask(tm.Sum):
+    @classmethod
+    def from_model_output(cls, values, mask=None, **_):
+        return cls((values if mask is None else values * mask.astype(float)).sum())
+
+
+class IgnoresWeights(tm.Average):
+    @classmethod
+    def from_model_output(cls, values, mask=None, weights=None, **_):
+        return super().from_model_output(values, mask)
+
+
+class NeedsNumpy(tm.Sum):
+    @classmethod
+    def from_model_output(cls, values, mask=None, **_):
+        return super().from_model_output(np.asarray(values), mask)
+
+
+class MergesInPython(tm.Max):
+    def merge(self, other):
+        return self if self.value > other.value else other
+
+
+class ChangesType(tm.Sum):
+    @classmethod
+    def from_model_output(cls, values, mask=None, **_):
+        return super().from_model_output(values > 1, mask)
+
+    def merge(self, other):
+        return ChangesType(1.0 * self.total + other.total)
+
+
+@pytest.mark.parametrize(
+    ("cls", "message"),
+    [
+        (MeanOfMeans, "batches of 1 and 11 examples gives"),
+        (MinFromZero, r"`empty\(\).merge\(metric\)` gives 0"),
+        (MultipliesByTheMask, "masking NaNs out gives nan"),
+        (IgnoresWeights, "a weight of 2 gives"),
+        (NeedsNumpy, "`jax.jit` raises"),
+        (MergesInPython, "the Accumulator raises"),
+        (ChangesType, "a microbatch loop raises"),
+    ],
+)
+def test_check_metric_catches(cls, message):
+    with pytest.raises(AssertionError, match=message):
+        check_metric(cls)
+
+
+def test_check_metric_accepts_clus_average_and_a_sample_with_its_own_mask():
+    check_metric(clu.metrics.Average)
+    values = np.arange(12.0).reshape(6, 2)
+    check_metric(tm.Std, values, mask=values != 3, weights=values[:, 0] + 1)
+    with pytest.raises(ValueError, match="at least 4 examples"):
+        check_metric(tm.Average, [1.0, 2.0])
+
+
+BATCH = {"x": np.array([[8.0, 0.0], [2.0, 2.0]]), "mask": np.array([[1.0, 0.0], [1.0, 1.0]])}
+
+
+def test_check_microbatching_accepts_sums_with_a_normalizer():
+    check_microbatching(toy.Scale(toy.mean_and_count, toy.real_tokens), BATCH)
+    check_microbatching(toy.Regression(), next(toy.RandomBatches()))
+
+
+def test_check_microbatching_catches_a_model_that_normalises_itself():
+    class OwnMean(toy.Scale):
+        def loss_fn(self, params, batch, rng):
+            return super().loss_fn(params, batch, rng)[0] / batch["mask"].sum(), {}
+
+    with pytest.raises(AssertionError, match=r"loss is 10 instead of 4\n.*gradient has w = 10"):
+        check_microbatching(OwnMean(), BATCH)
+
+
+def test_check_microbatching_catches_a_metric_and_refuses_dropout():
+    model = toy.Scale(lambda w, b, rng: {"m": MeanOfMeans.from_model_output(b["x"], b["mask"])})
+    with pytest.raises(AssertionError, match="metrics have m = 5 instead of 4"):
+        check_microbatching(model, BATCH)
+    noisy = toy.Scale(lambda w, b, rng: {"m": tm.Sum(jax.random.uniform(rng))})
+    with pytest.raises(ValueError, match="dropout off"):
+        check_microbatching(noisy, BATCH)

@@ -1,0 +1,182 @@
+import gzip
+import itertools
+import math
+
+import clu.values
+import jax
+import numpy as np
+import pytest
+
+import t5x_metrics as tm
+from t5x_metrics.training._encoding import decode, encode
+from tests import logs, toy
+from tests.toy import Scale, batch_of, sgd
+
+ONES = itertools.repeat(batch_of(1))
+DEV = {"dev": [batch_of(1)]}
+
+
+class StepAsScore:
+    task_names = ("dev",)
+
+    def __call__(self, train_state, step, on_batch):
+        return {"dev": {"score": clu.values.Scalar(step)}}
+
+
+@pytest.mark.parametrize(
+    ("options", "values", "stops_at"),
+    [
+        ({"mode": "min"}, [3, 2, 1, 1, 0.5, 0.6, 0.7], 6),
+        ({"mode": "max", "patience": 2}, [1, 2, 2], 2),
+        ({"mode": "min", "patience": 2, "atol": 0.5}, [3, 2, 1.6], 2),
+        ({"mode": "max", "patience": 2, "rtol": 0.1}, [-10, -8, -7.5], 2),
+        ({"mode": "min"}, [math.nan, 2, math.nan, math.nan], 3),
+    ],
+)
+def test_early_stopping(options, values, stops_at):
+    hook = tm.EarlyStoppingAction(("dev", "x"), **options)
+    stops = [hook.run(None, {"dev": {"x": clu.values.Scalar(value)}}) for value in values]
+    assert stops.index(True) == stops_at
+
+
+def test_hooks_run_in_all_three_modes_on_that_steps_state():
+    seen = []
+
+    class Record(tm.BaseAction):
+        def run(self, train_state, metrics_by_task):
+            ((task, values),) = metrics_by_task.items()
+            value = values.get("loss") or values["score"]
+            seen.append((int(train_state.step), task, value.value))
+            return False
+
+    actions = {"TRAIN": [Record()], tm.ActionMode.TRAIN_EVAL: [Record()], "INFER_EVAL": [Record()]}
+    options = {"eval_batches": DEV, "inference_eval": StepAsScore(), "eval_at_start": True}
+    tm.train(sgd(Scale(), 1.0), ONES, 3, stats_period=2, actions=actions, writers=[], **options)
+    assert seen == [(2, "train", 0.5), (3, "train", -1), (3, "dev", -2), (3, "dev", 3)]
+
+
+def test_early_stopping_across_a_restart_and_a_relaunch(tmp_path):
+    def train(folder, batches):
+        hook = tm.EarlyStoppingAction(("dev", "loss"), "min", patience=3)
+        options = {"eval_period": 2, "eval_batches": DEV, "actions": {"TRAIN_EVAL": [hook]}}
+        return tm.train(sgd(Scale(), 1.0), batches, 20, model_dir=tmp_path / folder, **options)
+
+    batches = [batch_of(1)] * 4 + [batch_of(-1)] * 16
+    unbroken = train("a", batches)
+    assert (unbroken.train_state.step, unbroken.stopped_by) == (8, "EarlyStoppingAction")
+    with pytest.raises(ValueError, match="data ended"):
+        train("b", batches[:7])
+    assert train("b", batches).train_state.step == 8
+    assert [row["step"] for row in logs.rows(tmp_path / "b")] == [8]
+    relaunched = train("b", batches)
+    assert (relaunched.train_state.step, relaunched.stopped_by) == (8, "EarlyStoppingAction")
+
+
+def test_terminate_on_nan():
+    batches, actions = (
+        [batch_of(1)] * 2 + [batch_of(np.inf)] * 8,
+        {"TRAIN": [tm.TerminateOnNanAction("train")]},
+    )
+    result = tm.train(sgd(Scale()), batches, 10, stats_period=2, actions=actions, writers=[])
+    assert (result.train_state.step, result.diverged) == (4, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"actions": {"TRAIN": [tm.TerminateOnNanAction("train", "los")]}},
+            "mean 'loss'.*timing/seqs",
+        ),
+        (
+            {"actions": {"TRAIN_EVAL": [tm.TerminateOnNanAction("dev", "acc")]}},
+            "metrics are: count, loss, mean",
+        ),
+        ({"actions": {"TRAIN_EVAL": [tm.TerminateOnNanAction("val")]}}, "tasks are: dev"),
+        ({"actions": {"INFER_EVAL": [tm.TerminateOnNanAction("dev")]}}, "would never run"),
+        ({"actions": {"EVAL": []}}, "no hook mode"),
+        ({"actions": {"TRAIN": [tm.NonFiniteGuard]}}, "brackets"),
+        ({"actions": {"TRAIN_EVAL": [tm.NonFiniteGuard()]}}, "under TRAIN"),
+        ({"keep_best": ("dev", "acc")}, "metrics are: count, loss, mean"),
+        ({"keep_best": ("val", "loss")}, "tasks are: dev, train"),
+    ],
+)
+def test_a_misbound_hook_is_refused_before_training(options, message):
+    trainer = sgd(Scale(toy.mean_and_count))
+    with pytest.raises((TypeError, ValueError), match=message):
+        tm.train(trainer, ONES, 1, eval_batches=DEV, **options)
+    assert trainer._state is None
+
+
+def test_a_misspelt_inference_metric_costs_no_training(tmp_path):
+    def train(metric):
+        actions = {"INFER_EVAL": [tm.TerminateOnNanAction("dev", metric)]}
+        options = {"eval_period": 2, "inference_eval": StepAsScore(), "actions": actions}
+        tm.train(sgd(Scale()), ONES, 4, model_dir=tmp_path, **options)
+
+    with pytest.raises(ValueError, match="metrics are: score"):
+        train("scor")
+    assert logs.saved_steps(tmp_path) == [2]
+    train("score")
+    assert [row["step"] for row in logs.rows(tmp_path, "inference_eval/dev")] == [2, 4]
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
+def test_the_guard_skips_a_step_and_keeps_it_out_of_the_averages(tmp_path, caplog, bad):
+    def train(values, **options):
+        trainer = tm.Trainer(Scale(toy.mean_and_count), learning_rate=0.1, partitioner=toy.mesh())
+        return tm.train(trainer, map(batch_of, values), len(values), **options)
+
+    guarded = train([2, bad, 4], model_dir=tmp_path, actions={"TRAIN": [tm.NonFiniteGuard(2)]})
+    clean = train([2, 4]).train_state
+    for part in ("params", "opt_state"):
+        jax.tree.map(
+            np.testing.assert_allclose, getattr(guarded.train_state, part), getattr(clean, part)
+        )
+    (row,) = logs.rows(tmp_path)
+    assert (row["loss"], row["mean"], row["count"]) == pytest.approx((2.8, 3, 2), rel=1e-4)
+    assert (row["timing/seqs"], row["non_finite/count"], guarded.stopped_by) == (3, 1, None)
+    assert (row["non_finite/first_step"], row["non_finite/first_parameter"]) == (2, "w")
+    assert "Step 2 was not finite, in w" in caplog.text
+
+
+def test_the_guard_names_the_parameter_whose_gradient_broke():
+    class Root:
+        def get_initial_variables(self, *args):
+            return {"params": {"a": 1.0, "b": 0.0, "c": 1.0}}
+
+        def loss_fn(self, params, batch, rng):
+            return params["a"] + params["b"] ** 0.5 + params["c"], {}
+
+    actions = {"TRAIN": [tm.NonFiniteGuard()]}
+    result = tm.train(sgd(Root(), 0.1, max_grad_norm=1.0), ONES, 1, actions=actions, writers=[])
+    assert result.metrics["train"]["non_finite/first_parameter"].value == "b"
+
+
+def test_the_guard_stops_after_enough_in_a_row_across_windows(tmp_path):
+    values = [np.nan, np.nan, 1, np.nan, np.nan, np.nan, 1, 1]
+    options = {"stats_period": 2, "actions": {"TRAIN": [tm.NonFiniteGuard(3)]}}
+    result = tm.train(sgd(Scale(), 0.25), map(batch_of, values), 8, model_dir=tmp_path, **options)
+    assert (result.train_state.step, result.train_state.params["w"], result.diverged) == (
+        6,
+        0.75,
+        True,
+    )
+    assert [row["non_finite/count"] for row in logs.rows(tmp_path)] == [2, 1, 2]
+
+
+def test_the_profiler_records_its_range_of_steps(tmp_path):
+    actions = {"TRAIN": [tm.ProfilerAction(tmp_path, first_step=3, num_steps=2)]}
+    tm.train(sgd(Scale()), ONES, 6, actions=actions, writers=[])
+    (trace,) = tmp_path.rglob("*.trace.json.gz")
+    text = gzip.decompress(trace.read_bytes()).decode()
+    assert [step for step in range(8) if f'"step_num":"{step}"' in text] == [3, 4]
+
+
+def test_state_of_every_supported_kind_is_stored_unchanged():
+    state = {"$x": (1, 2**100), 3: [b"\xff", None, -math.inf], "a": np.eye(2, dtype=np.int8)}
+    restored = decode(encode(state))
+    assert restored.pop("a").tobytes() == state.pop("a").tobytes()
+    assert restored == state
+    with pytest.raises(TypeError, match="a set"):
+        encode({"seen": {1}})

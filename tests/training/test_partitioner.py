@@ -1,0 +1,59 @@
+import collections
+
+import jax
+import numpy as np
+import pytest
+
+import t5x_metrics as tm
+from tests import toy
+
+Metadata = collections.namedtuple("Metadata", "names")
+
+
+def shard_shapes(model, partitioner):
+    trainer = tm.Trainer(model, learning_rate=0.1, partitioner=partitioner)
+    trainer.initialize({"x": np.ones((8, 4))})
+    state = trainer.train_state
+    shapes = jax.tree.map(lambda x: x.addressable_shards[0].data.shape, state)
+    assert shapes.opt_state[0].mu == shapes.opt_state[0].nu == shapes.params
+    return shapes.params["hidden"], shapes.params["out"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "width", "expected"),
+    [
+        ((4, 1), {}, 8, ((4, 8), (8,))),
+        ((2, 2), {}, 8, ((4, 4), (4,))),
+        ((1, 4), {}, 8, ((4, 2), (2,))),
+        ((1, 4), {}, 6, ((4, 6), (6,))),
+        ((4, 1), {"shard_params_over_data": True}, 8, ((1, 8), (2,))),
+        ((2, 2), {"shard_params_over_data": True}, 8, ((2, 4), (4,))),
+        ((1, 4), {"logical_axis_rules": [("embed", "model"), ("mlp", "model")]}, 8, ((1, 8), (2,))),
+    ],
+)
+def test_parameters_and_optimiser_state_start_sharded(shape, options, width, expected):
+    hidden, out = shard_shapes(toy.Regression(width=width), toy.mesh(*shape, **options))
+    assert (np.prod(hidden), out) == (np.prod(expected[0]), expected[1])
+
+
+def test_t5xs_form_of_logical_axes():
+    class Model(toy.Regression):
+        def get_initial_variables(self, *args):
+            axes = {"hidden_axes": Metadata(("embed", "mlp"))}
+            return {**super().get_initial_variables(*args), "params_axes": axes}
+
+    assert shard_shapes(Model(), toy.mesh(1, 4)) == ((4, 2), (8,))
+
+
+def test_a_model_axis_that_splits_nothing_is_pointed_out(caplog):
+    toy.sgd(toy.Scale(), partitioner=toy.mesh(1, 4)).initialize(toy.batch_of(1))
+    assert "No parameter is split" in caplog.text
+
+
+def test_sizes_that_do_not_divide_are_errors_with_the_numbers():
+    with pytest.raises(ValueError, match="3 partitions do not divide the 4 device"):
+        tm.Partitioner(3)
+    with pytest.raises(ValueError, match=r"batch of 12 .* 2 microbatch.* 4 data.* multiple of 8"):
+        toy.sgd(toy.Scale(), num_microbatches=2, partitioner=toy.mesh(4)).step(
+            toy.batch_of(*[1] * 12)
+        )
