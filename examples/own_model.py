@@ -51,15 +51,21 @@ def spirals(rng, size):
     return {"points": points, "labels": labels}
 
 
+def own_rows(batch):
+    """With several processes, each supplies its part of every batch."""
+    index, count = tm.Partitioner().data_shard
+    return {name: np.array_split(array, count)[index] for name, array in batch.items()}
+
+
 def train_batches(batch_size=64, seed=0):
     rng = np.random.default_rng(seed)
     while True:
-        yield spirals(rng, batch_size)
+        yield own_rows(spirals(rng, batch_size))
 
 
 def validation_batches():
     rng = np.random.default_rng(1234)
-    return [spirals(rng, size) for size in (256, 256, 45)]  # A short last batch needs no care.
+    return [own_rows(spirals(rng, size)) for size in (256, 256, 45)]  # A short one needs no care.
 
 
 def main(model_dir):

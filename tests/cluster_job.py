@@ -55,11 +55,11 @@ class StopAt(tm.BaseAction):
 def losses_of_each_worker(folder):
     """Uses `LossSaver` as a hand-written loop would, and then gives the run no hooks."""
     index = jax.process_index()
-    saver = tm.LossSaver(tm.create_logger(folder))
+    saver = tm.LossSaver(tm.JsonlWriter(folder))
     saver.add([1.0, 2.0 + 1e-12][index], step=1)
     saver.accumulate(0.0)
     saver.accumulate([None, 6.0][index])
-    saver.writer.close()
+    saver.writer.write_scalars(1, {f"from_process_{index}": 1})
     os.makedirs(folder, exist_ok=True)
     pathlib.Path(folder, f"total{index}").write_text(repr(saver.total_loss))
     return {}

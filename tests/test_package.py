@@ -58,7 +58,7 @@ def test_the_wheel_holds_every_module_and_gin_file(tmp_path):
     shutil.copytree(ROOT, source, ignore=ignored)
     processes.run([sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source])
     (wheel,) = tmp_path.glob("*.whl")
-    expected = {f"t5x_metrics/configs/{path.name}" for path in ROOT.glob("configs/*.gin")}
+    expected = {f"t5x_metrics/configs/{path.name}" for path in ROOT.glob("configs/*.*")}
     expected |= {str(path.relative_to(ROOT)) for path in ROOT.glob("t5x_metrics/**/*.py")}
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
     assert packed == expected | {"t5x_metrics/py.typed"}

@@ -9,11 +9,11 @@ import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import gin
 import jax
 from etils import epath
 
 from t5x_metrics.cli._data import Data, DataConfig
+from t5x_metrics.cli._gin_files import HEADER, config_text
 from t5x_metrics.models import T5Model, load_variables
 from t5x_metrics.models._pretrained import description_files
 from t5x_metrics.summaries._console import print_line, print_table
@@ -24,6 +24,7 @@ from t5x_metrics.training import Partitioner, Trainer, TrainResult, _run_folder
 from t5x_metrics.training._arguments import require_instance
 from t5x_metrics.training._batches import to_host
 from t5x_metrics.training._evaluations import Evaluations, by_collection
+from t5x_metrics.training._interrupts import Interrupted, Interrupts
 from t5x_metrics.training._loss_evaluation import LossEvaluator
 from t5x_metrics.training._model import check_model
 from t5x_metrics.training._reporter import Reporter
@@ -68,7 +69,7 @@ def run_training(
     eval_batch_size = max(1, data.batch_size // trainer.num_microbatches)
     eval_batches, evaluator = opened.evaluation(model_dir, eval_batch_size)
 
-    config = gin.config_str()
+    config = config_text()
     files = {_run_folder.CONFIG: config.encode()}
     if isinstance(model, T5Model):
         files |= description_files(model.config, model.output_vocabulary)
@@ -121,9 +122,12 @@ def run_evaluation(
     _require_path("EVAL_OUTPUT_DIR", output_dir)
     require_instance("data", data, DataConfig)
     folder, partitioner = epath.Path(output_dir), partitioner or Partitioner()
-    if _run_folder.is_training_run(folder):
+    config = folder / _run_folder.CONFIG
+    is_run = _run_folder.is_training_run(folder)
+    if is_run or (config.exists() and not config.read_text().startswith(HEADER)):
+        problem = "is a training run" if is_run else f"has a {config.name} of its own"
         raise ValueError(
-            f"{folder} is a training run, whose config and results evaluation would overwrite. "
+            f"{folder} {problem}, which evaluation would overwrite. "
             f"Set EVAL_OUTPUT_DIR to another folder, such as {folder / 'eval'}."
         )
     saved = _run_folder.find_checkpoint(checkpoint)
@@ -139,9 +143,12 @@ def run_evaluation(
     states = StateFactory(model, _first_batch(next(iter(batches.values()))), partitioner)
     state = states.create(0, load_variables(saved or checkpoint))
     if jax.process_index() == 0:
-        write_atomically(folder / _run_folder.CONFIG, gin.config_str().encode())
-    with contextlib.closing(RunLogs(folder, writers)) as logs:
-        results = by_collection(evaluations.run(state, step, logs, lambda: None))
+        write_atomically(config, config_text().encode())
+    with Interrupts() as interrupts, contextlib.closing(RunLogs(folder, writers)) as logs:
+        try:
+            results = by_collection(evaluations.run(state, step, logs, interrupts.check))
+        except Interrupted:
+            raise interrupts.as_exit() from None
     if writers is None or writers:
         reporter = Reporter(logs)
         for collection, summary in results.items():

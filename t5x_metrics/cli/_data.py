@@ -44,6 +44,18 @@ class DataConfig:
         require_count("BATCH_SIZE", self.batch_size)
         if self.eval_steps is not None:
             require_count("EVAL_STEPS", self.eval_steps)
+        for name in ("pack", "use_cached_tasks"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(
+                    f"{name.upper()} must be True or False, not {getattr(self, name)!r}."
+                )
+        for name in ("input_template", "target_template", "labels", "metrics"):
+            value, default = getattr(self, name), getattr(DataConfig, name)
+            is_set = value != default and value != list(default or ())
+            if is_set and not (self.train_file or self.eval_file):
+                raise ValueError(
+                    f"{name.upper()} applies to TRAIN_FILE and EVAL_FILE; neither is set."
+                )
         sources = {
             "MIXTURE_OR_TASK_NAME": self.mixture_or_task_name,
             "TRAIN_FILE or EVAL_FILE": self.train_file or self.eval_file,

@@ -34,14 +34,14 @@ def check_config(command: Callable[..., Any], base_file: str, flagged: Collectio
 
 def _check_unused_macros(config: _Config, flagged: Collection[str]) -> None:
     used = {_macro_name(reference) for reference in gin.config.iterate_references(config)} - {""}
-    texts = (path.read_text() for path in CONFIGS.glob("*.gin"))
-    shipped = {name for text in texts for name in re.findall(r"%([A-Z_]+)", text)}
+    text = "\n".join(path.read_text() for path in CONFIGS.glob("*.gin"))
+    shipped, defaults = re.findall(r"%([A-Z_]+)", text), re.findall(r"^(\w+) =", text, re.MULTILINE)
     for name in [scope for scope, selector in config if selector == _MACRO and scope not in used]:
         close = difflib.get_close_matches(name.upper(), used, n=1, cutoff=0.8)
         if name not in shipped and (close or name in flagged):
             fix = f"Did you mean {close[0]}?" if close else f"It uses: {', '.join(sorted(used))}."
             raise ValueError(f"{name} is set, but the config has no such macro. {fix}")
-        if name in flagged or name not in shipped:
+        if name in flagged or name not in defaults:
             _logger.warning("%s is set, but nothing in this config uses it.", name)
 
 

@@ -66,8 +66,8 @@ def _run(flags: argparse.Namespace, overrides: Sequence[tuple[str, str]]) -> int
     gather(None)  # No process leaves while another still writes.
     if getattr(result, "diverged", False):
         raise ValueError(
-            "Training ended on values that are not finite. Lower LEARNING_RATE, or check the "
-            "data at the step named above."
+            "Training ended on values that are not finite. Check the data at the step named "
+            "above, or start a new MODEL_DIR from this run with a lower LEARNING_RATE."
         )
     return 0
 

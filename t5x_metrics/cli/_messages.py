@@ -37,8 +37,6 @@ def printing_notes() -> Iterator[None]:
 
 
 def set_library_logging(verbose: bool) -> None:
-    # gin logs this as an error for each place where it looks for a file.
-    logging.getLogger().addFilter(lambda record: not str(record.msg).startswith("Path not found"))
     if verbose:
         logging.basicConfig(level=logging.INFO)
         return

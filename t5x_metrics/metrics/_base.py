@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import clu.metrics
 import flax.struct
@@ -44,6 +44,8 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
     >>> float(first.merge(second).compute())
     5.0
     """
+
+    _forwarded: ClassVar[tuple[str, ...]] = ("mask", "weights")  # By `from_fun`.
 
     @classmethod
     def empty(cls) -> Self:
@@ -92,7 +94,7 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
 
         def from_model_output(subclass: type[Self], **outputs: Any) -> Self:
             result = fun(**outputs)
-            forwarded = {key: outputs[key] for key in ("mask", "weights") if key in outputs}
+            forwarded = {key: outputs[key] for key in cls._forwarded if key in outputs}
             if isinstance(result, Mapping):
                 return build(subclass, **{**forwarded, **result})
             return build(subclass, result, **forwarded)

@@ -107,7 +107,7 @@ class ConfusionMatrix(Metric):
     `compute` returns `accuracy`, `matthews`, and `precision`, `recall` and `f1` averaged over the
     classes that occur, all of which writers log. It also returns `matrix` and the vectors
     `class_precision`, `class_recall` and `class_f1`. A score with nothing to divide by is 0, as
-    in scikit-learn. A class index out of range makes the results NaN.
+    in scikit-learn. A NaN logit or a class out of range makes the results NaN.
 
     Logits give the number of classes. For integer `predictions`, use `with_classes`.
 
@@ -145,7 +145,8 @@ class ConfusionMatrix(Metric):
         size = cls.num_classes
         if logits is not None:
             logits, labels = check_logits(logits, labels)
-            predictions, size = logits.argmax(axis=-1), size or logits.shape[-1]
+            predictions = jnp.where(jnp.isnan(logits).any(axis=-1), -1, logits.argmax(axis=-1))
+            size = size or logits.shape[-1]
         if predictions is None or size is None:
             raise ValueError(
                 "ConfusionMatrix needs `logits`, or `predictions` and the number of classes: "
@@ -162,7 +163,7 @@ class ConfusionMatrix(Metric):
         )
         strays, kept = weigh(invalid, mask, weights)
         cells = jnp.where(invalid, 0, labels * size + predictions)
-        matrix = count_into(size * size, cells, kept, weighted=weights is not None)
+        matrix = count_into(size * size, cells, kept)
         return cls(jnp.where(strays.any(), jnp.nan, matrix.reshape(size, size)))
 
     def compute(self) -> dict[str, jax.Array]:

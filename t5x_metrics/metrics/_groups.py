@@ -19,6 +19,7 @@ class Grouped(Metric):
     metric_cls: ClassVar[Any]
     names: ClassVar[tuple[str, ...]]
     mask_argument: ClassVar[str]
+    _forwarded = ("mask", "weights", "groups")
 
     @classmethod
     def empty(cls) -> Self:
@@ -28,7 +29,7 @@ class Grouped(Metric):
     def from_model_output(cls, *args: Any, groups: Values, **outputs: Any) -> Self:
         ids, mask = as_labels("groups", groups), outputs.pop(cls.mask_argument, None)
         mask = jnp.ones_like(ids, bool) if mask is None else as_array(mask)
-        shape = max(ids.shape, mask.shape, key=len)
+        shape = max(ids, mask, key=lambda array: (array.ndim, array.size)).shape
         ids, mask = line_up("groups", ids, shape), line_up(cls.mask_argument, mask, shape)
 
         def of_group(index: jax.Array) -> Any:
@@ -50,6 +51,8 @@ class Grouped(Metric):
         )
 
     def merge(self, other: Self) -> Self:
+        if self.names != other.names:
+            raise ValueError(f"Cannot merge the groups {self.names} with {other.names}.")
         return type(self)(jax.vmap(lambda a, b: a.merge(b))(self.metrics, other.metrics))
 
     def _reduce_merge(self, other: Self) -> Self:
@@ -89,7 +92,7 @@ def by_group(
     >>> {name: float(value) for name, value in metric.compute().items()}
     {'en': 2.0, 'de': 10.0}
     """
-    if isinstance(names, str) or not names or len(set(names)) != len(names):
+    if isinstance(names, str) or not len(names) or len(set(names)) != len(names):
         raise ValueError(f"`names` must list each group once, not {names!r}.")
     names = tuple(map(str, names))
     return variant(Grouped, metric_cls=metric_cls, names=names, mask_argument=mask_argument)

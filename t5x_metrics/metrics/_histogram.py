@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics.metrics._base import Metric, merged_by, variant
-from t5x_metrics.metrics._inputs import Values, count_into, library_for, weigh
+from t5x_metrics.metrics._inputs import Values, count_into, library_for, weigh, whole
 from t5x_metrics.metrics._statistics import Max, Min
 from t5x_metrics.metrics._sums import divide
 
@@ -77,9 +77,9 @@ class Histogram(Metric):
     ) -> Self:
         values, kept = weigh(values, mask, weights)
         edges = jnp.asarray(cls._edges(), values.dtype)
-        bucket = jnp.searchsorted(edges, values.ravel(), side="right")
+        bucket = jnp.searchsorted(edges, whole(values).ravel(), side="right")
         return cls(
-            counts=count_into(len(edges) + 1, bucket, kept, weighted=weights is not None),
+            counts=count_into(len(edges) + 1, bucket, kept),
             total=(values * kept).sum(),
             min=Min.from_model_output(values, weights=kept).value,
             max=Max.from_model_output(values, weights=kept).value,
@@ -108,6 +108,7 @@ class Histogram(Metric):
         parts: Any = self.compute()
         counts, bounds = np.asarray(self.counts), np.asarray(self._bounds())
         used = np.flatnonzero(counts)
-        if used.size and np.isfinite(bounds).all():
+        if used.size and not np.isnan(bounds).any():
+            bounds = np.nan_to_num(bounds, neginf=self._edges()[0], posinf=self._edges()[-1])
             parts[""] = Buckets(counts[used[0] : used[-1] + 1], bounds[used[0] : used[-1] + 2])
         return clu.values.Scalar(parts)

@@ -121,9 +121,20 @@ def as_labels(name: str, labels: Values) -> jax.Array:
     return labels.astype(jnp.int32)
 
 
-def count_into(size: int, index: jax.Array, weights: jax.Array, *, weighted: bool) -> jax.Array:
+def count_into(size: int, index: jax.Array, weights: jax.Array) -> jax.Array:
     """Sums `weights` into `size` slots by `index`."""
-    # A float32 slot stops growing at 2^24 when ones are added one by one.
-    dtype = weights.dtype if weighted else jnp.int32
-    slots = jnp.zeros(size, dtype).at[index.ravel()].add(weights.ravel().astype(dtype))
-    return slots.astype(weights.dtype)
+    index, weights = whole(index).ravel(), whole(weights).ravel()
+    # A scatter adds one by one, which in float32 is off by 1% after 10^6 values. So the bulk of
+    # each weight goes in as an integer number of units.
+    unit = jnp.ldexp(jnp.ones((), weights.dtype), jnp.frexp(jnp.abs(weights).sum())[1] - 30)
+    units = jnp.rint(weights / unit)
+    bulk = jnp.zeros(size, jnp.int32).at[index].add(units.astype(jnp.int32))
+    rest = jnp.zeros(size, weights.dtype).at[index].add(weights - units * unit)
+    return bulk.astype(weights.dtype) * unit + rest
+
+
+def whole(array: jax.Array) -> jax.Array:
+    """Replicates an array that is split over explicit mesh axes, where JAX cannot index by it."""
+    sharding = jax.typeof(array).sharding
+    is_split = any(sharding.spec)
+    return jax.sharding.reshard(array, sharding.update(spec=jax.P())) if is_split else array

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import clu.values
@@ -60,6 +60,11 @@ class AuxLosses(Metric):
         """Takes any pytree or dataclass of losses. An array counts as its mean."""
         totals = {name: as_float(loss).mean() for name, loss in cls.as_logs(aux_losses).items()}
         return cls(totals=totals, counts={name: jnp.ones_like(v) for name, v in totals.items()})
+
+    @classmethod
+    def from_fun(cls, fun: Callable[..., Any]) -> type[Self]:
+        """Returns a subclass that measures the losses that `fun(**outputs)` returns."""
+        return super().from_fun(lambda **outputs: {"aux_losses": fun(**outputs)})
 
     @staticmethod
     def as_logs(tree: Any) -> dict[str, Any]:

@@ -64,6 +64,7 @@ class Running:
         if layout is None:
             self._uncompiled = self._uncompiled.merge(metric) if self._updates else metric
         else:
-            acc = self._accumulators.pop(layout, None) or Accumulator.create(metric)
-            self._accumulators[layout] = acc.add(metric)  # Last, so the latest merges last.
+            acc = (self._accumulators.get(layout) or Accumulator.create(metric)).add(metric)
+            self._accumulators.pop(layout, None)
+            self._accumulators[layout] = acc  # Last, so that the latest merges last.
         self._updates += 1

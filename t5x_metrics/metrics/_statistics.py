@@ -1,5 +1,6 @@
 """Averages, spread, extremes and the latest value."""
 
+import dataclasses
 from typing import Any, Self
 
 import jax
@@ -148,6 +149,12 @@ class LastValue(Metric):
             total = as_float(value) * as_float(count)
         object.__setattr__(self, "total", total)
         object.__setattr__(self, "count", count)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        keeps_init = "__init__" not in vars(cls)
+        super().__init_subclass__(**options)
+        if keeps_init and len(dataclasses.fields(cls)) == 2:  # Else `value=` would be lost.
+            cls.__init__ = LastValue.__init__  # type: ignore[method-assign]
 
     @classmethod
     def from_model_output(

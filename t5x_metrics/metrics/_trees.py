@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from t5x_metrics.metrics._inputs import widen_half
 from t5x_metrics.metrics._sums import Scalar, Sum
 
 MetricsMap = MutableMapping[str, clu.metrics.Metric]
@@ -45,7 +46,7 @@ def create_metrics_dict(float_metrics_dict: Mapping[str, Scalar]) -> MetricsMap:
     >>> create_metrics_dict({"tokens": 3.0})
     {'tokens': Sum(total=3.0)}
     """
-    return {name: Sum(value) for name, value in float_metrics_dict.items()}
+    return {name: Sum(widen_half(value)) for name, value in float_metrics_dict.items()}
 
 
 def shape_obj_to_defined_obj(obj: Tree) -> Tree:

@@ -57,7 +57,7 @@ class LogAggregator:
         provide_latest: bool = True,
         reset_on_get: bool = True,
     ) -> None:
-        if keep_last != -1 and not (isinstance(keep_last, int) and keep_last > 0):
+        if keep_last != -1 and not (isinstance(keep_last, int | np.integer) and keep_last > 0):
             raise ValueError(f"`keep_last` must be -1 or a positive integer, not {keep_last!r}.")
         if keep_last == -1 and not reset_on_get:
             raise ValueError(
@@ -69,7 +69,7 @@ class LogAggregator:
         self._reset_on_get = reset_on_get
         # Logs wait in `_recent` if they may yet fall out of the window.
         self._recent: collections.deque[dict[str, _Entry]] = collections.deque(
-            maxlen=max(keep_last, 0)
+            maxlen=max(int(keep_last), 0)
         )
         self._totals: dict[str, _Entry] = {}
 
@@ -115,18 +115,30 @@ class _Entry:
 
 
 def _entry(key: str, value: Any) -> _Entry:
-    try:
-        statistics, copy = _measure(as_array(value))
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"Log {key!r} is a {type(value).__name__}, not numbers.") from error
-    # A copy, because the caller may donate or overwrite its array.
-    return _Entry(statistics, copy if isinstance(value, jax.Array) else np.array(value))
+    # The last value is a copy, because the caller may donate or overwrite its array.
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+        return _Entry(*_measure(as_array(value)))
+    host = np.array(value)
+    if host.dtype.kind in "OSU":
+        raise TypeError(f"Log {key!r} is a {type(value).__name__}, not numbers.")
+    return _Entry(_measure_on_host(host.astype(np.float64)), host)
 
 
 @jax.jit
 def _measure(values: jax.Array) -> tuple[dict[str, Any], jax.Array]:
     mean, std = Average.from_model_output(values), Std.from_model_output(values)
     return {"mean": mean, "std": std, "sample_size": Sum(1)}, jnp.copy(values)
+
+
+@np.errstate(all="ignore")
+def _measure_on_host(values: Any) -> dict[str, Any]:
+    """Keeps the digits that float32 would lose, as of two timestamps a second apart."""
+    count: Any = np.float32(values.size)
+    mean = values.sum() / max(values.size, 1)
+    high, spread = mean.astype(np.float32), np.square(values - mean).sum()
+    residuals: Any = np.array([0, mean - high, 0], np.float32)
+    std = Std(count, high, spread, residuals)
+    return {"mean": Average(values.sum(), count), "std": std, "sample_size": Sum(1)}
 
 
 def _fold(totals: dict[str, _Entry], entries: Mapping[str, _Entry]) -> None:

@@ -67,9 +67,10 @@ def print_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 @contextlib.contextmanager
 def progress(title: str, total: int | None, start: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `update(done, note="")`, which moves a bar, or prints a line now and then."""
+    started = time.monotonic()
 
     def print_now_and_then(done: int, note: str = "") -> None:
-        if time.monotonic() - _last_printed > _SECONDS_OF_SILENCE:
+        if time.monotonic() - max(started, _last_printed) > _SECONDS_OF_SILENCE:
             print_line(f"{title}: {done}" + (f" of {total}" if total else ""))
 
     if not _console.is_terminal or jax.process_index() != 0:

@@ -25,7 +25,7 @@ class LogFile:
 
     def __init__(self, path: epath.Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._path = path
+        self._path, self._size = path, 0
         # Objects cannot be appended to, so a remote file is kept here and uploaded whole.
         self._remote: bytearray | None = None
         if not is_local(path):
@@ -39,7 +39,12 @@ class LogFile:
         with os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             file.seek(-replacing, os.SEEK_END)
             file.write(content)
-            file.truncate()
+            self._size = file.truncate()
+
+    def is_as_left(self) -> bool:
+        return self._remote is not None or (
+            self._path.exists() and self._path.stat().length == self._size
+        )
 
     def flush(self) -> None:
         if self._remote is not None:

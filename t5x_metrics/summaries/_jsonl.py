@@ -2,16 +2,19 @@
 
 import json
 import math
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 from etils import epath
 
 from t5x_metrics.summaries._files import LogFile, write_atomically
-from t5x_metrics.summaries._writer import Writer
+from t5x_metrics.summaries._writer import Writer, first_process_only, to_numbers
+
+_appending = threading.Lock()
 
 
+@first_process_only
 class JsonlWriter(Writer):
     """Writes scalars and texts to `log_dir/metrics.jsonl`, one strict-JSON object a step.
 
@@ -31,7 +34,7 @@ class JsonlWriter(Writer):
         self._last_line = b""
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
-        self._write(int(step), {tag: np.asarray(value).item() for tag, value in scalars.items()})
+        self._write(int(step), to_numbers(scalars))
 
     def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
         self._write(int(step), dict(texts))
@@ -41,7 +44,11 @@ class JsonlWriter(Writer):
             self._file.flush()
 
     def _write(self, step: int, values: dict[str, Any]) -> None:
-        if self._file is None:
+        with _appending:
+            self._append(step, values)
+
+    def _append(self, step: int, values: dict[str, Any]) -> None:
+        if self._file is None or not self._file.is_as_left():  # Another writer has the folder too.
             self._last_line = b"".join(keep_rows(self._path, lambda _: True)[-1:])
             self._file = LogFile(self._path)
         if "step" in values:  # That key is taken.

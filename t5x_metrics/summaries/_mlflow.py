@@ -6,13 +6,13 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from etils import epath
 
 from t5x_metrics.summaries._trackers import remembered_run_id, require_extra
-from t5x_metrics.summaries._writer import Writer, to_pixels
+from t5x_metrics.summaries._writer import Writer, first_process_only, to_numbers, to_pixels
 
 
+@first_process_only
 class MlflowWriter(Writer):
     """Writes to one MLflow run, opened at the first write. Needs the `mlflow` extra.
 
@@ -57,8 +57,8 @@ class MlflowWriter(Writer):
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
         now = int(time.time() * 1000)
         metrics = [
-            self._mlflow.entities.Metric(_name(tag), float(np.asarray(x).item()), now, int(step))
-            for tag, x in scalars.items()
+            self._mlflow.entities.Metric(_name(tag), float(x), now, int(step))
+            for tag, x in to_numbers(scalars).items()
         ]
         self._client.log_batch(self._run_id, metrics=metrics)
 

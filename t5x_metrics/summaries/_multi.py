@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import logging
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,16 +29,25 @@ class Lane:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, self.name)
         self._pending: collections.deque[concurrent.futures.Future[None]] = collections.deque()
         self._closed = False
+        self._lock = threading.Lock()
 
     def submit(self, method: str, *args: Any, **kwargs: Any) -> None:
-        if self._closed:
-            raise ValueError(f"{self.name} is closed. Create a new writer.")
-        self._pending.append(self._thread.submit(self._call, method, args, kwargs))
-        while self._pending and (self._pending[0].done() or len(self._pending) > _MAX_PENDING):
-            self._pending.popleft().result()
+        if jax.process_index() != 0:
+            return
+        with self._lock:
+            if self._closed:
+                raise ValueError(f"{self.name} is closed. Create a new writer.")
+            try:
+                self._pending.append(self._thread.submit(self._call, method, args, kwargs))
+            except RuntimeError:  # Python is exiting, and has drained its threads.
+                self._call(method, args, kwargs)
+            while self._pending and (self._pending[0].done() or len(self._pending) > _MAX_PENDING):
+                self._pending.popleft().result()
 
     def wait(self) -> None:
-        concurrent.futures.wait(list(self._pending))
+        with self._lock:
+            pending = list(self._pending)
+        concurrent.futures.wait(pending)
 
     def begin_closing(self) -> None:
         if not self._closed:
@@ -67,8 +77,7 @@ class MultiWriter(Writer):
     """
 
     def __init__(self, writers: Sequence[Any]) -> None:
-        lanes = [writer if isinstance(writer, Lane) else Lane(writer) for writer in writers]
-        self._lanes = lanes if jax.process_index() == 0 else []
+        self._lanes = [writer if isinstance(writer, Lane) else Lane(writer) for writer in writers]
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
         self._send("write_scalars", int(step), _snapshot(scalars))

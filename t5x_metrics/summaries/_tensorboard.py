@@ -15,11 +15,18 @@ from tensorboardX.proto.summary_pb2 import Summary
 
 from t5x_metrics.metrics._histogram import Buckets
 from t5x_metrics.summaries._files import LogFile, write_atomically
-from t5x_metrics.summaries._writer import Writer, to_buckets, to_pixels
+from t5x_metrics.summaries._writer import (
+    Writer,
+    first_process_only,
+    to_buckets,
+    to_numbers,
+    to_pixels,
+)
 
 _Message = Any  # tensorboardX's protocol buffers are untyped.
 
 
+@first_process_only
 class TensorBoardWriter(Writer):
     """Writes scalars, text, histograms, images and hyperparameters as TensorBoard events.
 
@@ -35,7 +42,7 @@ class TensorBoardWriter(Writer):
         self._file: LogFile | None = None
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
-        numbers = {tag: np.asarray(value).item() for tag, value in scalars.items()}
+        numbers = to_numbers(scalars)
         self._write(step, [Summary.Value(tag=tag, simple_value=x) for tag, x in numbers.items()])
 
     def write_texts(self, step: int, texts: Mapping[str, str]) -> None:

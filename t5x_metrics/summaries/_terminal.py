@@ -4,10 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from t5x_metrics.summaries._console import format_number, print_line
-from t5x_metrics.summaries._writer import Writer
+from t5x_metrics.summaries._writer import Writer, to_numbers
 
 _EVALUATION = re.compile(r"(?:training|inference)_eval/[^/]+/")
 _DETAILS = re.compile(r".*/.*|.*_per_.*_tokens?|z_loss|cross_ent_loss")
@@ -29,13 +27,13 @@ class TerminalWriter(Writer):
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
         sources = {found[0] if (found := _EVALUATION.match(tag)) else "" for tag in scalars}
         source = sources.pop() if len(sources) == 1 else ""
-        values = {tag.removeprefix(source): value for tag, value in scalars.items()}
+        values = {tag.removeprefix(source): value for tag, value in to_numbers(scalars).items()}
         if self._brief:
             rate = values.get("timing/steps_per_second")
             values = {tag: value for tag, value in values.items() if is_headline(tag)}
             values = dict(sorted(values.items(), key=lambda item: item[0] != "loss"))
             values |= {"steps/s": rate} if rate is not None and not source else {}
-        parts = [f"{tag} {format_number(np.asarray(x).item())}" for tag, x in values.items()]
+        parts = [f"{tag} {format_number(x)}" for tag, x in values.items()]
         if parts:
             print_line("  ".join(filter(None, [f"step {step}", source.rstrip("/"), *parts])))
 

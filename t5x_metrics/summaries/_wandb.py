@@ -10,9 +10,16 @@ from etils import epath
 from t5x_metrics.metrics._histogram import Buckets
 from t5x_metrics.summaries._files import is_local
 from t5x_metrics.summaries._trackers import remembered_run_id, require_extra
-from t5x_metrics.summaries._writer import Writer, to_buckets, to_pixels
+from t5x_metrics.summaries._writer import (
+    Writer,
+    first_process_only,
+    to_buckets,
+    to_numbers,
+    to_pixels,
+)
 
 
+@first_process_only
 class WandbWriter(Writer):
     """Writes to one Weights & Biases run, opened at the first write. Needs the `wandb` extra.
 
@@ -47,7 +54,7 @@ class WandbWriter(Writer):
         return run
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
-        self._log(step, {tag: np.asarray(value).item() for tag, value in scalars.items()})
+        self._log(step, to_numbers(scalars))
 
     def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
         self._log(step, texts)

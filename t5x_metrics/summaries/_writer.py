@@ -1,10 +1,12 @@
 """What a writer is, and how computed values reach one."""
 
 import collections
+import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import clu.values
+import jax
 import numpy as np
 
 from t5x_metrics.metrics._histogram import Buckets
@@ -39,7 +41,7 @@ class Writer:
 
     def write_buckets(self, step: int, histograms: Mapping[str, Buckets]) -> None:
         """Writes histograms that are already counted, as the `Histogram` metric's are."""
-        self.write_histograms(step, {tag: _sample(b) for tag, b in histograms.items()})
+        method_of(self, "write_histograms")(step, {k: _sample(b) for k, b in histograms.items()})
 
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:
         """Writes the run's hyperparameters."""
@@ -61,6 +63,9 @@ class Writer:
     def close(self) -> None:
         """Flushes, and releases what the writer holds."""
         self.flush()
+
+
+W = TypeVar("W", bound=Writer)
 
 
 def write_values(writer: Any, step: int, values: Mapping[str, Any]) -> None:
@@ -107,6 +112,30 @@ def method_of(writer: Any, name: str) -> Any:
     return getattr(writer, name, None) or getattr(Writer, name).__get__(writer)
 
 
+def first_process_only(cls: type[W]) -> type[W]:
+    """Makes a back end's `write_...` methods do nothing on any process but 0."""
+
+    def guard(method: Any) -> Any:
+        @functools.wraps(method)
+        def guarded(*args: Any, **kwargs: Any) -> None:
+            if jax.process_index() == 0:
+                method(*args, **kwargs)
+
+        return guarded
+
+    for name in [name for name in vars(cls) if name.startswith("write_")]:
+        setattr(cls, name, guard(getattr(cls, name)))
+    return cls
+
+
+def to_numbers(scalars: Mapping[str, Any]) -> dict[str, int | float]:
+    """Python numbers by tag. An array among the scalars becomes `tag/0`, `tag/1` and so on."""
+    flat = flatten_values(scalars)
+    if texts := [tag for tag, value in flat.items() if not isinstance(value, clu.values.Scalar)]:
+        raise TypeError(f"{texts} are no numbers. Use `write_texts` or `write_values`.")
+    return {tag: value.value for tag, value in flat.items()}
+
+
 def to_buckets(values: Any, num_buckets: int | None) -> Buckets:
     """Counts the finite values into equal buckets."""
     flat = np.asarray(values, np.float64).ravel()
@@ -126,5 +155,6 @@ def to_pixels(images: Any) -> np.ndarray:
 
 def _sample(buckets: Buckets, most: int = 10_000) -> np.ndarray:
     """Values with the histogram's shape, for writers that can only count for themselves."""
-    scale = min(1.0, most / buckets.value.sum())
+    total = buckets.value.sum()
+    scale = 1 if total <= most and (buckets.value % 1 == 0).all() else most / total
     return np.repeat(buckets.centres, np.rint(buckets.value * scale).astype(int))

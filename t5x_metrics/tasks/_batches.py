@@ -48,7 +48,10 @@ def train_batches(
     (4, 24)
     """
     provider = _registry.find(task)
-    _registry.subtasks(provider, split, model)
+    subtasks = _registry.subtasks(provider, split, model)
+    sources = [t.digest(split) if isinstance(t, TextTask) else t.name for t in subtasks]
+    if isinstance(provider, seqio.Mixture):
+        sources += [provider.get_rate(subtask) for subtask in subtasks]
     require_count("batch_size", batch_size)
     index, count = (partitioner or Partitioner()).data_shard
     if batch_size % count:
@@ -56,7 +59,7 @@ def train_batches(
     if isinstance(provider, TextTask) and lengths is None:
         lengths = provider.packing_lengths(split)
         _logger.info("Training with TASK_FEATURE_LENGTHS = %s.", lengths)
-    _registry.check_lengths(lengths, model, complete=True)
+    _registry.check_lengths(lengths, provider, model, complete=True)
     if isinstance(provider, TextTask):
         provider.report_truncation(split, lengths or {})
 
@@ -75,4 +78,14 @@ def train_batches(
         try_in_mem_cache=False,  # The cache would repeat the first epoch's order for ever.
     )
     rows = converter(pack=pack)(examples, lengths)
-    return iterate(rows.batch(batch_size // count, drop_remainder=True))
+    settings = (
+        sources,
+        sorted((lengths or {}).items()),
+        names,
+        split,
+        batch_size,
+        pack,
+        seed,
+        use_cached,
+    )
+    return iterate(rows.batch(batch_size // count, drop_remainder=True), settings)

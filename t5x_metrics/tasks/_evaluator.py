@@ -70,23 +70,24 @@ class TaskEvaluator:
             "max_decode_length": max_decode_length,
         }.items():
             require_count(name, 1 if cap is None else cap)
-        _registry.check_lengths(lengths or {}, model, complete=False)
         self._partitioner, self._batch_size = partitioner or Partitioner(), batch_size
         self._folder = None if output_dir is None else epath.Path(output_dir) / INFERENCE_EVAL
         tasks = _registry.subtasks(_registry.find(task), split, model)
+        _registry.check_lengths(lengths or {}, tasks[0], model, complete=False)
         converter = _registry.converter_class(model)(pack=False)
+        features = _registry.length_features(tasks[0], model)
 
         longest: dict[str, int] = {}
         examples = {t.name: _examples(t, split, lengths, max_examples, use_cached) for t in tasks}
         for dataset in examples.values():
             for example in dataset.as_numpy_iterator():
-                longest = {
-                    k: max(longest.get(k, 1), len(example[k])) for k in converter.TASK_FEATURES
-                }
+                longest = {k: max(longest.get(k, 1), len(example[k])) for k in features}
         limits = {**longest, **(lengths or {})}
         self._features = {name: converter(dataset, limits) for name, dataset in examples.items()}
         if max_decode_length is None and "targets" not in (lengths or {}):
             max_decode_length = 2 * limits["targets"] + 8
+        if "encoder_input_tokens" not in converter.MODEL_FEATURES:  # It decodes into its row.
+            limits["targets"] = max(limits["targets"], max_decode_length or 0)
 
         measured = [t for t in tasks if t.metric_objs]
         self.task_names = [t.name for t in measured]

@@ -39,8 +39,13 @@ def converter_class(model: Any) -> type[seqio.FeatureConverter]:
     return getattr(model, "FEATURE_CONVERTER_CLS", None) or seqio.EncDecFeatureConverter
 
 
-def check_lengths(lengths: Any, model: Any, *, complete: bool) -> None:
-    features = set(converter_class(model).TASK_FEATURES)
+def length_features(task: TaskOrMixture, model: Any) -> set[str]:
+    """The features that need a length. A decoder-only model's tasks may have no inputs."""
+    return set(converter_class(model)(pack=False).TASK_FEATURES) & set(task.output_features)
+
+
+def check_lengths(lengths: Any, task: TaskOrMixture, model: Any, *, complete: bool) -> None:
+    features = length_features(task, model)
     given = set(lengths) if isinstance(lengths, Mapping) else {None}
     if not given <= features or (complete and given != features):
         example = dict.fromkeys(sorted(features), 128)

@@ -1,5 +1,6 @@
 """TensorFlow only reads data here: on the CPU, and through an iterator that can be saved."""
 
+import hashlib
 import logging
 import pathlib
 import re
@@ -25,8 +26,11 @@ def keep_off_accelerators() -> None:
         _logger.warning("TensorFlow already holds a GPU. Import t5x_metrics.tasks before using it.")
 
 
-def iterate(dataset: tf.data.Dataset) -> "Batches":
-    """Returns an iterator that has `get_state` and `set_state` if its position can be saved."""
+def iterate(dataset: tf.data.Dataset, settings: Any) -> "Batches":
+    """Returns an iterator that has `get_state` and `set_state` if its position can be saved.
+
+    A position restores only under the same `settings`. tf.data itself would accept any.
+    """
     options = tf.data.Options()
     # The tokeniser counts as stateful, though it only holds its model.
     options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
@@ -39,7 +43,7 @@ def iterate(dataset: tf.data.Dataset) -> "Batches":
             reason,
         )
         return Batches(dataset)
-    return ResumableBatches(dataset)
+    return ResumableBatches(dataset, hashlib.sha256(repr(settings).encode()).hexdigest())
 
 
 class Batches:
@@ -54,19 +58,26 @@ class Batches:
 
 
 class ResumableBatches(Batches):
-    def get_state(self) -> dict[str, bytes] | None:
+    def __init__(self, dataset: tf.data.Dataset, fingerprint: str) -> None:
+        super().__init__(dataset)
+        self._fingerprint = fingerprint
+
+    def get_state(self) -> dict[str, Any] | None:
         with tempfile.TemporaryDirectory() as folder:
             try:
                 tf.train.Checkpoint(iterator=self._iterator).write(f"{folder}/data")
             except tf.errors.UnimplementedError:  # Some kind of dataset in it cannot be saved.
                 return None
-            return {path.name: path.read_bytes() for path in pathlib.Path(folder).iterdir()}
+            files = {path.name: path.read_bytes() for path in pathlib.Path(folder).iterdir()}
+        return {"fingerprint": self._fingerprint, "files": files}
 
-    def set_state(self, state: Mapping[str, bytes] | None) -> None:
+    def set_state(self, state: Mapping[str, Any] | None) -> None:
         if state is None:
             raise ValueError("tf.data could not save this task's position.")
+        if state["fingerprint"] != self._fingerprint:
+            raise ValueError("the data, or its batch size, lengths, packing or seed, has changed.")
         with tempfile.TemporaryDirectory() as folder:
-            for name, content in state.items():
+            for name, content in state["files"].items():
                 pathlib.Path(folder, pathlib.Path(name).name).write_bytes(content)
             tf.train.Checkpoint(iterator=self._iterator).read(f"{folder}/data").assert_consumed()
 

@@ -1,6 +1,7 @@
 """seqio tasks from pairs of texts, such as the rows of a user's file."""
 
 import functools
+import hashlib
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -51,6 +52,9 @@ class TextTask(seqio.Task):
         return {
             k: min(int(n), _LONGEST_BY_DEFAULT) for k, n in zip(_FEATURES, lengths, strict=True)
         }
+
+    def digest(self, split: str) -> str:
+        return hashlib.sha256(repr(self._pairs[split]).encode()).hexdigest()
 
     def report_truncation(self, split: str, lengths: Mapping[str, int]) -> None:
         for feature, counts in zip(_FEATURES, self._token_counts(split).T, strict=True):

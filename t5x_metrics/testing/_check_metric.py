@@ -40,7 +40,7 @@ def check_metric(
         first axis of each array. Without any, it is given 12 random numbers.
       check_mask: false for a metric that takes no `mask`.
       rtol: the rounding to allow.
-      **outputs: more sample data, by keyword.
+      **outputs: more sample data, by keyword, which is how to give a `mask` or `weights`.
 
     >>> from t5x_metrics import Metric, weigh
     >>> class MeanOfMeans(Metric):
@@ -116,6 +116,9 @@ def _checks(sample: _Sample, check_mask: bool) -> Iterator[_Check]:
     build, rows, cls = sample.build, sample.rows, sample.metric_cls
     size, whole = len(rows), _value(build(rows))
 
+    if all(np.isnan(value).all() for value in jax.tree.leaves(whole)):
+        raise ValueError(f"{cls.__name__} is NaN on this sample. Give data that it is defined on.")
+
     def against_whole(make: Callable[[], Any]) -> Callable[[], tuple[Any, Any]]:
         return lambda: (_value(make()), whole)
 
@@ -135,7 +138,9 @@ def _checks(sample: _Sample, check_mask: bool) -> Iterator[_Check]:
 
     if check_mask:
         kept = rows % 3 != 1
-        yield "masking NaNs out", lambda: (_value(_masked(sample, kept)), _value(build(rows[kept])))
+        without = functools.cache(lambda: _value(build(rows[kept])))
+        yield "a mask", lambda: (_value(build(rows, sample.scaled("mask", kept))), without())
+        yield "masking NaNs out", lambda: (_value(_masked(sample, kept)), without())
         nothing = functools.partial(_masked, sample, np.zeros(size, bool))
         yield "merging a fully masked batch", against_whole(lambda: build(rows).merge(nothing()))
     if "weights" in inspect.signature(cls.from_model_output).parameters:

@@ -72,11 +72,14 @@ def check_microbatching(
             "The loss depends on the dropout key, and so by nature on the split. Build the model "
             "with dropout off for this check."
         )
+    # A gradient that is zero in theory, as for attention's key bias, is all rounding.
+    largest = max(float(abs(g).max()) for g in jax.tree.leaves(whole["the gradient has"]))
+    floors = {"the gradient has": largest / 10}
     failures = [
         f"- with {count} microbatches {what} {difference}"
         for count in counts
         for what, value in results(count).items()
-        if (difference := first_difference(value, whole[what], rtol))
+        if (difference := first_difference(value, whole[what], rtol, floors.get(what, 1e-3)))
     ]
     if failures:
         advice = (

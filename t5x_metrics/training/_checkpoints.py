@@ -151,17 +151,20 @@ class Checkpoints:
         if jax.process_index() == 0:
             write_atomically(self._folder(step) / _PROGRESS, progress)
             for old in self._expired():
-                (self._folder(old) / _PROGRESS).unlink()
-                self._folder(old).rmtree()
+                (old / _PROGRESS).unlink()
+                old.rmtree()
 
-    def _expired(self) -> list[int]:
-        if self._keep is None:
-            return []
-        steps = saved_steps(self._directory)
-        scores = {s: read_progress(self._folder(s))["scores"].get(self._score_name) for s in steps}
-        ranked = [(score, s) for s, score in scores.items() if score is not None]
-        _, best = min((entry for entry in ranked if not math.isnan(entry[0])), default=(0, None))
-        return [step for step in steps[: -self._keep] if step != best]
+    def best(self) -> epath.Path | None:
+        if self._score_name is None or jax.process_index() != 0:
+            return None
+        folders = map(self._folder, saved_steps(self._directory))
+        scores = {f: read_progress(f)["scores"].get(self._score_name, math.nan) for f in folders}
+        ranked = [folder for folder, score in scores.items() if not math.isnan(score)]
+        return min(ranked, key=scores.__getitem__, default=None)
+
+    def _expired(self) -> set[epath.Path]:
+        older = saved_steps(self._directory)[: -self._keep] if self._keep else []
+        return set(map(self._folder, older)) - {self.best()} if older else set()
 
 
 def _position_file(shard: tuple[int, int]) -> str:

@@ -1,6 +1,8 @@
 """Reads batches ahead onto the devices, and knows where in the data training stands."""
 
 import collections
+import copy
+import hashlib
 import itertools
 import logging
 import threading
@@ -10,7 +12,9 @@ from typing import Any
 import jax
 
 from t5x_metrics.summaries._console import progress
+from t5x_metrics.summaries._processes import gather
 from t5x_metrics.training._batches import to_host
+from t5x_metrics.training._encoding import encode
 from t5x_metrics.training._model import Batch
 
 _logger = logging.getLogger(__name__)
@@ -35,6 +39,19 @@ class Feed:
         self._closed = False
         self._used = 0
         self._ready.append(self._prepare(self._next()))
+
+    def check(self, shard: tuple[int, int], *, will_save: bool) -> None:
+        """Finds now what would otherwise show at the first save, or never."""
+        if will_save:
+            encode(self.get_position())
+        if shard[1] > 1:
+            digest = hashlib.sha256(encode(jax.tree.leaves(self._ready[0][0]))).digest()
+            if len(set(dict(gather((shard, digest))).values())) == 1:
+                _logger.warning(
+                    "Every process reads the same first batch, so examples would count %d times. "
+                    "Read only the shard that `Partitioner.data_shard` gives, in evaluation too.",
+                    shard[1],
+                )
 
     def start(self, train_steps: int) -> None:
         """Reads no further than training will, so the iterator can be used on afterwards."""
@@ -70,7 +87,7 @@ class Feed:
             if self._error:  # The iterator may be past a batch that was never used.
                 return None
             unused = [jax.tree.leaves(host) for host, _ in self._ready]
-            return {"iterator": self._iterator.get_state(), "unused": unused}
+            return {"iterator": copy.deepcopy(self._iterator.get_state()), "unused": unused}
 
     def resume(self, step: int, position: Mapping[str, Any] | None) -> None:
         """Goes to the batch after `step`: straight to a saved position, or else by reading."""
@@ -81,7 +98,7 @@ class Feed:
                 self._iterator.set_state(position["iterator"])
             except Exception as error:
                 reason = str(error).partition("\n")[0]
-                _logger.warning("The saved data position does not fit the data: %s", reason)
+                _logger.warning("The saved data position is of no use: %s", reason)
             else:
                 self._ready, self._used = collections.deque(unused), step
                 return

@@ -1,6 +1,7 @@
 """The loss and the model's metrics over a whole data set, counting each example once."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -33,14 +34,24 @@ def eval_step(model: Any, state: TrainState, batch: Batch) -> dict[str, Any]:
 
 
 def _real_count(model: Any, batch: Batch) -> jax.Array:
-    """The model's divisor if it counts something in the batch, else real tokens, else rows."""
+    """What the loss of a whole set is divided by. A constant divisor counts nothing."""
     jaxpr = jax.make_jaxpr(functools.partial(loss_divisor, model))(batch).jaxpr
     used = {id(var) for var in (*jaxpr.outvars, *(v for eq in jaxpr.eqns for v in eq.invars))}
-    divisor = loss_divisor(model, batch)
+    divisor, weights = loss_divisor(model, batch), target_weights(batch)
     if divisor is not None and any(id(var) in used for var in jaxpr.invars):
         return divisor
-    weights = target_weights(batch)
-    return jnp.float32(batch_size(batch)) if weights is None else weights.sum()
+    if weights is not None:
+        return weights.sum()
+    if divisor is not None and _grows_with_rows(model, batch):
+        return divisor
+    return jnp.float32(batch_size(batch))
+
+
+def _grows_with_rows(model: Any, batch: Batch) -> bool:
+    doubled = jax.tree.map(lambda x: jnp.concat([x, x]), batch)
+    with jax.ensure_compile_time_eval():
+        one, two = model.loss_normalizer(batch), model.loss_normalizer(doubled)
+        return not isinstance(one, jax.core.Tracer) and bool(one != two)
 
 
 class LossEvaluator:
@@ -60,7 +71,7 @@ class LossEvaluator:
     ) -> Summary:
         """Returns the metrics of all processes' batches. `on_batch` gets the rows done so far."""
         acc, rows, timer = None, 0, WorkTimer()
-        for batch in self._global_batches(batches):
+        for number, batch in self._global_batches(batches):
             acc = acc or self._empty(state, batch)
             key = acc._layout, signature(batch)
             if key not in self._compiled:
@@ -72,13 +83,14 @@ class LossEvaluator:
             jax.block_until_ready(previous)
             rows += batch_size(batch)
             on_batch(rows)
+            num_batches = number
         if acc is None:
             raise ValueError("The evaluation data has no examples. Check its file or split.")
-        return acc.compute_values(duration=timer.lap(acc).result())
+        return acc.compute_values(num_batches, timer.lap(acc).result())
 
     def tags(self, state: TrainState, batches: Iterable[Batch]) -> list[str]:
         """The tags that `evaluate` will return, found without compiling."""
-        batch = next(self._global_batches(batches), None)
+        _, batch = next(self._global_batches(batches), (0, None))
         return [] if batch is None else list(self._empty(state, batch).compute_values(duration=1))
 
     def _empty(self, state: TrainState, batch: Batch) -> Accumulator:
@@ -95,21 +107,22 @@ class LossEvaluator:
             jitted = jax.jit(add, out_shardings=self._partitioner.replicated)
             return jitted.lower(acc, state, batch).compile()
 
-    def _global_batches(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def _global_batches(self, batches: Iterable[Batch]) -> Iterator[tuple[int, Batch]]:
+        """Yields pieces on the devices, each with the number of the batch that it is from."""
         shard, num_shards = self._partitioner.data_shard
         ways = self._partitioner.mesh.shape["data"]
         own = (batch for batch in map(to_host, batches) if batch_size(batch))
-        while True:
+        for number in itertools.count(1):
             batch = next(own, None)
             shapes = gather(None if batch is None else signature(batch)[1])
             if not any(shapes):
                 return
             if len(set(shapes)) == 1 and batch_size(batch) * num_shards % ways == 0:
-                yield self._partitioner.shard_batch(batch)
+                yield number, self._partitioner.shard_batch(batch)
             else:  # Uneven or empty shards: pool what there is.
                 shards = dict(gather((shard, batch))).values()
                 for pooled in _concatenate_alike([b for b in shards if b is not None]):
-                    yield from self._place_whole(pooled, ways)
+                    yield from ((number, piece) for piece in self._place_whole(pooled, ways))
 
     def _place_whole(self, batch: Batch, ways: int) -> Iterator[Batch]:
         size = batch_size(batch)

@@ -1,6 +1,5 @@
 """Finds, on the device, the steps that went NaN or infinite."""
 
-import functools
 from typing import Any, Self
 
 import flax.struct
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 
 from t5x_metrics.metrics import Metric
 from t5x_metrics.training._model import PyTree
-from t5x_metrics.training._state import by_name
+from t5x_metrics.training._state import TrainState, by_name
 
 
 class NonFiniteSteps(Metric):
@@ -17,7 +16,7 @@ class NonFiniteSteps(Metric):
 
     count: jax.Array
     first_step: jax.Array
-    first_parameter: jax.Array  # An index into `parameters`, or -1 if only the loss was bad.
+    first_parameter: jax.Array  # An index into `parameters`, or -1 if none was bad.
     most_in_a_row: jax.Array
     parameters: tuple[str, ...] = flax.struct.field(pytree_node=False)
     guarded: bool = flax.struct.field(pytree_node=False)
@@ -50,11 +49,23 @@ def first_bad_parameter(gradients: PyTree, new_params: PyTree) -> jax.Array:
     return jnp.where(flags.all(), -1, flags.argmin() % (len(good) // 2)).astype(jnp.int32)
 
 
-def name_non_finite(tree: PyTree) -> str | None:
-    """Waits for the device, and names the first array with a NaN or an infinity."""
-    floats = {k: x for k, x in by_name(tree).items() if jnp.issubdtype(x.dtype, jnp.inexact)}
-    finite = jax.device_get(_are_finite(floats))
-    return next((name for name in floats if not finite[name]), None)
+def went_bad(old: PyTree, new: PyTree) -> Any:
+    """Whether finite mutable state became non-finite. A running extreme may start at infinity."""
+    pairs = zip(_floats(old).values(), _floats(new).values(), strict=True)
+    return jnp.array([(jnp.isfinite(a) & ~jnp.isfinite(b)).any() for a, b in pairs], bool).any()
 
 
-_are_finite = jax.jit(functools.partial(jax.tree.map, lambda x: jnp.isfinite(x).all()))
+def name_non_finite(state: TrainState) -> str | None:
+    """Waits for the device, and names a non-finite parameter or mutable state with a NaN."""
+    flags = jax.device_get(_flag(_floats(state.params), _floats(state.flax_mutables)))
+    return next((name for group in flags for name, is_bad in group.items() if is_bad), None)
+
+
+@jax.jit
+def _flag(params: PyTree, mutables: PyTree) -> PyTree:
+    not_finite = jax.tree.map(lambda x: ~jnp.isfinite(x).all(), params)
+    return not_finite, jax.tree.map(lambda x: jnp.isnan(x).any(), mutables)
+
+
+def _floats(tree: PyTree) -> dict[str, jax.Array]:
+    return {k: x for k, x in by_name(tree).items() if jnp.issubdtype(x.dtype, jnp.inexact)}

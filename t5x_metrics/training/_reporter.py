@@ -76,7 +76,7 @@ class Reporter:
             _logger.warning(
                 "Step %d was not finite, in %s. %d such step(s) in this window were %s.",
                 bad["first_step"],
-                bad.get("first_parameter", "the loss"),
+                bad.get("first_parameter", "the loss or the model's state"),
                 bad["count"],
                 "skipped" if "most_in_a_row" in bad else "applied; NonFiniteGuard would skip them",
             )

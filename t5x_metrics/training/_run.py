@@ -92,6 +92,7 @@ class Run:
         self.trainer._trace(self.feed.peek(), self.hooks.skips_non_finite)
         self._window = self.trainer._window
         self._check_watched_names()
+        self.feed.check(self.trainer.partitioner.data_shard, will_save=self.folder is not None)
         with contextlib.ExitStack() as stack:
             self._open(stack, variables, files)
             stack.enter_context(self._interrupts)
@@ -110,11 +111,17 @@ class Run:
                 raise
         if self.writers is None or self.writers:
             self._reporter.print_results()
+        if self.best and self._checkpoints and (best := self._checkpoints.best()):
+            _logger.info("The best checkpoint by %s is %s.", self.best.name, best)
         state = self.trainer.train_state
         for_nans = self._stopped_by in ("NonFiniteGuard", "TerminateOnNanAction")
-        diverged = for_nans or name_non_finite(state.params) is not None
+        diverged = for_nans or name_non_finite(state) is not None
         metrics = {name: summary for name, (_, summary) in self._reporter.latest.items()}
         return TrainResult(state, metrics, self._stopped_by, diverged)
+
+    @property
+    def _has_steps_left(self) -> bool:
+        return self._step < self.schedule.train_steps and not self._stopped_by
 
     def _check_watched_names(self) -> None:
         """Checks all that can be known without compiling. Inference metrics cannot."""
@@ -141,7 +148,7 @@ class Run:
         """Creates or restores the state. The folder is changed last, when nothing can refuse."""
         folder, saved = self.folder, None
         if folder is not None:
-            on_first_process(lambda: stack.enter_context(_run_folder.claim(folder)))
+            on_first_process(lambda: stack.enter_context(_run_folder.claim(folder, files)))
             checkpoints = self._checkpoints = Checkpoints(
                 folder / _run_folder.CHECKPOINTS,
                 self.keep_checkpoints,
@@ -154,7 +161,10 @@ class Run:
             self._resume(checkpoints, saved)
 
         def prepare_folder(folder: epath.Path) -> None:
-            _run_folder.write_files(folder, files, self._step if saved else None)
+            if not saved and (folder / TRAIN).exists():
+                _logger.warning("%s has no checkpoint, so its run starts over.", folder)
+            if not saved or self._has_steps_left:  # Else the config would be one that never ran.
+                _run_folder.write_files(folder, files, self._step if saved else None)
             checkpoints.remove_unfinished()
             logged = self._step if saved else -1
             roll_back(folder / TRAIN, logged)
@@ -190,10 +200,10 @@ class Run:
     def _loop(self) -> None:
         self._finish_step()  # The evaluation at the start, or one that was interrupted.
         last = self.schedule.train_steps
-        if self._step < last and not self._stopped_by:
+        if self._has_steps_left:
             self.feed.start(last)
         with progress("training", last, self._step) as update:
-            while self._step < last and not self._stopped_by:
+            while self._has_steps_left:
                 self._interrupts.check()
                 self._profile(self._step + 1)
                 with jax.profiler.StepTraceAnnotation("train", step_num=self._step + 1):
@@ -235,8 +245,11 @@ class Run:
         self._reporter.report_window(self._step, summary)
         if run_hooks and self.hooks.uses(ActionMode.TRAIN):
             with self._window.paused():
+                # Should a hook raise, nothing is saved: a resume could not show it this window.
+                self._unsaved = False
                 metrics = {ActionMode.TRAIN: {TRAIN: summary.result()}}
                 self._stopped_by = self.hooks.run(self.trainer.train_state, metrics)
+                self._unsaved = True
 
     def _evaluation_is_due(self) -> bool:
         step, schedule = self._step, self.schedule
@@ -268,7 +281,7 @@ class Run:
         step, state = self._step, self.trainer.train_state
         shard, self._unsaved = self.trainer.partitioner.data_shard, False
         with self._window.paused("checkpoint"):
-            if bad := name_non_finite(state.params):
+            if bad := name_non_finite(state):
                 _logger.warning("Step %d is not saved, because %s is not finite.", step, bad)
                 return
             # A checkpoint must never be ahead of the logs, which a resume cannot write again.

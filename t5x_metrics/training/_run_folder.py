@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from etils import epath
 
@@ -23,15 +23,16 @@ def is_training_run(folder: epath.Path) -> bool:
 
 
 @contextlib.contextmanager
-def claim(folder: epath.Path) -> Iterator[None]:
+def claim(folder: epath.Path, files: Iterable[str]) -> Iterator[None]:
     """Holds the folder against other runs, after checking that it is new or one of ours."""
     if is_training_run(folder):
         check_format(json.loads((folder / _STAMP).read_text()), folder)
     elif folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. MODEL_DIR must be a folder.")
     elif not saved_steps(folder / CHECKPOINTS):
-        for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL, CHECKPOINTS):
-            if (folder / name).is_dir() and any((folder / name).iterdir()):
+        for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL, CHECKPOINTS, *files):
+            path = folder / name
+            if any(path.iterdir()) if path.is_dir() else path.exists():
                 raise ValueError(
                     f"{folder} holds `{name}` from something other than a t5x_metrics training "
                     "run, which training would overwrite. Use a new MODEL_DIR."
@@ -84,7 +85,7 @@ def bindings_of(config: str) -> dict[str, str]:
 
 def find_checkpoint(path: epath.PathLike) -> epath.Path | None:
     """Takes a run's folder, its `checkpoints` or one step there, and returns one checkpoint."""
-    folder = epath.Path(path)
+    folder = epath.Path(os.path.realpath(path) if os.path.islink(path) else path)
     if folder.name.isdigit() and int(folder.name) in saved_steps(folder.parent):
         return folder
     for directory in (folder, folder / CHECKPOINTS):

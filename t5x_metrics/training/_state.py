@@ -53,6 +53,8 @@ class Optimizer:
             require_number("learning_rate", self.learning_rate)
         if self.max_grad_norm is not None:
             require_number("max_grad_norm", self.max_grad_norm)
+        if self.max_grad_norm == 0:
+            raise ValueError("`max_grad_norm=0` would zero every gradient. `None` clips nothing.")
 
     def rate(self, step: jax.Array) -> jax.Array | None:
         rate = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate
@@ -178,6 +180,9 @@ def _variables_of(state: TrainState) -> dict[str, PyTree]:
 
 def _place(collection: str, given: PyTree, abstract: PyTree) -> PyTree:
     found, needed = by_name({collection: given}), by_name({collection: abstract})
+    keys = {k for k, x in needed.items() if jnp.issubdtype(x.dtype, jax.dtypes.prng_key)}
+    for name in keys & {k for k, x in found.items() if isinstance(x, np.ndarray)}:
+        found[name] = jax.random.wrap_key_data(found[name])  # As a checkpoint stores a key.
     check_same_arrays(
         {name: np.shape(x) for name, x in found.items()},
         {name: x.shape for name, x in needed.items()},
@@ -185,7 +190,7 @@ def _place(collection: str, given: PyTree, abstract: PyTree) -> PyTree:
     )
     placed = [
         jax.device_put(found[name], x.sharding, may_alias=False)
-        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        if name in keys
         else put(np.asarray(found[name], x.dtype), x.sharding)
         for name, x in needed.items()
     ]

@@ -12,7 +12,7 @@ from t5x_metrics.metrics._inputs import as_float
 from t5x_metrics.training._batches import batch_size
 from t5x_metrics.training._gradients import accumulate_gradients
 from t5x_metrics.training._model import Batch, PyTree
-from t5x_metrics.training._non_finite import NonFiniteSteps, first_bad_parameter
+from t5x_metrics.training._non_finite import NonFiniteSteps, first_bad_parameter, went_bad
 from t5x_metrics.training._state import Optimizer, TrainState, by_name
 
 
@@ -63,7 +63,7 @@ def train_step(
     bad, parameter = ~jnp.isfinite(result.objective), jnp.int32(-1)
     if config.skip_non_finite:
         parameter = first_bad_parameter(result.gradients, new.params)
-        bad |= parameter >= 0
+        bad |= (parameter >= 0) | went_bad(state.flax_mutables, new.flax_mutables)
         kept = state.replace(step=new.step, skipped_in_a_row=state.skipped_in_a_row + 1)
         new = select(bad, kept, new.replace(skipped_in_a_row=jnp.int32(0)))
 

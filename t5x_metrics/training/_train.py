@@ -39,7 +39,7 @@ def train(
 ) -> TrainResult:
     """Trains to step `train_steps`, going on from the latest checkpoint in `model_dir`.
 
-    The last step is always logged, evaluated and saved. SIGTERM and Ctrl-C save first, and
+    Step `train_steps` is logged, evaluated and saved. SIGTERM and Ctrl-C save first, and
     then raise `SystemExit` or `KeyboardInterrupt`.
 
     Args:
@@ -89,6 +89,11 @@ def train(
     for name in ("eval_period", "checkpoint_period", "keep_checkpoints"):
         if optional[name] is not None:
             require_count(name, optional[name])
+    if keep_best and keep_best[0] == "train" and (checkpoint_period or 0) % stats_period:
+        raise ValueError(
+            f"To rank checkpoints by a training metric, `checkpoint_period` ({checkpoint_period}) "
+            f"must be a multiple of `stats_period` ({stats_period}). Or rank by an evaluation."
+        )
     evaluations = Evaluations(trainer._evaluator, eval_batches, inference_eval)
     run = Run(
         trainer=trainer,

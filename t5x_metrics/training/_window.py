@@ -129,12 +129,11 @@ class Window:
         duration: concurrent.futures.Future[float],
         extras: dict[str, float],
     ) -> Summary:
-        summary: Summary = {}
-        for acc in accumulators:
-            summary |= acc.compute_values(duration=duration.result())
-        for tag in summary:
-            if tag.startswith("total/"):
-                extras[tag] = self._totals[tag] = self._totals.get(tag, 0) + summary[tag].value
+        results, work = (acc.compute_values(duration=duration.result()) for acc in accumulators)
+        for tag, amount in work.items():
+            if tag.startswith("total/") and tag not in results:
+                extras[tag] = self._totals[tag] = self._totals.get(tag, 0) + amount.value
+        summary = {**results, **work, **results}  # The model's tags come first, and win.
         extras["timing/uptime"] = time.perf_counter() - self._created
         return summary | {tag: clu.values.Scalar(value) for tag, value in extras.items()}
 

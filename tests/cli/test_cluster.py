@@ -25,7 +25,7 @@ def assert_same_values(folder, expected):
         both = (logs.without_timing(logs.rows(run, collection)) for run in (folder, expected))
         for ours, theirs in zip(*both, strict=True):
             assert ours == pytest.approx(theirs, rel=1e-5, abs=1e-6)
-    assert_same_parameters(folder, expected, atol=1e-5)
+    assert_same_parameters(folder, expected, rtol=1e-6, atol=1e-6)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,9 @@ def test_empty_shards_loss_saver_and_who_writes(tmp_path, one_process):
     assert len(list(run.glob("train/events*"))) == 1
     assert ["step 5" in text for text in printed] == [True, False]
     mean = (3 + 1e-12) / 2
-    assert logs.read_jsonl(saver / "metrics.jsonl") == [{"step": 1, "loss": mean}]
+    assert logs.read_jsonl(saver / "metrics.jsonl") == [
+        {"step": 1, "loss": mean, "from_process_0": 1}
+    ]
     assert {float((saver / f"total{index}").read_text()) for index in (0, 1)} == {mean + 6}
 
 

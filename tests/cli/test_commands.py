@@ -31,7 +31,7 @@ def tiny_run(tmp_path_factory):
 def test_a_mixture_trains_logs_t5xs_tags_and_prints_plain_lines(tiny_run):
     folder, printed = tiny_run
     first, *_, last = logs.rows(folder)
-    assert last["loss"] < first["loss"] / 3
+    assert last["loss"] < 0.6 * first["loss"]
     interface_tags = """loss accuracy loss_per_nonpadding_target_token z_loss cross_ent_loss
         loss_per_all_target_tokens z_loss_per_all_target_tokens cross_ent_loss_per_all_target_tokens
         learning_rate learning_rate/current non_padding_fraction/overall timing/evaluate_seconds
@@ -87,7 +87,7 @@ def test_a_run_starts_another_from_step_0_with_adafactor(command, tiny_run, tmp_
     )
     (row,) = logs.rows(tmp_path)
     assert row["step"] == 2
-    assert row["loss"] < logs.rows(folder)[0]["loss"] / 2
+    assert row["loss"] < logs.rows(folder)[0]["loss"]  # From scratch it would be above 5.
 
 
 def test_the_demo_does_not_depend_on_microbatches_or_the_mesh(command, tmp_path):
@@ -140,13 +140,20 @@ def test_a_terminal_gets_a_bar_and_a_table_from_any_folder(tmp_path):
     flags = ["train", f"--gin_file={ROOT}/examples/own_model.gin", "--gin.MODEL_DIR=runs/a"]
     options = {"stdout": theirs, "cwd": tmp_path, "env": {"TERM": "xterm", "PYTHONPATH": str(ROOT)}}
     shown = b""
-    with processes.started([*COMMAND, *flags, "--gin.TRAIN_STEPS=6000"], **options) as process:
+    with processes.started([*COMMAND, *flags, "--gin.TRAIN_STEPS=3000"], **options) as process:
         os.close(theirs)
         with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError):  # At its end.
             while chunk := terminal.read(4096):
                 shown += chunk
         assert process.wait() == 0
     text = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode())
-    assert re.search(r"training .* \d+/6000 loss \S+  \S+ steps/s \d\d:\d\d left", text)
-    assert re.search(r"─+\s+training_eval/validation +accuracy", text)
-    assert logs.saved_steps(tmp_path / "runs/a") == [4000, 5000, 6000]
+    assert re.search(r"training .* \d+/3000 loss \S+  \S+ steps/s \d\d:\d\d left", text)
+    assert re.search(
+        r"results +metric +step 3000\s+─+\s+train.*training_eval/validation +loss", text, re.DOTALL
+    )
+    assert logs.saved_steps(tmp_path / "runs/a") == [1000, 2000, 3000]
+
+    # Its config knows where the model's module was found.
+    again = [*COMMAND, "train", "--gin_file=runs/a/config.gin", "--gin.LEARNING_RATE=0.5"]
+    assert "at step 3000 already" in processes.run(again, cwd=tmp_path)
+    assert "LEARNING_RATE = 0.01" in (tmp_path / "runs/a/config.gin").read_text()

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from t5x_metrics.cli._gin_files import flag_to_binding
@@ -11,7 +13,7 @@ OWN = "--gin_file=examples/own_model.gin"
         ([OWN, "--gin.TRAIN_STEP=5"], "Did you mean TRAIN_STEPS?"),
         ([OWN, "--gin.Trainer.num_microbatch=2"], "Did you mean num_microbatches?"),
         ([OWN, "--gin.training.Trainr.seed=2"], "Trainr"),
-        ([OWN, "--gin.Trainr.seed=2"], "`Trainr.seed = 2` names something"),
+        ([OWN, "--gin.Trainr.seed=2"], "`Trainr.seed = 2` names Trainr"),
         ([OWN, "--gin.MODEL=own_model.Classifier()"], "--gin.MODEL='@own_model.Classifier()'"),
         ([OWN, "--gin_bindings=MODEL = own_model.Classifier()"], "needs an `@`"),
         ([OWN, "--gin.MODEL=@own_model.Classifier"], "`@Classifier()`"),
@@ -20,6 +22,10 @@ OWN = "--gin_file=examples/own_model.gin"
         ([OWN, "--gin.BATCH_SIZE=12"], "batch of 12 does not split into 2 microbatch(es) over 4"),
         ([OWN, "--gin.NUM_PARTITIONS=3"], "3 partitions do not divide the 4 device(s)"),
         ([OWN, "--gin.TRAIN_FILE=a.csv"], "are both set"),
+        ([OWN, "--gin.PACK=no"], "PACK must be True or False"),
+        ([OWN, "--gin.METRICS=['bleu']"], "METRICS applies to TRAIN_FILE"),
+        ([OWN, "--gin.Trainer.max_grad_norm=0"], "would zero every gradient"),
+        (["--gin_file=examples/absent.gin"], "no gin file examples/absent.gin"),
         ([OWN, "--process_count=2"], "Give all of --coordinator_address"),
         (
             [
@@ -77,7 +83,8 @@ def test_an_error_in_the_users_code_points_at_it_and_a_traceback_can_be_had(comm
     ("name", "value", "parsed"),
     [
         ("MODEL_DIR", "runs/a", "'runs/a'"),
-        ("MODEL_DIR", '"runs/a"', '"runs/a"'),
+        ("MODEL_DIR", '"runs/a"', "'runs/a'"),
+        ("EVAL_FILE", "~/a.csv", repr(os.path.expanduser("~/a.csv"))),
         ("MODEL_DIR", "2024", "'2024'"),
         ("TARGET_TEMPLATE", "{0}", "'{0}'"),
         ("INPUT_TEMPLATE", "[x] it's {a}", '"[x] it\'s {a}"'),
@@ -89,3 +96,13 @@ def test_an_error_in_the_users_code_points_at_it_and_a_traceback_can_be_had(comm
 )
 def test_flag_values_need_no_inner_quotes(name, value, parsed):
     assert flag_to_binding(name, value) == f"{name} = {parsed}"
+
+
+def test_a_config_of_the_users_own_is_never_overwritten(command, tmp_path):
+    text = "include 'examples/own_model.gin'\nCHECKPOINT_PATH = 'meant as the initial one'\n"
+    (tmp_path / "config.gin").write_text(text)
+    flags = [f"--gin_file={tmp_path}/config.gin", "--gin_search_paths=examples"]
+    printed = command("train", *flags, f"--gin.MODEL_DIR={tmp_path}", status=1)
+    assert "CHECKPOINT_PATH is set, but nothing in this config uses it" in printed
+    assert "holds `config.gin`" in printed
+    assert (tmp_path / "config.gin").read_text() == text

@@ -108,3 +108,39 @@ def test_bad_labels_are_refused():
 def test_one_bucket_counts_past_float32s_integers():
     histogram = jax.jit(tm.Histogram.with_buckets([0.5]).from_model_output)
     assert histogram(jnp.zeros(2**24 + 2**10)).counts[0] == 2**24 + 2**10
+
+
+def test_many_small_weights_in_one_cell():
+    size = 2**20
+    weights, labels = np.full(size, 0.1, np.float32), (np.arange(size) % 8 == 0).astype(int)
+    histogram = tm.Histogram.from_model_output(np.full(size, 2.5), weights=weights).compute()
+    assert [histogram["count"], histogram["mean"]] == pytest.approx([size / 10, 2.5], rel=1e-6)
+    matrix = tm.ConfusionMatrix.with_classes(2).from_model_output(
+        predictions=np.zeros(size, int), labels=labels, weights=weights
+    )
+    assert matrix.compute()["accuracy"] == pytest.approx(7 / 8, rel=1e-6)
+
+
+def test_counting_metrics_on_an_explicitly_sharded_mesh():
+    sharding = jax.NamedSharding(jax.make_mesh((4,), ("d",)), PartitionSpec("d"))
+    logits, labels = jax.device_put((np.eye(4, dtype=np.float32), np.arange(4)), sharding)
+    with jax.set_mesh(sharding.mesh):
+        matrix = jax.jit(tm.ConfusionMatrix.from_model_output)(logits=logits, labels=labels)
+        histogram = jax.jit(tm.Histogram.with_buckets([0.5]).from_model_output)(logits)
+    np.testing.assert_array_equal(matrix.matrix, np.eye(4))
+    assert histogram.counts.tolist() == [12, 4]
+
+
+def test_nan_logits_are_no_class_in_a_confusion_matrix():
+    metric = tm.ConfusionMatrix.from_model_output(logits=np.full((2, 2), np.nan), labels=[0, 0])
+    assert np.isnan(metric.compute()["accuracy"])
+
+
+def test_subclasses_and_wrappers_keep_their_arguments():
+    class Latest(tm.LastValue):
+        pass
+
+    assert Latest(value=0.5).compute() == 0.5
+    aux = tm.AuxLosses.from_output("aux").from_model_output(aux={"a": 1.0}, mask=[1, 0])
+    assert aux.compute() == (1, {"a_loss": 1})
+    assert tm.create_metrics_dict({"x": jnp.bfloat16(2.5)})["x"].total.dtype == jnp.float32

@@ -52,3 +52,11 @@ def test_a_metric_that_ignores_the_mask_is_refused_until_its_argument_is_named()
 def test_bad_names(names):
     with pytest.raises(ValueError, match="each group once"):
         tm.by_group(tm.Sum, names)
+
+
+def test_from_output_forwards_groups_and_other_groups_do_not_merge():
+    outputs = {"loss": VALUES, "groups": [[0], [1]], "mask": VALUES < 99}
+    metric = tm.by_group(tm.Sum, ["a", "b"]).from_output("loss").from_model_output(**outputs)
+    assert metric.compute() == {"a": 14, "b": 55}
+    with pytest.raises(ValueError, match="Cannot merge the groups"):
+        metric.merge(tm.by_group(tm.Sum, ["b", "a"]).empty())

@@ -90,7 +90,7 @@ def test_per_task_metrics_of_a_packed_row_equal_those_of_the_examples_alone():
     model = models.T5Model(V1_1, task_names=["a", "b"])
     ids = np.where(PACKED["decoder_segment_ids"] == 0, -1, PACKED["decoder_segment_ids"] - 1)
     _, metrics = jax.jit(model.loss_fn)(params_of(V1_1), PACKED | {"decoder_task_ids": ids}, None)
-    alone = -jax.jit(model.score_batch)(params_of(V1_1), UNPACKED)
+    alone = -np.asarray(jax.jit(model.score_batch)(params_of(V1_1), UNPACKED))
     per_task = {name: metric.compute() for name, metric in metrics["per_task"].items()}
     assert per_task["loss"]["a"] == pytest.approx((alone[0] + alone[2]) / 4, rel=1e-5)
     assert per_task["loss"]["b"] == pytest.approx(alone[1] / 4, rel=1e-5)
@@ -142,7 +142,7 @@ def test_bfloat16_activations_keep_float32_parameters_and_losses():
     (half, gradients), (full, _) = loss("bfloat16"), loss("float32")
     assert {x.dtype for x in jax.tree.leaves([half, gradients])} == {jnp.dtype("float32")}
     assert half != full
-    assert half == pytest.approx(full, rel=0.02)
+    assert half == pytest.approx(float(full), rel=0.02)
 
 
 def test_dropout_follows_the_key_and_is_off_without_one():

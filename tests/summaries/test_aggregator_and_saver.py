@@ -103,3 +103,9 @@ def test_loss_saver_on_a_writer_with_add_scalar(tmp_path):
     assert logs.curve(tmp_path, "loss") == [(3, 0.5)]
     with pytest.raises(TypeError, match="no writer"):
         tm.LossSaver("logs")
+
+
+def test_host_numbers_keep_their_digits():
+    aggregator = tm.LogAggregator()
+    aggregator.add_list([{"t": 1_700_000_001}, {"t": 1.7e9 + 31}])
+    assert aggregator.get_logs()["aggregated/std/t"] == pytest.approx(15)

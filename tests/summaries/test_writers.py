@@ -189,3 +189,12 @@ def test_roll_back_drops_later_steps_and_torn_records(tmp_path):
     assert [step for step, _ in logs.curve(tmp_path / "task", "loss")] == [1, 2, 3, 4]
     assert [row["step"] for row in logs.rows(tmp_path, "task")] == [1, 2, 3, 4]
     assert len(list(tmp_path.glob("task-*.jsonl"))) == 4
+
+
+def test_two_writers_on_one_folder_and_an_array_among_the_scalars(tmp_path):
+    a, b = tm.JsonlWriter(tmp_path), tm.JsonlWriter(tmp_path)
+    a.write_scalars(1, {"a": 1})
+    b.write_scalars(1, {"b": np.array([2, 3])})
+    a.write_scalars(1, {"c": 4})
+    expected = [{"step": 1, "a": 1, "b/0": 2, "b/1": 3, "c": 4}]
+    assert logs.read_jsonl(tmp_path / "metrics.jsonl") == expected

@@ -97,3 +97,16 @@ def test_truncation_is_reported(sorted_file, caplog):
 def test_mistakes(task, model, lengths, message):
     with pytest.raises(ValueError, match=message):
         tasks.train_batches(task, model, 4, lengths)
+
+
+def test_a_position_in_other_data_is_refused(sorted_file):
+    def batches(size):
+        task = tasks.file_task(tiny_tasks.VOCABULARY, train_file=sorted_file)
+        return tasks.train_batches(task, None, size, LENGTHS, pack=False)
+
+    state = batches(4).get_state()
+    with pytest.raises(ValueError, match="has changed"):
+        batches(2).set_state(state)
+    sorted_file.write_text(sorted_file.read_text().replace("row 7,", "edited,"))
+    with pytest.raises(ValueError, match="has changed"):
+        batches(4).set_state(state)

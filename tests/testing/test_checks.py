@@ -1,4 +1,5 @@
 import clu.metrics
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +26,12 @@ class MultipliesByTheMask(tm.Sum):
     @classmethod
     def from_model_output(cls, values, mask=None, **_):
         return cls((values if mask is None else values * mask.astype(float)).sum())
+
+
+class IgnoresTheMask(tm.Sum):
+    @classmethod
+    def from_model_output(cls, values, **_):
+        return cls((values > 1).sum())
 
 
 class IgnoresWeights(tm.Average):
@@ -59,6 +66,7 @@ class ChangesType(tm.Sum):
         (MeanOfMeans, "batches of 1 and 11 examples gives"),
         (MinFromZero, r"`empty\(\).merge\(metric\)` gives 0"),
         (MultipliesByTheMask, "masking NaNs out gives nan"),
+        (IgnoresTheMask, "a mask gives"),
         (IgnoresWeights, "a weight of 2 gives"),
         (NeedsNumpy, "`jax.jit` raises"),
         (MergesInPython, "the Accumulator raises"),
@@ -102,3 +110,14 @@ def test_check_microbatching_catches_a_metric_and_refuses_dropout():
     noisy = toy.Scale(lambda w, b, rng: {"m": tm.Sum(jax.random.uniform(rng))})
     with pytest.raises(ValueError, match="dropout off"):
         check_microbatching(noisy, BATCH)
+
+
+def test_a_gradient_that_is_only_rounding_is_no_failure():
+    class Attention:  # The bias of its keys has no effect.
+        def get_initial_variables(self, rng, input_shapes, input_types):
+            return nn.SelfAttention(2).init(rng, jnp.ones(input_shapes["x"]))
+
+        def loss_fn(self, params, batch, rng):
+            return (nn.SelfAttention(2).apply({"params": params}, batch["x"]) ** 2).sum(), {}
+
+    check_microbatching(Attention(), {"x": np.random.default_rng(0).normal(size=(8, 16, 8))}, [2])

@@ -29,6 +29,7 @@ def test_every_example_counts_once(batch_size, shape):
         (lambda batch: 64.0, "decoder_loss_weights", 18 / 6),
         (lambda batch: 64.0, "unused", 18 / 5),
         (None, "unused", 18 / 5),
+        (lambda batch: batch["x"].size, "unused", 18 / 10),
     ],
 )
 def test_the_loss_is_per_real_token_or_example(batch_size, normalizer, weights_key, expected):
@@ -59,3 +60,9 @@ def test_no_examples_is_an_error():
     trainer.initialize(batch_of(1))
     with pytest.raises(ValueError, match="no examples"):
         trainer.evaluate([batch_of()])
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (4, 1)])
+def test_a_batch_is_one_step_however_the_mesh_splits_it(shape):
+    model = Scale(lambda w, batch, rng: {"rows": tm.AveragePerStep(total=len(batch["x"]))})
+    assert evaluate(model, batch_of(*range(7)), 7, shape)["rows"] == 7

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import t5x_metrics as tm
+from t5x_metrics import models
 from t5x_metrics.training._encoding import decode, encode
 from tests import logs, toy
 from tests.toy import Scale, batch_of, sgd
@@ -98,6 +99,7 @@ def test_terminate_on_nan():
         ({"actions": {"TRAIN": [tm.NonFiniteGuard]}}, "brackets"),
         ({"actions": {"TRAIN_EVAL": [tm.NonFiniteGuard()]}}, "under TRAIN"),
         ({"keep_best": ("dev", "acc")}, "metrics are: count, loss, mean"),
+        ({"keep_best": ("train", "loss"), "checkpoint_period": 150}, "a multiple of"),
         ({"keep_best": ("val", "loss")}, "tasks are: dev, train"),
     ],
 )
@@ -180,3 +182,38 @@ def test_state_of_every_supported_kind_is_stored_unchanged():
     assert restored == state
     with pytest.raises(TypeError, match="a set"):
         encode({"seen": {1}})
+
+
+def test_the_guard_and_the_checkpoints_watch_mutable_state_too(tmp_path):
+    class Statistics(Scale):
+        def get_initial_variables(self, rng, *args):
+            state = {"sum": 0.0, "least": np.inf, "key": jax.random.key(1)}
+            return {**super().get_initial_variables(rng, *args), "stats": state}
+
+        def loss_fn(self, params, batch, rng, state):
+            stats = state["stats"]
+            return params["w"], ({}, {"stats": {**stats, "sum": stats["sum"] + batch["x"].sum()}})
+
+    batches = [batch_of(1), batch_of(np.nan), batch_of(2)]
+    options = {"model_dir": tmp_path, "checkpoint_period": 1, "keep_checkpoints": 1}
+    assert tm.train(sgd(Statistics()), batches, 3, **options).diverged
+    assert logs.saved_steps(tmp_path) == [1]
+    tm.train(sgd(Statistics()), batches, 3, actions={"TRAIN": [tm.NonFiniteGuard()]}, **options)
+    restarted = sgd(Statistics())
+    restarted.initialize(batches[0], models.load_variables(tmp_path))
+    assert restarted.train_state.flax_mutables["stats"]["sum"] == 3
+
+
+def test_a_window_that_a_hook_failed_on_is_shown_again_after_a_resume(tmp_path):
+    seen = []
+
+    class FailsOnce(tm.BaseAction):
+        def run(self, train_state, metrics_by_task):
+            seen.append(int(train_state.step))
+            return 1 / (len(seen) != 2) < 0
+
+    options = {"model_dir": tmp_path, "stats_period": 1, "checkpoint_period": 1}
+    with pytest.raises(ZeroDivisionError):
+        tm.train(sgd(Scale()), ONES, 3, actions={"TRAIN": [FailsOnce()]}, **options)
+    tm.train(sgd(Scale()), ONES, 3, actions={"TRAIN": [FailsOnce()]}, **options)
+    assert seen == [1, 2, 2, 3]

@@ -143,3 +143,17 @@ def test_a_ready_optimiser_works_but_not_beside_a_learning_rate():
     assert trainer.train_state.params["w"] == 0.5
     with pytest.raises(ValueError, match="would have no effect"):
         tm.Trainer(Scale(), optimizer=optax.sgd(0.5), learning_rate=0.1)
+
+
+def test_a_models_own_total_tag_is_not_added_up_over_windows():
+    model = Scale(lambda w, batch, rng: {"total/x": tm.Average.from_model_output(batch["x"])})
+    result = tm.train(sgd(model), ONES, 3, stats_period=1, writers=[])
+    assert result.metrics["train"]["total/x"].value == 1
+
+
+def test_an_iterator_state_that_cannot_be_saved_is_refused_at_once(tmp_path):
+    batches = toy.RandomBatches()
+    batches.get_state = lambda: {1}
+    with pytest.raises(TypeError, match="a set"):
+        tm.train(sgd(Scale()), batches, 5, model_dir=tmp_path)
+    assert batches.read == 1
