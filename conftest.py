@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests. Subprocesses inherit them."""
 
+import importlib.util
 import os
 
 import hypothesis
@@ -25,3 +26,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+# Its doctests need T5X. The tests in tests/t5x_plugin skip, and say so.
+collect_ignore = [] if importlib.util.find_spec("t5x") else ["t5x_metrics/t5x_plugin"]
+collect_ignore.append("tests/t5x_plugin/user.py")

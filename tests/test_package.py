@@ -11,7 +11,7 @@ import pytest
 from tests import processes
 from tests.processes import ROOT
 
-LAYERS = ["metrics", "summaries", "training", "testing", "models", "tasks", "cli"]
+LAYERS = ["metrics", "summaries", "training", "testing", "models", "tasks", "t5x_plugin", "cli"]
 
 
 def imports_of(path):
@@ -31,7 +31,8 @@ def test_a_folder_imports_only_from_those_before_it():
                 top, _, rest = name.partition(".")
                 assert top != "t5x_metrics" or rest.split(".")[0] in LAYERS[: index + 1], path
                 assert top not in ("tensorflow", "seqio") or layer == "tasks", path
-                assert top != "gin" or layer == "cli", path
+                assert top != "gin" or layer in ("t5x_plugin", "cli"), path
+                assert top != "t5x" or layer == "t5x_plugin", path
                 assert top not in ("os", "time", "threading", "etils") or layer != "metrics", path
 
 
@@ -47,6 +48,8 @@ def test_training_from_gin_on_plain_batches_never_imports_tensorflow(tmp_path):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_each_public_name_has_an_example(layer):
+    if layer == "t5x_plugin":
+        pytest.importorskip("t5x", reason="T5X is not installed")
     module = importlib.import_module(f"t5x_metrics.{layer}")
     for name in set(module.__all__) - {"MetricsMap", "Scalar"}:  # Type aliases.
         assert doctest.DocTestParser().get_examples(getattr(module, name).__doc__), name

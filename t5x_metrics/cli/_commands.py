@@ -15,7 +15,7 @@ from etils import epath
 from t5x_metrics.cli._data import Data, DataConfig
 from t5x_metrics.cli._gin_files import HEADER, config_text
 from t5x_metrics.models import T5Model, load_variables
-from t5x_metrics.models._pretrained import description_files
+from t5x_metrics.models._pretrained import description_files, pin
 from t5x_metrics.summaries._console import print_line, print_table
 from t5x_metrics.summaries._files import write_atomically
 from t5x_metrics.summaries._logs import INFERENCE_EVAL, RunLogs
@@ -29,6 +29,7 @@ from t5x_metrics.training._loss_evaluation import LossEvaluator
 from t5x_metrics.training._model import check_model
 from t5x_metrics.training._reporter import Reporter
 from t5x_metrics.training._state import StateFactory
+from t5x_metrics.training._t5x_models import is_t5x_model
 
 
 def run_training(
@@ -60,6 +61,7 @@ def run_training(
     """
     _require_path("MODEL_DIR", model_dir)
     require_instance("data", data, DataConfig)
+    model = _adapted(model)
     trainer = trainer_cls(model)
     if data._uses_seqio:
         trainer.partitioner.check_batch_size(data.batch_size, trainer.num_microbatches)
@@ -118,6 +120,7 @@ def run_evaluation(
     {'training_eval/dev': {'loss': Scalar(value=2.0)}}
     """
     check_model(model)
+    model = _adapted(model)
     _require_path("CHECKPOINT_PATH", checkpoint)
     _require_path("EVAL_OUTPUT_DIR", output_dir)
     require_instance("data", data, DataConfig)
@@ -130,7 +133,7 @@ def run_evaluation(
             f"{folder} {problem}, which evaluation would overwrite. "
             f"Set EVAL_OUTPUT_DIR to another folder, such as {folder / 'eval'}."
         )
-    saved = _run_folder.find_checkpoint(checkpoint)
+    saved, step = pin(checkpoint)
     opened = Data(data, model, partitioner, checkpoint)
     batches, evaluator = opened.evaluation(output_dir, data.batch_size)
     if not batches:
@@ -139,9 +142,8 @@ def run_evaluation(
     unmeasured = {task: source for task, source in batches.items() if task not in measured}
     evaluations = Evaluations(LossEvaluator(model, partitioner), unmeasured, evaluator)
 
-    step = int(saved.name) if saved else 0
     states = StateFactory(model, _first_batch(next(iter(batches.values()))), partitioner)
-    state = states.create(0, load_variables(saved or checkpoint))
+    state = states.create(0, load_variables(saved))
     if jax.process_index() == 0:
         write_atomically(config, config_text().encode())
     with Interrupts() as interrupts, contextlib.closing(RunLogs(folder, writers)) as logs:
@@ -156,6 +158,14 @@ def run_evaluation(
         reporter.print_results()
         _print_predictions(folder, measured, step)
     return results
+
+
+def _adapted(model: Any) -> Any:
+    if not is_t5x_model(model):
+        return model
+    from t5x_metrics import t5x_plugin
+
+    return t5x_plugin.adapt_model(model)
 
 
 def _require_path(name: str, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Reads a model from a Hugging Face name, a folder in that format, or one of our runs."""
+"""Reads a model from a Hugging Face name, a folder in that format, one of our runs or T5X's."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from huggingface_hub import errors as hub_errors
 
 from t5x_metrics.models._config import T5Config
 from t5x_metrics.models._hugging_face import params_from_tensors
+from t5x_metrics.models._t5x_checkpoints import find_t5x_checkpoint
 from t5x_metrics.summaries._files import is_local
 from t5x_metrics.training._checkpoints import read_variables
 from t5x_metrics.training._run_folder import find_checkpoint
@@ -21,7 +22,7 @@ _CONFIG, _VOCABULARY = "config.json", "spiece.model"
 
 
 def load_config(checkpoint: epath.PathLike) -> T5Config:
-    """Returns the sizes of the T5 at `checkpoint`: a hub name, a folder or one of our runs.
+    """Returns the sizes of the T5 at `checkpoint`: a hub name, a folder, or a run of ours or T5X's.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -30,6 +31,12 @@ def load_config(checkpoint: epath.PathLike) -> T5Config:
     64
     """
     path = _find_file(checkpoint, _CONFIG)
+    if (
+        path is None
+        and not find_checkpoint(checkpoint)
+        and (t5xs := find_t5x_checkpoint(checkpoint))
+    ):
+        return t5xs.config()
     if path is None:
         raise ValueError(
             f"{checkpoint} does not describe a T5: it has no {_CONFIG}. Check the path, or bind "
@@ -49,6 +56,8 @@ def load_variables(checkpoint: epath.PathLike) -> dict[str, Any]:
     """
     if saved := find_checkpoint(checkpoint):
         return read_variables(saved)
+    if t5xs := find_t5x_checkpoint(checkpoint):
+        return {"params": t5xs.params()}
     config = load_config(checkpoint)
     files = [_find_file(checkpoint, "model.safetensors")]
     if not files[0] and (index := _find_file(checkpoint, "model.safetensors.index.json")):
@@ -63,6 +72,13 @@ def load_variables(checkpoint: epath.PathLike) -> dict[str, Any]:
             )
         tensors |= _read_safetensors(file)
     return {"params": params_from_tensors(tensors, config)}
+
+
+def pin(checkpoint: epath.PathLike) -> tuple[epath.PathLike, int]:
+    """Returns one step's checkpoint, which a live run cannot change, and its step; else step 0."""
+    if saved := find_checkpoint(checkpoint):
+        return saved, int(saved.name)
+    return find_t5x_checkpoint(checkpoint) or (checkpoint, 0)
 
 
 def vocabulary_file(checkpoint: epath.PathLike) -> epath.Path | None:

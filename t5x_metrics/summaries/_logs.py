@@ -61,6 +61,11 @@ class RunLogs:
             for lane in self._lanes_of(collection):
                 lane.submit("flush")
 
+    def writer(self, collection: str) -> MultiWriter:
+        """The writers of one collection's folder, for code that calls a writer itself."""
+        with self._lock:
+            return MultiWriter(self._lanes_of(collection))
+
     def flush(self) -> None:
         with self._lock:
             self._all().flush()

@@ -12,6 +12,7 @@ from t5x_metrics.metrics._inputs import widen_half
 from t5x_metrics.metrics._trees import is_step_metric, merge_parts_of_batch
 from t5x_metrics.training._flops import count_flops
 from t5x_metrics.training._model import Batch, PyTree, call_loss, loss_divisor
+from t5x_metrics.training._own_divisor import Source, trace_sources
 
 
 class BatchResult(NamedTuple):
@@ -20,6 +21,7 @@ class BatchResult(NamedTuple):
     metrics: dict[str, Any]
     mutables: PyTree
     flops: float  # Of the model's forward and backward pass.
+    normalises_itself: bool  # The model divides its loss by a count from its own microbatch.
 
 
 def accumulate_gradients(
@@ -29,34 +31,33 @@ def accumulate_gradients(
     batch: Batch,
     rng: jax.Array,
     num_microbatches: int,
+    batch_sharding: NamedSharding | None = None,
     param_shardings: PyTree = None,
 ) -> BatchResult:
     """Differentiates `sum(loss) / loss_normalizer(batch) + mean(auxiliary losses)`."""
-    divisor = loss_divisor(model, batch)
-    # A batch with nothing real in it has a zero loss, and must get a zero gradient.
-    divisor = jnp.ones(()) if divisor is None else jnp.where(divisor == 0, 1, divisor)
+    divisor = safe_divisor(model, batch)
 
     @jax.jit  # The model is traced once, for its FLOPs, its shapes and its gradient.
     def forward(params: PyTree, mutables: PyTree, part: Batch, key: Any, divisor: Any) -> Any:
         loss, metrics, mutables = call_loss(model, params, part, key, mutables)
         objective = loss / divisor + _auxiliary_loss(metrics) / num_microbatches
-        return objective, (with_loss(metrics, loss), mutables)
+        return objective, (loss, with_loss(metrics, loss), mutables)
 
     def backward(mutables: PyTree, part: Batch, key: jax.Array) -> Any:
         differentiate = jax.value_and_grad(forward, has_aux=True)
-        (objective, (metrics, mutables)), grads = differentiate(
+        (objective, (_, metrics, mutables)), grads = differentiate(
             params, mutables, part, key, divisor
         )
         return (widen_half(grads), objective), metrics, mutables
 
-    keys = jax.random.split(rng, num_microbatches)
+    keys = rng[None] if num_microbatches == 1 else jax.random.split(rng, num_microbatches)
     parts = jax.tree.map(functools.partial(_split, count=num_microbatches), batch)
     first = jax.tree.map(lambda x: x[0], parts)
     traced = forward.trace(params, mutables, first, keys[0], divisor)
     if num_microbatches == 1:
         sums, metrics, mutables = backward(mutables, batch, keys[0])
     else:
-        objective, (one, _) = traced.out_info
+        objective, (_, one, _) = traced.out_info
         gradients = jax.eval_shape(widen_half, params)
         shapes = (gradients, objective), jax.eval_shape(merge_parts_of_batch, one, one)
 
@@ -74,18 +75,31 @@ def accumulate_gradients(
             )
             return ((gradients, objective), merged, mutables), None
 
-        if param_shardings is not None:
-            mesh = jax.tree.leaves(param_shardings)[0].mesh
-            by_row = NamedSharding(mesh, PartitionSpec(None, "data"))
+        if batch_sharding is not None:
+            by_row = NamedSharding(batch_sharding.mesh, PartitionSpec(None, *batch_sharding.spec))
             parts = jax.lax.with_sharding_constraint(parts, by_row)
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
         inputs = jnp.arange(num_microbatches), parts, keys
         (sums, metrics, mutables), _ = jax.lax.scan(add_microbatch, (*zeros, mutables), inputs)
 
-    metrics = map_loss_terms(lambda m: AveragePerStep(total=m.total / divisor), metrics)
     # By convention the backward pass counts as two forward passes, and recomputation as none.
     flops = 3 * num_microbatches * count_flops(traced.jaxpr.jaxpr)
-    return BatchResult(sums[0], sums[1], metrics, mutables, flops)
+    kinds = Source(params=True), Source(), Source(batch=True), Source(), Source()
+    arguments = params, mutables, first, keys[0], divisor
+    sources = [k for k, tree in zip(kinds, arguments, strict=True) for _ in jax.tree.leaves(tree)]
+    _, loss, *_ = trace_sources(traced.jaxpr.jaxpr, sources)
+    metrics = divide_loss_terms(metrics, divisor)
+    return BatchResult(sums[0], sums[1], metrics, mutables, flops, loss.divided)
+
+
+def safe_divisor(model: Any, batch: Batch) -> jax.Array:
+    """A batch with nothing real in it has a zero loss, and must get a zero gradient."""
+    divisor = loss_divisor(model, batch)
+    return jnp.ones(()) if divisor is None else jnp.where(divisor == 0, 1, divisor)
+
+
+def divide_loss_terms(metrics: dict[str, Any], divisor: jax.Array) -> dict[str, Any]:
+    return map_loss_terms(lambda m: AveragePerStep(total=m.total / divisor), metrics)
 
 
 def with_loss(metrics: dict[str, Any], loss: jax.Array) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Runs a set of hooks: on process 0, for all processes."""
 
 import collections
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from t5x_metrics.summaries._processes import on_first_process
@@ -14,6 +14,7 @@ from t5x_metrics.training._actions import (
 )
 from t5x_metrics.training._encoding import decode, encode
 from t5x_metrics.training._state import TrainState
+from t5x_metrics.training._t5x_actions import T5XAction, name_of
 
 Actions = Mapping[Any, Sequence[Any]]  # By `ActionMode`, or by its name.
 
@@ -29,11 +30,13 @@ class Hooks:
                 raise ValueError(f"{name!r} is no hook mode. Use TRAIN, TRAIN_EVAL or INFER_EVAL.")
             for hook in hooks if isinstance(hooks, list | tuple) else [hooks]:
                 _check_hook(name, hook)
-                self._by_mode[ActionMode[name]].append(hook)
+                self._by_mode[ActionMode[name]].append(
+                    T5XAction(hook) if T5XAction.fits(hook) else hook
+                )
         training = self._by_mode[ActionMode.TRAIN]
         self.skips_non_finite = any(isinstance(hook, NonFiniteGuard) for hook in training)
-        self.profilers = [hook for hook in training if isinstance(hook, ProfilerAction)]
-        self._by_mode[ActionMode.TRAIN] = [hook for hook in training if hook not in self.profilers]
+        self._profilers = [hook for hook in training if isinstance(hook, ProfilerAction)]
+        self._by_mode[ActionMode.TRAIN] = [hook for hook in training if hook not in self._profilers]
         encode(self.get_state())  # Refuses now what a checkpoint could not store.
 
     def uses(self, mode: ActionMode) -> bool:
@@ -42,7 +45,7 @@ class Hooks:
     def check(self, mode: ActionMode, tags_by_task: Mapping[str, Collection[str] | None]) -> None:
         """Checks the names that hooks watch. Tags that are not known yet are `None`."""
         for hook in self._by_mode[mode]:
-            watcher = f"{type(hook).__name__} under {mode.name}"
+            watcher = f"{name_of(hook)} under {mode.name}"
             if not tags_by_task:
                 raise ValueError(
                     f"{watcher} would never run: this run has no such evaluation. "
@@ -65,9 +68,17 @@ class Hooks:
             except Exception:  # A resumed run will show them these metrics again.
                 self.set_state(decode(before))
                 raise
-            return type(stopping[0]).__name__ if stopping else None
+            return name_of(stopping[0]) if stopping else None
 
         return on_first_process(run_all) if hooks else None
+
+    def profile(self, step: int | None, pause: Callable[[], Any], may_start: bool = True) -> None:
+        """Starts or stops recording before `step`, once `pause` has let the earlier ones finish."""
+        for profiler in self._profilers:
+            wanted = step is not None and step in profiler.steps
+            if wanted != profiler._recording and (may_start or not wanted):
+                with pause():
+                    profiler._record(wanted)
 
     def get_state(self) -> dict[str, Any]:
         return {name: hook.get_state() for name, hook in self._stateful().items()}
@@ -83,7 +94,7 @@ class Hooks:
         named = {}
         for mode, hooks in self._by_mode.items():
             for hook in hooks:
-                name = "/".join([mode.name, type(hook).__name__, *getattr(hook, "watches", ())])
+                name = "/".join([mode.name, name_of(hook), *getattr(hook, "watches", ())])
                 seen[name] += 1
                 if hasattr(hook, "get_state"):
                     named[f"{name}/{seen[name]}"] = hook

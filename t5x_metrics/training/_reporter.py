@@ -27,8 +27,11 @@ class Reporter:
         self.latest: dict[str, tuple[int, Summary]] = {}
         self.note = ""
 
-    def report_window(self, step: int, summary: concurrent.futures.Future[Summary]) -> None:
-        self._submit(lambda: self._write_window(step, summary.result()))
+    def report_window(
+        self, step: int, summary: concurrent.futures.Future[Summary]
+    ) -> concurrent.futures.Future[Summary]:
+        """Returns a future of the summary that is done once the writers have it."""
+        return self._submit(lambda: self._write_window(step, summary.result()))
 
     def report_seconds(self, step: int, seconds: Mapping[str, float]) -> None:
         values = {f"timing/{name}_seconds": value for name, value in seconds.items()}
@@ -56,12 +59,13 @@ class Reporter:
         if rows:
             print_table(["results", "metric", *(f"step {step}" for step in steps)], rows)
 
-    def _submit(self, job: Any) -> None:
-        self._pending.append(self._thread.submit(job))
+    def _submit(self, job: Any) -> concurrent.futures.Future[Any]:
+        self._pending.append(future := self._thread.submit(job))
         while self._pending and (self._pending[0].done() or len(self._pending) > _MAX_PENDING):
             self._pending.popleft().result()
+        return future
 
-    def _write_window(self, step: int, summary: Summary) -> None:
+    def _write_window(self, step: int, summary: Summary) -> Summary:
         self._logs.write(TRAIN, step, summary)
         self.remember(TRAIN, step, summary)
         shown = {"loss {}": "loss", "{} steps/s": "timing/steps_per_second"}
@@ -80,3 +84,4 @@ class Reporter:
                 bad["count"],
                 "skipped" if "most_in_a_row" in bad else "applied; NonFiniteGuard would skip them",
             )
+        return summary

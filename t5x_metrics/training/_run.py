@@ -205,7 +205,7 @@ class Run:
         with progress("training", last, self._step) as update:
             while self._has_steps_left:
                 self._interrupts.check()
-                self._profile(self._step + 1)
+                self.hooks.profile(self._step + 1, self._window.paused)
                 with jax.profiler.StepTraceAnnotation("train", step_num=self._step + 1):
                     with self._window.waiting_for_data():
                         batch = self.feed.peek()
@@ -299,13 +299,6 @@ class Run:
             }
             self._checkpoints.save(step, state, saved, self.feed.get_position(), shard)
 
-    def _profile(self, next_step: int | None) -> None:
-        for profiler in self.hooks.profilers:
-            wanted = next_step is not None and next_step in profiler.steps
-            if wanted != profiler._recording:
-                with self._window.paused():
-                    profiler._record(wanted)
-
     def _close(self, _type: Any, error: BaseException | None, _traceback: Any) -> None:
         """Lets everything finish. A failure here does not hide the one that ended the run."""
         try:
@@ -318,7 +311,7 @@ class Run:
                 ):
                     stack.callback(self._checkpoints.wait)
                 stack.callback(self.feed.close)
-                stack.callback(self._profile, None)
+                stack.callback(self.hooks.profile, None, self._window.paused)
         except Exception as failure:
             if not isinstance(error, Exception):
                 raise

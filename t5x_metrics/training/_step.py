@@ -1,7 +1,7 @@
 """One optimiser step, as a pure function."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,18 +13,18 @@ from t5x_metrics.training._batches import batch_size
 from t5x_metrics.training._gradients import accumulate_gradients
 from t5x_metrics.training._model import Batch, PyTree
 from t5x_metrics.training._non_finite import NonFiniteSteps, first_bad_parameter, went_bad
-from t5x_metrics.training._state import Optimizer, TrainState, by_name
+from t5x_metrics.training._state import TrainState, by_name
 
 
 @dataclasses.dataclass(frozen=True)
 class StepConfig:
     model: Any
-    optimizer: Optimizer
+    optimizer: Any  # Has `rate` and `apply`, as `Optimizer` does.
     num_microbatches: int
-    seed: int
+    rng_at: Callable[[jax.Array], jax.Array]  # By step, so a resumed run draws the same masks.
     weight_metrics_computer: Any
     peak_flops: float | None  # Of one device.
-    num_devices: int
+    batch_sharding: jax.sharding.NamedSharding
     param_shardings: PyTree
     skip_non_finite: bool
 
@@ -39,20 +39,30 @@ class StepMetrics(NamedTuple):
 def train_step(
     config: StepConfig, state: TrainState, batch: Batch
 ) -> tuple[TrainState, StepMetrics]:
-    # Derived from the step, so a resumed run draws the same masks. Key 0 made the parameters.
-    rng = jax.random.fold_in(jax.random.PRNGKey(config.seed), state.step + 1)
+    if batch_size(batch) % config.num_microbatches:
+        raise ValueError(
+            f"A batch of {batch_size(batch)} does not split into {config.num_microbatches} "
+            "microbatches. Change either number."
+        )
     result = accumulate_gradients(
         config.model,
         state.params,
         state.flax_mutables,
         batch,
-        rng,
+        config.rng_at(state.step),
         config.num_microbatches,
+        config.batch_sharding,
         config.param_shardings,
     )
+    if result.normalises_itself and config.num_microbatches > 1:
+        raise ValueError(
+            "The model divides its loss by a number counted in the batch, such as its real tokens. "
+            "Each microbatch would use its own count, which gives a wrong loss and gradient. "
+            "Return the sum, and give the divisor as `loss_normalizer(batch)`."
+        )
     new = config.optimizer.apply(state, result.gradients).replace(flax_mutables=result.mutables)
 
-    metrics = {**throughput(batch, config.num_devices), **result.metrics}
+    metrics = {**throughput(batch, config.batch_sharding.mesh.size), **result.metrics}
     metrics |= _flop_rates(result.flops, config)
     if (rate := config.optimizer.rate(state.step)) is not None:
         metrics["learning_rate"] = Average.from_model_output(rate)
@@ -119,7 +129,9 @@ def throughput(batch: Batch, num_devices: int) -> dict[str, Any]:
 def _flop_rates(flops: float, config: StepConfig) -> dict[str, Any]:
     rates = {"timing/model_flops_per_second": flops} if flops else {}
     if flops and config.peak_flops:
-        rates["timing/model_flops_utilization"] = flops / (config.peak_flops * config.num_devices)
+        rates["timing/model_flops_utilization"] = flops / (
+            config.peak_flops * config.batch_sharding.mesh.size
+        )
     return {tag: TimeRate.from_model_output(amount) for tag, amount in rates.items()}
 
 

@@ -123,10 +123,11 @@ class Trainer:
             model=self.model,
             optimizer=self._optimizer,
             num_microbatches=self.num_microbatches,
-            seed=self._seed,
+            # Key 0 of the seed is left to the parameters.
+            rng_at=lambda step: jax.random.fold_in(jax.random.PRNGKey(self._seed), step + 1),
             weight_metrics_computer=self._weight_metrics_computer,
             peak_flops=self._peak_flops,
-            num_devices=self.partitioner.mesh.size,
+            batch_sharding=self.partitioner.batch_sharding,
             param_shardings=self._states.shardings.params,
             skip_non_finite=skip_non_finite,
         )

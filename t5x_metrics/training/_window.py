@@ -45,6 +45,11 @@ class Window:
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self._reset()
 
+    def restart_clock(self) -> None:
+        """Call between windows, to forget the time since the last one was closed."""
+        with self.paused():
+            self._timer.seconds = 0.0
+
     def begin_step(self) -> None:
         self._timer.start()
 

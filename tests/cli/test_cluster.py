@@ -61,7 +61,11 @@ def test_empty_shards_loss_saver_and_who_writes(tmp_path, one_process):
     assert ["step 5" in text for text in printed] == [True, False]
     mean = (3 + 1e-12) / 2
     assert logs.read_jsonl(saver / "metrics.jsonl") == [
-        {"step": 1, "loss": mean, "from_process_0": 1}
+        {
+            "step": 1,
+            "loss": mean,
+            "from_process_0": 1,
+        }
     ]
     assert {float((saver / f"total{index}").read_text()) for index in (0, 1)} == {mean + 6}
 
