@@ -89,6 +89,6 @@ def _explain(error: Exception) -> str:
 
 
 def _suggest_parameter(selector: str, name: str) -> str:
-    parameters = inspect.signature(gin.get_configurable(selector)).parameters
+    parameters = inspect.signature(gin.config._REGISTRY.get_match(selector).wrapped).parameters
     close = difflib.get_close_matches(name, parameters, n=1)
     return f"\nDid you mean {close[0]}?" if close else f"\nIt has: {', '.join(parameters)}."

@@ -124,13 +124,17 @@ def as_labels(name: str, labels: Values) -> jax.Array:
 def count_into(size: int, index: jax.Array, weights: jax.Array) -> jax.Array:
     """Sums `weights` into `size` slots by `index`."""
     index, weights = whole(index).ravel(), whole(weights).ravel()
-    # A scatter adds one by one, which in float32 is off by 1% after 10^6 values. So the bulk of
-    # each weight goes in as an integer number of units.
-    unit = jnp.ldexp(jnp.ones((), weights.dtype), jnp.frexp(jnp.abs(weights).sum())[1] - 30)
-    units = jnp.rint(weights / unit)
-    bulk = jnp.zeros(size, jnp.int32).at[index].add(units.astype(jnp.int32))
-    rest = jnp.zeros(size, weights.dtype).at[index].add(weights - units * unit)
-    return bulk.astype(weights.dtype) * unit + rest
+    # A scatter adds one by one, which in float32 is off by 1% after 10^6 values. So it adds
+    # integers: whole units of each weight, and then smaller units of what those left over.
+    slots = jnp.zeros(size, weights.dtype)
+    for _ in range(2):
+        total = jnp.abs(weights).sum()
+        unit = jnp.ldexp(jnp.ones_like(total), jnp.maximum(jnp.frexp(total)[1] - 30, -120))
+        units = jnp.rint(weights / unit)
+        counts = jnp.zeros(size, jnp.int32).at[index].add(units.astype(jnp.int32))
+        slots += jnp.where(jnp.isfinite(total), counts.astype(weights.dtype) * unit, jnp.nan)
+        weights -= units * unit
+    return slots
 
 
 def whole(array: jax.Array) -> jax.Array:

@@ -21,7 +21,7 @@ _bars = rich.progress.Progress(
     rich.progress.MofNCompleteColumn(),
     rich.progress.TextColumn("{task.fields[note]}", markup=False),
     rich.progress.TimeRemainingColumn(compact=True),
-    rich.progress.TextColumn("left"),
+    rich.progress.TextColumn("{task.fields[left]}"),
     console=_console,
     transient=True,
     refresh_per_second=4,
@@ -76,7 +76,9 @@ def progress(title: str, total: int | None, start: int = 0) -> Iterator[Callable
     if not _console.is_terminal or jax.process_index() != 0:
         yield print_now_and_then
         return
-    bar = _bars.add_task(printable(title), total=total, completed=start, note="")
+    bar = _bars.add_task(
+        printable(title), total=total, completed=start, note="", left="left" if total else ""
+    )
     _bars.start()
     try:
         yield lambda done, note="": _bars.update(bar, completed=done, note=note)

@@ -44,7 +44,7 @@ def _bindings(configurable: Any) -> dict[str, Any]:
         return {}
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: Any) -> Iterator[type]:
     for subclass in cls.__subclasses__():
         if subclass.__name__ != cls.__name__:  # Else it is gin's wrapper.
             yield subclass

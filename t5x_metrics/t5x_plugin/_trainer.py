@@ -44,6 +44,8 @@ class Trainer(t5x.trainer.Trainer):
     True
     """
 
+    train_state: Any
+
     def __init__(self, *, writers: Sequence[Any] | None = None, **arguments: Any) -> None:
         arguments = stock_trainer_arguments(Trainer) | arguments
         folder, arguments["summary_dir"] = arguments["summary_dir"], None

@@ -41,7 +41,9 @@ def converter_class(model: Any) -> type[seqio.FeatureConverter]:
 
 def length_features(task: TaskOrMixture, model: Any) -> set[str]:
     """The features that need a length. A decoder-only model's tasks may have no inputs."""
-    return set(converter_class(model)(pack=False).TASK_FEATURES) & set(task.output_features)
+    converter = converter_class(model)(pack=False)
+    optional = {"inputs"} if isinstance(converter, seqio.DecoderFeatureConverter) else set()
+    return {*converter.TASK_FEATURES, *optional} & set(task.output_features)
 
 
 def check_lengths(lengths: Any, task: TaskOrMixture, model: Any, *, complete: bool) -> None:

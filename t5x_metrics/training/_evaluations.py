@@ -67,7 +67,7 @@ class Evaluations:
         return results
 
     def _evaluate_loss(self, state: TrainState, task: str, check: Callable[[], None]) -> Summary:
-        with progress(f"evaluating {task}", None) as update:
+        with progress("evaluating", None) as update:
 
             def on_batch(rows: int) -> None:
                 update(rows)

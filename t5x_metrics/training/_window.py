@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -40,6 +41,10 @@ class Window:
         self._timer = WorkTimer()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "Summaries")
         self._in_flight: collections.deque[Any] = collections.deque()
+        # XLA's simulated CPU devices deadlock in a collective once their queue of 32 is full.
+        devices: Any = sharding.addressable_devices
+        is_simulated = len(devices) > 1 and all(device.platform == "cpu" for device in devices)
+        self._most_in_flight = 16 if is_simulated else math.inf
         self._totals: dict[str, float] = {}
         self._created = time.perf_counter()
         self.seconds: dict[str, float] = collections.defaultdict(float)
@@ -58,7 +63,8 @@ class Window:
         self.accumulators = accumulators
         self.steps += 1
         self._in_flight.append(marker)
-        self.unfinished_steps()
+        if self.unfinished_steps() > self._most_in_flight:
+            self._in_flight[0].block_until_ready()
 
     def unfinished_steps(self) -> int:
         while self._in_flight and self._in_flight[0].is_ready():

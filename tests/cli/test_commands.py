@@ -149,7 +149,9 @@ def test_a_terminal_gets_a_bar_and_a_table_from_any_folder(tmp_path):
     text = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode())
     assert re.search(r"training .* \d+/3000 loss \S+  \S+ steps/s \d\d:\d\d left", text)
     assert re.search(
-        r"results +metric +step 3000\s+─+\s+train.*training_eval/validation +loss", text, re.DOTALL
+        r"results +metric +step 1000 +step 3000\s+─+\s+train.*training_eval/validation +loss",
+        text,
+        re.DOTALL,
     )
     assert logs.saved_steps(tmp_path / "runs/a") == [1000, 2000, 3000]
 

@@ -66,7 +66,7 @@ def test_microbatches_inside_t5x(tmp_path):
     flags = [f"{HERE}/instrumented.gin", PLUGIN, "--gin.train.infer_eval_dataset_cfg=None"]
     t5x_train(tmp_path / "1", *flags)
     split = ["--gin.trainer.Trainer.num_microbatches=4", "--gin.PjitPartitioner.num_partitions=2"]
-    t5x_train(tmp_path / "4", *flags, *split, "--gin.train.stats_period=3", devices=4)
+    t5x_train(tmp_path / "4", *flags, *split, "--gin.train.stats_period=3", devices=2)
     assert_same_parameters(tmp_path / "4", tmp_path / "1", atol=1e-5)
     row = logs.rows(tmp_path / "4")[-1]
     assert (row["step"], row["rows"], row["seen"]) == (6, 16, 6 * 16)

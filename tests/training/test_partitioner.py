@@ -57,3 +57,11 @@ def test_sizes_that_do_not_divide_are_errors_with_the_numbers():
         toy.sgd(toy.Scale(), num_microbatches=2, partitioner=toy.mesh(4)).step(
             toy.batch_of(*[1] * 12)
         )
+
+
+def test_a_long_window_on_several_cpu_devices_does_not_deadlock():
+    trainer, data = (
+        toy.sgd(toy.Regression(width=4096), partitioner=toy.mesh(4)),
+        toy.RandomBatches(),
+    )
+    assert toy.run(trainer, *[next(data)] * 600)["timing/seqs"] == 600 * 8
