@@ -1,33 +1,120 @@
-"""Decoding, for any model that gives the next logits from a token and a cache."""
+"""Decoding, for any model that gives the next logits from a token and a cache.
+
+Each method returns `[B, length]` tokens, padded with 0 after EOS, and their `[B]` log-likelihoods.
+No row's result depends on the other rows.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-# (tokens [B], position, cache) -> (logits [B, vocabulary], cache)
+# (tokens [rows], position, cache) -> (logits [rows, vocabulary], cache)
 NextLogits = Callable[[jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 
 
-def greedy(
-    next_logits: NextLogits, cache: Any, batch_size: int, length: int, eos_id: int
+def sample(
+    next_logits: NextLogits,
+    cache: Any,
+    keys: jax.Array,
+    length: int,
+    eos_id: int,
+    temperature: float,
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns `[B, length]` tokens, padded with 0 after EOS, and their `[B]` log-likelihoods."""
+    """Draws each row with its own key. At temperature 0 it takes the likeliest token."""
 
     def any_unfinished(state: Any) -> jax.Array:
         position, _, _, ended, _ = state
         return (position < length) & ~ended.all()
 
+    def choose(key: jax.Array, logits: jax.Array, position: jax.Array) -> jax.Array:
+        if not temperature:
+            return logits.argmax()
+        return jax.random.categorical(jax.random.fold_in(key, position), logits / temperature)
+
     def extend(state: Any) -> Any:
         position, tokens, scores, ended, cache = state
         logits, cache = next_logits(tokens[:, position], position, cache)
-        best = jnp.where(ended, 0, logits.argmax(axis=-1)).astype(jnp.int32)
-        scores += jnp.where(ended, 0, logits.max(axis=-1) - jax.nn.logsumexp(logits, axis=-1))
-        tokens = tokens.at[:, position + 1].set(best)
-        return position + 1, tokens, scores, ended | (best == eos_id), cache
+        chosen = jax.vmap(choose, (0, 0, None))(keys, logits, position).astype(jnp.int32)
+        score = _pick(logits, chosen) - jax.nn.logsumexp(logits, axis=-1)
+        tokens = tokens.at[:, position + 1].set(jnp.where(ended, 0, chosen))
+        scores += jnp.where(ended, 0, score)
+        return position + 1, tokens, scores, ended | (chosen == eos_id), cache
 
-    tokens = jnp.zeros((batch_size, length + 1), jnp.int32)  # Column 0 is the start token.
-    start = 0, tokens, jnp.zeros(batch_size, jnp.float32), jnp.zeros(batch_size, bool), cache
+    size = len(keys)
+    tokens = jnp.zeros((size, length + 1), jnp.int32)  # Column 0 is the start token.
+    start = 0, tokens, jnp.zeros(size, jnp.float32), jnp.zeros(size, bool), cache
     _, tokens, scores, _, _ = jax.lax.while_loop(any_unfinished, extend, start)
     return tokens[:, 1:], scores
+
+
+class _Search(NamedTuple):
+    position: jax.Array
+    tokens: jax.Array  # [B, beams, length + 1], the likeliest beam first.
+    scores: jax.Array  # [B, beams]
+    best_tokens: jax.Array  # [B, length + 1], of the best finished sequence.
+    best_score: jax.Array  # [B]
+    best_rank: jax.Array  # [B], its score after the length penalty.
+    cache: Any
+
+
+def beam_search(
+    next_logits: NextLogits,
+    cache: Any,
+    shape: tuple[int, int],
+    length: int,
+    eos_id: int,
+    length_penalty: float,
+) -> tuple[jax.Array, jax.Array]:
+    """Looks for the highest `log-likelihood / tokens ** length_penalty`, EOS being a token.
+
+    `shape` is `(B, beams)`, and the cache's first axis holds each example's beams side by side.
+    A sequence that reaches `length` counts as finished.
+    """
+    size, beams = shape
+
+    def any_can_improve(search: _Search) -> jax.Array:
+        # A log-likelihood only falls, so the most that a beam can gain is the longest length.
+        bound = search.scores[:, 0] / length**length_penalty
+        return (search.position < length) & (bound > search.best_rank).any()
+
+    def extend(search: _Search) -> _Search:
+        position = search.position
+        logits, cache = next_logits(search.tokens[:, :, position].ravel(), position, search.cache)
+        totals = search.scores[:, :, None] + jax.nn.log_softmax(logits).reshape(size, beams, -1)
+        # Twice as many as are kept, since each beam may end.
+        scores, flat = jax.lax.top_k(totals.reshape(size, -1), 2 * beams)
+        parents, chosen = jnp.divmod(flat, logits.shape[-1])
+        tokens = _pick(search.tokens, parents).at[:, :, position + 1].set(chosen)
+        ends = (chosen == eos_id) | (position + 1 == length)
+
+        # A sequence may end only where it would otherwise have been kept.
+        finished = jnp.where(ends, scores, -jnp.inf)[:, :beams]
+        first = finished.argmax(axis=1)
+        rank = _pick(finished, first) / (position + 1.0) ** length_penalty
+        improves = rank > search.best_rank
+
+        live_scores, live = jax.lax.top_k(jnp.where(ends, -jnp.inf, scores), beams)
+        rows = (_pick(parents, live) + beams * jnp.arange(size)[:, None]).ravel()
+        return _Search(
+            position + 1,
+            _pick(tokens, live),
+            live_scores,
+            jnp.where(improves[:, None], _pick(tokens, first), search.best_tokens),
+            jnp.where(improves, _pick(scores, first), search.best_score),
+            jnp.where(improves, rank, search.best_rank),
+            jax.tree.map(lambda x: x[rows], cache),
+        )
+
+    tokens = jnp.zeros((size, beams, length + 1), jnp.int32)
+    only_first = jnp.full(shape, -jnp.inf, jnp.float32).at[:, 0].set(0)  # All start alike.
+    unknown, lowest = (jnp.full(size, x, jnp.float32) for x in (jnp.nan, -jnp.inf))
+    start = _Search(jnp.int32(0), tokens, only_first, tokens[:, 0], unknown, lowest, cache)
+    search = jax.lax.while_loop(any_can_improve, extend, start)
+    return search.best_tokens[:, 1:], search.best_score
+
+
+def _pick(array: jax.Array, indices: jax.Array) -> jax.Array:
+    """Indexes each row of `array` by its own row of `indices`."""
+    return jax.vmap(lambda row, index: row[index])(array, indices)

@@ -1,4 +1,4 @@
-"""Maps Hugging Face's T5 tensors onto our parameters."""
+"""Maps between Hugging Face's T5 tensors and our parameters."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -33,9 +33,24 @@ def params_from_tensors(tensors: Mapping[str, np.ndarray], config: T5Config) -> 
                 f"The checkpoint has no tensor {candidates[0]}.weight, which its config.json "
                 "calls for. It must be a whole T5ForConditionalGeneration."
             )
-        # PyTorch keeps a matrix as [out, in], and position biases as [buckets, heads].
-        params[ours] = tensors[name] if ours == "token_embedder/embedding" else tensors[name].T
+        params[ours] = _turn(ours, tensors[name])
     return flax.traverse_util.unflatten_dict(params, sep="/")
+
+
+def tensors_from_params(params: Mapping[str, Any], config: T5Config) -> dict[str, np.ndarray]:
+    flat = flax.traverse_util.flatten_dict(dict(params), sep="/")
+    names = {ours: candidates[0] for ours, candidates in _names(config)}
+    if odd := sorted(set(flat) ^ set(names)):
+        raise ValueError(f"The checkpoint is no plain T5: it has or lacks the parameter {odd[0]}.")
+    return {
+        f"{theirs}.weight": np.ascontiguousarray(_turn(ours, flat[ours]))
+        for ours, theirs in names.items()
+    }
+
+
+def _turn(ours: str, array: np.ndarray) -> np.ndarray:
+    """PyTorch keeps a matrix as [out, in], and position biases as [buckets, heads]."""
+    return array if ours == "token_embedder/embedding" else array.T
 
 
 def _names(config: T5Config) -> Iterator[tuple[str, list[str]]]:

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics.models._config import T5Config
-from t5x_metrics.models._decoding import greedy
+from t5x_metrics.models._decoding import beam_search, sample
 from t5x_metrics.models._loss import cross_entropy, token_metrics
 from t5x_metrics.models._network import T5
-from t5x_metrics.training._arguments import require_instance, require_number
+from t5x_metrics.training._arguments import require_count, require_instance, require_number
 from t5x_metrics.training._model import PyTree
 
 _Batch = Mapping[str, jax.Array]
@@ -32,6 +32,10 @@ class T5Model:
       loss_normalizing_factor: divides the batch's loss: `None`, a number,
         "NUM_REAL_TARGET_TOKENS" or "NUM_TOTAL_TARGET_TOKENS".
       task_names: a mixture's tasks, for the `per_task/...` metrics.
+      beam_size: above 1, predictions come from a beam search.
+      length_penalty: the search maximises `log-likelihood / tokens ** length_penalty`.
+      temperature: above 0, predictions are sampled from the logits divided by it.
+      sampling_seed: with an example's number, it decides that example's sample.
 
     >>> model = T5Model(T5Config(8, 4, 1, 4, 4, num_encoder_layers=1, num_decoder_layers=1))
     >>> params = jax.jit(model.get_initial_variables)(jax.random.key(0))["params"]
@@ -52,7 +56,17 @@ class T5Model:
         label_smoothing: float = 0.0,
         loss_normalizing_factor: float | str | None = _REAL_TOKENS,
         task_names: Sequence[str] = (),
+        beam_size: int = 1,
+        length_penalty: float = 1.0,
+        temperature: float = 0.0,
+        sampling_seed: int = 0,
     ) -> None:
+        require_count("beam_size", beam_size)
+        require_number("length_penalty", length_penalty)
+        require_number("temperature", temperature)
+        require_count("sampling_seed", sampling_seed, least=0)
+        if beam_size > 1 and temperature:
+            raise ValueError("Beam search does not sample. Set BEAM_SIZE or TEMPERATURE, not both.")
         require_instance("config", config, T5Config)
         require_number("dropout_rate", dropout_rate, below=1)
         require_number("z_loss", z_loss)
@@ -72,6 +86,8 @@ class T5Model:
         self.task_names = tuple(task_names)
         self._network = T5(config, jnp.dtype(dtype), dropout_rate)
         self._z_loss, self._label_smoothing, self._factor = z_loss, label_smoothing, factor
+        self._beam_size, self._length_penalty = beam_size, length_penalty
+        self._temperature, self._sampling_seed = temperature, sampling_seed
 
     def get_initial_variables(
         self, rng: jax.Array, input_shapes: PyTree = None, input_types: PyTree = None
@@ -100,22 +116,34 @@ class T5Model:
         losses, _ = cross_entropy(self._logits(params, batch, None), batch["decoder_target_tokens"])
         return -(losses * _weights(batch)).sum(axis=-1)
 
-    def predict_batch(self, params: PyTree, batch: _Batch) -> jax.Array:
-        """Decodes unpacked rows greedily, up to the length of `decoder_input_tokens`."""
-        return self.predict_batch_with_aux(params, batch)[0]
+    def predict_batch(
+        self, params: PyTree, batch: _Batch, example_ids: jax.Array | None = None
+    ) -> jax.Array:
+        """Decodes unpacked rows, up to the length of `decoder_input_tokens`.
+
+        `example_ids` seed each row's sample, and are by default the rows' numbers.
+        """
+        return self.predict_batch_with_aux(params, batch, example_ids)[0]
 
     def predict_batch_with_aux(
-        self, params: PyTree, batch: _Batch
+        self, params: PyTree, batch: _Batch, example_ids: jax.Array | None = None
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         """Returns the predictions, and their log-likelihoods as `scores`."""
         if "encoder_segment_ids" in batch:
             raise ValueError("Cannot decode a packed batch. Convert features with `pack=False`.")
         size, length = batch["decoder_input_tokens"].shape
+        beams, inputs = self._beam_size, batch["encoder_input_tokens"]
         apply: Any = functools.partial(self._network.apply, {"params": params})
-        cache = apply(batch["encoder_input_tokens"], length, method=T5.start_decoding)
+        context, past = apply(inputs, length, beams, method=T5.start_decoding)
+        next_logits = functools.partial(apply, context, method=T5.decode_token)
         eos_id = 1 if self.output_vocabulary is None else self.output_vocabulary.eos_id
-        next_logits = functools.partial(apply, method=T5.decode_token)
-        tokens, scores = greedy(next_logits, cache, size, length, eos_id)
+        if beams > 1:
+            penalty = self._length_penalty
+            tokens, scores = beam_search(next_logits, past, (size, beams), length, eos_id, penalty)
+        else:
+            key_of = functools.partial(jax.random.fold_in, jax.random.key(self._sampling_seed))
+            keys = jax.vmap(key_of)(jnp.arange(size) if example_ids is None else example_ids)
+            tokens, scores = sample(next_logits, past, keys, length, eos_id, self._temperature)
         return tokens, {"scores": scores}
 
     def _logits(self, params: PyTree, batch: _Batch, dropout_rng: jax.Array | None) -> Any:

@@ -19,11 +19,10 @@ from t5x_metrics.models._layers import (
 _MASKED = -1e10  # Finite, so that a row of padding gives no NaN.
 
 
-class Cache(NamedTuple):
-    """What decoding keeps between tokens. The lists run over layers."""
+class Context(NamedTuple):
+    """What the decoder reads besides its own tokens. It is computed once for an example."""
 
-    past: list[KeysAndValues]
-    encoded: list[KeysAndValues]
+    encoded: list[KeysAndValues]  # By layer.
     self_bias: jax.Array  # [1, H, length, length]
     cross_bias: jax.Array  # [B, 1, 1, input length]
 
@@ -65,8 +64,10 @@ class DecoderLayer(Layer):
             keys = jax.lax.dynamic_update_slice_in_dim(past[0], keys, position, axis=2)
             values = jax.lax.dynamic_update_slice_in_dim(past[1], values, position, axis=2)
         x += self.dropout(self.self_attention(normed, (keys, values), self_bias))
-        normed = self.pre_cross_attention_layer_norm(x)
-        x += self.dropout(self.encoder_decoder_attention(normed, encoded, cross_bias))
+        # An example's beams attend to its input together, as the positions of one row would.
+        normed = self.pre_cross_attention_layer_norm(x).reshape(len(cross_bias), -1, x.shape[-1])
+        read = self.encoder_decoder_attention(normed, encoded, cross_bias)
+        x += self.dropout(read.reshape(x.shape))
         return x + self.dropout(self.mlp(self.pre_mlp_layer_norm(x))), (keys, values)
 
 
@@ -98,12 +99,16 @@ class Decoder(Layer):
         return [layer.encoder_decoder_attention.keys_and_values(encoded) for layer in self.layers]
 
     def __call__(
-        self, x: jax.Array, cache: Cache, position: jax.Array | None = None
+        self,
+        x: jax.Array,
+        context: Context,
+        pasts: list[KeysAndValues] | None = None,
+        position: jax.Array | None = None,
     ) -> tuple[jax.Array, list[KeysAndValues]]:
         x, seen = self.dropout(x), []
         for i, layer in enumerate(self.layers):
-            past = cache.past[i] if cache.past else None
-            x, past = layer(x, cache.self_bias, cache.encoded[i], cache.cross_bias, past, position)
+            past, encoded = pasts[i] if pasts else None, context.encoded[i]
+            x, past = layer(x, context.self_bias, encoded, context.cross_bias, past, position)
             seen.append(past)
         return self.dropout(self.decoder_norm(x)), seen
 
@@ -125,33 +130,34 @@ class T5(Layer):
     ) -> jax.Array:
         """Returns float32 logits, `[B, target length, vocabulary]`."""
         causal = self.decoder.causal_bias(decoder_inputs.shape[1])
-        cache = Cache(
-            past=[],
+        context = Context(
             encoded=self._encode(inputs, input_segments),
             self_bias=causal + _same_segment_bias(decoder_segments, decoder_segments),
             cross_bias=_same_segment_bias(decoder_segments, input_segments),
         )
-        return self._logits(self.decoder(self.token_embedder(decoder_inputs), cache)[0])
+        return self._logits(self.decoder(self.token_embedder(decoder_inputs), context)[0])
 
-    def start_decoding(self, inputs: jax.Array, length: int) -> Cache:
-        """Encodes unpacked inputs, and makes room for `length` tokens."""
+    def start_decoding(
+        self, inputs: jax.Array, length: int, beams: int
+    ) -> tuple[Context, list[KeysAndValues]]:
+        """Encodes unpacked inputs, and makes room for `length` tokens in each of their beams."""
         config, segments = self.config, (inputs != 0).astype(jnp.int32)
-        blank = jnp.zeros((len(inputs), config.num_heads, length, config.head_dim), self.dtype)
-        return Cache(
-            past=[(blank, blank)] * config.num_decoder_layers,
+        context = Context(
             encoded=self._encode(inputs, segments),
             self_bias=self.decoder.causal_bias(length),
             cross_bias=_same_segment_bias(jnp.ones_like(segments[:, :1]), segments),
         )
+        shape = len(inputs) * beams, config.num_heads, length, config.head_dim
+        return context, [(jnp.zeros(shape, self.dtype),) * 2] * config.num_decoder_layers
 
     def decode_token(
-        self, tokens: jax.Array, position: jax.Array, cache: Cache
-    ) -> tuple[jax.Array, Cache]:
-        """Takes the `[B]` tokens at `position`, and returns the `[B, vocabulary]` next logits."""
-        row = jax.lax.dynamic_slice_in_dim(cache.self_bias, position, 1, axis=2)
+        self, context: Context, tokens: jax.Array, position: jax.Array, pasts: list[KeysAndValues]
+    ) -> tuple[jax.Array, list[KeysAndValues]]:
+        """Takes each beam's token at `position`, and returns `[rows, vocabulary]` next logits."""
+        row = jax.lax.dynamic_slice_in_dim(context.self_bias, position, 1, axis=2)
         embedded = self.token_embedder(tokens[:, None])
-        x, past = self.decoder(embedded, cache._replace(self_bias=row), position)
-        return self._logits(x)[:, 0], cache._replace(past=past)
+        x, pasts = self.decoder(embedded, context._replace(self_bias=row), pasts, position)
+        return self._logits(x)[:, 0], pasts
 
     def _encode(self, inputs: jax.Array, segments: jax.Array) -> list[KeysAndValues]:
         return self.decoder.read(self.encoder(self.token_embedder(inputs), segments))

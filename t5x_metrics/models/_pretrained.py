@@ -82,7 +82,16 @@ def pin(checkpoint: epath.PathLike) -> tuple[epath.PathLike, int]:
 
 
 def vocabulary_file(checkpoint: epath.PathLike) -> epath.Path | None:
+    """Takes a checkpoint, or a SentencePiece `.model` file itself."""
+    path = epath.Path(checkpoint)
+    if path.suffix == ".model" and not path.is_dir():
+        return path if path.exists() else None
     return _find_file(checkpoint, _VOCABULARY)
+
+
+def sentinel_count(pieces: int) -> int:
+    """T5's and mT5's vocabularies get 100 `<extra_id_N>` after their pieces."""
+    return 100 if pieces in (32_000, 250_000) else 0
 
 
 def description_files(config: T5Config, vocabulary: Any) -> dict[str, bytes]:

@@ -1,8 +1,6 @@
 """Evaluates a model on seqio tasks: by their metric functions, and by the model's loss."""
 
 import functools
-import inspect
-import json
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,14 +9,15 @@ import clu.values
 import jax
 import numpy as np
 import seqio
-import tensorflow as tf
 from etils import epath
 
-from t5x_metrics.summaries._jsonl import keep_rows, spell_non_finite
+from t5x_metrics.models import T5Model
+from t5x_metrics.summaries._jsonl import keep_rows
 from t5x_metrics.summaries._logs import INFERENCE_EVAL
 from t5x_metrics.tasks import _registry
-from t5x_metrics.tasks._inference import METHODS, Inference
-from t5x_metrics.tasks._text_tasks import TextTask
+from t5x_metrics.tasks._examples import longest, measure, read_examples
+from t5x_metrics.tasks._inference import Inference
+from t5x_metrics.tasks._predictions import StrictEncoder
 from t5x_metrics.training import Partitioner, TrainState
 from t5x_metrics.training._arguments import require_count
 from t5x_metrics.training._batches import batch_size as size_of
@@ -77,13 +76,20 @@ class TaskEvaluator:
         converter = _registry.converter_class(model)(pack=False)
         features = _registry.length_features(tasks[0], model)
 
-        longest: dict[str, int] = {}
-        examples = {t.name: _examples(t, split, lengths, max_examples, use_cached) for t in tasks}
-        for dataset in examples.values():
-            for example in dataset.as_numpy_iterator():
-                longest = {k: max(longest.get(k, 1), len(example[k])) for k in features}
-        limits = {**longest, **(lengths or {})}
-        self._features = {name: converter(dataset, limits) for name, dataset in examples.items()}
+        examples = {
+            t.name: read_examples(t, split, lengths, max_examples, use_cached).cache()
+            for t in tasks
+        }
+        sizes = {name: measure(ds, features, name, split) for name, ds in examples.items()}
+        limits = {**longest(sizes.values()), **(lengths or {})}
+        # Our T5's loss is known not to depend on packing.
+        packs = isinstance(model, T5Model) and type(converter) is seqio.EncDecFeatureConverter
+        self._features = {
+            name: type(converter)(pack=True)(dataset, _packed_lengths(sizes[name], limits))
+            if packs
+            else converter(dataset, limits)
+            for name, dataset in examples.items()
+        }
         if max_decode_length is None and "targets" not in (lengths or {}):
             max_decode_length = 2 * limits["targets"] + 8
         if "encoder_input_tokens" not in converter.MODEL_FEATURES:  # It decodes into its row.
@@ -93,10 +99,10 @@ class TaskEvaluator:
         self.task_names = [t.name for t in measured]
         self._inference = {
             kind: Inference(model, kind, self._partitioner, batch_size, max_decode_length)
-            for kind in _output_types(measured, model)
+            for kind in {metric.model_output_type for t in measured for metric in t.metric_objs}
         }
         writes = self._folder is not None and jax.process_index() == 0
-        logger = functools.partial(seqio.JSONLogger, json_encoder_cls=_StrictEncoder)
+        logger = functools.partial(seqio.JSONLogger, json_encoder_cls=StrictEncoder)
         self._evaluator = measured and _seqio_evaluator(
             measured,
             feature_converter=converter,
@@ -111,7 +117,7 @@ class TaskEvaluator:
 
     @property
     def loss_batches(self) -> dict[str, Callable[[], Iterator[Any]]]:
-        """By task, a function that yields this process's shard of unpacked batches."""
+        """By task, a function that yields this process's shard of batches, packed only for T5."""
         return {name: functools.partial(self._shard, name) for name in self._features}
 
     def __call__(
@@ -144,33 +150,11 @@ class TaskEvaluator:
             yield take_rows(batch, rows * index // count, rows * (index + 1) // count)
 
 
-def _examples(
-    task: seqio.Task, split: str, lengths: Mapping[str, int] | None, cap: int | None, cached: bool
-) -> tf.data.Dataset:
-    parameters = [
-        inspect.signature(p).parameters.get("sequence_length") for p in task.preprocessors
-    ]
-    if not lengths and any(p and p.default is p.empty for p in parameters):
-        raise ValueError(f"The preprocessors of {task.name!r} need TASK_FEATURE_LENGTHS. Set it.")
-    if isinstance(task, TextTask) and lengths:
-        task.report_truncation(split, lengths)
-    # The seed is `seqio.Evaluator`'s, so that both kinds of evaluation see the same examples.
-    dataset = task.get_dataset(lengths, split, cached, shuffle=False, seed=42)
-    dataset = dataset.take(cap or -1).cache()
-    if not sum(1 for _ in dataset):
-        raise ValueError(f"The split {split!r} of {task.name!r} has no examples.")
-    return dataset
-
-
-def _output_types(tasks: list[seqio.Task], model: Any) -> set[Any]:
-    needed = {metric.model_output_type: task for task in tasks for metric in task.metric_objs}
-    for kind, task in needed.items():
-        if not hasattr(model, METHODS.get(kind, "")):
-            raise ValueError(
-                f"The metrics of {task.name!r} need `{METHODS.get(kind, kind.name)}`, which "
-                f"{type(model).__name__} does not offer. Add the method, or drop the metric."
-            )
-    return set(needed)
+def _packed_lengths(sizes: Mapping[str, np.ndarray], limits: Mapping[str, int]) -> dict[str, int]:
+    """Lengths at which packing fills inputs and targets alike, unless attention would grow dear."""
+    means = {k: max(1, n.mean()) for k, n in sizes.items()}
+    per_row = max(limits[k] / mean for k, mean in means.items())
+    return {k: max(limits[k], min(round(per_row * mean), 128)) for k, mean in means.items()}
 
 
 def _seqio_evaluator(tasks: list[seqio.Task], **options: Any) -> seqio.Evaluator:
@@ -196,8 +180,3 @@ def _to_clu(value: Any) -> clu.values.Value:
         case seqio.metrics.Generic(tensor=tensor, metadata=metadata):
             return clu.values.Summary(tensor, metadata)
     return clu.values.Scalar(np.asarray(getattr(value, "value", value)).item())
-
-
-class _StrictEncoder(seqio.loggers.TensorAndNumpyEncoder):
-    def encode(self, value: Any) -> str:
-        return json.dumps(spell_non_finite(json.loads(super().encode(value))))

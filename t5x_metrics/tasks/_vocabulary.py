@@ -6,7 +6,7 @@ from typing import Any
 import seqio
 from etils import epath
 
-from t5x_metrics.models._pretrained import vocabulary_file
+from t5x_metrics.models._pretrained import sentinel_count, vocabulary_file
 
 
 def load_vocabulary(checkpoint: epath.PathLike) -> seqio.SentencePieceVocabulary:
@@ -17,16 +17,15 @@ def load_vocabulary(checkpoint: epath.PathLike) -> seqio.SentencePieceVocabulary
     >>> load_vocabulary("google-t5/t5-small").encode("Hello")
     [8774]
     """
-    is_file = epath.Path(checkpoint).suffix == ".model"
-    path = epath.Path(checkpoint) if is_file else vocabulary_file(checkpoint)
-    if path is None or not path.exists():
+    path = vocabulary_file(checkpoint)
+    if path is None:
         raise ValueError(
             f"There is no SentencePiece model at {checkpoint}. Set VOCABULARY to a `.model` file, "
             "or to a checkpoint that has one, such as google-t5/t5-small."
         )
     plain = seqio.SentencePieceVocabulary(os.fspath(path))
-    is_t5s = plain.vocab_size in (32_000, 250_000)  # T5's and mT5's.
-    return seqio.SentencePieceVocabulary(os.fspath(path), extra_ids=100) if is_t5s else plain
+    extra_ids = sentinel_count(plain.vocab_size)
+    return seqio.SentencePieceVocabulary(os.fspath(path), extra_ids) if extra_ids else plain
 
 
 def check_vocabulary(task: Any, model: Any) -> None:

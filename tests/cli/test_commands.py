@@ -25,6 +25,7 @@ def assert_same_parameters(a, b, **tolerance):
 def tiny_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     flags = ["--gin_file=weight_metrics.gin", "--gin.TRAIN_STEPS=150", "--gin.STATS_PERIOD=50"]
+    flags += ["--gin.CHECKPOINT_PERIOD=75", "--gin.EVAL_PERIOD=75"]
     return folder, processes.run([*COMMAND, *TINY, *flags, f"--gin.MODEL_DIR={folder}"])
 
 
@@ -67,14 +68,31 @@ def test_eval_of_a_run_gives_what_training_measured(command, tiny_run, tmp_path)
         "--gin_file=eval.gin",
         f"--gin.CHECKPOINT_PATH={folder}",
         "--gin.NUM_PARTITIONS=2",
+        "--gin.CHECKPOINT_MODE=all",
     ]
     flags += ["--gin.MIXTURE_OR_TASK_NAME=tiny", "--gin.MIXTURE_OR_TASK_MODULE=tests.tiny_tasks"]
-    assert "inference_eval/copy" in command(*flags, f"--gin.EVAL_OUTPUT_DIR={tmp_path}")
-    (alone,), (during,) = (
-        logs.read_jsonl(run / "inference_eval/copy-metrics.jsonl") for run in (tmp_path, folder)
-    )
-    assert alone == pytest.approx(during, rel=1e-4)
+    during = logs.read_jsonl(folder / "inference_eval/copy-metrics.jsonl")
+    assert [row["step"] for row in during] == [75, 150]
+    for _ in range(2):  # The second time replaces the rows of the first.
+        assert "inference_eval/copy" in command(*flags, f"--gin.EVAL_OUTPUT_DIR={tmp_path}")
+        for name in ("copy-metrics.jsonl", "copy/metrics.jsonl"):
+            alone = logs.read_jsonl(tmp_path / "inference_eval" / name)
+            assert alone == [pytest.approx(row, rel=1e-4) for row in during]
     assert "is a training run" in command(*flags, f"--gin.EVAL_OUTPUT_DIR={folder}", status=1)
+
+
+def test_infer_with_an_exported_run_gives_what_training_predicted(command, tiny_run, tmp_path):
+    folder, _ = tiny_run
+    assert "no tokeniser" in command("export", folder, "--output", tmp_path / "model")
+    command(
+        *["infer", "--gin_file=infer.gin", f"--gin.CHECKPOINT_PATH={tmp_path}/model"],
+        *["--gin.MIXTURE_OR_TASK_NAME=tiny", "--gin.MIXTURE_OR_TASK_MODULE=tests.tiny_tasks"],
+        *[f"--gin.INFER_OUTPUT_DIR={tmp_path}/out", "--gin.MAX_DECODE_LENGTH=12"],
+    )
+    for task in ("copy", "upper"):
+        inferred = logs.read_jsonl(tmp_path / f"out/{task}-predict.jsonl")
+        during = logs.read_jsonl(folder / f"inference_eval/{task}-000150.jsonl")
+        assert [row["prediction"] for row in inferred] == [row["prediction"] for row in during]
 
 
 def test_a_run_starts_another_from_step_0_with_adafactor(command, tiny_run, tmp_path):

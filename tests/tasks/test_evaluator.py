@@ -1,5 +1,8 @@
+import contextlib
+import json
 import types
 
+import flax.struct
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,16 +11,19 @@ import tensorflow as tf
 
 import t5x_metrics as tm
 from t5x_metrics import tasks
+from t5x_metrics.tasks._predictions import Predictor
 from tests import logs, tiny_tasks, toy
+from tests.tiny_tasks import VOCABULARY
 
 STATE = tm.TrainState(step=0, params={})
 WORDS = tiny_tasks.SPLITS["validation"]
+IDS = list(range(70, 70 + len(WORDS)))
 
 
 class Echo:
     """Predicts its input without the first token, and scores minus the target's length."""
 
-    output_vocabulary = tiny_tasks.VOCABULARY
+    output_vocabulary = VOCABULARY
 
     def predict_batch(self, params, batch):
         room = batch["decoder_input_tokens"].shape[1]
@@ -26,8 +32,10 @@ class Echo:
     def predict_batch_with_aux(self, params, batch):
         return self.predict_batch(params, batch), {"scores": self.score_batch(params, batch)}
 
-    def score_batch(self, params, batch):
-        return -batch["decoder_loss_weights"].sum(axis=1).astype(float)
+    def score_batch(self, params, batch, return_intermediates=False):
+        scores = -batch["decoder_loss_weights"].sum(axis=1).astype(float)
+        first = {"decoder": {"first": batch["decoder_target_tokens"][:, 0]}}
+        return (scores, first) if return_intermediates else scores
 
 
 def evaluate(evaluator, step=0):
@@ -49,7 +57,7 @@ def test_every_example_once_and_in_order_at_any_batch_size(tmp_path, batch_size,
         zip(WORDS, scores, strict=True)
     )
     targets = [row for b in evaluator.loss_batches["copy"]() for row in b["decoder_target_tokens"]]
-    assert list(map(tiny_tasks.VOCABULARY.decode, targets)) == WORDS
+    assert list(map(VOCABULARY.decode, targets)) == WORDS
 
 
 def test_a_capped_mixture_gives_the_same_examples_each_time(tmp_path):
@@ -78,10 +86,78 @@ def test_aux_values_postprocessors_texts_and_nan(tmp_path):
     assert logs.read_jsonl(tmp_path / "inference_eval/own-metrics.jsonl")[0]["undefined"] == "NaN"
 
 
+def test_seqios_metric_objects_and_images(tmp_path):
+    @flax.struct.dataclass
+    class FirstTokens(seqio.metrics.Metric):
+        model_output_type: int = seqio.metrics.ModelOutputType.SCORE_WITH_INTERMEDIATES
+        tokens: np.ndarray = None
+
+        @classmethod
+        def from_model_output(cls, inputs, model_output, features, target_field_name):
+            return cls(tokens=model_output[1]["decoder"]["first"])
+
+        def compute(self):
+            image = seqio.metrics.Image(np.full((1, 2, 3, 1), 0.5))
+            return {"firsts": seqio.metrics.Text(VOCABULARY.decode(self.tokens)), "grey": image}
+
+    legacy = seqio.metrics.PassthroughLegacyMetric.from_metric_fn(tiny_tasks.exact).empty()
+    options = {"metric_fns": [], "metric_objs": [FirstTokens(), legacy]}
+    task = tiny_tasks.make_task("own", "=", tf.identity, **options)
+    values = tasks.TaskEvaluator(task, Echo(), tmp_path, batch_size=4)(STATE, 3)["own"]
+    assert (values["exact"].value, values["firsts"].value) == (100, "".join(w[0] for w in WORDS))
+    with contextlib.closing(tm.TensorBoardWriter(tmp_path / "events")) as writer:
+        tm.write_values(writer, 3, values)
+    (image,) = logs.events(tmp_path / "events").Images("grey")
+    assert (image.step, image.height, image.width) == (3, 2, 3)
+
+
+def test_a_cached_task_is_read_from_its_cache(tmp_path, monkeypatch):
+    cached = ["cached", "not", "computed"]
+    folder = tmp_path / "own"
+    folder.mkdir()
+    (folder / "COMPLETED").touch()
+    features = {k: {"dtype": "string", "shape": []} for k in ("inputs", "targets")}
+    info = {"features": features, "num_shards": 1, "seqio_version": "0.0.20"}
+    (folder / "info.validation.json").write_text(json.dumps(info))
+    (folder / "stats.validation.json").write_text(json.dumps({"examples": len(cached)}))
+    with tf.io.TFRecordWriter(f"{folder}/validation.tfrecord-00000-of-00001") as writer:
+        for word in cached:
+            example = seqio.dict_to_tfexample({"inputs": f"={word}", "targets": word})
+            writer.write(example.SerializeToString())
+    monkeypatch.setattr(seqio.utils, "_GLOBAL_CACHE_DIRECTORIES", [str(tmp_path)])
+    plain = tiny_tasks.make_task("own", "=", tf.identity)
+    first, *rest = plain.preprocessors
+    task = plain.replace(preprocessors=[first, seqio.CacheDatasetPlaceholder(), *rest])
+    assert evaluate(tasks.TaskEvaluator(task, Echo(), tmp_path, use_cached=True))["own"]["exact"]
+    rows = logs.read_jsonl(tmp_path / "inference_eval/own-000000.jsonl")
+    assert [row["prediction"] for row in rows] == cached
+
+
+def test_predictions_for_a_task_without_targets(tmp_path):
+    def source(split, shuffle_files):
+        return tf.data.Dataset.from_tensor_slices({"inputs": [f"={w}" for w in WORDS], "id": IDS})
+
+    task = seqio.Task(
+        "new",
+        seqio.FunctionDataSource(source, ["test"]),
+        {"inputs": seqio.Feature(VOCABULARY)},
+        [seqio.preprocessors.tokenize, seqio.preprocessors.append_eos],
+    )
+    unset = dict.fromkeys(["lengths", "max_examples", "max_decode_length", "use_cached"])
+    predictor = Predictor(
+        task, Echo(), batch_size=3, partitioner=toy.mesh(2), split="test", **unset
+    )
+    rows = logs.read_jsonl(predictor.write(STATE, tmp_path, lambda: None))
+    assert [(row["inputs"], row["prediction"]) for row in rows] == [
+        ({"inputs_pretokenized": f"={w}", "id": i}, w) for w, i in zip(WORDS, IDS, strict=True)
+    ]
+    assert [path.name for path in tmp_path.iterdir()] == ["new-predict.jsonl"]
+
+
 def test_a_prediction_may_be_longer_than_every_target(tmp_path):
     (tmp_path / "dev.csv").write_text("inputs,targets\n>yes indeed,yes\n>no,no\n")
     metrics = ["accuracy", "bleu", "log_likelihood"]
-    task = tasks.file_task(tiny_tasks.VOCABULARY, eval_file=tmp_path / "dev.csv", metrics=metrics)
+    task = tasks.file_task(VOCABULARY, eval_file=tmp_path / "dev.csv", metrics=metrics)
     values = evaluate(tasks.TaskEvaluator(task, Echo()))["dev"]
     assert values == {"accuracy": 50, "bleu": 0, "log_likelihood": -3.5}
 
@@ -90,4 +166,4 @@ def test_mistakes():
     with pytest.raises(ValueError, match=r"no split 'test', only \['train', 'validation'\]"):
         tasks.TaskEvaluator("tiny", Echo(), split="test")
     with pytest.raises(ValueError, match="need `score_batch`"):
-        tasks.TaskEvaluator("tiny", types.SimpleNamespace(predict_batch=None))
+        tasks.TaskEvaluator("tiny", types.SimpleNamespace(predict_batch=Echo().predict_batch))

@@ -1,0 +1,40 @@
+"""Groups examples by length, so that little padding is computed and few shapes are compiled."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+# A new shape costs seconds of compiling, so it must be this much smaller and save this many tokens.
+_SHRINKAGE, _TOKENS_SAVED = 0.8, 1024
+Widths = tuple[int, ...]
+
+
+def plan_batches(
+    lengths: np.ndarray, limits: Widths, batch_size: int, compiled: Collection[Widths]
+) -> Iterator[tuple[np.ndarray, Widths]]:
+    """Yields each batch's rows and widths, given `[examples, sides]` lengths.
+
+    The longest come first, so that a lack of memory shows at once.
+    """
+    order = np.argsort(-lengths.sum(axis=1), kind="stable")
+    # What each example needs, together with all that follow it.
+    needs = np.maximum.accumulate(lengths[order][::-1])[::-1]
+    known = set(compiled)
+    for start in range(0, len(order), batch_size):
+        tight = tuple(np.minimum(-(-needs[start] // 8) * 8, limits).tolist())
+        fitting = [widths for widths in known if all(needs[start] <= widths)]
+        widths = min(fitting, key=lambda widths: (sum(widths), widths), default=tight)
+        saved = (sum(widths) - sum(tight)) * (len(order) - start)
+        if sum(tight) <= _SHRINKAGE * sum(widths) and saved >= _TOKENS_SAVED:
+            widths = tight
+        known.add(widths)
+        yield order[start : start + batch_size], widths
+
+
+def real_lengths(tokens: np.ndarray) -> np.ndarray:
+    """Each row's length without the zeros at its end, and at least 1."""
+    return ((tokens != 0) * np.arange(1, tokens.shape[1] + 1)).max(axis=1, initial=1)
+
+
+def resize(array: np.ndarray, width: int) -> np.ndarray:
+    return np.pad(array[:, :width], [(0, 0), (0, max(0, width - array.shape[1]))])

@@ -1,0 +1,74 @@
+"""These need transformers and torch, which the `bench` extra brings."""
+
+import jax
+import numpy as np
+import pytest
+
+import t5x_metrics as tm
+from t5x_metrics import models
+from t5x_metrics.models._pretrained import description_files
+
+transformers = pytest.importorskip("transformers", reason="transformers is not installed")
+torch = pytest.importorskip("torch", reason="torch is not installed")
+SMALL = "google-t5/t5-small"
+TEXTS = [
+    "translate English to German: The committee could not agree on a date for the vote.",
+    "translate English to German: Prices rose, although nobody had expected them to.",
+    "translate English to French: She left the keys on the kitchen table again.",
+    "translate English to Romanian: How far is it to the next petrol station?",
+    "summarize: The river burst its banks on Monday after a week of rain. Forty homes were "
+    "flooded, and the bridge will stay closed until engineers have inspected it.",
+    "sst2 sentence: a dull film with one good joke",
+]
+
+
+@pytest.mark.parametrize(("beams", "penalty"), [(4, 1.0), (4, 0.0), (2, 0.6), (3, 2.0)])
+def test_beam_search(beams, penalty):
+    inputs = transformers.AutoTokenizer.from_pretrained(SMALL)(TEXTS, padding=True)["input_ids"]
+    theirs = transformers.T5ForConditionalGeneration.from_pretrained(SMALL).generate(
+        torch.tensor(inputs),
+        num_beams=beams,
+        length_penalty=penalty,
+        early_stopping="never",
+        max_new_tokens=40,
+    )
+    model = models.T5Model(models.load_config(SMALL), beam_size=beams, length_penalty=penalty)
+    batch = {"encoder_input_tokens": np.array(inputs), "decoder_input_tokens": np.zeros((6, 40))}
+    ours = jax.jit(model.predict_batch)(models.load_variables(SMALL)["params"], batch)
+
+    def until_eos(row):
+        return row[: [*row, 1].index(1)]
+
+    assert list(map(until_eos, ours.tolist())) == list(map(until_eos, theirs[:, 1:].tolist()))
+
+
+@pytest.mark.parametrize("name", [SMALL, "google/flan-t5-small"])
+def test_a_fine_tuned_export_scores_the_same(name, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = np.array(tokenizer(TEXTS[:4], padding=True)["input_ids"])
+    targets = tokens[::-1].copy()
+    batch = {
+        "encoder_input_tokens": tokens,
+        "decoder_input_tokens": np.pad(targets, [(0, 0), (1, 0)])[:, :-1],
+        "decoder_target_tokens": targets,
+    }
+    model = models.T5Model(models.load_config(name))
+    run = tm.train(
+        tm.Trainer(model, learning_rate=1e-3),
+        [batch],
+        1,
+        model_dir=tmp_path / "run",
+        initial_variables=models.load_variables(name),
+        files=description_files(model.config, None),
+        writers=[],
+    )
+    models.export(tmp_path / "run", tmp_path / "out", vocabulary=name)
+
+    texts = [*TEXTS, "The <extra_id_0> walks in <extra_id_1> park"]
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(texts) == tokenizer(texts)
+    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "out")
+    labels = torch.tensor(targets)
+    logits = theirs(torch.tensor(tokens), torch.tensor(tokens != 0), labels=labels).logits
+    scores = (logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0] * (labels != 0)).sum(-1)
+    ours = jax.jit(model.score_batch)(run.train_state.params, batch)
+    np.testing.assert_allclose(ours, scores.detach().numpy(), rtol=0, atol=2e-3)

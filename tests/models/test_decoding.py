@@ -1,0 +1,94 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+
+from t5x_metrics import models
+from tests.models.test_t5 import params_of
+
+SIZE, LENGTH = 5, 4
+CONFIG = models.T5Config(SIZE, 16, 2, 4, 24, num_encoder_layers=1, num_decoder_layers=2)
+INPUTS = np.random.default_rng(0).integers(2, SIZE, (12, 5)) * (np.arange(5) < 4)[None]
+# Every sequence that ends with EOS or is cut at LENGTH. Token 0 can be predicted like any other.
+SEQUENCES = [
+    tokens
+    for count in range(1, LENGTH + 1)
+    for tokens in itertools.product(range(SIZE), repeat=count)
+    if 1 not in tokens[:-1] and (tokens[-1] == 1 or count == LENGTH)
+]
+PADDED = np.array([[*tokens, 0, 0, 0][:LENGTH] for tokens in SEQUENCES])
+COUNTS = np.array(list(map(len, SEQUENCES)))
+
+
+def predict(inputs, example_ids=None, **options):
+    batch = {"encoder_input_tokens": inputs, "decoder_input_tokens": inputs[:, :LENGTH] * 0}
+    method = jax.jit(models.T5Model(CONFIG, **options).predict_batch_with_aux)
+    tokens, aux = jax.device_get(method(params_of(CONFIG), batch, example_ids))
+    return tokens, aux["scores"]
+
+
+@pytest.fixture(scope="module")
+def logits():
+    """`[input, sequence, position, token]`, without a cache."""
+    batch = {
+        "encoder_input_tokens": INPUTS.repeat(len(PADDED), axis=0),
+        "decoder_input_tokens": np.tile(np.pad(PADDED, [(0, 0), (1, 0)])[:, :-1], (len(INPUTS), 1)),
+    }
+    flat = jax.jit(models.T5Model(CONFIG)._logits)(params_of(CONFIG), batch, None)
+    return np.asarray(flat, np.float64).reshape(len(INPUTS), -1, LENGTH, SIZE)
+
+
+def log_likelihoods(logits):
+    each = np.take_along_axis(scipy.special.log_softmax(logits, -1), PADDED[None, ..., None], -1)
+    return (each[..., 0] * (np.arange(LENGTH) < COUNTS[:, None])).sum(axis=-1)
+
+
+def test_a_wide_beam_finds_what_exhaustive_search_does(logits):
+    scores, winners = log_likelihoods(logits), set()
+    for penalty in (0.0, 1.0):
+        best = (scores / COUNTS**penalty).argmax(axis=1)
+        tokens, found = predict(INPUTS, beam_size=len(SEQUENCES), length_penalty=penalty)
+        np.testing.assert_array_equal(tokens, PADDED[best])
+        np.testing.assert_allclose(found, scores[np.arange(len(INPUTS)), best], rtol=1e-5)
+        winners.add(tuple(best))
+    assert len(winners) == 2  # The penalty matters here.
+
+
+def test_a_narrow_beam_scores_its_own_tokens_whatever_shares_its_batch(logits):
+    tokens, scores = predict(INPUTS, beam_size=2)
+    rows = [PADDED.tolist().index(row) for row in tokens.tolist()]
+    np.testing.assert_allclose(scores, log_likelihoods(logits)[range(len(rows)), rows], rtol=1e-5)
+    np.testing.assert_array_equal(predict(INPUTS[3:4], beam_size=2)[0], tokens[3:4])
+
+
+def test_samples_follow_the_tempered_distribution_and_their_example_ids(logits):
+    repeated = INPUTS[:1].repeat(8000, axis=0)
+    tokens, scores = predict(repeated, temperature=2.0)
+    drawn = (tokens[:, None] == PADDED[None]).all(axis=-1).argmax(axis=1)
+    np.testing.assert_allclose(scores, log_likelihoods(logits)[0, drawn], rtol=1e-5)
+
+    def fit(temperature):
+        expected = len(drawn) * np.exp(log_likelihoods(logits / temperature)[0])
+        counts = np.bincount(drawn, minlength=len(PADDED))
+        return scipy.stats.chisquare(counts, expected).pvalue
+
+    assert fit(2.0) > 0.001 > fit(1.5)
+    ids = np.arange(100, 132)
+    np.testing.assert_array_equal(predict(repeated[:32], ids, temperature=2.0)[0], tokens[ids])
+    assert (predict(repeated[:32], ids, temperature=2.0, sampling_seed=1)[0] != tokens[ids]).any()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"beam_size": 0}, "beam_size"),
+        ({"length_penalty": -1.0}, "length_penalty"),
+        ({"beam_size": 2, "temperature": 1.0}, "not both"),
+    ],
+)
+def test_bad_settings_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        models.T5Model(CONFIG, **options)
