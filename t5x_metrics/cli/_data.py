@@ -24,10 +24,11 @@ class DataConfig:
     mixture_or_task_module: str | Sequence[str] | None = None
     use_cached_tasks: bool = False
     eval_split: str | None = "validation"
-    train_file: str | None = None
-    eval_file: str | None = None
+    train_file: str | Sequence[str] | None = None
+    eval_file: str | Sequence[str] | None = None
+    columns: Sequence[str] | None = None
     input_template: str = "{inputs}"
-    target_template: str = "{targets}"
+    target_template: str | None = "{targets}"
     labels: Mapping[Any, str] | None = None
     metrics: Sequence[Any] = ("accuracy",)
     vocabulary: Any = None
@@ -49,7 +50,7 @@ class DataConfig:
                 raise ValueError(
                     f"{name.upper()} must be True or False, not {getattr(self, name)!r}."
                 )
-        for name in ("input_template", "target_template", "labels", "metrics"):
+        for name in ("columns", "input_template", "target_template", "labels", "metrics"):
             value, default = getattr(self, name), getattr(DataConfig, name)
             is_set = value != default and value != list(default or ())
             if is_set and not (self.train_file or self.eval_file):
@@ -78,7 +79,20 @@ class Data:
         self, config: DataConfig, model: Any, partitioner: Partitioner, checkpoint: str | None
     ) -> None:
         self._config, self._model, self._partitioner = config, model, partitioner
-        self._task = self._open_task(checkpoint) if config._uses_seqio else None
+        self.task: Any = self._open_task(checkpoint) if config._uses_seqio else None
+
+    @property
+    def eval_split(self) -> str | None:
+        """The split of `task` that evaluation reads, if there is one."""
+        config = self._config
+        file_split = "validation" if config.eval_file else None
+        split = config.eval_split if config.mixture_or_task_name else file_split
+        if split and split not in self.task.splits:
+            raise ValueError(
+                f"{self.task.name!r} has no split {split!r}, only {sorted(self.task.splits)}. "
+                "Set EVAL_SPLIT to one of them, or to None to train without evaluating."
+            )
+        return split or None
 
     def train_batches(self) -> Iterable[Any]:
         config = self._config
@@ -89,7 +103,7 @@ class Data:
         from t5x_metrics import tasks
 
         return tasks.train_batches(
-            self._task,
+            self.task,
             self._model,
             config.batch_size,
             config.task_feature_lengths,
@@ -102,24 +116,17 @@ class Data:
     def evaluation(self, output_dir: str, batch_size: int) -> tuple[Mapping[str, Any], Any]:
         """Returns the batches for loss evaluation, and the inference evaluator if there is one."""
         config = self._config
-        if self._task is None:
+        if self.task is None:
             if config.eval_steps is not None:
                 raise ValueError("EVAL_STEPS caps seqio tasks and files. Shorten EVAL_BATCHES.")
             return config.eval_batches or {}, None
-        split = (
-            config.eval_split if config.mixture_or_task_name else config.eval_file and "validation"
-        )
-        if not split:
+        split = self.eval_split
+        if split is None:
             return {}, None
-        if split not in self._task.splits:
-            raise ValueError(
-                f"{self._task.name!r} has no split {split!r}, only {sorted(self._task.splits)}. "
-                "Set EVAL_SPLIT to one of them, or to None to train without evaluating."
-            )
         from t5x_metrics import tasks
 
         evaluator = tasks.TaskEvaluator(
-            self._task,
+            self.task,
             self._model,
             output_dir,
             batch_size=batch_size,
@@ -162,6 +169,7 @@ class Data:
                 target_template=config.target_template,
                 labels=config.labels,
                 metrics=config.metrics,
+                columns=config.columns,
             )
 
         # A model asks for these by having the attribute and leaving it empty.

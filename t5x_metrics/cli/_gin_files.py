@@ -61,6 +61,13 @@ def flag_to_binding(name: str, value: str) -> str:
     """Turns `--gin.NAME=value` into a binding, quoting a value that is plain text."""
     if value.startswith(("@", "%")) or value == "None":
         return f"{name} = {value}"
+    if name.endswith("_FILE") and isinstance(paths := _literal(value), list | tuple):
+        return f"{name} = {[os.path.expanduser(str(path)) for path in paths]!r}"
+    if name.endswith("_FILE") and re.fullmatch(r"\[.*,.*\]", value):
+        raise ValueError(
+            f"The paths in --gin.{name}={value} lack their quotes, which a shell removes. "
+            f"""Write --gin.{name}='["a.en", "a.de"]'."""
+        )
     if _TEXT_MACRO.fullmatch(name):
         text = _literal(value) if isinstance(_literal(value), str) else value
         # A shell leaves a `~` after `=` alone.

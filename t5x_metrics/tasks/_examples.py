@@ -1,41 +1,65 @@
-"""A split's examples as evaluation and inference read them, and their lengths."""
+"""Turns a table's rows into pairs of input and target texts."""
 
-import inspect
-from collections.abc import Collection, Iterable, Mapping
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-import numpy as np
-import seqio
-import tensorflow as tf
+from t5x_metrics.tasks._tables import Table
+from t5x_metrics.tasks._templates import Template
 
-from t5x_metrics.tasks._text_tasks import TextTask
-
-
-def read_examples(
-    task: seqio.Task, split: str, lengths: Mapping[str, int] | None, cap: int | None, cached: bool
-) -> tf.data.Dataset:
-    preprocessors = task.preprocessors
-    parameters = [inspect.signature(p).parameters.get("sequence_length") for p in preprocessors]
-    if not lengths and any(p and p.default is p.empty for p in parameters):
-        raise ValueError(f"The preprocessors of {task.name!r} need TASK_FEATURE_LENGTHS. Set it.")
-    if isinstance(task, TextTask) and lengths:
-        task.report_truncation(split, lengths)
-    # The seed is `seqio.Evaluator`'s, so that both kinds of evaluation see the same examples.
-    return task.get_dataset(lengths, split, cached, shuffle=False, seed=42).take(cap or -1)
+_logger = logging.getLogger(__name__)
 
 
-def measure(
-    dataset: tf.data.Dataset, features: Collection[str], name: str, split: str
-) -> dict[str, np.ndarray]:
-    """Returns every example's length, by feature."""
-    sizes = dataset.map(lambda example: {k: tf.shape(example[k])[0] for k in features})
-    chunks = list(sizes.batch(65536).as_numpy_iterator())
-    if not chunks:
-        raise ValueError(f"The split {split!r} of {name!r} has no examples.")
-    return {k: np.concatenate([chunk[k] for chunk in chunks]) for k in features}
+class ExampleReader:
+    """Checks its settings at once, and each row as it is read."""
 
+    def __init__(
+        self,
+        input_template: str,
+        target_template: str | None,
+        labels: Mapping[Any, str] | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        self._input = Template("INPUT_TEMPLATE", input_template)
+        has_targets = target_template is not None
+        self._target = Template("TARGET_TEMPLATE", target_template) if has_targets else None
+        if labels is not None and not isinstance(labels, Mapping):
+            raise ValueError(f"LABELS must be a dict like {{'0': 'negative'}}, not {labels!r}.")
+        are_names = isinstance(columns, list | tuple) and {*map(type, columns)} == {str}
+        if columns is not None and not are_names:
+            raise ValueError(f"COLUMNS must be a list like ['text', 'label'], not {columns!r}.")
+        self._labels = {str(label): str(word) for label, word in (labels or {}).items()}
+        self._columns = columns
 
-def longest(measured: Iterable[Mapping[str, np.ndarray]]) -> dict[str, int]:
-    found: dict[str, int] = {}
-    for sizes in measured:
-        found = {k: max(found.get(k, 1), int(n.max())) for k, n in sizes.items()}
-    return found
+    def read(self, table: Table) -> Iterator[tuple[str, str]]:
+        wanted = self._input.columns + (self._target.columns if self._target else [])
+        count = empty = first_empty = 0
+        for number, row in table.rows(list(dict.fromkeys(wanted)), self._columns):
+            try:
+                pair = self._input.fill(row), self._target_of(row)
+                "".join(pair).encode()
+            except UnicodeEncodeError as error:  # JSON can spell half of an emoji.
+                half = error.object[error.start]
+                raise table.fault(number, f"{half!r} is half of a character. Remove it.") from None
+            except ValueError as error:
+                raise table.fault(number, error) from None
+            count += 1
+            if self._target and not pair[1]:
+                empty, first_empty = empty + 1, first_empty or number
+            yield pair
+        if not count:
+            raise ValueError(f"{table} has no examples.")
+        _logger.info("Read %d rows from %s.", count, table)
+        if empty:
+            cause = f"the first of {empty} row(s) that have an empty target."
+            _logger.warning("%s", table.fault(first_empty, cause))
+
+    def _target_of(self, row: Mapping[str, str]) -> str:
+        if self._target is None:
+            return ""
+        target = self._target.fill(row).strip()
+        if self._labels and target not in self._labels:
+            raise ValueError(
+                f"the target {target[:80]!r} is not among the LABELS {list(self._labels)}."
+            )
+        return self._labels.get(target, target)

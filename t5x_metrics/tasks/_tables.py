@@ -1,106 +1,140 @@
-"""Reads users' TSV, CSV and JSONL files into rows. No row is dropped or merged silently."""
+"""Streams the rows of a user's file, in any of the formats. None is dropped or merged silently."""
 
-import codecs
-import csv
-import io
+import itertools
 import json
-import re
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from etils import epath
 
-Row = tuple[int, dict[str, Any]]  # The line that it starts on, and its values by column.
-_Record = tuple[int, list[str]]
+from t5x_metrics.tasks._delimited import Row, delimited_rows
+from t5x_metrics.tasks._lines import ROW_LIMIT, TOO_LONG, fault, read_lines
+from t5x_metrics.tasks._templates import find_column
+
+File = epath.PathLike | Sequence[epath.PathLike]
+_JSONL = (".jsonl", ".ndjson", ".json")
+_TABLES = (".tsv", ".csv", *_JSONL, ".parquet")
+# Numbers stay as they were typed, as they do in the other formats.
+_JSON = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
 
 
-def read_rows(file: epath.PathLike) -> list[Row]:
-    path = epath.Path(file)
-    readers = {".tsv": _tsv_records, ".csv": _csv_records}
-    suffix = path.suffix.lower()
-    if not path.exists() or path.is_dir():
-        raise FileNotFoundError(f"There is no file {path}. Check the path.")
-    if suffix not in (*readers, ".jsonl"):
-        raise ValueError(f"Cannot tell the format of {path}. Name it .tsv, .csv or .jsonl.")
-    try:
-        text = _decode(path.read_bytes())
-        rows = list(_json_rows(text) if suffix == ".jsonl" else _by_header(readers[suffix](text)))
-    except ValueError as error:
-        raise ValueError(f"{path}, {error}") from error
-    if not rows:
-        raise ValueError(f"{path} has no examples.")
-    return rows
+class Table:
+    """A file, or a pair of line-aligned files."""
+
+    def __init__(self, file: File) -> None:
+        paths: list[Any] = list(file) if isinstance(file, list | tuple) else [file]
+        self._paths = [epath.Path(path) for path in paths]
+        plain = [p.with_suffix("") if p.suffix.lower() == ".gz" else p for p in self._paths]
+        suffixes = [path.suffix.lower() for path in plain]
+        if isinstance(file, list | tuple) and (len(paths) != 2 or set(suffixes) & set(_TABLES)):
+            raise ValueError(
+                "A list of files is a pair of line-aligned text files, [inputs, targets], not "
+                f"{[str(path) for path in paths]}. Join the parts of a table into one file."
+            )
+        for path in self._paths:
+            if not path.exists() or path.is_dir():
+                raise FileNotFoundError(f"There is no file {path}. Check the path.")
+        self.stem, self._format = plain[0].stem, ".txt" if len(paths) == 2 else suffixes[0]
+        if self._format not in (*_TABLES, ".txt"):
+            raise ValueError(
+                f"Cannot tell the format of {self}. Name it .tsv, .csv, .jsonl or .txt, with or "
+                "without .gz, or .parquet."
+            )
+        self.is_delimited = self._format in (".tsv", ".csv")
+
+    def __str__(self) -> str:
+        return " and ".join(map(str, self._paths))
+
+    def fault(self, number: int, cause: object) -> ValueError:
+        unit = "row" if self._format == ".parquet" else "line"
+        return ValueError(f"{self}, {unit} {number}: {cause}")
+
+    def rows(self, wanted: Sequence[str], columns: Sequence[str] | None) -> Iterator[Row]:
+        """Yields the `wanted` columns. `columns` stands in for a CSV or TSV file's header."""
+        if self.is_delimited:
+            yield from delimited_rows(self._paths[0], self._format == ".tsv", wanted, columns)
+            return
+        if self._format == ".txt":
+            rows = _aligned_rows(self._paths)
+        elif self._format == ".parquet":
+            rows = _parquet_rows(self._paths[0], wanted)
+        else:
+            rows = _json_rows(self._paths[0])
+        for number, row in rows:
+            try:
+                texts = {
+                    n: _as_text(n, row[n if n in row else find_column(n, row)]) for n in wanted
+                }
+            except ValueError as error:
+                raise self.fault(number, error) from None
+            if sum(map(len, texts.values())) > ROW_LIMIT:
+                raise self.fault(number, f"{TOO_LONG} Shorten or split it.")
+            yield number, texts
 
 
-def _decode(content: bytes) -> str:
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line}: this is not UTF-8. Save the file as UTF-8.") from error
-    return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+def _as_text(column: str, value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    is_nan = isinstance(value, float | np.floating) and math.isnan(value)
+    if value is None or is_nan or isinstance(value, list | dict):
+        shown = "NaN" if is_nan else json.dumps(value, default=str)[:40]
+        raise ValueError(f"{column!r} is {shown}; it must be text or a number.")
+    if isinstance(value, bytes):
+        return value.decode()
+    return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
-def _json_rows(text: str) -> Iterator[Row]:
-    for number, line in enumerate(text.split("\n"), 1):
+def _aligned_rows(paths: list[epath.Path]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """A blank line is a row here, since only its place ties a line to its partner."""
+    files = [read_lines(path) for path in paths]
+    for number, lines in enumerate(itertools.zip_longest(*files), 1):
+        if None in lines:
+            short = lines.index(None)
+            count = number + sum(1 for _ in files[1 - short])
+            raise fault(
+                paths[1 - short],
+                number,
+                f"this file has {count} lines, but {paths[short]} has {number - 1}. "
+                "Line-aligned files need the same number, blank lines included.",
+            )
+        yield number, {k: line[1] for k, line in zip(("inputs", "targets"), lines, strict=False)}
+
+
+def _json_rows(path: epath.Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    advice = "Write one whole JSON object on each line."
+    for number, line in read_lines(path):
         if line.strip():
             try:
-                # Numbers stay as they were typed, as they do in the other formats.
-                row = json.loads(line, parse_int=str, parse_float=str)
-            except json.JSONDecodeError as error:
-                raise ValueError(f"line {number}: not JSON ({error.msg}).") from error
+                row = _JSON.decode(line)
+            except (json.JSONDecodeError, RecursionError) as error:
+                cause = getattr(error, "msg", "nested too deeply")
+                raise fault(path, number, f"not JSON ({cause}). {advice}") from None
             if not isinstance(row, dict):
-                raise ValueError(f"line {number}: each line must be one JSON object.")
+                raise fault(path, number, f"not an object. {advice}")
             yield number, row
 
 
-def _csv_records(text: str) -> list[_Record]:
-    header = re.sub(r'"[^"]*"', "", text.lstrip().partition("\n")[0])
-    return _quoted_records(text, max(",;\t", key=header.count))
-
-
-def _tsv_records(text: str) -> list[_Record]:
-    """Takes quotes as text, as GLUE does, unless a CSV writer evidently put them there."""
-    raw = [(number, line.split("\t")) for number, line in enumerate(text.split("\n"), 1) if line]
-    if '"' not in text:
-        return raw
+def _parquet_rows(path: epath.Path, wanted: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    numbers = itertools.count(1)
     try:
-        quoted = _quoted_records(text, "\t")
-    except ValueError:
-        return raw
-    rewritten = io.StringIO()
-    csv.writer(rewritten, delimiter="\t", lineterminator="\n").writerows(f for _, f in quoted)
-    by_writer = text.startswith('"') or rewritten.getvalue().split() == text.split()
-    # Two stray quotes can look like one field over several lines, each of them a whole row.
-    merges_rows = len(quoted) < len(raw) and len({len(fields) for _, fields in raw}) == 1
-    return quoted if by_writer and not merges_rows else raw
+        with path.open("rb") as stream:
+            # With a buffer it reads a page at a time. A row group may be the whole file.
+            file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            names = list({find_column(name, file.schema_arrow.names) for name in wanted})
+            for batch in file.iter_batches(256, columns=names, use_threads=False):
+                for values in zip(*(_values(batch[name]) for name in names), strict=True):
+                    yield next(numbers), dict(zip(names, values, strict=True))
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(f"{path} cannot be read as Parquet ({error}). Write it again.") from error
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
-def _quoted_records(text: str, delimiter: str) -> list[_Record]:
-    reader = csv.reader(io.StringIO(text, newline="\n"), delimiter=delimiter, strict=True)
-    records, line = [], 1
-    try:
-        for fields in reader:
-            if fields:
-                records.append((line, fields))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(
-            f'line {line}: {error}. Close each quoted field, and double any " inside it.'
-        ) from error
-    return records
-
-
-def _by_header(records: list[_Record]) -> Iterator[Row]:
-    filled = [(line, fields) for line, fields in records if any(map(str.strip, fields))]
-    header_line, header = filled[0] if filled else (1, [])
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise ValueError(f"line {header_line}: two columns are named {repeated[0]!r}. Rename one.")
-    for line, fields in filled[1:]:
-        if len(fields) != len(header):
-            raise ValueError(
-                f"line {line}: {len(fields)} field(s), but the header on line {header_line} has "
-                f"{len(header)}. Quote any field that holds the separator or a line break."
-            )
-        yield line, dict(zip(header, fields, strict=True))
+def _values(column: pa.Array) -> Any:
+    # As a Python float, a float32 3.8 would read 3.799999952316284.
+    is_float = pa.types.is_floating(column.type)
+    return column.to_numpy(zero_copy_only=False) if is_float else column.to_pylist()

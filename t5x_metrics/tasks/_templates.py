@@ -1,39 +1,48 @@
 """Fills `{column}` templates. Unlike `str.format`, it takes any column name and runs nothing."""
 
-import json
+import functools
 import re
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Collection, Mapping
 from typing import Any
 
 _PARTS = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 
-def check_template(name: str, template: Any) -> None:
-    if not isinstance(template, str) or not any(_PARTS.findall(template)):
-        raise ValueError(
-            f"{name} is {template!r}, which names no column. Put one in braces, like '{{text}}'."
-        )
+class Template:
+    """Text with column names in braces. `{{` and `}}` stand for braces."""
 
-
-def fill(name: str, template: str, row: Mapping[str, Any]) -> str:
-    """`{{` and `}}` stand for braces. Case, spaces and punctuation in a name need not match."""
-
-    def value_of(part: re.Match[str]) -> str:
-        column = part[1]
-        if column is None:
-            return part[0][0]
-        matches = [column] if column in row else [c for c in row if _bare(c) == _bare(column)]
-        if len(matches) != 1:
-            raise ValueError(f"{name} names the column {column!r}, but there are {list(row)}.")
-        value = row[matches[0]]
-        if value is None or isinstance(value, list | dict):
+    def __init__(self, name: str, text: Any) -> None:
+        if not isinstance(text, str) or not any(_PARTS.findall(text)):
             raise ValueError(
-                f"{column!r} is {json.dumps(value)[:40]}; it must be text or a number."
+                f"{name} is {text!r}, which names no column. Put one in braces, like '{{text}}'."
             )
-        return value if isinstance(value, str) else json.dumps(value)
+        self._text = text
+        self.columns = [part[1] for part in _PARTS.finditer(text) if part[1] is not None]
 
-    return _PARTS.sub(value_of, template)
+    def fill(self, row: Mapping[str, str]) -> str:
+        return _PARTS.sub(lambda part: part[0][0] if part[1] is None else row[part[1]], self._text)
 
 
+def matches(name: str, columns: Collection[str]) -> list[str]:
+    """The columns that `name` may mean. Case, spaces and punctuation count only to break a tie."""
+    exact = [column for column in columns if column == name]
+    return exact or [column for column in columns if _bare(column) == _bare(name)]
+
+
+def find_column(name: str, columns: Collection[str], advice: str = "") -> str:
+    found = matches(name, columns)
+    if len(found) > 1:
+        raise ValueError(f"two columns are named {name!r}: {found}. Rename one.")
+    if not found:
+        raise ValueError(
+            f"a template names the column {name!r}, but there are {[c[:40] for c in columns][:40]}."
+            f" Name these in INPUT_TEMPLATE and TARGET_TEMPLATE.{advice}"
+        )
+    return found[0]
+
+
+@functools.lru_cache(maxsize=1024)  # Each line of a JSONL file names its columns again.
 def _bare(column: str) -> str:
-    return re.sub(r"[\W_]", "", column).casefold()
+    column = unicodedata.normalize("NFKC", column).casefold()
+    return re.sub(r"[\W_]", "", column) or column

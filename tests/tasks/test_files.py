@@ -1,84 +1,256 @@
 import csv
+import gzip
 import io
 import json
+import logging
+import random
+import tracemalloc
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import seqio
+import tensorflow as tf
+from etils import epath
 
-from t5x_metrics import tasks
+from t5x_metrics import cli, tasks
+from t5x_metrics.cli._data import Data
+from t5x_metrics.cli._gin_files import flag_to_binding
+from t5x_metrics.tasks import _spool
 
 ROWS = [("plain", "0"), ('she said "no", twice', "1"), ("two\nlines\tand a tab", "0"), ("é", "1")]
+NAMES = {"columns": ["text", "label"]}
+ALIGNED = {"input_template": "{inputs}", "target_template": "{targets}"}
 
 
-def pairs(path, **options):
+def read(file, **options):
     options = {"input_template": "{text}", "target_template": "{label}", **options}
-    task = tasks.file_task(seqio.ByteVocabulary(), eval_file=path, **options)
-    examples = task.get_dataset(None, "validation", shuffle=False).as_numpy_iterator()
-    return [
-        (e["inputs_pretokenized"].decode(), e["targets_pretokenized"].decode()) for e in examples
-    ]
+    return tasks.file_task(seqio.ByteVocabulary(), eval_file=file, **options)
 
 
-def delimited(header=("text", "label"), **dialect):
+def texts(task):
+    examples = task.source.get_dataset("validation", shuffle=False).as_numpy_iterator()
+    return [(e["inputs"].decode(), e["targets"].decode()) for e in examples]
+
+
+def pairs(file, **options):
+    return texts(read(file, **options))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
+
+
+def delimited(header=("text", "label"), rows=ROWS, **dialect):
     text = io.StringIO()
-    csv.writer(text, **dialect).writerows([header, *ROWS])
+    csv.writer(text, **dialect).writerows([header, *rows] if header else rows)
     return text.getvalue()
 
 
+def parquet(**columns):
+    content = io.BytesIO()
+    pq.write_table(pa.table(columns), content, row_group_size=3)
+    return content.getvalue()
+
+
+JSONL = "\n\n".join(json.dumps({"text": text, "Label": int(label)}) for text, label in ROWS)
+PARQUET = parquet(other=[[1]] * 4, Text=[text for text, _ in ROWS], label=[0, 1, 0, 1])
+FORMS = {
+    "plain.csv": delimited(),
+    "mark-and-blank-lines.CSV": delimited(lineterminator="\n\n").encode("utf-8-sig"),
+    "empty-rows.csv": delimited(rows=[("", ""), *ROWS, (" ", "")]),
+    "crlf-in-quotes.csv": delimited(lineterminator="\n").replace("\n", "\r\n"),
+    "doubled-cr.csv": delimited(lineterminator="\r\r\n"),
+    "cr.csv": delimited().replace("\r\n", "\r"),
+    "semicolons.csv": delimited(delimiter=";").encode("utf-16"),
+    "no-mark.csv": delimited().encode("utf-16-be"),
+    "names.csv": delimited(header=(" Text:", "LA\nBEL")),
+    "title.csv": 'Screens of 5" and up\n\n,\n' + delimited(),
+    "excel-hint.csv": "sep=;\nText of reviews;\n" + delimited(delimiter=";"),
+    "index.csv": delimited(("", "text", "label"), [(i, *row) for i, row in enumerate(ROWS)]),
+    "pandas.tsv": delimited(delimiter="\t"),
+    "title.tsv": '"A title\n' + delimited(delimiter="\t"),
+    "all-quoted.tsv": delimited(delimiter="\t", quoting=csv.QUOTE_ALL),
+    "packed.tsv.gz": gzip.compress(delimited(delimiter="\t").encode("utf-16")),
+    "unpacked.csv.gz": delimited(),
+    "plain.jsonl": JSONL,
+    "packed.jsonl.gz": gzip.compress(JSONL.encode("utf-8-sig")),
+    "plain.parquet": PARQUET,
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_examples(write, name, caplog):
+    task = read(write(name, FORMS[name]))
+    assert texts(task) == ROWS
+    assert task.name == name.partition(".")[0].replace("-", "_")
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("name", ["packed.tsv.gz", "plain.parquet"])
+def test_the_file_objects_of_buckets_work(write, name, monkeypatch):
+    path = write(name, FORMS[name])
+    monkeypatch.setattr(type(epath.Path(path)), "open", lambda p, m: tf.io.gfile.GFile(str(p), m))
+    assert pairs(path) == ROWS
+
+
 @pytest.mark.parametrize(
-    ("name", "content"),
+    ("name", "header", "separator"),
+    [("a.csv", None, ","), ("a.csv", None, ";"), ("a.tsv", None, "\t"), ("a.csv", True, ",")],
+)
+def test_columns_stand_in_for_a_header(write, name, header, separator):
+    content = delimited(header and ("Text", "Label"), delimiter=separator)
+    assert pairs(write(name, content), **NAMES) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("texts", "warning"),
     [
-        ("a.csv", delimited().encode()),
-        ("a.CSV", delimited(lineterminator="\n\n").encode("utf-8-sig")),
-        ("a.csv", delimited(delimiter=";").encode("utf-16")),
-        ("a.csv", delimited(header=(" Text", "LABEL")).encode()),
-        ("a.tsv", delimited(delimiter="\t").encode()),
-        ("a.tsv", delimited(delimiter="\t", quoting=csv.QUOTE_ALL).encode()),
-        (
-            "a.jsonl",
-            "\n\n".join(json.dumps({"text": t, "label": int(n)}) for t, n in ROWS).encode(),
-        ),
+        (['"opens', "between", 'closes"'], "line 2: quotes enclose a field"),
+        (["b", '"whole"'], "line 3: quotes enclose a field"),
+        (['"a ""b"""', 'c "d'], "line 2: quotes enclose a field"),
+        (['"a" b', 'c "d'], ""),
+        (['"never closed', *["x" * 999] * 1100], ""),
+        (["x\u2028y", "z\rz"], ""),
     ],
-    ids=["csv", "bom", "utf16", "header", "tsv", "tsv-all-quoted", "jsonl"],
 )
-def test_every_form_gives_the_same_examples(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    assert pairs(tmp_path / name) == ROWS
+def test_quotes_in_a_raw_tsv_are_text(write, texts, warning, caplog):
+    path = write("a.tsv", "label\ttext\n" + "".join(f"0\t{text}\n" for text in texts))
+    assert pairs(path) == [(text, "0") for text in texts]
+    assert warning in caplog.text if warning else not caplog.text
 
 
-@pytest.mark.parametrize(
-    "texts",
-    [['"opens', "between", 'closes"'], ['"whole"', "b"], ['"a" b', 'c "d'], ["x\u2028y", "z"]],
-)
-def test_quotes_in_a_raw_tsv_are_text(tmp_path, texts):
-    (tmp_path / "a.tsv").write_text("label\ttext\n" + "".join(f"0\t{text}\n" for text in texts))
-    assert pairs(tmp_path / "a.tsv") == [(text, "0") for text in texts]
+@pytest.mark.parametrize("is_raw", [True, False])
+def test_random_tsv_files_read_back(write, is_raw):
+    draw = random.Random(0)
+    letters = 'ab ,""' if is_raw else 'ab ,""\t\n'
+    for _ in range(40):
+        rows = [["".join(draw.choices(letters, k=3)) for _ in "ab"] + ["0"] for _ in range(12)]
+        lines = ["\t".join(row) + "\n" for row in rows] if is_raw else []
+        content = delimited(("a", "b", "label"), [] if is_raw else rows, delimiter="\t")
+        task = read(write("a.tsv", content + "".join(lines)), input_template="{a}|{b}")
+        ((inputs, _),) = task._spools["validation"].texts()
+        assert inputs == [f"{a}|{b}".encode() for a, b, _ in rows]
 
 
-def test_templates_and_labels(tmp_path):
-    (tmp_path / "a.csv").write_text("a.b c,label\n{label},1\n")
+def test_quotes_that_may_merge_rows_are_reported(write, caplog):
+    assert pairs(write("a.csv", 'label,text\n0,"a\n1,b"\n')) == [("a\n1,b", "0")]
+    assert "line 2: quotes make one row of 2 lines" in caplog.text
+
+
+def test_a_pair_of_files_stays_aligned(write):
+    inputs = ["a\u2028b\x85c", "", "d\fe\rf\r\rg\r\rh", "", "last"]
+    targets = ["eins", "zwei", "", "", '"fünf']
+    files = [
+        write("news.en", "\r\n".join(inputs).encode("utf-16")),
+        write("news.de.gz", gzip.compress("\n".join([*targets, ""]).encode())),
+    ]
+    task = read(files, **ALIGNED)
+    assert (task.name, texts(task)) == ("news", list(zip(inputs, targets, strict=True)))
+
+
+def test_a_pair_of_other_lengths_or_of_tables_is_refused(write):
+    short, long = write("a.en", "a\n"), write("a.de", "a\n\nc\n")
+    for files in ([short, long], [long, short]):
+        with pytest.raises(ValueError, match=r"a.de, line 2: .* 3 lines, but .*a.en has 1"):
+            read(files, **ALIGNED)
+    for files in ([write("1.csv", "a"), write("2.csv", "a")], [short]):
+        with pytest.raises(ValueError, match="pair of line-aligned text files"):
+            read(files, **ALIGNED)
+
+
+def test_a_text_file_without_targets(write, caplog):
+    config = cli.DataConfig(
+        eval_file=str(write("a.txt", "a\tb\n\nc\n")),
+        target_template=None,
+        vocabulary=seqio.ByteVocabulary(),
+    )
+    data = Data(config, None, None, None)
+    assert texts(data.task) == [("a\tb", ""), ("", ""), ("c", "")]
+    assert data.eval_split == "validation"
+    assert not caplog.text
+
+
+def test_a_pair_on_the_command_line(monkeypatch):
+    monkeypatch.setenv("HOME", "/h")
+    assert flag_to_binding("EVAL_FILE", '["~/a.en","a.de"]') == "EVAL_FILE = ['/h/a.en', 'a.de']"
+    assert flag_to_binding("EVAL_FILE", "[old] a.csv") == "EVAL_FILE = '[old] a.csv'"
+    with pytest.raises(ValueError, match="lack their quotes"):
+        flag_to_binding("EVAL_FILE", "[a.en,a.de]")
+
+
+def test_templates_and_labels(write):
     options = {"input_template": "{{{a.b c}}}: {label}", "labels": {1: "yes"}}
-    assert pairs(tmp_path / "a.csv", **options) == [("{{label}}: 1", "yes")]
+    assert pairs(write("a.csv", "a.b c,label\n{label},1\n"), **options) == [("{{label}}: 1", "yes")]
+
+
+def test_parquet_values_read_as_they_would_be_typed(write):
+    content = parquet(text=[b"bytes"], label=pa.array([3.8], pa.float32()), flag=[True])
+    assert pairs(write("a.parquet", content), input_template="{text} {flag}") == [
+        ("bytes true", "3.8")
+    ]
+
+
+def test_a_row_at_the_limit_is_read_whole(write):
+    text = "é" * 999_998
+    assert pairs(write("a.csv", f"text,label\n{text},0\n")) == [(text, "0")]
+
+
+def test_memory_does_not_grow_with_the_file(write, monkeypatch):
+    monkeypatch.setattr(_spool, "_BLOCK_BYTES", 2**18)
+    path = write("a.csv", "text,label\n" + f"{'x' * 10_000},0\n" * 4000)  # 40 MB.
+    tracemalloc.start()
+    try:
+        read(path).source.get_dataset("validation", shuffle=True, seed=0)
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
+
+
+HEAD, LONG = "text,label\n", "x" * 1_000_001
+BAD_FILES = [
+    ("a.csv", HEAD + "a,0\nb,c,1\n", {}, "line 3: 3 field"),
+    ("a.tsv", 'text\tlabel\n"a\nb"\t0\nc\n', {}, "line 4: 1 field"),
+    ("a.csv", HEAD + 'a,0\n"b,1\nc,0\n', {}, "line 3: .*Close each quoted field"),
+    ("a.csv", HEAD + "a\rb,0\n", {}, "line 2: a field has a carriage return"),
+    ("a.csv", b"text,label\n\xe9,0\n", {}, "line 2: this is not UTF-8"),
+    ("a.csv", HEAD + "a,0\n\0\0\0", {}, "line 3: a NUL byte"),
+    ("a.csv", "text,text\na,0\n", {}, "line 1: two columns are named 'text'"),
+    ("a.csv", "A title\nsentence,label\n", {}, r"line 2: .*there are \['sentence', 'label'\]"),
+    ("a.csv", "a,0\nb,1\n", {}, "line 1: .*no header, name its columns in COLUMNS"),
+    ("a.csv", "a,0\n" + HEAD + "b,1\n", {}, "line 1: this may be a title or a row"),
+    ("a.csv", (HEAD + "a,0\n\ufeff") * 2, {}, "line 3: this row repeats the header"),
+    ("a.csv", "a, b;0\n", NAMES, "line 1: any of .* may separate"),
+    ("a.csv", "a,0\nb\n", NAMES, "line 2: 1 field.*COLUMNS has 2"),
+    ("a.csv", "a,0\n", {"columns": "text,label"}, "COLUMNS must be a list"),
+    ("a.jsonl", JSONL, NAMES, "COLUMNS applies to TSV and CSV"),
+    ("a.csv", HEAD, {}, "no examples"),
+    ("a.csv", HEAD + "a,2\n", {"labels": {"0": "no"}}, "line 2: the target '2'"),
+    ("a.csv", HEAD + "a,0\n", {"input_template": "text"}, "names no column"),
+    ("a.csv", HEAD + "a,0\n", {"metrics": ["acuracy"]}, "metrics are: accuracy"),
+    ("a.csv.gz", gzip.compress(delimited().encode())[:-9], {}, "cut short or damaged"),
+    # The bad byte at the end is never reached.
+    ("a.csv", (HEAD + LONG * 3).encode() + b"\xff", {}, "line 2: .*limit of 1,000,000"),
+    ("a.csv", HEAD + '"' + ("x" * 999 + "\n") * 1100, {}, "line 2: .*limit.*open quote"),
+    ("a.parquet", parquet(text=["a", LONG], label=[0, 1]), {}, "row 2: .*limit"),
+    ("a.parquet", parquet(text=["a", "b"], label=[0.5, None]), {}, "row 2: 'label' is NaN"),
+    ("a.parquet", parquet(text=["a"], y=[0]), {}, r"a.parquet: .*there are \['text', 'y'\]"),
+    ("a.parquet", PARQUET[:-9], {}, "cannot be read as Parquet"),
+    ("a.jsonl", '{"text": "a", "label": 0}\n{"text"\n', {}, "line 2: not JSON"),
+    ("a.jsonl", '{"text": null, "label": 0}\n', {}, "line 1: 'text' is null"),
+    ("a.jsonl", '{"text": "\\ud83d", "label": 0}\n', {}, "line 1: .*half of a character"),
+    ("a.xlsx", "", {}, "Cannot tell the format"),
+]
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "options", "message"),
-    [
-        ("a.csv", b"text,label\na,0\nb,c,1\n", {}, "line 3: 3 field"),
-        ("a.csv", b'text,label\na,0\n"b,1\nc,0\n', {}, "line 3: .*Close each quoted field"),
-        ("a.csv", b"text,label\n\xe9,0\n", {}, "line 2: this is not UTF-8"),
-        ("a.csv", b"text,text\na,0\n", {}, "two columns are named 'text'"),
-        ("a.csv", b"sentence,label\na,0\n", {}, r"'text', but there are \['sentence', 'label'\]"),
-        ("a.csv", b"text,label\n", {}, "no examples"),
-        ("a.csv", b"text,label\na,2\n", {"labels": {"0": "no"}}, "line 2: the target '2'"),
-        ("a.csv", b"text,label\na,0\n", {"input_template": "text"}, "names no column"),
-        ("a.csv", b"text,label\na,0\n", {"metrics": ["acuracy"]}, "metrics are: accuracy"),
-        ("a.jsonl", b'{"text": "a", "label": 0}\n{"text"\n', {}, "line 2: not JSON"),
-        ("a.jsonl", b'{"text": null, "label": 0}\n', {}, "line 1: 'text' is null"),
-        ("a.xlsx", b"", {}, "Cannot tell the format"),
-    ],
+    ("name", "content", "options", "message"), BAD_FILES, ids=[case[3] for case in BAD_FILES]
 )
-def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, options, message):
-    (tmp_path / name).write_bytes(content)
+def test_a_bad_file_is_named_with_its_line(write, name, content, options, message):
     with pytest.raises(ValueError, match=message):
-        pairs(tmp_path / name, **options)
+        read(write(name, content), **options)

@@ -1,0 +1,71 @@
+"""Streams the lines of a text file, whatever its compression, encoding and line ends."""
+
+import codecs
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator
+
+from etils import epath
+
+ROW_LIMIT = 1_000_000  # Characters.
+TOO_LONG = f"the row is longer than the limit of {ROW_LIMIT:,} characters."
+Line = tuple[int, str]  # Its number from 1, and its text without the line end.
+_CHUNK_BYTES = 2**20
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # Bytes that do not decode become surrogates.
+
+
+def fault(path: object, line: int, cause: str) -> ValueError:
+    return ValueError(f"{path}, line {line}: {cause}")
+
+
+def read_lines(path: epath.Path, *, is_table: bool = False) -> Iterator[Line]:
+    """Only LF and CRLF end a line, unless the file ends its lines in CR, as Macs used to."""
+    number, rest, end = 0, "", ""
+    try:
+        for text in _decoded_chunks(path):
+            end = end or _line_end(text, is_table)
+            if bad := _NOT_TEXT.search(text):
+                line_of_bad = number + text.count(end, 0, bad.start()) + 1
+                cause = "this is not UTF-8" if bad[0] != "\0" else "a NUL byte is not text"
+                raise fault(path, line_of_bad, f"{cause}. Save the file as UTF-8 text.")
+            *lines, rest = (rest + text).split(end)
+            for line in lines:
+                number += 1
+                yield number, _trimmed(path, number, line)
+            _trimmed(path, number + 1, rest)  # Refuses a long line without waiting for its end.
+    except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
+        cause = f"the file is cut short or damaged at or after this line ({error}). Copy it again."
+        raise fault(path, number + 1, cause) from error
+    if rest:
+        yield number + 1, _trimmed(path, number + 1, rest)
+
+
+def _line_end(start: str, is_table: bool) -> str:
+    lone_crs, lfs = start.count("\r") - start.count("\r\n"), start.count("\n")
+    # A table whose lines end in CR still has LF inside its quoted fields.
+    return "\r" if lone_crs > lfs and (is_table or not lfs) else "\n"
+
+
+def _trimmed(path: epath.Path, number: int, line: str) -> str:
+    line = line.rstrip("\r").removeprefix("\ufeff")  # Joined files have a mark at each joint.
+    if len(line) > ROW_LIMIT:
+        raise fault(path, number, f"{TOO_LONG} Shorten or split it.")
+    return line
+
+
+def _decoded_chunks(path: epath.Path) -> Iterator[str]:
+    with path.open("rb") as file:
+        # By content: browsers unpack a download and leave its name.
+        is_gzip = file.read(2) == b"\x1f\x8b"
+        file.seek(0)
+        stream = gzip.GzipFile(fileobj=file, mode="rb") if is_gzip else file
+        chunk = stream.read(_CHUNK_BYTES)
+        encoding = json.detect_encoding(chunk)  # UTF-8, -16 or -32, with or without a mark.
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+        decoder = codecs.getincrementaldecoder(encoding)(errors)
+        while chunk:
+            yield decoder.decode(chunk)
+            chunk = stream.read(_CHUNK_BYTES)
+        yield decoder.decode(b"", final=True)
