@@ -58,7 +58,9 @@ def delimited_rows(
             )
         if fields == names and width > 1:
             raise fault(path, line, "this row repeats the header. Remove it.")
-        if not warned and texts[1:] and _quoting.are_whole_rows(texts, header.separator, width):
+        # A line break at a field's end, as pasted text has, joins no rows.
+        joins = texts[1:] and any("\n" in field.strip() for field in fields)
+        if joins and not warned and _quoting.are_whole_rows(texts, header.separator, width):
             warned = True
             _logger.warning(
                 "%s, line %d: quotes make one row of %d lines that each look like a row. If the "

@@ -80,7 +80,7 @@ class Spool:
         random = np.random.RandomState(0)  # Its stream is the same in every NumPy.
         for inputs, targets in self.texts():
             numbers = random.randint(len(self._ordered.sizes), size=len(inputs)).tolist()
-            parts = collections.defaultdict(list)
+            parts: dict[int, list[bytes]] = collections.defaultdict(list)
             for number, *pair in zip(numbers, inputs, targets, strict=True):
                 parts[number] += pair
             yield from ((number, _END.join(texts) + _END) for number, texts in parts.items())

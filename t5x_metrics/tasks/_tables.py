@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ from t5x_metrics.tasks._delimited import Row, delimited_rows
 from t5x_metrics.tasks._lines import ROW_LIMIT, TOO_LONG, fault, read_lines
 from t5x_metrics.tasks._templates import find_column
 
-File = epath.PathLike | Sequence[epath.PathLike]
+File: TypeAlias = epath.PathLike | Sequence[epath.PathLike]
 _JSONL = (".jsonl", ".ndjson", ".json")
 _TABLES = (".tsv", ".csv", *_JSONL, ".parquet")
 # Numbers stay as they were typed, as they do in the other formats.

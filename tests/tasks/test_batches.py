@@ -10,7 +10,7 @@ import seqio
 import tensorflow as tf
 
 from t5x_metrics import models, tasks
-from t5x_metrics.tasks import _spool
+from t5x_metrics.tasks import _spool, _tensorflow
 from tests import tiny_tasks
 
 LENGTHS = {"inputs": 16, "targets": 16}
@@ -28,69 +28,67 @@ def sorted_file(tmp_path):
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
-    """The sorted file then takes 13 blocks, as one of 100 MB does."""
-    monkeypatch.setattr(_spool, "_BLOCK_BYTES", 2000)
+def short_file(sorted_file, monkeypatch):
+    """100 rows in 5 blocks, as a file of 40 MB has."""
+    monkeypatch.setattr(_spool, "_BLOCK_BYTES", 200)
+    sorted_file.write_text("".join(sorted_file.read_text().splitlines(keepends=True)[:101]))
+    return sorted_file
 
 
 def numbers(batches, count):
     return np.array([int(tiny_tasks.VOCABULARY.decode(row)) for row in take(batches, count)])
 
 
-@pytest.mark.parametrize("is_large", [False, True])
-def test_a_file_is_shuffled_whole_and_anew_in_each_epoch(sorted_file, is_large, request):
-    if is_large:
-        request.getfixturevalue("small_blocks")
-    task = tasks.file_task(tiny_tasks.VOCABULARY, train_file=sorted_file)
-    first, second = np.split(numbers(tasks.train_batches(task, None, 100, pack=False), 40), 2)
-    assert sorted(first) == sorted(second) == list(range(2000))
+@pytest.mark.parametrize("block_bytes", [2**23, 2000])
+def test_a_file_is_shuffled_whole_and_anew_in_each_epoch(sorted_file, monkeypatch, block_bytes):
+    monkeypatch.setattr(_spool, "_BLOCK_BYTES", block_bytes)
+    source = tasks.file_task(tiny_tasks.VOCABULARY, train_file=sorted_file).source
+
+    def two_epochs(shuffle):
+        epochs = source.get_dataset("train", shuffle, seed=0).repeat(2).batch(2000)
+        return [epoch["targets"].astype(int) for epoch in epochs.as_numpy_iterator()]
+
+    first, second = two_epochs(shuffle=True)
+    assert sorted(first) == sorted(second) == list(two_epochs(False)[0]) == list(range(2000))
     assert abs(np.corrcoef([first, second, np.arange(2000)]) - np.eye(3)).max() < 0.1
     # Each batch draws on both halves of the file as a fair coin would, within four sigma.
     assert abs((first.reshape(20, 100) < 1000).mean(axis=1) - 0.5).max() < 0.2
-    in_order = task.source.get_dataset("train", shuffle=False).as_numpy_iterator()
-    assert [int(example["targets"]) for example in in_order] == list(range(2000))
 
 
-def test_shards_cover_each_epoch_once(sorted_file, small_blocks):
+def test_shards_cover_each_epoch_once_after_their_task_is_gone(short_file):
     def epochs(index):
-        task = tasks.file_task(tiny_tasks.VOCABULARY, train_file=sorted_file)
+        task = tasks.file_task(tiny_tasks.VOCABULARY, train_file=short_file)
         shard = types.SimpleNamespace(data_shard=(index, 2))
-        batches = tasks.train_batches(task, None, 200, LENGTHS, partitioner=shard, pack=False)
-        return numbers(batches, 20).reshape(2, 1000)
+        batches = tasks.train_batches(task, None, 20, LENGTHS, partitioner=shard, pack=False)
+        del task
+        gc.collect()
+        return numbers(batches, 10).reshape(2, 50)
 
-    for epoch in np.hstack([epochs(0), epochs(1)]):
-        assert sorted(epoch) == list(range(2000))
-
-
-def test_batches_outlive_their_task_and_leave_no_file(sorted_file, small_blocks, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(sorted_file.parent))
-    task = tasks.file_task(tiny_tasks.VOCABULARY, train_file=sorted_file)
-    monkeypatch.setattr(tempfile, "tempdir", None)  # TensorFlow writes generated code there.
-    assert list(sorted_file.parent.iterdir()) == [sorted_file]
-    batches = tasks.train_batches(task, None, 100, LENGTHS, pack=False)
-    del task
-    gc.collect()
-    assert len(set(numbers(batches, 20))) == 2000
+    first, second = np.hstack([epochs(0), epochs(1)]).tolist()
+    assert sorted(first) == sorted(second) == list(range(100))
+    assert first != second
 
 
-def test_a_position_holds_no_rows(tmp_path):
-    (tmp_path / "a.txt").write_text("".join(f"{i:0200}\n" for i in range(20_000)))  # 4 MB.
-    task = tasks.file_task(
-        tiny_tasks.VOCABULARY, train_file=tmp_path / "a.txt", target_template=None
-    )
-    batches = tasks.train_batches(task, None, 4, LENGTHS)
+def test_a_killed_run_would_leave_no_file(short_file, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(short_file.parent))
+    task = tasks.file_task(tiny_tasks.VOCABULARY, train_file=short_file)
+    assert task.num_input_examples("train") == 100
+    assert list(short_file.parent.iterdir()) == [short_file]
+
+
+def test_a_position_holds_no_rows():
+    spool = _spool.Spool((f"{i:0200}", "") for i in range(5000))  # 1 MB.
+    batches = _tensorflow.iterate(spool.shuffled(0), None)
     next(batches)
-    assert sum(map(len, batches.get_state()["files"].values())) < 500_000
+    assert sum(map(len, batches.get_state()["files"].values())) < 10_000
 
 
 @pytest.mark.parametrize("source", ["file", "mixture"])
-def test_a_saved_position_gives_the_same_batches_across_epochs(sorted_file, monkeypatch, source):
-    monkeypatch.setattr(_spool, "_BLOCK_BYTES", 200)
-    sorted_file.write_text("".join(sorted_file.read_text().splitlines(True)[:100]))
+def test_a_saved_position_gives_the_same_batches_across_epochs(short_file, source):
     vocabulary = tasks.load_vocabulary("google-t5/t5-small")  # Its tokeniser counts as stateful.
 
     def batches(seed=0):
-        task = tasks.file_task(vocabulary, train_file=sorted_file) if source == "file" else "tiny"
+        task = tasks.file_task(vocabulary, train_file=short_file) if source == "file" else "tiny"
         return tasks.train_batches(task, None, 4, LENGTHS, seed=seed)
 
     original, restored = batches(), batches()
@@ -127,7 +125,8 @@ def test_task_ids_follow_each_token_through_packing_and_change_nothing_else():
     np.testing.assert_equal(batch, next(tasks.train_batches("tiny", None, 256, LENGTHS)))
 
 
-def test_truncation_is_reported(sorted_file, small_blocks, caplog):
+def test_truncation_is_reported(sorted_file, monkeypatch, caplog):
+    monkeypatch.setattr(_spool, "_BLOCK_BYTES", 15_000)
     with caplog.at_level(logging.INFO, "t5x_metrics"):
         task = tasks.file_task(tiny_tasks.VOCABULARY, train_file=sorted_file)
         tasks.train_batches(task, None, 2, {"inputs": 8, "targets": 8})
@@ -136,12 +135,12 @@ def test_truncation_is_reported(sorted_file, small_blocks, caplog):
     assert " 0 of 2000 targets" in caplog.text
 
 
-def test_batched_token_counts_are_the_pipelines(sorted_file, caplog):
-    task = tasks.file_task(tasks.load_vocabulary("google-t5/t5-small"), train_file=sorted_file)
+def test_batched_token_counts_are_the_pipelines(short_file, caplog):
+    task = tasks.file_task(tasks.load_vocabulary("google-t5/t5-small"), train_file=short_file)
     examples = task.get_dataset(None, "train", shuffle=False).as_numpy_iterator()
     longer = sum(len(example["inputs"]) > 3 for example in examples)
     task.report_truncation("train", {"inputs": 3})
-    assert f" {longer} of 2000 inputs in the train data are cut to 3" in caplog.text
+    assert f" {longer} of 100 inputs in the train data are cut to 3" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,8 @@ def test_random_tsv_files_read_back(write, is_raw):
 
 
 def test_quotes_that_may_merge_rows_are_reported(write, caplog):
+    assert pairs(write("a.csv", 'text,label\n"a, b\n",0\n')) == [("a, b\n", "0")]
+    assert not caplog.text
     assert pairs(write("a.csv", 'label,text\n0,"a\n1,b"\n')) == [("a\n1,b", "0")]
     assert "line 2: quotes make one row of 2 lines" in caplog.text
 
