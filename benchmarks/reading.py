@@ -1,0 +1,68 @@
+"""Shows how the time and memory of reading a training file grow with its rows. Needs Linux.
+
+Reading is all that precedes the first batch: checking each row, counting tokens and mixing.
+
+Run it with:  python benchmarks/reading.py
+"""
+
+import concurrent.futures
+import multiprocessing
+import pathlib
+import random
+import resource
+import tempfile
+import time
+
+SIZES = (100_000, 1_000_000)
+TEXT = "my new card has not arrived and I would like to know when the transfer will show"
+
+
+def write(path, rows):
+    draw, words = random.Random(0), TEXT.split()
+    with path.open("w") as file:
+        file.write("inputs,targets\n")
+        for row in range(rows):  # Sorted by label.
+            file.write(f'"{" ".join(draw.choices(words, k=18))}, {row}",{row * 10 // rows}\n')
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def measure(path):
+    from t5x_metrics import tasks
+
+    vocabulary = tasks.load_vocabulary("google-t5/t5-small")
+
+    def first_batch(file):
+        next(tasks.train_batches(tasks.file_task(vocabulary, train_file=file), None, 32))
+
+    write(path.with_stem("warm_up"), 100)
+    first_batch(path.with_stem("warm_up"))
+    before, start = peak_megabytes(), time.process_time()
+    first_batch(path)
+    return time.process_time() - start, before, peak_megabytes()
+
+
+def main():
+    seconds = []
+    for rows in SIZES:  # Each in a new process, which has a peak of its own.
+        context = multiprocessing.get_context("spawn")
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            concurrent.futures.ProcessPoolExecutor(1, context) as pool,
+        ):
+            path = pathlib.Path(folder, "train.csv")
+            write(path, rows)
+            took, before, peak = pool.submit(measure, path).result()
+            print(
+                f"{rows:>9,} rows  {path.stat().st_size / 1e6:4.0f} MB  {took:5.1f} s of CPU  "
+                f"peak memory {peak:.0f} MB ({before:.0f} MB before reading)",
+                flush=True,
+            )
+        seconds.append(took)
+    print(f"time ratio {seconds[1] / seconds[0]:.1f}")
+
+
+if __name__ == "__main__":
+    main()
