@@ -1,9 +1,10 @@
 """The one place that prints: lines, tables and progress bars."""
 
 import contextlib
+import math
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +13,8 @@ import rich.console
 import rich.progress
 import rich.table
 import rich.text
+
+from t5x_metrics.text._bootstrap import interval_tags, is_interval_tag
 
 # Without markup and emoji codes, users' text stays text.
 _console = rich.console.Console(markup=False, emoji=False, highlight=False)
@@ -28,6 +31,7 @@ _bars = rich.progress.Progress(
     speed_estimate_period=120,
 )
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+NO_INTERVAL = "[no interval]"
 _SECONDS_OF_SILENCE = 30
 _last_printed = time.monotonic()
 
@@ -42,6 +46,31 @@ def format_number(value: Any) -> str:
     return f"{number:.0f}" if 1e4 <= abs(number) < 1e10 else f"{number:.4g}"
 
 
+def format_interval(low: float, high: float) -> str:
+    return NO_INTERVAL if math.isnan(low) else f"[{format_number(low)}, {format_number(high)}]"
+
+
+def format_values(values: Mapping[str, Any]) -> dict[str, str]:
+    """Puts each interval beside its value, in place of two tags of its own."""
+    texts = {tag: format_number(value) for tag, value in values.items()}
+    for tag in values:
+        low, high = interval_tags(tag)
+        if low in values and high in values and not is_interval_tag(tag):
+            texts[tag] += " " + format_interval(values[low], values[high])
+            del texts[low], texts[high]
+    return texts
+
+
+def format_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    cells = _cells([columns, *rows])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _cells(rows: Sequence[Sequence[str]]) -> list[list[str]]:
+    return [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
+
+
 def print_line(text: str) -> None:
     global _last_printed
     _last_printed = time.monotonic()
@@ -51,12 +80,10 @@ def print_line(text: str) -> None:
 
 def print_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """Prints a table on a terminal, and aligned plain lines elsewhere."""
-    cells = [[printable(cell).replace("\n", " ") for cell in row] for row in [columns, *rows]]
     if not _console.is_terminal:
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        print_line("\n".join(["", *lines, ""]))
+        print_line(f"\n{format_table(columns, rows)}\n")
     elif jax.process_index() == 0:
+        cells = _cells([columns, *rows])
         headers = [rich.table.Column(rich.text.Text(name), overflow="fold") for name in cells[0]]
         table = rich.table.Table(*headers, box=rich.box.SIMPLE_HEAD)
         for row in cells[1:]:

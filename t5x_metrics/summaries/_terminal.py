@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from t5x_metrics.summaries._console import format_number, print_line
+from t5x_metrics.summaries._console import format_values, print_line
 from t5x_metrics.summaries._writer import Writer, to_numbers
+from t5x_metrics.text._bootstrap import interval_tags
 
 _EVALUATION = re.compile(r"(?:training|inference)_eval/[^/]+/")
 _DETAILS = re.compile(r".*/.*|.*_per_.*_tokens?|z_loss|cross_ent_loss")
@@ -15,7 +16,8 @@ class TerminalWriter(Writer):
     """Prints one line for each write of scalars, and each text.
 
     Args:
-      brief: leave out tags with a `/`, except the step rate, and the variants of the loss.
+      brief: leave out the variants of the loss, and tags with a `/` but for the step rate and
+        those with an interval.
 
     >>> TerminalWriter().write_scalars(100, {"loss": 1.23456, "accuracy": 0.5})
     step 100  loss 1.235  accuracy 0.5
@@ -28,12 +30,13 @@ class TerminalWriter(Writer):
         sources = {found[0] if (found := _EVALUATION.match(tag)) else "" for tag in scalars}
         source = sources.pop() if len(sources) == 1 else ""
         values = {tag.removeprefix(source): value for tag, value in to_numbers(scalars).items()}
+        texts = format_values(values)
         if self._brief:
-            rate = values.get("timing/steps_per_second")
-            values = {tag: value for tag, value in values.items() if is_headline(tag)}
-            values = dict(sorted(values.items(), key=lambda item: item[0] != "loss"))
-            values |= {"steps/s": rate} if rate is not None and not source else {}
-        parts = [f"{tag} {format_number(x)}" for tag, x in values.items()]
+            rate = texts.get("timing/steps_per_second")
+            shown = [tag for tag in texts if is_headline(tag) or interval_tags(tag)[0] in values]
+            texts = {tag: texts[tag] for tag in sorted(shown, key=lambda tag: tag != "loss")}
+            texts |= {"steps/s": rate} if rate is not None and not source else {}
+        parts = [f"{tag} {text}" for tag, text in texts.items()]
         if parts:
             print_line("  ".join(filter(None, [f"step {step}", source.rstrip("/"), *parts])))
 

@@ -1,46 +1,76 @@
-"""seqio metric functions by name. Shares are in percent, as T5's are."""
+"""seqio metric functions by name, with intervals. Shares are in percent, as T5's are."""
 
-from collections.abc import Callable, Sequence
+import functools
+import logging
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-import sacrebleu
 
-MetricFn = Callable[..., dict[str, Any]]
+from t5x_metrics.text import _bootstrap, _by_name
+from t5x_metrics.text._labels import invalid_labels
+from t5x_metrics.text._numbers import invalid_numbers
+from t5x_metrics.text._own_functions import MetricFn, with_intervals
 
-
-def accuracy(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
-    """Exact match, but for runs of white space, which tokenisers do not keep."""
-    hits = [t.split() == p.split() for t, p in zip(targets, predictions, strict=True)]
-    return {"accuracy": 100 * sum(hits) / len(hits)}
-
-
-def bleu(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
-    scorer = sacrebleu.BLEU(tokenize="intl", force=True)
-    return {"bleu": scorer.corpus_score(list(predictions), [list(targets)]).score}
+_logger = logging.getLogger(__name__)
+Metrics = Sequence[str | MetricFn] | str
 
 
-def log_likelihood(targets: Sequence[str], scores: Sequence[float]) -> dict[str, float]:
-    """The mean over examples, in nats."""
-    return {"log_likelihood": float(np.mean(scores, dtype=np.float64))}
+def metric_fns(metrics: Metrics, labels: Collection[str] = ()) -> list[MetricFn]:
+    """With `labels`, predictions that are none of them are counted, whatever the metrics."""
+    names, own = _split(metrics)
+    scored = [name for name in names if _by_name.output_of(name) == "score"]
+    predicted = [name for name in names if name not in scored]
+    warn_once = functools.cache(_logger.warning)
+
+    # seqio predicts or scores only for a function that asks; these two get both into every row.
+    # They measure all the names, since seqio decodes the predictions anew for each function.
+    def _ask_for_predictions(targets: Sequence[str], predictions: Any) -> dict[str, float]:
+        if len(targets) < _bootstrap.FEW_EXAMPLES:
+            warn_once("With only %d evaluation example(s), intervals are too narrow.", len(targets))
+        values = _measure(predicted, targets, predictions)
+        if labels or any(map(_by_name.reads_labels, names)):
+            invalid = invalid_labels([*labels, *targets], predictions)
+            values[_by_name.INVALID_LABELS] = _count(invalid, "label", "wrong")
+        if any(map(_by_name.reads_numbers, names)):
+            invalid = invalid_numbers(predictions)
+            values[_by_name.INVALID_NUMBERS] = _count(invalid, "number", "the mean target")
+        return values
+
+    def _ask_for_scores(targets: Sequence[str], scores: Any) -> dict[str, float]:
+        return _measure(scored, targets, scores)
+
+    return [_ask_for_predictions, _ask_for_scores, *map(with_intervals, own)]
 
 
-# seqio predicts or scores only for a metric that asks; these two get both into every row.
-def _ask_for_predictions(targets: Any, predictions: Any) -> dict[str, float]:
-    return {}
+def check_targets(metrics: Metrics, targets: Sequence[str]) -> None:
+    """Raises before training what would else show only at the first evaluation."""
+    for name in _split(metrics)[0]:
+        _by_name.require_fit(name, targets)
 
 
-def _ask_for_scores(targets: Any, scores: Any) -> dict[str, float]:
-    return {}
+def _split(metrics: Metrics) -> tuple[list[str], list[MetricFn]]:
+    chosen = [metrics] if isinstance(metrics, str) else metrics
+    own = dict.fromkeys(metric for metric in chosen if callable(metric))
+    return _by_name.expand(metric for metric in chosen if not callable(metric)), list(own)
 
 
-_BY_NAME: dict[str, MetricFn] = {f.__name__: f for f in (accuracy, bleu, log_likelihood)}
+def _measure(names: Sequence[str], targets: Sequence[str], outputs: Any) -> dict[str, float]:
+    values = {}
+    for name in names:
+        metric = _by_name.find(name)
+        assert metric
+        measure = metric(targets, outputs)
+        values[name] = measure(np.ones(len(targets)))
+        interval = _bootstrap.interval(measure, len(targets))
+        values.update(zip(_bootstrap.interval_tags(name), interval, strict=True))
+    return values
 
 
-def metric_fns(metrics: Sequence[str | MetricFn] | str) -> list[MetricFn]:
-    chosen = [metrics] if isinstance(metrics, str) else list(dict.fromkeys(metrics))
-    for metric in chosen:
-        if not callable(metric) and metric not in _BY_NAME:
-            raise ValueError(f"METRICS names {metric!r}. The metrics are: {', '.join(_BY_NAME)}.")
-    functions = [metric if callable(metric) else _BY_NAME[metric] for metric in chosen]
-    return [*functions, _ask_for_predictions, _ask_for_scores]
+def _count(invalid: Sequence[str], kind: str, counts_as: str) -> int:
+    if invalid:
+        _logger.warning(
+            "%d prediction(s) are no %s, such as %r. Each counts as %s.",
+            *(len(invalid), kind, invalid[0][:60], counts_as),
+        )
+    return len(invalid)

@@ -8,7 +8,13 @@ from typing import Any
 
 import clu.values
 
-from t5x_metrics.summaries._console import format_number, print_table
+from t5x_metrics.summaries._console import (
+    NO_INTERVAL,
+    format_number,
+    format_values,
+    print_line,
+    print_table,
+)
 from t5x_metrics.summaries._logs import INFERENCE_EVAL, TRAIN, RunLogs
 from t5x_metrics.summaries._terminal import is_headline
 from t5x_metrics.training._window import Summary
@@ -51,13 +57,21 @@ class Reporter:
         results: dict[tuple[str, str], dict[int, str]] = collections.defaultdict(dict)
         for collection, (step, summary) in [*self.latest.items(), *self._first.items()]:
             shows_all = collection.startswith(INFERENCE_EVAL)
-            for tag, value in summary.items():
-                if isinstance(value, clu.values.Scalar) and (shows_all or is_headline(tag)):
-                    results[collection, tag][step] = format_number(value.value)
+            scalars = {t: v.value for t, v in summary.items() if isinstance(v, clu.values.Scalar)}
+            for tag, text in format_values(scalars).items():
+                if shows_all or is_headline(tag):
+                    results[collection, tag][step] = text
         steps = sorted({step for by_step in results.values() for step in by_step})
         rows = [[*key, *(by_step.get(s, "") for s in steps)] for key, by_step in results.items()]
         if rows:
             print_table(["results", "metric", *(f"step {step}" for step in steps)], rows)
+        cells = [cell for by_step in results.values() for cell in by_step.values()]
+        if any(cell.endswith("]") for cell in cells):
+            print_line("In brackets: the 95% bootstrap interval over examples.")
+        if any(cell.endswith(NO_INTERVAL) for cell in cells):
+            print_line(
+                "Where all examples score alike there is none, yet the value is not certain."
+            )
 
     def _submit(self, job: Any) -> concurrent.futures.Future[Any]:
         self._pending.append(future := self._thread.submit(job))

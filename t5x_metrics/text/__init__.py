@@ -1,0 +1,3 @@
+"""Metrics of predicted text, and their error bars. `tasks` and `reports` use them by name."""
+
+__all__: list[str] = []

@@ -1,0 +1,98 @@
+"""Seeded intervals and paired tests over examples.
+
+A metric comes here as a `Measure`: its value when example `i` is taken `counts[i]` times. So text
+is tokenised once, and a resample is one vector of counts.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+Measure = Callable[[np.ndarray], float]
+RESAMPLES = 1000
+FEW_EXAMPLES = 30  # Below this, a percentile interval is clearly too narrow.
+_TAIL = 0.025
+_SEED = 0
+
+
+class Interval(NamedTuple):
+    """Both ends are NaN where there is none."""
+
+    low: float = math.nan
+    high: float = math.nan
+
+    @property
+    def has_width(self) -> bool:
+        return self.high - self.low > 1e-12 * max(abs(self.low), abs(self.high))
+
+
+def interval_tags(tag: str) -> tuple[str, str]:
+    return f"{tag}/ci95_low", f"{tag}/ci95_high"
+
+
+def is_interval_tag(tag: str) -> bool:
+    return tag.endswith(interval_tags(""))
+
+
+def mean_of(values: npt.ArrayLike) -> Measure:
+    array = np.asarray(values, np.float64)
+    return lambda counts: float(counts @ array / counts.sum())
+
+
+def resamples(size: int) -> Iterator[np.ndarray]:
+    """The same for every metric and step, so that a resumed run logs what an unbroken one does."""
+    rng = np.random.default_rng(_SEED)
+    for _ in range(RESAMPLES):
+        yield np.bincount(rng.integers(size, size=size), minlength=size).astype(np.float64)
+
+
+def percentiles(values: npt.ArrayLike) -> Interval:
+    """Leaves out undefined values, unless they are enough to fill a tail."""
+    array = np.asarray(values, np.float64)
+    defined = array[np.isfinite(array)]
+    if len(defined) < (1 - _TAIL) * len(array):
+        return Interval()
+    return Interval(*np.quantile(defined, [_TAIL, 1 - _TAIL]).tolist())
+
+
+def interval_of(values: npt.ArrayLike) -> Interval:
+    """From a metric's resampled values. None that has no width, which would claim certainty."""
+    found = percentiles(values)
+    return found if found.has_width else Interval()
+
+
+def interval(measure: Measure, size: int) -> Interval:
+    with np.errstate(invalid="ignore"):
+        return interval_of([measure(counts) for counts in resamples(size)])
+
+
+def paired_interval(both: Measure, size: int) -> Interval:
+    """Of B - A, where `both` measures A's `size` examples followed by B's."""
+    none = np.zeros(size)
+    return percentiles(
+        [
+            both(np.concatenate([none, counts])) - both(np.concatenate([counts, none]))
+            for counts in resamples(size)
+        ]
+    )
+
+
+def paired_p_value(both: Measure, size: int) -> float:
+    """How often swapping A's and B's outputs at random gives as large a difference, either way.
+
+    Unlike a p-value from the bootstrap, it holds its level on any number of examples.
+    """
+
+    def gap(swapped: np.ndarray) -> float:
+        counts = np.concatenate([swapped, ~swapped], dtype=np.float64)
+        return abs(both(counts) - both(1 - counts))
+
+    # Ties count, whatever rounding does to them, and so does a gap that is undefined.
+    threshold = gap(np.zeros(size, bool)) * (1 - 1e-9) - 1e-12
+    rng = np.random.default_rng(_SEED)
+    trials = 9999 if size <= 10_000 else 999
+    smaller = sum(gap(rng.random(size) < 0.5) < threshold for _ in range(trials))
+    return (trials - smaller + 1) / (trials + 1)
