@@ -11,7 +11,18 @@ import pytest
 from tests import processes
 from tests.processes import ROOT
 
-LAYERS = ["metrics", "summaries", "training", "testing", "models", "tasks", "t5x_plugin", "cli"]
+LAYERS = [
+    "metrics",
+    "text",
+    "summaries",
+    "training",
+    "testing",
+    "models",
+    "tasks",
+    "reports",
+    "t5x_plugin",
+    "cli",
+]
 
 
 def imports_of(path):
@@ -31,6 +42,7 @@ def test_a_folder_imports_only_from_those_before_it():
                 top, _, rest = name.partition(".")
                 assert top != "t5x_metrics" or rest.split(".")[0] in LAYERS[: index + 1], path
                 assert top not in ("tensorflow", "seqio") or layer == "tasks", path
+                assert not name.startswith("t5x_metrics.tasks") or layer != "reports", path
                 assert top != "gin" or layer in ("t5x_plugin", "cli"), path
                 assert top != "t5x" or layer == "t5x_plugin", path
                 assert top not in ("os", "time", "threading", "etils") or layer != "metrics", path
@@ -64,7 +76,7 @@ def test_the_wheel_holds_every_module_and_gin_file(tmp_path):
     expected = {f"t5x_metrics/configs/{path.name}" for path in ROOT.glob("configs/*.*")}
     expected |= {str(path.relative_to(ROOT)) for path in ROOT.glob("t5x_metrics/**/*.py")}
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
-    assert packed == expected | {"t5x_metrics/py.typed"}
+    assert packed == expected | {"t5x_metrics/py.typed", "t5x_metrics/reports/report.html"}
 
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,0 +1,105 @@
+import html.parser
+import re
+import sys
+
+import numpy as np
+import pytest
+
+from t5x_metrics.reports import _curves, write_report
+from t5x_metrics.reports._runs import Run
+from tests import processes
+from tests.reports.folders import append, command, evaluated, rows_of
+
+MARKUP = '<script>alert("é")</script> {{ 7 * 7 }} $\\frac$ &amp;'
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.elements, self._texts = [], []
+        self.feed(path.read_text("utf-8"))
+        self.text = " ".join(" ".join(self._texts).split())
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self._texts.append(data)
+
+
+def test_two_runs(tmp_path):
+    for name, right in [("a", 20), ("<b>", 30)]:
+        rows = rows_of(right)
+        rows[39].update(input={"inputs_pretokenized": MARKUP}, prediction="")
+        rows[38].update(prediction="yes indeed")
+        logged = {"accuracy/ci95_low": 1, "accuracy/ci95_high": 99} if name == "a" else {}
+        run = evaluated(tmp_path / name, rows, 2, "<i>", **logged)
+        (run / "config.gin").write_text(f"SEED = 0\nPROMPT = \\\n    '{name}'\n")
+        timing = {"timing/seconds": 4, "timing/data_seconds": 1}
+        append(run / "train/metrics.jsonl", [{"step": 1, MARKUP: 2, "text": "hello", **timing}])
+        append(run / "train/metrics.jsonl", [{"step": 2, MARKUP: "NaN", **timing}])
+        append(run / "train/metrics.jsonl", [{"step": 3, "timing/evaluate_seconds": 2}])
+    command("report", tmp_path / "a", tmp_path / "<b>", "--output", tmp_path / "new/report.html")
+    page = Page(tmp_path / "new/report.html")
+
+    # One interval is logged, and the other comes from the rows: binomial, to within an example.
+    ends = re.search(r"accuracy 50 \[1, 99\] 75 \[(\S+), (\S+)\]", page.text).groups()
+    assert list(map(float, ends)) == pytest.approx([60, 87.5], abs=2.5)
+    assert re.search(r"<i> accuracy \+25 \[12.5, \S+\] 0.00", page.text)
+    assert (
+        "steps 6.0 s (60%) waiting for data 2.0 s (20%) compiling 0.0 s (0%) evaluating 2.0 s"
+        in page.text
+    )
+    assert f"score {MARKUP} yes (empty) -39 question 37 yes no -37" in page.text
+    assert "PROMPT 'a' '<b>' 1 bindings in common SEED 0" in page.text
+    assert "script" not in {tag for tag, _ in page.elements}
+    assert f"{MARKUP} by step" in [attributes.get("alt") for _, attributes in page.elements]
+    addresses = [v for _, own in page.elements for k, v in own.items() if k in ("src", "href")]
+    assert {address.split(";")[0] for address in addresses} == {"data:image/svg+xml"}
+
+
+def test_runs_that_lack_a_part_or_share_no_examples(tmp_path):
+    append(tmp_path / "loss/training_eval/dev/metrics.jsonl", [{"step": 3, "loss": 1.25}])
+    (tmp_path / "new/train").mkdir(parents=True)
+    runs = [evaluated(tmp_path / "all", rows_of(9, 9)), evaluated(tmp_path / "less", rows_of(5, 8))]
+    write_report([*runs, tmp_path / "loss", tmp_path / "new"], tmp_path / "report.html")
+    text = Page(tmp_path / "report.html").text
+    for expected in [
+        "accuracy 100 [no interval]",
+        "intervals are too narrow",
+        "Every prediction is right.",
+        "evaluated on different examples",
+        "loss (loss evaluation) 1.25",
+        "new not evaluated",
+        "No training was logged",
+    ]:
+        assert expected in text
+    with pytest.raises(ValueError, match="is a folder"):
+        write_report(runs, tmp_path)
+
+
+def test_a_long_log_is_thinned_and_keeps_its_spikes(tmp_path):
+    losses = {777: 50, 9000: "NaN"}
+    append(tmp_path / "train/metrics.jsonl", [{"step": 0, "weight_rms/w": 1}])
+    append(
+        tmp_path / "train/metrics.jsonl",
+        [{"step": s, "loss": losses.get(s, 2)} for s in range(10_001)],
+    )
+    curves, _ = _curves.training_curves(Run(tmp_path))
+    (loss,) = curves.values()
+    assert 300 < len(loss.steps) <= 400
+    assert (np.median(loss.values), loss.values.min(), loss.high.max()) == (2, 2, 50)
+    assert loss.steps[loss.high.argmax()] == pytest.approx(777, abs=25)
+    assert loss.not_finite == pytest.approx([9000], abs=25)
+
+
+def test_the_commands_import_no_heavy_library_that_they_do_not_use(tmp_path):
+    script = (
+        "import sys\n"
+        "from tests.reports.folders import command\n"
+        f"command('compare', *[{str(evaluated(tmp_path, rows_of(30)))!r}] * 2)\n"
+        "assert not {'matplotlib', 'nltk', 'sacrebleu', 'sklearn'} & set(sys.modules)\n"
+        f"command('report', {str(tmp_path)!r}, '--output', {str(tmp_path / 'report.html')!r})\n"
+        "assert 'tensorflow' not in sys.modules"
+    )
+    processes.run([sys.executable, "-c", script])
