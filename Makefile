@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO_DIR ?= runs/demo
 
-.PHONY: demo test lint format
+.PHONY: demo test bench lint format
 
 demo: .venv/with-demo
 	$(BIN)/t5x-metrics train --gin_file=demo.gin --gin.MODEL_DIR=$(DEMO_DIR)
 
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal
+
+bench: .venv/with-bench
+	$(BIN)/python -m benchmarks $(BENCH)
 
 lint: .venv/with-test
 	$(BIN)/ruff check .

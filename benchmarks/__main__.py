@@ -6,7 +6,7 @@ import platform
 import subprocess
 import sys
 
-NAMES = ["wrong_values", "accumulate", "window", "step", "loop", "decode", "reading"]
+NAMES = ["wrong_values", "accumulate", "window", "step", "weights", "loop", "decode", "reading"]
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", help=f"by default all of: {', '.join(NAMES)}")

@@ -29,7 +29,7 @@ def ours(count):
         return x, acc.add(metrics)
 
     traced = jax.jit(lambda x: step_with_metrics(x))
-    empty = tm.Accumulator.create(jax.eval_shape(traced, jnp.zeros(count)))
+    empty = tm.Accumulator.create(jax.eval_shape(traced, jnp.zeros(count))[1])
 
     def run(x, steps):
         acc = jax.tree.map(jnp.copy, empty)

@@ -30,7 +30,7 @@ class DataConfig:
     input_template: str = "{inputs}"
     target_template: str | None = "{targets}"
     labels: Mapping[Any, str] | None = None
-    metrics: Sequence[Any] = ("accuracy",)
+    metrics: Sequence[Any] | None = ("accuracy",)
     vocabulary: Any = None
     train_batches: Iterable[Any] | None = None
     eval_batches: Mapping[str, Any] | None = None
@@ -52,7 +52,7 @@ class DataConfig:
                 )
         for name in ("columns", "input_template", "target_template", "labels", "metrics"):
             value, default = getattr(self, name), getattr(DataConfig, name)
-            is_set = value != default and value != list(default or ())
+            is_set = value not in (None, default, list(default or ()))
             if is_set and not (self.train_file or self.eval_file):
                 raise ValueError(
                     f"{name.upper()} applies to TRAIN_FILE and EVAL_FILE; neither is set."
@@ -168,7 +168,7 @@ class Data:
                 input_template=config.input_template,
                 target_template=config.target_template,
                 labels=config.labels,
-                metrics=config.metrics,
+                metrics=config.metrics or (),
                 columns=config.columns,
             )
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import jax
 
-from t5x_metrics.cli import _configured, _export
+from t5x_metrics.cli import _configured, _export, _reports
 from t5x_metrics.cli._messages import printing_notes, report_error, set_library_logging
 
 
@@ -62,7 +62,7 @@ def _take_overrides(arguments: list[str]) -> list[tuple[str, str]]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("t5x-metrics", description="Train and evaluate JAX models.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (_configured, _export):
+    for module in (_configured, _export, _reports):
         module.add_commands(commands)
     for command in commands.choices.values():
         add = command.add_argument

@@ -32,20 +32,18 @@ def add_commands(commands: Any) -> None:
     report.set_defaults(run=_report)
 
 
-def _compare(flags: argparse.Namespace) -> int:
+def _compare(flags: argparse.Namespace) -> None:
     comparison = reports.compare(flags.a, flags.b)
     if flags.json:
         print(json.dumps(spell_non_finite(comparison), indent=2, allow_nan=False))
-        return 0
+        return
     lines = [f"{k.upper()}: {comparison[k]['run']}, step {comparison[k]['step']}" for k in "ab"]
     lines += ["", format_table(COMPARISON_COLUMNS, comparison_rows(comparison)), ""]
     sizes = {result["task"]: result["examples"] for result in comparison["results"]}
     lines.append(f"Paired examples: {', '.join(f'{n} of {task}' for task, n in sizes.items())}.")
     print(printable("\n".join([*lines, *comparison_notes(comparison)])))
-    return 0
 
 
-def _report(flags: argparse.Namespace) -> int:
+def _report(flags: argparse.Namespace) -> None:
     reports.write_report(flags.runs, flags.output)
     print(printable(f"The report is in {flags.output}."))
-    return 0

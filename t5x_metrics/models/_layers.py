@@ -12,6 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics.models._config import ACTIVATIONS, T5Config
+from t5x_metrics.models._products import (
+    BLOCK,
+    as_rows,
+    attend_up_to,
+    attention_logits,
+    on_cpu,
+    times_turned,
+    weighted_values,
+)
 
 KeysAndValues = tuple[jax.Array, jax.Array]  # Each [B, H, K, D].
 
@@ -51,7 +60,11 @@ class Dense(Layer):
     def __call__(self, x: jax.Array, result_type: Any = None) -> jax.Array:
         sizes = dict(zip(self.axes, (x.shape[-1], self.features), strict=True))
         kernel = self.weight("kernel", self.gain / math.sqrt(x.shape[-1]), **sizes)
-        return jnp.dot(x, kernel.astype(self.dtype), preferred_element_type=result_type)
+        if self.has_variable("turned", "kernel"):  # The kernel, transposed ahead of decoding.
+            y = times_turned(as_rows(x), self.get_variable("turned", "kernel"), result_type)
+        else:
+            y = jnp.dot(as_rows(x), kernel.astype(self.dtype), preferred_element_type=result_type)
+        return y.reshape(*x.shape[:-1], -1)
 
 
 class RMSNorm(Layer):
@@ -74,7 +87,11 @@ class Embedding(Layer):
 
     def logits(self, x: jax.Array) -> jax.Array:
         x, table = x / math.sqrt(x.shape[-1]), self.table.astype(self.dtype)
-        return jnp.einsum("bqe,ve->bqv", x, table, preferred_element_type=jnp.float32)
+        if x.shape[1] == 1 and on_cpu():
+            logits = times_turned(as_rows(x), table, jnp.float32)
+        else:
+            logits = jnp.einsum("re,ve->rv", as_rows(x), table, preferred_element_type=jnp.float32)
+        return logits.reshape(*x.shape[:-1], -1)
 
 
 class RelativePositionBias(Layer):
@@ -118,12 +135,16 @@ class Attention(Layer):
     def keys_and_values(self, memory: jax.Array) -> KeysAndValues:
         return self._split_heads(self.key(memory)), self._split_heads(self.value(memory))
 
-    def __call__(self, x: jax.Array, memory: KeysAndValues, bias: jax.Array) -> jax.Array:
-        keys, values = memory
-        queries = self._split_heads(self.query(x))
-        logits = jnp.einsum("bhqd,bhkd->bhqk", queries, keys, preferred_element_type=jnp.float32)
-        weights = self.dropout(jax.nn.softmax(logits + bias).astype(self.dtype))
-        mixed = jnp.einsum("bhqk,bhkd->bqhd", weights, values)
+    def __call__(
+        self, x: jax.Array, memory: KeysAndValues, bias: jax.Array, last: jax.Array | None = None
+    ) -> jax.Array:
+        """In decoding, `memory` is filled up to index `last`."""
+        queries, (keys, values) = self._split_heads(self.query(x)), memory
+        if last is None or keys.shape[2] <= BLOCK or not on_cpu():
+            weights = jax.nn.softmax(attention_logits(queries, keys) + bias).astype(self.dtype)
+            mixed = weighted_values(self.dropout(weights), values)
+        else:
+            mixed = attend_up_to(last, queries, keys, values, bias)
         return self.out(mixed.reshape(*x.shape[:2], -1))
 
     @nn.nowrap

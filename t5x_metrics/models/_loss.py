@@ -18,13 +18,28 @@ def cross_entropy(
     As in T5X, smoothing spreads its mass over the wrong tokens, and the smoothed targets'
     entropy is subtracted so that the best loss is 0.
     """
-    log_z = jax.nn.logsumexp(logits, axis=-1)
-    expected = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+    log_z, expected = _log_z_and_target_logit(logits, targets)
     if not label_smoothing:
         return log_z - expected, log_z
     high, low = 1 - label_smoothing, label_smoothing / (logits.shape[-1] - 1)
     entropy = -(high * math.log(high) + label_smoothing * math.log(low))
     return log_z - (high - low) * expected - low * logits.sum(axis=-1) - entropy, log_z
+
+
+@jax.custom_jvp
+def _log_z_and_target_logit(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+    return jax.nn.logsumexp(logits, axis=-1), chosen
+
+
+@_log_z_and_target_logit.defjvp
+def _in_one_pass(primals: Any, tangents: Any) -> Any:
+    """JAX's own rules would keep the exponentials, and scatter into a third array of that size."""
+    (logits, targets), change = primals, tangents[0]
+    log_z, chosen = _log_z_and_target_logit(logits, targets)
+    is_target = jax.nn.one_hot(targets, logits.shape[-1], dtype=bool)  # Fused, and never stored.
+    by_log_z = (jnp.exp(logits - log_z[..., None]) * change).sum(axis=-1)
+    return (log_z, chosen), (by_log_z, jnp.where(is_target, change, 0).sum(axis=-1))
 
 
 def token_metrics(

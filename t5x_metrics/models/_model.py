@@ -12,6 +12,7 @@ from t5x_metrics.models._config import T5Config
 from t5x_metrics.models._decoding import beam_search, sample
 from t5x_metrics.models._loss import cross_entropy, token_metrics
 from t5x_metrics.models._network import T5
+from t5x_metrics.models._products import BLOCK, on_cpu
 from t5x_metrics.training._arguments import require_count, require_instance, require_number
 from t5x_metrics.training._model import PyTree
 
@@ -133,9 +134,12 @@ class T5Model:
             raise ValueError("Cannot decode a packed batch. Convert features with `pack=False`.")
         size, length = batch["decoder_input_tokens"].shape
         beams, inputs = self._beam_size, batch["encoder_input_tokens"]
-        apply: Any = functools.partial(self._network.apply, {"params": params})
-        context, past = apply(inputs, length, beams, method=T5.start_decoding)
-        next_logits = functools.partial(apply, context, method=T5.decode_token)
+        apply, variables = self._network.apply, {"params": params}
+        context, past = apply(variables, inputs, length, beams, method=T5.start_decoding)
+        if length > 2 * BLOCK and on_cpu():  # Long enough to repay a transposed copy.
+            turned = jax.tree.map(lambda x: x.T.astype(self._network.dtype), params["decoder"])
+            variables["turned"] = {"decoder": turned}
+        next_logits: Any = functools.partial(apply, variables, context, method=T5.decode_token)
         eos_id = 1 if self.output_vocabulary is None else self.output_vocabulary.eos_id
         if beams > 1:
             penalty = self._length_penalty

@@ -15,6 +15,7 @@ from t5x_metrics.models._layers import (
     RelativePositionBias,
     RMSNorm,
 )
+from t5x_metrics.models._products import BLOCK
 
 _MASKED = -1e10  # Finite, so that a row of padding gives no NaN.
 
@@ -63,7 +64,7 @@ class DecoderLayer(Layer):
         if past is not None and position is not None:
             keys = jax.lax.dynamic_update_slice_in_dim(past[0], keys, position, axis=2)
             values = jax.lax.dynamic_update_slice_in_dim(past[1], values, position, axis=2)
-        x += self.dropout(self.self_attention(normed, (keys, values), self_bias))
+        x += self.dropout(self.self_attention(normed, (keys, values), self_bias, position))
         # An example's beams attend to its input together, as the positions of one row would.
         normed = self.pre_cross_attention_layer_norm(x).reshape(len(cross_bias), -1, x.shape[-1])
         read = self.encoder_decoder_attention(normed, encoded, cross_bias)
@@ -142,6 +143,7 @@ class T5(Layer):
     ) -> tuple[Context, list[KeysAndValues]]:
         """Encodes unpacked inputs, and makes room for `length` tokens in each of their beams."""
         config, segments = self.config, (inputs != 0).astype(jnp.int32)
+        length += -length % BLOCK
         context = Context(
             encoded=self._encode(inputs, segments),
             self_bias=self.decoder.causal_bias(length),

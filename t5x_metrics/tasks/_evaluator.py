@@ -15,9 +15,9 @@ from t5x_metrics.models import T5Model
 from t5x_metrics.summaries._jsonl import keep_rows
 from t5x_metrics.summaries._logs import INFERENCE_EVAL
 from t5x_metrics.tasks import _registry
-from t5x_metrics.tasks._splits import longest, measure, read_examples
 from t5x_metrics.tasks._inference import Inference
 from t5x_metrics.tasks._predictions import StrictEncoder
+from t5x_metrics.tasks._splits import longest, measure, read_examples
 from t5x_metrics.training import Partitioner, TrainState
 from t5x_metrics.training._arguments import require_count
 from t5x_metrics.training._batches import batch_size as size_of

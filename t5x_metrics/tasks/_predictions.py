@@ -11,8 +11,8 @@ from etils import epath
 
 from t5x_metrics.summaries._jsonl import spell_non_finite
 from t5x_metrics.tasks import _registry
-from t5x_metrics.tasks._splits import longest, measure, read_examples
 from t5x_metrics.tasks._inference import Inference, OutputType
+from t5x_metrics.tasks._splits import longest, measure, read_examples
 from t5x_metrics.training import Partitioner, TrainState
 from t5x_metrics.training._arguments import require_count
 

@@ -3,7 +3,7 @@
 import collections
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import tensorflow as tf
 from t5x_metrics.tasks._examples import ExampleReader
 from t5x_metrics.tasks._spool import Spool
 from t5x_metrics.tasks._tables import File, Table
-from t5x_metrics.tasks._text_metrics import MetricFn, metric_fns
+from t5x_metrics.tasks._text_metrics import MetricFn, check_targets, metric_fns
 
 _logger = logging.getLogger(__name__)
 _FEATURES = ("inputs", "targets")
@@ -30,8 +30,12 @@ class TextTask(seqio.Task):
         splits: Mapping[str, Iterable[tuple[str, str]]],
         vocabulary: seqio.Vocabulary,
         metrics: Sequence[str | MetricFn],
+        labels: Collection[str] = (),
     ) -> None:
         self._spools = {split: Spool(pairs) for split, pairs in splits.items()}
+        if "validation" in splits and metrics:
+            blocks = self._spools["validation"].texts()
+            check_targets(metrics, [text.decode() for _, targets in blocks for text in targets])
         self._vocabulary = vocabulary
         self._counted: dict[str, list[collections.Counter[int]]] = {}
         sizes = {split: spool.size for split, spool in self._spools.items()}
@@ -40,7 +44,7 @@ class TextTask(seqio.Task):
             source=seqio.FunctionDataSource(self._dataset, list(splits), sizes),
             output_features={feature: seqio.Feature(vocabulary) for feature in _FEATURES},
             preprocessors=[seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim],
-            metric_fns=metric_fns(metrics),
+            metric_fns=metric_fns(metrics, labels),
             shuffle_buffer_size=1,  # The source has shuffled already.
         )
 
@@ -119,7 +123,7 @@ def file_task(
       input_template: text with column names in braces.
       target_template: likewise; with `None`, every target is empty.
       labels: replaces each filled-in target by its entry here.
-      metrics: "accuracy", "bleu", "log_likelihood", or seqio metric functions.
+      metrics: names such as "accuracy", "f1" and "bleu", or seqio metric functions.
       columns: the column names of TSV and CSV files that have no header.
 
     >>> import pathlib, tempfile
@@ -139,5 +143,6 @@ def file_task(
         raise ValueError("COLUMNS applies to TSV and CSV files, and there is none. Unset it.")
     splits = {split: reader.read(table) for split, table in tables.items()}
     name = re.sub(r"[^\w.]", "_", list(tables.values())[-1].stem)
+    words = list(map(str, (labels or {}).values()))
     # Hooks and `keep_best` know the training metrics as the task `train`.
-    return TextTask("train_file" if name == "train" else name, splits, vocabulary, metrics)
+    return TextTask("train_file" if name == "train" else name, splits, vocabulary, metrics, words)

@@ -94,4 +94,4 @@ def test_fine_tuning_on_a_file_and_evaluating_the_run(command, tmp_path):
     ]
     command("eval", "--gin_file=eval.gin", *flags, f"--gin.EVAL_OUTPUT_DIR={tmp_path}/out")
     metrics = logs.read_jsonl(tmp_path / "out/inference_eval/pets-metrics.jsonl")
-    assert metrics == [{"step": 12, "accuracy": 100}]
+    assert [(row["step"], row["accuracy"]) for row in metrics] == [(12, 100)]

@@ -117,18 +117,19 @@ def test_cached_decoding_equals_decoding_from_scratch(config):
 
     model, params = models.T5Model(config, EndsAtNine()), params_of(config)
     inputs = np.random.default_rng(0).integers(2, 12, (16, 6)) * (np.arange(6) < 5)[None]
-    prefix = np.zeros((16, 8), np.int32)
+    prefix = np.zeros((16, 41), np.int32)  # Over several blocks of the cache.
     batch = {"encoder_input_tokens": inputs, "decoder_input_tokens": prefix[:, :-1]}
     tokens, aux = jax.device_get(jax.jit(model.predict_batch_with_aux)(params, batch))
 
     full, ended, scores = jax.jit(model._logits), np.zeros(16, bool), np.zeros(16)
-    for position in range(7):
+    for position in range(40):
         logits = np.asarray(full(params, batch | {"decoder_input_tokens": prefix[:, :-1]}, None))
         prefix[:, position + 1] = np.where(ended, 0, logits[:, position].argmax(-1))
         scores += np.where(
             ended, 0, scipy.special.log_softmax(logits[:, position], axis=-1).max(-1)
         )
         ended |= prefix[:, position + 1] == 9
+    assert not ended.all()
     np.testing.assert_array_equal(tokens, prefix[:, 1:])
     np.testing.assert_allclose(aux["scores"], scores, rtol=1e-5)
 

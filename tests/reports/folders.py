@@ -37,4 +37,4 @@ def command(*arguments):
     parser = argparse.ArgumentParser()
     add_commands(parser.add_subparsers())
     flags = parser.parse_args(list(map(str, arguments)))
-    assert flags.run(flags) == 0
+    flags.run(flags)

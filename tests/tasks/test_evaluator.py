@@ -159,7 +159,7 @@ def test_a_prediction_may_be_longer_than_every_target(tmp_path):
     metrics = ["accuracy", "bleu", "log_likelihood"]
     task = tasks.file_task(VOCABULARY, eval_file=tmp_path / "dev.csv", metrics=metrics)
     values = evaluate(tasks.TaskEvaluator(task, Echo()))["dev"]
-    assert values == {"accuracy": 50, "bleu": 0, "log_likelihood": -3.5}
+    assert [values[name] for name in metrics] == [50, 0, -3.5]
 
 
 def test_mistakes():

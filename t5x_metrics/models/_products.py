@@ -1,0 +1,55 @@
+"""T5's matrix products, in the forms that XLA runs fastest. `make bench` measures them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+BLOCK = 16  # Positions of the decoding cache that are read at a time.
+
+
+def on_cpu() -> bool:
+    """`attend_up_to` and `times_turned` are known to pay only there."""
+    return jax.default_backend() == "cpu"
+
+
+def attention_logits(queries: jax.Array, keys: jax.Array) -> jax.Array:
+    return jnp.einsum("bhqd,bhkd->bhqk", queries, keys, preferred_element_type=jnp.float32)
+
+
+def weighted_values(weights: jax.Array, values: jax.Array, result_type: Any = None) -> jax.Array:
+    return jnp.einsum("bhqk,bhkd->bqhd", weights, values, preferred_element_type=result_type)
+
+
+def attend_up_to(
+    last: jax.Array, queries: jax.Array, keys: jax.Array, values: jax.Array, bias: jax.Array
+) -> jax.Array:
+    """Reads only the filled blocks, so a token's cost does not depend on the length limit."""
+
+    def block(array: jax.Array, index: jax.Array, axis: int = 2) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(array, index * BLOCK, BLOCK, axis)
+
+    def match(index: jax.Array, logits: jax.Array) -> jax.Array:
+        part = attention_logits(queries, block(keys, index))
+        return jax.lax.dynamic_update_slice_in_dim(logits, part, index * BLOCK, axis=3)
+
+    def mix(index: jax.Array, total: jax.Array) -> jax.Array:
+        part = block(weights, index, axis=3)
+        return total + weighted_values(part, block(values, index), jnp.float32)
+
+    filled = last // BLOCK + 1
+    blank = jnp.zeros((*queries.shape[:3], keys.shape[2]), jnp.float32)
+    weights = jax.nn.softmax(jax.lax.fori_loop(0, filled, match, blank) + bias).astype(values.dtype)
+    start = jnp.zeros(queries.swapaxes(1, 2).shape, jnp.float32)
+    return jax.lax.fori_loop(0, filled, mix, start).astype(values.dtype)
+
+
+def times_turned(x: jax.Array, turned: jax.Array, result_type: Any) -> jax.Array:
+    """`x @ turned.T`, for few rows. A CPU repacks the right operand, so that should be `x`."""
+    keep = jax.lax.optimization_barrier  # Else XLA swaps the operands back.
+    return keep(jnp.dot(turned, keep(x.T), preferred_element_type=result_type)).T
+
+
+def as_rows(x: jax.Array) -> jax.Array:
+    """With more than two axes, XLA transposes activations to get a weight's gradient."""
+    return x.reshape(-1, x.shape[-1])
