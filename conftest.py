@@ -2,8 +2,10 @@
 
 import importlib.util
 import os
+import tempfile
 
 import hypothesis
+import pytest
 
 os.environ.update(
     JAX_PLATFORMS="cpu",
@@ -16,6 +18,12 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     DO_NOT_TRACK="true",
 )
+# Most of the tests' time is compiling. Those that need fast or final code ask for `optimised`.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+    os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)  # With a limit, JAX locks it.
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -30,3 +38,15 @@ hypothesis.settings.load_profile("seeded")
 # Its doctests need T5X. The tests in tests/t5x_plugin skip, and say so.
 collect_ignore = [] if importlib.util.find_spec("t5x") else ["t5x_metrics/t5x_plugin"]
 collect_ignore.append("tests/t5x_plugin/user.py")
+
+
+@pytest.fixture(scope="module")
+def optimised():
+    """Compiles as for users: a compiler that reordered sums would undo their compensation."""
+    import jax
+
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

@@ -105,3 +105,7 @@ class RandomBatches:
 
     def set_state(self, state):
         self._rng.bit_generator.state = state
+
+
+def first_device():
+    return jax.devices()[:1]

@@ -23,11 +23,10 @@ def train(folder):
 
 def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(tmp_path):
     unbroken, killed = tmp_path / "unbroken", tmp_path / "killed"
-    cache = {"env": {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}}  # For quick restarts.
-    processes.run(train(unbroken), **cache)
+    processes.run(train(unbroken))
     rng, torn_saves = random.Random(0), 0
     for kill in range(KILLS + 1):
-        with processes.started(train(killed), **cache) as process:
+        with processes.started(train(killed)) as process:
             step = 100 * kill + rng.randrange(10, 80)
             if kill % 3 == 1:  # In the middle of a save.
                 folder = killed / f"checkpoints/{(step // 20 + 2) * 20}"
@@ -43,7 +42,7 @@ def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(tmp_path):
                 process.kill()
                 processes.finish(process, -signal.SIGKILL)
         torn_saves += any(not (f / "progress.json").exists() for f in killed.glob("checkpoints/*"))
-    printed = processes.run(train(killed), **cache)
+    printed = processes.run(train(killed))
     print(f"{KILLS} kills, of which {torn_saves} tore a save")
 
     assert torn_saves

@@ -3,7 +3,6 @@
 T5X_METRICS_REFERENCE_DIR holds `data/` and `reference/`, which may not be redistributed.
 """
 
-import json
 import os
 import pathlib
 
@@ -16,6 +15,8 @@ FOLDER = pathlib.Path(os.environ.get("T5X_METRICS_REFERENCE_DIR", ""))
 needs_data = pytest.mark.skipif(
     "T5X_METRICS_REFERENCE_DIR" not in os.environ, reason="T5X_METRICS_REFERENCE_DIR is not set"
 )
+pytestmark = pytest.mark.usefixtures("optimised")
+ONE_DEVICE = "--gin_file=tests/one_device.gin"
 SST2 = [
     "--gin.INPUT_TEMPLATE=sst2 sentence: {sentence}",
     "--gin.TARGET_TEMPLATE={label}",
@@ -26,14 +27,10 @@ SST2 = [
 @pytest.fixture
 def evaluate(command, tmp_path):
     def run(checkpoint, file, *flags):
-        paths = [f"--gin.CHECKPOINT_PATH={checkpoint}", f"--gin.EVAL_FILE={file}"]
-        command(
-            "eval", "--gin_file=eval.gin", *paths, f"--gin.EVAL_OUTPUT_DIR={tmp_path}/out", *flags
-        )
-        prefix = tmp_path / "out/inference_eval" / file.stem
-        return logs.read_jsonl(f"{prefix}-metrics.jsonl")[0], logs.read_jsonl(
-            f"{prefix}-000000.jsonl"
-        )
+        flags += (f"--gin.CHECKPOINT_PATH={checkpoint}", f"--gin.EVAL_FILE={file}", ONE_DEVICE)
+        command("eval", "--gin_file=eval.gin", f"--gin.EVAL_OUTPUT_DIR={tmp_path}/out", *flags)
+        rows, metrics = map(logs.read_jsonl, sorted(tmp_path.glob("out/inference_eval/*.jsonl")))
+        return metrics[0], rows
 
     return run
 
@@ -61,22 +58,28 @@ def test_flan_t5_small_scores(evaluate):
 
 
 @needs_data
-def test_t5_small_on_wmt14(evaluate, tmp_path):
-    sides = [
-        (FOLDER / f"data/wmt14/newstest2014.{s}").read_text().split("\n")[:32]
-        for s in ("eng", "deu")
-    ]
-    lines = [json.dumps({"inputs": a, "targets": b}) for a, b in zip(*sides, strict=True)]
-    (tmp_path / "wmt.jsonl").write_text("\n".join(lines))
-    template = "--gin.INPUT_TEMPLATE=translate English to German: {inputs}"
-    _, rows = evaluate(
-        "google-t5/t5-small", tmp_path / "wmt.jsonl", template, "--gin.METRICS=['bleu']"
+@pytest.mark.parametrize(
+    "batch_size", [32, *(pytest.param(size, marks=pytest.mark.thorough) for size in (1, 7))]
+)
+def test_t5_small_on_wmt14(evaluate, tmp_path, batch_size):
+    pair = [tmp_path / f"newstest2014.{side}" for side in ("eng", "deu")]
+    for file in pair:
+        lines = (FOLDER / "data/wmt14" / file.name).read_bytes().split(b"\n")
+        file.write_bytes(b"\n".join(lines[:100]))
+    metrics, rows = evaluate(
+        "google-t5/t5-small",
+        list(map(str, pair)),
+        "--gin.INPUT_TEMPLATE=translate English to German: {inputs}",
+        "--gin.METRICS=['bleu']",
+        f"--gin.BATCH_SIZE={batch_size}",
     )
     expected = reference("t5-small.wmt14.scores", "score")
-    np.testing.assert_allclose([row["score"] for row in rows], expected, rtol=0, atol=2e-3)
+    np.testing.assert_allclose([row["score"] for row in rows[:32]], expected, rtol=0, atol=2e-3)
     peers = logs.read_jsonl(FOLDER / "reference/t5-small.wmt14.predictions.jsonl")
-    for row, peer in zip(rows, peers, strict=False):
-        assert row["prediction"] == peer["prediction"] or peer["min_top2_logit_gap"] < 1e-3
+    others = [p for r, p in zip(rows, peers, strict=True) if r["prediction"] != p["prediction"]]
+    print(f"BLEU {metrics['bleu']:.2f}, {len(others)} other predictions")
+    assert all(peer["min_top2_logit_gap"] < 1e-3 for peer in others)
+    assert others or round(metrics["bleu"], 2) == 20.19
 
 
 def test_fine_tuning_on_a_file_and_evaluating_the_run(command, tmp_path):
@@ -85,12 +88,13 @@ def test_fine_tuning_on_a_file_and_evaluating_the_run(command, tmp_path):
     command(
         *["train", "--gin_file=finetune.gin", "--gin.INITIAL_CHECKPOINT_PATH=google-t5/t5-small"],
         *[f"--gin.TRAIN_FILE={file}", "--gin.TRAIN_STEPS=12", f"--gin.MODEL_DIR={tmp_path}/run"],
-        *["--gin.BATCH_SIZE=4", "--gin.DROPOUT_RATE=0.0", "--gin.NUM_PARTITIONS=4"],
+        *["--gin.BATCH_SIZE=4", "--gin.DROPOUT_RATE=0.0", ONE_DEVICE],
     )
     flags = [
         f"--gin.CHECKPOINT_PATH={tmp_path}/run",
         f"--gin.EVAL_FILE={file}",
         "--gin.BATCH_SIZE=8",
+        ONE_DEVICE,
     ]
     command("eval", "--gin_file=eval.gin", *flags, f"--gin.EVAL_OUTPUT_DIR={tmp_path}/out")
     metrics = logs.read_jsonl(tmp_path / "out/inference_eval/pets-metrics.jsonl")

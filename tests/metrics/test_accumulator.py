@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 import t5x_metrics as tm
 from tests.slow import slow_value
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 
 def total_of(steps):
     return functools.reduce(tm.Accumulator.add, steps, tm.Accumulator.create(steps[0]))

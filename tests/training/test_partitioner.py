@@ -1,4 +1,5 @@
 import collections
+import re
 
 import jax
 import numpy as np
@@ -65,3 +66,32 @@ def test_a_long_window_on_several_cpu_devices_does_not_deadlock():
         toy.RandomBatches(),
     )
     assert toy.run(trainer, *[next(data)] * 600)["timing/seqs"] == 600 * 8
+
+
+def test_metrics_add_a_few_small_collectives_however_many_there_are():
+    class Measured:
+        def __init__(self, count):
+            self.count = count
+
+        def get_initial_variables(self, rng, input_shapes, input_types):
+            return {"params": {"w": np.ones(3, np.float32)}}
+
+        def loss_fn(self, params, batch, dropout_rng):
+            y, kinds = batch["x"] @ params["w"], (tm.Average, tm.Sum, tm.Max, tm.Min)
+            metrics = {
+                f"m{i}": kinds[i % 4].from_model_output(y + i, mask=y > i)
+                for i in range(self.count)
+            }
+            return y.sum(), metrics
+
+    def collectives(count):
+        trainer = tm.Trainer(Measured(count), learning_rate=0.1, partitioner=toy.mesh(4))
+        trainer.step({"x": np.ones((4096, 3), np.float32)})
+        (compiled,) = trainer._compiled.values()
+        kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
+        return re.findall(rf" = (.*?) (?:{kinds})(?:-start)?\(", compiled.as_text())
+
+    few, many = collectives(4), collectives(100)
+    assert 1 <= len(many) == len(few) <= 5
+    shapes = re.findall(r"\[([\d,]*)\]", "".join(many))
+    assert set(shapes) <= {"", "1", "3"}  # Scalars, and the gradient.
