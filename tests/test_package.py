@@ -89,3 +89,22 @@ def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     exec(compile("\n".join(blocks), str(page), "exec"), {"__name__": __name__})
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+                assert anchor in slugs, (page.name, target, anchor)
+
+
+def test_the_messages_that_the_manual_quotes_exist():
+    source = "".join(path.read_text() for path in ROOT.glob("t5x_metrics/**/*.py"))
+    tables = (ROOT / "docs/errors.md").read_text().partition("## It runs")[0]
+    quoted = re.findall(r"^\| `(?:\.\.\. )?(.+?)` \|", tables, re.MULTILINE)
+    assert len(quoted) > 10
+    assert not [message for message in quoted if message not in source]
