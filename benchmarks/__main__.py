@@ -14,6 +14,7 @@ parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32
 flags = parser.parse_args()
 environment = os.environ | {
     "BENCH_DTYPE": flags.dtype,
+    "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
     "JAX_ENABLE_COMPILATION_CACHE": "false",
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # torch shares the GPU.

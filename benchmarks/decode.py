@@ -11,7 +11,7 @@ import numpy as np
 import seqio
 
 import t5x_metrics as tm
-from benchmarks.timing import DTYPE, has_peer, race, seconds, show
+from benchmarks.timing import DTYPE, ON_GPU, has_peer, race, seconds, show
 from t5x_metrics import models, tasks
 from t5x_metrics.tasks._text_tasks import TextTask
 
@@ -62,12 +62,14 @@ def theirs(inputs, sort):
     import torch
     import transformers
 
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    torch.set_float32_matmul_precision("high" if ON_GPU else "highest")  # As JAX's default.
+    device = "cuda" if ON_GPU else "cpu"
     model = transformers.T5ForConditionalGeneration.from_pretrained(NAME, dtype=DTYPE).to(device)
     vocabulary = tasks.load_vocabulary(NAME)
 
+    encoded = [torch.tensor([*vocabulary.encode(text), 1]) for text in inputs]
+
     def run():
-        encoded = [torch.tensor([*vocabulary.encode(text), 1]) for text in inputs]
         order = sorted(range(len(inputs)), key=lambda i: len(encoded[i]) if sort else i)
         texts = {}
         for start in range(0, len(order), BATCH_SIZE):
@@ -92,6 +94,7 @@ def main():
         print(f"{name}: start-up {time.perf_counter() - start:.1f} s")
         first = seconds(runs["ours"])
         if has_peer("transformers", "torch"):
+            theirs(inputs[:BATCH_SIZE], True)()  # To warm up.
             runs |= {"sorted": theirs(inputs, True), "in file order": theirs(inputs, False)}
         outputs = {}
 
@@ -104,7 +107,7 @@ def main():
         for key in list(runs)[1:]:
             same = np.sum(np.array(outputs[key]) == np.array(outputs["ours"]))
             # Rounding may settle a near tie the other way.
-            assert same >= len(inputs) * (0.98 if DTYPE == "float32" else 0.6), same
+            assert same >= len(inputs) * (0.98 if DTYPE == "float32" and not ON_GPU else 0.6), same
             show(f"  transformers, {key}, {same} of {len(inputs)} equal", times[key], " s")
             show("    ours is faster by", times[key] / times["ours"], "x")
 

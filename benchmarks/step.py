@@ -6,7 +6,7 @@ import numpy as np
 import optax
 
 import t5x_metrics as tm
-from benchmarks.timing import DTYPE, has_peer, race, show
+from benchmarks.timing import DTYPE, ON_GPU, has_peer, race, show
 from t5x_metrics import models
 
 NAME, ROWS, LENGTH, RATE, DECAY = "google/flan-t5-small", 8, 64, 1e-4, 0.01
@@ -50,7 +50,8 @@ def transformers_step(batch):
     import torch
     import transformers
 
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    torch.set_float32_matmul_precision("high" if ON_GPU else "highest")  # As JAX's default.
+    device = "cuda" if ON_GPU else "cpu"
     model = transformers.T5ForConditionalGeneration.from_pretrained(NAME).to(device).eval()
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=DECAY, fused=True)
     names = {"input_ids": "encoder_input_tokens", "labels": "decoder_target_tokens"}
@@ -116,8 +117,15 @@ def main():
     show_memory("ours", *trainer._compiled.values())
 
     matrix, multiply = jnp.ones((2048, 2048), DTYPE), jax.jit(jnp.matmul)
-    times = race({**steps, "matmul": lambda: [multiply(matrix, matrix) for _ in range(4)]}, 11)
-    peak = 4 * 2 * 2048**3 / times["matmul"]
+    repeats = 2000 if ON_GPU else 12  # About as long as a step, or enough to hide the launches.
+
+    def products():
+        for _ in range(repeats):
+            product = multiply(matrix, matrix)
+        return product
+
+    times = race({**steps, "matmul": products}, rounds=9)
+    peak = repeats * 2 * 2048**3 / times["matmul"]
     show("matmul", peak / 1e9, " GFLOP/s")
     for name in steps:
         show(name, times[name], " s")

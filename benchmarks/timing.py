@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 DTYPE = os.environ.get("BENCH_DTYPE", "float32")
+ON_GPU = jax.default_backend() == "gpu"
 
 
 def seconds(function):

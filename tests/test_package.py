@@ -12,8 +12,9 @@ from tests import processes
 from tests.processes import ROOT
 
 LAYERS = [
+    "_support",
     "metrics",
-    "text",
+    "_text",
     "summaries",
     "training",
     "testing",
@@ -37,7 +38,7 @@ def test_a_folder_imports_only_from_those_before_it():
     package = ROOT / "t5x_metrics"
     assert {path.parent.name for path in package.glob("*/__init__.py")} == set(LAYERS)
     for index, layer in enumerate(LAYERS):
-        for path in (package / layer).glob("*.py"):
+        for path in (package / layer).rglob("*.py"):
             for name in imports_of(path):
                 top, _, rest = name.partition(".")
                 assert top != "t5x_metrics" or rest.split(".")[0] in LAYERS[: index + 1], path
@@ -46,6 +47,7 @@ def test_a_folder_imports_only_from_those_before_it():
                 assert top != "gin" or layer in ("t5x_plugin", "cli"), path
                 assert top != "t5x" or layer == "t5x_plugin", path
                 assert top not in ("os", "time", "threading", "etils") or layer != "metrics", path
+                assert not rest.startswith("_support") or layer != "metrics", path
 
 
 def test_training_from_gin_on_plain_batches_never_imports_tensorflow(tmp_path):
@@ -58,7 +60,7 @@ def test_training_from_gin_on_plain_batches_never_imports_tensorflow(tmp_path):
     processes.run([sys.executable, "-c", script])
 
 
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("layer", [layer for layer in LAYERS if layer[0] != "_"])
 def test_each_public_name_has_an_example(layer):
     if layer == "t5x_plugin":
         pytest.importorskip("t5x", reason="T5X is not installed")

@@ -10,12 +10,12 @@ from typing import Any
 import gin
 import jax
 
+from t5x_metrics._support.processes import gather
 from t5x_metrics.cli import _gin_files
 from t5x_metrics.cli._eval import run_evaluation
 from t5x_metrics.cli._gin_checks import check_config
 from t5x_metrics.cli._infer import run_inference
 from t5x_metrics.cli._train import run_training
-from t5x_metrics.summaries._processes import gather
 
 COMMANDS: dict[str, tuple[Any, str]] = {
     "train": (run_training, "train a model, or resume the run in MODEL_DIR"),

@@ -5,12 +5,12 @@ import importlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from t5x_metrics._support.arguments import require_count
 from t5x_metrics.models._pretrained import vocabulary_file
 from t5x_metrics.training import Partitioner
-from t5x_metrics.training._arguments import require_count
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig:
     """Where a command's data comes from: a registered seqio task, files, or ready batches.
 
@@ -65,7 +65,10 @@ class DataConfig:
         given = [name for name, value in sources.items() if value]
         if len(given) != 1:
             problem = f"{' and '.join(given)} are both set" if given else "No data is set"
-            raise ValueError(f"{problem}. Set one of: {'; '.join(sources)}.")
+            choices = "; ".join(sources)
+            if self.target_template is None:
+                choices = "INFER_FILE; MIXTURE_OR_TASK_NAME"
+            raise ValueError(f"{problem}. Set one of: {choices}.")
 
     @property
     def _uses_seqio(self) -> bool:
@@ -120,24 +123,34 @@ class Data:
             if config.eval_steps is not None:
                 raise ValueError("EVAL_STEPS caps seqio tasks and files. Shorten EVAL_BATCHES.")
             return config.eval_batches or {}, None
-        split = self.eval_split
-        if split is None:
+        if self.eval_split is None:
             return {}, None
         from t5x_metrics import tasks
 
-        evaluator = tasks.TaskEvaluator(
-            self.task,
-            self._model,
-            output_dir,
-            batch_size=batch_size,
-            partitioner=self._partitioner,
-            split=split,
-            lengths=config.task_feature_lengths,
-            max_examples=config.eval_steps and config.eval_steps * config.batch_size,
-            max_decode_length=config.max_decode_length,
-            use_cached=config.use_cached_tasks,
-        )
+        options = self._options(batch_size)
+        evaluator = tasks.TaskEvaluator(self.task, self._model, output_dir, **options)
         return evaluator.loss_batches, evaluator
+
+    def predictors(self) -> list[Any]:
+        if self.task is None or not self.eval_split:
+            raise ValueError("There are no inputs. Set INFER_FILE, or a seqio task's EVAL_SPLIT.")
+        from t5x_metrics.tasks import _predictions, _registry
+
+        found = _registry.subtasks(self.task, self.eval_split, self._model)
+        options = self._options(self._config.batch_size)
+        return [_predictions.Predictor(task, self._model, **options) for task in found]
+
+    def _options(self, batch_size: int) -> dict[str, Any]:
+        config = self._config
+        return {
+            "batch_size": batch_size,
+            "partitioner": self._partitioner,
+            "split": self.eval_split,
+            "lengths": config.task_feature_lengths,
+            "max_examples": config.eval_steps and config.eval_steps * config.batch_size,
+            "max_decode_length": config.max_decode_length,
+            "use_cached": config.use_cached_tasks,
+        }
 
     def _open_task(self, checkpoint: str | None) -> Any:
         from t5x_metrics import tasks

@@ -9,25 +9,26 @@ from typing import Any
 import jax
 from etils import epath
 
+from t5x_metrics._support.arguments import require_instance
+from t5x_metrics._support.files import write_atomically
+from t5x_metrics._support.processes import gather, on_first_process
+from t5x_metrics._support.run_layout import METRICS
 from t5x_metrics.cli._arguments import open_model, output_folder, require_path
 from t5x_metrics.cli._data import Data, DataConfig
 from t5x_metrics.cli._gin_files import config_text
 from t5x_metrics.cli._samples import print_samples
 from t5x_metrics.models import load_variables
 from t5x_metrics.models._pretrained import pin
-from t5x_metrics.summaries._files import write_atomically
-from t5x_metrics.summaries._jsonl import keep_rows
-from t5x_metrics.summaries._logs import RunLogs
-from t5x_metrics.summaries._processes import gather, on_first_process
+from t5x_metrics.summaries._rows import keep_rows
+from t5x_metrics.summaries._run_logs import RunLogs
 from t5x_metrics.training import Partitioner, _run_folder
-from t5x_metrics.training._arguments import require_instance
 from t5x_metrics.training._batches import to_host
 from t5x_metrics.training._checkpoints import saved_steps
 from t5x_metrics.training._evaluations import COLLECTIONS, Evaluations, by_collection
-from t5x_metrics.training._interrupts import Interrupted, Interrupts
+from t5x_metrics.training._interrupts import Interrupts
 from t5x_metrics.training._loss_evaluation import LossEvaluator
 from t5x_metrics.training._reporter import Reporter
-from t5x_metrics.training._state import StateFactory
+from t5x_metrics.training._state_factory import StateFactory
 
 _logger = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ def run_evaluation(
     checkpoint: str,
     output_dir: str,
     data: DataConfig,
+    *,
     partitioner: Partitioner | None = None,
     writers: Sequence[Any] | None = None,
     checkpoint_mode: str = "latest",
@@ -47,7 +49,7 @@ def run_evaluation(
     one's values by collection, such as `inference_eval/dev`.
 
     >>> import tempfile, numpy as np
-    >>> from t5x_metrics import train
+    >>> from t5x_metrics import Trainer, train
     >>> class Scale:
     ...     def get_initial_variables(self, rng, input_shapes, input_types):
     ...         return {"params": {"w": 2.0}}
@@ -83,10 +85,7 @@ def run_evaluation(
             state = states.create(0, load_variables(saved))
             if not reporter.latest and jax.process_index() == 0:
                 _prepare(folder, evaluations, checkpoints)
-            try:
-                results = by_collection(evaluations.run(state, step, logs, interrupts.check))
-            except Interrupted:
-                raise interrupts.as_exit() from None
+            results = by_collection(evaluations.run(state, step, logs, interrupts.check))
             del state  # Before the next one takes its room on the devices.
             for collection, summary in results.items():
                 reporter.remember(collection, step, summary)
@@ -116,7 +115,7 @@ def _prepare(folder: epath.Path, evaluations: Evaluations, steps: Collection[int
     write_atomically(folder / _run_folder.CONFIG, config_text().encode())
     for mode, tasks in evaluations.tasks.items():
         for task in tasks:
-            keep_rows(folder / COLLECTIONS[mode] / task / "metrics.jsonl", lambda s: s not in steps)
+            keep_rows(folder / COLLECTIONS[mode] / task / METRICS, lambda s: s not in steps)
 
 
 def _first_batch(source: Any) -> Any:

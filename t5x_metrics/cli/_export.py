@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from t5x_metrics import models
-from t5x_metrics.summaries._console import print_line
+from t5x_metrics._support.console import print_line
 
 
 def add_commands(commands: Any) -> None:

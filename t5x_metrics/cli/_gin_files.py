@@ -13,7 +13,7 @@ from typing import Any
 import gin
 from etils import epath
 
-from t5x_metrics.summaries._files import is_local
+from t5x_metrics._support.files import is_local
 
 _PACKAGE = pathlib.Path(__file__).parent.parent
 # A wheel has the gin files inside the package, and a checkout beside it.
@@ -59,7 +59,7 @@ def config_text() -> str:
 
 def flag_to_binding(name: str, value: str) -> str:
     """Turns `--gin.NAME=value` into a binding, quoting a value that is plain text."""
-    if value.startswith(("@", "%")) or value == "None":
+    if re.fullmatch(r"[@%][\w./]+(\(\))?|None", value):
         return f"{name} = {value}"
     if name.endswith("_FILE") and isinstance(paths := _literal(value), list | tuple):
         return f"{name} = {[os.path.expanduser(str(path)) for path in paths]!r}"
@@ -69,7 +69,8 @@ def flag_to_binding(name: str, value: str) -> str:
             f"""Write --gin.{name}='["a.en", "a.de"]'."""
         )
     if _TEXT_MACRO.fullmatch(name):
-        text = _literal(value) if isinstance(_literal(value), str) else value
+        is_quoted = re.fullmatch(r"""(["'])(?:\\.|(?!\1).)*\1""", value)
+        text = _literal(value) if is_quoted and isinstance(_literal(value), str) else value
         # A shell leaves a `~` after `=` alone.
         return f"{name} = {text if name.endswith('TEMPLATE') else os.path.expanduser(text)!r}"
     if re.fullmatch(r"[\w./]+\(\)", value):

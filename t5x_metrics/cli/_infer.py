@@ -4,18 +4,18 @@ from typing import Any
 
 import jax
 
+from t5x_metrics._support.arguments import require_instance
+from t5x_metrics._support.console import print_line
+from t5x_metrics._support.files import write_atomically
+from t5x_metrics._support.processes import on_first_process
 from t5x_metrics.cli._arguments import open_model, output_folder, require_path
 from t5x_metrics.cli._data import Data, DataConfig
 from t5x_metrics.cli._gin_files import config_text
 from t5x_metrics.models import load_variables
 from t5x_metrics.models._pretrained import pin
-from t5x_metrics.summaries._console import print_line
-from t5x_metrics.summaries._files import write_atomically
-from t5x_metrics.summaries._processes import on_first_process
 from t5x_metrics.training import Partitioner, _run_folder
-from t5x_metrics.training._arguments import require_instance
-from t5x_metrics.training._interrupts import Interrupted, Interrupts
-from t5x_metrics.training._state import StateFactory
+from t5x_metrics.training._interrupts import Interrupts
+from t5x_metrics.training._state_factory import StateFactory
 
 
 def run_inference(
@@ -23,6 +23,7 @@ def run_inference(
     checkpoint: str,
     output_dir: str,
     data: DataConfig,
+    *,
     partitioner: Partitioner | None = None,
 ) -> list[str]:
     """The `infer` command: writes `<task>-predict.jsonl` for each task, and returns the paths.
@@ -46,34 +47,12 @@ def run_inference(
     require_instance("data", data, DataConfig)
     folder = output_folder("INFER_OUTPUT_DIR", output_dir)
     saved = on_first_process(lambda: str(pin(checkpoint)[0]))
-    opened = Data(data, model, partitioner, checkpoint)
-    if opened.task is None or not opened.eval_split:
-        raise ValueError("There are no inputs. Set INFER_FILE, or a seqio task and its EVAL_SPLIT.")
-    from t5x_metrics.tasks import _registry
-    from t5x_metrics.tasks._predictions import Predictor
-
-    predictors = [
-        Predictor(
-            task,
-            model,
-            batch_size=data.batch_size,
-            partitioner=partitioner,
-            split=opened.eval_split,
-            lengths=data.task_feature_lengths,
-            max_examples=data.eval_steps and data.eval_steps * data.batch_size,
-            max_decode_length=data.max_decode_length,
-            use_cached=data.use_cached_tasks,
-        )
-        for task in _registry.subtasks(opened.task, opened.eval_split, model)
-    ]
+    predictors = Data(data, model, partitioner, checkpoint).predictors()
     batch = next(predictors[0].features.batch(data.batch_size).as_numpy_iterator())
     state = StateFactory(model, batch, partitioner).create(0, load_variables(saved))
     if jax.process_index() == 0:
         write_atomically(folder / _run_folder.CONFIG, config_text().encode())
     with Interrupts() as interrupts:
-        try:
-            paths = [str(each.write(state, folder, interrupts.check)) for each in predictors]
-        except Interrupted:
-            raise interrupts.as_exit() from None
+        paths = [str(each.write(state, folder, interrupts.check)) for each in predictors]
     print_line(f"Predictions are in {', '.join(paths)}.")
     return paths

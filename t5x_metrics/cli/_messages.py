@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import gin
 import jax
 
-from t5x_metrics.summaries._console import print_line, printable
+from t5x_metrics._support.console import print_line, printable
 
 
 class _Notes(logging.Handler):

@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from t5x_metrics import reports
+from t5x_metrics._support.console import format_table, printable
 from t5x_metrics.reports._tables import COMPARISON_COLUMNS, comparison_notes, comparison_rows
-from t5x_metrics.summaries._console import format_table, printable
 from t5x_metrics.summaries._jsonl import spell_non_finite
 
 _RUN = "a MODEL_DIR or EVAL_OUTPUT_DIR, at its last evaluated step; runs/a@100 names another"

@@ -8,6 +8,7 @@ from typing import Any
 
 from etils import epath
 
+from t5x_metrics._support.arguments import require_instance
 from t5x_metrics.cli._arguments import open_model, require_path
 from t5x_metrics.cli._data import Data, DataConfig
 from t5x_metrics.cli._gin_files import config_text
@@ -15,13 +16,13 @@ from t5x_metrics.cli._samples import print_samples
 from t5x_metrics.models import T5Model, load_variables
 from t5x_metrics.models._pretrained import description_files
 from t5x_metrics.training import Trainer, TrainResult, _run_folder
-from t5x_metrics.training._arguments import require_instance
 
 
 def run_training(
     model: Any,
     model_dir: str,
     data: DataConfig,
+    *,
     train_fn: Callable[..., TrainResult],
     trainer_cls: Callable[..., Trainer] = Trainer,
     initial_checkpoint: str | None = None,
@@ -42,7 +43,8 @@ def run_training(
     >>> train_fn = functools.partial(train, train_steps=1, writers=[])
     >>> trainer_cls = functools.partial(Trainer, learning_rate=0.1)
     >>> with tempfile.TemporaryDirectory() as model_dir:
-    ...     run_training(Scale(), model_dir, data, train_fn, trainer_cls).metrics["train"]["loss"]
+    ...     parts = {"train_fn": train_fn, "trainer_cls": trainer_cls}
+    ...     run_training(Scale(), model_dir, data, **parts).metrics["train"]["loss"]
     Scalar(value=8.0)
     """
     require_path("MODEL_DIR", model_dir)
@@ -50,7 +52,7 @@ def run_training(
     model = open_model(model)
     trainer = trainer_cls(model)
     if data._uses_seqio:
-        trainer.partitioner.check_batch_size(data.batch_size, trainer.num_microbatches)
+        trainer.partitioner._check_batch_size(data.batch_size, trainer.num_microbatches)
     opened = Data(data, model, trainer.partitioner, initial_checkpoint)
     batches = opened.train_batches()
     # A microbatch is what is known to fit in memory.
@@ -70,7 +72,7 @@ def run_training(
         eval_batches=eval_batches,
         inference_eval=evaluator,
         hparams=_macros(config),
-        files=files,
+        _files=files,
     )
     if evaluator and result.metrics:
         print_samples(epath.Path(model_dir), evaluator.task_names, int(result.train_state.step))

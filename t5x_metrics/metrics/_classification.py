@@ -13,11 +13,11 @@ from t5x_metrics.metrics._inputs import (
     as_labels,
     check_logits,
     count_into,
+    divide,
     library_for,
     weigh,
 )
 from t5x_metrics.metrics._statistics import Average
-from t5x_metrics.metrics._sums import divide
 
 
 class Accuracy(Average):

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics.metrics._base import Metric, merged_by, variant
-from t5x_metrics.metrics._inputs import Values, count_into, library_for, weigh, whole
+from t5x_metrics.metrics._inputs import Values, count_into, divide, library_for, weigh, whole
 from t5x_metrics.metrics._statistics import Max, Min
-from t5x_metrics.metrics._sums import divide
 
 # Sixteen buckets to each doubling from 2^-32 to 2^32, on both sides of zero.
 _MAGNITUDES = 2.0 ** (np.arange(-32 * 16, 32 * 16 + 1) / 16)

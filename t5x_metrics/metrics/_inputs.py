@@ -142,3 +142,9 @@ def whole(array: jax.Array) -> jax.Array:
     sharding = jax.typeof(array).sharding
     is_split = any(sharding.spec)
     return jax.sharding.reshard(array, sharding.update(spec=jax.P())) if is_split else array
+
+
+def divide(numerator: Any, denominator: Any) -> jax.Array:
+    """Divides in the widest float there is. No data, 0 / 0, gives NaN."""
+    with jax.debug_nans(False):
+        return as_result(numerator).astype(float) / as_result(denominator).astype(float)

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics.metrics._base import Metric
-from t5x_metrics.metrics._inputs import as_float, as_result
-from t5x_metrics.metrics._sums import AveragePerStep, divide
+from t5x_metrics.metrics._inputs import as_float, as_result, divide
+from t5x_metrics.metrics._sums import AveragePerStep
 
 
 class LossTerm(AveragePerStep):

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics.metrics._base import Metric, merged_by
-from t5x_metrics.metrics._inputs import Values, as_float, as_result, weigh
-from t5x_metrics.metrics._sums import Scalar, divide
+from t5x_metrics.metrics._inputs import Values, as_float, as_result, divide, weigh
+from t5x_metrics.metrics._sums import Scalar
 from t5x_metrics.metrics._wide import add_compensated
 
 

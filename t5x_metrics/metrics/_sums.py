@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics.metrics._base import Metric
-from t5x_metrics.metrics._inputs import Values, as_array, as_float, as_result, weigh
+from t5x_metrics.metrics._inputs import Values, as_array, as_float, as_result, divide, weigh
 
 Scalar = int | float | np.number | np.ndarray | jax.Array
 
@@ -170,12 +170,6 @@ class StepsPerTime(Step, Time):
 
     def compute(self) -> jax.Array:
         return divide(Step.compute(self), Time.compute(self))
-
-
-def divide(numerator: Scalar, denominator: Scalar) -> jax.Array:
-    """Divides in the widest float there is. No data, 0 / 0, gives NaN."""
-    with jax.debug_nans(False):
-        return as_result(numerator).astype(float) / as_result(denominator).astype(float)
 
 
 def _as_count(steps: Scalar | None) -> jax.Array | None:

@@ -1,7 +1,7 @@
 """Helpers for pytrees of metrics, ours or anyone's."""
 
 import dataclasses
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, TypeVar
 
 import clu.metrics
@@ -134,3 +134,7 @@ def flatten_values(values: Any) -> dict[str, clu.values.Value]:
 
     visit("", values)
     return flat
+
+
+def by_name(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+    return {key_name(path): x for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_leaf)}

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import jax
 
-from t5x_metrics.training._arguments import require_count
+from t5x_metrics._support.arguments import require_count
 
 ACTIVATIONS: dict[str, Any] = {
     "relu": jax.nn.relu,
@@ -85,7 +85,7 @@ class T5Config:
         return cls(
             **sizes,
             mlp_activations=_FEED_FORWARD_NAMES[feed_forward],
-            logits_via_embedding=tied,
+            logits_via_embedding=tied and config["model_type"] != "mt5",  # mT5 never scales.
             epsilon=config.get("layer_norm_epsilon", 1e-6),
         )
 

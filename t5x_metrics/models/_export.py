@@ -10,6 +10,7 @@ import safetensors.numpy
 import sentencepiece
 from etils import epath
 
+from t5x_metrics._support.files import is_local
 from t5x_metrics.models._hugging_face import tensors_from_params
 from t5x_metrics.models._pretrained import (
     load_config,
@@ -18,9 +19,6 @@ from t5x_metrics.models._pretrained import (
     sentinel_count,
     vocabulary_file,
 )
-from t5x_metrics.summaries._files import is_local
-
-_TOKEN_IDS = {"decoder_start_token_id": 0, "pad_token_id": 0, "eos_token_id": 1}
 
 
 def export(
@@ -47,10 +45,14 @@ def export(
     config, pieces = load_config(saved), vocabulary_file(vocabulary or saved)
     if vocabulary and pieces is None:
         raise ValueError(f"There is no SentencePiece model at {vocabulary}. Check the path.")
-    described = {"architectures": ["T5ForConditionalGeneration"], **config._to_json(), **_TOKEN_IDS}
-    files = {"config.json": _json(described), "generation_config.json": _json(_TOKEN_IDS)}
+    files, ids = {}, {"decoder_start_token_id": 0, "pad_token_id": 0, "eos_token_id": 1}
     if pieces:
-        files |= _tokenizer_files(pieces.read_bytes())
+        files["spiece.model"] = pieces.read_bytes()
+        tokenizer = sentencepiece.SentencePieceProcessor(model_proto=files["spiece.model"])
+        settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": sentinel_count(len(tokenizer))}
+        files["tokenizer_config.json"], ids["eos_token_id"] = _json(settings), tokenizer.eos_id()
+    described = {"architectures": ["T5ForConditionalGeneration"], **config._to_json(), **ids}
+    files |= {"config.json": _json(described), "generation_config.json": _json(ids)}
     tensors = tensors_from_params(load_variables(saved)["params"], config)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -63,12 +65,6 @@ def export(
         weights.chmod((partial / "config.json").stat().st_mode)  # Else only its owner reads it.
         os.replace(partial, folder)
     return sorted([*files, weights.name])
-
-
-def _tokenizer_files(model: bytes) -> dict[str, bytes]:
-    size = sentencepiece.SentencePieceProcessor(model_proto=model).vocab_size()
-    settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": sentinel_count(size)}
-    return {"spiece.model": model, "tokenizer_config.json": _json(settings)}
 
 
 def _json(value: Any) -> bytes:

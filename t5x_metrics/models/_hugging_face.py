@@ -25,6 +25,13 @@ _SUBLAYERS = {
 
 def params_from_tensors(tensors: Mapping[str, np.ndarray], config: T5Config) -> dict[str, Any]:
     """Leaves out tensors that T5 never uses, such as t5-small's cross-attention bias."""
+    head, shared = tensors.get("lm_head.weight"), tensors.get("shared.weight")
+    has_own_head = head is not None and shared is not None and not np.array_equal(head, shared)
+    if config.logits_via_embedding and has_own_head:
+        raise ValueError(
+            "The checkpoint has an output head of its own, but its config.json ties it to the "
+            "embedding. Set `tie_word_embeddings` there to false."
+        )
     params = {}
     for ours, candidates in _names(config):
         name = next((f"{c}.weight" for c in candidates if f"{c}.weight" in tensors), None)

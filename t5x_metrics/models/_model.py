@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from t5x_metrics._support.arguments import require_count, require_instance, require_number
 from t5x_metrics.models._config import T5Config
 from t5x_metrics.models._decoding import beam_search, sample
 from t5x_metrics.models._loss import cross_entropy, token_metrics
 from t5x_metrics.models._network import T5
 from t5x_metrics.models._products import BLOCK, on_cpu
-from t5x_metrics.training._arguments import require_count, require_instance, require_number
 from t5x_metrics.training._model import PyTree
 
 _Batch = Mapping[str, jax.Array]
@@ -45,6 +45,8 @@ class T5Model:
     >>> jax.jit(model.predict_batch)(params, batch).shape
     (1, 4)
     """
+
+    takes_any_layout = True
 
     def __init__(
         self,

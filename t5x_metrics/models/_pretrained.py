@@ -10,10 +10,10 @@ import safetensors
 from etils import epath
 from huggingface_hub import errors as hub_errors
 
+from t5x_metrics._support.files import is_local
 from t5x_metrics.models._config import T5Config
 from t5x_metrics.models._hugging_face import params_from_tensors
 from t5x_metrics.models._t5x_checkpoints import find_t5x_checkpoint
-from t5x_metrics.summaries._files import is_local
 from t5x_metrics.training._checkpoints import read_variables
 from t5x_metrics.training._run_folder import find_checkpoint
 

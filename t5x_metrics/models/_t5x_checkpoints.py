@@ -1,6 +1,8 @@
 """Reads the parameters of a checkpoint that T5X saved, in either of its formats, without T5X."""
 
+import dataclasses
 import functools
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -13,8 +15,10 @@ import orbax.checkpoint as ocp
 import tensorstore
 from etils import epath
 
+from t5x_metrics._support.files import is_local
 from t5x_metrics.models._config import T5Config
-from t5x_metrics.summaries._files import is_local
+
+_logger = logging.getLogger(__name__)
 
 
 class T5XCheckpoint(NamedTuple):
@@ -27,12 +31,19 @@ class T5XCheckpoint(NamedTuple):
         """T5X stores no sizes, so they are read off the parameters."""
         shapes, _ = self._open()
         try:
-            return _config_of(shapes)
+            config = _config_of(shapes)
         except KeyError as error:
             raise ValueError(
                 f"{self.folder} is not a T5 as in T5X's `examples/t5`: it has no parameter "
                 f"{error}. To use another network, bind MODEL to it."
             ) from error
+        gin = self.folder.parent / "config.gin"
+        text = gin.read_text() if gin.exists() else ""
+        if bound := re.search(r"T5Config\.mlp_activations = [\\\s]*[(\[](.*?)[)\]]", text):
+            names = tuple(re.findall(r"\w+", bound[1].replace("swish", "silu")))
+            return dataclasses.replace(config, mlp_activations=names)
+        _logger.info("%s is taken to have %s activations.", self.folder, config.mlp_activations)
+        return config
 
     def params(self) -> dict[str, Any]:
         _, read = self._open()

@@ -6,6 +6,7 @@ from typing import Any
 
 from etils import epath
 
+from t5x_metrics._text import _bootstrap
 from t5x_metrics.reports._examples import (
     Example,
     NotMeasurable,
@@ -14,7 +15,6 @@ from t5x_metrics.reports._examples import (
     read_examples,
 )
 from t5x_metrics.reports._runs import Run
-from t5x_metrics.text import _bootstrap
 
 FORMAT_VERSION = 1
 

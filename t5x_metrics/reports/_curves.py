@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from t5x_metrics.reports._runs import Run, read_scalars
-from t5x_metrics.summaries._logs import TRAIN
+from t5x_metrics._support.run_layout import METRICS, TRAIN
+from t5x_metrics._text._bootstrap import interval_tags, is_interval_tag
+from t5x_metrics.reports._runs import Run
+from t5x_metrics.summaries._rows import read_scalars
 from t5x_metrics.summaries._terminal import is_headline
-from t5x_metrics.text._bootstrap import interval_tags, is_interval_tag
 
 MOST_POINTS = 400
 _PER_PARAMETER = re.compile(r"weight_\w+/")
@@ -31,7 +32,7 @@ class Curve(NamedTuple):
 
 def training_curves(run: Run) -> tuple[dict[str, Curve], dict[str, float]]:
     """Returns the curves by tag, and seconds by activity, from one pass over the log."""
-    columns = _columns(read_scalars(run.folder / TRAIN / "metrics.jsonl"))
+    columns = _columns(read_scalars(run.folder / TRAIN / METRICS))
 
     def total(name: str) -> float:
         return float(np.nansum(columns[name][1])) if name in columns else 0.0

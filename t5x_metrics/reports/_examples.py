@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from t5x_metrics.reports._runs import Run, is_number, read_rows
-from t5x_metrics.summaries._logs import INFERENCE_EVAL
-from t5x_metrics.text import _by_name
-from t5x_metrics.text._bootstrap import Measure
+from t5x_metrics._support.run_layout import examples_file
+from t5x_metrics._text import _by_name
+from t5x_metrics._text._bootstrap import Measure
+from t5x_metrics.reports._runs import Run
+from t5x_metrics.summaries._rows import is_number, read_rows
 
 
 class Example(NamedTuple):
@@ -33,7 +34,7 @@ def read_examples(run: Run, task: str) -> list[Example]:
             _text(row["prediction"]) if "prediction" in row else None,
             float(row["score"]) if is_number(row.get("score")) else None,
         )
-        for row in read_rows(run.folder / INFERENCE_EVAL / f"{task}-{run.step:06}.jsonl")
+        for row in read_rows(examples_file(run.folder, task, run.step or 0))
     ]
 
 

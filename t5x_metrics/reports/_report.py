@@ -8,15 +8,16 @@ from typing import Any
 
 from etils import epath
 
+from t5x_metrics._support.console import printable
+from t5x_metrics._support.files import write_atomically
+from t5x_metrics._text._bootstrap import FEW_EXAMPLES
 from t5x_metrics.reports import _curves, _tables
 from t5x_metrics.reports._charts import COLORS, chart
 from t5x_metrics.reports._compare import compare_runs
 from t5x_metrics.reports._examples import read_examples
 from t5x_metrics.reports._runs import Run
-from t5x_metrics.summaries._console import format_interval, format_number, printable
-from t5x_metrics.summaries._files import write_atomically
+from t5x_metrics.summaries._format import format_interval, format_number
 from t5x_metrics.summaries._terminal import is_headline
-from t5x_metrics.text._bootstrap import FEW_EXAMPLES
 
 _MOST_CHARTS = 24  # In each group.
 

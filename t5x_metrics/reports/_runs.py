@@ -1,19 +1,21 @@
 """Reads a run's folder, which may be live or killed, and changes nothing in it."""
 
-import contextlib
-import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from etils import epath
 
-from t5x_metrics.summaries._logs import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
-from t5x_metrics.training._checkpoints import check_format
-from t5x_metrics.training._run_folder import CONFIG, bindings_of, is_training_run
+from t5x_metrics._support.run_layout import (
+    INFERENCE_EVAL,
+    METRICS,
+    SEQIO_METRICS,
+    TRAIN,
+    TRAINING_EVAL,
+)
+from t5x_metrics.summaries._rows import read_scalars
+from t5x_metrics.training._run_folder import CONFIG, bindings_of, check_stamp, is_training_run
 
-_NON_FINITE = ("NaN", "Infinity", "-Infinity")
 ByStep = dict[int, dict[str, float]]
 
 
@@ -31,7 +33,7 @@ class Run:
         at = None if epath.Path(path).exists() else re.fullmatch(r"(.+)@(\d+)", self.name)
         self.folder = folder = epath.Path(at[1] if at else path)
         if is_training_run(folder):
-            check_format(json.loads((folder / "run.json").read_text()), folder)
+            check_stamp(folder)
         elif not any((folder / name).is_dir() for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL)):
             raise ValueError(
                 f"{folder} {'holds no run' if folder.exists() else 'does not exist'}. Give a "
@@ -55,36 +57,11 @@ class Run:
         return bindings_of(config.read_text()) if config.exists() else {}
 
 
-def read_rows(path: epath.Path) -> Iterator[dict[str, Any]]:
-    """Passes over a last line that is still being written, or that a kill cut short."""
-    with path.open("rb") if path.exists() else contextlib.nullcontext([]) as lines:
-        for number, line in enumerate(lines, 1):
-            try:
-                row = json.loads(line)
-            except ValueError:
-                row = None
-            if isinstance(row, dict):
-                yield row
-            elif line.strip() and line[-1:] == b"\n":
-                raise ValueError(f"{path}, line {number}, is not a JSON object. Mend or remove it.")
-
-
-def read_scalars(path: epath.Path) -> Iterator[tuple[int, dict[str, float]]]:
-    for row in read_rows(path):
-        if not isinstance(step := row.pop("step", None), int):
-            raise ValueError(f"{path} has a row without a step. Mend or remove it.")
-        yield step, {tag: float(value) for tag, value in row.items() if is_number(value)}
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, float | int) or value in _NON_FINITE
-
-
 def _read_tasks(folder: epath.Path) -> dict[str, ByStep]:
     paths = sorted(folder.iterdir()) if folder.is_dir() else []
-    files = {path.name: path / "metrics.jsonl" for path in paths if path.is_dir()}
+    files = {path.name: path / METRICS for path in paths if path.is_dir()}
     # seqio's file is there whichever writers a run has.
-    suffix = "-metrics.jsonl"
+    suffix = SEQIO_METRICS
     files |= {path.name.removesuffix(suffix): path for path in paths if path.name.endswith(suffix)}
     tasks = {task: dict(sorted(dict(read_scalars(file)).items())) for task, file in files.items()}
     return {task: by_step for task, by_step in tasks.items() if by_step}

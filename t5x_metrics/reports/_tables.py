@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from t5x_metrics._text import _bootstrap
+from t5x_metrics._text._labels import squeeze
+from t5x_metrics._text._overlap import word_f1
 from t5x_metrics.reports._examples import Example, NotMeasurable, measure_again
-from t5x_metrics.summaries._console import format_interval, format_number
-from t5x_metrics.text import _bootstrap
-from t5x_metrics.text._labels import squeeze
-from t5x_metrics.text._overlap import word_f1
+from t5x_metrics.summaries._format import format_interval, format_number
 
 _WORST = 10
 COMPARISON_COLUMNS = ["task", "metric", "A", "B", "B - A", "95% interval", "p"]

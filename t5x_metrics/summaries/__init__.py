@@ -2,7 +2,7 @@
 
 from t5x_metrics.summaries._aggregator import LogAggregator, metrics_assign_group
 from t5x_metrics.summaries._jsonl import JsonlWriter
-from t5x_metrics.summaries._logs import create_logger
+from t5x_metrics.summaries._logger import create_logger
 from t5x_metrics.summaries._loss_saver import LossSaver
 from t5x_metrics.summaries._mlflow import MlflowWriter
 from t5x_metrics.summaries._multi import MultiWriter

@@ -3,12 +3,14 @@
 import json
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
 
-from t5x_metrics.summaries._files import LogFile, write_atomically
+from t5x_metrics._support.files import LogFile
+from t5x_metrics._support.run_layout import METRICS
+from t5x_metrics.summaries._rows import keep_rows
 from t5x_metrics.summaries._writer import Writer, first_process_only, to_numbers
 
 _appending = threading.Lock()
@@ -29,7 +31,7 @@ class JsonlWriter(Writer):
     """
 
     def __init__(self, log_dir: epath.PathLike) -> None:
-        self._path = epath.Path(log_dir) / "metrics.jsonl"
+        self._path = epath.Path(log_dir) / METRICS
         self._file: LogFile | None = None
         self._last_line = b""
 
@@ -68,23 +70,3 @@ def spell_non_finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [spell_non_finite(part) for part in value]
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def keep_rows(path: epath.Path, keep: Callable[[int], bool]) -> list[bytes]:
-    """Drops the rows whose step is not to be kept, and a last one that a kill cut short."""
-    if not path.exists():
-        return []
-    lines = path.read_bytes().splitlines(keepends=True)
-    kept = []
-    for number, line in enumerate(lines, 1):
-        try:
-            if keep(json.loads(line)["step"]):
-                kept.append(line.rstrip() + b"\n")
-        except (ValueError, KeyError, TypeError):
-            if line.strip() and line.endswith(b"\n"):
-                raise ValueError(
-                    f"{path}, line {number}, is not a row of metrics. Mend or remove that line."
-                ) from None
-    if kept != lines:
-        write_atomically(path, b"".join(kept))
-    return kept

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from t5x_metrics.summaries._processes import gather
+from t5x_metrics._support.processes import gather
 
 
 class LossSaver:

@@ -93,8 +93,8 @@ class MultiWriter(Writer):
     ) -> None:
         self._send("write_histograms", int(step), _snapshot(arrays), num_buckets)
 
-    def write_buckets(self, step: int, histograms: Mapping[str, Buckets]) -> None:
-        self._send("write_buckets", int(step), dict(histograms))
+    def _write_buckets(self, step: int, histograms: Mapping[str, Buckets]) -> None:
+        self._send("_write_buckets", int(step), dict(histograms))
 
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:
         self._send("write_hparams", dict(hparams))

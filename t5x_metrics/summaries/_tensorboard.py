@@ -13,12 +13,11 @@ from tensorboardX import summary
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
+from t5x_metrics._support.files import LogFile, write_atomically
 from t5x_metrics.metrics._histogram import Buckets
-from t5x_metrics.summaries._files import LogFile, write_atomically
 from t5x_metrics.summaries._writer import (
-    Writer,
+    CountingWriter,
     first_process_only,
-    to_buckets,
     to_numbers,
     to_pixels,
 )
@@ -27,7 +26,7 @@ _Message = Any  # tensorboardX's protocol buffers are untyped.
 
 
 @first_process_only
-class TensorBoardWriter(Writer):
+class TensorBoardWriter(CountingWriter):
     """Writes scalars, text, histograms, images and hyperparameters as TensorBoard events.
 
     >>> import os, tempfile
@@ -53,13 +52,7 @@ class TensorBoardWriter(Writer):
         values = [Summary.Value(tag=tag, image=summary.make_image(x)) for tag, x in strips.items()]
         self._write(step, values)
 
-    def write_histograms(
-        self, step: int, arrays: Mapping[str, Any], num_buckets: Mapping[str, int] | None = None
-    ) -> None:
-        sizes = num_buckets or {}
-        self.write_buckets(step, {tag: to_buckets(x, sizes.get(tag)) for tag, x in arrays.items()})
-
-    def write_buckets(self, step: int, histograms: Mapping[str, Buckets]) -> None:
+    def _write_buckets(self, step: int, histograms: Mapping[str, Buckets]) -> None:
         self._write(step, [_histogram(tag, buckets) for tag, buckets in histograms.items()])
 
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:

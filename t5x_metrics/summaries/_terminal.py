@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from t5x_metrics.summaries._console import format_values, print_line
+from t5x_metrics._support.console import print_line
+from t5x_metrics._text._bootstrap import interval_tags
+from t5x_metrics.summaries._format import format_values
 from t5x_metrics.summaries._writer import Writer, to_numbers
-from t5x_metrics.text._bootstrap import interval_tags
 
 _EVALUATION = re.compile(r"(?:training|inference)_eval/[^/]+/")
 _DETAILS = re.compile(r".*/.*|.*_per_.*_tokens?|z_loss|cross_ent_loss")
@@ -23,7 +24,7 @@ class TerminalWriter(Writer):
     step 100  loss 1.235  accuracy 0.5
     """
 
-    def __init__(self, brief: bool = False) -> None:
+    def __init__(self, *, brief: bool = False) -> None:
         self._brief = brief
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:

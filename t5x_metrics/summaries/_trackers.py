@@ -7,7 +7,7 @@ from typing import Any
 
 from etils import epath
 
-from t5x_metrics.summaries._files import write_atomically
+from t5x_metrics._support.files import write_atomically
 
 
 def require_extra(name: str) -> Any:

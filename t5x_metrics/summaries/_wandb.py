@@ -7,20 +7,19 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from t5x_metrics._support.files import is_local
 from t5x_metrics.metrics._histogram import Buckets
-from t5x_metrics.summaries._files import is_local
 from t5x_metrics.summaries._trackers import remembered_run_id, require_extra
 from t5x_metrics.summaries._writer import (
-    Writer,
+    CountingWriter,
     first_process_only,
-    to_buckets,
     to_numbers,
     to_pixels,
 )
 
 
 @first_process_only
-class WandbWriter(Writer):
+class WandbWriter(CountingWriter):
     """Writes to one Weights & Biases run, opened at the first write. Needs the `wandb` extra.
 
     Args:
@@ -62,13 +61,7 @@ class WandbWriter(Writer):
     def write_images(self, step: int, images: Mapping[str, Any]) -> None:
         self._log(step, {k: list(map(self._wandb.Image, to_pixels(x))) for k, x in images.items()})
 
-    def write_histograms(
-        self, step: int, arrays: Mapping[str, Any], num_buckets: Mapping[str, int] | None = None
-    ) -> None:
-        sizes = num_buckets or {}
-        self.write_buckets(step, {tag: to_buckets(x, sizes.get(tag)) for tag, x in arrays.items()})
-
-    def write_buckets(self, step: int, histograms: Mapping[str, Buckets]) -> None:
+    def _write_buckets(self, step: int, histograms: Mapping[str, Buckets]) -> None:
         self._log(step, {tag: self._histogram(buckets) for tag, buckets in histograms.items()})
 
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:

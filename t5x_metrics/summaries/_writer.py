@@ -26,7 +26,7 @@ class Writer:
     """
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
-        """Writes numbers. One step may be written in several calls."""
+        """Writes numbers; a direct caller may pass arrays. A step may come in several calls."""
 
     def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
         """Writes strings."""
@@ -39,7 +39,7 @@ class Writer:
     ) -> None:
         """Writes a histogram of each array's values."""
 
-    def write_buckets(self, step: int, histograms: Mapping[str, Buckets]) -> None:
+    def _write_buckets(self, step: int, histograms: Mapping[str, Buckets]) -> None:
         """Writes histograms that are already counted, as the `Histogram` metric's are."""
         method_of(self, "write_histograms")(step, {k: _sample(b) for k, b in histograms.items()})
 
@@ -63,6 +63,16 @@ class Writer:
     def close(self) -> None:
         """Flushes, and releases what the writer holds."""
         self.flush()
+
+
+class CountingWriter(Writer):
+    """For a back end that stores counted histograms, in `_write_buckets`."""
+
+    def write_histograms(
+        self, step: int, arrays: Mapping[str, Any], num_buckets: Mapping[str, int] | None = None
+    ) -> None:
+        sizes = num_buckets or {}
+        self._write_buckets(step, {tag: to_buckets(x, sizes.get(tag)) for tag, x in arrays.items()})
 
 
 W = TypeVar("W", bound=Writer)
@@ -94,7 +104,7 @@ def write_values(writer: Any, step: int, values: Mapping[str, Any]) -> None:
         elif issubclass(kind, clu.values.Histogram):
             writer.write_histograms(step, plain, {tag: v.num_buckets for tag, v in typed.items()})
         elif issubclass(kind, Buckets):
-            method_of(writer, "write_buckets")(step, typed)
+            method_of(writer, "_write_buckets")(step, typed)
         elif issubclass(kind, clu.values.HyperParam):
             writer.write_hparams(plain)
         elif issubclass(kind, clu.values.Audio):
@@ -123,7 +133,7 @@ def first_process_only(cls: type[W]) -> type[W]:
 
         return guarded
 
-    for name in [name for name in vars(cls) if name.startswith("write_")]:
+    for name in [name for name in vars(cls) if name.lstrip("_").startswith("write_")]:
         setattr(cls, name, guard(getattr(cls, name)))
     return cls
 

@@ -13,9 +13,10 @@ from etils import epath
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
+from t5x_metrics._support.run_layout import METRICS
 from t5x_metrics.metrics import Accumulator
-from t5x_metrics.summaries._jsonl import keep_rows
-from t5x_metrics.summaries._logs import RunLogs
+from t5x_metrics.summaries._rows import keep_rows
+from t5x_metrics.summaries._run_logs import RunLogs
 from t5x_metrics.summaries._timer import WorkTimer
 from t5x_metrics.t5x_plugin._bindings import hooks_of_the_step, stock_trainer_arguments
 from t5x_metrics.t5x_plugin._model import adapt_model
@@ -61,7 +62,7 @@ class Trainer(t5x.trainer.Trainer):
             manager._writer = self._logs.writer(manager._name)
             manager.summary_dir = folder and str(epath.Path(folder) / manager._name)
             if folder and jax.process_index() == 0:  # Rows that a killed run wrote after its save.
-                path = epath.Path(manager.summary_dir) / "metrics.jsonl"
+                path = epath.Path(manager.summary_dir) / METRICS
                 keep_rows(path, lambda step: step <= self._step())
 
     @property

@@ -6,12 +6,12 @@ from typing import Any
 
 import seqio
 
+from t5x_metrics._support.arguments import require_count
 from t5x_metrics.tasks import _registry
 from t5x_metrics.tasks._task_ids import TaskIdConverter, with_task_ids
 from t5x_metrics.tasks._tensorflow import iterate
 from t5x_metrics.tasks._text_tasks import TextTask
 from t5x_metrics.training import Partitioner
-from t5x_metrics.training._arguments import require_count
 
 _logger = logging.getLogger(__name__)
 

@@ -11,15 +11,15 @@ import numpy as np
 import seqio
 from etils import epath
 
-from t5x_metrics.models import T5Model
-from t5x_metrics.summaries._jsonl import keep_rows
-from t5x_metrics.summaries._logs import INFERENCE_EVAL
+from t5x_metrics._support.arguments import require_count
+from t5x_metrics._support.run_layout import INFERENCE_EVAL, SEQIO_METRICS
+from t5x_metrics.summaries._rows import keep_rows
 from t5x_metrics.tasks import _registry
 from t5x_metrics.tasks._inference import Inference
-from t5x_metrics.tasks._predictions import StrictEncoder
-from t5x_metrics.tasks._splits import longest, measure, read_examples
+from t5x_metrics.tasks._json import StrictEncoder
+from t5x_metrics.tasks._shapes import rows_that_fit
+from t5x_metrics.tasks._splits import longest, measure, read_examples, room_for
 from t5x_metrics.training import Partitioner, TrainState
-from t5x_metrics.training._arguments import require_count
 from t5x_metrics.training._batches import batch_size as size_of
 from t5x_metrics.training._batches import take_rows
 from t5x_metrics.training._window import Summary
@@ -69,7 +69,7 @@ class TaskEvaluator:
             "max_decode_length": max_decode_length,
         }.items():
             require_count(name, 1 if cap is None else cap)
-        self._partitioner, self._batch_size = partitioner or Partitioner(), batch_size
+        self._partitioner = partitioner or Partitioner()
         self._folder = None if output_dir is None else epath.Path(output_dir) / INFERENCE_EVAL
         tasks = _registry.subtasks(_registry.find(task), split, model)
         _registry.check_lengths(lengths or {}, tasks[0], model, complete=False)
@@ -82,8 +82,9 @@ class TaskEvaluator:
         }
         sizes = {name: measure(ds, features, name, split) for name, ds in examples.items()}
         limits = {**longest(sizes.values()), **(lengths or {})}
-        # Our T5's loss is known not to depend on packing.
-        packs = isinstance(model, T5Model) and type(converter) is seqio.EncDecFeatureConverter
+        unlimited = [n for feature, n in limits.items() if feature not in (lengths or {})]
+        self._batch_size = rows_that_fit(batch_size, unlimited)
+        packs = _registry.takes_any_layout(model)
         self._features = {
             name: type(converter)(pack=True)(dataset, _packed_lengths(sizes[name], limits))
             if packs
@@ -91,7 +92,7 @@ class TaskEvaluator:
             for name, dataset in examples.items()
         }
         if max_decode_length is None and "targets" not in (lengths or {}):
-            max_decode_length = 2 * limits["targets"] + 8
+            max_decode_length = room_for(limits["targets"])
         if "encoder_input_tokens" not in converter.MODEL_FEATURES:  # It decodes into its row.
             limits["targets"] = max(limits["targets"], max_decode_length or 0)
 
@@ -117,7 +118,7 @@ class TaskEvaluator:
 
     @property
     def loss_batches(self) -> dict[str, Callable[[], Iterator[Any]]]:
-        """By task, a function that yields this process's shard of batches, packed only for T5."""
+        """By task, a function that yields this process's shard of batches."""
         return {name: functools.partial(self._shard, name) for name in self._features}
 
     def __call__(
@@ -130,7 +131,7 @@ class TaskEvaluator:
         if is_first and self._folder is not None:
             self._folder.mkdir(parents=True, exist_ok=True)
             for name in self.task_names:  # A step that is evaluated again keeps one row.
-                keep_rows(self._folder / f"{name}-metrics.jsonl", lambda logged: logged != step)
+                keep_rows(self._folder / f"{name}{SEQIO_METRICS}", lambda logged: logged != step)
         functions = {
             kind: functools.partial(inference, state=train_state, on_batch=on_batch)
             for kind, inference in self._inference.items()

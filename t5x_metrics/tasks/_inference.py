@@ -10,9 +10,9 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from t5x_metrics.models import T5Model
-from t5x_metrics.summaries._console import progress
-from t5x_metrics.tasks._shapes import Widths, plan_batches, real_lengths, resize
+from t5x_metrics._support.console import progress
+from t5x_metrics.tasks import _registry
+from t5x_metrics.tasks._shapes import Widths, plan_batches, real_lengths, resize, rows_that_fit
 from t5x_metrics.training import Partitioner, TrainState
 from t5x_metrics.training._partitioner import put
 
@@ -54,16 +54,14 @@ class Inference:
             offered |= {"return_intermediates": True} if needs_intermediates else {}
             return method(params, batch, **{k: x for k, x in offered.items() if k in taken})
 
-        self._call = jax.jit(call, out_shardings=partitioner.replicated)
+        self._call = jax.jit(call, out_shardings=partitioner._replicated)
         self._kind, self._partitioner = kind, partitioner
         self._predicts = METHODS[kind] != "score_batch"
         self._decode_length = decode_length if self._predicts else None
         self._eos_id = getattr(getattr(model, "output_vocabulary", None), "eos_id", None)
-        # Another model may depend on its padding, as learnt position embeddings' shapes do.
-        self._trims = isinstance(model, T5Model)
+        self._trims = _registry.takes_any_layout(model)
         self._compiled: set[Widths] = set()
-        ways = partitioner.mesh.shape["data"]
-        self._batch_size = -(-batch_size // ways) * ways
+        self._batch_size = self._round_up(batch_size)
 
     def __call__(
         self, dataset: tf.data.Dataset, state: TrainState, on_batch: Callable[[], None]
@@ -83,8 +81,8 @@ class Inference:
             chunked = dataset.batch(_BATCHES_IN_A_CHUNK * self._batch_size)
             for indices, features in chunked.as_numpy_iterator():
                 parts = []
-                for rows, batch in self._batches(features):
-                    parts.append((rows, self._run(state, batch, indices[rows])))
+                for rows, room, batch in self._batches(features):
+                    parts.append((rows, self._run(state, batch, indices[rows], room)))
                     update(done := done + len(rows))
                     on_batch()
                 order, outputs = _concatenate(parts)
@@ -99,7 +97,7 @@ class Inference:
                 *(cut, done, tokens.shape[-1]),
             )
 
-    def _batches(self, features: _Features) -> Iterator[tuple[np.ndarray, _Features]]:
+    def _batches(self, features: _Features) -> Iterator[tuple[np.ndarray, int, _Features]]:
         sides = {"encoder": "encoder_input_tokens", "decoder": "decoder_target_tokens"}
         fixed = {}
         if self._decode_length and sides["encoder"] in features:
@@ -119,12 +117,15 @@ class Inference:
             for name in batch:
                 if width := by_side.get(name.partition("_")[0]):
                     batch[name] = resize(batch[name], width)
-            yield rows, batch
+            yield rows, self._round_up(rows_that_fit(self._batch_size, widths)), batch
 
-    def _run(self, state: TrainState, batch: _Features, ids: np.ndarray) -> Any:
+    def _round_up(self, rows: int) -> int:
+        return rows + -rows % self._partitioner.mesh.shape["data"]
+
+    def _run(self, state: TrainState, batch: _Features, ids: np.ndarray, room: int) -> Any:
         """Fills a short batch with copies of its last row, whose outputs are dropped."""
-        filled = np.minimum(np.arange(self._batch_size), len(ids) - 1)
-        sharding = self._partitioner.batch_sharding
+        filled = np.minimum(np.arange(room), len(ids) - 1)
+        sharding = self._partitioner._batch_sharding
         placed = jax.tree.map(lambda x: put(x[filled], sharding), (batch, ids.astype(np.int32)))
         with self._partitioner._tracing():
             outputs = self._call(state.params, state.flax_mutables, *placed)

@@ -9,12 +9,12 @@ import seqio
 import tensorflow as tf
 from etils import epath
 
-from t5x_metrics.summaries._jsonl import spell_non_finite
+from t5x_metrics._support.arguments import require_count
 from t5x_metrics.tasks import _registry
 from t5x_metrics.tasks._inference import Inference, OutputType
-from t5x_metrics.tasks._splits import longest, measure, read_examples
+from t5x_metrics.tasks._json import StrictEncoder
+from t5x_metrics.tasks._splits import longest, measure, read_examples, room_for
 from t5x_metrics.training import Partitioner, TrainState
-from t5x_metrics.training._arguments import require_count
 
 
 class Predictor:
@@ -44,7 +44,7 @@ class Predictor:
         self._examples = read_examples(task, split, own or None, max_examples, use_cached)
         sizes = measure(self._examples, ["inputs"], task.name, split)
         self._size, limits = len(sizes["inputs"]), longest([sizes]) | lengths
-        limits["targets"] = max_decode_length or lengths.get("targets", 2 * limits["inputs"] + 8)
+        limits["targets"] = max_decode_length or lengths.get("targets", room_for(limits["inputs"]))
         # Any targets are hidden from the model. Packing and padding take a zero for nothing.
         blank = self._examples.map(lambda example: example | {"targets": tf.zeros(0, tf.int32)})
         self.features = _registry.converter_class(model)(pack=False)(blank, limits)
@@ -91,10 +91,3 @@ class Predictor:
         if tokens.ndim > 1:
             return list(map(self._decode, tokens))
         return self._vocabulary.decode(tokens.tolist())
-
-
-class StrictEncoder(seqio.loggers.TensorAndNumpyEncoder):
-    """seqio's encoder, but NaN and infinities become text, as in our own logs."""
-
-    def encode(self, value: Any) -> str:
-        return json.dumps(spell_non_finite(json.loads(super().encode(value))))

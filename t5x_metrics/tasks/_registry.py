@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import seqio
 
+from t5x_metrics._support.arguments import require_count
 from t5x_metrics.tasks._vocabulary import check_vocabulary
-from t5x_metrics.training._arguments import require_count
 
 TaskOrMixture: TypeAlias = seqio.Task | seqio.Mixture
 
@@ -37,6 +37,12 @@ def subtasks(task: TaskOrMixture, split: str, model: Any) -> list[seqio.Task]:
 
 def converter_class(model: Any) -> type[seqio.FeatureConverter]:
     return getattr(model, "FEATURE_CONVERTER_CLS", None) or seqio.EncDecFeatureConverter
+
+
+def takes_any_layout(model: Any) -> bool:
+    """Whether evaluation may trim and pack its rows. Learnt positions, for one, rule that out."""
+    is_plain = converter_class(model) is seqio.EncDecFeatureConverter
+    return is_plain and getattr(model, "takes_any_layout", False)
 
 
 def length_features(task: TaskOrMixture, model: Any) -> set[str]:

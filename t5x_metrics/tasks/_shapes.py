@@ -6,6 +6,7 @@ import numpy as np
 
 # A new shape costs seconds of compiling, so it must be this much smaller and save this many tokens.
 _SHRINKAGE, _TOKENS_SAVED = 0.8, 1024
+_USUAL_WIDTH = 512
 Widths = tuple[int, ...]
 
 
@@ -20,7 +21,8 @@ def plan_batches(
     # What each example needs, together with all that follow it.
     needs = np.maximum.accumulate(lengths[order][::-1])[::-1]
     known = set(compiled)
-    for start in range(0, len(order), batch_size):
+    start = 0
+    while start < len(order):
         tight = tuple(np.minimum(-(-needs[start] // 8) * 8, limits).tolist())
         fitting = [widths for widths in known if all(needs[start] <= widths)]
         widths = min(fitting, key=lambda widths: (sum(widths), widths), default=tight)
@@ -28,7 +30,14 @@ def plan_batches(
         if sum(tight) <= _SHRINKAGE * sum(widths) and saved >= _TOKENS_SAVED:
             widths = tight
         known.add(widths)
-        yield order[start : start + batch_size], widths
+        rows = order[start : start + rows_that_fit(batch_size, widths)]
+        start += len(rows)
+        yield rows, widths
+
+
+def rows_that_fit(batch_size: int, widths: Collection[int]) -> int:
+    """Attention's memory grows with the square of the width, so very long rows go in fewer."""
+    return max(1, batch_size * _USUAL_WIDTH**2 // max([_USUAL_WIDTH, *widths]) ** 2)
 
 
 def real_lengths(tokens: np.ndarray) -> np.ndarray:

@@ -39,3 +39,8 @@ def longest(measured: Iterable[Mapping[str, np.ndarray]]) -> dict[str, int]:
     for sizes in measured:
         found = {k: max(found.get(k, 1), int(n.max())) for k, n in sizes.items()}
     return found
+
+
+def room_for(length: int) -> int:
+    """The default limit on a prediction that is expected to have at most about `length` tokens."""
+    return 2 * length + 8

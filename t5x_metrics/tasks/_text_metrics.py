@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from t5x_metrics.text import _bootstrap, _by_name
-from t5x_metrics.text._labels import invalid_labels
-from t5x_metrics.text._numbers import invalid_numbers
-from t5x_metrics.text._own_functions import MetricFn, with_intervals
+from t5x_metrics._text import _bootstrap, _by_name
+from t5x_metrics._text._labels import invalid_labels
+from t5x_metrics._text._numbers import invalid_numbers
+from t5x_metrics._text._own_functions import MetricFn, with_intervals
 
 _logger = logging.getLogger(__name__)
 Metrics = Sequence[str | MetricFn] | str

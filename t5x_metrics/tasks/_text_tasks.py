@@ -10,9 +10,9 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from t5x_metrics.tasks._examples import ExampleReader
+from t5x_metrics.tasks._files.examples import ExampleReader
+from t5x_metrics.tasks._files.tables import File, Table
 from t5x_metrics.tasks._spool import Spool
-from t5x_metrics.tasks._tables import File, Table
 from t5x_metrics.tasks._text_metrics import MetricFn, check_targets, metric_fns
 
 _logger = logging.getLogger(__name__)

@@ -24,6 +24,11 @@ def load_vocabulary(checkpoint: epath.PathLike) -> seqio.SentencePieceVocabulary
             "or to a checkpoint that has one, such as google-t5/t5-small."
         )
     plain = seqio.SentencePieceVocabulary(os.fspath(path))
+    if 0 in (plain.unk_id, plain.eos_id):
+        raise ValueError(
+            f"{path} gives id 0 to a token, and batches take 0 for padding. Train the "
+            "SentencePiece model with --pad_id=0 --eos_id=1 --unk_id=2 --bos_id=-1."
+        )
     extra_ids = sentinel_count(plain.vocab_size)
     return seqio.SentencePieceVocabulary(os.fspath(path), extra_ids) if extra_ids else plain
 

@@ -12,7 +12,7 @@ from t5x_metrics.training import Partitioner
 from t5x_metrics.training._batches import batch_size, to_host
 from t5x_metrics.training._gradients import accumulate_gradients
 from t5x_metrics.training._model import check_model
-from t5x_metrics.training._state import StateFactory
+from t5x_metrics.training._state_factory import StateFactory
 
 
 def check_microbatching(

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from t5x_metrics.training._state import by_name
+from t5x_metrics.metrics._trees import by_name
 
 
 def first_difference(actual: Any, expected: Any, rtol: float, floor: float = 1e-3) -> str | None:

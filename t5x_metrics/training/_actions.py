@@ -12,7 +12,7 @@ import clu.values
 import jax
 from etils import epath
 
-from t5x_metrics.training._arguments import require_count, require_number
+from t5x_metrics._support.arguments import require_count, require_number
 from t5x_metrics.training._state import TrainState
 
 _logger = logging.getLogger(__name__)
@@ -137,7 +137,9 @@ class ProfilerAction(BaseAction):
     range(10, 13)
     """
 
-    def __init__(self, log_dir: epath.PathLike, first_step: int = 10, num_steps: int = 5) -> None:
+    def __init__(
+        self, log_dir: epath.PathLike, *, first_step: int = 10, num_steps: int = 5
+    ) -> None:
         require_count("first_step", first_step)
         require_count("num_steps", num_steps)
         self.steps = range(first_step, first_step + num_steps)

@@ -14,11 +14,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from t5x_metrics.summaries._files import write_atomically
-from t5x_metrics.summaries._processes import gather
+from t5x_metrics._support.files import write_atomically
+from t5x_metrics._support.processes import gather
+from t5x_metrics.metrics._trees import by_name
 from t5x_metrics.training._encoding import decode, encode
 from t5x_metrics.training._model import PyTree
-from t5x_metrics.training._state import TrainState, by_name, check_same_arrays
+from t5x_metrics.training._state import TrainState
+from t5x_metrics.training._state_factory import check_same_arrays
 
 FORMAT_VERSION = 1
 _PROGRESS = "progress.json"

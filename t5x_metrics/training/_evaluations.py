@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
-from t5x_metrics.summaries._console import progress
-from t5x_metrics.summaries._logs import INFERENCE_EVAL, TRAINING_EVAL, RunLogs
+from t5x_metrics._support.console import progress
+from t5x_metrics._support.run_layout import INFERENCE_EVAL, TRAINING_EVAL
+from t5x_metrics.summaries._run_logs import RunLogs
 from t5x_metrics.training._actions import ActionMode
 from t5x_metrics.training._loss_evaluation import LossEvaluator
 from t5x_metrics.training._model import Batch

@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 
-from t5x_metrics.summaries._console import progress
-from t5x_metrics.summaries._processes import gather
+from t5x_metrics._support.console import progress
+from t5x_metrics._support.processes import gather
 from t5x_metrics.training._batches import to_host
 from t5x_metrics.training._encoding import encode
 from t5x_metrics.training._model import Batch

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from t5x_metrics.summaries._processes import on_first_process
+from t5x_metrics._support.processes import on_first_process
 from t5x_metrics.training._actions import (
     ActionMode,
     MetricsByTask,
@@ -14,7 +14,7 @@ from t5x_metrics.training._actions import (
 )
 from t5x_metrics.training._encoding import decode, encode
 from t5x_metrics.training._state import TrainState
-from t5x_metrics.training._t5x_actions import T5XAction, name_of
+from t5x_metrics.training._t5x_actions import T5XAction, name_of, unwrapped
 
 Actions = Mapping[Any, Sequence[Any]]  # By `ActionMode`, or by its name.
 
@@ -71,6 +71,13 @@ class Hooks:
             return name_of(stopping[0]) if stopping else None
 
         return on_first_process(run_all) if hooks else None
+
+    def watches_for_nans(self, name: str | None) -> bool:
+        """By class names, which T5X's hook shares with ours."""
+        hooks = [hook for bound in self._by_mode.values() for hook in bound]
+        named = [unwrapped(hook) for hook in hooks if name_of(hook) == name]
+        classes = {cls.__name__ for hook in named for cls in type(hook).__mro__}
+        return bool({name, *classes} & {"NonFiniteGuard", "TerminateOnNanAction"})
 
     def profile(self, step: int | None, pause: Callable[[], Any], may_start: bool = True) -> None:
         """Starts or stops recording before `step`, once `pause` has let the earlier ones finish."""

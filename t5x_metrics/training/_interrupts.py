@@ -32,9 +32,13 @@ class Interrupts:
             self._previous = {number: signal.signal(number, self._note) for number in signals}
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: Any, *_: object) -> None:
+        """Turns `Interrupted` into what the signal would have done to the program."""
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if kind is Interrupted:
+            is_ctrl_c = self._received == signal.SIGINT
+            raise KeyboardInterrupt() if is_ctrl_c else SystemExit(128 + signal.SIGTERM) from None
 
     def check(self) -> None:
         """Raises `Interrupted` on all processes at the same call. It never waits for a device."""
@@ -43,12 +47,6 @@ class Interrupts:
                 raise Interrupted
         elif self._received:
             raise Interrupted
-
-    def as_exit(self) -> BaseException:
-        """What the signal would have done to the program."""
-        if self._received == signal.SIGINT:
-            return KeyboardInterrupt()
-        return SystemExit(128 + signal.SIGTERM)
 
     def _note(self, number: int, _frame: Any) -> None:
         if self._received == number == signal.SIGINT:

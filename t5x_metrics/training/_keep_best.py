@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from t5x_metrics.summaries._logs import TRAIN
+from t5x_metrics._support.run_layout import TRAIN
 from t5x_metrics.training._actions import (
     ActionMode,
     as_metric_name,

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from t5x_metrics._support.processes import gather
 from t5x_metrics.metrics import Accumulator, AuxLosses, Average, is_metric_obj
-from t5x_metrics.summaries._processes import gather
 from t5x_metrics.summaries._timer import WorkTimer
 from t5x_metrics.training._batches import batch_size, signature, take_rows, to_host
 from t5x_metrics.training._gradients import map_loss_terms, with_loss
@@ -97,14 +97,14 @@ class LossEvaluator:
         with self._partitioner._tracing():
             metrics = jax.eval_shape(self._step, state, batch)
         empty = Accumulator.create(metrics)
-        return jax.tree.map(lambda x: put(x, self._partitioner.replicated), empty)
+        return jax.tree.map(lambda x: put(x, self._partitioner._replicated), empty)
 
     def _compile(self, acc: Accumulator, state: TrainState, batch: Batch) -> Any:
         def add(acc: Accumulator, state: TrainState, batch: Batch) -> Accumulator:
             return acc.add(self._step(state, batch))
 
         with self._partitioner._tracing():
-            jitted = jax.jit(add, out_shardings=self._partitioner.replicated)
+            jitted = jax.jit(add, out_shardings=self._partitioner._replicated)
             return jitted.lower(acc, state, batch).compile()
 
     def _global_batches(self, batches: Iterable[Batch]) -> Iterator[tuple[int, Batch]]:
@@ -118,7 +118,7 @@ class LossEvaluator:
             if not any(shapes):
                 return
             if len(set(shapes)) == 1 and batch_size(batch) * num_shards % ways == 0:
-                yield number, self._partitioner.shard_batch(batch)
+                yield number, self._partitioner._shard_batch(batch)
             else:  # Uneven or empty shards: pool what there is.
                 shards = dict(gather((shard, batch))).values()
                 for pooled in _concatenate_alike([b for b in shards if b is not None]):
@@ -127,8 +127,8 @@ class LossEvaluator:
     def _place_whole(self, batch: Batch, ways: int) -> Iterator[Batch]:
         size = batch_size(batch)
         even = size - size % ways
-        pieces = [(0, even, self._partitioner.batch_sharding)] if even else []
-        pieces += [(row, row + 1, self._partitioner.replicated) for row in range(even, size)]
+        pieces = [(0, even, self._partitioner._batch_sharding)] if even else []
+        pieces += [(row, row + 1, self._partitioner._replicated) for row in range(even, size)]
         for start, stop, sharding in pieces:
             yield jax.tree.map(lambda x, s=sharding: put(x, s), take_rows(batch, start, stop))
 

@@ -23,6 +23,8 @@ class Model(Protocol):
       `eval_fn(params, batch)`: as `loss_fn`, whose default it is with `dropout_rng=None`.
       `predict_batch`, `predict_batch_with_aux`, `score_batch`: for seqio's metrics.
       `FEATURE_CONVERTER_CLS`, `input_vocabulary`, `output_vocabulary`, `task_names`: for seqio.
+      `takes_any_layout`: true if an encoder-decoder's results depend on neither the length of
+        its rows nor their packing, which makes evaluation much faster.
 
     >>> class Scale:
     ...     def get_initial_variables(self, rng, input_shapes, input_types):

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics.metrics import Metric
+from t5x_metrics.metrics._trees import by_name
 from t5x_metrics.training._model import PyTree
-from t5x_metrics.training._state import TrainState, by_name
+from t5x_metrics.training._state import TrainState
 
 
 class NonFiniteSteps(Metric):

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from t5x_metrics.training._arguments import require_count
+from t5x_metrics._support.arguments import require_count
+from t5x_metrics.metrics._trees import key_name
 from t5x_metrics.training._batches import batch_size
 from t5x_metrics.training._model import Batch, PyTree
 
@@ -46,6 +47,7 @@ class Partitioner:
     def __init__(
         self,
         num_partitions: int = 1,
+        *,
         logical_axis_rules: Sequence[tuple[str, str | None]] | None = None,
         shard_params_over_data: bool = False,
         devices: Sequence[Any] | None = None,
@@ -65,8 +67,8 @@ class Partitioner:
         self._shard_params_over_data = shard_params_over_data
         shape = (len(devices) // num_partitions, num_partitions)
         self.mesh = jax.make_mesh(shape, _MESH_AXES, (AxisType.Auto,) * 2, devices=devices)
-        self.replicated = NamedSharding(self.mesh, PartitionSpec())
-        self.batch_sharding = NamedSharding(self.mesh, PartitionSpec("data"))
+        self._replicated = NamedSharding(self.mesh, PartitionSpec())
+        self._batch_sharding = NamedSharding(self.mesh, PartitionSpec("data"))
 
     @functools.cached_property
     def data_shard(self) -> tuple[int, int]:
@@ -85,7 +87,7 @@ class Partitioner:
             )
         return shards.index(tuple(sorted(rows[jax.process_index()]))), len(shards)
 
-    def check_batch_size(self, size: int, num_microbatches: int = 1) -> None:
+    def _check_batch_size(self, size: int, num_microbatches: int = 1) -> None:
         """Raises unless a global batch splits evenly into microbatches over the `data` axis."""
         ways = self.mesh.shape["data"]
         if size == 0 or size % (ways * num_microbatches):
@@ -95,13 +97,13 @@ class Partitioner:
                 f"{ways * num_microbatches}, or change the microbatch or partition count."
             )
 
-    def shard_batch(self, batch: Batch, num_microbatches: int = 1) -> Batch:
+    def _shard_batch(self, batch: Batch, num_microbatches: int = 1) -> Batch:
         """Builds the global batch from this process's NumPy shard of it."""
         size = batch_size(batch) * self.data_shard[1]
-        self.check_batch_size(size, num_microbatches)
+        self._check_batch_size(size, num_microbatches)
         return jax.tree.map(
             lambda x: jax.make_array_from_process_local_data(
-                self.batch_sharding, x, (size, *x.shape[1:])
+                self._batch_sharding, x, (size, *x.shape[1:])
             ),
             batch,
         )
@@ -116,7 +118,7 @@ class Partitioner:
         """Returns a sharding for each array, given logical axis names by key path."""
 
         def sharding(path: tuple[Any, ...], array: Any) -> NamedSharding:
-            key = jax.tree_util.keystr(path, simple=True, separator="/")
+            key = key_name(path)
             names = tuple(axes.get(key, (None,) * array.ndim))
             if len(names) != array.ndim:
                 raise ValueError(f"{key} has shape {array.shape}, but the logical axes {names}.")

@@ -8,14 +8,10 @@ from typing import Any
 
 import clu.values
 
-from t5x_metrics.summaries._console import (
-    NO_INTERVAL,
-    format_number,
-    format_values,
-    print_line,
-    print_table,
-)
-from t5x_metrics.summaries._logs import INFERENCE_EVAL, TRAIN, RunLogs
+from t5x_metrics._support.console import print_line, print_table
+from t5x_metrics._support.run_layout import INFERENCE_EVAL, TRAIN
+from t5x_metrics.summaries._format import NO_INTERVAL, format_number, format_values
+from t5x_metrics.summaries._run_logs import RunLogs
 from t5x_metrics.summaries._terminal import is_headline
 from t5x_metrics.training._window import Summary
 

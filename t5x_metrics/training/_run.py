@@ -10,9 +10,10 @@ import clu.values
 import jax
 from etils import epath
 
-from t5x_metrics.summaries._console import progress
-from t5x_metrics.summaries._logs import INFERENCE_EVAL, TRAIN, TRAINING_EVAL, RunLogs, roll_back
-from t5x_metrics.summaries._processes import on_first_process
+from t5x_metrics._support.console import progress
+from t5x_metrics._support.processes import on_first_process
+from t5x_metrics._support.run_layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
+from t5x_metrics.summaries._run_logs import RunLogs, roll_back
 from t5x_metrics.training import _run_folder
 from t5x_metrics.training._actions import ActionMode, require_watched
 from t5x_metrics.training._checkpoints import Checkpoints
@@ -103,7 +104,7 @@ class Run:
             except Interrupted:
                 self._save()
                 _logger.warning("Interrupted at step %d. The same command resumes.", self._step)
-                raise self._interrupts.as_exit() from None
+                raise
             except Exception:
                 if jax.process_count() == 1 and self._step:  # Others may not join in a save.
                     with contextlib.suppress(Exception):
@@ -114,7 +115,7 @@ class Run:
         if self.best and self._checkpoints and (best := self._checkpoints.best()):
             _logger.info("The best checkpoint by %s is %s.", self.best.name, best)
         state = self.trainer.train_state
-        for_nans = self._stopped_by in ("NonFiniteGuard", "TerminateOnNanAction")
+        for_nans = self.hooks.watches_for_nans(self._stopped_by)
         diverged = for_nans or name_non_finite(state) is not None
         metrics = {name: summary for name, (_, summary) in self._reporter.latest.items()}
         return TrainResult(state, metrics, self._stopped_by, diverged)

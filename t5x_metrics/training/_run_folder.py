@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from etils import epath
 
-from t5x_metrics.summaries._files import is_local, write_atomically
-from t5x_metrics.summaries._logs import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
+from t5x_metrics._support.files import is_local, write_atomically
+from t5x_metrics._support.run_layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
 from t5x_metrics.training._checkpoints import FORMAT_VERSION, check_format, saved_steps
 
 _logger = logging.getLogger(__name__)
@@ -22,11 +22,15 @@ def is_training_run(folder: epath.Path) -> bool:
     return (folder / _STAMP).exists()
 
 
+def check_stamp(folder: epath.Path) -> None:
+    check_format(json.loads((folder / _STAMP).read_text()), folder)
+
+
 @contextlib.contextmanager
 def claim(folder: epath.Path, files: Iterable[str]) -> Iterator[None]:
     """Holds the folder against other runs, after checking that it is new or one of ours."""
     if is_training_run(folder):
-        check_format(json.loads((folder / _STAMP).read_text()), folder)
+        check_stamp(folder)
     elif folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. MODEL_DIR must be a folder.")
     elif not saved_steps(folder / CHECKPOINTS):

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 
 from t5x_metrics.metrics import Average, LastValue, StepsPerTime, Sum, Time, TimeRate
 from t5x_metrics.metrics._inputs import as_float
+from t5x_metrics.metrics._trees import by_name
 from t5x_metrics.training._batches import batch_size
 from t5x_metrics.training._gradients import accumulate_gradients
 from t5x_metrics.training._model import Batch, PyTree
 from t5x_metrics.training._non_finite import NonFiniteSteps, first_bad_parameter, went_bad
-from t5x_metrics.training._state import TrainState, by_name
+from t5x_metrics.training._state import TrainState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +75,8 @@ def train_step(
     if config.skip_non_finite:
         parameter = first_bad_parameter(result.gradients, new.params)
         bad |= (parameter >= 0) | went_bad(state.flax_mutables, new.flax_mutables)
-        kept = state.replace(step=new.step, skipped_in_a_row=state.skipped_in_a_row + 1)
-        new = select(bad, kept, new.replace(skipped_in_a_row=jnp.int32(0)))
+        kept = state.replace(step=new.step, _skipped_in_a_row=state._skipped_in_a_row + 1)
+        new = select(bad, kept, new.replace(_skipped_in_a_row=jnp.int32(0)))
 
     work = {k: m for k, m in metrics.items() if k.startswith(("timing/", "learning_rate"))}
     results = {k: m for k, m in metrics.items() if k not in work}
@@ -84,7 +85,7 @@ def train_step(
         count=bad.astype(jnp.int32),
         first_step=new.step,
         first_parameter=parameter,
-        most_in_a_row=jnp.asarray(new.skipped_in_a_row),
+        most_in_a_row=jnp.asarray(new._skipped_in_a_row),
         parameters=tuple(by_name(state.params)),
         guarded=config.skip_non_finite,
     )

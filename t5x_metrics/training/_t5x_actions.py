@@ -11,7 +11,6 @@ class T5XAction:
 
     def __init__(self, action: Any) -> None:
         self._action = action
-        self.name = type(action).__name__
         self.watches = action._task, action._metric
 
     @staticmethod
@@ -21,7 +20,7 @@ class T5XAction:
         return from_t5x and has_names and not hasattr(hook, "get_state")
 
     def run(self, train_state: TrainState, metrics_by_task: MetricsByTask) -> bool:
-        read_scalar(self.name, metrics_by_task, *self.watches)  # T5X would only warn.
+        read_scalar(name_of(self), metrics_by_task, *self.watches)  # T5X would only warn.
         return bool(self._action.run(train_state, metrics_by_task))
 
     def get_state(self) -> list[float]:
@@ -31,5 +30,9 @@ class T5XAction:
         self._action._metric_history = list(state)
 
 
+def unwrapped(hook: Any) -> Any:
+    return hook._action if isinstance(hook, T5XAction) else hook
+
+
 def name_of(hook: Any) -> str:
-    return hook.name if isinstance(hook, T5XAction) else type(hook).__name__
+    return type(unwrapped(hook)).__name__

@@ -50,7 +50,7 @@ def t5x_train_step(
     state = new.opt_state.replace_step(new.step) if config.skip_non_finite else new.opt_state
     if mutables:
         state = state.replace_flax_mutables(flax.core.freeze(dict(new.flax_mutables)))
-    return state, jax.numpy.asarray(new.skipped_in_a_row), metrics
+    return state, jax.numpy.asarray(new._skipped_in_a_row), metrics
 
 
 def t5x_eval_step(model: Any, state: Any, batch: Batch) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from etils import epath
 
-from t5x_metrics.training._arguments import require_count, require_instance
+from t5x_metrics._support.arguments import require_count, require_instance
 from t5x_metrics.training._evaluations import EvalBatches, Evaluations, InferenceEval
 from t5x_metrics.training._feed import Feed
 from t5x_metrics.training._hooks import Actions, Hooks
@@ -35,7 +35,7 @@ def train(
     actions: Actions | None = None,
     writers: Sequence[Any] | None = None,
     hparams: Mapping[str, Any] | None = None,
-    files: Mapping[str, bytes] | None = None,
+    _files: Mapping[str, bytes] | None = None,  # The command line's: its config, and the model's.
 ) -> TrainResult:
     """Trains to step `train_steps`, going on from the latest checkpoint in `model_dir`.
 
@@ -62,7 +62,6 @@ def train(
       writers: classes, built on each log folder, and objects, which get all logs. The run
         closes them. By default the terminal, TensorBoard and JSONL.
       hparams: for the writers' `write_hparams`.
-      files: more files for the run's folder, by relative path.
 
     >>> import itertools, numpy as np, optax
     >>> class Scale:
@@ -106,4 +105,4 @@ def train(
         writers=writers,
         feed=Feed(batches, trainer._shard),
     )
-    return run.execute(initial_variables, hparams or {}, files or {})
+    return run.execute(initial_variables, hparams or {}, _files or {})

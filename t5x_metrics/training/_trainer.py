@@ -3,23 +3,26 @@
 import concurrent.futures
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, final
 
 import jax
 import optax
 
-from t5x_metrics.training._arguments import require_count, require_instance, require_number
+from t5x_metrics._support.arguments import require_count, require_instance, require_number
 from t5x_metrics.training._batches import signature, to_host
 from t5x_metrics.training._flops import known_peak_flops
 from t5x_metrics.training._loss_evaluation import LossEvaluator
 from t5x_metrics.training._model import Batch, Model, PyTree, check_model
+from t5x_metrics.training._optimizer import Optimizer
 from t5x_metrics.training._partitioner import Partitioner
-from t5x_metrics.training._state import Optimizer, StateFactory, TrainState
+from t5x_metrics.training._state import TrainState
+from t5x_metrics.training._state_factory import StateFactory
 from t5x_metrics.training._step import StepConfig, StepMetrics, accumulate, train_step
 from t5x_metrics.training._weight_metrics import WeightMetricsComputer
 from t5x_metrics.training._window import Summary, Window
 
 
+@final  # `train` runs the compiled step itself, so it would pass over an override.
 class Trainer:
     """One compiled, donated step that loops over microbatches and carries the metrics.
 
@@ -114,7 +117,7 @@ class Trainer:
             return self._evaluator.evaluate(state, batches, lambda rows: None)
 
     def _shard(self, batch: Batch) -> Batch:
-        return self.partitioner.shard_batch(batch, self.num_microbatches)
+        return self.partitioner._shard_batch(batch, self.num_microbatches)
 
     def _trace(self, batch: Batch, skip_non_finite: bool = False) -> None:
         """Finds every shape, and so most mistakes, without compiling the model."""
@@ -127,14 +130,14 @@ class Trainer:
             rng_at=lambda step: jax.random.fold_in(jax.random.PRNGKey(self._seed), step + 1),
             weight_metrics_computer=self._weight_metrics_computer,
             peak_flops=self._peak_flops,
-            batch_sharding=self.partitioner.batch_sharding,
+            batch_sharding=self.partitioner._batch_sharding,
             param_shardings=self._states.shardings.params,
             skip_non_finite=skip_non_finite,
         )
         self._train_step = jax.jit(functools.partial(train_step, config))
         with self.partitioner._tracing():
             _, metrics = jax.eval_shape(self._train_step, self._states.abstract, batch)
-        self._window = Window(metrics, self.partitioner.replicated)
+        self._window = Window(metrics, self.partitioner._replicated)
         self._compiled: dict[Any, Any] = {}
 
     def _create_state(self, variables: Mapping[str, PyTree] | None) -> None:
@@ -154,7 +157,7 @@ class Trainer:
             state, metrics = self._train_step(state, batch)
             return state, accumulate(window, metrics), metrics.work["non_finite"].count
 
-        replicated = self.partitioner.replicated
+        replicated = self.partitioner._replicated
         shardings = self._states.shardings, replicated, replicated
         with self.partitioner._tracing():
             jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=shardings)

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 
 from t5x_metrics.metrics import AveragePerStep, MetricsMap
 from t5x_metrics.metrics._inputs import widen_half
+from t5x_metrics.metrics._trees import by_name
 from t5x_metrics.training._model import PyTree
-from t5x_metrics.training._state import TrainState, by_name
+from t5x_metrics.training._state import TrainState
 
 
 class WeightMetricsComputer:

@@ -16,9 +16,9 @@ import numpy as np
 
 from t5x_metrics.metrics import Accumulator
 from t5x_metrics.metrics._layout import layout_of
+from t5x_metrics.metrics._trees import by_name
 from t5x_metrics.summaries._timer import WorkTimer
 from t5x_metrics.training._partitioner import put
-from t5x_metrics.training._state import by_name
 from t5x_metrics.training._step import StepMetrics
 
 _logger = logging.getLogger(__name__)

@@ -88,6 +88,8 @@ def test_an_error_in_the_users_code_points_at_it_and_a_traceback_can_be_had(comm
         ("MODEL_DIR", "2024", "'2024'"),
         ("TARGET_TEMPLATE", "{0}", "'{0}'"),
         ("INPUT_TEMPLATE", "[x] it's {a}", '"[x] it\'s {a}"'),
+        ("INPUT_TEMPLATE", '"{a}" "{b}"', repr('"{a}" "{b}"')),
+        ("INPUT_TEMPLATE", "@user {a}", "'@user {a}'"),
         ("EVAL_FILE", "None", "None"),
         ("LEARNING_RATE", "1e-3", "1e-3"),
         ("PACK", "false", "False"),

@@ -59,7 +59,7 @@ def test_a_fine_tuned_export_scores_the_same(name, tmp_path):
         1,
         model_dir=tmp_path / "run",
         initial_variables=models.load_variables(name),
-        files=description_files(model.config, None),
+        _files=description_files(model.config, None),
         writers=[],
     )
     models.export(tmp_path / "run", tmp_path / "out", vocabulary=name)

@@ -45,10 +45,20 @@ def test_the_shipped_sizes_are_the_published_ones(file, name):
     assert eval(f"models.T5Config({arguments})") == models.load_config(name)
 
 
-def test_a_config_saved_by_transformers_5_keeps_its_own_head(tmp_path):
-    saved = {"model_type": "t5", "tie_word_embeddings": True, "scale_decoder_outputs": False}
-    (tmp_path / "config.json").write_text(json.dumps(saved))
+@pytest.mark.parametrize(
+    "saved", [{"model_type": "t5", "scale_decoder_outputs": False}, {"model_type": "mt5"}]
+)
+def test_a_config_saved_by_transformers_5_keeps_its_own_head(tmp_path, saved):
+    (tmp_path / "config.json").write_text(json.dumps(saved | {"tie_word_embeddings": True}))
     assert not models.load_config(tmp_path).logits_via_embedding
+
+
+def test_a_head_that_the_config_would_drop_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
+    tensors = {"shared.weight": np.ones(2), "lm_head.weight": np.zeros(2)}
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="head of its own"):
+        models.load_variables(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def test_our_step_on_t5xs_state_with_the_guard():
         rng_at=jax.random.PRNGKey,
         weight_metrics_computer=None,
         peak_flops=None,
-        batch_sharding=toy.mesh().batch_sharding,
+        batch_sharding=toy.mesh()._batch_sharding,
         param_shardings=None,
         skip_non_finite=True,
     )
@@ -155,6 +155,8 @@ def test_the_latest_t5x_checkpoint_loads_with_its_sizes(tmp_path, save, config):
     )
     (earlier,) = tmp_path.glob("*9")
     assert not models.load_variables(earlier)["params"]["token_embedder"]["embedding"].any()
+    (tmp_path / "config.gin").write_text("network.T5Config.mlp_activations = ('silu', 'linear')")
+    assert models.load_config(tmp_path).mlp_activations == ("silu", "linear")
 
 
 def test_a_t5x_checkpoint_of_another_network(tmp_path):

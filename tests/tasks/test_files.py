@@ -9,6 +9,7 @@ import tracemalloc
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import sentencepiece
 import seqio
 import tensorflow as tf
 from etils import epath
@@ -256,3 +257,24 @@ BAD_FILES = [
 def test_a_bad_file_is_named_with_its_line(write, name, content, options, message):
     with pytest.raises(ValueError, match=message):
         read(write(name, content), **options)
+
+
+def test_a_space_after_each_comma(write):
+    file = write("spaced.csv", '"text", "label"\n"good, very", "pos"\n')
+    assert pairs(file) == [("good, very", "pos")]
+
+
+def test_doubtful_rows_are_pointed_out(write, caplog):
+    assert len(pairs(write("a.csv", "sentence,label\nfine,1\n"), columns=["text", "label"])) == 2
+    assert "line 1: this is read as a row" in caplog.text
+    assert len(pairs(write("b.csv", 'text,label\n"a b,pos\nc, d,neg\n5 inch",neg\n'))) == 1
+    assert "line 2: quotes make one row of 3 lines" in caplog.text
+
+
+def test_a_vocabulary_that_uses_the_padding_id_is_refused(tmp_path):
+    with (tmp_path / "own.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["a dog ran"]), model_writer=file, model_type="char"
+        )
+    with pytest.raises(ValueError, match="--pad_id=0"):
+        tasks.load_vocabulary(tmp_path / "own.model")

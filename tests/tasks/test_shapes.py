@@ -30,6 +30,12 @@ def test_one_long_example_does_not_pad_the_others():
     assert widths == [(500,)] + [(16,)] * 99
 
 
+def test_a_very_long_example_goes_alone():
+    lengths = np.array([[14]] * 64 + [[5000]])
+    plan = [(len(rows), widths) for rows, widths in plan_batches(lengths, (5000,), 32, ())]
+    assert plan == [(1, (5000,)), (32, (16,)), (32, (16,))]
+
+
 @pytest.fixture
 def task(tmp_path):
     rng = np.random.default_rng(0)

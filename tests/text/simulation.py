@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from t5x_metrics.text import _bootstrap, _by_name
+from t5x_metrics._text import _bootstrap, _by_name
 
 WORDS = [a + b + c for a in "bdkmst" for b in "aeiou" for c in ["n", "rt", "ll", "s,", "x."]]
 

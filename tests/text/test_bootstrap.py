@@ -4,7 +4,7 @@ import sacrebleu
 import scipy.stats
 from sacrebleu.significance import PairedTest
 
-from t5x_metrics.text import _bootstrap, _by_name
+from t5x_metrics._text import _bootstrap, _by_name
 from tests.text import simulation
 
 

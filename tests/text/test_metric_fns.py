@@ -8,9 +8,9 @@ import pytest
 import seqio
 
 from t5x_metrics import TerminalWriter
-from t5x_metrics.summaries._logs import RunLogs
+from t5x_metrics._text import _own_functions
+from t5x_metrics.summaries._run_logs import RunLogs
 from t5x_metrics.tasks._text_metrics import check_targets, metric_fns
-from t5x_metrics.text import _own_functions
 from t5x_metrics.training._reporter import Reporter
 from tests.text import simulation
 

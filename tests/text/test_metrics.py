@@ -10,7 +10,7 @@ import scipy.stats
 from rouge_score import rouge_scorer
 from sklearn import metrics as sklearn
 
-from t5x_metrics.text import _by_name
+from t5x_metrics._text import _by_name
 from tests.text import simulation
 
 

@@ -217,3 +217,12 @@ def test_a_window_that_a_hook_failed_on_is_shown_again_after_a_resume(tmp_path):
         tm.train(sgd(Scale()), ONES, 3, actions={"TRAIN": [FailsOnce()]}, **options)
     tm.train(sgd(Scale()), ONES, 3, actions={"TRAIN": [FailsOnce()]}, **options)
     assert seen == [1, 2, 2, 3]
+
+
+def test_a_subclass_of_the_guard_reports_divergence_too():
+    class Strict(tm.NonFiniteGuard):
+        pass
+
+    options = {"stats_period": 1, "writers": [], "actions": {"TRAIN": [Strict(1)]}}
+    result = tm.train(sgd(Scale()), [batch_of(float("nan"))] * 3, 3, **options)
+    assert (result.stopped_by, result.diverged) == ("Strict", True)

@@ -200,14 +200,14 @@ def test_a_refused_resume_leaves_the_folder_untouched(tmp_path, unbroken, spoil,
     spoil(tmp_path)
     before = logs.contents(tmp_path)
     with pytest.raises(ValueError, match=message):
-        regression(tmp_path, 12, width=width, files={"config.gin": b"A = 1"})
+        regression(tmp_path, 12, width=width, _files={"config.gin": b"A = 1"})
     assert logs.contents(tmp_path) == before
 
 
 def test_a_resume_says_what_changed_in_the_config(tmp_path, caplog):
     configs = b"SAME = 1\nf.rates = \\\n    [1,\n     2]\n", b"SAME = 1\nf.rates = [3]\nNEW = 'x'\n"
     for steps, config in enumerate(configs, 1):
-        tm.train(sgd(Scale()), ONES, steps, model_dir=tmp_path, files={"config.gin": config})
+        tm.train(sgd(Scale()), ONES, steps, model_dir=tmp_path, _files={"config.gin": config})
     assert "  f.rates: [1, 2] -> [3]\n  NEW: unset -> 'x'" in caplog.text
     assert "SAME" not in caplog.text
     assert (tmp_path / "config-until-1.gin").read_bytes() == configs[0]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from etils import epath
 
-from t5x_metrics.tasks._lines import ROW_LIMIT, TOO_LONG, Line, fault
+from t5x_metrics.tasks._files.lines import ROW_LIMIT, TOO_LONG, Line, fault
 
 _logger = logging.getLogger(__name__)
 Record = tuple[int, list[str], list[str]]  # The line that it starts on, its fields, its lines.
@@ -22,7 +22,9 @@ def raw_records(lines: Iterable[Line]) -> Iterator[Record]:
     return ((number, text.split("\t"), [text]) for number, text in lines)
 
 
-def quoted_records(path: epath.Path, lines: Iterable[Line], separator: str) -> Iterator[Record]:
+def quoted_records(
+    path: epath.Path, lines: Iterable[Line], separator: str, is_spaced: bool = False
+) -> Iterator[Record]:
     start, size = 0, 0
     taken: list[str] = []
 
@@ -36,7 +38,9 @@ def quoted_records(path: epath.Path, lines: Iterable[Line], separator: str) -> I
             yield text + "\n"
 
     try:
-        for fields in csv.reader(feed(), delimiter=separator, strict=True):
+        for fields in csv.reader(
+            feed(), delimiter=separator, skipinitialspace=is_spaced, strict=True
+        ):
             yield start, fields, taken
             taken = []
     except csv.Error as error:

@@ -1,3 +1,1 @@
 """Metrics of predicted text, and their error bars. `tasks` and `reports` use them by name."""
-
-__all__: list[str] = []

@@ -1,4 +1,4 @@
-"""Ready-made sets of writers: for a loop of your own, and for a run's folder."""
+"""The logs in a run's folder: writing them, and rolling them back."""
 
 import contextlib
 import re
@@ -9,27 +9,13 @@ from typing import Any
 import jax
 from etils import epath
 
-from t5x_metrics.summaries._jsonl import JsonlWriter, keep_rows
+from t5x_metrics._support.run_layout import METRICS, TRAIN
+from t5x_metrics.summaries._jsonl import JsonlWriter
 from t5x_metrics.summaries._multi import Lane, MultiWriter
+from t5x_metrics.summaries._rows import keep_rows
 from t5x_metrics.summaries._tensorboard import TensorBoardWriter, drop_events_after
 from t5x_metrics.summaries._terminal import TerminalWriter
 from t5x_metrics.summaries._writer import write_values
-
-TRAIN, TRAINING_EVAL, INFERENCE_EVAL = "train", "training_eval", "inference_eval"
-
-
-def create_logger(log_dir: epath.PathLike | None, enable: bool = True) -> MultiWriter:
-    """Returns a background writer to the terminal and, if `enable`, to TensorBoard and JSONL.
-
-    >>> logger = create_logger("runs/unused", enable=False)
-    >>> logger.write_scalars(1, {"loss": 0.5}); logger.close()
-    step 1  loss 0.5
-    """
-    if not enable:
-        return MultiWriter([TerminalWriter()])
-    if log_dir is None:
-        raise ValueError("`create_logger` needs a `log_dir`, or `enable=False`.")
-    return MultiWriter([TerminalWriter(), TensorBoardWriter(log_dir), JsonlWriter(log_dir)])
 
 
 class RunLogs:
@@ -94,7 +80,7 @@ def roll_back(folder: epath.Path, step: int) -> None:
                 roll_back(path, step)
             elif path.name.startswith("events.out.tfevents."):
                 drop_events_after(path, step)
-            elif path.name.endswith("metrics.jsonl"):
+            elif path.name.endswith(METRICS):
                 keep_rows(path, lambda logged: logged <= step)
             elif examples and int(examples[1]) > step:
                 path.unlink()

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from t5x_metrics.text import _labels, _numbers, _overlap
-from t5x_metrics.text._bootstrap import Measure, mean_of
+from t5x_metrics._text import _labels, _numbers, _overlap
+from t5x_metrics._text._bootstrap import Measure, mean_of
 
 # Takes the targets, and the predictions or the scores.
 TextMetric = Callable[[Sequence[str], Sequence[Any]], Measure]

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from etils import epath
 
-from t5x_metrics.tasks import _quoting
-from t5x_metrics.tasks._lines import Line, fault, read_lines
-from t5x_metrics.tasks._templates import find_column, matches
+from t5x_metrics.tasks._files import quoting
+from t5x_metrics.tasks._files.lines import Line, fault, read_lines
+from t5x_metrics.tasks._files.templates import find_column, matches
 
 _logger = logging.getLogger(__name__)
 Row = tuple[int, dict[str, str]]  # Where it starts, and the text of each wanted column.
@@ -60,10 +60,11 @@ def delimited_rows(
             raise fault(path, line, "this row repeats the header. Remove it.")
         # A line break at a field's end, as pasted text has, joins no rows.
         joins = texts[1:] and any("\n" in field.strip() for field in fields)
-        if joins and not warned and _quoting.are_whole_rows(texts, header.separator, width):
+        ends = [texts[0], texts[-1]]
+        if joins and not warned and quoting.are_whole_rows(ends, header.separator, width):
             warned = True
             _logger.warning(
-                "%s, line %d: quotes make one row of %d lines that each look like a row. If the "
+                "%s, line %d: quotes make one row of %d lines that look like rows. If the "
                 "quotes are text, double them and quote their fields.",
                 *(path, line, len(texts)),
             )
@@ -74,14 +75,16 @@ def delimited_rows(
 
 def _records(
     path: epath.Path, header: _Header, is_tsv: bool, header_text: str
-) -> Iterator[_quoting.Record]:
+) -> Iterator[quoting.Record]:
     def lines() -> Iterator[Line]:
         return (line for line in read_lines(path, is_table=True) if line[0] >= header.line)
 
     may_be_raw = is_tsv and header.separator == "\t" and not header_text.startswith('"')
-    if may_be_raw and not _quoting.tsv_is_quoted(path, lines(), len(header.names)):
-        return _quoting.raw_records(lines())
-    return _quoting.quoted_records(path, lines(), header.separator)
+    if may_be_raw and not quoting.tsv_is_quoted(path, lines(), len(header.names)):
+        return quoting.raw_records(lines())
+    # As in `"text", "label"`, where the quotes after a space would else be kept as text.
+    is_spaced = header.line > 0 and all(name.startswith(" ") for name in header.names[1:] or [""])
+    return quoting.quoted_records(path, lines(), header.separator, is_spaced)
 
 
 def _find_header(
@@ -104,6 +107,12 @@ def _find_header(
     best = max(candidates, key=lambda h: (named(h), -h.line, len(h.names)))
     if not columns or named(best) == len(columns):
         return best
+    if named(best) and best.line == top[0][0]:
+        _logger.warning(
+            "%s, line %d: this is read as a row, though it has some of the names in COLUMNS. If "
+            "it is a header, give COLUMNS its names.",
+            *(path, best.line),
+        )
     return _Header(0, list(columns), _fitting_separator(path, candidates, len(columns)))
 
 

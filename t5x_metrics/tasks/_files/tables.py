@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from etils import epath
 
-from t5x_metrics.tasks._delimited import Row, delimited_rows
-from t5x_metrics.tasks._lines import ROW_LIMIT, TOO_LONG, fault, read_lines
-from t5x_metrics.tasks._templates import find_column
+from t5x_metrics.tasks._files.delimited import Row, delimited_rows
+from t5x_metrics.tasks._files.lines import ROW_LIMIT, TOO_LONG, fault, read_lines
+from t5x_metrics.tasks._files.templates import find_column
 
 File: TypeAlias = epath.PathLike | Sequence[epath.PathLike]
 _JSONL = (".jsonl", ".ndjson", ".json")

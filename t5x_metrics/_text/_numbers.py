@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from t5x_metrics.text._bootstrap import Measure
+from t5x_metrics._text._bootstrap import Measure
 
 
 def invalid_numbers(texts: Sequence[str]) -> list[str]:

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from t5x_metrics.tasks._tables import Table
-from t5x_metrics.tasks._templates import Template
+from t5x_metrics.tasks._files.tables import Table
+from t5x_metrics.tasks._files.templates import Template
 
 _logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from t5x_metrics.text._bootstrap import Measure, mean_of
+from t5x_metrics._text._bootstrap import Measure, mean_of
 
 
 def squeeze(text: str) -> str:

@@ -1,11 +1,9 @@
 """The one place that prints: lines, tables and progress bars."""
 
 import contextlib
-import math
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import rich.box
@@ -13,8 +11,6 @@ import rich.console
 import rich.progress
 import rich.table
 import rich.text
-
-from t5x_metrics.text._bootstrap import interval_tags, is_interval_tag
 
 # Without markup and emoji codes, users' text stays text.
 _console = rich.console.Console(markup=False, emoji=False, highlight=False)
@@ -31,7 +27,6 @@ _bars = rich.progress.Progress(
     speed_estimate_period=120,
 )
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-NO_INTERVAL = "[no interval]"
 _SECONDS_OF_SILENCE = 30
 _last_printed = time.monotonic()
 
@@ -39,26 +34,6 @@ _last_printed = time.monotonic()
 def printable(text: str) -> str:
     """Spells out control characters, which a terminal would obey."""
     return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
-
-
-def format_number(value: Any) -> str:
-    number = float(value)
-    return f"{number:.0f}" if 1e4 <= abs(number) < 1e10 else f"{number:.4g}"
-
-
-def format_interval(low: float, high: float) -> str:
-    return NO_INTERVAL if math.isnan(low) else f"[{format_number(low)}, {format_number(high)}]"
-
-
-def format_values(values: Mapping[str, Any]) -> dict[str, str]:
-    """Puts each interval beside its value, in place of two tags of its own."""
-    texts = {tag: format_number(value) for tag, value in values.items()}
-    for tag in values:
-        low, high = interval_tags(tag)
-        if low in values and high in values and not is_interval_tag(tag):
-            texts[tag] += " " + format_interval(values[low], values[high])
-            del texts[low], texts[high]
-    return texts
 
 
 def format_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

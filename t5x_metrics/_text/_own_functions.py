@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from t5x_metrics.text import _bootstrap
+from t5x_metrics._text import _bootstrap
 
 _logger = logging.getLogger(__name__)
 _MOST_SECONDS = 60

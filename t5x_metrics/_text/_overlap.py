@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from t5x_metrics.text._bootstrap import Measure, mean_of
-from t5x_metrics.text._labels import squeeze
+from t5x_metrics._text._bootstrap import Measure, mean_of
+from t5x_metrics._text._labels import squeeze
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"

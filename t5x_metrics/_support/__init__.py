@@ -1,0 +1,1 @@
+"""What every layer may use: argument checks, files, the console and other processes."""

@@ -1,0 +1,12 @@
+"""The names in a run's folder. Users' stored runs depend on them."""
+
+from etils import epath
+
+TRAIN, TRAINING_EVAL, INFERENCE_EVAL = "train", "training_eval", "inference_eval"
+METRICS = "metrics.jsonl"  # In each of the folders above, or of their tasks.
+SEQIO_METRICS = f"-{METRICS}"  # After a task's name.
+
+
+def examples_file(run: epath.Path, task: str, step: int) -> epath.Path:
+    """Where seqio writes a row for each example."""
+    return run / INFERENCE_EVAL / f"{task}-{step:06}.jsonl"

@@ -1,0 +1,1 @@
+"""From users' files to pairs of texts, one row at a time."""
