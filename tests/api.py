@@ -32,12 +32,15 @@ def signature(function):
 
     def plain(parameter):
         default = parameter.default
-        if default is not parameter.empty and callable(default):
+        if type(default) is object:
+            default = Shown("...")
+        elif default is not parameter.empty and callable(default):
             default = Shown(default.__name__)
         return parameter.replace(annotation=parameter.empty, default=default)
 
     parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([plain(p) for p in parameters if p.name not in ("self", "cls")]))
+    public = [p for p in parameters if not re.fullmatch(r"self|cls|_(?!args)\w+", p.name)]
+    return str(inspect.Signature(list(map(plain, public))))
 
 
 def members(cls):

@@ -55,13 +55,13 @@ def run_cluster(arguments, **options):
         return [finish(process) for process in processes]
 
 
-def wait_until(condition, *processes, timeout=300):
+def wait_until(condition, *processes, timeout=300, every=0.03):
     deadline = time.monotonic() + timeout
     while not condition():
         for process in processes:
             assert process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.002)
+        time.sleep(every)
 
 
 def last_logged_step(run_dir):

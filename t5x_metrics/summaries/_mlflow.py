@@ -32,7 +32,11 @@ class MlflowWriter(Writer):
     """
 
     def __init__(
-        self, log_dir: epath.PathLike, experiment: str = "Default", tracking_uri: str | None = None
+        self,
+        log_dir: epath.PathLike,
+        *,
+        experiment: str = "Default",
+        tracking_uri: str | None = None,
     ) -> None:
         self._mlflow = require_extra("mlflow")
         self._log_dir = epath.Path(log_dir)

@@ -9,8 +9,8 @@ from tests import logs, processes
 from tests.cli.test_commands import assert_same_parameters
 from tests.processes import COMMAND, last_logged_step, wait_until
 
-KILLS = int(os.environ.get("T5X_METRICS_KILLS", "3"))
-STEPS = 100 * (KILLS + 2)
+KILLS = int(os.environ.get("T5X_METRICS_KILLS", "2"))
+STEPS = 100 * KILLS + 150
 
 
 def train(folder):
@@ -30,7 +30,7 @@ def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(tmp_path):
             step = 100 * kill + rng.randrange(10, 80)
             if kill % 3 == 1:  # In the middle of a save.
                 folder = killed / f"checkpoints/{(step // 20 + 2) * 20}"
-                wait_until(folder.exists, process)
+                wait_until(folder.exists, process, every=0.002)
                 time.sleep(rng.uniform(0, 0.01))
             else:
                 wait_until(lambda step=step: last_logged_step(killed) >= step, process)

@@ -40,12 +40,21 @@ def reference(name, key):
 
 
 @needs_data
+@pytest.mark.thorough
 def test_t5_small_on_sst2(evaluate):
     metrics, rows = evaluate("google-t5/t5-small", FOLDER / "data/sst2/dev.tsv", *SST2)
     assert [row["prediction"] for row in rows] == reference(
         "t5-small.sst2.predictions", "prediction"
     )
     assert round(metrics["accuracy"], 2) == 89.68
+
+
+@needs_data
+def test_t5_small_on_the_start_of_sst2(evaluate):
+    file = FOLDER / "data/sst2/dev.tsv"
+    _, rows = evaluate("google-t5/t5-small", file, *SST2, "--gin.EVAL_STEPS=1")
+    expected = reference("t5-small.sst2.predictions", "prediction")
+    assert [row["prediction"] for row in rows] == expected[:32]
 
 
 @needs_data

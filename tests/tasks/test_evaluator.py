@@ -134,7 +134,7 @@ def test_a_cached_task_is_read_from_its_cache(tmp_path, monkeypatch):
 
 
 def test_predictions_for_a_task_without_targets(tmp_path):
-    def source(split, shuffle_files):
+    def source(split, shuffle_files, seed=None):
         return tf.data.Dataset.from_tensor_slices({"inputs": [f"={w}" for w in WORDS], "id": IDS})
 
     task = seqio.Task(

@@ -75,4 +75,4 @@ def test_packed_loss_evaluation_gives_the_loss_of_the_examples_alone(task):
     assert len(packed["decoder_target_tokens"]) < len(alone["decoder_target_tokens"]) == 41
     assert model.loss_normalizer(packed) == model.loss_normalizer(alone)
     loss, _ = jax.jit(model.loss_fn)(params, packed, None)
-    assert loss == pytest.approx(-jax.jit(model.score_batch)(params, alone).sum(), rel=1e-5)
+    np.testing.assert_allclose(loss, -jax.jit(model.score_batch)(params, alone).sum(), rtol=1e-5)
