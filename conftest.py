@@ -8,7 +8,6 @@ import hypothesis
 import pytest
 
 os.environ.update(
-    JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="4",
     TF_CPP_MIN_LOG_LEVEL="3",
     # The trackers stay on this machine.
@@ -18,6 +17,7 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     DO_NOT_TRACK="true",
 )
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Most tests also pass with "cuda".
 # Most of the tests' time is compiling. Those that need fast or final code ask for `optimised`.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

@@ -51,4 +51,6 @@ def test_a_stored_run_is_loaded_compared_and_reported(stored, tmp_path):
     assert change["interval"][0] < change["difference"] < change["interval"][1]
     reports.write_report([stored], tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
-    assert all(part in page for part in ("<svg", "log_likelihood", "it barks", "TRAIN_STEPS"))
+    assert all(
+        part in page for part in ("image/svg+xml", "log_likelihood", "it barks", "TRAIN_STEPS")
+    )

@@ -12,7 +12,7 @@ from t5x_metrics.training._model import PyTree
 class TrainState(flax.struct.PyTreeNode):
     """What a training step reads and writes. `step` counts the steps taken.
 
-    >>> TrainState(step=jnp.int32(0), params={"w": jnp.ones(2)}).params["w"].shape
+    >>> TrainState(step=0, params={"w": jax.numpy.ones(2)}).params["w"].shape
     (2,)
     """
 

@@ -31,11 +31,14 @@ class WeightMetricsComputer:
             by_name(widen_half(tree))
             for tree in (old_train_state.params, new_train_state.params, gradients)
         )
-        squares = {name: jnp.square(gradient).sum() for name, gradient in gradients.items()}
+        # XLA would store a whole array for a term that two computations share, such as the
+        # optimiser's squared gradient. Computing it again from a hidden operand is cheaper.
+        hidden = jax.lax.optimization_barrier
+        squares = {name: jnp.square(hidden(g)).sum() for name, g in gradients.items()}
         values = {"weight_gradient_norm": jnp.sqrt(sum(squares.values()))}
         for name, new in news.items():
             old = olds[name]
-            relative = jnp.where(old == 0, 0, (new - old) / jnp.where(old == 0, 1, old))
+            relative = jnp.where(old == 0, 0, (hidden(new) - old) / jnp.where(old == 0, 1, old))
             values |= {
                 f"weight_rms/{name}": _rms(new),
                 f"weight_max/{name}": jnp.abs(new).max(),

@@ -115,9 +115,9 @@ def test_check_microbatching_catches_a_metric_and_refuses_dropout():
 def test_a_gradient_that_is_only_rounding_is_no_failure():
     class Attention:  # The bias of its keys has no effect.
         def get_initial_variables(self, rng, input_shapes, input_types):
-            return nn.SelfAttention(2).init(rng, jnp.ones(input_shapes["x"]))
+            return nn.MultiHeadAttention(2).init(rng, jnp.ones(input_shapes["x"]))
 
         def loss_fn(self, params, batch, rng):
-            return (nn.SelfAttention(2).apply({"params": params}, batch["x"]) ** 2).sum(), {}
+            return (nn.MultiHeadAttention(2).apply({"params": params}, batch["x"]) ** 2).sum(), {}
 
     check_microbatching(Attention(), {"x": np.random.default_rng(0).normal(size=(8, 16, 8))}, [2])
