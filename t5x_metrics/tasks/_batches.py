@@ -1,14 +1,16 @@
 """Endless training batches from a seqio task or mixture."""
 
+import copy
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import seqio
+import tensorflow as tf
 
 from t5x_metrics._support.arguments import require_count
 from t5x_metrics.tasks import _registry
-from t5x_metrics.tasks._task_ids import TaskIdConverter, with_task_ids
+from t5x_metrics.tasks._packing import CHUNK, to_rows
 from t5x_metrics.tasks._tensorflow import iterate
 from t5x_metrics.tasks._text_tasks import TextTask
 from t5x_metrics.training import Partitioner
@@ -60,32 +62,65 @@ def train_batches(
         lengths = provider.packing_lengths(split)
         _logger.info("Training with TASK_FEATURE_LENGTHS = %s.", lengths)
     _registry.check_lengths(lengths, provider, model, complete=True)
+    lengths = dict(lengths or {})
     if isinstance(provider, TextTask):
-        provider.report_truncation(split, lengths or {})
+        provider.report_truncation(split, lengths)
 
     converter = _registry.converter_class(model)
     names = list(getattr(model, "task_names", ()))
-    if names and isinstance(provider, seqio.Mixture) and converter is seqio.EncDecFeatureConverter:
-        provider, converter = with_task_ids(provider, names), TaskIdConverter
-    examples = provider.get_dataset(
-        lengths,
-        split=split,
-        use_cached=use_cached,
-        shuffle=True,
-        seed=seed,
-        shard_info=seqio.ShardInfo(index, count),
-        num_epochs=None,
-        try_in_mem_cache=False,  # The cache would repeat the first epoch's order for ever.
-    )
-    rows = converter(pack=pack)(examples, lengths)
-    settings = (
-        sources,
-        sorted((lengths or {}).items()),
-        names,
-        split,
-        batch_size,
-        pack,
-        seed,
-        use_cached,
-    )
+    options = {
+        "split": split,
+        "use_cached": use_cached,
+        "shuffle": True,
+        "seed": seed,
+        "shard_info": seqio.ShardInfo(index, count),
+        "num_epochs": None,
+        "try_in_mem_cache": False,  # The cache would repeat the first epoch's order for ever.
+    }
+    if converter is seqio.EncDecFeatureConverter and set(lengths) == {"inputs", "targets"}:
+        chunks = _padded(provider, lengths, names, options).batch(CHUNK, drop_remainder=True)
+        rows = chunks.map(lambda examples: to_rows(examples, pack)).unbatch()
+    else:
+        rows = converter(pack=pack)(provider.get_dataset(lengths, **options), lengths)
+    settings = sources, sorted(lengths.items()), names, split, batch_size, pack, seed, use_cached
     return iterate(rows.batch(batch_size // count, drop_remainder=True), settings)
+
+
+def _padded(
+    provider: _registry.TaskOrMixture,
+    lengths: Mapping[str, int],
+    names: Sequence[str],
+    options: Mapping[str, Any],
+) -> tf.data.Dataset:
+    """Examples at full length. A mixture's have `task`, an index into `names`, if there are any."""
+
+    def pad(example: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        cut = {name: tf.cast(example[name][:size], tf.int32) for name, size in lengths.items()}
+        return {
+            name: tf.ensure_shape(tf.pad(x, [(0, lengths[name] - tf.size(x))]), [lengths[name]])
+            for name, x in cut.items()
+        }
+
+    if not isinstance(provider, seqio.Mixture):
+        if isinstance(provider, TextTask):
+            return provider.padded(
+                lengths, options["split"], options["seed"], options["shard_info"]
+            )
+        return provider.get_dataset(lengths, **options).map(pad)
+
+    def get_task_dataset(task: seqio.Task, *args: Any, **kwargs: Any) -> tf.data.Dataset:
+        if isinstance(task, TextTask):
+            examples = _padded(task, lengths, names, options)
+        else:
+            examples = provider.get_task_dataset(task, *args, **kwargs).map(pad)
+        if not names:
+            return examples
+        number = names.index(task.name)
+        chunks = examples.batch(CHUNK, drop_remainder=True)
+        return chunks.map(lambda x: {**x, "task": tf.fill([CHUNK], number)}).unbatch()
+
+    if names and (unnamed := [task.name for task in provider.tasks if task.name not in names]):
+        raise ValueError(f"The model's `task_names` lack {unnamed}, which {provider.name!r} has.")
+    mixture = copy.copy(provider)  # With the same rates and sampling.
+    mixture.get_task_dataset = get_task_dataset
+    return mixture.get_dataset(lengths, **options, log_mixing_proportions=False)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 # A new shape costs seconds of compiling, so it must be this much smaller and save this many tokens.
-_SHRINKAGE, _TOKENS_SAVED = 0.8, 1024
+_SHRINKAGE, _TOKENS_SAVED = 0.85, 1024
 _USUAL_WIDTH = 512
 Widths = tuple[int, ...]
 

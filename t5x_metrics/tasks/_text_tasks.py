@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from t5x_metrics.tasks._files.examples import ExampleReader
 from t5x_metrics.tasks._files.tables import File, Table
+from t5x_metrics.tasks._packing import CHUNK
 from t5x_metrics.tasks._spool import Spool
 from t5x_metrics.tasks._text_metrics import MetricFn, check_targets, metric_fns
 
@@ -47,6 +48,20 @@ class TextTask(seqio.Task):
             metric_fns=metric_fns(metrics, labels),
             shuffle_buffer_size=1,  # The source has shuffled already.
         )
+
+    def padded(
+        self, lengths: Mapping[str, int], split: str, seed: int, shard: seqio.ShardInfo
+    ) -> tf.data.Dataset:
+        """The endless shuffled examples of `get_dataset`, padded, but tokenised in chunks."""
+
+        def encode(texts: tf.Tensor, length: int) -> tf.Tensor:
+            tokens = self._encode_tf(texts)[:, : length - 1]
+            ends = tf.fill([CHUNK, 1], self._vocabulary.eos_id)
+            return tf.concat([tokens, ends], axis=1).to_tensor(shape=[CHUNK, length])
+
+        examples = self._spools[split].shuffled(seed).shard(shard.num_shards, shard.index).repeat()
+        chunks = examples.batch(CHUNK, drop_remainder=True)
+        return chunks.map(lambda x: {k: encode(x[k], lengths[k]) for k in _FEATURES}).unbatch()
 
     def packing_lengths(self, split: str) -> dict[str, int]:
         """Lengths that fit the longest example, in the ratio at which packing fills both."""
@@ -94,6 +109,16 @@ class TextTask(seqio.Task):
         if type(self._vocabulary) is seqio.SentencePieceVocabulary:  # It alone takes a batch.
             return self._vocabulary.tokenizer.encode(texts)
         return map(self._vocabulary.encode, texts)
+
+    def _encode_tf(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        vocabulary = self._vocabulary
+        if type(vocabulary) is seqio.SentencePieceVocabulary or hasattr(vocabulary, "_batched"):
+            return vocabulary.encode_tf(texts)
+        return tf.map_fn(
+            lambda text: tf.cast(vocabulary.encode_tf(text), tf.int32),
+            texts,
+            fn_output_signature=tf.RaggedTensorSpec([None], tf.int32, ragged_rank=0),
+        )
 
     def _dataset(self, split: str, shuffle_files: bool, seed: int | None = None) -> tf.data.Dataset:
         spool = self._spools[split]

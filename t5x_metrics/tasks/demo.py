@@ -25,6 +25,7 @@ class _Symbols(seqio.Vocabulary):
     """One token for each space-separated symbol."""
 
     eos_id, unk_id, bos_id = 1, 2, 0
+    _batched = True  # `encode_tf` also takes a vector of texts.
 
     def __init__(self, symbols: Sequence[str]) -> None:
         super().__init__()
@@ -44,7 +45,7 @@ class _Symbols(seqio.Vocabulary):
         return " ".join(self._symbols[i] for i in ids if i > self.eos_id)
 
     def _encode_tf(self, s: tf.Tensor) -> tf.Tensor:
-        return self._table.lookup(tf.strings.split(s))
+        return tf.ragged.map_flat_values(self._table.lookup, tf.strings.split(s))
 
     def _decode_tf(self, ids: tf.Tensor) -> tf.Tensor:
         symbols = tf.gather(self._symbols, ids)

@@ -1,4 +1,5 @@
 import gc
+import importlib
 import itertools
 import logging
 import tempfile
@@ -10,7 +11,7 @@ import seqio
 import tensorflow as tf
 
 from t5x_metrics import models, tasks
-from t5x_metrics.tasks import _spool, _tensorflow
+from t5x_metrics.tasks import _batches, _packing, _spool, _tensorflow, _text_tasks
 from tests import tiny_tasks
 
 LENGTHS = {"inputs": 16, "targets": 16}
@@ -123,6 +124,34 @@ def test_task_ids_follow_each_token_through_packing_and_change_nothing_else():
     assert any({0, 1} <= set(row) for row in ids)
     assert np.mean(ids[tokens == 1]) == pytest.approx(0.75, abs=0.05)
     np.testing.assert_equal(batch, next(tasks.train_batches("tiny", None, 256, LENGTHS)))
+
+
+@pytest.mark.parametrize("pack", [True, False])
+@pytest.mark.parametrize("source", ["bytes", "pieces", "tiny", "copy", "pronunciation"])
+def test_the_rows_are_those_that_seqio_makes(source, pack, tmp_path, monkeypatch):
+    lengths = {"inputs": 24, "targets": 10}
+    for module in (_batches, _text_tasks):
+        monkeypatch.setattr(module, "CHUNK", 24)  # As seqio's, so that the same rows end early.
+    if source in ("bytes", "pieces"):
+        rng, file = np.random.default_rng(0), tmp_path / "train.csv"
+        texts = [" ".join(rng.choice(["ä", "to", "zebra"], rng.integers(1, 15))) for _ in range(99)]
+        file.write_text("inputs,targets\n" + "".join(f"{t},{t[::-2]}x\n" for t in texts), "utf-8")
+        pieces = source == "pieces" and tasks.load_vocabulary("google-t5/t5-small")
+        task = tasks.file_task(pieces or tiny_tasks.VOCABULARY, train_file=file)
+    else:
+        importlib.import_module("t5x_metrics.tasks.demo")
+        task = seqio.get_mixture_or_task(source)
+    examples = task.get_dataset(lengths, seed=3, num_epochs=None, try_in_mem_cache=False)
+    theirs = seqio.EncDecFeatureConverter(pack=pack)(examples, lengths).batch(128)
+    ours = next(tasks.train_batches(task, None, 128, lengths, pack=pack, seed=3))
+    np.testing.assert_equal(ours, next(theirs.as_numpy_iterator()))
+
+
+def test_an_empty_input_keeps_both_sides_in_step():
+    examples = {"inputs": tf.constant([[0, 0], [7, 1]]), "targets": tf.constant([[1, 0]] * 2)}
+    rows = _packing.to_rows(examples, pack=True)
+    assert rows["encoder_segment_ids"].numpy().tolist() == [[2, 2]]
+    assert rows["decoder_segment_ids"].numpy().tolist() == [[1, 2]]
 
 
 def test_truncation_is_reported(sorted_file, monkeypatch, caplog):
