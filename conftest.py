@@ -17,7 +17,7 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     DO_NOT_TRACK="true",
 )
-os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Most tests also pass with "cuda".
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Tests of a mesh need its four devices.
 # Most of the tests' time is compiling. Those that need fast or final code ask for `optimised`.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

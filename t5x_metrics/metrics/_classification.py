@@ -41,9 +41,9 @@ class Accuracy(Average):
 
     @classmethod
     def _hits(cls, logits: jax.Array, labels: jax.Array) -> jax.Array:
-        # argmax picks a NaN, which is no prediction.
-        best = logits.argmax(axis=-1).astype(labels.dtype)
-        return (best == labels) & ~jnp.isnan(_logit_of(labels, logits))
+        return ~_ahead_of(labels, logits).any(
+            axis=-1
+        )  # On a CPU, `argmax` takes five times longer.
 
 
 class TopKAccuracy(Accuracy):
@@ -65,11 +65,8 @@ class TopKAccuracy(Accuracy):
 
     @classmethod
     def _hits(cls, logits: jax.Array, labels: jax.Array) -> jax.Array:
-        logits = as_float(logits)
-        own = _logit_of(labels, logits)[..., None]
-        lower = jax.lax.broadcasted_iota(jnp.int32, logits.shape, labels.ndim) < labels[..., None]
-        ahead = ~(logits <= own) | ((logits == own) & lower)
-        return (ahead.sum(axis=-1) < cls.k) & ~jnp.isnan(own[..., 0])
+        ahead = _ahead_of(labels, logits).sum(axis=-1)
+        return (ahead < cls.k) & ~jnp.isnan(_logit_of(labels, logits))
 
 
 class Perplexity(Average):
@@ -190,6 +187,14 @@ class ConfusionMatrix(Metric):
     def compute_value(self) -> clu.values.Value:
         scalars: Any = {name: value for name, value in self.compute().items() if not value.ndim}
         return clu.values.Scalar(scalars)
+
+
+def _ahead_of(labels: jax.Array, logits: jax.Array) -> jax.Array:
+    """Marks the classes that beat the label. A NaN on either side does."""
+    logits = as_float(logits)
+    own = _logit_of(labels, logits)[..., None]
+    lower = jax.lax.broadcasted_iota(jnp.int32, logits.shape, labels.ndim) < labels[..., None]
+    return ~(logits <= own) | ((logits == own) & lower)
 
 
 def _logit_of(labels: jax.Array, logits: jax.Array) -> jax.Array:

@@ -121,6 +121,19 @@ def _padded(
 
     if names and (unnamed := [task.name for task in provider.tasks if task.name not in names]):
         raise ValueError(f"The model's `task_names` lack {unnamed}, which {provider.name!r} has.")
-    mixture = copy.copy(provider)  # With the same rates and sampling.
+    mixture = copy.copy(provider)
     mixture.get_task_dataset = get_task_dataset
+    sample_fn = getattr(provider, "_sample_fn", None)
+    if getattr(sample_fn, "func", None) is tf.data.Dataset.sample_from_datasets:  # seqio's default.
+        mixture._sample_fn = _sample
     return mixture.get_dataset(lengths, **options, log_mixing_proportions=False)
+
+
+def _sample(datasets: list[tf.data.Dataset], rates: Sequence[float], seed: int) -> tf.data.Dataset:
+    """Mixes as `sample_from_datasets` does, but draws a chunk of choices at a time."""
+    if isinstance(rates, tf.data.Dataset):  # A subclass's schedule.
+        return tf.data.Dataset.sample_from_datasets(datasets, rates, seed, True)
+    logits = tf.math.log([[float(rate) for rate in rates]])
+    keys = tf.data.Dataset.random(seed).batch(2)
+    choices = keys.map(lambda key: tf.random.stateless_categorical(logits, CHUNK, key)[0])
+    return tf.data.Dataset.choose_from_datasets(datasets, choices.unbatch())

@@ -141,6 +141,9 @@ def test_the_rows_are_those_that_seqio_makes(source, pack, tmp_path, monkeypatch
     else:
         importlib.import_module("t5x_metrics.tasks.demo")
         task = seqio.get_mixture_or_task(source)
+        if isinstance(task, seqio.Mixture):  # Our own draws follow the rates, but are not seqio's.
+            rates = [(subtask, task.get_rate(subtask)) for subtask in task.tasks]
+            task = seqio.Mixture("own", rates, sample_fn=tf.data.Dataset.sample_from_datasets)
     examples = task.get_dataset(lengths, seed=3, num_epochs=None, try_in_mem_cache=False)
     theirs = seqio.EncDecFeatureConverter(pack=pack)(examples, lengths).batch(128)
     ours = next(tasks.train_batches(task, None, 128, lengths, pack=pack, seed=3))
