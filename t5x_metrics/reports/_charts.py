@@ -38,7 +38,7 @@ def chart(curves: Sequence[tuple[str, Curve]]) -> str:
 
     with matplotlib.style.context(["default", _STYLE]):
         figure = matplotlib.figure.Figure(figsize=(3.4, 2.0))
-        axes = figure.add_axes((0.18, 0.13, 0.76, 0.78))
+        axes = figure.add_subplot()
         for color, curve in curves:
             marker = "o" if len(curve.steps) < 25 else None
             axes.plot(curve.steps, curve.values, color=color, lw=1.4, marker=marker, ms=2.5)
@@ -53,6 +53,10 @@ def chart(curves: Sequence[tuple[str, Curve]]) -> str:
         )
         axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
         axes.locator_params("y", nbins=5)
+        # A label cut short would read as another number. A digit is 0.025 of the width.
+        labels = axes.yaxis.get_major_formatter().format_ticks(list(axes.get_yticks()))
+        left = max(0.18, 0.035 + 0.025 * max(map(len, labels)))
+        axes.set_position((left, 0.13, 0.94 - left, 0.78))
         svg = io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None}, transparent=True)
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

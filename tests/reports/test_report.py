@@ -1,11 +1,13 @@
+import base64
 import html.parser
 import re
 import sys
 
+import matplotlib.textpath
 import numpy as np
 import pytest
 
-from t5x_metrics.reports import _curves, write_report
+from t5x_metrics.reports import _charts, _curves, write_report
 from t5x_metrics.reports._runs import Run
 from tests import processes
 from tests.reports.folders import append, command, evaluated, rows_of
@@ -91,6 +93,17 @@ def test_a_long_log_is_thinned_and_keeps_its_spikes(tmp_path):
     assert (np.median(loss.values), loss.values.min(), loss.high.max()) == (2, 2, 50)
     assert loss.steps[loss.high.argmax()] == pytest.approx(777, abs=25)
     assert loss.not_finite == pytest.approx([9000], abs=25)
+
+
+@pytest.mark.parametrize("value", [0.001, -0.0003, 2.5, -45_678.9])
+def test_a_flat_curves_labels_are_not_cut_short(value):
+    values = np.full(3, value)
+    curve = _curves.Curve(np.arange(3), values, values, values, np.zeros(0))
+    svg = base64.b64decode(_charts.chart([("red", curve)]).partition(",")[2]).decode()
+    labels = re.findall(r'text-anchor: end[^>]* x="([\d.]+)"[^>]*>([^<]+)<', svg)
+    assert len(labels) > 2
+    for end, text in labels:
+        assert matplotlib.textpath.TextPath((0, 0), text, 9.5).get_extents().x1 <= float(end)
 
 
 def test_the_commands_import_no_heavy_library_that_they_do_not_use(tmp_path):
