@@ -11,6 +11,7 @@ from t5x_metrics import models
 
 NAME, ROWS, LENGTH, RATE, DECAY = "google/flan-t5-small", 8, 64, 1e-4, 0.01
 USEFUL_FLOPS = 189e9
+WINDOW = 20 if ON_GPU else 1  # Steps for each reading of the loss, which would hold up a GPU.
 
 
 def make_batch():
@@ -36,11 +37,12 @@ def make_trainer(**options):
 
 
 def stepper(trainer, batch):
-    """Returns a function that takes a step and returns its loss."""
+    """Returns a function that takes some steps and returns their loss."""
     trainer.initialize(batch, models.load_variables(NAME))
 
-    def step():
-        trainer.step(batch)
+    def step(count=WINDOW):
+        for _ in range(count):
+            trainer.step(batch)
         return trainer.summarize().result()["loss"].value
 
     return step
@@ -57,12 +59,13 @@ def transformers_step(batch):
     names = {"input_ids": "encoder_input_tokens", "labels": "decoder_target_tokens"}
     inputs = {k: torch.tensor(batch[name], device=device).long() for k, name in names.items()}
 
-    def step():
-        with torch.autocast(device, torch.bfloat16, enabled=DTYPE == "bfloat16"):
-            loss = model(**inputs, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    def step(count=WINDOW):
+        for _ in range(count):
+            with torch.autocast(device, torch.bfloat16, enabled=DTYPE == "bfloat16"):
+                loss = model(**inputs, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
         return loss.item()
 
     return step
@@ -90,9 +93,11 @@ def t5x_step(batch):
     compiled = jax.jit(train, donate_argnums=0).lower(state, batch).compile()
     show_memory("T5X", compiled)
 
-    def step():
+    def step(count=WINDOW):
         nonlocal state
-        state, metrics = jax.block_until_ready(compiled(state, batch))
+        for _ in range(count):
+            state, metrics = compiled(state, batch)
+        jax.block_until_ready(state)
         return float(metrics["loss"].total)
 
     return step
@@ -110,7 +115,7 @@ def main():
     if has_peer("t5x"):
         steps["T5X"] = t5x_step(batch)
     # The second loss depends on the first step's gradient and update.
-    losses = {name: [step(), step()] for name, step in steps.items()}
+    losses = {name: [step(1), step(1)] for name, step in steps.items()}
     for found in losses.values():
         exact = DTYPE == "float32" and jax.default_backend() == "cpu"
         np.testing.assert_allclose(found, losses["ours"], rtol=1e-4 if exact else 3e-2)
@@ -128,8 +133,8 @@ def main():
     peak = repeats * 2 * 2048**3 / times["matmul"]
     show("matmul", peak / 1e9, " GFLOP/s")
     for name in steps:
-        show(name, times[name], " s")
-        show("  of the matmul rate", 100 * USEFUL_FLOPS / times[name] / peak, "%")
+        show(name, times[name] / WINDOW, " s")
+        show("  of the matmul rate", 100 * WINDOW * USEFUL_FLOPS / times[name] / peak, "%")
         if name != "ours":
             show("  ours is faster by", times[name] / times["ours"], "x")
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 import t5x_metrics as tm
-from benchmarks.step import make_batch, make_trainer, stepper
+from benchmarks.step import WINDOW, make_batch, make_trainer, stepper
 from benchmarks.timing import race, show
 
 
@@ -13,9 +13,9 @@ def main():
         name: stepper(make_trainer(weight_metrics_computer=computer), make_batch())
         for name, computer in computers.items()
     }
-    np.testing.assert_allclose(*([step(), step()] for step in steps.values()), rtol=1e-3)
+    np.testing.assert_allclose(*([step(1), step(1)] for step in steps.values()), rtol=1e-3)
     times = race(steps, rounds=15, warm_up=False)
-    show("off", times["off"], " s")
+    show("off", times["off"] / WINDOW, " s")
     show("on is slower by", 100 * (times["on"] / times["off"] - 1), "%")
 
 
