@@ -41,9 +41,8 @@ class Accuracy(Average):
 
     @classmethod
     def _hits(cls, logits: jax.Array, labels: jax.Array) -> jax.Array:
-        return ~_ahead_of(labels, logits).any(
-            axis=-1
-        )  # On a CPU, `argmax` takes five times longer.
+        beaten = _ahead_of(labels, logits).any(axis=-1)  # On a CPU, `argmax` is five times slower.
+        return ~beaten & ~jnp.isnan(_logit_of(labels, logits))
 
 
 class TopKAccuracy(Accuracy):
@@ -190,11 +189,13 @@ class ConfusionMatrix(Metric):
 
 
 def _ahead_of(labels: jax.Array, logits: jax.Array) -> jax.Array:
-    """Marks the classes that beat the label. A NaN on either side does."""
+    """Marks the other classes that beat the label. A NaN on either side does."""
     logits = as_float(logits)
     own = _logit_of(labels, logits)[..., None]
-    lower = jax.lax.broadcasted_iota(jnp.int32, logits.shape, labels.ndim) < labels[..., None]
-    return ~(logits <= own) | ((logits == own) & lower)
+    classes = jax.lax.broadcasted_iota(jnp.int32, logits.shape, labels.ndim)
+    # XLA may compute a logit twice and round it differently, so none is compared with itself.
+    lower, higher = classes < labels[..., None], classes > labels[..., None]
+    return (lower & ~(logits < own)) | (higher & ~(logits <= own))
 
 
 def _logit_of(labels: jax.Array, logits: jax.Array) -> jax.Array:
