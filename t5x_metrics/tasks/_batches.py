@@ -1,6 +1,7 @@
 """Endless training batches from a seqio task or mixture."""
 
 import copy
+import inspect
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from t5x_metrics.tasks._text_tasks import TextTask
 from t5x_metrics.training import Partitioner
 
 _logger = logging.getLogger(__name__)
+_DEFAULT_SAMPLE_FN = inspect.signature(seqio.Mixture.__init__).parameters["sample_fn"].default
+_TASK = "t5x_metrics_task"  # Among a task's own features.
 
 
 def train_batches(
@@ -95,11 +98,8 @@ def _padded(
     """Examples at full length. A mixture's have `task`, an index into `names`, if there are any."""
 
     def pad(example: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        cut = {name: tf.cast(example[name][:size], tf.int32) for name, size in lengths.items()}
-        return {
-            name: tf.ensure_shape(tf.pad(x, [(0, lengths[name] - tf.size(x))]), [lengths[name]])
-            for name, x in cut.items()
-        }
+        padded = {name: _pad(name, example[name], size) for name, size in lengths.items()}
+        return padded | ({"task": example[_TASK]} if _TASK in example else {})
 
     if not isinstance(provider, seqio.Mixture):
         if isinstance(provider, TextTask):
@@ -108,11 +108,14 @@ def _padded(
             )
         return provider.get_dataset(lengths, **options).map(pad)
 
-    def get_task_dataset(task: seqio.Task, *args: Any, **kwargs: Any) -> tf.data.Dataset:
-        if isinstance(task, TextTask):
-            examples = _padded(task, lengths, names, options)
-        else:
-            examples = provider.get_task_dataset(task, *args, **kwargs).map(pad)
+    def unpadded(task: seqio.Task, *args: Any, **kwargs: Any) -> tf.data.Dataset:
+        examples = provider.get_task_dataset(task, *args, **kwargs)
+        return examples.map(lambda x: {**x, _TASK: names.index(task.name)}) if names else examples
+
+    def in_chunks(task: seqio.Task, *args: Any, **kwargs: Any) -> tf.data.Dataset:
+        if not isinstance(task, TextTask):
+            return unpadded(task, *args, **kwargs).map(pad)
+        examples = _padded(task, lengths, names, options)
         if not names:
             return examples
         number = names.index(task.name)
@@ -122,17 +125,25 @@ def _padded(
     if names and (unnamed := [task.name for task in provider.tasks if task.name not in names]):
         raise ValueError(f"The model's `task_names` lack {unnamed}, which {provider.name!r} has.")
     mixture = copy.copy(provider)
-    mixture.get_task_dataset = get_task_dataset
-    sample_fn = getattr(provider, "_sample_fn", None)
-    if getattr(sample_fn, "func", None) is tf.data.Dataset.sample_from_datasets:  # seqio's default.
-        mixture._sample_fn = _sample
-    return mixture.get_dataset(lengths, **options, log_mixing_proportions=False)
+    if type(provider) is seqio.Mixture and provider._sample_fn is _DEFAULT_SAMPLE_FN:
+        mixture.get_task_dataset, mixture._sample_fn = in_chunks, _sample
+        return mixture.get_dataset(lengths, **options, log_mixing_proportions=False)
+    mixture.get_task_dataset = unpadded  # The user's code sees examples as under seqio.
+    return mixture.get_dataset(lengths, **options, log_mixing_proportions=False).map(pad)
+
+
+def _pad(name: str, tokens: tf.Tensor, size: int) -> tf.Tensor:
+    if not tokens.dtype.is_integer:
+        raise ValueError(
+            f"The feature {name!r} holds {tokens.dtype.name}, not token ids. Tokenise it, or give "
+            "the model a FEATURE_CONVERTER_CLS that takes it."
+        )
+    cut = tf.cast(tokens[:size], tf.int32)
+    return tf.ensure_shape(tf.pad(cut, [(0, size - tf.size(cut))]), [size])
 
 
 def _sample(datasets: list[tf.data.Dataset], rates: Sequence[float], seed: int) -> tf.data.Dataset:
     """Mixes as `sample_from_datasets` does, but draws a chunk of choices at a time."""
-    if isinstance(rates, tf.data.Dataset):  # A subclass's schedule.
-        return tf.data.Dataset.sample_from_datasets(datasets, rates, seed, True)
     logits = tf.math.log([[float(rate) for rate in rates]])
     keys = tf.data.Dataset.random(seed).batch(2)
     choices = keys.map(lambda key: tf.random.stateless_categorical(logits, CHUNK, key)[0])

@@ -150,6 +150,29 @@ def test_the_rows_are_those_that_seqio_makes(source, pack, tmp_path, monkeypatch
     np.testing.assert_equal(ours, next(theirs.as_numpy_iterator()))
 
 
+def test_a_mixtures_own_sampler_sees_examples_unpadded_and_keeps_their_tasks():
+    def three_letters(datasets, rates, seed):
+        mixed = tf.data.Dataset.sample_from_datasets(datasets, rates, seed)
+        return mixed.take(20_000).filter(lambda example: tf.size(example["targets"]) == 4)
+
+    mixture = seqio.Mixture("own", [("copy", 1), ("upper", 1)], sample_fn=three_letters)
+    named = models.T5Model(models.T5Config(), task_names=["upper", "copy"])
+    batch = next(tasks.train_batches(mixture, named, 32, LENGTHS, pack=False))
+    tokens, ids = batch["decoder_target_tokens"], batch["decoder_task_ids"]
+    assert set((tokens != 0).sum(axis=1)) == {4}
+    assert set(ids[:, 0]) == {0, 1}
+    np.testing.assert_array_equal(ids[:, 0], tokens[:, 0] - 3 >= ord("a"))
+
+
+def test_a_feature_of_floats_is_refused_and_not_rounded():
+    rows = tf.data.Dataset.from_tensors({"inputs": [0.5], "targets": [0.5]})
+    source = seqio.FunctionDataSource(lambda split, shuffle_files, seed=None: rows, ["train"])
+    feature = seqio.Feature(seqio.PassThroughVocabulary(9), add_eos=False, dtype=tf.float32)
+    task = seqio.Task("floats", source, dict.fromkeys(LENGTHS, feature))
+    with pytest.raises(ValueError, match="'inputs' holds float32"):
+        tasks.train_batches(task, None, 2, LENGTHS)
+
+
 def test_an_empty_input_keeps_both_sides_in_step():
     examples = {"inputs": tf.constant([[0, 0], [7, 1]]), "targets": tf.constant([[1, 0]] * 2)}
     rows = _packing.to_rows(examples, pack=True)
