@@ -88,7 +88,7 @@ class Data:
     def eval_split(self) -> str | None:
         """The split of `task` that evaluation reads, if there is one."""
         config = self._config
-        file_split = "validation" if config.eval_file else None
+        file_split = "validation" if config.eval_file and config.eval_split else None
         split = config.eval_split if config.mixture_or_task_name else file_split
         if split and split not in self.task.splits:
             raise ValueError(

@@ -12,9 +12,18 @@ from t5x_metrics.cli._gin_files import CONFIGS
 
 _logger = logging.getLogger(__name__)
 _MACRO = "gin.macro"
-_Config = dict[
-    tuple[str, str], dict[str, Any]
-]  # By (scope, selector); a macro's name is its scope.
+# By (scope, selector); a macro's name is its scope.
+_Config = dict[tuple[str, str], dict[str, Any]]
+# The `train` command passes these itself, and gin lets a caller win. Each has its way to be set.
+_PASSED = {
+    "Trainer.model": "MODEL",
+    "train.model_dir": "MODEL_DIR",
+    "train.batches": "TRAIN_BATCHES",
+    "train.initial_variables": "INITIAL_CHECKPOINT_PATH",
+    "train.eval_batches": "EVAL_BATCHES",
+    "train.inference_eval": "EVAL_FILE or MIXTURE_OR_TASK_NAME",
+    "train.hparams": "macros",
+}
 
 
 def check_config(command: Callable[..., Any], base_file: str, flagged: Collection[str]) -> None:
@@ -27,6 +36,7 @@ def check_config(command: Callable[..., Any], base_file: str, flagged: Collectio
             "includes it."
         )
     _check_unused_macros(config, flagged)
+    _check_overridden(config)
     if unset := [name for name in _macros_reached(config, roots[0]) if _is_unset(config, name)]:
         flags = " ".join(f"--gin.{name}=..." for name in unset)
         raise ValueError(f"{', '.join(unset)} must be set, in a gin file or with {flags}")
@@ -43,6 +53,13 @@ def _check_unused_macros(config: _Config, flagged: Collection[str]) -> None:
             raise ValueError(f"{name} is set, but the config has no such macro. {fix}")
         if name in flagged or name not in defaults:
             _logger.warning("%s is set, but nothing in this config uses it.", name)
+
+
+def _check_overridden(config: _Config) -> None:
+    for (_, selector), bindings in config.items():
+        for argument in bindings if selector.startswith("t5x_metrics.") else ():
+            if (name := f"{selector.rpartition('.')[2]}.{argument}") in _PASSED:
+                raise ValueError(f"Binding {name} has no effect. Set {_PASSED[name]} instead.")
 
 
 def _macros_reached(config: _Config, root: str) -> list[str]:

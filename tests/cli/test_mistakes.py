@@ -22,6 +22,8 @@ OWN = "--gin_file=examples/own_model.gin"
         ([OWN, "--gin.BATCH_SIZE=12"], "batch of 12 does not split into 2 microbatch(es) over 4"),
         ([OWN, "--gin.NUM_PARTITIONS=3"], "3 partitions do not divide the 4 device(s)"),
         ([OWN, "--gin.TRAIN_FILE=a.csv"], "are both set"),
+        ([OWN, "--gin.train.eval_batches={}"], "has no effect. Set EVAL_BATCHES"),
+        ([OWN, "--gin.Trainer.model=None"], "has no effect. Set MODEL"),
         ([OWN, "--gin.PACK=no"], "PACK must be True or False"),
         ([OWN, "--gin.METRICS=['bleu']"], "METRICS applies to TRAIN_FILE"),
         ([OWN, "--gin.Trainer.max_grad_norm=0"], "would zero every gradient"),
