@@ -23,6 +23,8 @@ format: .venv/with-test
 	$(BIN)/ruff format .
 
 $(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"This needs Python 3.11 or later. Name one, as in: make demo PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
 .venv/with-%: pyproject.toml setup.py | $(BIN)/python
