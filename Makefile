@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO_DIR ?= runs/demo
 
+# Compiling every installed module takes minutes, so Python caches those that are imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test bench lint format
 
 demo: .venv/with-demo
@@ -28,5 +31,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/with-%: pyproject.toml setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
 	touch $@
