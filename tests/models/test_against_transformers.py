@@ -27,6 +27,7 @@ def test_beam_search(beams, penalty):
     inputs = transformers.AutoTokenizer.from_pretrained(SMALL)(TEXTS, padding=True)["input_ids"]
     theirs = transformers.T5ForConditionalGeneration.from_pretrained(SMALL).generate(
         torch.tensor(inputs),
+        attention_mask=torch.tensor(inputs) != 0,
         num_beams=beams,
         length_penalty=penalty,
         early_stopping="never",
