@@ -81,16 +81,18 @@ class TextTask(seqio.Task):
 
     def report_truncation(self, split: str, lengths: Mapping[str, int]) -> None:
         size = self._spools[split].size
+        # A task is named after what it is evaluated on, and a mixture evaluates several.
+        data = f"{split} data" if split == "train" else f"{split} data of {self.name!r}"
         for feature, counts in zip(_FEATURES, self._token_counts(split), strict=True):
             limit = lengths.get(feature, np.inf)
             if cut := sum(rows for tokens, rows in counts.items() if tokens > limit):
                 _logger.warning(
-                    "%d of %d %s in the %s data are cut to %d tokens; the longest has %d. "
+                    "%d of %d %s in the %s are cut to %d tokens; the longest has %d. "
                     "Raise TASK_FEATURE_LENGTHS to keep them whole.",
-                    *(cut, size, feature, split, limit, max(counts)),
+                    *(cut, size, feature, data, limit, max(counts)),
                 )
             else:
-                _logger.info("0 of %d %s in the %s data are cut.", size, feature, split)
+                _logger.info("0 of %d %s in the %s are cut.", size, feature, data)
 
     def _token_counts(self, split: str) -> list[collections.Counter[int]]:
         """For each feature, how many examples have each number of tokens, with the EOS."""
