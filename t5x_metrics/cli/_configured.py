@@ -96,12 +96,15 @@ def _keep_compiled_programs() -> None:
     Several processes need a folder that they share, which only the user knows.
     """
     config: Any = jax.config
+    if jax.distributed.is_initialized():
+        if jax.default_backend() == "cpu":  # With JAX 0.12.1 they hang in a cached program.
+            config.update("jax_enable_compilation_cache", False)
+        return
     if config.jax_compilation_cache_dir is not None or not config.jax_enable_compilation_cache:
         return
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = pathlib.Path(root, "t5x_metrics", "jax")
     with contextlib.suppress(OSError):  # A home that cannot be written to only costs time.
-        if not jax.distributed.is_initialized():
-            folder.mkdir(parents=True, exist_ok=True)
-            config.update("jax_compilation_cache_dir", str(folder))
-            config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        folder.mkdir(parents=True, exist_ok=True)
+        config.update("jax_compilation_cache_dir", str(folder))
+        config.update("jax_compilation_cache_max_size", _CACHE_BYTES)

@@ -70,6 +70,18 @@ def test_empty_shards_loss_saver_and_who_writes(tmp_path, one_process):
     assert {float((saver / f"total{index}").read_text()) for index in (0, 1)} == {mean + 6}
 
 
+def test_cpu_processes_keep_no_compiled_program_that_would_hang_their_restart(tmp_path):
+    cache = tmp_path / "cache"
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(cache),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    flags = ["--gin.TRAIN_STEPS=1", "--gin.EVAL_BATCHES=None"]
+    processes.run_cluster(job(tmp_path / "run", *flags), env=settings)
+    assert logs.saved_steps(tmp_path / "run") == [1]
+    assert not list(cache.glob("*"))
+
+
 def test_a_hook_stops_all_and_another_process_count_is_pointed_out(tmp_path, one_process):
     flags = ["--gin.train.actions={'TRAIN': [@cluster_job.StopAt()]}", "--gin.StopAt.step=5"]
     processes.run_cluster(job(tmp_path / "stopped", *flags))
