@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 
-STEPS, EVERY = 20_000, 2_000
+STEPS, EVERY = 60_000, 4_000
 
 
 def resident_megabytes(pid):
