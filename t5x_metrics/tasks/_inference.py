@@ -55,7 +55,7 @@ class Inference:
             return method(params, batch, **{k: x for k, x in offered.items() if k in taken})
 
         self._call = jax.jit(call, out_shardings=partitioner._replicated)
-        self._kind, self._partitioner = kind, partitioner
+        self._partitioner = partitioner
         self._predicts = METHODS[kind] != "score_batch"
         self._decode_length = decode_length if self._predicts else None
         self._eos_id = getattr(getattr(model, "output_vocabulary", None), "eos_id", None)
