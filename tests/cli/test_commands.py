@@ -108,6 +108,19 @@ def test_a_run_starts_another_from_step_0_with_adafactor(command, tiny_run, tmp_
     assert row["loss"] < logs.rows(folder)[0]["loss"]  # From scratch it would be above 5.
 
 
+def test_eval_split_none_trains_on_files_without_evaluating(command, tiny_run, tmp_path):
+    file, run = tmp_path / "words.csv", tmp_path / "run"
+    file.write_text("inputs,targets\nab,AB\ncd,CD\n")
+    command(
+        *["train", "--gin_file=finetune.gin", f"--gin.INITIAL_CHECKPOINT_PATH={tiny_run[0]}"],
+        *[f"--gin.TRAIN_FILE={file}", f"--gin.EVAL_FILE={file}", "--gin.EVAL_SPLIT=None"],
+        *["--gin.VOCABULARY=@seqio.ByteVocabulary()", "--gin_bindings=import seqio"],
+        *["--gin.TRAIN_STEPS=1", f"--gin.MODEL_DIR={run}"],
+    )
+    assert logs.saved_steps(run) == [1]
+    assert not list(run.glob("*_eval"))
+
+
 def test_the_demo_does_not_depend_on_microbatches_or_the_mesh(command, tmp_path):
     flags = ["train", "--gin_file=demo.gin", "--gin.TRAIN_STEPS=8", "--gin.STATS_PERIOD=2"]
     flags += ["--gin.DROPOUT_RATE=0.0", "--gin.EVAL_SPLIT=None"]
