@@ -19,7 +19,7 @@ py_library(
     srcs = glob(["t5x_metrics/**/*.py"]),
     data = [
         "t5x_metrics/py.typed",
-        "t5x_metrics/reports/report.html",
+        "t5x_metrics/_src/reports/report.html",
         ":configs",
     ],
     imports = ["."],

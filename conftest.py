@@ -35,9 +35,11 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-# Its doctests need T5X. The tests in tests/t5x_plugin skip, and say so.
-collect_ignore = [] if importlib.util.find_spec("t5x") else ["t5x_metrics/t5x_plugin"]
-collect_ignore.append("tests/t5x_plugin/user.py")
+# Without T5X, some modules cannot be searched for doctests.
+collect_ignore = ["tests/t5x_plugin/user.py"]
+if not importlib.util.find_spec("t5x"):
+    _IMPORT_T5X = ("adapt", "bindings", "trainer")
+    collect_ignore += [f"t5x_metrics/_src/interop/t5x/{name}.py" for name in _IMPORT_T5X]
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ setup(
     package_dir={"t5x_metrics.configs": "configs"},
     package_data={
         "t5x_metrics": ["py.typed"],
-        "t5x_metrics.reports": ["*.html"],
+        "t5x_metrics._src.reports": ["*.html"],
         "t5x_metrics.configs": ["*.gin"],
     },
 )

@@ -13,7 +13,7 @@ import seqio
 import t5x_metrics as tm
 from benchmarks.timing import DTYPE, ON_GPU, has_peer, race, seconds, show
 from t5x_metrics import models, tasks
-from t5x_metrics.tasks._text_tasks import TextTask
+from t5x_metrics._src.interop.seqio.text_tasks import TextTask
 
 NAME, BATCH_SIZE = "google-t5/t5-small", 32
 

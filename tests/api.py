@@ -7,7 +7,7 @@ import importlib
 import inspect
 import re
 
-from t5x_metrics.cli._main import _parser
+from t5x_metrics._src.cli.main import _parser
 from tests.processes import ROOT
 
 PINNED, REFERENCE = ROOT / "tests/fixtures/api.txt", ROOT / "docs/api.md"

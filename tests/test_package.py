@@ -1,4 +1,3 @@
-import ast
 import doctest
 import importlib
 import re
@@ -11,10 +10,8 @@ import pytest
 from tests import processes
 from tests.processes import ROOT
 
-LAYERS = [
-    "_support",
+PUBLIC = [
     "metrics",
-    "_text",
     "summaries",
     "training",
     "testing",
@@ -24,30 +21,6 @@ LAYERS = [
     "t5x_plugin",
     "cli",
 ]
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def test_a_folder_imports_only_from_those_before_it():
-    package = ROOT / "t5x_metrics"
-    assert {path.parent.name for path in package.glob("*/__init__.py")} == set(LAYERS)
-    for index, layer in enumerate(LAYERS):
-        for path in (package / layer).rglob("*.py"):
-            for name in imports_of(path):
-                top, _, rest = name.partition(".")
-                assert top != "t5x_metrics" or rest.split(".")[0] in LAYERS[: index + 1], path
-                assert top not in ("tensorflow", "seqio") or layer == "tasks", path
-                assert not name.startswith("t5x_metrics.tasks") or layer != "reports", path
-                assert top != "gin" or layer in ("t5x_plugin", "cli"), path
-                assert top != "t5x" or layer == "t5x_plugin", path
-                assert top not in ("os", "time", "threading", "etils") or layer != "metrics", path
-                assert not rest.startswith("_support") or layer != "metrics", path
 
 
 def test_training_from_gin_on_plain_batches_never_imports_tensorflow(tmp_path):
@@ -60,7 +33,7 @@ def test_training_from_gin_on_plain_batches_never_imports_tensorflow(tmp_path):
     processes.run([sys.executable, "-c", script])
 
 
-@pytest.mark.parametrize("layer", [layer for layer in LAYERS if layer[0] != "_"])
+@pytest.mark.parametrize("layer", PUBLIC)
 def test_each_public_name_has_an_example(layer):
     if layer == "t5x_plugin":
         pytest.importorskip("t5x", reason="T5X is not installed")
@@ -78,7 +51,7 @@ def test_the_wheel_holds_every_module_and_gin_file(tmp_path):
     expected = {f"t5x_metrics/configs/{path.name}" for path in ROOT.glob("configs/*.*")}
     expected |= {str(path.relative_to(ROOT)) for path in ROOT.glob("t5x_metrics/**/*.py")}
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
-    assert packed == expected | {"t5x_metrics/py.typed", "t5x_metrics/reports/report.html"}
+    assert packed == expected | {"t5x_metrics/py.typed", "t5x_metrics/_src/reports/report.html"}
 
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

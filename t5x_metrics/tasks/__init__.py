@@ -1,11 +1,16 @@
-"""seqio tasks, users' files, batches and evaluation. The only part that imports TensorFlow."""
+"""Batches and evaluation from seqio tasks. Using any of these names imports TensorFlow."""
 
-from t5x_metrics.tasks import _tensorflow
-from t5x_metrics.tasks._batches import train_batches
-from t5x_metrics.tasks._evaluator import TaskEvaluator
-from t5x_metrics.tasks._text_tasks import file_task
-from t5x_metrics.tasks._vocabulary import load_vocabulary
+import sys
 
-_tensorflow.keep_off_accelerators()
+from etils import epy
+
+with epy.lazy_api_imports(globals()):
+    from t5x_metrics._src.interop.seqio.batches import train_batches
+    from t5x_metrics._src.interop.seqio.evaluator import TaskEvaluator
+    from t5x_metrics._src.interop.seqio.text_tasks import file_task
+    from t5x_metrics._src.interop.seqio.vocabulary import load_vocabulary
 
 __all__ = ["TaskEvaluator", "file_task", "load_vocabulary", "train_batches"]
+
+if "tensorflow" in sys.modules:  # Loading the adapter keeps it off the GPUs, if it is not too late.
+    import t5x_metrics._src.interop.seqio  # noqa: F401

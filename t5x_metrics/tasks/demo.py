@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 import seqio
 import tensorflow as tf
 
-from t5x_metrics.tasks._text_tasks import TextTask
+from t5x_metrics._src.interop.seqio.text_tasks import TextTask
 
 __all__ = ["MIXTURE"]
 MIXTURE = "pronunciation"

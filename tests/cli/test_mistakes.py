@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from t5x_metrics.cli._gin_files import flag_to_binding
+from t5x_metrics._src.interop.gin.files import flag_to_binding
 
 OWN = "--gin_file=examples/own_model.gin"
 

@@ -6,7 +6,7 @@ import pytest
 
 import t5x_metrics as tm
 from t5x_metrics import models
-from t5x_metrics.models._pretrained import description_files
+from t5x_metrics._src.models.pretrained import description_files
 
 transformers = pytest.importorskip("transformers", reason="transformers is not installed")
 torch = pytest.importorskip("torch", reason="torch is not installed")

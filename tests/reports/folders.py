@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from t5x_metrics.cli._reports import add_commands
+from t5x_metrics._src.cli.reports import add_commands
 
 
 def append(path, rows):

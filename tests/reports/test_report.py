@@ -7,8 +7,10 @@ import matplotlib.textpath
 import numpy as np
 import pytest
 
-from t5x_metrics.reports import _charts, _curves, write_report
-from t5x_metrics.reports._runs import Run
+from t5x_metrics._src.reports import charts
+from t5x_metrics._src.reports import curves as curve_data
+from t5x_metrics._src.runs.reading import Run
+from t5x_metrics.reports import write_report
 from tests import processes
 from tests.reports.folders import append, command, evaluated, rows_of
 
@@ -87,7 +89,7 @@ def test_a_long_log_is_thinned_and_keeps_its_spikes(tmp_path):
         tmp_path / "train/metrics.jsonl",
         [{"step": s, "loss": losses.get(s, 2)} for s in range(10_001)],
     )
-    curves, _ = _curves.training_curves(Run(tmp_path))
+    curves, _ = curve_data.training_curves(Run(tmp_path))
     (loss,) = curves.values()
     assert 300 < len(loss.steps) <= 400
     assert (np.median(loss.values), loss.values.min(), loss.high.max()) == (2, 2, 50)
@@ -98,8 +100,8 @@ def test_a_long_log_is_thinned_and_keeps_its_spikes(tmp_path):
 @pytest.mark.parametrize("value", [0.001, -0.0003, 2.5, -45_678.9])
 def test_a_flat_curves_labels_are_not_cut_short(value):
     values = np.full(3, value)
-    curve = _curves.Curve(np.arange(3), values, values, values, np.zeros(0))
-    svg = base64.b64decode(_charts.chart([("red", curve)]).partition(",")[2]).decode()
+    curve = curve_data.Curve(np.arange(3), values, values, values, np.zeros(0))
+    svg = base64.b64decode(charts.chart([("red", curve)]).partition(",")[2]).decode()
     labels = re.findall(r'text-anchor: end[^>]* x="([\d.]+)"[^>]*>([^<]+)<', svg)
     assert len(labels) > 2
     for end, text in labels:

@@ -15,9 +15,9 @@ import tensorstore
 
 import t5x_metrics as tm
 from t5x_metrics import models
-from t5x_metrics.training._step import StepConfig
-from t5x_metrics.training._t5x_models import SummingModel
-from t5x_metrics.training._t5x_step import StateOptimizer, t5x_eval_step, t5x_train_step
+from t5x_metrics._src.interop.t5x.models import SummingModel
+from t5x_metrics._src.interop.t5x.step import StateOptimizer, t5x_eval_step, t5x_train_step
+from t5x_metrics._src.step.train_step import StepConfig
 from tests import toy
 from tests.models.test_t5 import V1_0, V1_1, params_of
 

@@ -11,7 +11,9 @@ import seqio
 import tensorflow as tf
 
 from t5x_metrics import models, tasks
-from t5x_metrics.tasks import _batches, _packing, _spool, _tensorflow, _text_tasks
+from t5x_metrics._src.interop.seqio import batches as seqio_batches
+from t5x_metrics._src.interop.seqio import packing, spool, text_tasks
+from t5x_metrics._src.interop.seqio import tensorflow as tf_data
 from tests import tiny_tasks
 
 LENGTHS = {"inputs": 16, "targets": 16}
@@ -31,7 +33,7 @@ def sorted_file(tmp_path):
 @pytest.fixture
 def short_file(sorted_file, monkeypatch):
     """100 rows in 5 blocks, as a file of 40 MB has."""
-    monkeypatch.setattr(_spool, "_BLOCK_BYTES", 200)
+    monkeypatch.setattr(spool, "_BLOCK_BYTES", 200)
     sorted_file.write_text("".join(sorted_file.read_text().splitlines(keepends=True)[:101]))
     return sorted_file
 
@@ -42,7 +44,7 @@ def numbers(batches, count):
 
 @pytest.mark.parametrize("block_bytes", [2**23, 2000])
 def test_a_file_is_shuffled_whole_and_anew_in_each_epoch(sorted_file, monkeypatch, block_bytes):
-    monkeypatch.setattr(_spool, "_BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(spool, "_BLOCK_BYTES", block_bytes)
     source = tasks.file_task(tiny_tasks.VOCABULARY, train_file=sorted_file).source
 
     def two_epochs(shuffle):
@@ -78,8 +80,8 @@ def test_a_killed_run_would_leave_no_file(short_file, monkeypatch):
 
 
 def test_a_position_holds_no_rows():
-    spool = _spool.Spool((f"{i:0200}", "") for i in range(5000))  # 1 MB.
-    batches = _tensorflow.iterate(spool.shuffled(0), None)
+    spooled = spool.Spool((f"{i:0200}", "") for i in range(5000))  # 1 MB.
+    batches = tf_data.iterate(spooled.shuffled(0), None)
     next(batches)
     assert sum(map(len, batches.get_state()["files"].values())) < 10_000
 
@@ -130,7 +132,7 @@ def test_task_ids_follow_each_token_through_packing_and_change_nothing_else():
 @pytest.mark.parametrize("source", ["bytes", "pieces", "tiny", "copy", "pronunciation"])
 def test_the_rows_are_those_that_seqio_makes(source, pack, tmp_path, monkeypatch):
     lengths = {"inputs": 24, "targets": 10}
-    for module in (_batches, _text_tasks):
+    for module in (seqio_batches, text_tasks):
         monkeypatch.setattr(module, "CHUNK", 24)  # As seqio's, so that the same rows end early.
     if source in ("bytes", "pieces"):
         rng, file = np.random.default_rng(0), tmp_path / "train.csv"
@@ -175,13 +177,13 @@ def test_a_feature_of_floats_is_refused_and_not_rounded():
 
 def test_an_empty_input_keeps_both_sides_in_step():
     examples = {"inputs": tf.constant([[0, 0], [7, 1]]), "targets": tf.constant([[1, 0]] * 2)}
-    rows = _packing.to_rows(examples, pack=True)
+    rows = packing.to_rows(examples, pack=True)
     assert rows["encoder_segment_ids"].numpy().tolist() == [[2, 2]]
     assert rows["decoder_segment_ids"].numpy().tolist() == [[1, 2]]
 
 
 def test_truncation_is_reported(sorted_file, monkeypatch, caplog):
-    monkeypatch.setattr(_spool, "_BLOCK_BYTES", 15_000)
+    monkeypatch.setattr(spool, "_BLOCK_BYTES", 15_000)
     with caplog.at_level(logging.INFO, "t5x_metrics"):
         task = tasks.file_task(tiny_tasks.VOCABULARY, train_file=sorted_file)
         tasks.train_batches(task, None, 2, {"inputs": 8, "targets": 8})

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import t5x_metrics as tm
 from t5x_metrics import tasks
-from t5x_metrics.tasks._predictions import Predictor
+from t5x_metrics._src.interop.seqio.predictions import Predictor
 from tests import logs, tiny_tasks, toy
 from tests.tiny_tasks import VOCABULARY
 

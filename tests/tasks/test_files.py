@@ -15,9 +15,9 @@ import tensorflow as tf
 from etils import epath
 
 from t5x_metrics import cli, tasks
-from t5x_metrics.cli._data import Data
-from t5x_metrics.cli._gin_files import flag_to_binding
-from t5x_metrics.tasks import _spool
+from t5x_metrics._src.cli.data import Data
+from t5x_metrics._src.interop.gin.files import flag_to_binding
+from t5x_metrics._src.interop.seqio import spool
 
 ROWS = [("plain", "0"), ('she said "no", twice', "1"), ("two\nlines\tand a tab", "0"), ("é", "1")]
 NAMES = {"columns": ["text", "label"]}
@@ -205,7 +205,7 @@ def test_a_row_at_the_limit_is_read_whole(write):
 
 
 def test_memory_does_not_grow_with_the_file(write, monkeypatch):
-    monkeypatch.setattr(_spool, "_BLOCK_BYTES", 2**18)
+    monkeypatch.setattr(spool, "_BLOCK_BYTES", 2**18)
     path = write("a.csv", "text,label\n" + f"{'x' * 10_000},0\n" * 4000)  # 40 MB.
     tracemalloc.start()
     try:

@@ -6,8 +6,8 @@ import pytest
 
 import t5x_metrics as tm
 from t5x_metrics import models, tasks
-from t5x_metrics.tasks import _inference
-from t5x_metrics.tasks._shapes import plan_batches
+from t5x_metrics._src.evaluation.shapes import plan_batches
+from t5x_metrics._src.interop.seqio import inference
 from tests import logs, tiny_tasks, toy
 from tests.models.test_t5 import params_of
 from tests.tasks.test_evaluator import Echo
@@ -46,7 +46,7 @@ def task(tmp_path):
 
 
 def test_grouping_by_length_changes_no_sample_score_or_order(task, tmp_path, monkeypatch):
-    monkeypatch.setattr(_inference, "_BATCHES_IN_A_CHUNK", 8)
+    monkeypatch.setattr(inference, "_BATCHES_IN_A_CHUNK", 8)
     model = models.T5Model(CONFIG, tiny_tasks.VOCABULARY, temperature=1.0)
 
     class Untrimmed:

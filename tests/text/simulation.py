@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from t5x_metrics._text import _bootstrap, _by_name
+from t5x_metrics._src.scoring import bootstrap, by_name
 
 WORDS = [a + b + c for a in "bdkmst" for b in "aeiou" for c in ["n", "rt", "ll", "s,", "x."]]
 
@@ -54,12 +54,12 @@ def samples(population, size, trials):
 
 def coverage(name, make, size, trials, paired=False):
     """Returns the share of the intervals that hold the truth, and the share of samples with one."""
-    metric, population = _by_name.find(name), make(np.random.default_rng(0), 10_000)
+    metric, population = by_name.find(name), make(np.random.default_rng(0), 10_000)
     a, b = (metric(population[0], outputs)(np.ones(10_000)) for outputs in population[1:])
     found = [
-        _bootstrap.paired_interval(metric(targets * 2, first + second), size)
+        bootstrap.paired_interval(metric(targets * 2, first + second), size)
         if paired
-        else _bootstrap.interval(metric(targets, first), size)
+        else bootstrap.interval(metric(targets, first), size)
         for targets, first, second in samples(population, size, trials)
     ]
     truth = b - a if paired else a

@@ -8,10 +8,10 @@ import pytest
 import seqio
 
 from t5x_metrics import TerminalWriter
-from t5x_metrics._text import _own_functions
-from t5x_metrics.summaries._run_logs import RunLogs
-from t5x_metrics.tasks._text_metrics import check_targets, metric_fns
-from t5x_metrics.training._reporter import Reporter
+from t5x_metrics._src.loop.reporter import Reporter
+from t5x_metrics._src.runs.logs import RunLogs
+from t5x_metrics._src.scoring import own_functions
+from t5x_metrics._src.scoring.metric_functions import check_targets, metric_fns
 from tests.text import simulation
 
 TARGETS, PREDICTIONS, _ = simulation.labels(np.random.default_rng(0), 40)
@@ -67,7 +67,7 @@ def test_own_functions_that_cannot_be_resampled_keep_their_values(caplog, monkey
         return {"slow": scores.mean()}
 
     values = evaluate(metric_fns([by_position, unique]))
-    monkeypatch.setattr(_own_functions, "_MOST_SECONDS", -1)
+    monkeypatch.setattr(own_functions, "_MOST_SECONDS", -1)
     values |= evaluate(metric_fns([slow]))
     for tag in ("by_position", "unique", "slow"):
         assert math.isfinite(values[tag])

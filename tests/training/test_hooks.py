@@ -9,7 +9,7 @@ import pytest
 
 import t5x_metrics as tm
 from t5x_metrics import models
-from t5x_metrics.training._encoding import decode, encode
+from t5x_metrics._src.base.encoding import decode, encode
 from tests import logs, toy
 from tests.toy import Scale, batch_of, sgd
 

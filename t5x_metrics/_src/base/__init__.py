@@ -1,0 +1,1 @@
+"""Trees, dtypes, argument checks, files, processes and the console."""

@@ -1,0 +1,46 @@
+"""Batches as pytrees of arrays: their size, shapes and rows."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from t5x_metrics._src.base.dtypes import is_too_wide
+from t5x_metrics._src.base.trees import Batch, key_name
+
+
+def to_host(batch: Batch) -> Batch:
+    """Returns a checked NumPy copy, safe from an iterator that reuses its buffers."""
+
+    def convert(path: tuple[Any, ...], leaf: Any) -> np.ndarray:
+        array = np.asarray(leaf)
+        name = key_name(path)
+        if array.dtype.kind in "OSU":
+            raise TypeError(f"The batch's {name!r} is not numeric. Tokenise it or leave it out.")
+        if is_too_wide(array):
+            raise ValueError(f"The batch's {name!r} has integers beyond 32 bits, which would wrap.")
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+    batch = jax.tree.map_with_path(convert, batch)
+    batch_size(batch)
+    return batch
+
+
+def batch_size(batch: Batch) -> int:
+    leading = {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}
+    if len(leading) != 1 or leading == {()}:
+        shapes = {key_name(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(batch)}
+        raise ValueError(
+            f"A batch's arrays must share their first axis, the examples, but are {shapes}."
+        )
+    return leading.pop()[0]
+
+
+def signature(batch: Batch) -> Any:
+    """Equal for batches that one compiled program serves."""
+    leaves, treedef = jax.tree.flatten(batch)
+    return treedef, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+
+
+def take_rows(batch: Batch, start: int, stop: int) -> Batch:
+    return jax.tree.map(lambda leaf: leaf[start:stop], batch)

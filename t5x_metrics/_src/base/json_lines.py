@@ -1,0 +1,57 @@
+"""Reads JSONL logs, and drops rows from them. A kill may have cut the last one short."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from etils import epath
+
+from t5x_metrics._src.base.files import write_atomically
+
+_NON_FINITE = ("NaN", "Infinity", "-Infinity")
+
+
+def read_rows(path: epath.Path) -> Iterator[dict[str, Any]]:
+    """Passes over a last line that is still being written, or that a kill cut short."""
+    with path.open("rb") if path.exists() else contextlib.nullcontext([]) as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                row = json.loads(line)
+            except ValueError:
+                row = None
+            if isinstance(row, dict):
+                yield row
+            elif line.strip() and line[-1:] == b"\n":
+                raise ValueError(f"{path}, line {number}, is not a JSON object. Mend or remove it.")
+
+
+def read_scalars(path: epath.Path) -> Iterator[tuple[int, dict[str, float]]]:
+    for row in read_rows(path):
+        if not isinstance(step := row.pop("step", None), int):
+            raise ValueError(f"{path} has a row without a step. Mend or remove it.")
+        yield step, {tag: float(value) for tag, value in row.items() if is_number(value)}
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, float | int) or value in _NON_FINITE
+
+
+def keep_rows(path: epath.Path, keep: Callable[[int], bool]) -> list[bytes]:
+    """Drops the rows whose step is not to be kept, and a last one that a kill cut short."""
+    if not path.exists():
+        return []
+    lines = path.read_bytes().splitlines(keepends=True)
+    kept = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if keep(json.loads(line)["step"]):
+                kept.append(line.rstrip() + b"\n")
+        except (ValueError, KeyError, TypeError):
+            if line.strip() and line.endswith(b"\n"):
+                raise ValueError(
+                    f"{path}, line {number}, is not a row of metrics. Mend or remove that line."
+                ) from None
+    if kept != lines:
+        write_atomically(path, b"".join(kept))
+    return kept

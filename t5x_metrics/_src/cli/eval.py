@@ -1,0 +1,126 @@
+"""What `eval` does once gin has bound its arguments."""
+
+import contextlib
+import itertools
+import logging
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+from etils import epath
+
+from t5x_metrics._src.base.arguments import require_instance
+from t5x_metrics._src.base.batches import to_host
+from t5x_metrics._src.base.files import write_atomically
+from t5x_metrics._src.base.interrupts import Interrupts
+from t5x_metrics._src.base.json_lines import keep_rows
+from t5x_metrics._src.base.processes import gather, on_first_process
+from t5x_metrics._src.cli.arguments import open_model, output_folder, require_path
+from t5x_metrics._src.cli.data import Data, DataConfig
+from t5x_metrics._src.cli.samples import print_samples
+from t5x_metrics._src.evaluation.by_loss import LossEvaluator
+from t5x_metrics._src.interop.gin.files import config_text
+from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations, by_collection
+from t5x_metrics._src.loop.reporter import Reporter
+from t5x_metrics._src.models.pretrained import load_variables, pin
+from t5x_metrics._src.runs import folder as run_folder
+from t5x_metrics._src.runs.checkpoints import saved_steps
+from t5x_metrics._src.runs.layout import METRICS
+from t5x_metrics._src.runs.logs import RunLogs
+from t5x_metrics._src.sharding.partitioner import Partitioner
+from t5x_metrics._src.step.state_factory import StateFactory
+
+_logger = logging.getLogger(__name__)
+
+
+def run_evaluation(
+    model: Any,
+    checkpoint: str,
+    output_dir: str,
+    data: DataConfig,
+    *,
+    partitioner: Partitioner | None = None,
+    writers: Sequence[Any] | None = None,
+    checkpoint_mode: str = "latest",
+) -> dict[str, Any]:
+    """The `eval` command: a task's metrics, or the model's loss where a task has none.
+
+    With `checkpoint_mode="all"` it evaluates each checkpoint of a run, in order. Returns the last
+    one's values by collection, such as `inference_eval/dev`.
+
+    >>> import tempfile, numpy as np
+    >>> from t5x_metrics import Trainer, train
+    >>> class Scale:
+    ...     def get_initial_variables(self, rng, input_shapes, input_types):
+    ...         return {"params": {"w": 2.0}}
+    ...
+    ...     def loss_fn(self, params, batch, dropout_rng):
+    ...         return (params["w"] * batch["x"]).sum(), {}
+    >>> batches = [{"x": np.ones(8)}]
+    >>> with tempfile.TemporaryDirectory() as run, tempfile.TemporaryDirectory() as out:
+    ...     _ = train(Trainer(Scale(), learning_rate=0.0), batches, 1, model_dir=run, writers=[])
+    ...     run_evaluation(Scale(), run, out, DataConfig(eval_batches={"dev": batches}), writers=[])
+    {'training_eval/dev': {'loss': Scalar(value=2.0)}}
+    """
+    model, partitioner = open_model(model), partitioner or Partitioner()
+    require_path("CHECKPOINT_PATH", checkpoint)
+    require_instance("data", data, DataConfig)
+    folder = output_folder("EVAL_OUTPUT_DIR", output_dir)
+    checkpoints = on_first_process(lambda: _find_checkpoints(checkpoint, checkpoint_mode))
+    opened = Data(data, model, partitioner, checkpoint)
+    batches, evaluator = opened.evaluation(output_dir, data.batch_size)
+    if not batches:
+        raise ValueError("No evaluation data is set. Set EVAL_FILE, EVAL_SPLIT or EVAL_BATCHES.")
+    measured = evaluator.task_names if evaluator else []
+    unmeasured = {task: source for task, source in batches.items() if task not in measured}
+    evaluations = Evaluations(LossEvaluator(model, partitioner), unmeasured, evaluator)
+    states = StateFactory(model, _first_batch(next(iter(batches.values()))), partitioner)
+
+    with Interrupts() as interrupts, contextlib.closing(RunLogs(folder, writers)) as logs:
+        reporter = Reporter(logs)
+        for step, saved in checkpoints.items():
+            if step != max(checkpoints) and not on_first_process(epath.Path(saved).exists):
+                _logger.warning("The run has removed its checkpoint %d, which is skipped.", step)
+                continue
+            state = states.create(0, load_variables(saved))
+            if not reporter.latest and jax.process_index() == 0:
+                _prepare(folder, evaluations, checkpoints)
+            results = by_collection(evaluations.run(state, step, logs, interrupts.check))
+            del state  # Before the next one takes its room on the devices.
+            for collection, summary in results.items():
+                reporter.remember(collection, step, summary)
+    if writers is None or writers:
+        reporter.print_results()
+        print_samples(folder, measured, step)
+    return results
+
+
+def _find_checkpoints(checkpoint: str, mode: str) -> dict[int, str]:
+    if mode not in ("latest", "all"):
+        raise ValueError(f"CHECKPOINT_MODE must be 'latest' or 'all', not {mode!r}.")
+    saved, step = pin(checkpoint)
+    if mode == "latest":
+        return {step: str(saved)}
+    parent = epath.Path(saved).parent
+    if not (steps := saved_steps(parent)):
+        raise ValueError(
+            f"CHECKPOINT_MODE 'all' takes a run of t5x_metrics, and {checkpoint} is none. "
+            "Evaluate its checkpoints one at a time, into the same EVAL_OUTPUT_DIR."
+        )
+    return {step: str(parent / str(step)) for step in steps}
+
+
+def _prepare(folder: epath.Path, evaluations: Evaluations, steps: Collection[int]) -> None:
+    """Writes the config, and drops the rows of steps that are about to be evaluated again."""
+    write_atomically(folder / run_folder.CONFIG, config_text().encode())
+    for mode, tasks in evaluations.tasks.items():
+        for task in tasks:
+            keep_rows(folder / COLLECTIONS[mode] / task / METRICS, lambda s: s not in steps)
+
+
+def _first_batch(source: Any) -> Any:
+    own = [to_host(b) for b in itertools.islice(source() if callable(source) else source, 1)]
+    found = [batch for shard in gather(own) for batch in shard]
+    if not found:
+        raise ValueError("The evaluation data has no examples.")
+    return max(found, key=lambda batch: len(jax.tree.leaves(batch)[0]))

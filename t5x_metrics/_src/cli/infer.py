@@ -1,0 +1,58 @@
+"""What `infer` does once gin has bound its arguments."""
+
+from typing import Any
+
+import jax
+
+from t5x_metrics._src.base.arguments import require_instance
+from t5x_metrics._src.base.console import print_line
+from t5x_metrics._src.base.files import write_atomically
+from t5x_metrics._src.base.interrupts import Interrupts
+from t5x_metrics._src.base.processes import on_first_process
+from t5x_metrics._src.cli.arguments import open_model, output_folder, require_path
+from t5x_metrics._src.cli.data import Data, DataConfig
+from t5x_metrics._src.interop.gin.files import config_text
+from t5x_metrics._src.models.pretrained import load_variables, pin
+from t5x_metrics._src.runs import folder as run_folder
+from t5x_metrics._src.sharding.partitioner import Partitioner
+from t5x_metrics._src.step.state_factory import StateFactory
+
+
+def run_inference(
+    model: Any,
+    checkpoint: str,
+    output_dir: str,
+    data: DataConfig,
+    *,
+    partitioner: Partitioner | None = None,
+) -> list[str]:
+    """The `infer` command: writes `<task>-predict.jsonl` for each task, and returns the paths.
+
+    It reads the evaluation split of `data`, and ignores any targets.
+
+    >>> import json, pathlib, tempfile
+    >>> from t5x_metrics import models
+    >>> name = "google-t5/t5-small"
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = pathlib.Path(folder, "new.txt").write_text("translate English to German: Yes.")
+    ...     data = DataConfig(eval_file=f"{folder}/new.txt", target_template=None, batch_size=1)
+    ...     model = models.T5Model(models.load_config(name))
+    ...     (path,) = run_inference(model, name, folder, data)  # doctest: +ELLIPSIS
+    ...     json.loads(pathlib.Path(path).read_text())["prediction"]
+    Predictions are in ...new-predict.jsonl.
+    'Ja.'
+    """
+    model, partitioner = open_model(model), partitioner or Partitioner()
+    require_path("CHECKPOINT_PATH", checkpoint)
+    require_instance("data", data, DataConfig)
+    folder = output_folder("INFER_OUTPUT_DIR", output_dir)
+    saved = on_first_process(lambda: str(pin(checkpoint)[0]))
+    predictors = Data(data, model, partitioner, checkpoint).predictors()
+    batch = next(predictors[0].features.batch(data.batch_size).as_numpy_iterator())
+    state = StateFactory(model, batch, partitioner).create(0, load_variables(saved))
+    if jax.process_index() == 0:
+        write_atomically(folder / run_folder.CONFIG, config_text().encode())
+    with Interrupts() as interrupts:
+        paths = [str(each.write(state, folder, interrupts.check)) for each in predictors]
+    print_line(f"Predictions are in {', '.join(paths)}.")
+    return paths

@@ -1,0 +1,95 @@
+"""What the command says: its own notes, errors in a few lines, and none of its libraries' noise."""
+
+import contextlib
+import difflib
+import inspect
+import logging
+import os
+import re
+import sys
+import sysconfig
+import traceback
+import warnings
+from collections.abc import Iterator
+
+import gin
+import jax
+
+import t5x_metrics
+from t5x_metrics._src.base.console import print_line, printable
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print_line(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+@contextlib.contextmanager
+def printing_notes() -> Iterator[None]:
+    ours = logging.getLogger("t5x_metrics")
+    before = ours.handlers, ours.propagate, ours.level
+    ours.handlers, ours.propagate = [_Notes()], False
+    ours.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        ours.handlers, ours.propagate = before[:2]
+        ours.setLevel(before[2])
+
+
+def set_library_logging(verbose: bool) -> None:
+    if verbose:
+        logging.basicConfig(level=logging.INFO)
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Else it prints a notice, at any level.
+    for name in ("absl", "tensorflow", "huggingface_hub", "jax._src.xla_bridge"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno > logging.ERROR)
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    for category in (DeprecationWarning, FutureWarning):
+        warnings.filterwarnings("ignore", category=category)
+    if not sys.stderr.isatty():
+        import huggingface_hub.utils
+
+        huggingface_hub.utils.disable_progress_bars()
+
+
+def report_error(error: Exception) -> None:
+    lines = _explain(error).splitlines()
+    shown = lines if len(lines) <= 8 else [*lines[:8], "..."]
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = os.path.dirname(t5x_metrics.__file__), *sysconfig.get_paths().values()
+    theirs = [
+        f for f in frames if os.path.isfile(f.filename) and not f.filename.startswith(libraries)
+    ]
+    if theirs:
+        shown.append(f"  at {theirs[-1].filename}, line {theirs[-1].lineno}: {theirs[-1].line}")
+    if theirs or not isinstance(
+        error, ValueError | TypeError | OSError | RuntimeError | SyntaxError | ImportError
+    ):
+        shown[0] = f"{type(error).__name__}: {shown[0]}"
+        shown.append("Add --traceback to see all of it.")
+    where = f" in process {jax.process_index()}" if jax.distributed.is_initialized() else ""
+    print(printable("\n".join([f"error{where}: {shown[0]}", *shown[1:]])), file=sys.stderr)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, SyntaxError) and not str(error.filename).endswith(".py"):
+        where = f"{error.filename}, line {error.lineno}" if error.filename else "a binding"
+        return (
+            f"gin cannot read {where}:\n  {(error.text or '').strip()}\n"
+            "A function or class needs an `@` before its name, a macro a `%`, and text quotes."
+        )
+    text = re.sub(r"\n\s*In call to configurable .*", "", str(error)).strip() or repr(error)
+    text = re.sub(r"\n\s*In bindings string line \d+", "", text)
+    if unknown := re.match(r"Configurable '(.+)' doesn't have a parameter named '(\w+)'", text):
+        text += _suggest_parameter(*unknown.groups())
+    if isinstance(error, ModuleNotFoundError):
+        text += "\nInstall it, or add its folder to --gin_search_paths."
+    return text
+
+
+def _suggest_parameter(selector: str, name: str) -> str:
+    parameters = inspect.signature(gin.config._REGISTRY.get_match(selector).wrapped).parameters
+    close = difflib.get_close_matches(name, parameters, n=1)
+    return f"\nDid you mean {close[0]}?" if close else f"\nIt has: {', '.join(parameters)}."

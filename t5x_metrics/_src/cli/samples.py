@@ -1,0 +1,25 @@
+"""Shows a few of an evaluation's predictions."""
+
+import itertools
+import textwrap
+from collections.abc import Sequence
+
+import jax
+from etils import epath
+
+from t5x_metrics._src.base.console import print_line, print_table
+from t5x_metrics._src.base.json_lines import read_rows
+from t5x_metrics._src.runs.layout import examples_file
+
+
+def print_samples(folder: epath.Path, tasks: Sequence[str], step: int) -> None:
+    rows = []
+    for task in tasks[:4] if jax.process_index() == 0 else []:
+        for row in itertools.islice(read_rows(examples_file(folder, task, step)), 4):
+            if "prediction" in row:
+                shown = row["input"].get("inputs_pretokenized", ""), row.get("target", "")
+                cells = map(str, (*shown, row["prediction"]))
+                rows.append([textwrap.shorten(cell, 60, placeholder="...") for cell in cells])
+    if rows:
+        print_table(["input", "target", "prediction"], rows)
+    print_line(f"Results are in {folder}.")

@@ -1,0 +1,1 @@
+"""Evaluation by loss, and by a stream of example rows."""

@@ -1,0 +1,146 @@
+"""The loss and the model's metrics over a whole data set, counting each example once."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_metrics._src.base.batches import batch_size, signature, take_rows, to_host
+from t5x_metrics._src.base.processes import gather
+from t5x_metrics._src.base.timer import WorkTimer
+from t5x_metrics._src.base.trees import Batch
+from t5x_metrics._src.metrics.accumulator import Accumulator
+from t5x_metrics._src.metrics.losses import AuxLosses
+from t5x_metrics._src.metrics.statistics import Average
+from t5x_metrics._src.metrics.trees import Summary, is_metric_obj
+from t5x_metrics._src.models.protocol import call_loss, loss_divisor
+from t5x_metrics._src.sharding.partitioner import Partitioner
+from t5x_metrics._src.sharding.placement import put
+from t5x_metrics._src.step.gradients import map_loss_terms, with_loss
+from t5x_metrics._src.step.state import TrainState
+from t5x_metrics._src.step.train_step import target_weights
+
+
+def eval_step(model: Any, state: TrainState, batch: Batch) -> dict[str, Any]:
+    """Returns a batch's metrics in a form whose merge does not depend on the batch size."""
+    loss, metrics, _ = call_loss(model, state.params, batch, None, state.flax_mutables)
+    count, rows = _real_count(model, batch), batch_size(batch)
+    metrics = map_loss_terms(lambda m: Average(m.total, count), with_loss(metrics, loss))
+
+    def weigh_by_rows(metric: Any) -> Any:
+        return jax.tree.map(lambda x: x * rows, metric) if isinstance(metric, AuxLosses) else metric
+
+    return jax.tree.map(weigh_by_rows, metrics, is_leaf=is_metric_obj)
+
+
+def _real_count(model: Any, batch: Batch) -> jax.Array:
+    """What the loss of a whole set is divided by. A constant divisor counts nothing."""
+    jaxpr = jax.make_jaxpr(functools.partial(loss_divisor, model))(batch).jaxpr
+    used = {id(var) for var in (*jaxpr.outvars, *(v for eq in jaxpr.eqns for v in eq.invars))}
+    divisor, weights = loss_divisor(model, batch), target_weights(batch)
+    if divisor is not None and any(id(var) in used for var in jaxpr.invars):
+        return divisor
+    if weights is not None:
+        return weights.sum()
+    if divisor is not None and _grows_with_rows(model, batch):
+        return divisor
+    return jnp.float32(batch_size(batch))
+
+
+def _grows_with_rows(model: Any, batch: Batch) -> bool:
+    doubled = jax.tree.map(lambda x: jnp.concat([x, x]), batch)
+    with jax.ensure_compile_time_eval():
+        one, two = model.loss_normalizer(batch), model.loss_normalizer(doubled)
+        return not isinstance(one, jax.core.Tracer) and bool(one != two)
+
+
+class LossEvaluator:
+    """Runs `eval_step` over batches of any size.
+
+    Nothing is padded, since a model need not know how to ignore a row. A short batch runs at
+    its own size, and rows that the mesh does not divide run one at a time.
+    """
+
+    def __init__(self, model: Any, partitioner: Partitioner) -> None:
+        self._partitioner = partitioner
+        self._step = jax.jit(functools.partial(eval_step, model))
+        self._compiled: dict[Any, Any] = {}
+
+    def evaluate(
+        self, state: TrainState, batches: Iterable[Batch], on_batch: Callable[[int], None]
+    ) -> Summary:
+        """Returns the metrics of all processes' batches. `on_batch` gets the rows done so far."""
+        acc, rows, timer = None, 0, WorkTimer()
+        for number, batch in self._global_batches(batches):
+            acc = acc or self._empty(state, batch)
+            key = acc._layout, signature(batch)
+            if key not in self._compiled:
+                timer.stop(acc)
+                self._compiled[key] = self._compile(acc, state, batch)
+            timer.start()
+            # One batch behind: the device stays busy, and a signal is still answered soon.
+            previous, acc = acc, self._compiled[key](acc, state, batch)
+            jax.block_until_ready(previous)
+            rows += batch_size(batch)
+            on_batch(rows)
+            num_batches = number
+        if acc is None:
+            raise ValueError("The evaluation data has no examples. Check its file or split.")
+        return acc.compute_values(num_batches, timer.lap(acc).result())
+
+    def tags(self, state: TrainState, batches: Iterable[Batch]) -> list[str]:
+        """The tags that `evaluate` will return, found without compiling."""
+        _, batch = next(self._global_batches(batches), (0, None))
+        return [] if batch is None else list(self._empty(state, batch).compute_values(duration=1))
+
+    def _empty(self, state: TrainState, batch: Batch) -> Accumulator:
+        with self._partitioner.placement.tracing():
+            metrics = jax.eval_shape(self._step, state, batch)
+        empty = Accumulator.create(metrics)
+        return jax.tree.map(lambda x: put(x, self._partitioner.placement.replicated), empty)
+
+    def _compile(self, acc: Accumulator, state: TrainState, batch: Batch) -> Any:
+        def add(acc: Accumulator, state: TrainState, batch: Batch) -> Accumulator:
+            return acc.add(self._step(state, batch))
+
+        with self._partitioner.placement.tracing():
+            jitted = jax.jit(add, out_shardings=self._partitioner.placement.replicated)
+            return jitted.lower(acc, state, batch).compile()
+
+    def _global_batches(self, batches: Iterable[Batch]) -> Iterator[tuple[int, Batch]]:
+        """Yields pieces on the devices, each with the number of the batch that it is from."""
+        shard, num_shards = self._partitioner.data_shard
+        ways = self._partitioner.mesh.shape["data"]
+        own = (batch for batch in map(to_host, batches) if batch_size(batch))
+        for number in itertools.count(1):
+            batch = next(own, None)
+            shapes = gather(None if batch is None else signature(batch)[1])
+            if not any(shapes):
+                return
+            if len(set(shapes)) == 1 and batch_size(batch) * num_shards % ways == 0:
+                yield number, self._partitioner.placement.shard_batch(batch)
+            else:  # Uneven or empty shards: pool what there is.
+                shards = dict(gather((shard, batch))).values()
+                for pooled in _concatenate_alike([b for b in shards if b is not None]):
+                    yield from ((number, piece) for piece in self._place_whole(pooled, ways))
+
+    def _place_whole(self, batch: Batch, ways: int) -> Iterator[Batch]:
+        size = batch_size(batch)
+        even = size - size % ways
+        pieces = [(0, even, self._partitioner.placement.batch_sharding)] if even else []
+        pieces += [
+            (row, row + 1, self._partitioner.placement.replicated) for row in range(even, size)
+        ]
+        for start, stop, sharding in pieces:
+            yield jax.tree.map(lambda x, s=sharding: put(x, s), take_rows(batch, start, stop))
+
+
+def _concatenate_alike(batches: list[Batch]) -> list[Batch]:
+    alike: dict[Any, list[Batch]] = {}
+    for batch in batches:
+        alike.setdefault(signature(take_rows(batch, 0, 0)), []).append(batch)
+    return [jax.tree.map(lambda *parts: np.concatenate(parts), *group) for group in alike.values()]

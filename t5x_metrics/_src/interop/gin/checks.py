@@ -1,0 +1,86 @@
+"""Finds the mistakes in a parsed config that gin would pass over, or report late."""
+
+import difflib
+import logging
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+import gin
+
+from t5x_metrics._src.interop.gin.files import CONFIGS
+
+_logger = logging.getLogger(__name__)
+_MACRO = "gin.macro"
+# By (scope, selector); a macro's name is its scope.
+_Config = dict[tuple[str, str], dict[str, Any]]
+# The `train` command passes these itself, and gin lets a caller win. Each has its way to be set.
+_PASSED = {
+    "Trainer.model": "MODEL",
+    "train.model_dir": "MODEL_DIR",
+    "train.batches": "TRAIN_BATCHES",
+    "train.initial_variables": "INITIAL_CHECKPOINT_PATH",
+    "train.eval_batches": "EVAL_BATCHES",
+    "train.inference_eval": "EVAL_FILE or MIXTURE_OR_TASK_NAME",
+    "train.hparams": "macros",
+}
+
+
+def check_config(command: Callable[..., Any], base_file: str, flagged: Collection[str]) -> None:
+    """Checks the bindings for `command`. `flagged` are the names set on the command line."""
+    config: _Config = gin.config._CONFIG  # gin offers no other view of unevaluated bindings.
+    roots = [selector for _, selector in config if selector.endswith(f".{command.__name__}")]
+    if not roots:
+        raise ValueError(
+            f"No gin file configures this command. Add --gin_file={base_file}, or a file that "
+            "includes it."
+        )
+    _check_unused_macros(config, flagged)
+    _check_overridden(config)
+    if unset := [name for name in _macros_reached(config, roots[0]) if _is_unset(config, name)]:
+        flags = " ".join(f"--gin.{name}=..." for name in unset)
+        raise ValueError(f"{', '.join(unset)} must be set, in a gin file or with {flags}")
+
+
+def _check_unused_macros(config: _Config, flagged: Collection[str]) -> None:
+    used = {_macro_name(reference) for reference in gin.config.iterate_references(config)} - {""}
+    text = "\n".join(path.read_text() for path in CONFIGS.glob("*.gin"))
+    shipped, defaults = re.findall(r"%([A-Z_]+)", text), re.findall(r"^(\w+) =", text, re.MULTILINE)
+    for name in [scope for scope, selector in config if selector == _MACRO and scope not in used]:
+        close = difflib.get_close_matches(name.upper(), used, n=1, cutoff=0.8)
+        if name not in shipped and (close or name in flagged):
+            fix = f"Did you mean {close[0]}?" if close else f"It uses: {', '.join(sorted(used))}."
+            raise ValueError(f"{name} is set, but the config has no such macro. {fix}")
+        if name in flagged or name not in defaults:
+            _logger.warning("%s is set, but nothing in this config uses it.", name)
+
+
+def _check_overridden(config: _Config) -> None:
+    for (_, selector), bindings in config.items():
+        for argument in bindings if selector.startswith("t5x_metrics.") else ():
+            if (name := f"{selector.rpartition('.')[2]}.{argument}") in _PASSED:
+                raise ValueError(f"Binding {name} has no effect. Set {_PASSED[name]} instead.")
+
+
+def _macros_reached(config: _Config, root: str) -> list[str]:
+    seen = {("", root): None}
+    waiting = list(seen)
+    while waiting:
+        name, selector = waiting.pop()
+        bound = [v for (s, sel), v in config.items() if sel == selector and name in ("", s)]
+        for reference in gin.config.iterate_references(bound):
+            key = _macro_name(reference), reference.configurable.selector
+            if key not in seen:
+                seen[key] = None
+                waiting.append(key)
+    return sorted(name for name, _ in seen if name)
+
+
+def _macro_name(reference: Any) -> str:
+    scope, selector = reference.config_key
+    return scope if selector == _MACRO else ""
+
+
+def _is_unset(config: _Config, name: str) -> bool:
+    bound = config.get((name, _MACRO))
+    return bound is None or repr(bound["value"]) == "%gin.REQUIRED"

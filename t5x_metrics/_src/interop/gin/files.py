@@ -1,0 +1,138 @@
+"""Finds gin files, and parses them with the command line's bindings."""
+
+import ast
+import importlib.util
+import json
+import os
+import pathlib
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+from etils import epath
+
+from t5x_metrics._src.base.files import is_local
+
+_PACKAGE = pathlib.Path(__file__).parents[3]
+# A wheel has the gin files inside the package, and a checkout beside it.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# Shipped files include each other by this prefix, which no file of the user's can shadow.
+_SHIPPED_PREFIX = "t5x_metrics/configs/"
+_TEXT_MACRO = re.compile(r"[A-Z_]+_(DIR|PATH|FILE|TEMPLATE|NAME|SPLIT)|VOCABULARY")
+HEADER = "# Written by t5x-metrics. Modules and gin files were looked for in: "
+_module_folders: list[str] = []
+
+
+def parse(files: Sequence[str], search_paths: Sequence[str], bindings: Sequence[str]) -> None:
+    """Parses `files`, then `bindings`. Python modules are found where gin files are."""
+    folders = [".", *search_paths]
+    for path in [_locate(folders, name) for name in files]:
+        first_line = path.read_text().partition("\n")[0]
+        recorded = json.loads(first_line[len(HEADER) :]) if first_line.startswith(HEADER) else None
+        folders += [os.fspath(path.parent)] if recorded is None else recorded
+    folders = [folder for folder in dict.fromkeys(folders) if folder != str(CONFIGS)]
+    _module_folders[:] = dict.fromkeys(os.path.abspath(f) for f in folders if is_local(f))
+    sys.path += _module_folders
+    # In place of gin's own readers, which log errors and crash on a folder that is no package.
+    readers = gin.config._FILE_READERS
+    gins_own, readers[:] = readers[:], [(lambda name: _locate(folders, name).open(), bool)]
+    try:
+        for name in files:
+            gin.parse_config_file(name)
+        for binding in bindings:
+            _parse_binding(binding)
+    except RecursionError:
+        raise ValueError(
+            "A gin file includes itself. To include the shipped file of the same name, write "
+            f"`include '{_SHIPPED_PREFIX}<name>'`."
+        ) from None
+    finally:
+        readers[:] = gins_own
+
+
+def config_text() -> str:
+    """The parsed config, as a file that is enough to repeat the command."""
+    return f"{HEADER}{json.dumps(_module_folders)}\n{gin.config_str()}"
+
+
+def flag_to_binding(name: str, value: str) -> str:
+    """Turns `--gin.NAME=value` into a binding, quoting a value that is plain text."""
+    if re.fullmatch(r"[@%][\w./]+(\(\))?|None", value):
+        return f"{name} = {value}"
+    if name.endswith("_FILE") and isinstance(paths := _literal(value), list | tuple):
+        return f"{name} = {[os.path.expanduser(str(path)) for path in paths]!r}"
+    if name.endswith("_FILE") and re.fullmatch(r"\[.*,.*\]", value):
+        raise ValueError(
+            f"The paths in --gin.{name}={value} lack their quotes, which a shell removes. "
+            f"""Write --gin.{name}='["a.en", "a.de"]'."""
+        )
+    if _TEXT_MACRO.fullmatch(name):
+        is_quoted = re.fullmatch(r"""(["'])(?:\\.|(?!\1).)*\1""", value)
+        text = _literal(value) if is_quoted and isinstance(_literal(value), str) else value
+        # A shell leaves a `~` after `=` alone.
+        return f"{name} = {text if name.endswith('TEMPLATE') else os.path.expanduser(text)!r}"
+    if re.fullmatch(r"[\w./]+\(\)", value):
+        raise ValueError(f"--gin.{name}={value} lacks its `@`. Write --gin.{name}='@{value}'.")
+    if value in ("true", "false"):  # As text, both would count as true.
+        return f"{name} = {value.title()}"
+    is_gin = _literal(value) is not None or value.startswith(("[", "{", "("))
+    return f"{name} = {value if is_gin else repr(value)}"
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return None
+
+
+def _parse_binding(binding: str) -> None:
+    """Takes the short names that gin knows, and any name that the files' imports reach."""
+    registered = set()
+    while True:
+        try:
+            gin.parse_config(binding)
+            return
+        except ValueError as error:
+            unknown = re.match(
+                r"No configurable matching (?:reference '@)?'?(?:.*/)?([\w.]+)", str(error)
+            )
+            if not unknown:
+                raise
+            if unknown[1] in registered or not _register(unknown[1]):
+                raise ValueError(
+                    f"The binding `{binding}` names {unknown[1]}, which no gin file uses or "
+                    "imports. Check its spelling, and give its module, as in `training.Trainer`."
+                ) from error
+            registered.add(unknown[1])
+
+
+def _register(name: str) -> bool:
+    imports = re.findall(r"^(?:from|import) .*", gin.config_str(), re.MULTILINE)
+    for prefix in ("", "training.", "summaries."):
+        try:  # Referring to a name is what registers it.
+            gin.parse_config([*imports, f"_REGISTERING = @{prefix}{name}"])
+        except (NameError, AttributeError, ValueError):
+            continue
+        del gin.config._CONFIG["_REGISTERING", "gin.macro"]
+        return True
+    return False
+
+
+def _locate(folders: Sequence[str], name: str) -> epath.Path:
+    """Looks in `folders`, then among the shipped files, then in the package that it names."""
+    paths = [epath.Path(name), *(epath.Path(folder) / name for folder in folders)]
+    paths.append(epath.Path(CONFIGS) / name.removeprefix(_SHIPPED_PREFIX))
+    package, _, rest = name.partition("/")
+    if rest and package.isidentifier() and (spec := importlib.util.find_spec(package)):
+        paths += [epath.Path(root) / rest for root in spec.submodule_search_locations or []]
+    for path in paths:
+        if path.exists() and not path.is_dir():
+            return path
+    shipped = ", ".join(sorted(path.name for path in CONFIGS.glob("*.gin")))
+    raise FileNotFoundError(
+        f"There is no gin file {name}. Check the path and --gin_search_paths. "
+        f"The shipped files are: {shipped}."
+    )

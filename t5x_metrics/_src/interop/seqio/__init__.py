@@ -1,0 +1,13 @@
+"""The adapter for seqio's tasks and mixtures. All TensorFlow is here."""
+
+import logging
+
+import tensorflow as tf
+
+try:  # Else TensorFlow would claim the GPU memory that JAX needs.
+    tf.config.set_visible_devices([], "GPU")
+    tf.config.set_visible_devices([], "TPU")
+except RuntimeError:
+    logging.getLogger(__name__).warning(
+        "TensorFlow already holds a GPU. Import t5x_metrics.tasks after it, and before using it."
+    )

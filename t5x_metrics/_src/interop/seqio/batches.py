@@ -1,0 +1,150 @@
+"""Endless training batches from a seqio task or mixture."""
+
+import copy
+import inspect
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import seqio
+import tensorflow as tf
+
+from t5x_metrics._src.base.arguments import require_count
+from t5x_metrics._src.interop.seqio import registry
+from t5x_metrics._src.interop.seqio.packing import CHUNK, to_rows
+from t5x_metrics._src.interop.seqio.tensorflow import iterate
+from t5x_metrics._src.interop.seqio.text_tasks import TextTask
+from t5x_metrics._src.sharding.partitioner import Partitioner
+
+_logger = logging.getLogger(__name__)
+_DEFAULT_SAMPLE_FN = inspect.signature(seqio.Mixture.__init__).parameters["sample_fn"].default
+_TASK = "t5x_metrics_task"  # Among a task's own features.
+
+
+def train_batches(
+    task: str | registry.TaskOrMixture,
+    model: Any,
+    batch_size: int,
+    lengths: Mapping[str, int] | None = None,
+    *,
+    partitioner: Partitioner | None = None,
+    split: str = "train",
+    pack: bool = True,
+    seed: int = 0,
+    use_cached: bool = False,
+) -> Iterator[dict[str, Any]]:
+    """Returns this process's shard of shuffled batches, as an iterator that a run can resume.
+
+    Args:
+      task: a seqio task or mixture, or its registered name.
+      model: gives `FEATURE_CONVERTER_CLS`, by default seqio's `EncDecFeatureConverter`. With
+        that default and `task_names`, a mixture's batches also have `decoder_task_ids`.
+      batch_size: rows in the global batch.
+      lengths: tokens in a row, by task feature. A file task can choose its own.
+      partitioner: says which shard this process reads.
+      split: of the task.
+      pack: put several examples in a row.
+      seed: of shuffling, mixing and random preprocessing.
+      use_cached: read seqio's offline cache.
+
+    >>> from t5x_metrics.tasks import demo
+    >>> batches = train_batches(demo.MIXTURE, None, 4, {"inputs": 32, "targets": 24})
+    >>> next(batches)["decoder_target_tokens"].shape
+    (4, 24)
+    """
+    provider = registry.find(task)
+    subtasks = registry.subtasks(provider, split, model)
+    sources = [t.digest(split) if isinstance(t, TextTask) else t.name for t in subtasks]
+    if isinstance(provider, seqio.Mixture):
+        sources += [provider.get_rate(subtask) for subtask in subtasks]
+    require_count("batch_size", batch_size)
+    index, count = (partitioner or Partitioner()).data_shard
+    if batch_size % count:
+        raise ValueError(f"A batch of {batch_size} does not split over {count} data shards.")
+    if isinstance(provider, TextTask) and lengths is None:
+        lengths = provider.packing_lengths(split)
+        _logger.info("Training with TASK_FEATURE_LENGTHS = %s.", lengths)
+    registry.check_lengths(lengths, provider, model, complete=True)
+    lengths = dict(lengths or {})
+    if isinstance(provider, TextTask):
+        provider.report_truncation(split, lengths)
+
+    converter = registry.converter_class(model)
+    names = list(getattr(model, "task_names", ()))
+    options = {
+        "split": split,
+        "use_cached": use_cached,
+        "shuffle": True,
+        "seed": seed,
+        "shard_info": seqio.ShardInfo(index, count),
+        "num_epochs": None,
+        "try_in_mem_cache": False,  # The cache would repeat the first epoch's order for ever.
+    }
+    if converter is seqio.EncDecFeatureConverter and set(lengths) == {"inputs", "targets"}:
+        chunks = _padded(provider, lengths, names, options).batch(CHUNK, drop_remainder=True)
+        rows = chunks.map(lambda examples: to_rows(examples, pack)).unbatch()
+    else:
+        rows = converter(pack=pack)(provider.get_dataset(lengths, **options), lengths)
+    settings = sources, sorted(lengths.items()), names, split, batch_size, pack, seed, use_cached
+    return iterate(rows.batch(batch_size // count, drop_remainder=True), settings)
+
+
+def _padded(
+    provider: registry.TaskOrMixture,
+    lengths: Mapping[str, int],
+    names: Sequence[str],
+    options: Mapping[str, Any],
+) -> tf.data.Dataset:
+    """Examples at full length. A mixture's have `task`, an index into `names`, if there are any."""
+
+    def pad(example: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        padded = {name: _pad(name, example[name], size) for name, size in lengths.items()}
+        return padded | ({"task": example[_TASK]} if _TASK in example else {})
+
+    if not isinstance(provider, seqio.Mixture):
+        if isinstance(provider, TextTask):
+            return provider.padded(
+                lengths, options["split"], options["seed"], options["shard_info"]
+            )
+        return provider.get_dataset(lengths, **options).map(pad)
+
+    def unpadded(task: seqio.Task, *args: Any, **kwargs: Any) -> tf.data.Dataset:
+        examples = provider.get_task_dataset(task, *args, **kwargs)
+        return examples.map(lambda x: {**x, _TASK: names.index(task.name)}) if names else examples
+
+    def in_chunks(task: seqio.Task, *args: Any, **kwargs: Any) -> tf.data.Dataset:
+        if not isinstance(task, TextTask):
+            return unpadded(task, *args, **kwargs).map(pad)
+        examples = _padded(task, lengths, names, options)
+        if not names:
+            return examples
+        number = names.index(task.name)
+        chunks = examples.batch(CHUNK, drop_remainder=True)
+        return chunks.map(lambda x: {**x, "task": tf.fill([CHUNK], number)}).unbatch()
+
+    if names and (unnamed := [task.name for task in provider.tasks if task.name not in names]):
+        raise ValueError(f"The model's `task_names` lack {unnamed}, which {provider.name!r} has.")
+    mixture = copy.copy(provider)
+    if type(provider) is seqio.Mixture and provider._sample_fn is _DEFAULT_SAMPLE_FN:
+        mixture.get_task_dataset, mixture._sample_fn = in_chunks, _sample
+        return mixture.get_dataset(lengths, **options, log_mixing_proportions=False)
+    mixture.get_task_dataset = unpadded  # The user's code sees examples as under seqio.
+    return mixture.get_dataset(lengths, **options, log_mixing_proportions=False).map(pad)
+
+
+def _pad(name: str, tokens: tf.Tensor, size: int) -> tf.Tensor:
+    if not tokens.dtype.is_integer:
+        raise ValueError(
+            f"The feature {name!r} holds {tokens.dtype.name}, not token ids. Tokenise it, or give "
+            "the model a FEATURE_CONVERTER_CLS that takes it."
+        )
+    cut = tf.cast(tokens[:size], tf.int32)
+    return tf.ensure_shape(tf.pad(cut, [(0, size - tf.size(cut))]), [size])
+
+
+def _sample(datasets: list[tf.data.Dataset], rates: Sequence[float], seed: int) -> tf.data.Dataset:
+    """Mixes as `sample_from_datasets` does, but draws a chunk of choices at a time."""
+    logits = tf.math.log([[float(rate) for rate in rates]])
+    keys = tf.data.Dataset.random(seed).batch(2)
+    choices = keys.map(lambda key: tf.random.stateless_categorical(logits, CHUNK, key)[0])
+    return tf.data.Dataset.choose_from_datasets(datasets, choices.unbatch())

@@ -1,0 +1,62 @@
+"""Looks tasks up, and checks them against the settings, with errors that list the choices."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import seqio
+
+from t5x_metrics._src.base.arguments import require_count
+from t5x_metrics._src.interop.seqio.vocabulary import check_vocabulary
+
+TaskOrMixture: TypeAlias = seqio.Task | seqio.Mixture
+
+
+def find(task: str | TaskOrMixture) -> TaskOrMixture:
+    if not isinstance(task, str):
+        return task
+    names = sorted([*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()])
+    if task not in names:
+        nearest = difflib.get_close_matches(task, names, n=5, cutoff=0)
+        raise ValueError(
+            f"No seqio task or mixture {task!r} is registered. Set MIXTURE_OR_TASK_MODULE to the "
+            f"module that registers it. The nearest names are: {', '.join(nearest) or 'none'}."
+        )
+    return seqio.get_mixture_or_task(task)
+
+
+def subtasks(task: TaskOrMixture, split: str, model: Any) -> list[seqio.Task]:
+    """Returns the tasks that have `split`, once their vocabularies are known to fit the model."""
+    found = [subtask for subtask in seqio.get_subtasks(task) if split in subtask.splits]
+    if not found:
+        raise ValueError(f"{task.name!r} has no split {split!r}, only {sorted(task.splits)}.")
+    for subtask in found:
+        check_vocabulary(subtask, model)
+    return found
+
+
+def converter_class(model: Any) -> type[seqio.FeatureConverter]:
+    return getattr(model, "FEATURE_CONVERTER_CLS", None) or seqio.EncDecFeatureConverter
+
+
+def takes_any_layout(model: Any) -> bool:
+    """Whether evaluation may trim and pack its rows. Learnt positions, for one, rule that out."""
+    is_plain = converter_class(model) is seqio.EncDecFeatureConverter
+    return is_plain and getattr(model, "takes_any_layout", False)
+
+
+def length_features(task: TaskOrMixture, model: Any) -> set[str]:
+    """The features that need a length. A decoder-only model's tasks may have no inputs."""
+    converter = converter_class(model)(pack=False)
+    optional = {"inputs"} if isinstance(converter, seqio.DecoderFeatureConverter) else set()
+    return {*converter.TASK_FEATURES, *optional} & set(task.output_features)
+
+
+def check_lengths(lengths: Any, task: TaskOrMixture, model: Any, *, complete: bool) -> None:
+    features = length_features(task, model)
+    given = set(lengths) if isinstance(lengths, Mapping) else {None}
+    if not given <= features or (complete and given != features):
+        example = dict.fromkeys(sorted(features), 128)
+        raise ValueError(f"TASK_FEATURE_LENGTHS must be like {example}, not {lengths!r}.")
+    for feature, length in lengths.items():
+        require_count(f"TASK_FEATURE_LENGTHS[{feature!r}]", length)

@@ -1,0 +1,1 @@
+"""T5X's trainer, models and hooks."""

@@ -1,0 +1,61 @@
+"""Our step on T5X's train state, whose optimiser does the update. It imports no T5X."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import flax.core
+import jax
+
+from t5x_metrics._src.base.dtypes import as_float
+from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.models.protocol import call_loss
+from t5x_metrics._src.step.gradients import divide_loss_terms, safe_divisor, with_loss
+from t5x_metrics._src.step.state import TrainState
+from t5x_metrics._src.step.train_step import StepConfig, StepMetrics, train_step
+
+
+@dataclasses.dataclass(frozen=True)
+class StateOptimizer:
+    """Updates by `apply_gradient` of the T5X state that rides along as `opt_state`."""
+
+    learning_rate_fn: Callable[[jax.Array], Any]
+
+    def rate(self, step: jax.Array) -> jax.Array:
+        return as_float(self.learning_rate_fn(step))
+
+    def apply(self, state: TrainState, gradients: PyTree) -> TrainState:
+        theirs = state.opt_state
+        rate = self.learning_rate_fn(state.step)
+        new = theirs.apply_gradient(gradients, rate).replace_flax_mutables(theirs.flax_mutables)
+        return state.replace(step=new.step, params=new.params, opt_state=new)
+
+
+@dataclasses.dataclass(frozen=True)
+class StateWeightMetrics:
+    """Shows a T5X `WeightMetricsComputer` the states that it expects."""
+
+    computer: Any
+
+    def compute_metrics(self, gradients: PyTree, old: TrainState, new: TrainState) -> Any:
+        return self.computer.compute_metrics(gradients, old.opt_state, new.opt_state)
+
+
+def t5x_train_step(
+    config: StepConfig, state: Any, skipped_in_a_row: jax.Array, batch: Batch
+) -> tuple[Any, jax.Array, StepMetrics]:
+    mutables = flax.core.unfreeze(state.flax_mutables)
+    ours = TrainState(state.step, state.params, state, mutables, skipped_in_a_row)
+    new, metrics = train_step(config, ours, batch)
+    del metrics.work["total"]  # T5X's checkpoints have no place for lifetime totals.
+    state = new.opt_state.replace_step(new.step) if config.skip_non_finite else new.opt_state
+    if mutables:
+        state = state.replace_flax_mutables(flax.core.freeze(dict(new.flax_mutables)))
+    return state, jax.numpy.asarray(new._skipped_in_a_row), metrics
+
+
+def t5x_eval_step(model: Any, state: Any, batch: Batch) -> dict[str, Any]:
+    """As in T5X, and unlike in our trainer, `loss` is a batch's, to be averaged over batches."""
+    mutables = flax.core.unfreeze(state.flax_mutables)
+    loss, metrics, _ = call_loss(model, state.params, batch, None, mutables)
+    return divide_loss_terms(with_loss(metrics, loss), safe_divisor(model, batch))

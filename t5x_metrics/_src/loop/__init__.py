@@ -1,0 +1,1 @@
+"""The Trainer, `train`, and hooks."""

@@ -1,0 +1,89 @@
+"""Both kinds of evaluation, over all of a run's tasks."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Protocol
+
+from t5x_metrics._src.base.console import progress
+from t5x_metrics._src.base.trees import Batch
+from t5x_metrics._src.evaluation.by_loss import LossEvaluator
+from t5x_metrics._src.loop.actions import ActionMode
+from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAINING_EVAL
+from t5x_metrics._src.runs.logs import RunLogs
+from t5x_metrics._src.step.state import TrainState
+
+EvalBatches = Mapping[str, Iterable[Batch] | Callable[[], Iterable[Batch]]]
+COLLECTIONS = {ActionMode.TRAIN_EVAL: TRAINING_EVAL, ActionMode.INFER_EVAL: INFERENCE_EVAL}
+
+
+class InferenceEval(Protocol):
+    """Measures a model's predictions. `tasks.TaskEvaluator` does so with seqio."""
+
+    @property
+    def task_names(self) -> Sequence[str]: ...
+
+    def __call__(
+        self, train_state: TrainState, step: int, on_batch: Callable[[], None]
+    ) -> dict[str, Summary]:
+        """Returns values by task on process 0. Every process calls `on_batch` equally often."""
+
+
+class Evaluations:
+    def __init__(
+        self, loss: LossEvaluator, batches: EvalBatches | None, inference: InferenceEval | None
+    ) -> None:
+        if not isinstance(batches or {}, Mapping):
+            raise TypeError("Evaluation data must be a dict by task name, like {'dev': batches}.")
+        for task, source in (batches or {}).items():
+            if task == "train" or task in ("", ".", "..") or "/" in task:
+                raise ValueError(f"{task!r} cannot name an evaluation task. Use one like 'dev'.")
+            if isinstance(source, Iterator | Mapping | str) or not (
+                callable(source) or isinstance(source, Iterable)
+            ):
+                raise TypeError(
+                    f"The evaluation data {task!r} is read many times, so it must be a list of "
+                    "batches or a function that returns them: in gin `@batches`, without brackets."
+                )
+        self._loss, self._batches, self._inference = loss, dict(batches or {}), inference
+        self.tasks = {
+            ActionMode.TRAIN_EVAL: list(self._batches),
+            ActionMode.INFER_EVAL: list(inference.task_names) if inference else [],
+        }
+
+    def __bool__(self) -> bool:
+        return any(self.tasks.values())
+
+    def loss_tags(self, state: TrainState, task: str) -> list[str]:
+        return self._loss.tags(state, self._read(task))
+
+    def run(
+        self, state: TrainState, step: int, logs: RunLogs, check: Callable[[], None]
+    ) -> dict[ActionMode, dict[str, Summary]]:
+        """Evaluates and logs. `check` is called between batches, and may raise."""
+        losses = {task: self._evaluate_loss(state, task, check) for task in self._batches}
+        inferences = self._inference(state, step, check) if self._inference else {}
+        results = {ActionMode.TRAIN_EVAL: losses, ActionMode.INFER_EVAL: inferences}
+        for collection, summary in by_collection(results).items():
+            logs.write(collection, step, summary)
+        return results
+
+    def _evaluate_loss(self, state: TrainState, task: str, check: Callable[[], None]) -> Summary:
+        with progress("evaluating", None) as update:
+
+            def on_batch(rows: int) -> None:
+                update(rows)
+                check()
+
+            return self._loss.evaluate(state, self._read(task), on_batch)
+
+    def _read(self, task: str) -> Iterable[Batch]:
+        source = self._batches[task]
+        return source() if callable(source) else source
+
+
+def by_collection(results: Mapping[ActionMode, Mapping[str, Summary]]) -> dict[str, Summary]:
+    return {
+        f"{COLLECTIONS[mode]}/{task}": summary
+        for mode, by_task in results.items()
+        for task, summary in by_task.items()
+    }

@@ -1,0 +1,108 @@
+"""The entry point for a whole training run."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from etils import epath
+
+from t5x_metrics._src.base.arguments import require_count, require_instance
+from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.loop.evaluations import EvalBatches, Evaluations, InferenceEval
+from t5x_metrics._src.loop.feed import Feed
+from t5x_metrics._src.loop.hooks import Actions, Hooks
+from t5x_metrics._src.loop.keep_best import BestBy
+from t5x_metrics._src.loop.run import Run, Schedule, TrainResult
+from t5x_metrics._src.loop.trainer import Trainer
+
+
+def train(
+    trainer: Trainer,
+    batches: Iterable[Batch],
+    train_steps: int,
+    *,
+    model_dir: epath.PathLike | None = None,
+    initial_variables: Mapping[str, PyTree] | Callable[[], Mapping[str, PyTree]] | None = None,
+    stats_period: int = 100,
+    eval_period: int | None = None,
+    eval_at_start: bool = False,
+    eval_batches: EvalBatches | None = None,
+    inference_eval: InferenceEval | None = None,
+    checkpoint_period: int | None = None,
+    keep_checkpoints: int | None = 3,
+    keep_best: tuple[str, str] | None = None,
+    keep_best_mode: str = "min",
+    actions: Actions | None = None,
+    writers: Sequence[Any] | None = None,
+    hparams: Mapping[str, Any] | None = None,
+    _files: Mapping[str, bytes] | None = None,  # The command line's: its config, and the model's.
+) -> TrainResult:
+    """Trains to step `train_steps`, going on from the latest checkpoint in `model_dir`.
+
+    Step `train_steps` is logged, evaluated and saved. SIGTERM and Ctrl-C save first, and
+    then raise `SystemExit` or `KeyboardInterrupt`.
+
+    Args:
+      trainer: a new one; the run creates or restores its state.
+      batches: this process's shard of each batch, from the start of the data. A resumed run
+        calls the iterator's `set_state` if it has that and `get_state`, and else skips ahead.
+      train_steps: the step to end at.
+      model_dir: the run's folder. Without one, nothing is written to disk.
+      initial_variables: `{"params": ...}` for step 0, or a function that loads them.
+      stats_period: steps in a logging window.
+      eval_period: steps between evaluations.
+      eval_at_start: also evaluate at step 0, without running hooks.
+      eval_batches: by task, a list of batches or a function that returns them.
+      inference_eval: measures predictions, as `tasks.TaskEvaluator` does.
+      checkpoint_period: steps between checkpoints.
+      keep_checkpoints: how many of the latest to keep; `None` keeps all.
+      keep_best: `(task, metric)`, by which one more checkpoint is kept.
+      keep_best_mode: "min" or "max".
+      actions: lists of hooks by `ActionMode` or its name.
+      writers: classes, built on each log folder, and objects, which get all logs. The run
+        closes them. By default the terminal, TensorBoard and JSONL.
+      hparams: for the writers' `write_hparams`.
+
+    >>> import itertools, numpy as np, optax
+    >>> class Scale:
+    ...     def get_initial_variables(self, rng, input_shapes, input_types):
+    ...         return {"params": {"w": 1.0}}
+    ...
+    ...     def loss_fn(self, params, batch, dropout_rng):
+    ...         return (params["w"] * batch["x"]).sum(), {}
+    >>> trainer = Trainer(Scale(), optimizer=optax.sgd, learning_rate=0.125)
+    >>> result = train(trainer, itertools.repeat({"x": np.ones(8)}), 3, writers=[])
+    >>> float(result.train_state.params["w"]), result.metrics["train"]["loss"].value
+    (-2.0, 0.0)
+    """
+    require_instance("trainer", trainer, Trainer)
+    if trainer._state is not None:
+        raise ValueError(
+            "This trainer already has a state, which the run would replace. Use a new Trainer, "
+            "with `model_dir` or `initial_variables` to go on from earlier work."
+        )
+    schedule = Schedule(train_steps, stats_period, eval_period, checkpoint_period, eval_at_start)
+    require_count("train_steps", train_steps, least=0)
+    require_count("stats_period", stats_period)
+    optional = {**dataclasses.asdict(schedule), "keep_checkpoints": keep_checkpoints}
+    for name in ("eval_period", "checkpoint_period", "keep_checkpoints"):
+        if optional[name] is not None:
+            require_count(name, optional[name])
+    if keep_best and keep_best[0] == "train" and (checkpoint_period or 0) % stats_period:
+        raise ValueError(
+            f"To rank checkpoints by a training metric, `checkpoint_period` ({checkpoint_period}) "
+            f"must be a multiple of `stats_period` ({stats_period}). Or rank by an evaluation."
+        )
+    evaluations = Evaluations(trainer._evaluator, eval_batches, inference_eval)
+    run = Run(
+        trainer=trainer,
+        schedule=schedule,
+        hooks=Hooks(actions),
+        evaluations=evaluations,
+        best=None if keep_best is None else BestBy(keep_best, keep_best_mode, evaluations.tasks),
+        folder=None if model_dir is None else epath.Path(model_dir),
+        keep_checkpoints=keep_checkpoints,
+        writers=writers,
+        feed=Feed(batches, trainer._shard),
+    )
+    return run.execute(initial_variables, hparams or {}, _files or {})

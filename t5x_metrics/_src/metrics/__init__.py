@@ -1,0 +1,1 @@
+"""Values that merge, and the Accumulator. No files, clocks, threads or gin."""

@@ -1,0 +1,244 @@
+"""Exact running totals for any tree of CLU metrics, in a few flat device buffers."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
+
+import clu.metrics
+import clu.values
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_metrics._src.base.dtypes import is_too_wide
+from t5x_metrics._src.base.trees import key_name
+from t5x_metrics._src.metrics import wide
+from t5x_metrics._src.metrics.layout import FLOAT_SUMS, INTEGER_SUMS, Layout, Slot, layout_of
+from t5x_metrics._src.metrics.merge_analysis import merge_leaves
+from t5x_metrics._src.metrics.trees import (
+    flatten_values,
+    is_metric_obj,
+    set_step_metrics_num_steps,
+    set_time_metrics_duration,
+)
+
+
+class Accumulator(flax.struct.PyTreeNode):
+    """Merges metrics over steps without losing precision and without waiting for the device.
+
+    State that merges by adding is exact to 2^63 if it is integer, and otherwise within 1e-6 of
+    float64. Other state is merged by the metric's own `merge`. An Accumulator is an immutable
+    pytree of a few arrays: pass it through a jitted step, donated, and read it once a window.
+
+    >>> from t5x_metrics import Sum
+    >>> metrics = {"tokens": Sum.from_model_output(2**30)}
+    >>> acc = Accumulator.create(metrics)
+    >>> for _ in range(3):
+    ...     acc = acc.add(metrics)
+    >>> int(acc.compute()["tokens"])
+    3221225472
+    """
+
+    _layout: Layout = flax.struct.field(pytree_node=False)
+    _buffers: dict[str, jax.Array]
+    _steps: jax.Array  # A 64-bit count, as two limbs.
+
+    @classmethod
+    def create(cls, metrics: Any) -> Self:
+        """Returns an empty Accumulator for a pytree of CLU metrics, or for its `jax.eval_shape`."""
+        layout = layout_of(metrics)
+        buffers = {name: jnp.zeros(b.shape, b.dtype) for name, b in layout.buffers.items()}
+        return cls(layout, buffers, jnp.zeros((2, 1), jnp.uint32))
+
+    def add(self, metrics: Any) -> Self:
+        """Returns the Accumulator with one more optimiser step, its microbatches already merged."""
+        leaves = self._layout.flatten(metrics)
+        return _add(self, list(map(_fit_32_bits, self._layout.slots, leaves)))
+
+    def compute(self, num_steps: int | None = None, duration: float | None = None) -> Any:
+        """Waits for the device, and returns the tree with NumPy values in place of metrics.
+
+        Args:
+          num_steps: for step metrics; by default the number of calls of `add`.
+          duration: for time metrics, the seconds that those steps took.
+        """
+        return compute_on_host([self], num_steps, duration)
+
+    def compute_values(
+        self, num_steps: int | None = None, duration: float | None = None
+    ) -> dict[str, clu.values.Value]:
+        """Like `compute`, but flat and typed for `write_values`: one CLU value per tag."""
+        values = compute_on_host([self], num_steps, duration, lambda m: m.compute_value())
+        return flatten_values(values)
+
+
+class _Limbs(NamedTuple):
+    limbs: np.ndarray
+
+
+def _fit_32_bits(slot: Slot, leaf: Any) -> Any:
+    """Keeps a host integer beyond 32 bits whole, where passing it to `jax.jit` would wrap it."""
+    if not is_too_wide(leaf):
+        return leaf
+    if slot.buffer == INTEGER_SUMS:
+        return _Limbs(wide.host_to_limbs(np.asarray(leaf)))
+    if slot.dtype.kind == "f":
+        return np.asarray(leaf, np.float64)
+    raise ValueError(f"{leaf} does not fit 32 bits, and its metric does not add. Use a float.")
+
+
+@jax.jit
+def _add(acc: Accumulator, leaves: list[Any]) -> Accumulator:
+    updates = collections.defaultdict(list)
+    remaining = iter(leaves)
+    is_first = ~acc._steps.any()
+    for entry in acc._layout.entries:
+        new = [next(remaining) for _ in entry.slots]
+        merged = new
+        if not all(slot.adds for slot in entry.slots):
+            old = [_narrow(slot, acc._buffers) for slot in entry.slots]
+            cast = [_cast(slot, leaf) for slot, leaf in zip(entry.slots, new, strict=True)]
+            merged = jax.tree.leaves(merge_leaves(entry.treedef, old, cast))
+        for slot, leaf, result in zip(entry.slots, new, merged, strict=True):
+            if slot.adds:
+                updates[slot.buffer].append(leaf)
+            else:  # Start from the first value: zeros are no identity for a minimum.
+                kept = jnp.where(is_first, _cast(slot, leaf), _cast(slot, result))
+                updates[slot.buffer].append(kept.ravel())
+
+    combine = {FLOAT_SUMS: _add_floats, INTEGER_SUMS: _add_integers}
+    buffers = {
+        name: combine[name](acc._buffers[name], parts) if name in combine else jnp.concat(parts)
+        for name, parts in updates.items()
+    }
+    steps = wide.add_limbs(acc._steps, jnp.array([[0], [1]], jnp.uint32))
+    return acc.replace(_buffers=buffers, _steps=steps)
+
+
+def _add_floats(pair: jax.Array, leaves: list[jax.Array]) -> jax.Array:
+    def add(pair: Any, parts: list[jax.Array]) -> Any:
+        values = jnp.concat([part.astype(pair[0].dtype).ravel() for part in parts])
+        return wide.add_compensated(pair[0], pair[1], values)
+
+    total: Any = (pair[0], pair[1])
+    is_integer = [jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize > 2 for x in leaves]
+    if any(is_integer):  # Float32 holds an int32 exactly only in two parts.
+        marked = list(zip(leaves, is_integer, strict=True))
+        total = add(total, [x & 0xFF if split else jnp.zeros_like(x) for x, split in marked])
+        leaves = [x - (x & 0xFF) if split else x for x, split in marked]
+    return jnp.stack(add(total, leaves))
+
+
+def _add_integers(limbs: jax.Array, leaves: list[Any]) -> jax.Array:
+    if all(getattr(leaf, "dtype", None) == jnp.int32 for leaf in leaves):  # Far fewer operations.
+        return wide.add_limbs(limbs, wide.to_limbs(jnp.concat([x.ravel() for x in leaves])))
+    parts = [x.limbs if isinstance(x, _Limbs) else wide.to_limbs(x.ravel()) for x in leaves]
+    return wide.add_limbs(limbs, jnp.concat(parts, axis=1))
+
+
+def _narrow(slot: Slot, buffers: dict[str, jax.Array]) -> jax.Array:
+    """Returns a leaf's running value in the metric's own dtype."""
+    stored = slot.read(buffers)
+    if slot.buffer == INTEGER_SUMS:
+        return wide.narrow_limbs(stored, slot.dtype)
+    return stored[0].astype(slot.dtype) if slot.buffer == FLOAT_SUMS else stored
+
+
+def _cast(slot: Slot, leaf: Any) -> jax.Array:
+    if isinstance(leaf, _Limbs):
+        return wide.narrow_limbs(jnp.asarray(leaf.limbs), slot.dtype).reshape(slot.shape)
+    return jnp.asarray(leaf).astype(slot.dtype)
+
+
+def compute_on_host(
+    accumulators: list[Accumulator],
+    num_steps: int | None,
+    duration: float | None,
+    read: Callable[[Any], Any] = lambda metric: metric.compute(),
+) -> Any:
+    """Fetches the accumulators, merges them in 64 bits and applies `read` to each metric."""
+    fetched = [_fetch(acc) for acc in accumulators]
+    added = sum(steps for _, steps in fetched)
+    # Zeros say "no data" only in sums; any other metric has no value before its first step.
+    unknown = [e.key for e in accumulators[0]._layout.entries if not all(s.adds for s in e.slots)]
+
+    def evaluate(path: tuple[Any, ...], metric: Any) -> Any:
+        if isinstance(metric, clu.metrics.Collection):
+            fields = {k: m for k, m in vars(metric).items() if k != "_reduction_counter"}
+            return {k: evaluate((*path, jax.tree_util.DictKey(k)), m) for k, m in fields.items()}
+        key = key_name(path) if path else type(metric).__name__
+        try:
+            value = _on_numpy_or_jax(read, metric)
+        except ValueError as error:
+            raise ValueError(f"Cannot compute metric {key!r}: {error}") from error
+        return _to_numpy(value, known=added > 0 or key not in unknown)
+
+    with _on_host():
+        metrics = fetched[0][0]
+        for other, _ in fetched[1:]:
+            merge = functools.partial(_on_numpy_or_jax, lambda a, b: a.merge(b))
+            metrics = jax.tree.map(merge, metrics, other, is_leaf=is_metric_obj)
+        metrics = set_step_metrics_num_steps(metrics, added if num_steps is None else num_steps)
+        if duration is not None:
+            metrics = set_time_metrics_duration(metrics, duration)
+        return jax.tree.map_with_path(evaluate, metrics, is_leaf=_is_metric_or_collection)
+
+
+def _on_numpy_or_jax(method: Callable[..., Any], *metrics: Any) -> Any:
+    try:
+        return method(*metrics)
+    except AttributeError:  # It uses what only JAX's arrays have, such as `.at`.
+        return method(*jax.tree.map(jnp.asarray, metrics))
+
+
+@contextlib.contextmanager
+def _on_host() -> Iterator[None]:
+    """Makes JAX compute in 64 bits and on the CPU, leaving the accelerators to train."""
+    try:
+        device = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        device = jax.local_devices()[0]
+    with (
+        jax.enable_x64(True),
+        jax.default_device(device),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        np.errstate(all="ignore"),
+    ):
+        yield
+
+
+def _fetch(acc: Accumulator) -> tuple[Any, int]:
+    buffers, steps = jax.device_get((acc._buffers, acc._steps))
+    widened = {}
+    for name, buffer in buffers.items():
+        if name == INTEGER_SUMS:
+            widened[name] = wide.host_from_limbs(buffer)
+        elif name == FLOAT_SUMS:
+            widened[name] = buffer.astype(np.float64).sum(axis=0)
+        else:
+            widened[name] = buffer.astype(
+                {"f": np.float64, "i": np.int64}.get(buffer.dtype.kind, name)
+            )
+    leaves = [slot.read(widened) for slot in acc._layout.slots]
+    return acc._layout.treedef.unflatten(leaves), int(wide.host_from_limbs(steps)[0])
+
+
+def _to_numpy(value: Any, *, known: bool) -> Any:
+    """Leaves no float64 JAX array behind, which would be cut to 32 bits at its next use."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, clu.values.Scalar):
+            return clu.values.Scalar(_to_numpy(leaf.value, known=known))
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
+            return leaf
+        return (np.asarray(leaf) if known else np.full(leaf.shape, np.nan))[()]
+
+    return jax.tree.map(convert, value)
+
+
+def _is_metric_or_collection(node: Any) -> bool:
+    return is_metric_obj(node) or isinstance(node, clu.metrics.Collection)

@@ -1,0 +1,114 @@
+"""Turns what a model outputs into arrays, and checks masks and weights against them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_metrics._src.base.dtypes import Values, as_array, as_float
+
+
+def library_for(*state: Any) -> Any:
+    """The array library for `compute`: NumPy for an Accumulator's 64-bit host state, else JAX.
+
+    On a CPU, JAX would queue each small operation behind the training steps.
+    """
+    on_host = jax.dtypes.canonicalize_dtype(float) == np.float64
+    return np if on_host and not any(isinstance(x, jax.Array) for x in state) else jnp
+
+
+def as_result(state: Any) -> jax.Array:
+    return as_array(state) if library_for(state) is jnp else library_for(state).asarray(state)
+
+
+def line_up(name: str, array: Values, shape: tuple[int, ...]) -> jax.Array:
+    """Broadcasts `array` to `shape`, whose leading axes it must match."""
+    lined = as_array(array)
+    leading = lined.shape
+    while len(leading) > 1 and leading[-1] == 1:
+        leading = leading[:-1]
+    if lined.ndim > len(shape) or leading != shape[: len(leading)]:
+        raise ValueError(
+            f"`{name}` has shape {lined.shape}, which does not line up with the leading axes of "
+            f"the values, of shape {shape}. Give one entry per example or one per value."
+        )
+    return jnp.broadcast_to(lined.reshape(leading + (1,) * (len(shape) - len(leading))), shape)
+
+
+def weigh(
+    values: Values, mask: Values | None = None, weights: Values | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """Checks a mask and weights against `values`, and folds them into one weight per value.
+
+    Args:
+      values: an array of any shape.
+      mask: booleans that line up with the leading axes of `values`.
+      weights: floats that line up likewise. A scalar value belongs to no example, so a
+        per-example mask or weights leave it alone.
+
+    Returns:
+      `(values, weights)`, floats of one shape. Both are zero wherever a value is left out, so
+      not even a NaN there can reach a sum.
+
+    >>> values, weights = weigh([1.0, float("nan")], mask=[True, False])
+    >>> values.tolist(), weights.tolist()
+    ([1.0, 0.0], [1.0, 0.0])
+    """
+    values = as_float(values)
+    result = jnp.ones_like(values)
+    if weights is not None and (values.ndim or not as_array(weights).ndim):
+        result = line_up("weights", weights, values.shape).astype(values.dtype)
+    if mask is not None and (values.ndim or not as_array(mask).ndim):
+        result = jnp.where(line_up("mask", mask, values.shape).astype(bool), result, 0)
+    return jnp.where(result != 0, values, 0), result
+
+
+def check_logits(logits: Values, labels: Values) -> tuple[jax.Array, jax.Array]:
+    """Returns `[..., classes]` logits and `[...]` int32 labels."""
+    logits, labels = as_array(logits), as_labels("labels", labels)
+    if logits.ndim == 0 or logits.shape[:-1] != labels.shape:
+        raise ValueError(
+            f"`logits` of shape {logits.shape} do not fit `labels` of shape {labels.shape}. "
+            "Logits need the shape of the labels plus a last axis of classes."
+        )
+    return logits, labels
+
+
+def as_labels(name: str, labels: Values) -> jax.Array:
+    labels = as_array(labels)
+    if jnp.issubdtype(labels.dtype, jnp.inexact):
+        raise ValueError(
+            f"`{name}` must hold integer indices, not {labels.dtype}. "
+            "Cast them, or take the argmax of one-hot rows."
+        )
+    return labels.astype(jnp.int32)
+
+
+def count_into(size: int, index: jax.Array, weights: jax.Array) -> jax.Array:
+    """Sums `weights` into `size` slots by `index`."""
+    index, weights = whole(index).ravel(), whole(weights).ravel()
+    # A scatter adds one by one, which in float32 is off by 1% after 10^6 values. So it adds
+    # integers: whole units of each weight, and then smaller units of what those left over.
+    slots = jnp.zeros(size, weights.dtype)
+    for _ in range(2):
+        total = jnp.abs(weights).sum()
+        unit = jnp.ldexp(jnp.ones_like(total), jnp.maximum(jnp.frexp(total)[1] - 30, -120))
+        units = jnp.rint(weights / unit)
+        counts = jnp.zeros(size, jnp.int32).at[index].add(units.astype(jnp.int32))
+        slots += jnp.where(jnp.isfinite(total), counts.astype(weights.dtype) * unit, jnp.nan)
+        weights -= units * unit
+    return slots
+
+
+def whole(array: jax.Array) -> jax.Array:
+    """Replicates an array that is split over explicit mesh axes, where JAX cannot index by it."""
+    sharding = jax.typeof(array).sharding
+    is_split = any(sharding.spec)
+    return jax.sharding.reshard(array, sharding.update(spec=jax.P())) if is_split else array
+
+
+def divide(numerator: Any, denominator: Any) -> jax.Array:
+    """Divides in the widest float there is. No data, 0 / 0, gives NaN."""
+    with jax.debug_nans(False):
+        return as_result(numerator).astype(float) / as_result(denominator).astype(float)

@@ -1,0 +1,125 @@
+"""Losses that a model hands to the trainer among its metrics."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import clu.values
+import flax.struct
+import jax
+import jax.numpy as jnp
+
+from t5x_metrics._src.base.dtypes import as_float
+from t5x_metrics._src.metrics.base import Metric
+from t5x_metrics._src.metrics.inputs import as_result, divide
+from t5x_metrics._src.metrics.sums import AveragePerStep
+
+
+class LossTerm(AveragePerStep):
+    """A part of the summed loss, such as its z-loss, to be logged on the scale of `loss`.
+
+    The trainer divides it by the divisor of the loss itself, which one microbatch cannot know.
+
+    >>> float(LossTerm.from_model_output([0.5, 0.25]).compute())
+    0.75
+    """
+
+
+class Named(flax.struct.PyTreeNode):
+    """Gives a loss, or a pytree of losses, its name in `AuxLosses`.
+
+    >>> AuxLosses.as_logs([Named("balance", 0.5)])
+    {'balance_loss': 0.5}
+    """
+
+    name: str = flax.struct.field(pytree_node=False)
+    value: Any
+
+
+class AuxLosses(Metric):
+    """The mean of each auxiliary loss over updates.
+
+    In a model's metrics, the trainer also adds these losses to what it minimises. So leave
+    them out of the loss that the model returns.
+
+    >>> first = AuxLosses.from_model_output({"balance": 1.0, "l2": 0.25})
+    >>> total, means = first.merge(AuxLosses.from_model_output({"balance": 0.0})).compute()
+    >>> float(total), float(means["balance_loss"])
+    (0.75, 0.5)
+    """
+
+    totals: dict[str, jax.Array]
+    counts: dict[str, jax.Array]
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(totals={}, counts={})
+
+    @classmethod
+    def from_model_output(cls, aux_losses: Any, **_: Any) -> Self:
+        """Takes any pytree or dataclass of losses. An array counts as its mean."""
+        totals = {name: as_float(loss).mean() for name, loss in cls.as_logs(aux_losses).items()}
+        return cls(totals=totals, counts={name: jnp.ones_like(v) for name, v in totals.items()})
+
+    @classmethod
+    def from_fun(cls, fun: Callable[..., Any]) -> type[Self]:
+        """Returns a subclass that measures the losses that `fun(**outputs)` returns."""
+        return super().from_fun(lambda **outputs: {"aux_losses": fun(**outputs)})
+
+    @staticmethod
+    def as_logs(tree: Any) -> dict[str, Any]:
+        """Flattens losses into a dict whose names end in `loss`, numbering the repeats."""
+        logs: dict[str, Any] = {}
+        for name, loss in _named_leaves(tree, "aux", fixed=False):
+            stem = name if name.endswith("loss") else f"{name}_loss"
+            unique, repeat = stem, 1
+            while unique in logs:
+                repeat += 1
+                unique = f"{stem}{repeat}"
+            logs[unique] = loss
+        return logs
+
+    def merge(self, other: Self) -> Self:
+        return self.replace(
+            totals=_add_by_name(self.totals, other.totals),
+            counts=_add_by_name(self.counts, other.counts),
+        )
+
+    def compute(self) -> tuple[jax.Array, dict[str, jax.Array]]:  # type: ignore[override]
+        """Returns the sum of the means, and the means by name."""
+        means = {name: divide(total, self.counts[name]) for name, total in self.totals.items()}
+        return sum(means.values(), as_result(0.0)), means
+
+    def compute_value(self) -> clu.values.Value:
+        total, means = self.compute()
+        parts: Any = {"": total, **means}
+        return clu.values.Scalar(parts)
+
+
+def _add_by_name(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, Any]:
+    return {**a, **b, **{name: a[name] + b[name] for name in a if name in b}}
+
+
+def _named_leaves(tree: Any, name: str, *, fixed: bool) -> Iterator[tuple[str, Any]]:
+    """Yields each loss with its `Named` name (then `fixed`), else its nearest key or field."""
+    nnx = sys.modules.get("flax.nnx")  # Only a user of NNX can have its variables.
+    if isinstance(tree, Named):
+        yield from _named_leaves(tree.value, tree.name, fixed=True)
+    elif nnx and isinstance(tree, nnx.Variable):
+        yield from _named_leaves(tree.get_value(), name, fixed=fixed)
+    elif (children := _children(tree)) is None:
+        yield name, tree
+    else:
+        for key, child in children:
+            renames = isinstance(key, str) and not fixed
+            yield from _named_leaves(child, key if renames else name, fixed=fixed)
+
+
+def _children(tree: Any) -> list[tuple[Any, Any]] | None:
+    if jax.tree_util.all_leaves([tree]):
+        if not dataclasses.is_dataclass(tree):
+            return None
+        return [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
+    children, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    return [(getattr(key, "key", getattr(key, "name", None)), child) for (key,), child in children]

@@ -1,0 +1,70 @@
+"""The stateful form of a metric, for plain Python loops."""
+
+from typing import Any
+
+import clu.metrics
+
+from t5x_metrics._src.metrics.accumulator import Accumulator, compute_on_host
+from t5x_metrics._src.metrics.layout import Layout, layout_of
+from t5x_metrics._src.metrics.trees import set_step_metrics_num_steps, set_time_metrics_duration
+
+
+class Running:
+    """Keeps the running value of any CLU metric class, with the `Accumulator`'s precision.
+
+    >>> from t5x_metrics import Average
+    >>> mean = Running(Average)
+    >>> mean.update(values=[1.0, 1.0, 1.0])
+    >>> float(mean(values=[5.0])), float(mean.compute())
+    (5.0, 2.0)
+    """
+
+    def __init__(self, metric_cls: type[clu.metrics.Metric]) -> None:
+        if not (isinstance(metric_cls, type) and issubclass(metric_cls, clu.metrics.Metric)):
+            raise TypeError(f"Running takes a metric class, such as Average, not {metric_cls!r}.")
+        self._metric_cls = metric_cls
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets all updates."""
+        # One Accumulator for each kind of state, because auxiliary losses may come and go.
+        self._accumulators: dict[Layout, Accumulator] = {}
+        self._uncompiled: Any = None
+        self._updates = 0
+
+    def update(self, *args: Any, **outputs: Any) -> None:
+        """Adds one batch, given as to the metric's `from_model_output`."""
+        self._add(self._metric_cls.from_model_output(*args, **outputs))
+
+    def __call__(self, *args: Any, **outputs: Any) -> Any:
+        """Adds one batch, and returns the value of that batch alone."""
+        metric = self._metric_cls.from_model_output(*args, **outputs)
+        value = metric.compute()
+        self._add(metric)
+        return value
+
+    def compute(self, duration: float | None = None) -> Any:
+        """Returns the value over all updates. A time metric needs their `duration` in seconds."""
+        if self._accumulators:
+            return compute_on_host(list(self._accumulators.values()), None, duration)
+        metric = self._metric_cls.empty() if self._uncompiled is None else self._uncompiled
+        metric = set_step_metrics_num_steps(metric, self._updates)
+        if duration is not None:
+            metric = set_time_metrics_duration(metric, duration)
+        return metric.compute()
+
+    def _add(self, metric: Any) -> None:
+        layout = None
+        if self._uncompiled is None:
+            try:
+                layout = layout_of(metric)
+            except ValueError:  # It collects values, or merges in NumPy.
+                if self._accumulators:
+                    raise
+        if layout is None:
+            self._uncompiled = self._uncompiled.merge(metric) if self._updates else metric
+        else:
+            acc = (self._accumulators.get(layout) or Accumulator.create(metric)).add(metric)
+            self._accumulators.pop(layout, None)
+            self._accumulators[layout] = acc  # Last, so that the latest merges last.
+        self._updates += 1

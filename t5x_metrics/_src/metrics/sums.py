@@ -1,0 +1,184 @@
+"""T5X's sum, step and time metrics."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_metrics._src.base.dtypes import Values, as_array, as_float
+from t5x_metrics._src.metrics.base import Metric
+from t5x_metrics._src.metrics.inputs import as_result, divide, weigh
+
+Scalar = int | float | np.number | np.ndarray | jax.Array
+
+
+class Sum(Metric):
+    """The sum of all values.
+
+    Unweighted integers stay integers, which an `Accumulator` adds exactly. One step's total,
+    and a total under plain `merge`, must then fit 32 bits; pass floats where it may not.
+
+    >>> int(Sum.from_model_output([1, 100], mask=[1, 0]).compute())
+    1
+    """
+
+    total: Scalar
+
+    @classmethod
+    def from_model_output(
+        cls, values: Values, mask: Values | None = None, weights: Values | None = None, **_: Any
+    ) -> Self:
+        array = as_array(values)
+        floats, kept = weigh(array, mask, weights)
+        if weights is not None or jnp.issubdtype(array.dtype, jnp.inexact) or _may_wrap(values):
+            return cls(total=(floats * kept).sum())
+        return cls(total=jnp.where(kept != 0, array, jnp.zeros_like(array)).sum())
+
+    def compute(self) -> jax.Array:
+        return as_result(self.total)
+
+
+def _may_wrap(values: Values) -> bool:
+    """Whether host integers add up to more than 32 bits hold. Device values are not read."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)):
+        return False
+    return bool(np.abs(np.asarray(values, np.float64)).sum() > np.iinfo(np.int32).max)
+
+
+class Step(Metric):
+    """The base of metrics that need the number of optimiser steps.
+
+    Microbatches merge several times a step, so `steps` is set from outside.
+
+    >>> int(Step().replace_steps(3).compute())
+    3
+    """
+
+    steps: Scalar | None = 1
+
+    def replace_steps(self, steps: Scalar) -> Self:
+        """Returns a copy that covers `steps` optimiser steps."""
+        return self.replace(steps=steps)
+
+    def compute(self) -> jax.Array:
+        return _required(self, "steps", "Call `replace_steps` or `set_step_metrics_num_steps`.")
+
+
+class AveragePerStep(Step):
+    """The sum of all values, divided by the number of optimiser steps.
+
+    >>> float(AveragePerStep.from_model_output([1, 2, 3]).replace_steps(2).compute())
+    3.0
+    """
+
+    total: Scalar | None = None
+
+    @classmethod
+    def from_model_output(
+        cls,
+        values: Values,
+        steps: Scalar | None = 1,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        **_: Any,
+    ) -> Self:
+        values, weights = weigh(values, mask, weights)
+        return cls(steps=_as_count(steps), total=(values * weights).sum())
+
+    def compute(self) -> jax.Array:
+        total = _required(self, "total", "Pass `total`, or use `from_model_output`.")
+        return divide(total, super().compute())
+
+
+class Time(Metric):
+    """The seconds that a window took. Compiled code has no clock, so they are set from outside.
+
+    >>> float(Time().replace_duration(2.5).compute())
+    2.5
+    """
+
+    duration: Scalar | None = None
+
+    @classmethod
+    def empty(cls) -> Self:
+        return super().empty().replace(duration=None)
+
+    @classmethod
+    def from_model_output(cls, *_args: Any, **_: Any) -> Self:
+        return cls()
+
+    def merge(self, other: Self) -> Self:
+        """Keeps this metric's duration, and merges any fields that a subclass adds."""
+        merged = Metric.merge(self.replace(duration=None), other.replace(duration=None))
+        return merged.replace(duration=self.duration)
+
+    def replace_duration(self, duration: Scalar) -> Self:
+        """Returns a copy that covers `duration` seconds."""
+        return self.replace(duration=duration)
+
+    def compute(self) -> jax.Array:
+        remedy = "Call `replace_duration`, or pass `duration` to `Accumulator.compute`."
+        return _required(self, "duration", remedy)
+
+
+class TimeRate(Time):
+    """An amount per second.
+
+    >>> float(TimeRate.from_model_output(100).replace_duration(2.0).compute())
+    50.0
+    """
+
+    numerator: Scalar | None = None
+
+    @classmethod
+    def from_model_output(cls, numerator: Values, **_: Any) -> Self:  # type: ignore[override]
+        return cls(numerator=as_float(numerator))
+
+    def merge(self, other: Self) -> Self:
+        if self.duration is not None or other.duration is not None:
+            raise ValueError(
+                "Cannot merge a TimeRate whose duration is set: the two spans may overlap. "
+                "Merge first, then call `replace_duration`."
+            )
+        return super().merge(other)
+
+    def replace_duration(self, duration: Scalar) -> Self:
+        # The probe finds compiled code even where the numerator is a constant.
+        probe = 0 if isinstance(self.numerator, np.ndarray | np.generic) else jnp.negative(0)
+        if any(isinstance(x, jax.core.Tracer) for x in (self.numerator, duration, probe)):
+            raise ValueError(
+                "`replace_duration` was called inside a compiled function, where a clock is read "
+                "only once, while tracing. Return the metric and set its duration outside."
+            )
+        return super().replace_duration(duration)
+
+    def compute(self) -> jax.Array:
+        numerator = _required(self, "numerator", "Pass `numerator`, or use `from_model_output`.")
+        return divide(numerator, super().compute())
+
+
+class StepsPerTime(Step, Time):
+    """Optimiser steps per second.
+
+    >>> float(StepsPerTime.from_model_output(steps=8).replace_duration(2.0).compute())
+    4.0
+    """
+
+    @classmethod
+    def from_model_output(cls, steps: Scalar | None = 1, **_: Any) -> Self:  # type: ignore[override]
+        return cls(steps=_as_count(steps))
+
+    def compute(self) -> jax.Array:
+        return divide(Step.compute(self), Time.compute(self))
+
+
+def _as_count(steps: Scalar | None) -> jax.Array | None:
+    return None if steps is None else as_float(steps)
+
+
+def _required(metric: Metric, field: str, remedy: str) -> jax.Array:
+    value = getattr(metric, field)
+    if value is None:
+        raise ValueError(f"{type(metric).__name__} has no `{field}` yet. {remedy}")
+    return as_result(value)

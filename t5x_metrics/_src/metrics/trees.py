@@ -1,0 +1,133 @@
+"""Helpers for pytrees of metrics, ours or anyone's."""
+
+import dataclasses
+from collections.abc import Mapping, MutableMapping
+from typing import Any, TypeVar
+
+import clu.metrics
+import clu.values
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_metrics._src.base.dtypes import widen_half
+from t5x_metrics._src.metrics.sums import Scalar, Sum
+
+MetricsMap = MutableMapping[str, clu.metrics.Metric]
+Summary = dict[str, clu.values.Value]  # Computed values by tag.
+Tree = TypeVar("Tree")
+
+
+def is_metric_obj(obj: Any) -> bool:
+    """Whether `obj` is a CLU metric.
+
+    >>> is_metric_obj(Sum(1)), is_metric_obj(1)
+    (True, False)
+    """
+    return isinstance(obj, clu.metrics.Metric)
+
+
+def is_time_metric(obj: Any) -> bool:
+    """Whether `obj` is a metric that needs a duration.
+
+    >>> from t5x_metrics import Time
+    >>> is_time_metric(Time()), is_time_metric(Sum(1))
+    (True, False)
+    """
+    return is_metric_obj(obj) and hasattr(obj, "replace_duration")
+
+
+def is_step_metric(obj: Any) -> bool:
+    return is_metric_obj(obj) and hasattr(obj, "replace_steps")
+
+
+def create_metrics_dict(float_metrics_dict: Mapping[str, Scalar]) -> MetricsMap:
+    """Wraps each number in a `Sum`.
+
+    >>> create_metrics_dict({"tokens": 3.0})
+    {'tokens': Sum(total=3.0)}
+    """
+    return {name: Sum(widen_half(value)) for name, value in float_metrics_dict.items()}
+
+
+def shape_obj_to_defined_obj(obj: Tree) -> Tree:
+    """Turns a metric from `jax.eval_shape` into one of zeros. Fields without a shape stay.
+
+    >>> shape_obj_to_defined_obj(jax.eval_shape(Sum.from_model_output, 2.0))
+    Sum(total=Array(0., dtype=float32))
+    """
+
+    def zeros(leaf: Any) -> Any:
+        if is_metric_obj(leaf):  # A dataclass that is no pytree.
+            fields = dataclasses.fields(leaf)
+            zeroed = {f.name: shape_obj_to_defined_obj(getattr(leaf, f.name)) for f in fields}
+            return dataclasses.replace(leaf, **zeroed)
+        return jnp.zeros(leaf.shape, leaf.dtype) if hasattr(leaf, "shape") else leaf
+
+    return jax.tree.map(zeros, obj)
+
+
+def set_time_metrics_duration(metrics: Tree, duration: Scalar) -> Tree:
+    """Sets the duration of every metric in a pytree that has `replace_duration`.
+
+    >>> from t5x_metrics import Time
+    >>> set_time_metrics_duration({"seconds": Time(), "n": Sum(1)}, 2.0)
+    {'n': Sum(total=1), 'seconds': Time(duration=2.0)}
+    """
+    return jax.tree.map(
+        lambda m: m.replace_duration(duration) if is_time_metric(m) else m,
+        metrics,
+        is_leaf=is_time_metric,
+    )
+
+
+def set_step_metrics_num_steps(metrics: Tree, num_steps: Scalar) -> Tree:
+    """Sets the steps of every metric in a pytree that has `replace_steps`.
+
+    >>> from t5x_metrics import AveragePerStep
+    >>> set_step_metrics_num_steps([AveragePerStep(total=6.0)], 3)
+    [AveragePerStep(steps=3, total=6.0)]
+    """
+    return jax.tree.map(
+        lambda m: m.replace_steps(num_steps) if is_step_metric(m) else m,
+        metrics,
+        is_leaf=is_step_metric,
+    )
+
+
+def merge_parts_of_batch(a: Tree, b: Tree) -> Tree:
+    """Merges the metrics of two parts of one batch, as CLU's `reduce` does between devices."""
+    return jax.tree.map(lambda x, y: x._reduce_merge(y), a, b, is_leaf=is_metric_obj)
+
+
+def flatten_values(values: Any) -> dict[str, clu.values.Value]:
+    """Flattens computed values into one CLU value per tag.
+
+    The parts of a dict, a sequence or an array go under `tag/<key or index>`. A part whose key
+    is empty keeps the tag itself.
+    """
+    flat: dict[str, clu.values.Value] = {}
+
+    def visit(tag: str, value: Any) -> None:
+        if isinstance(value, clu.values.Scalar):
+            value = value.value
+        if value is None:
+            return
+        if isinstance(value, jax.Array | np.ndarray | np.generic):
+            value = np.asarray(value).item() if value.size == 1 else np.asarray(value).tolist()
+        if isinstance(value, str):
+            value = clu.values.Text(value)
+        elif isinstance(value, int | float):
+            value = clu.values.Scalar(value)
+        if isinstance(value, Mapping | list | tuple):
+            for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+                visit("/".join(filter(None, (tag, str(key)))), part)
+        elif not hasattr(value, "value"):
+            raise TypeError(f"Cannot log {tag!r}: a {type(value).__name__} is no number or text.")
+        elif tag in flat:
+            raise ValueError(f"Two metrics would be logged as {tag!r}. Rename one of them.")
+        else:
+            flat[tag] = value
+
+    visit("", values)
+    return flat

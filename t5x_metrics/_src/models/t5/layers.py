@@ -1,0 +1,171 @@
+"""T5's layers. Parameters have T5X's names, shapes and logical axes.
+
+Shapes: B batch, Q and K lengths, E embedding, H heads, D head size.
+"""
+
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_metrics._src.models.t5.config import ACTIVATIONS, T5Config
+from t5x_metrics._src.models.t5.products import (
+    BLOCK,
+    as_rows,
+    attend_up_to,
+    attention_logits,
+    on_cpu,
+    times_turned,
+    weighted_values,
+)
+
+KeysAndValues = tuple[jax.Array, jax.Array]  # Each [B, H, K, D].
+
+
+class Layer(nn.Module):
+    config: T5Config
+    dtype: Any
+    dropout_rate: float
+
+    @nn.nowrap
+    def child(self, cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return cls(self.config, self.dtype, self.dropout_rate, *args, **kwargs)
+
+    @nn.nowrap
+    def weight(self, name: str, stddev: float, **sizes_by_axis: int) -> jax.Array:
+        init = nn.with_partitioning(nn.initializers.normal(stddev), tuple(sizes_by_axis))
+        return _unbox(
+            self.param(name, init, tuple(sizes_by_axis.values()), jnp.float32, unbox=False)
+        )
+
+    @nn.nowrap
+    def dropout(self, x: jax.Array) -> jax.Array:
+        """As in T5, one mask serves all positions, which makes it cheap."""
+        if not (self.dropout_rate and self.has_rng("dropout")):
+            return x
+        shape = (*x.shape[:-2], 1, x.shape[-1])
+        keep = jax.random.bernoulli(self.make_rng("dropout"), 1 - self.dropout_rate, shape)
+        return jnp.where(keep, x / (1 - self.dropout_rate), 0)
+
+
+class Dense(Layer):
+    axes: tuple[str, str]
+    features: int
+    gain: float = 1.0
+
+    @nn.compact
+    def __call__(self, x: jax.Array, result_type: Any = None) -> jax.Array:
+        sizes = dict(zip(self.axes, (x.shape[-1], self.features), strict=True))
+        kernel = self.weight("kernel", self.gain / math.sqrt(x.shape[-1]), **sizes)
+        if self.has_variable("turned", "kernel"):  # The kernel, transposed ahead of decoding.
+            y = times_turned(as_rows(x), self.get_variable("turned", "kernel"), result_type)
+        else:
+            y = jnp.dot(as_rows(x), kernel.astype(self.dtype), preferred_element_type=result_type)
+        return y.reshape(*x.shape[:-1], -1)
+
+
+class RMSNorm(Layer):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        init = nn.with_partitioning(nn.initializers.ones, ("embed",))
+        scale = _unbox(self.param("scale", init, x.shape[-1:], jnp.float32, unbox=False))
+        x = x.astype(jnp.float32)
+        x *= jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.config.epsilon)
+        return (x * scale[None, None]).astype(self.dtype)
+
+
+class Embedding(Layer):
+    def setup(self) -> None:
+        sizes = {"vocab": self.config.vocab_size, "embed": self.config.emb_dim}
+        self.table = self.weight("embedding", 1.0, **sizes)
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        return jnp.take(self.table, tokens, axis=0).astype(self.dtype)  # NaN for an unknown id.
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        x, table = x / math.sqrt(x.shape[-1]), self.table.astype(self.dtype)
+        if x.shape[1] == 1 and on_cpu():
+            logits = times_turned(as_rows(x), table, jnp.float32)
+        else:
+            logits = jnp.einsum("re,ve->rv", as_rows(x), table, preferred_element_type=jnp.float32)
+        return logits.reshape(*x.shape[:-1], -1)
+
+
+class RelativePositionBias(Layer):
+    bidirectional: bool
+
+    @nn.compact
+    def __call__(self, length: int) -> jax.Array:
+        """Returns `[1, H, length, length]`. Offsets hold within each packed example too."""
+        config = self.config
+        sizes = {"heads": config.num_heads, "relpos_buckets": config.num_buckets}
+        table = self.weight("rel_embedding", config.emb_dim**-0.5, **sizes)
+        by_offset = table[:, self._buckets(np.arange(1 - length, length))]
+        positions = jnp.arange(length)
+        return by_offset[None, :, positions[None, :] - positions[:, None] + length - 1]
+
+    @nn.nowrap
+    def _buckets(self, offsets: np.ndarray) -> np.ndarray:
+        """Half the buckets hold one distance each; the rest widen up to `max_distance`."""
+        count = self.config.num_buckets // (2 if self.bidirectional else 1)
+        distance = np.abs(offsets) if self.bidirectional else np.maximum(-offsets, 0)
+        exact = count // 2
+        # In float32, as the published weights were trained: some distances lie on a boundary.
+        growth = np.log(np.maximum(distance, exact).astype(np.float32) / exact)
+        far = growth / np.float32(math.log(self.config.max_distance / exact)) * (count - exact)
+        bucket = np.where(
+            distance < exact, distance, np.minimum(exact + far.astype(int), count - 1)
+        )
+        return bucket + count * (self.bidirectional & (offsets > 0))
+
+
+class Attention(Layer):
+    def setup(self) -> None:
+        config = self.config
+        axes, width = ("embed", "joined_kv"), config.num_heads * config.head_dim
+        # T5 does not scale its logits; the queries start smaller instead.
+        self.query = self.child(Dense, axes, width, gain=config.head_dim**-0.5)
+        self.key = self.child(Dense, axes, width)
+        self.value = self.child(Dense, axes, width)
+        self.out = self.child(Dense, axes[::-1], config.emb_dim)
+
+    def keys_and_values(self, memory: jax.Array) -> KeysAndValues:
+        return self._split_heads(self.key(memory)), self._split_heads(self.value(memory))
+
+    def __call__(
+        self, x: jax.Array, memory: KeysAndValues, bias: jax.Array, last: jax.Array | None = None
+    ) -> jax.Array:
+        """In decoding, `memory` is filled up to index `last`."""
+        queries, (keys, values) = self._split_heads(self.query(x)), memory
+        if last is None or keys.shape[2] <= BLOCK or not on_cpu():
+            weights = jax.nn.softmax(attention_logits(queries, keys) + bias).astype(self.dtype)
+            mixed = weighted_values(self.dropout(weights), values)
+        else:
+            mixed = attend_up_to(last, queries, keys, values, bias)
+        return self.out(mixed.reshape(*x.shape[:2], -1))
+
+    @nn.nowrap
+    def _split_heads(self, x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[:2], self.config.num_heads, -1).swapaxes(1, 2)
+
+
+class Mlp(Layer):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        config = self.config
+        names = ["wi"] if len(config.mlp_activations) == 1 else ["wi_0", "wi_1"]
+        hidden: Any = math.prod(
+            ACTIVATIONS[activation](
+                self.child(Dense, ("embed", "mlp"), config.mlp_dim, name=name)(x)
+            )
+            for name, activation in zip(names, config.mlp_activations, strict=True)
+        )
+        return self.child(Dense, ("mlp", "embed"), config.emb_dim, name="wo")(self.dropout(hidden))
+
+
+def _unbox(param: Any) -> jax.Array:
+    # Flax's own unboxing would take the logical axes for mesh axes.
+    return jnp.asarray(param.value if isinstance(param, nn.Partitioned) else param)

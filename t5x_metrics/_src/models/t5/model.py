@@ -1,0 +1,169 @@
+"""T5 under the trainer's model protocol."""
+
+import functools
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from t5x_metrics._src.base.arguments import require_count, require_instance, require_number
+from t5x_metrics._src.base.trees import PyTree
+from t5x_metrics._src.models.decoding import beam_search, sample
+from t5x_metrics._src.models.loss import cross_entropy, token_metrics
+from t5x_metrics._src.models.t5.config import T5Config
+from t5x_metrics._src.models.t5.network import T5
+from t5x_metrics._src.models.t5.products import BLOCK, on_cpu
+
+_Batch = Mapping[str, jax.Array]
+_REAL_TOKENS, _ALL_TOKENS = "NUM_REAL_TARGET_TOKENS", "NUM_TOTAL_TARGET_TOKENS"
+
+
+class T5Model:
+    """T5 1.0 or 1.1, on batches from seqio's `EncDecFeatureConverter`, packed or not.
+
+    Args:
+      config: the network's sizes.
+      vocabulary: a seqio vocabulary, for text tasks and the id that ends decoding (else 1).
+      dtype: of the activations, "float32" or "bfloat16". Parameters and logits are float32.
+      dropout_rate: in training.
+      z_loss: the factor of `log(Z)^2`, which keeps the logits from drifting.
+      label_smoothing: the probability moved from each target to the other tokens.
+      loss_normalizing_factor: divides the batch's loss: `None`, a number,
+        "NUM_REAL_TARGET_TOKENS" or "NUM_TOTAL_TARGET_TOKENS".
+      task_names: a mixture's tasks, for the `per_task/...` metrics.
+      beam_size: above 1, predictions come from a beam search.
+      length_penalty: the search maximises `log-likelihood / tokens ** length_penalty`.
+      temperature: above 0, predictions are sampled from the logits divided by it.
+      sampling_seed: with an example's number, it decides that example's sample.
+
+    >>> model = T5Model(T5Config(8, 4, 1, 4, 4, num_encoder_layers=1, num_decoder_layers=1))
+    >>> params = jax.jit(model.get_initial_variables)(jax.random.key(0))["params"]
+    >>> tokens = jnp.array([[5, 6, 1]])
+    >>> batch = {"encoder_input_tokens": tokens, "decoder_input_tokens": jnp.zeros((1, 4), int)}
+    >>> jax.jit(model.predict_batch)(params, batch).shape
+    (1, 4)
+    """
+
+    takes_any_layout = True
+
+    def __init__(
+        self,
+        config: T5Config,
+        vocabulary: Any = None,
+        *,
+        dtype: Any = "float32",
+        dropout_rate: float = 0.0,
+        z_loss: float = 0.0,
+        label_smoothing: float = 0.0,
+        loss_normalizing_factor: float | str | None = _REAL_TOKENS,
+        task_names: Sequence[str] = (),
+        beam_size: int = 1,
+        length_penalty: float = 1.0,
+        temperature: float = 0.0,
+        sampling_seed: int = 0,
+    ) -> None:
+        require_count("beam_size", beam_size)
+        require_number("length_penalty", length_penalty)
+        require_number("temperature", temperature)
+        require_count("sampling_seed", sampling_seed, least=0)
+        if beam_size > 1 and temperature:
+            raise ValueError("Beam search does not sample. Set BEAM_SIZE or TEMPERATURE, not both.")
+        require_instance("config", config, T5Config)
+        require_number("dropout_rate", dropout_rate, below=1)
+        require_number("z_loss", z_loss)
+        require_number("label_smoothing", label_smoothing, below=1)
+        if dtype not in ("float32", "bfloat16", jnp.float32, jnp.bfloat16):
+            raise ValueError(f"`dtype` must be 'float32' or 'bfloat16', not {dtype!r}.")
+        factor: Any = loss_normalizing_factor
+        factor = factor.upper() if isinstance(factor, str) else factor
+        is_constant = isinstance(factor, numbers.Real) and float(factor) > 0
+        if not is_constant and factor not in (None, _REAL_TOKENS, _ALL_TOKENS):
+            raise ValueError(
+                f"`loss_normalizing_factor` must be None, a positive number, {_REAL_TOKENS!r} or "
+                f"{_ALL_TOKENS!r}, not {loss_normalizing_factor!r}."
+            )
+        self.config = config
+        self.input_vocabulary = self.output_vocabulary = vocabulary
+        self.task_names = tuple(task_names)
+        self._network = T5(config, jnp.dtype(dtype), dropout_rate)
+        self._z_loss, self._label_smoothing, self._factor = z_loss, label_smoothing, factor
+        self._beam_size, self._length_penalty = beam_size, length_penalty
+        self._temperature, self._sampling_seed = temperature, sampling_seed
+
+    def get_initial_variables(
+        self, rng: jax.Array, input_shapes: PyTree = None, input_types: PyTree = None
+    ) -> Mapping[str, PyTree]:
+        """Returns random parameters, boxed with their logical axes."""
+        return self._network.init({"params": rng}, *[jnp.ones((1, 1), jnp.int32)] * 4)
+
+    def loss_fn(
+        self, params: PyTree, batch: _Batch, dropout_rng: jax.Array | None
+    ) -> tuple[jax.Array, dict[str, Any]]:
+        """Returns the loss summed over target tokens, and T5X's standard metrics."""
+        logits, weights = self._logits(params, batch, dropout_rng), _weights(batch)
+        losses, log_z = cross_entropy(logits, batch["decoder_target_tokens"], self._label_smoothing)
+        z_losses = self._z_loss * jnp.square(log_z)
+        metrics = token_metrics(batch, logits, weights, losses, z_losses, self.task_names)
+        return metrics["loss"].total, metrics
+
+    def loss_normalizer(self, batch: _Batch) -> Any:
+        """Returns the divisor of a whole batch's loss."""
+        if self._factor == _REAL_TOKENS:
+            return _weights(batch).sum()
+        return batch["decoder_target_tokens"].size if self._factor == _ALL_TOKENS else self._factor
+
+    def score_batch(self, params: PyTree, batch: _Batch) -> jax.Array:
+        """Returns each row's log-likelihood of its targets."""
+        losses, _ = cross_entropy(self._logits(params, batch, None), batch["decoder_target_tokens"])
+        return -(losses * _weights(batch)).sum(axis=-1)
+
+    def predict_batch(
+        self, params: PyTree, batch: _Batch, example_ids: jax.Array | None = None
+    ) -> jax.Array:
+        """Decodes unpacked rows, up to the length of `decoder_input_tokens`.
+
+        `example_ids` seed each row's sample, and are by default the rows' numbers.
+        """
+        return self.predict_batch_with_aux(params, batch, example_ids)[0]
+
+    def predict_batch_with_aux(
+        self, params: PyTree, batch: _Batch, example_ids: jax.Array | None = None
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """Returns the predictions, and their log-likelihoods as `scores`."""
+        if "encoder_segment_ids" in batch:
+            raise ValueError("Cannot decode a packed batch. Convert features with `pack=False`.")
+        size, length = batch["decoder_input_tokens"].shape
+        beams, inputs = self._beam_size, batch["encoder_input_tokens"]
+        apply, variables = self._network.apply, {"params": params}
+        context, past = apply(variables, inputs, length, beams, method=T5.start_decoding)
+        if length > 2 * BLOCK and on_cpu():  # Long enough to repay a transposed copy.
+            turned = jax.tree.map(lambda x: x.T.astype(self._network.dtype), params["decoder"])
+            variables["turned"] = {"decoder": turned}
+        next_logits: Any = functools.partial(apply, variables, context, method=T5.decode_token)
+        eos_id = 1 if self.output_vocabulary is None else self.output_vocabulary.eos_id
+        if beams > 1:
+            penalty = self._length_penalty
+            tokens, scores = beam_search(next_logits, past, (size, beams), length, eos_id, penalty)
+        else:
+            key_of = functools.partial(jax.random.fold_in, jax.random.key(self._sampling_seed))
+            keys = jax.vmap(key_of)(jnp.arange(size) if example_ids is None else example_ids)
+            tokens, scores = sample(next_logits, past, keys, length, eos_id, self._temperature)
+        return tokens, {"scores": scores}
+
+    def _logits(self, params: PyTree, batch: _Batch, dropout_rng: jax.Array | None) -> Any:
+        inputs, decoder_inputs = batch["encoder_input_tokens"], batch["decoder_input_tokens"]
+        return self._network.apply(
+            {"params": params},
+            inputs,
+            batch.get("encoder_segment_ids", (inputs != 0).astype(jnp.int32)),
+            decoder_inputs,
+            batch.get("decoder_segment_ids", jnp.ones(decoder_inputs.shape, jnp.int32)),
+            rngs=None if dropout_rng is None else {"dropout": dropout_rng},
+        )
+
+
+def _weights(batch: _Batch) -> jax.Array:
+    weights = batch.get("decoder_loss_weights", batch["decoder_target_tokens"] != 0)
+    return jnp.asarray(weights, jnp.float32)

@@ -1,0 +1,174 @@
+"""The T5 encoder-decoder."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from t5x_metrics._src.models.t5.layers import (
+    Attention,
+    Dense,
+    Embedding,
+    KeysAndValues,
+    Layer,
+    Mlp,
+    RelativePositionBias,
+    RMSNorm,
+)
+from t5x_metrics._src.models.t5.products import BLOCK
+
+_MASKED = -1e10  # Finite, so that a row of padding gives no NaN.
+
+
+class Context(NamedTuple):
+    """What the decoder reads besides its own tokens. It is computed once for an example."""
+
+    encoded: list[KeysAndValues]  # By layer.
+    self_bias: jax.Array  # [1, H, length, length]
+    cross_bias: jax.Array  # [B, 1, 1, input length]
+
+
+class EncoderLayer(Layer):
+    def setup(self) -> None:
+        self.pre_attention_layer_norm = self.child(RMSNorm)
+        self.attention = self.child(Attention)
+        self.pre_mlp_layer_norm = self.child(RMSNorm)
+        self.mlp = self.child(Mlp)
+
+    def __call__(self, x: jax.Array, bias: jax.Array) -> jax.Array:
+        normed = self.pre_attention_layer_norm(x)
+        x += self.dropout(self.attention(normed, self.attention.keys_and_values(normed), bias))
+        return x + self.dropout(self.mlp(self.pre_mlp_layer_norm(x)))
+
+
+class DecoderLayer(Layer):
+    def setup(self) -> None:
+        self.pre_self_attention_layer_norm = self.child(RMSNorm)
+        self.self_attention = self.child(Attention)
+        self.pre_cross_attention_layer_norm = self.child(RMSNorm)
+        self.encoder_decoder_attention = self.child(Attention)
+        self.pre_mlp_layer_norm = self.child(RMSNorm)
+        self.mlp = self.child(Mlp)
+
+    def __call__(
+        self,
+        x: jax.Array,
+        self_bias: jax.Array,
+        encoded: KeysAndValues,
+        cross_bias: jax.Array,
+        past: KeysAndValues | None,
+        position: jax.Array | None,
+    ) -> tuple[jax.Array, KeysAndValues]:
+        normed = self.pre_self_attention_layer_norm(x)
+        keys, values = self.self_attention.keys_and_values(normed)
+        if past is not None and position is not None:
+            keys = jax.lax.dynamic_update_slice_in_dim(past[0], keys, position, axis=2)
+            values = jax.lax.dynamic_update_slice_in_dim(past[1], values, position, axis=2)
+        x += self.dropout(self.self_attention(normed, (keys, values), self_bias, position))
+        # An example's beams attend to its input together, as the positions of one row would.
+        normed = self.pre_cross_attention_layer_norm(x).reshape(len(cross_bias), -1, x.shape[-1])
+        read = self.encoder_decoder_attention(normed, encoded, cross_bias)
+        x += self.dropout(read.reshape(x.shape))
+        return x + self.dropout(self.mlp(self.pre_mlp_layer_norm(x))), (keys, values)
+
+
+class Encoder(Layer):
+    def setup(self) -> None:
+        self.relpos_bias = self.child(RelativePositionBias, bidirectional=True)
+        self.layers = [self.child(EncoderLayer) for _ in range(self.config.num_encoder_layers)]
+        self.encoder_norm = self.child(RMSNorm)
+
+    def __call__(self, x: jax.Array, segments: jax.Array) -> jax.Array:
+        bias = self.relpos_bias(x.shape[1]) + _same_segment_bias(segments, segments)
+        x = self.dropout(x)
+        for layer in self.layers:
+            x = layer(x, bias)
+        return self.dropout(self.encoder_norm(x))
+
+
+class Decoder(Layer):
+    def setup(self) -> None:
+        self.relpos_bias = self.child(RelativePositionBias, bidirectional=False)
+        self.layers = [self.child(DecoderLayer) for _ in range(self.config.num_decoder_layers)]
+        self.decoder_norm = self.child(RMSNorm)
+        self.logits_dense = self.child(Dense, ("embed", "vocab"), self.config.vocab_size)
+
+    def causal_bias(self, length: int) -> jax.Array:
+        return jnp.where(jnp.tri(length, dtype=bool)[None, None], self.relpos_bias(length), _MASKED)
+
+    def read(self, encoded: jax.Array) -> list[KeysAndValues]:
+        return [layer.encoder_decoder_attention.keys_and_values(encoded) for layer in self.layers]
+
+    def __call__(
+        self,
+        x: jax.Array,
+        context: Context,
+        pasts: list[KeysAndValues] | None = None,
+        position: jax.Array | None = None,
+    ) -> tuple[jax.Array, list[KeysAndValues]]:
+        x, seen = self.dropout(x), []
+        for i, layer in enumerate(self.layers):
+            past, encoded = pasts[i] if pasts else None, context.encoded[i]
+            x, past = layer(x, context.self_bias, encoded, context.cross_bias, past, position)
+            seen.append(past)
+        return self.dropout(self.decoder_norm(x)), seen
+
+
+class T5(Layer):
+    """Segment ids number the examples in a row from 1, and 0 is padding."""
+
+    def setup(self) -> None:
+        self.token_embedder = self.child(Embedding)
+        self.encoder = self.child(Encoder)
+        self.decoder = self.child(Decoder)
+
+    def __call__(
+        self,
+        inputs: jax.Array,
+        input_segments: jax.Array,
+        decoder_inputs: jax.Array,
+        decoder_segments: jax.Array,
+    ) -> jax.Array:
+        """Returns float32 logits, `[B, target length, vocabulary]`."""
+        causal = self.decoder.causal_bias(decoder_inputs.shape[1])
+        context = Context(
+            encoded=self._encode(inputs, input_segments),
+            self_bias=causal + _same_segment_bias(decoder_segments, decoder_segments),
+            cross_bias=_same_segment_bias(decoder_segments, input_segments),
+        )
+        return self._logits(self.decoder(self.token_embedder(decoder_inputs), context)[0])
+
+    def start_decoding(
+        self, inputs: jax.Array, length: int, beams: int
+    ) -> tuple[Context, list[KeysAndValues]]:
+        """Encodes unpacked inputs, and makes room for `length` tokens in each of their beams."""
+        config, segments = self.config, (inputs != 0).astype(jnp.int32)
+        length += -length % BLOCK
+        context = Context(
+            encoded=self._encode(inputs, segments),
+            self_bias=self.decoder.causal_bias(length),
+            cross_bias=_same_segment_bias(jnp.ones_like(segments[:, :1]), segments),
+        )
+        shape = len(inputs) * beams, config.num_heads, length, config.head_dim
+        return context, [(jnp.zeros(shape, self.dtype),) * 2] * config.num_decoder_layers
+
+    def decode_token(
+        self, context: Context, tokens: jax.Array, position: jax.Array, pasts: list[KeysAndValues]
+    ) -> tuple[jax.Array, list[KeysAndValues]]:
+        """Takes each beam's token at `position`, and returns `[rows, vocabulary]` next logits."""
+        row = jax.lax.dynamic_slice_in_dim(context.self_bias, position, 1, axis=2)
+        embedded = self.token_embedder(tokens[:, None])
+        x, pasts = self.decoder(embedded, context._replace(self_bias=row), pasts, position)
+        return self._logits(x)[:, 0], pasts
+
+    def _encode(self, inputs: jax.Array, segments: jax.Array) -> list[KeysAndValues]:
+        return self.decoder.read(self.encoder(self.token_embedder(inputs), segments))
+
+    def _logits(self, x: jax.Array) -> jax.Array:
+        if self.config.logits_via_embedding:
+            return self.token_embedder.logits(x)
+        return self.decoder.logits_dense(x, jnp.float32)
+
+
+def _same_segment_bias(queries: jax.Array, keys: jax.Array) -> jax.Array:
+    return jnp.where(queries[:, None, :, None] == keys[:, None, None, :], 0.0, _MASKED)

@@ -1,0 +1,62 @@
+"""Draws curves as SVG. Titles and legends are HTML, so no user's text comes near matplotlib."""
+
+import base64
+import io
+from collections.abc import Sequence
+
+from t5x_metrics._src.reports.curves import Curve
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLORS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c8c8c"]
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "t5x_metrics",  # The same runs give the same file.
+    "font.family": ["sans-serif"],
+    "font.size": 9.5,
+    "axes.edgecolor": "#c4c9d0",
+    "axes.formatter.useoffset": False,
+    "axes.formatter.limits": (-4, 5),
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.spines.left": False,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "grid.color": "#e8eaed",
+    "text.color": "#5b6470",
+    "xtick.color": "#c4c9d0",
+    "xtick.labelcolor": "#5b6470",
+    "ytick.labelcolor": "#5b6470",
+    "ytick.left": False,
+}
+
+
+def chart(curves: Sequence[tuple[str, Curve]]) -> str:
+    """Takes curves with their colours, and returns a `data:` address."""
+    import matplotlib.figure
+    import matplotlib.style
+    import matplotlib.ticker
+
+    with matplotlib.style.context(["default", _STYLE]):
+        figure = matplotlib.figure.Figure(figsize=(3.4, 2.0))
+        axes = figure.add_subplot()
+        for color, curve in curves:
+            marker = "o" if len(curve.steps) < 25 else None
+            axes.plot(curve.steps, curve.values, color=color, lw=1.4, marker=marker, ms=2.5)
+            if (curve.high > curve.low).any():
+                band = curve.steps, curve.low, curve.high  # Its outline shows a lone spike.
+                axes.fill_between(*band, facecolor=(color, 0.13), edgecolor=(color, 0.35), lw=0.6)
+            if len(curve.not_finite):
+                top, frame = [1] * len(curve.not_finite), axes.get_xaxis_transform()
+                axes.plot(curve.not_finite, top, "x", color=color, transform=frame, clip_on=False)
+        axes.xaxis.set_major_locator(
+            matplotlib.ticker.MaxNLocator(4, steps=[1, 2, 5], integer=True)
+        )
+        axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
+        axes.locator_params("y", nbins=5)
+        # A label cut short would read as another number. A digit is 0.025 of the width.
+        labels = axes.yaxis.get_major_formatter().format_ticks(list(axes.get_yticks()))
+        left = max(0.18, 0.035 + 0.025 * max(map(len, labels)))
+        axes.set_position((left, 0.13, 0.94 - left, 0.78))
+        svg = io.BytesIO()
+        figure.savefig(svg, format="svg", metadata={"Date": None}, transparent=True)
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

@@ -1,0 +1,1 @@
+"""The one owner of a run's folder: its layout, lock, checkpoints and logs."""

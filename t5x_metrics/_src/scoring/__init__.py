@@ -1,0 +1,1 @@
+"""Metrics of example rows, and their statistics."""

@@ -1,0 +1,117 @@
+"""Where parameters, optimiser state and batches go on a mesh."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from t5x_metrics._src.base.batches import batch_size
+from t5x_metrics._src.base.trees import Batch, PyTree, key_name
+
+_logger = logging.getLogger(__name__)
+Rules = Sequence[tuple[str, str | None]]  # From a logical axis to a mesh axis, earlier ones first.
+
+
+class Placement:
+    """What a `Partitioner`'s settings mean for arrays."""
+
+    def __init__(self, mesh: Mesh, rules: Rules, shard_params_over_data: bool) -> None:
+        self.mesh = mesh
+        self.replicated = NamedSharding(mesh, PartitionSpec())
+        self.batch_sharding = NamedSharding(mesh, PartitionSpec("data"))
+        self._rules = (*rules, *((axis, axis) for axis in mesh.axis_names))
+        self._shard_params_over_data = shard_params_over_data
+
+    @functools.cached_property
+    def data_shard(self) -> tuple[int, int]:
+        """`(index, count)`: the shard of the data that this process reads.
+
+        Processes that hold parts of the same model replicas read the same shard.
+        """
+        rows: dict[int, set[int]] = {}
+        for (row, _), device in np.ndenumerate(self.mesh.devices):
+            rows.setdefault(device.process_index, set()).add(row)
+        shards = sorted({tuple(sorted(held)) for held in rows.values()})
+        if len(set(map(len, shards))) != 1 or sum(map(len, shards)) != self.mesh.shape["data"]:
+            raise ValueError(
+                f"{self.mesh.shape['model']} partitions split the processes unevenly. Use a "
+                f"divisor or a multiple of the {jax.local_device_count()} devices in a process."
+            )
+        return shards.index(tuple(sorted(rows[jax.process_index()]))), len(shards)
+
+    def check_batch_size(self, size: int, num_microbatches: int = 1) -> None:
+        """Raises unless a global batch splits evenly into microbatches over the `data` axis."""
+        ways = self.mesh.shape["data"]
+        if size == 0 or size % (ways * num_microbatches):
+            raise ValueError(
+                f"A batch of {size} does not split into {num_microbatches} microbatch(es) over "
+                f"{ways} data-parallel device(s). Make the batch size a multiple of "
+                f"{ways * num_microbatches}, or change the microbatch or partition count."
+            )
+
+    def shard_batch(self, batch: Batch, num_microbatches: int = 1) -> Batch:
+        """Builds the global batch from this process's NumPy shard of it."""
+        size = batch_size(batch) * self.data_shard[1]
+        self.check_batch_size(size, num_microbatches)
+        return jax.tree.map(
+            lambda x: jax.make_array_from_process_local_data(
+                self.batch_sharding, x, (size, *x.shape[1:])
+            ),
+            batch,
+        )
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Makes the mesh and the rules known to a model's own sharding constraints."""
+        with jax.set_mesh(self.mesh), nn.logical_axis_rules(self._rules):
+            yield
+
+    def shardings(self, arrays: PyTree, axes: Mapping[str, Sequence[Any]]) -> PyTree:
+        """Returns a sharding for each array, given logical axis names by key path."""
+
+        def sharding(path: tuple[Any, ...], array: Any) -> NamedSharding:
+            key = key_name(path)
+            names = tuple(axes.get(key, (None,) * array.ndim))
+            if len(names) != array.ndim:
+                raise ValueError(f"{key} has shape {array.shape}, but the logical axes {names}.")
+            return NamedSharding(self.mesh, self._spec(array.shape, names))
+
+        shardings = jax.tree.map_with_path(sharding, arrays)
+        split = any("model" in s.spec for s in jax.tree.leaves(shardings))
+        if self.mesh.shape["model"] > 1 and not split:
+            _logger.warning(
+                "No parameter is split over the model axis, so its devices repeat each other's "
+                "work. Give the model logical axes, or set `num_partitions` to 1."
+            )
+        return shardings
+
+    def _spec(self, shape: tuple[int, ...], names: tuple[Any, ...]) -> PartitionSpec:
+        chosen: dict[int, str | None] = {}
+
+        def offer(dim: int, axis: str | None) -> None:
+            fits = axis is None or (
+                axis not in chosen.values() and shape[dim] % self.mesh.shape[axis] == 0
+            )
+            if fits and dim not in chosen:
+                chosen[dim] = axis
+
+        for name, axis in self._rules:
+            if name in names:
+                offer(names.index(name), axis)
+        if self._shard_params_over_data:
+            chosen = {d: axis for d, axis in chosen.items() if axis and self.mesh.shape[axis] > 1}
+            for dim in sorted(range(len(shape)), key=lambda dim: -shape[dim]):
+                offer(dim, "data")
+        return PartitionSpec(*(chosen.get(dim) for dim in range(len(shape))))
+
+
+def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+    """Places an array that every process holds whole, with no traffic between processes."""
+    host = np.asarray(array)
+    return jax.make_array_from_callback(host.shape, sharding, lambda index: np.array(host[index]))

@@ -1,0 +1,1 @@
+"""The state, the gradient, the optimiser, and the compiled step with its window."""

@@ -1,0 +1,149 @@
+"""Creates a train state directly on the devices that will hold it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import flax.core
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_metrics._src.base.trees import Batch, PyTree, by_name
+from t5x_metrics._src.sharding.partitioner import Partitioner
+from t5x_metrics._src.sharding.placement import put
+from t5x_metrics._src.step.optimizer import Optimizer
+from t5x_metrics._src.step.state import TrainState
+
+
+class StateFactory:
+    """Knows the shapes and shardings of a model's state, and creates it.
+
+    Attributes:
+      abstract: the state as `jax.ShapeDtypeStruct`s with shardings.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        batch: Batch,
+        partitioner: Partitioner,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        self._partitioner = partitioner
+        self._optimizer = optimizer
+        shapes = jax.tree.map(lambda x: x.shape, batch)
+        dtypes = jax.tree.map(lambda x: x.dtype, batch)
+        axes: dict[str, Any] = {}
+
+        @jax.jit  # Traced once, for the shapes and for the values.
+        def random_variables(rng: jax.Array) -> dict[str, PyTree]:
+            variables, found = _split_off_axes(model.get_initial_variables(rng, shapes, dtypes))
+            axes.update(found)
+            return variables
+
+        self._random_variables = random_variables
+        with partitioner.placement.tracing():
+            state = jax.eval_shape(self._create, 0, {})
+        variables = partitioner.placement.shardings(_variables_of(state), axes)
+        self.shardings = TrainState(
+            step=partitioner.placement.replicated,  # type: ignore[arg-type]
+            opt_state=self._follow_params(state, variables["params"]),
+            params=variables.pop("params"),
+            flax_mutables=variables,
+            _skipped_in_a_row=partitioner.placement.replicated,  # type: ignore[arg-type]
+        )
+        self.abstract = jax.tree.map(
+            lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), state, self.shardings
+        )
+
+    def create(self, seed: int, variables: Mapping[str, PyTree] | None = None) -> TrainState:
+        """Returns the state at step 0: `variables`, and random values for other collections."""
+        abstract = _variables_of(self.abstract)
+        if variables is not None and "params" not in variables:
+            raise ValueError("Initial variables must be a dict like `{'params': ...}`.")
+        given = {
+            name: _place(name, flax.core.meta.unbox(tree), abstract[name])
+            for name, tree in (variables or {}).items()
+            if name in abstract
+        }
+        with self._partitioner.placement.tracing():
+            create = jax.jit(
+                self._create, static_argnums=0, donate_argnums=1, out_shardings=self.shardings
+            )
+            return create(seed, given)
+
+    def _create(self, seed: Any, given: dict[str, PyTree]) -> TrainState:
+        variables = {**self._random_variables(jax.random.PRNGKey(seed)), **given}
+        params = variables.pop("params")
+        opt_state = self._optimizer.init(params) if self._optimizer else None
+        return TrainState(jnp.int32(0), params, opt_state, variables, jnp.int32(0))
+
+    def _follow_params(self, state: TrainState, shardings: PyTree) -> PyTree:
+        """Shards each optimiser array like the parameter whose path and shape it has."""
+        params = jax.tree.leaves_with_path(state.params)
+        of_param = {
+            (path, param.shape): sharding
+            for (path, param), sharding in zip(params, jax.tree.leaves(shardings), strict=True)
+        }
+
+        def sharding(path: tuple[Any, ...], array: Any) -> Any:
+            suffixes = ((path[start:], array.shape) for start in range(len(path) + 1))
+            found = (of_param[key] for key in suffixes if key in of_param)
+            return next(found, self._partitioner.placement.replicated)
+
+        return jax.tree.map_with_path(sharding, state.opt_state)
+
+
+def check_same_arrays(found: Mapping[str, Any], needed: Mapping[str, Any], where: str) -> None:
+    """Raises, with the first few differences, unless two descriptions by name agree."""
+    differences = [
+        f"  {name}: {found.get(name, 'absent')} there, {needed.get(name, 'absent')} here"
+        for name in sorted({*found, *needed}, key=lambda name: (name[:6] != "params", name))
+        if found.get(name) != needed.get(name)
+    ]
+    if differences:
+        more = [f"  and {len(differences) - 3} more"] if len(differences) > 3 else []
+        raise ValueError("\n".join([where, *differences[:3], *more]))
+
+
+def _variables_of(state: TrainState) -> dict[str, PyTree]:
+    return {"params": state.params, **state.flax_mutables}
+
+
+def _place(collection: str, given: PyTree, abstract: PyTree) -> PyTree:
+    found, needed = by_name({collection: given}), by_name({collection: abstract})
+    keys = {k for k, x in needed.items() if jnp.issubdtype(x.dtype, jax.dtypes.prng_key)}
+    for name in keys & {k for k, x in found.items() if isinstance(x, np.ndarray)}:
+        found[name] = jax.random.wrap_key_data(found[name])  # As a checkpoint stores a key.
+    check_same_arrays(
+        {name: np.shape(x) for name, x in found.items()},
+        {name: x.shape for name, x in needed.items()},
+        "The initial checkpoint does not fit the model. Use the model that it was saved from.",
+    )
+    placed = [
+        jax.device_put(found[name], x.sharding, may_alias=False)
+        if name in keys
+        else put(np.asarray(found[name], x.dtype), x.sharding)
+        for name, x in needed.items()
+    ]
+    return jax.tree.unflatten(jax.tree.structure(abstract), placed)
+
+
+def _split_off_axes(variables: Any) -> tuple[dict[str, PyTree], dict[str, Any]]:
+    """Separates arrays from logical axes, given as Flax boxes or as `<collection>_axes`."""
+    if not isinstance(variables, Mapping) or "params" not in variables:
+        raise ValueError("`get_initial_variables` must return a dict like `{'params': ...}`.")
+
+    def is_box(node: Any) -> bool:
+        return isinstance(node, flax.core.meta.Partitioned)
+
+    def is_names(node: Any) -> bool:
+        return hasattr(node, "names") or isinstance(node, tuple | jax.sharding.PartitionSpec)
+
+    arrays = {name: tree for name, tree in variables.items() if not name.endswith("_axes")}
+    axes = {name: box.names for name, box in by_name(arrays, is_box).items() if is_box(box)}
+    for collection in arrays:
+        listed = by_name({collection: variables.get(f"{collection}_axes")}, is_names)
+        axes |= {k.removesuffix("_axes"): getattr(v, "names", v) for k, v in listed.items()}
+    return jax.tree.map(lambda x: x.value if is_box(x) else x, arrays, is_leaf=is_box), axes

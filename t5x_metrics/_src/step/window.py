@@ -1,0 +1,155 @@
+"""The logging window: the steps since the last summary, and where their time went."""
+
+import collections
+import concurrent.futures
+import contextlib
+import hashlib
+import logging
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import clu.values
+import jax
+import numpy as np
+
+from t5x_metrics._src.base.timer import WorkTimer
+from t5x_metrics._src.base.trees import by_name
+from t5x_metrics._src.metrics.accumulator import Accumulator
+from t5x_metrics._src.metrics.layout import layout_of
+from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.sharding.placement import put
+from t5x_metrics._src.step.train_step import StepMetrics
+
+_logger = logging.getLogger(__name__)
+
+
+class Window:
+    """Holds the Accumulators that the compiled step carries, and summarises them off-thread.
+
+    Attributes:
+      accumulators: what the next step is to be given.
+      steps: how many steps were dispatched into this window.
+      seconds: time spent on other things than steps, by name; taken by whoever logs it.
+    """
+
+    def __init__(self, metrics: StepMetrics, sharding: jax.sharding.Sharding) -> None:
+        self._empty = jax.eval_shape(lambda: StepMetrics(*map(Accumulator.create, metrics)))
+        self._sharding = sharding
+        self._description = _describe(metrics)
+        self._timer = WorkTimer()
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "Summaries")
+        self._in_flight: collections.deque[Any] = collections.deque()
+        # XLA's simulated CPU devices deadlock in a collective once their queue of 32 is full.
+        devices: Any = sharding.addressable_devices
+        is_simulated = len(devices) > 1 and all(device.platform == "cpu" for device in devices)
+        self._most_in_flight = 16 if is_simulated else math.inf
+        self._totals: dict[str, float] = {}
+        self._created = time.perf_counter()
+        self.seconds: dict[str, float] = collections.defaultdict(float)
+        self._reset()
+
+    def restart_clock(self) -> None:
+        """Call between windows, to forget the time since the last one was closed."""
+        with self.paused():
+            self._timer.seconds = 0.0
+
+    def begin_step(self) -> None:
+        self._timer.start()
+
+    def end_step(self, accumulators: StepMetrics, marker: jax.Array) -> None:
+        """Takes a dispatched step's outputs. `marker` is one that no later step donates."""
+        self.accumulators = accumulators
+        self.steps += 1
+        self._in_flight.append(marker)
+        if self.unfinished_steps() > self._most_in_flight:
+            self._in_flight[0].block_until_ready()
+
+    def unfinished_steps(self) -> int:
+        while self._in_flight and self._in_flight[0].is_ready():
+            self._in_flight.popleft()
+        return len(self._in_flight)
+
+    @contextlib.contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        """Counts the wait if the device ran dry. It is part of the window's duration."""
+        self._timer.start()
+        start = time.perf_counter()
+        yield
+        if not self.unfinished_steps():
+            self.seconds["data"] += time.perf_counter() - start
+
+    @contextlib.contextmanager
+    def paused(self, reason: str | None = None) -> Iterator[None]:
+        """Lets the steps finish, and keeps the time until the next one out of the duration."""
+        self._timer.stop(list(self._in_flight))
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            if reason:
+                self.seconds[reason] += time.perf_counter() - start
+
+    def close(self) -> concurrent.futures.Future[Summary]:
+        """Starts a new window, and returns at once with the future summary of this one."""
+        extras = {f"timing/{k}_seconds": self.seconds.pop(k, 0.0) for k in ("data", "compilation")}
+        duration = self._timer.lap(self.accumulators)
+        summary = self._thread.submit(self._summarize, self.accumulators, duration, extras)
+        self._reset()
+        return summary
+
+    def tags(self) -> list[str]:
+        """The tags that a summary will have."""
+        tags = [tag for acc in self._zeros() for tag in acc.compute_values(duration=1.0)]
+        return [*tags, "timing/data_seconds", "timing/compilation_seconds", "timing/uptime"]
+
+    def get_state(self) -> dict[str, Any]:
+        """Call while paused."""
+        return {
+            "totals": self._thread.submit(dict, self._totals).result(),  # After earlier summaries.
+            "description": self._description,
+            "buffers": jax.device_get(jax.tree.leaves(self.accumulators)),
+            "steps": self.steps,
+            "duration": self._timer.seconds,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._totals = dict(state["totals"])
+        if state["description"] == self._description:
+            buffers = [put(buffer, self._sharding) for buffer in state["buffers"]]
+            self.accumulators = jax.tree.unflatten(jax.tree.structure(self._empty), buffers)
+            self.steps, self._timer.seconds = state["steps"], state["duration"]
+        elif state["steps"]:
+            _logger.warning(
+                "The set of metrics has changed, so the next summary and the totals leave out "
+                "the %d step(s) between the last summary and the checkpoint.",
+                state["steps"],
+            )
+
+    def _zeros(self) -> StepMetrics:
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._empty)
+
+    def _reset(self) -> None:
+        self.accumulators = jax.tree.map(lambda x: put(x, self._sharding), self._zeros())
+        self.steps = 0
+
+    def _summarize(
+        self,
+        accumulators: StepMetrics,
+        duration: concurrent.futures.Future[float],
+        extras: dict[str, float],
+    ) -> Summary:
+        results, work = (acc.compute_values(duration=duration.result()) for acc in accumulators)
+        for tag, amount in work.items():
+            if tag.startswith("total/") and tag not in results:
+                extras[tag] = self._totals[tag] = self._totals.get(tag, 0) + amount.value
+        summary = {**results, **work, **results}  # The model's tags come first, and win.
+        extras["timing/uptime"] = time.perf_counter() - self._created
+        return summary | {tag: clu.values.Scalar(value) for tag, value in extras.items()}
+
+
+def _describe(metrics: StepMetrics) -> str:
+    """Equal across processes and releases if saved buffers mean the same."""
+    slots = [(slot.buffer, slot.shape) for tree in metrics for slot in layout_of(tree).slots]
+    return hashlib.sha256(repr((list(by_name(metrics)), slots)).encode()).hexdigest()

@@ -1,0 +1,174 @@
+"""Checks that a metric's value does not depend on how its data was split."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import clu.metrics
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_metrics._src.metrics.accumulator import Accumulator
+from t5x_metrics._src.metrics.trees import (
+    set_step_metrics_num_steps,
+    set_time_metrics_duration,
+    shape_obj_to_defined_obj,
+)
+from t5x_metrics._src.testing.compare import first_difference
+
+_Check = tuple[str, Callable[[], tuple[Any, Any]]]  # What is tried; its result and the right one.
+
+
+def check_metric(
+    metric_cls: type[clu.metrics.Metric],
+    *args: Any,
+    check_mask: bool = True,
+    rtol: float = 1e-4,
+    **outputs: Any,
+) -> None:
+    """Raises an `AssertionError` that lists each way in which a metric is wrong.
+
+    It checks that `empty` is an identity, that any split of the data gives the same value, that
+    masked values have no effect, that a weight of 2 counts an example twice (if the metric names
+    a `weights` argument), and that it survives `jax.jit`, a microbatch loop and the Accumulator.
+
+    Args:
+      metric_cls: any CLU metric class.
+      *args: sample data for `from_model_output`: at least four examples that differ, along the
+        first axis of each array. Without any, it is given 12 random numbers.
+      check_mask: false for a metric that takes no `mask`.
+      rtol: the rounding to allow.
+      **outputs: more sample data, by keyword, which is how to give a `mask` or `weights`.
+
+    >>> from t5x_metrics import Metric, weigh
+    >>> class MeanOfMeans(Metric):
+    ...     means: jax.Array
+    ...     batches: jax.Array
+    ...
+    ...     @classmethod
+    ...     def from_model_output(cls, values, mask=None, **_):
+    ...         values, weights = weigh(values, mask)
+    ...         return cls(values.sum() / weights.sum(), jnp.float32(1))
+    ...
+    ...     def compute(self):
+    ...         return self.means / self.batches
+    >>> check_metric(MeanOfMeans, [8.0, 2.0, 2.0, 2.0])  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    AssertionError: MeanOfMeans is not a correct metric:
+    - merging batches of 1 and 3 examples gives 5 instead of 3.5
+    ...
+    """
+    if not args and not outputs:
+        args = (np.random.default_rng(0).uniform(0.5, 4, 12).astype(np.float32),)
+    sample = _Sample(metric_cls, args, outputs)
+    failures = []
+    for description, run in _checks(sample, check_mask):
+        try:
+            if difference := first_difference(*run(), rtol):
+                failures.append(f"- {description} gives {difference}")
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            failures.append(f"- {description} raises {type(error).__name__}: {reason}")
+    if failures:
+        heading = f"{metric_cls.__name__} is not a correct metric:"
+        raise AssertionError("\n".join([heading, *failures]))
+
+
+class _Sample:
+    """The sample data, from which the metric can be built for any rows."""
+
+    def __init__(self, metric_cls: Any, args: tuple[Any, ...], outputs: dict[str, Any]) -> None:
+        self.metric_cls = metric_cls
+        given: dict[Any, Any] = dict(enumerate(args)) | outputs
+        self.arrays = {k: jnp.asarray(v) for k, v in given.items() if np.ndim(v)}
+        self._others = {k: v for k, v in given.items() if k not in self.arrays}
+        sizes = {len(array) for array in self.arrays.values()}
+        if len(sizes) != 1 or min(sizes) < 4:
+            raise ValueError(
+                "The sample arrays must share a first axis of at least 4 examples, but their "
+                f"lengths are {sorted(sizes)}."
+            )
+        self.rows = np.arange(sizes.pop())
+
+    def build(self, rows: Any, replaced: dict[Any, Any] | None = None) -> Any:
+        given = self._others | {k: v[rows] for k, v in self.arrays.items()} | (replaced or {})
+        args = [given.pop(index) for index in sorted(k for k in given if isinstance(k, int))]
+        return self.metric_cls.from_model_output(*args, **given)
+
+    def scaled(self, name: str, factors: np.ndarray) -> dict[str, Any]:
+        """The sample's own mask or weights, if it has any, times one factor an example."""
+        own = np.asarray(self.arrays.get(name, np.ones(len(factors), factors.dtype)))
+        return {name: jnp.asarray(own * factors.reshape(-1, *[1] * (own.ndim - 1)))}
+
+
+def _value(metric: Any) -> Any:
+    return set_time_metrics_duration(set_step_metrics_num_steps(metric, 1), 1.0).compute()
+
+
+def _merged(parts: list[Any]) -> Any:
+    # This is `merge`, except for metrics such as `LastValue` that tell steps from parts of a batch.
+    return functools.reduce(lambda a, b: a._reduce_merge(b), parts)
+
+
+def _checks(sample: _Sample, check_mask: bool) -> Iterator[_Check]:
+    build, rows, cls = sample.build, sample.rows, sample.metric_cls
+    size, whole = len(rows), _value(build(rows))
+
+    if all(np.isnan(value).all() for value in jax.tree.leaves(whole)):
+        raise ValueError(f"{cls.__name__} is NaN on this sample. Give data that it is defined on.")
+
+    def against_whole(make: Callable[[], Any]) -> Callable[[], tuple[Any, Any]]:
+        return lambda: (_value(make()), whole)
+
+    def in_parts(parts: list[Any]) -> Callable[[], tuple[Any, Any]]:
+        return against_whole(lambda: _merged([build(part) for part in parts]))
+
+    yield "`empty().merge(metric)`", against_whole(lambda: cls.empty().merge(build(rows)))
+    yield "`metric.merge(empty())`", against_whole(lambda: build(rows).merge(cls.empty()))
+    yield f"merging batches of 1 and {size - 1} examples", in_parts(np.split(rows, [1]))
+    shuffled = np.split(np.random.default_rng(0).permutation(rows), [1, size - 1])
+    yield "merging shuffled examples in three batches", in_parts(shuffled)
+    yield "`jax.jit`", against_whole(lambda: jax.jit(build)(rows))
+
+    halves = rows[: size // 2 * 2].reshape(2, -1)
+    yield "a microbatch loop", lambda: (_value(_loop(build, halves)), _value(build(halves.ravel())))
+    yield "the Accumulator", lambda: _accumulate([build(part) for part in np.split(rows, [1])])
+
+    if check_mask:
+        kept = rows % 3 != 1
+        without = functools.cache(lambda: _value(build(rows[kept])))
+        yield "a mask", lambda: (_value(build(rows, sample.scaled("mask", kept))), without())
+        yield "masking NaNs out", lambda: (_value(_masked(sample, kept)), without())
+        nothing = functools.partial(_masked, sample, np.zeros(size, bool))
+        yield "merging a fully masked batch", against_whole(lambda: build(rows).merge(nothing()))
+    if "weights" in inspect.signature(cls.from_model_output).parameters:
+        doubled = sample.scaled("weights", np.where(rows == 0, 2, 1).astype(np.float32))
+        yield "a weight of 2", lambda: (_value(build(rows, doubled)), _value(build(np.r_[0, rows])))
+
+
+def _masked(sample: _Sample, kept: np.ndarray) -> Any:
+    """Builds the metric with the other rows masked out, and their floats replaced by NaN."""
+    spoiled = {
+        name: array.at[np.flatnonzero(~kept)].set(jnp.nan)
+        for name, array in sample.arrays.items()
+        if jnp.issubdtype(array.dtype, jnp.floating)
+    }
+    return sample.build(sample.rows, spoiled | sample.scaled("mask", kept))
+
+
+def _loop(build: Callable[[Any], Any], parts: np.ndarray) -> Any:
+    """As T5X merges microbatches, which needs fresh and merged state to have the same types."""
+
+    def add(index: jax.Array, merged: Any) -> Any:
+        metric = build(jnp.asarray(parts)[index])
+        return jax.lax.cond(index == 0, lambda: metric, lambda: _merged([merged, metric]))
+
+    zeros = shape_obj_to_defined_obj(jax.eval_shape(build, parts[0]))
+    return jax.lax.fori_loop(0, len(parts), add, zeros)
+
+
+def _accumulate(steps: list[Any]) -> tuple[Any, Any]:
+    acc = functools.reduce(Accumulator.add, steps, Accumulator.create(steps[0]))
+    return acc.compute(1, 1.0), _value(functools.reduce(lambda a, b: a.merge(b), steps))

@@ -1,0 +1,90 @@
+"""Checks that a model's loss and gradient do not depend on the microbatch count."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from t5x_metrics._src.base.batches import batch_size, to_host
+from t5x_metrics._src.metrics.accumulator import Accumulator
+from t5x_metrics._src.models.protocol import check_model
+from t5x_metrics._src.sharding.partitioner import Partitioner
+from t5x_metrics._src.step.gradients import accumulate_gradients
+from t5x_metrics._src.step.state_factory import StateFactory
+from t5x_metrics._src.testing.compare import first_difference
+
+
+def check_microbatching(
+    model: Any, batch: Any, num_microbatches: Sequence[int] | None = None, *, rtol: float = 1e-4
+) -> None:
+    """Raises an `AssertionError` if the loss, gradient or metrics change with microbatches.
+
+    Args:
+      model: follows the `Model` protocol, and is built with dropout off.
+      batch: a real batch, best with rows of unequal length.
+      num_microbatches: the counts to compare with 1; by default the batch size's smallest
+        divisor and the batch size itself.
+      rtol: the rounding to allow.
+
+    >>> import numpy as np
+    >>> class TakesItsOwnMean:
+    ...     def get_initial_variables(self, rng, input_shapes, input_types):
+    ...         return {"params": {"w": 1.0}}
+    ...
+    ...     def loss_fn(self, params, batch, dropout_rng):
+    ...         return (params["w"] * batch["x"]).mean(), {}
+    >>> check_microbatching(TakesItsOwnMean(), {"x": np.array([8.0, 2.0])})  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    AssertionError: TakesItsOwnMean depends on the microbatch count:
+    - with 2 microbatches the loss is 10 instead of 5
+    ...
+    """
+    check_model(model)
+    batch = to_host(batch)
+    size = batch_size(batch)
+    divisors = [count for count in range(2, size + 1) if size % count == 0]
+    counts = list(num_microbatches or dict.fromkeys(divisors[:1] + divisors[-1:]))
+    if not counts or not set(counts) <= {1, *divisors}:
+        raise ValueError(
+            f"A batch of {size} cannot be split into {counts or 'several'} microbatches."
+        )
+    partitioner = Partitioner(devices=jax.local_devices()[:1])
+    state = StateFactory(model, batch, partitioner).create(0)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def differentiate(count: int, state: Any, batch: Any, rng: jax.Array) -> Any:
+        return accumulate_gradients(model, state.params, state.flax_mutables, batch, rng, count)
+
+    def results(count: int, seed: int = 0) -> dict[str, Any]:
+        with partitioner.placement.tracing():
+            result = differentiate(count, state, batch, jax.random.PRNGKey(seed))
+        metrics = Accumulator.create(result.metrics).add(result.metrics).compute(duration=1.0)
+        return {
+            "the loss is": result.objective,
+            "the gradient has": result.gradients,
+            "the metrics have": metrics,
+        }
+
+    whole = results(1)
+    if first_difference(results(1, seed=1), whole, rtol):
+        raise ValueError(
+            "The loss depends on the dropout key, and so by nature on the split. Build the model "
+            "with dropout off for this check."
+        )
+    # A gradient that is zero in theory, as for attention's key bias, is all rounding.
+    largest = max(float(abs(g).max()) for g in jax.tree.leaves(whole["the gradient has"]))
+    floors = {"the gradient has": largest / 10}
+    failures = [
+        f"- with {count} microbatches {what} {difference}"
+        for count in counts
+        for what, value in results(count).items()
+        if (difference := first_difference(value, whole[what], rtol, floors.get(what, 1e-3)))
+    ]
+    if failures:
+        advice = (
+            "Return the loss summed over examples, give its divisor as `loss_normalizer(batch)`, "
+            "and put losses that are means into `AuxLosses`."
+        )
+        heading = f"{type(model).__name__} depends on the microbatch count:"
+        raise AssertionError("\n".join([heading, *failures, advice]))

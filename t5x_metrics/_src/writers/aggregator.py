@@ -1,0 +1,149 @@
+"""Summarises dicts of raw values between two writes."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import flax.traverse_util
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_metrics._src.base.dtypes import as_array
+from t5x_metrics._src.metrics.accumulator import Accumulator
+from t5x_metrics._src.metrics.statistics import Average, Std
+from t5x_metrics._src.metrics.sums import Sum
+
+
+def metrics_assign_group(
+    metrics_dict: Mapping[str, Any], group: str, index: int = 0
+) -> dict[str, Any]:
+    """Inserts `group` before part `index` of each key, modulo its number of `/`-separated parts.
+
+    >>> metrics_assign_group({"a/b": 1}, "g"), metrics_assign_group({"a/b": 1}, "g", -1)
+    ({'g/a/b': 1}, {'a/g/b': 1})
+    """
+    grouped = {}
+    for key, value in metrics_dict.items():
+        parts = key.split("/")
+        parts.insert(index % len(parts), group)
+        grouped["/".join(parts)] = value
+    return grouped
+
+
+class LogAggregator:
+    """Collects dicts of numbers and arrays, and gives each key's mean, spread and latest value.
+
+    Keys may come and go. `add` does not wait for the device, and memory does not grow with the
+    number of logs.
+
+    Args:
+      keep_last: how many of the latest logs to summarise, or -1 for all since the last reset.
+      provide_mean: give `aggregated/mean` and `aggregated/std` (population) over all elements,
+        and `aggregated/sample_size`, the number of logs with the key.
+      provide_latest: give `last`.
+      reset_on_get: start afresh after `get_logs`.
+
+    >>> aggregator = LogAggregator()
+    >>> aggregator.add_list([{"train/loss": 1.0}, {"train/loss": 3.0}])
+    >>> aggregator.get_logs()  # doctest: +NORMALIZE_WHITESPACE
+    {'train/aggregated/mean/loss': 2.0, 'train/aggregated/std/loss': 1.0,
+     'train/aggregated/sample_size/loss': 2, 'train/last/loss': 3.0}
+    """
+
+    def __init__(
+        self,
+        keep_last: int = -1,
+        provide_mean: bool = True,
+        provide_latest: bool = True,
+        reset_on_get: bool = True,
+    ) -> None:
+        if keep_last != -1 and not (isinstance(keep_last, int | np.integer) and keep_last > 0):
+            raise ValueError(f"`keep_last` must be -1 or a positive integer, not {keep_last!r}.")
+        if keep_last == -1 and not reset_on_get:
+            raise ValueError(
+                "With `keep_last=-1` and `reset_on_get=False` no log would ever leave the mean. "
+                "Set `keep_last` to a number of logs, or `reset_on_get=True`."
+            )
+        self._provide_mean = provide_mean
+        self._provide_latest = provide_latest
+        self._reset_on_get = reset_on_get
+        # Logs wait in `_recent` if they may yet fall out of the window.
+        self._recent: collections.deque[dict[str, _Entry]] = collections.deque(
+            maxlen=max(int(keep_last), 0)
+        )
+        self._totals: dict[str, _Entry] = {}
+
+    def add(self, logs: Mapping[str, Any]) -> None:
+        """Adds one log. The keys of nested dicts are joined by `/`."""
+        flat = flax.traverse_util.flatten_dict(dict(logs), sep="/")
+        entries = {key: _entry(key, value) for key, value in flat.items()}
+        if self._recent.maxlen:
+            self._recent.append(entries)
+        else:
+            _fold(self._totals, entries)
+
+    def add_list(self, list_of_logs: Iterable[Mapping[str, Any]]) -> None:
+        """Adds logs in order."""
+        for logs in list_of_logs:
+            self.add(logs)
+
+    def get_logs(self) -> dict[str, Any]:
+        """Waits for the device and returns the summary, which is empty if nothing was added."""
+        totals = dict(self._totals)
+        for entries in self._recent:
+            _fold(totals, entries)
+        logs: dict[str, Any] = {}
+        for key, entry in totals.items():
+            if self._provide_mean:
+                values = entry.statistics.compute()
+                for name in ("mean", "std", "sample_size"):
+                    named = {key: values[name].item()}
+                    logs |= metrics_assign_group(named, f"aggregated/{name}", -1)
+            if self._provide_latest:
+                last = np.asarray(entry.last)
+                logs |= metrics_assign_group({key: last if last.ndim else last.item()}, "last", -1)
+        if self._reset_on_get:
+            self._recent.clear()
+            self._totals = {}
+        return logs
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    statistics: Any  # One log's metrics, or an Accumulator of them.
+    last: Any
+
+
+def _entry(key: str, value: Any) -> _Entry:
+    # The last value is a copy, because the caller may donate or overwrite its array.
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+        return _Entry(*_measure(as_array(value)))
+    host = np.array(value)
+    if host.dtype.kind in "OSU":
+        raise TypeError(f"Log {key!r} is a {type(value).__name__}, not numbers.")
+    return _Entry(_measure_on_host(host.astype(np.float64)), host)
+
+
+@jax.jit
+def _measure(values: jax.Array) -> tuple[dict[str, Any], jax.Array]:
+    mean, std = Average.from_model_output(values), Std.from_model_output(values)
+    return {"mean": mean, "std": std, "sample_size": Sum(1)}, jnp.copy(values)
+
+
+@np.errstate(all="ignore")
+def _measure_on_host(values: Any) -> dict[str, Any]:
+    """Keeps the digits that float32 would lose, as of two timestamps a second apart."""
+    count: Any = np.float32(values.size)
+    mean = values.sum() / max(values.size, 1)
+    high, spread = mean.astype(np.float32), np.square(values - mean).sum()
+    residuals: Any = np.array([0, mean - high, 0], np.float32)
+    std = Std(count, high, spread, residuals)
+    return {"mean": Average(values.sum(), count), "std": std, "sample_size": Sum(1)}
+
+
+def _fold(totals: dict[str, _Entry], entries: Mapping[str, _Entry]) -> None:
+    for key, entry in entries.items():
+        acc = totals[key].statistics if key in totals else Accumulator.create(entry.statistics)
+        totals[key] = _Entry(acc.add(entry.statistics), entry.last)

@@ -1,0 +1,72 @@
+"""The JSONL back end."""
+
+import json
+import math
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from t5x_metrics._src.base.files import LogFile
+from t5x_metrics._src.base.json_lines import keep_rows
+from t5x_metrics._src.runs.layout import METRICS
+from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers
+
+_appending = threading.Lock()
+
+
+@first_process_only
+class JsonlWriter(Writer):
+    """Writes scalars and texts to `log_dir/metrics.jsonl`, one strict-JSON object a step.
+
+    Values that JSON lacks are the strings `"NaN"`, `"Infinity"` and `"-Infinity"`, which
+    Python's `float` reads.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as log_dir:
+    ...     JsonlWriter(log_dir).write_scalars(1, {"loss": float("nan")})
+    ...     print(pathlib.Path(log_dir, "metrics.jsonl").read_text(), end="")
+    {"step": 1, "loss": "NaN"}
+    """
+
+    def __init__(self, log_dir: epath.PathLike) -> None:
+        self._path = epath.Path(log_dir) / METRICS
+        self._file: LogFile | None = None
+        self._last_line = b""
+
+    def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
+        self._write(int(step), to_numbers(scalars))
+
+    def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
+        self._write(int(step), dict(texts))
+
+    def flush(self) -> None:
+        if self._file:
+            self._file.flush()
+
+    def _write(self, step: int, values: dict[str, Any]) -> None:
+        with _appending:
+            self._append(step, values)
+
+    def _append(self, step: int, values: dict[str, Any]) -> None:
+        if self._file is None or not self._file.is_as_left():  # Another writer has the folder too.
+            self._last_line = b"".join(keep_rows(self._path, lambda _: True)[-1:])
+            self._file = LogFile(self._path)
+        if "step" in values:  # That key is taken.
+            values["metric/step"] = values.pop("step")
+        last = json.loads(self._last_line or "{}")
+        extends = last.get("step") == step
+        row = {**(last if extends else {"step": step}), **spell_non_finite(values)}
+        line = json.dumps(row, allow_nan=False).encode() + b"\n"
+        self._file.append(line, replacing=len(self._last_line) if extends else 0)
+        self._last_line = line
+
+
+def spell_non_finite(value: Any) -> Any:
+    """Replaces NaN and infinities by their names, throughout dicts and lists."""
+    if isinstance(value, Mapping):
+        return {key: spell_non_finite(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [spell_non_finite(part) for part in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

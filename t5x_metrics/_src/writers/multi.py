@@ -1,0 +1,134 @@
+"""Fans writes out to several back ends, each on a thread of its own."""
+
+import collections
+import concurrent.futures
+import logging
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from t5x_metrics._src.metrics.histogram import Buckets
+from t5x_metrics._src.writers.writer import Writer, method_of
+
+_logger = logging.getLogger(__name__)
+_MAX_PENDING = 10_000  # Bounds memory behind a back end that has stalled.
+
+
+class Lane:
+    """Runs one back end's calls in order, in the background, and remembers its first failure."""
+
+    def __init__(self, writer: Any) -> None:
+        if not callable(getattr(writer, "write_scalars", None)):
+            raise TypeError(f"{writer!r} is no writer: it has no `write_scalars` method.")
+        self.name = type(writer).__name__
+        self.error: Exception | None = None
+        self._writer = writer
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, self.name)
+        self._pending: collections.deque[concurrent.futures.Future[None]] = collections.deque()
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def submit(self, method: str, *args: Any, **kwargs: Any) -> None:
+        if jax.process_index() != 0:
+            return
+        with self._lock:
+            if self._closed:
+                raise ValueError(f"{self.name} is closed. Create a new writer.")
+            try:
+                self._pending.append(self._thread.submit(self._call, method, args, kwargs))
+            except RuntimeError:  # Python is exiting, and has drained its threads.
+                self._call(method, args, kwargs)
+            while self._pending and (self._pending[0].done() or len(self._pending) > _MAX_PENDING):
+                self._pending.popleft().result()
+
+    def wait(self) -> None:
+        with self._lock:
+            pending = list(self._pending)
+        concurrent.futures.wait(pending)
+
+    def begin_closing(self) -> None:
+        if not self._closed:
+            self.submit("close")
+            self._closed = True
+            self._thread.shutdown(wait=False)
+
+    def _call(self, method: str, args: Any, kwargs: Any) -> None:
+        try:
+            method_of(self._writer, method)(*args, **kwargs)
+        except Exception as error:
+            if self.error is None:
+                self.error = error
+                _logger.warning("%s.%s failed: %s. Other writers go on.", self.name, method, error)
+
+
+class MultiWriter(Writer):
+    """Writes to several writers in the background, and only on process 0.
+
+    A writer that is slow or fails costs the others nothing. Its first failure is logged as a
+    warning at once, and raised by `close` after every writer has been closed.
+
+    >>> from t5x_metrics import TerminalWriter
+    >>> writer = MultiWriter([TerminalWriter()])
+    >>> writer.write_scalars(1, {"loss": 0.5}); writer.close()
+    step 1  loss 0.5
+    """
+
+    def __init__(self, writers: Sequence[Any]) -> None:
+        self._lanes = [writer if isinstance(writer, Lane) else Lane(writer) for writer in writers]
+
+    def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
+        self._send("write_scalars", int(step), _snapshot(scalars))
+
+    def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
+        self._send("write_texts", int(step), dict(texts))
+
+    def write_images(self, step: int, images: Mapping[str, Any]) -> None:
+        self._send("write_images", int(step), _snapshot(images))
+
+    def write_histograms(
+        self, step: int, arrays: Mapping[str, Any], num_buckets: Mapping[str, int] | None = None
+    ) -> None:
+        self._send("write_histograms", int(step), _snapshot(arrays), num_buckets)
+
+    def _write_buckets(self, step: int, histograms: Mapping[str, Buckets]) -> None:
+        self._send("_write_buckets", int(step), dict(histograms))
+
+    def write_hparams(self, hparams: Mapping[str, Any]) -> None:
+        self._send("write_hparams", dict(hparams))
+
+    def write_audios(self, step: int, audios: Mapping[str, Any], *, sample_rate: int) -> None:
+        self._send("write_audios", int(step), _snapshot(audios), sample_rate=sample_rate)
+
+    def write_videos(self, step: int, videos: Mapping[str, Any]) -> None:
+        self._send("write_videos", int(step), _snapshot(videos))
+
+    def write_summaries(
+        self, step: int, values: Mapping[str, Any], metadata: Mapping[str, Any] | None = None
+    ) -> None:
+        self._send("write_summaries", int(step), _snapshot(values), metadata)
+
+    def flush(self) -> None:
+        self._send("flush")
+        for lane in self._lanes:
+            lane.wait()
+
+    def close(self) -> None:
+        for lane in self._lanes:
+            lane.begin_closing()
+        for lane in self._lanes:
+            lane.wait()
+        if failed := [lane for lane in self._lanes if lane.error]:
+            reasons = "; ".join(f"{lane.name}: {lane.error}" for lane in failed)
+            raise RuntimeError(f"Some logs were not written. {reasons}") from failed[0].error
+
+    def _send(self, method: str, *args: Any, **kwargs: Any) -> None:
+        for lane in self._lanes:
+            lane.submit(method, *args, **kwargs)
+
+
+def _snapshot(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies arrays, which the caller may change or donate before the write happens."""
+    return {k: v.copy() if isinstance(v, np.ndarray | jax.Array) else v for k, v in values.items()}

@@ -1,0 +1,81 @@
+"""The Weights & Biases back end."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from t5x_metrics._src.base.files import is_local
+from t5x_metrics._src.metrics.histogram import Buckets
+from t5x_metrics._src.writers.trackers import remembered_run_id, require_extra
+from t5x_metrics._src.writers.writer import (
+    CountingWriter,
+    first_process_only,
+    to_numbers,
+    to_pixels,
+)
+
+
+@first_process_only
+class WandbWriter(CountingWriter):
+    """Writes to one Weights & Biases run, opened at the first write. Needs the `wandb` extra.
+
+    Args:
+      log_dir: keeps the run's id, so that a restart continues the same run.
+      **init_options: passed to `wandb.init`, such as `project` or `mode`.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as log_dir:
+    ...     writer = WandbWriter(log_dir, mode="offline")
+    ...     writer.write_scalars(1, {"loss": 0.5})
+    ...     writer.close()
+    """
+
+    def __init__(self, log_dir: epath.PathLike, **init_options: Any) -> None:
+        self._wandb = require_extra("wandb")
+        self._log_dir = epath.Path(log_dir)
+        self._options = init_options
+
+    @functools.cached_property
+    def _run(self) -> Any:
+        options = {
+            "id": remembered_run_id(self._log_dir / "wandb_run_id"),
+            "name": self._log_dir.name,
+            "dir": str(self._log_dir) if is_local(self._log_dir) else None,
+            "resume": "allow",
+            "reinit": "create_new",
+        }
+        run = self._wandb.init(**options | self._options)
+        # W&B's own step may never go back, as it does after a restart.
+        run.define_metric("*", step_metric="step")
+        return run
+
+    def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
+        self._log(step, to_numbers(scalars))
+
+    def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
+        self._log(step, texts)
+
+    def write_images(self, step: int, images: Mapping[str, Any]) -> None:
+        self._log(step, {k: list(map(self._wandb.Image, to_pixels(x))) for k, x in images.items()})
+
+    def _write_buckets(self, step: int, histograms: Mapping[str, Buckets]) -> None:
+        self._log(step, {tag: self._histogram(buckets) for tag, buckets in histograms.items()})
+
+    def write_hparams(self, hparams: Mapping[str, Any]) -> None:
+        self._run.config.update(dict(hparams), allow_val_change=True)
+
+    def close(self) -> None:
+        if "_run" in vars(self):
+            self._run.finish()
+
+    def _log(self, step: int, values: Mapping[str, Any]) -> None:
+        self._run.log({**values, "step": int(step)})
+
+    def _histogram(self, buckets: Buckets) -> Any:
+        size = len(buckets.value)
+        starts = np.arange(0, size, -(-size // self._wandb.Histogram.MAX_LENGTH))
+        joined = np.add.reduceat(buckets.value, starts), buckets.edges[np.r_[starts, size]]
+        return self._wandb.Histogram(np_histogram=joined)

@@ -1,0 +1,36 @@
+"""The model protocol, the partitioner, the microbatched step, hooks and checkpoints."""
+
+from etils import epy
+
+with epy.lazy_api_imports(globals()):
+    from t5x_metrics._src.loop.actions import (
+        ActionMode,
+        BaseAction,
+        EarlyStoppingAction,
+        NonFiniteGuard,
+        ProfilerAction,
+        TerminateOnNanAction,
+    )
+    from t5x_metrics._src.loop.run import TrainResult
+    from t5x_metrics._src.loop.train import train
+    from t5x_metrics._src.loop.trainer import Trainer
+    from t5x_metrics._src.models.protocol import Model
+    from t5x_metrics._src.sharding.partitioner import Partitioner
+    from t5x_metrics._src.step.state import TrainState
+    from t5x_metrics._src.step.weight_metrics import WeightMetricsComputer
+
+__all__ = [
+    "ActionMode",
+    "BaseAction",
+    "EarlyStoppingAction",
+    "Model",
+    "NonFiniteGuard",
+    "Partitioner",
+    "ProfilerAction",
+    "TerminateOnNanAction",
+    "TrainResult",
+    "TrainState",
+    "Trainer",
+    "WeightMetricsComputer",
+    "train",
+]
