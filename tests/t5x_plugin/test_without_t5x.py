@@ -17,6 +17,7 @@ import t5x_metrics as tm
 from t5x_metrics import models
 from t5x_metrics._src.interop.t5x.models import SummingModel
 from t5x_metrics._src.interop.t5x.step import StateOptimizer, t5x_eval_step, t5x_train_step
+from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.step.train_step import StepConfig
 from tests import toy
 from tests.models.test_t5 import V1_0, V1_1, params_of
@@ -97,13 +98,13 @@ class State(flax.struct.PyTreeNode):
 def test_our_step_on_t5xs_state_with_the_guard():
     model = SummingModel(Normalising("real"), factor_and_weights)
     config = StepConfig(
-        model=model,
+        abilities_of(model),
         optimizer=StateOptimizer(lambda step: jnp.where(step == 1, jnp.nan, 1.0)),
         num_microbatches=2,
         rng_at=jax.random.PRNGKey,
         weight_metrics_computer=None,
         peak_flops=None,
-        batch_sharding=toy.mesh()._batch_sharding,
+        batch_sharding=toy.mesh().placement.batch_sharding,
         param_shardings=None,
         skip_non_finite=True,
     )
@@ -113,7 +114,7 @@ def test_our_step_on_t5xs_state_with_the_guard():
         state, skipped, _ = step(state, skipped, BATCH)
         history.append((state.step, skipped, state.params["w"]))
     assert history == [(1, 0, -2.5), (2, 1, -2.5), (3, 0, -6)]
-    assert t5x_eval_step(model, state, BATCH)["loss"].compute() == -21
+    assert t5x_eval_step(abilities_of(model), state, BATCH)["loss"].compute() == -21
 
 
 def save_legacy(folder, step, params):

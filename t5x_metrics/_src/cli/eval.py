@@ -22,6 +22,7 @@ from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations, by_collection
 from t5x_metrics._src.loop.reporter import Reporter
+from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.pretrained import load_variables, pin
 from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.runs.checkpoints import saved_steps
@@ -73,7 +74,9 @@ def run_evaluation(
         raise ValueError("No evaluation data is set. Set EVAL_FILE, EVAL_SPLIT or EVAL_BATCHES.")
     measured = evaluator.task_names if evaluator else []
     unmeasured = {task: source for task, source in batches.items() if task not in measured}
-    evaluations = Evaluations(LossEvaluator(model, partitioner), unmeasured, evaluator)
+    evaluations = Evaluations(
+        LossEvaluator(abilities_of(model), partitioner), unmeasured, evaluator
+    )
     states = StateFactory(model, _first_batch(next(iter(batches.values()))), partitioner)
 
     with Interrupts() as interrupts, contextlib.closing(RunLogs(folder, writers)) as logs:

@@ -17,7 +17,8 @@ from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.metrics.losses import AuxLosses
 from t5x_metrics._src.metrics.statistics import Average
 from t5x_metrics._src.metrics.trees import Summary, is_metric_obj
-from t5x_metrics._src.models.protocol import call_loss, loss_divisor
+from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.loss_calls import call_loss, loss_divisor
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.gradients import map_loss_terms, with_loss
@@ -25,7 +26,7 @@ from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.train_step import target_weights
 
 
-def eval_step(model: Any, state: TrainState, batch: Batch) -> dict[str, Any]:
+def eval_step(model: Abilities, state: TrainState, batch: Batch) -> dict[str, Any]:
     """Returns a batch's metrics in a form whose merge does not depend on the batch size."""
     loss, metrics, _ = call_loss(model, state.params, batch, None, state.flax_mutables)
     count, rows = _real_count(model, batch), batch_size(batch)
@@ -37,7 +38,7 @@ def eval_step(model: Any, state: TrainState, batch: Batch) -> dict[str, Any]:
     return jax.tree.map(weigh_by_rows, metrics, is_leaf=is_metric_obj)
 
 
-def _real_count(model: Any, batch: Batch) -> jax.Array:
+def _real_count(model: Abilities, batch: Batch) -> jax.Array:
     """What the loss of a whole set is divided by. A constant divisor counts nothing."""
     jaxpr = jax.make_jaxpr(functools.partial(loss_divisor, model))(batch).jaxpr
     used = {id(var) for var in (*jaxpr.outvars, *(v for eq in jaxpr.eqns for v in eq.invars))}
@@ -46,15 +47,19 @@ def _real_count(model: Any, batch: Batch) -> jax.Array:
         return divisor
     if weights is not None:
         return weights.sum()
-    if divisor is not None and _grows_with_rows(model, batch):
+    if (
+        divisor is not None
+        and model.loss_normalizer
+        and _grows_with_rows(model.loss_normalizer, batch)
+    ):
         return divisor
     return jnp.float32(batch_size(batch))
 
 
-def _grows_with_rows(model: Any, batch: Batch) -> bool:
+def _grows_with_rows(normalizer: Callable[[Batch], Any], batch: Batch) -> bool:
     doubled = jax.tree.map(lambda x: jnp.concat([x, x]), batch)
     with jax.ensure_compile_time_eval():
-        one, two = model.loss_normalizer(batch), model.loss_normalizer(doubled)
+        one, two = normalizer(batch), normalizer(doubled)
         return not isinstance(one, jax.core.Tracer) and bool(one != two)
 
 
@@ -65,7 +70,7 @@ class LossEvaluator:
     its own size, and rows that the mesh does not divide run one at a time.
     """
 
-    def __init__(self, model: Any, partitioner: Partitioner) -> None:
+    def __init__(self, model: Abilities, partitioner: Partitioner) -> None:
         self._partitioner = partitioner
         self._step = jax.jit(functools.partial(eval_step, model))
         self._compiled: dict[Any, Any] = {}

@@ -13,6 +13,7 @@ from t5x_metrics._src.base.batches import signature, to_host
 from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.protocol import Model, check_model
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.step.flops import known_peak_flops
@@ -85,7 +86,7 @@ class Trainer:
         self._optimizer = Optimizer(optimizer, learning_rate, max_grad_norm)
         self._weight_metrics_computer = weight_metrics_computer
         self._peak_flops = peak_flops or known_peak_flops(self.partitioner.mesh.devices.flat[0])
-        self._evaluator = LossEvaluator(model, self.partitioner)
+        self._evaluator = LossEvaluator(abilities_of(model), self.partitioner)
         self._state: TrainState | None = None
 
     @property
@@ -125,7 +126,7 @@ class Trainer:
         """Finds every shape, and so most mistakes, without compiling the model."""
         self._states = StateFactory(self.model, batch, self.partitioner, self._optimizer)
         config = StepConfig(
-            model=self.model,
+            model=abilities_of(self.model),
             optimizer=self._optimizer,
             num_microbatches=self.num_microbatches,
             # Key 0 of the seed is left to the parameters.

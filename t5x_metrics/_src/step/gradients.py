@@ -12,7 +12,8 @@ from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.metrics.losses import AuxLosses, LossTerm
 from t5x_metrics._src.metrics.sums import AveragePerStep
 from t5x_metrics._src.metrics.trees import is_metric_obj, is_step_metric, merge_parts_of_batch
-from t5x_metrics._src.models.protocol import call_loss, loss_divisor
+from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.loss_calls import call_loss, loss_divisor
 from t5x_metrics._src.step.flops import count_flops
 from t5x_metrics._src.step.own_divisor import Source, trace_sources
 
@@ -27,7 +28,7 @@ class BatchResult(NamedTuple):
 
 
 def accumulate_gradients(
-    model: Any,
+    model: Abilities,
     params: PyTree,
     mutables: PyTree,
     batch: Batch,
@@ -94,7 +95,7 @@ def accumulate_gradients(
     return BatchResult(sums[0], sums[1], metrics, mutables, flops, loss.divided)
 
 
-def safe_divisor(model: Any, batch: Batch) -> jax.Array:
+def safe_divisor(model: Abilities, batch: Batch) -> jax.Array:
     """A batch with nothing real in it has a zero loss, and must get a zero gradient."""
     divisor = loss_divisor(model, batch)
     return jnp.ones(()) if divisor is None else jnp.where(divisor == 0, 1, divisor)

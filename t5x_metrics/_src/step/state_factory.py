@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.trees import Batch, PyTree, by_name
+from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.optimizer import Optimizer
@@ -25,7 +26,7 @@ class StateFactory:
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         batch: Batch,
         partitioner: Partitioner,
         optimizer: Optimizer | None = None,

@@ -12,6 +12,7 @@ from t5x_metrics._src.base.dtypes import as_float
 from t5x_metrics._src.base.trees import Batch, PyTree, by_name
 from t5x_metrics._src.metrics.statistics import Average, LastValue
 from t5x_metrics._src.metrics.sums import StepsPerTime, Sum, Time, TimeRate
+from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.step.gradients import accumulate_gradients
 from t5x_metrics._src.step.non_finite import NonFiniteSteps, first_bad_parameter, went_bad
 from t5x_metrics._src.step.state import TrainState
@@ -19,7 +20,7 @@ from t5x_metrics._src.step.state import TrainState
 
 @dataclasses.dataclass(frozen=True)
 class StepConfig:
-    model: Any
+    model: Abilities
     optimizer: Any  # Has `rate` and `apply`, as `Optimizer` does.
     num_microbatches: int
     rng_at: Callable[[jax.Array], jax.Array]  # By step, so a resumed run draws the same masks.

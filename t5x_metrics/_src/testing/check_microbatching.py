@@ -8,6 +8,7 @@ import jax
 
 from t5x_metrics._src.base.batches import batch_size, to_host
 from t5x_metrics._src.metrics.accumulator import Accumulator
+from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.protocol import check_model
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.step.gradients import accumulate_gradients
@@ -54,7 +55,9 @@ def check_microbatching(
 
     @functools.partial(jax.jit, static_argnums=0)
     def differentiate(count: int, state: Any, batch: Any, rng: jax.Array) -> Any:
-        return accumulate_gradients(model, state.params, state.flax_mutables, batch, rng, count)
+        return accumulate_gradients(
+            abilities_of(model), state.params, state.flax_mutables, batch, rng, count
+        )
 
     def results(count: int, seed: int = 0) -> dict[str, Any]:
         with partitioner.placement.tracing():

@@ -9,7 +9,8 @@ import jax
 
 from t5x_metrics._src.base.dtypes import as_float
 from t5x_metrics._src.base.trees import Batch, PyTree
-from t5x_metrics._src.models.protocol import call_loss
+from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.loss_calls import call_loss
 from t5x_metrics._src.step.gradients import divide_loss_terms, safe_divisor, with_loss
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.train_step import StepConfig, StepMetrics, train_step
@@ -54,7 +55,7 @@ def t5x_train_step(
     return state, jax.numpy.asarray(new._skipped_in_a_row), metrics
 
 
-def t5x_eval_step(model: Any, state: Any, batch: Batch) -> dict[str, Any]:
+def t5x_eval_step(model: Abilities, state: Any, batch: Batch) -> dict[str, Any]:
     """As in T5X, and unlike in our trainer, `loss` is a batch's, to be averaged over batches."""
     mutables = flax.core.unfreeze(state.flax_mutables)
     loss, metrics, _ = call_loss(model, state.params, batch, None, mutables)

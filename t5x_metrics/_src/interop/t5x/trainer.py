@@ -27,6 +27,7 @@ from t5x_metrics._src.loop.hooks import Hooks
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.runs.layout import METRICS
 from t5x_metrics._src.runs.logs import RunLogs
 from t5x_metrics._src.sharding.placement import put
@@ -79,7 +80,7 @@ class Trainer(t5x.trainer.Trainer):
         mesh, computer = self._partitioner.mesh, self._weight_metrics_computer
         rows, axes = self._partitioner.data_partition_spec, self._train_state_axes
         config = StepConfig(
-            model=self._model,
+            model=abilities_of(self._model),
             optimizer=StateOptimizer(self._learning_rate_fn),
             num_microbatches=self._num_microbatches or 1,
             rng_at=self._get_step_rng,
@@ -148,7 +149,7 @@ class Trainer(t5x.trainer.Trainer):
     @functools.cached_property
     def _partitioned_eval_step(self) -> Any:
         inputs = self._train_state_axes, self._partitioner.data_partition_spec
-        step = functools.partial(t5x_eval_step, self._model)
+        step = functools.partial(t5x_eval_step, abilities_of(self._model))
         return self._partitioner.partition(step, inputs, PartitionSpec())
 
     def _evaluate(self, name: str, batches: Iterator[Any]) -> Summary:

@@ -1,0 +1,107 @@
+"""What a model can do, found once. All probing of a model's optional members is here."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import jax
+
+from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.data.vocabulary import Vocabulary
+from t5x_metrics._src.models.protocol import Model
+
+M = TypeVar("M")
+_SEPARATE_PASSES = ("predict_batch", "predict_batch_with_aux", "score_batch")
+
+
+class BatchMethod(Protocol):
+    """Runs a model on a batch. It is also given the keywords that its signature names."""
+
+    def __call__(self, params: PyTree, batch: Batch, /, *args: Any, **offered: Any) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Abilities:
+    """A model with its optional members, which `Model` describes. One that it lacks is `None`."""
+
+    model: Model
+    loss_normalizer: Callable[[Batch], jax.typing.ArrayLike | None] | None
+    eval_fn: BatchMethod | None
+    predict_batch: BatchMethod | None
+    predict_batch_with_aux: BatchMethod | None
+    score_batch: BatchMethod | None
+    predict_and_score_batch: BatchMethod | None
+    feature_converter: type | None  # One of seqio's.
+    input_vocabulary: Vocabulary | None
+    output_vocabulary: Vocabulary | None
+    vocab_size: int | None  # The rows of its embedding.
+    task_names: tuple[str, ...]
+    takes_any_layout: bool
+
+    @property
+    def name(self) -> str:
+        return type(self.model).__name__
+
+
+def abilities_of(model: Model) -> Abilities:
+    def member(name: str) -> Any:
+        return getattr(model, name, None)
+
+    both = None if _overrides_a_pass(model) else member("predict_and_score_batch")
+    return Abilities(
+        model=model,
+        loss_normalizer=member("loss_normalizer"),
+        eval_fn=member("eval_fn"),
+        predict_batch=member("predict_batch"),
+        predict_batch_with_aux=member("predict_batch_with_aux"),
+        score_batch=member("score_batch"),
+        predict_and_score_batch=both,
+        feature_converter=member("FEATURE_CONVERTER_CLS"),
+        input_vocabulary=member("input_vocabulary"),
+        output_vocabulary=member("output_vocabulary"),
+        vocab_size=getattr(member("config"), "vocab_size", None),
+        task_names=tuple(member("task_names") or ()),
+        takes_any_layout=bool(member("takes_any_layout")),
+    )
+
+
+def fitted_to_data(
+    model: M,
+    input_vocabulary: Vocabulary | None,
+    output_vocabulary: Vocabulary | None,
+    task_names: Sequence[str] = (),
+) -> M:
+    """Returns a copy with what the model asks for, by having the attribute and leaving it empty."""
+    offered = {
+        "input_vocabulary": input_vocabulary,
+        "output_vocabulary": output_vocabulary,
+        "task_names": tuple(task_names) or None,
+    }
+    wanted = {
+        name: value
+        for name, value in offered.items()
+        if value is not None and _is_left_empty(model, name)
+    }
+    if not wanted:
+        return model
+    fitted = copy.copy(model)
+    for name, value in wanted.items():
+        setattr(fitted, name, value)
+    return fitted
+
+
+def _is_left_empty(model: object, name: str) -> bool:
+    value = getattr(model, name, False)
+    return value is None or (isinstance(value, tuple) and not value)
+
+
+def _overrides_a_pass(model: object) -> bool:
+    """Whether a subclass or a wrapper predicts or scores otherwise than the shared pass would."""
+    for owner in (model, *type(model).__mro__):
+        members = getattr(owner, "__dict__", {})
+        if "predict_and_score_batch" in members:
+            return False
+        if any(name in members for name in _SEPARATE_PASSES):
+            return True
+    return False
