@@ -7,6 +7,7 @@ import pytest
 import t5x_metrics as tm
 from t5x_metrics import models
 from t5x_metrics._src.models.pretrained import description_files
+from t5x_metrics._src.runs.folder import including
 
 transformers = pytest.importorskip("transformers", reason="transformers is not installed")
 torch = pytest.importorskip("torch", reason="torch is not installed")
@@ -54,15 +55,15 @@ def test_a_fine_tuned_export_scores_the_same(name, tmp_path):
         "decoder_target_tokens": targets,
     }
     model = models.T5Model(models.load_config(name))
-    run = tm.train(
-        tm.Trainer(model, learning_rate=1e-3),
-        [batch],
-        1,
-        model_dir=tmp_path / "run",
-        initial_variables=models.load_variables(name),
-        _files=description_files(model.config, None),
-        writers=[],
-    )
+    with including(description_files(model.config, None)):
+        run = tm.train(
+            tm.Trainer(model, learning_rate=1e-3),
+            [batch],
+            1,
+            model_dir=tmp_path / "run",
+            initial_variables=models.load_variables(name),
+            writers=[],
+        )
     models.export(tmp_path / "run", tmp_path / "out", vocabulary=name)
 
     texts = [*TEXTS, "The <extra_id_0> walks in <extra_id_1> park"]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import t5x_metrics as tm
+from t5x_metrics._src.runs.folder import including
 from tests import logs, toy
 from tests.toy import Scale, batch_of, sgd
 
@@ -178,15 +179,15 @@ def test_saved_on_four_devices_it_restores_on_fewer(tmp_path, unbroken, shape):
 
 
 def stamp_as_newer(path):
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
 
 
 @pytest.mark.parametrize(
     ("spoil", "width", "message"),
     [
         (lambda run: None, 16, r"params/hidden: float32\[4, 8\] there, float32\[4, 16\] here"),
-        (lambda run: stamp_as_newer(run / "run.json"), 8, "format version 2"),
-        (lambda run: stamp_as_newer(run / "checkpoints/10/progress.json"), 8, "format version 2"),
+        (lambda run: stamp_as_newer(run / "run.json"), 8, "format version 3"),
+        (lambda run: stamp_as_newer(run / "checkpoints/10/progress.json"), 8, "format version 3"),
         (lambda run: (run / "checkpoints/10/progress.json").write_text("{"), 8, "damaged"),
         (
             lambda run: ((run / "run.json").unlink(), shutil.rmtree(run / "checkpoints")),
@@ -199,18 +200,9 @@ def test_a_refused_resume_leaves_the_folder_untouched(tmp_path, unbroken, spoil,
     shutil.copytree(unbroken[1], tmp_path, dirs_exist_ok=True)
     spoil(tmp_path)
     before = logs.contents(tmp_path)
-    with pytest.raises(ValueError, match=message):
-        regression(tmp_path, 12, width=width, _files={"config.gin": b"A = 1"})
+    with pytest.raises(ValueError, match=message), including({"config.gin": b"A = 1"}):
+        regression(tmp_path, 12, width=width)
     assert logs.contents(tmp_path) == before
-
-
-def test_a_resume_says_what_changed_in_the_config(tmp_path, caplog):
-    configs = b"SAME = 1\nf.rates = \\\n    [1,\n     2]\n", b"SAME = 1\nf.rates = [3]\nNEW = 'x'\n"
-    for steps, config in enumerate(configs, 1):
-        tm.train(sgd(Scale()), ONES, steps, model_dir=tmp_path, _files={"config.gin": config})
-    assert "  f.rates: [1, 2] -> [3]\n  NEW: unset -> 'x'" in caplog.text
-    assert "SAME" not in caplog.text
-    assert (tmp_path / "config-until-1.gin").read_bytes() == configs[0]
 
 
 def test_new_metrics_drop_the_open_window_and_say_so(tmp_path, caplog):

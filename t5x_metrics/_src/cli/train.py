@@ -65,17 +65,17 @@ def run_training(
     files = {run_folder.CONFIG: config.encode()}
     if isinstance(model, T5Model):
         files |= description_files(model.config, model.output_vocabulary)
-    result = train_fn(
-        trainer,
-        batches,
-        model_dir=model_dir,
-        initial_variables=initial_checkpoint
-        and functools.partial(load_variables, initial_checkpoint),
-        eval_batches=eval_batches,
-        inference_eval=evaluator,
-        hparams=_macros(config),
-        _files=files,
-    )
+    with run_folder.including(files):
+        result = train_fn(
+            trainer,
+            batches,
+            model_dir=model_dir,
+            initial_variables=initial_checkpoint
+            and functools.partial(load_variables, initial_checkpoint),
+            eval_batches=eval_batches,
+            inference_eval=evaluator,
+            hparams=_macros(config),
+        )
     if evaluator and result.metrics:
         print_samples(epath.Path(model_dir), evaluator.task_names, int(result.train_state.step))
     return result

@@ -87,15 +87,13 @@ class Run:
         self._scores: dict[int, dict[str, float]] = {}  # Of the latest step that has any.
         self._unsaved = True
 
-    def execute(
-        self, variables: Any, hparams: Mapping[str, Any], files: Mapping[str, bytes]
-    ) -> TrainResult:
+    def execute(self, variables: Any, hparams: Mapping[str, Any]) -> TrainResult:
         self.trainer._trace(self.feed.peek(), self.hooks.skips_non_finite)
         self._window = self.trainer._window
         self._check_watched_names()
         self.feed.check(self.trainer.partitioner.data_shard, will_save=self.folder is not None)
         with contextlib.ExitStack() as stack:
-            self._open(stack, variables, files)
+            self._open(stack, variables)
             stack.enter_context(self._interrupts)
             stack.push(self._close)
             self._logs.write(TRAIN, 0, {k: clu.values.HyperParam(v) for k, v in hparams.items()})
@@ -143,13 +141,11 @@ class Run:
                 "`keep_best`", "metric", self.best.metric, tags[self.best.collections[0]]
             )
 
-    def _open(
-        self, stack: contextlib.ExitStack, variables: Any, files: Mapping[str, bytes]
-    ) -> None:
+    def _open(self, stack: contextlib.ExitStack, variables: Any) -> None:
         """Creates or restores the state. The folder is changed last, when nothing can refuse."""
         folder, saved = self.folder, None
         if folder is not None:
-            on_first_process(lambda: stack.enter_context(run_folder.claim(folder, files)))
+            on_first_process(lambda: stack.enter_context(run_folder.claim(folder)))
             checkpoints = self._checkpoints = Checkpoints(
                 folder / run_folder.CHECKPOINTS,
                 self.keep_checkpoints,
@@ -165,7 +161,7 @@ class Run:
             if not saved and (folder / TRAIN).exists():
                 _logger.warning("%s has no checkpoint, so its run starts over.", folder)
             if not saved or self._has_steps_left:  # Else the config would be one that never ran.
-                run_folder.write_files(folder, files, self._step if saved else None)
+                run_folder.write_files(folder, self._step if saved else None)
             checkpoints.remove_unfinished()
             logged = self._step if saved else -1
             roll_back(folder / TRAIN, logged)

@@ -35,7 +35,6 @@ def train(
     actions: Actions | None = None,
     writers: Sequence[Any] | None = None,
     hparams: Mapping[str, Any] | None = None,
-    _files: Mapping[str, bytes] | None = None,  # The command line's: its config, and the model's.
 ) -> TrainResult:
     """Trains to step `train_steps`, going on from the latest checkpoint in `model_dir`.
 
@@ -105,4 +104,4 @@ def train(
         writers=writers,
         feed=Feed(batches, trainer._shard),
     )
-    return run.execute(initial_variables, hparams or {}, _files or {})
+    return run.execute(initial_variables, hparams or {})

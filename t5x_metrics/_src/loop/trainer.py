@@ -17,7 +17,7 @@ from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.protocol import Model, check_model
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.step.flops import known_peak_flops
-from t5x_metrics._src.step.optimizer import Optimizer
+from t5x_metrics._src.step.optax_optimizer import OptaxOptimizer
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.state_factory import StateFactory
 from t5x_metrics._src.step.train_step import StepConfig, StepMetrics, accumulate, train_step
@@ -83,7 +83,7 @@ class Trainer:
         if peak_flops is not None:
             require_number("peak_flops", peak_flops)
         self._seed = seed
-        self._optimizer = Optimizer(optimizer, learning_rate, max_grad_norm)
+        self._optimizer = OptaxOptimizer(optimizer, learning_rate, max_grad_norm)
         self._weight_metrics_computer = weight_metrics_computer
         self._peak_flops = peak_flops or known_peak_flops(self.partitioner.mesh.devices.flat[0])
         self._evaluator = LossEvaluator(abilities_of(model), self.partitioner)

@@ -8,20 +8,17 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import flax.traverse_util
 import jax
-import numpy as np
-import orbax.checkpoint as ocp
 from etils import epath
 
 from t5x_metrics._src.base.encoding import decode, encode
 from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.processes import gather
+from t5x_metrics._src.base.same_arrays import check_same_arrays
 from t5x_metrics._src.base.trees import PyTree, by_name
-from t5x_metrics._src.step.state import TrainState
-from t5x_metrics._src.step.state_factory import check_same_arrays
 
-FORMAT_VERSION = 1
+# Version 2 reads files in another order than version 1, and saves other data positions.
+FORMAT_VERSION = 2
 _PROGRESS = "progress.json"
 
 
@@ -51,11 +48,11 @@ def read_progress(checkpoint: epath.Path) -> dict[str, Any]:
 
 def read_variables(checkpoint: epath.Path) -> dict[str, PyTree]:
     """Returns the parameters and mutable collections as nested dicts on the host."""
-    arrays = read_progress(checkpoint)["arrays"]
-    names = [name for name in arrays if name.split("/")[0] in ("params", "flax_mutables")]
-    wanted = _nest(dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray)))
-    args = ocp.args.PyTreeRestore(wanted, restore_args=wanted, partial_restore=True)
-    state = ocp.PyTreeCheckpointer().restore(_state_path(checkpoint), args=args)
+    from t5x_metrics._src.runs.arrays import read_to_host
+
+    stored = read_progress(checkpoint)["arrays"]
+    names = [name for name in stored if name.split("/")[0] in ("params", "flax_mutables")]
+    state = read_to_host(checkpoint, names)
     return {"params": state["params"], **state.get("flax_mutables", {})}
 
 
@@ -69,15 +66,17 @@ class Checkpoints:
     """
 
     def __init__(self, directory: epath.Path, keep: int | None, score_name: str | None) -> None:
+        from t5x_metrics._src.runs.arrays import ArrayStore
+
         self._directory = directory
         self._keep = keep
         self._score_name = score_name
-        self._orbax = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+        self._arrays = ArrayStore()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "Checkpoints")
         self._commit: concurrent.futures.Future[None] | None = None
         self.latest_step: int | None = None
 
-    def find_latest(self, abstract: TrainState) -> dict[str, Any] | None:
+    def find_latest(self, abstract: PyTree) -> dict[str, Any] | None:
         """Returns the latest checkpoint's progress, if it fits this state. Changes nothing."""
         steps = saved_steps(self._directory)
         if not steps:
@@ -91,14 +90,11 @@ class Checkpoints:
         )
         return progress
 
-    def restore(self, step: int, abstract: TrainState) -> TrainState:
+    def restore(self, step: int, abstract: PyTree) -> PyTree:
         """Reads the state straight into the shardings of `abstract`."""
-        target = _nest(by_name(abstract))
-        args = ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
-        arrays = by_name(self._orbax.restore(_state_path(self._folder(step)), args=args))
+        state = self._arrays.restore(self._folder(step), abstract)
         self.latest_step = step
-        leaves = [arrays[name] for name in by_name(abstract)]
-        return jax.tree.unflatten(jax.tree.structure(abstract), leaves)
+        return state
 
     def data_position(self, step: int, shard: tuple[int, int]) -> Any:
         path = self._folder(step) / _position_file(shard)
@@ -107,7 +103,7 @@ class Checkpoints:
     def save(
         self,
         step: int,
-        state: TrainState,
+        state: PyTree,
         progress: Mapping[str, Any],
         position: Any,
         shard: tuple[int, int],
@@ -121,7 +117,7 @@ class Checkpoints:
             # Several processes may read one shard, and one of them writes its position.
             if gather(shard).index(shard) == jax.process_index() and position is not None:
                 write_atomically(folder / _position_file(shard), encode(position))
-            self._orbax.save(_state_path(folder), args=ocp.args.PyTreeSave(_nest(by_name(state))))
+            self._arrays.start_saving(folder, state)
         self.latest_step = step
         self._commit = self._thread.submit(self._finish, step, content)
 
@@ -148,7 +144,7 @@ class Checkpoints:
         return self._directory / str(step)
 
     def _finish(self, step: int, progress: bytes) -> None:
-        self._orbax.wait_until_finished()
+        self._arrays.wait()
         if jax.process_index() == 0:
             write_atomically(self._folder(step) / _PROGRESS, progress)
             for old in self._expired():
@@ -172,14 +168,5 @@ def _position_file(shard: tuple[int, int]) -> str:
     return f"data-{shard[0]}-of-{shard[1]}.json"
 
 
-def _state_path(checkpoint: epath.Path) -> epath.Path:
-    return checkpoint.resolve() / "state"  # Orbax takes no relative path.
-
-
-def _describe(state: TrainState) -> dict[str, str]:
+def _describe(state: PyTree) -> dict[str, str]:
     return {name: f"{x.dtype}{list(x.shape)}" for name, x in by_name(state).items()}
-
-
-def _nest(named: Mapping[str, Any]) -> dict[str, Any]:
-    """Plain dicts, so that a checkpoint does not depend on any library's classes."""
-    return flax.traverse_util.unflatten_dict(dict(named), sep="/")

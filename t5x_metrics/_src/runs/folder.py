@@ -1,21 +1,28 @@
 """A run's folder: its stamp, its lock and its config."""
 
 import contextlib
+import contextvars
 import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from etils import epath
 
 from t5x_metrics._src.base.files import is_local, write_atomically
-from t5x_metrics._src.runs.checkpoints import FORMAT_VERSION, check_format, saved_steps
+from t5x_metrics._src.runs.checkpoints import (
+    FORMAT_VERSION,
+    check_format,
+    read_progress,
+    saved_steps,
+)
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
 
 _logger = logging.getLogger(__name__)
 CHECKPOINTS, CONFIG = "checkpoints", "config.gin"
 _STAMP = "run.json"
+_included_files: contextvars.ContextVar[Mapping[str, bytes]] = contextvars.ContextVar("files")
 
 
 def is_training_run(folder: epath.Path) -> bool:
@@ -26,15 +33,41 @@ def check_stamp(folder: epath.Path) -> None:
     check_format(json.loads((folder / _STAMP).read_text()), folder)
 
 
+def first_format_version(folder: epath.PathLike) -> int:
+    """The version that the run was started with. With no checkpoint, it starts over as new."""
+    folder = epath.Path(folder)
+    steps = saved_steps(folder / CHECKPOINTS)
+    if not steps:
+        return FORMAT_VERSION
+    if not is_training_run(folder):  # Only its checkpoints were copied here.
+        return read_progress(folder / CHECKPOINTS / str(steps[0]))["format_version"]
+    stamp = json.loads((folder / _STAMP).read_text())
+    return stamp.get("first_format_version", stamp["format_version"])
+
+
 @contextlib.contextmanager
-def claim(folder: epath.Path, files: Iterable[str]) -> Iterator[None]:
+def including(files: Mapping[str, bytes]) -> Iterator[None]:
+    """Has a run that is started inside this block write `files` into its folder.
+
+    So the `train` command stores its config through a user's `train_fn`, which need not pass
+    anything on.
+    """
+    token = _included_files.set(files)
+    try:
+        yield
+    finally:
+        _included_files.reset(token)
+
+
+@contextlib.contextmanager
+def claim(folder: epath.Path) -> Iterator[None]:
     """Holds the folder against other runs, after checking that it is new or one of ours."""
     if is_training_run(folder):
         check_stamp(folder)
     elif folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. MODEL_DIR must be a folder.")
     elif not saved_steps(folder / CHECKPOINTS):
-        for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL, CHECKPOINTS, *files):
+        for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL, CHECKPOINTS, *_included_files.get({})):
             path = folder / name
             if any(path.iterdir()) if path.is_dir() else path.exists():
                 raise ValueError(
@@ -60,25 +93,37 @@ def claim(folder: epath.Path, files: Iterable[str]) -> Iterator[None]:
         yield
 
 
-def write_files(folder: epath.Path, files: Mapping[str, bytes], resumed_at: int | None) -> None:
-    """Stamps the folder and writes `files`. On a resume, says what changed in the config."""
-    config = folder / CONFIG
-    if resumed_at is not None and CONFIG in files and config.exists():
-        before = config.read_bytes()
-        if changes := config_changes(before.decode(), files[CONFIG].decode()):
-            _logger.warning("The config has changed:\n%s", "\n".join(changes))
-            earlier = folder / f"config-until-{resumed_at}.gin"
-            if not earlier.exists():
-                write_atomically(earlier, before)
-    stamp = json.dumps({"format_version": FORMAT_VERSION}).encode()
-    for name, content in {_STAMP: stamp, **files}.items():
+def write_files(folder: epath.Path, resumed_at: int | None) -> None:
+    """Stamps the folder and writes the included files. A resume keeps a config that it changes."""
+    files = _included_files.get({})
+    if resumed_at is not None and CONFIG in files and (folder / CONFIG).exists():
+        before = (folder / CONFIG).read_bytes()
+        old, new = bindings_of(before.decode()), bindings_of(files[CONFIG].decode())
+        _log_config_changes(old, new)
+        earlier = folder / f"config-until-{resumed_at}.gin"
+        if old != new and not earlier.exists():
+            write_atomically(earlier, before)
+    stamp = {"format_version": FORMAT_VERSION, "first_format_version": first_format_version(folder)}
+    write_atomically(folder / _STAMP, json.dumps(stamp).encode())
+    for name, content in files.items():
         write_atomically(folder / name, content)
 
 
-def config_changes(old_config: str, new_config: str) -> list[str]:
-    old, new = bindings_of(old_config), bindings_of(new_config)
-    changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
-    return [f"  {key}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}" for key in changed]
+def _log_config_changes(old: Mapping[str, str], new: Mapping[str, str]) -> None:
+    """A release adds a setting as a macro and a binding to it, so those are only mentioned."""
+    new_macros = [key for key in new if key not in old and "." not in key]
+    references = {f"%{macro}" for macro in new_macros}
+    new_uses = [key for key in new if key not in old and new[key] in references]
+    changes = [
+        f"  {key}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
+        for key in dict.fromkeys([*old, *new])
+        if old.get(key) != new.get(key) and key not in new_macros and key not in new_uses
+    ]
+    if changes:
+        _logger.warning("The config has changed:\n%s", "\n".join(changes))
+    if new_macros:
+        settings = ", ".join(f"{macro} = {new[macro]}" for macro in new_macros)
+        _logger.info("Settings that the run did not have before: %s.", settings)
 
 
 def bindings_of(config: str) -> dict[str, str]:

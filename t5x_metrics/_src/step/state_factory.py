@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from t5x_metrics._src.base.same_arrays import check_same_arrays
 from t5x_metrics._src.base.trees import Batch, PyTree, by_name
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.sharding.partitioner import Partitioner
@@ -94,18 +95,6 @@ class StateFactory:
             return next(found, self._partitioner.placement.replicated)
 
         return jax.tree.map_with_path(sharding, state.opt_state)
-
-
-def check_same_arrays(found: Mapping[str, Any], needed: Mapping[str, Any], where: str) -> None:
-    """Raises, with the first few differences, unless two descriptions by name agree."""
-    differences = [
-        f"  {name}: {found.get(name, 'absent')} there, {needed.get(name, 'absent')} here"
-        for name in sorted({*found, *needed}, key=lambda name: (name[:6] != "params", name))
-        if found.get(name) != needed.get(name)
-    ]
-    if differences:
-        more = [f"  and {len(differences) - 3} more"] if len(differences) > 3 else []
-        raise ValueError("\n".join([where, *differences[:3], *more]))
 
 
 def _variables_of(state: TrainState) -> dict[str, PyTree]:

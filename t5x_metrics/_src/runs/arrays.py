@@ -1,0 +1,50 @@
+"""A checkpoint's arrays, stored by Orbax. Orbax is slow to import, so import this when needed."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import flax.traverse_util
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from t5x_metrics._src.base.trees import PyTree, by_name
+
+
+class ArrayStore:
+    """Saves and restores sharded pytrees. Every process calls each method."""
+
+    def __init__(self) -> None:
+        self._orbax = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+
+    def start_saving(self, checkpoint: epath.Path, tree: PyTree) -> None:
+        """Returns once the arrays are off the devices."""
+        self._orbax.save(_state_path(checkpoint), args=ocp.args.PyTreeSave(_nest(by_name(tree))))
+
+    def wait(self) -> None:
+        self._orbax.wait_until_finished()
+
+    def restore(self, checkpoint: epath.Path, abstract: PyTree) -> PyTree:
+        """Reads a tree straight into the structure and shardings of `abstract`."""
+        target = _nest(by_name(abstract))
+        args = ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
+        arrays = by_name(self._orbax.restore(_state_path(checkpoint), args=args))
+        leaves = [arrays[name] for name in by_name(abstract)]
+        return jax.tree.unflatten(jax.tree.structure(abstract), leaves)
+
+
+def read_to_host(checkpoint: epath.Path, names: Iterable[str]) -> dict[str, PyTree]:
+    """Returns the named arrays as nested dicts of NumPy arrays."""
+    wanted = _nest(dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray)))
+    args = ocp.args.PyTreeRestore(wanted, restore_args=wanted, partial_restore=True)
+    return ocp.PyTreeCheckpointer().restore(_state_path(checkpoint), args=args)
+
+
+def _state_path(checkpoint: epath.Path) -> epath.Path:
+    return checkpoint.resolve() / "state"  # Orbax takes no relative path.
+
+
+def _nest(named: Mapping[str, Any]) -> dict[str, Any]:
+    """Plain dicts, so that a checkpoint does not depend on any library's classes."""
+    return flax.traverse_util.unflatten_dict(dict(named), sep="/")
