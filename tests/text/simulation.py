@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from t5x_metrics._src.scoring import bootstrap, by_name
+from t5x_metrics._src.scoring import bootstrap, table
 
 WORDS = [a + b + c for a in "bdkmst" for b in "aeiou" for c in ["n", "rt", "ll", "s,", "x."]]
 
@@ -54,7 +54,7 @@ def samples(population, size, trials):
 
 def coverage(name, make, size, trials, paired=False):
     """Returns the share of the intervals that hold the truth, and the share of samples with one."""
-    metric, population = by_name.find(name), make(np.random.default_rng(0), 10_000)
+    metric, population = table.find(name).measure, make(np.random.default_rng(0), 10_000)
     a, b = (metric(population[0], outputs)(np.ones(10_000)) for outputs in population[1:])
     found = [
         bootstrap.paired_interval(metric(targets * 2, first + second), size)

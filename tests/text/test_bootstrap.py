@@ -4,7 +4,7 @@ import sacrebleu
 import scipy.stats
 from sacrebleu.significance import PairedTest
 
-from t5x_metrics._src.scoring import bootstrap, by_name
+from t5x_metrics._src.scoring import bootstrap, table
 from tests.text import simulation
 
 
@@ -46,7 +46,7 @@ def test_bleu_against_sacrebleus_paired_tests():
         metrics = {"BLEU": sacrebleu.BLEU(tokenize="intl", references=[targets])}
         return PairedTest([("a", a), ("b", b)], metrics, None, kind, n_jobs=1)()[1]["BLEU"][1]
 
-    bleu = by_name.find("bleu")
+    bleu = table.find("bleu").measure
     p_value = bootstrap.paired_p_value(bleu(targets * 2, a + b), 200)
     assert 0.01 < p_value < 0.9
     assert p_value == pytest.approx(theirs("ar").p_value, abs=0.02)
@@ -66,5 +66,5 @@ def test_bleu_against_sacrebleus_paired_tests():
     ],
 )
 def test_no_interval_where_it_would_mislead(name, targets, predictions, has_one):
-    found = bootstrap.interval(by_name.find(name)(targets, predictions), len(targets))
+    found = bootstrap.interval(table.find(name).measure(targets, predictions), len(targets))
     assert np.isfinite(found).tolist() == [has_one] * 2

@@ -22,7 +22,7 @@ def evaluate(functions, targets=TARGETS, predictions=PREDICTIONS):
     kinds = seqio.metrics.ModelOutputType
     outputs = {
         kinds.PREDICTION: {"predictions": predictions},
-        kinds.SCORE: {"scores": SCORES},
+        kinds.SCORE: {"scores": SCORES[: len(targets)]},
         kinds.PREDICTION_WITH_AUX: {"predictions": predictions, "aux_values": {"x": SCORES}},
     }
     values = {}

@@ -15,6 +15,7 @@ from t5x_metrics._src.reports.examples import (
 )
 from t5x_metrics._src.runs.reading import Run
 from t5x_metrics._src.scoring import bootstrap
+from t5x_metrics._src.scoring.estimates import Interval, from_tags
 
 FORMAT_VERSION = 1
 
@@ -68,10 +69,9 @@ def compare_runs(a: Run, b: Run) -> dict[str, Any]:
                 f"{task} has only {len(first)} example(s), so its intervals are too narrow. "
                 "Its p-values hold."
             )
-        for tag in {**in_a[task], **in_b[other]}:
-            if not bootstrap.is_interval_tag(tag):
-                test = _test(tag, in_a[task].get(tag), first, in_b[other].get(tag), second)
-                results.append({"task": task, "metric": tag, "examples": len(first), **test})
+        for tag in from_tags(in_a[task] | in_b[other]):
+            test = _test(tag, in_a[task].get(tag), first, in_b[other].get(tag), second)
+            results.append({"task": task, "metric": tag, "examples": len(first), **test})
     return {
         "format_version": FORMAT_VERSION,
         "a": {"run": str(a.folder), "step": a.step},
@@ -115,7 +115,7 @@ def _test(
     return {**result, "interval": ends, "p_value": p_value, "note": _caveat(interval, p_value)}
 
 
-def _caveat(interval: bootstrap.Interval, p_value: float) -> str | None:
+def _caveat(interval: Interval, p_value: float) -> str | None:
     if math.isnan(interval.low):
         return "No interval. The metric is undefined on too many resamples."
     if not interval.has_width:

@@ -12,7 +12,7 @@ import numpy as np
 from t5x_metrics._src.base.json_lines import read_scalars
 from t5x_metrics._src.runs.layout import METRICS, TRAIN
 from t5x_metrics._src.runs.reading import Run
-from t5x_metrics._src.scoring.bootstrap import interval_tags, is_interval_tag
+from t5x_metrics._src.scoring.estimates import from_tags
 from t5x_metrics._src.writers.terminal import is_headline
 
 MOST_POINTS = 400
@@ -68,29 +68,17 @@ def by_importance(tags: Iterable[str]) -> tuple[list[str], list[str]]:
 
 
 def _columns(rows: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, np.ndarray]:
-    """By tag, steps and values as two rows. Packed as they come, since a log may be long."""
-    pairs: dict[str, array.array[float]] = collections.defaultdict(lambda: array.array("d"))
-    is_kept: dict[str, bool] = {}
+    """By tag: steps, values, low and high ends. Packed as they come, since a log may be long."""
+    packed: dict[str, array.array[float]] = collections.defaultdict(lambda: array.array("d"))
     for step, values in rows:
-        for tag, value in values.items():
-            if tag not in is_kept:
-                is_kept[tag] = not _PER_PARAMETER.match(tag)
-            if is_kept[tag]:
-                pairs[tag].extend((step, value))
-    return {tag: np.frombuffer(packed).reshape(-1, 2).T for tag, packed in pairs.items()}
+        kept = {tag: value for tag, value in values.items() if not _PER_PARAMETER.match(tag)}
+        for tag, (value, interval) in from_tags(kept).items():
+            packed[tag].extend((step, value, *(interval or (value, value))))
+    return {tag: np.frombuffer(numbers).reshape(-1, 4).T for tag, numbers in packed.items()}
 
 
 def _curves(columns: Mapping[str, np.ndarray]) -> dict[str, Curve]:
-    curves = {}
-    for tag, (steps, values) in columns.items():
-        if not is_interval_tag(tag):
-            band = [values, values]
-            for index, end in enumerate(interval_tags(tag)):
-                if end in columns:
-                    by_step = dict(columns[end].T)
-                    band[index] = np.array([by_step.get(step, math.nan) for step in steps])
-            curves[tag] = _thinned(steps, values, *band)
-    return curves
+    return {tag: _thinned(*column) for tag, column in columns.items()}
 
 
 def _thinned(steps: np.ndarray, values: np.ndarray, low: np.ndarray, high: np.ndarray) -> Curve:

@@ -11,7 +11,7 @@ import numpy as np
 from t5x_metrics._src.base.json_lines import is_number, read_rows
 from t5x_metrics._src.runs.layout import examples_file
 from t5x_metrics._src.runs.reading import Run
-from t5x_metrics._src.scoring import by_name
+from t5x_metrics._src.scoring import table
 from t5x_metrics._src.scoring.bootstrap import Measure
 
 
@@ -61,19 +61,19 @@ def measure_again(tag: str, runs: Sequence[tuple[float, Sequence[Example]]]) -> 
 
     A name alone proves nothing: a seqio task may have its own `bleu` or `f1`.
     """
-    if tag in (by_name.INVALID_LABELS, by_name.INVALID_NUMBERS):
+    if table.is_invalid_count(tag):
         raise NotMeasurable("")  # A count needs no interval, and no excuse.
-    if not (metric := by_name.find(tag)):
+    if not (metric := table.find(tag)):
         raise NotMeasurable("It comes from the task's own function, which a folder does not hold.")
     if not all(math.isfinite(logged) for logged, _ in runs):
         raise NotMeasurable("The value is not finite.")
     examples = [example for _, own in runs for example in own]
-    outputs = [getattr(example, by_name.output_of(tag)) for example in examples]
+    outputs = [getattr(example, metric.needs) for example in examples]
     if not outputs or None in outputs:
-        raise NotMeasurable(f"There are no example rows with a {by_name.output_of(tag)}.")
+        raise NotMeasurable(f"There are no example rows with a {metric.needs}.")
     differs = "The example rows do not give the logged value, so the task defines it its own way."
     try:
-        measure = metric([example.target for example in examples], outputs)
+        measure = metric.measure([example.target for example in examples], outputs)
     except ValueError:
         raise NotMeasurable(differs) from None
     owners = np.repeat(np.arange(len(runs)), [len(own) for _, own in runs])

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from t5x_metrics._src.reports.examples import Example, NotMeasurable, measure_again
 from t5x_metrics._src.scoring import bootstrap
+from t5x_metrics._src.scoring.estimates import Interval, from_tags
 from t5x_metrics._src.scoring.labels import squeeze
-from t5x_metrics._src.scoring.overlap import word_f1
+from t5x_metrics._src.scoring.squad import word_f1
 from t5x_metrics._src.writers.format import format_interval, format_number
 
 _WORST = 10
@@ -18,19 +19,15 @@ COMPARISON_COLUMNS = ["task", "metric", "A", "B", "B - A", "95% interval", "p"]
 
 class Estimate(NamedTuple):
     value: float
-    interval: bootstrap.Interval = bootstrap.Interval()
+    interval: Interval = Interval()
     note: str = ""
 
 
 def estimates(values: Mapping[str, float], examples: Sequence[Example]) -> dict[str, Estimate]:
     """Each value with the interval that was logged, or else one from the example rows."""
     found = {}
-    for tag, value in values.items():
-        if bootstrap.is_interval_tag(tag):
-            continue
-        low, high = bootstrap.interval_tags(tag)
-        if low in values and high in values:
-            interval = bootstrap.Interval(values[low], values[high])
+    for tag, (value, interval) in from_tags(values).items():
+        if interval is not None:
             note = (
                 "The metric is the same on all resamples, undefined on many, or was not resampled."
             )
@@ -40,7 +37,7 @@ def estimates(values: Mapping[str, float], examples: Sequence[Example]) -> dict[
                 interval = bootstrap.interval(measure, len(examples))
                 note = "The metric is the same on all resamples, or undefined on many."
             except NotMeasurable as reason:
-                interval, note = bootstrap.Interval(), str(reason)
+                interval, note = Interval(), str(reason)
         is_missing = math.isnan(interval.low) and note
         found[tag] = Estimate(value, interval, f"No interval. {note}" if is_missing else "")
     return found
@@ -67,7 +64,7 @@ def comparison_rows(comparison: Mapping[str, Any]) -> list[list[str]]:
             result["metric"],
             *("" if result[run] is None else format_number(result[run]) for run in "ab"),
             "" if result["difference"] is None else _signed(result["difference"]),
-            format_interval(*result["interval"]) if result["interval"] else "",
+            format_interval(Interval(*result["interval"])) if result["interval"] else "",
             "" if result["p_value"] is None else f"{result['p_value']:.4f}",
         ]
         for result in comparison["results"]

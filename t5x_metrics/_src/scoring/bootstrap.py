@@ -4,37 +4,18 @@ A metric comes here as a `Measure`: its value when example `i` is taken `counts[
 is tokenised once, and a resample is one vector of counts.
 """
 
-import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+
+from t5x_metrics._src.scoring.estimates import Estimate, Interval
 
 Measure = Callable[[np.ndarray], float]
 RESAMPLES = 1000
 FEW_EXAMPLES = 30  # Below this, a percentile interval is clearly too narrow.
 _TAIL = 0.025
 _SEED = 0
-
-
-class Interval(NamedTuple):
-    """Both ends are NaN where there is none."""
-
-    low: float = math.nan
-    high: float = math.nan
-
-    @property
-    def has_width(self) -> bool:
-        return self.high - self.low > 1e-12 * max(abs(self.low), abs(self.high))
-
-
-def interval_tags(tag: str) -> tuple[str, str]:
-    return f"{tag}/ci95_low", f"{tag}/ci95_high"
-
-
-def is_interval_tag(tag: str) -> bool:
-    return tag.endswith(interval_tags(""))
 
 
 def mean_of(values: npt.ArrayLike) -> Measure:
@@ -59,7 +40,7 @@ def percentiles(values: npt.ArrayLike) -> Interval:
 
 
 def interval_of(values: npt.ArrayLike) -> Interval:
-    """From a metric's resampled values. None that has no width, which would claim certainty."""
+    """From a metric's resampled values. One without width would claim certainty: it is dropped."""
     found = percentiles(values)
     return found if found.has_width else Interval()
 
@@ -69,15 +50,19 @@ def interval(measure: Measure, size: int) -> Interval:
         return interval_of([measure(counts) for counts in resamples(size)])
 
 
+def estimate(measure: Measure, size: int) -> Estimate:
+    return Estimate(measure(np.ones(size)), interval(measure, size))
+
+
 def paired_interval(both: Measure, size: int) -> Interval:
     """Of B - A, where `both` measures A's `size` examples followed by B's."""
     none = np.zeros(size)
-    return percentiles(
-        [
-            both(np.concatenate([none, counts])) - both(np.concatenate([counts, none]))
-            for counts in resamples(size)
-        ]
-    )
+    differences = []
+    for counts in resamples(size):
+        a = both(np.concatenate([counts, none]))
+        b = both(np.concatenate([none, counts]))
+        differences.append(b - a)
+    return percentiles(differences)
 
 
 def paired_p_value(both: Measure, size: int) -> float:

@@ -1,11 +1,13 @@
 """Metrics of labels, by scikit-learn's definitions. A prediction that is no label is wrong."""
 
+import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection
 
 import numpy as np
 
-from t5x_metrics._src.scoring.bootstrap import Measure, mean_of
+from t5x_metrics._src.scoring.bootstrap import Measure
+from t5x_metrics._src.scoring.text_metric import Invalid, Misfits, TargetCheck, TextMetric, mean
 
 
 def squeeze(text: str) -> str:
@@ -13,19 +15,29 @@ def squeeze(text: str) -> str:
     return " ".join(text.split())
 
 
-def invalid_labels(labels: Iterable[str], predictions: Sequence[str]) -> list[str]:
-    valid = set(map(squeeze, labels))
-    return [prediction for prediction in predictions if squeeze(prediction) not in valid]
+def _fingerprint(text: str) -> int:
+    """Stands for a text, so that none is kept. Its 53 bits are what a float64 holds exactly."""
+    digest = hashlib.blake2b(squeeze(text).encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest) >> (64 - 53)
 
 
-def accuracy(targets: Sequence[str], predictions: Sequence[str]) -> Measure:
-    pairs = zip(targets, predictions, strict=True)
-    return mean_of([100 * (squeeze(t) == squeeze(p)) for t, p in pairs])
+def _fingerprints(target: str, prediction: str) -> list[float]:
+    return [_fingerprint(target), _fingerprint(prediction)]
 
 
-def macro_f1(targets: Sequence[str], predictions: Sequence[str]) -> Measure:
+def _is_no_label(fingerprints: np.ndarray, labels: Collection[str]) -> np.ndarray:
+    targets, predictions = fingerprints.T
+    valid = np.concatenate([targets, [_fingerprint(label) for label in labels]])
+    return ~np.isin(predictions, valid)
+
+
+def _is_right(target: str, prediction: str) -> list[float]:
+    return [100 * (squeeze(target) == squeeze(prediction))]
+
+
+def _macro_f1(fingerprints: np.ndarray) -> Measure:
     """The mean over the labels that occur as targets."""
-    tally = _tally(targets, predictions)
+    tally = _tally(fingerprints)
 
     def measure(counts: np.ndarray) -> float:
         right, actual, predicted = tally(counts)
@@ -35,24 +47,9 @@ def macro_f1(targets: Sequence[str], predictions: Sequence[str]) -> Measure:
     return measure
 
 
-def label_f1(label: str, targets: Sequence[str], predictions: Sequence[str]) -> Measure:
-    """With `label` as the positive one, against all others."""
-    actual, predicted = (
-        np.array([squeeze(text) == squeeze(label) for text in texts], np.float64)
-        for texts in (targets, predictions)
-    )
-    right, either = actual * predicted, actual + predicted
-
-    def measure(counts: np.ndarray) -> float:
-        total = counts @ either
-        return float(200 * (counts @ right) / total) if total else math.nan
-
-    return measure
-
-
-def matthews(targets: Sequence[str], predictions: Sequence[str]) -> Measure:
+def _matthews(fingerprints: np.ndarray) -> Measure:
     """For any number of labels; 0 where all targets or all predictions are the same."""
-    tally = _tally(targets, predictions)
+    tally = _tally(fingerprints)
 
     def measure(counts: np.ndarray) -> float:
         right, actual, predicted = tally(counts)
@@ -64,18 +61,67 @@ def matthews(targets: Sequence[str], predictions: Sequence[str]) -> Measure:
     return measure
 
 
-def _tally(
-    targets: Sequence[str], predictions: Sequence[str]
-) -> Callable[[np.ndarray], list[np.ndarray]]:
+def _tally(fingerprints: np.ndarray) -> Callable[[np.ndarray], list[np.ndarray]]:
     """From counts to how often each distinct text is right, is the target, and is predicted."""
-    ids: dict[str, int] = {}
-    actual, predicted = (
-        np.array([ids.setdefault(squeeze(text), len(ids)) for text in texts])
-        for texts in (targets, predictions)
-    )
-    hits = actual == predicted
+    ids: dict[float, int] = {}
+
+    def number(column: np.ndarray) -> np.ndarray:
+        return np.array([ids.setdefault(fingerprint, len(ids)) for fingerprint in column.tolist()])
+
+    actual, predicted = number(fingerprints[:, 0]), number(fingerprints[:, 1])
+    hits, distinct = actual == predicted, len(ids)
     return lambda counts: [
-        np.bincount(actual, counts * hits, len(ids)),
-        np.bincount(actual, counts, len(ids)),
-        np.bincount(predicted, counts, len(ids)),
+        np.bincount(actual, counts * hits, distinct),
+        np.bincount(actual, counts, distinct),
+        np.bincount(predicted, counts, distinct),
     ]
+
+
+def _binary_f1(statistics: np.ndarray) -> Measure:
+    actual, predicted = statistics.T
+    right, either = actual * predicted, actual + predicted
+
+    def measure(counts: np.ndarray) -> float:
+        total = counts @ either
+        return float(200 * (counts @ right) / total) if total else math.nan
+
+    return measure
+
+
+INVALID_LABELS = Invalid(
+    tag="invalid_labels",
+    warning="%d prediction(s) are no label%s. Each counts as wrong.",
+    row_statistics=_fingerprints,
+    find=_is_no_label,
+)
+ACCURACY = TextMetric("prediction", _is_right, mean, higher_is_better=True)
+MACRO_F1 = TextMetric(
+    "prediction", _fingerprints, _macro_f1, higher_is_better=True, invalid=INVALID_LABELS
+)
+MATTHEWS = TextMetric(
+    "prediction", _fingerprints, _matthews, higher_is_better=True, invalid=INVALID_LABELS
+)
+
+
+def f1_of(label: str) -> TextMetric:
+    """F1 with `label` as the positive one, against all others."""
+
+    def is_label(text: str) -> bool:
+        return squeeze(text) == squeeze(label)
+
+    def require_label(misfits: Misfits) -> None:
+        if misfits.number == misfits.total:
+            others = sorted({squeeze(target)[:40] for target in misfits.examples})
+            raise ValueError(
+                f"METRICS names {'f1/' + label!r}, and no evaluation target is that label. Name "
+                f"one as it reads after LABELS, such as: {', '.join(map(repr, others))}."
+            )
+
+    return TextMetric(
+        needs="prediction",
+        row_statistics=lambda target, prediction: [is_label(target), is_label(prediction)],
+        reducer=_binary_f1,
+        higher_is_better=True,
+        target_check=TargetCheck(is_label, require_label),
+        invalid=INVALID_LABELS,
+    )

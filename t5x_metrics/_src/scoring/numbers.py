@@ -1,37 +1,16 @@
 """Correlations of numbers that are written as text, by SciPy's definitions."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from t5x_metrics._src.scoring.bootstrap import Measure
-
-
-def invalid_numbers(texts: Sequence[str]) -> list[str]:
-    return [text for text in texts if math.isnan(_number(text))]
-
-
-def require_numbers(targets: Sequence[str]) -> None:
-    if invalid := invalid_numbers(targets):
-        raise ValueError(
-            f"`pearson` and `spearman` need numbers, and {len(invalid)} of {len(targets)} targets "
-            f"are none, such as {invalid[0][:60]!r}. Mend TARGET_TEMPLATE or those rows, or "
-            "choose other METRICS."
-        )
-
-
-def pearson(targets: Sequence[str], predictions: Sequence[str]) -> Measure:
-    x, y = _read(targets, predictions)
-    return lambda counts: _correlation(x, y, counts)
-
-
-def spearman(targets: Sequence[str], predictions: Sequence[str]) -> Measure:
-    x, y = map(_ranks, _read(targets, predictions))
-    return lambda counts: _correlation(x(counts), y(counts), counts)
+from t5x_metrics._src.scoring.text_metric import Invalid, Misfits, Reducer, TargetCheck, TextMetric
 
 
 def _number(text: str) -> float:
+    """NaN for a text that is no finite number."""
     try:
         number = float(text)
     except ValueError:
@@ -39,16 +18,42 @@ def _number(text: str) -> float:
     return number if math.isfinite(number) else math.nan
 
 
-def _read(targets: Sequence[str], predictions: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    require_numbers(targets)
-    x, y = (np.array(list(map(_number, texts))) for texts in (targets, predictions))
+def _numbers(target: str, prediction: str) -> list[float]:
+    return [_number(target), _number(prediction)]
+
+
+def _require_numbers(misfits: Misfits) -> None:
+    if misfits.number:
+        raise ValueError(
+            f"`pearson` and `spearman` need numbers, and {misfits.number} of {misfits.total} "
+            f"targets are none, such as {misfits.examples[0][:60]!r}. Mend TARGET_TEMPLATE or "
+            "those rows, or choose other METRICS."
+        )
+
+
+def _pearson(numbers: np.ndarray) -> Measure:
+    targets, predictions = _fill_invalid(numbers)
+    return lambda counts: _correlation(targets, predictions, counts)
+
+
+def _spearman(numbers: np.ndarray) -> Measure:
+    targets, predictions = _fill_invalid(numbers)
+    target_ranks, predicted_ranks = _ranks(targets), _ranks(predictions)
+    return lambda counts: _correlation(target_ranks(counts), predicted_ranks(counts), counts)
+
+
+def _fill_invalid(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    targets, predictions = numbers.T
+    if np.isnan(targets).any():
+        raise ValueError("`pearson` and `spearman` need numbers, and some targets are none.")
     # The guess that knows nothing. Leaving such rows out would reward skipping the hard ones.
-    return x, np.where(np.isnan(y), math.fsum(x) / len(x), y)
+    mean_target = math.fsum(targets) / len(targets)
+    return targets, np.where(np.isnan(predictions), mean_target, predictions)
 
 
 def _ranks(values: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """From counts to each example's rank, where ties share their mean rank."""
-    ids = np.unique(values, return_inverse=True)[1]
+    ids = np.unique_inverse(values).inverse_indices
 
     def ranks(counts: np.ndarray) -> np.ndarray:
         ties = np.bincount(ids, counts)
@@ -69,3 +74,26 @@ def _correlation(x: np.ndarray, y: np.ndarray, counts: np.ndarray) -> float:
         centred.append(values - weights @ values)
     a, b = centred
     return float(100 * (weights @ (a * b)) / math.sqrt((weights @ a**2) * (weights @ b**2)))
+
+
+_INVALID_NUMBERS = Invalid(
+    tag="invalid_numbers",
+    warning="%d prediction(s) are no number%s. Each counts as the mean target.",
+    row_statistics=lambda target, prediction: [_number(prediction)],
+    find=lambda numbers, labels: np.isnan(numbers[:, 0]),
+)
+
+
+def _metric(reducer: Reducer) -> TextMetric:
+    return TextMetric(
+        needs="prediction",
+        row_statistics=_numbers,
+        reducer=reducer,
+        higher_is_better=True,
+        target_check=TargetCheck(lambda target: not math.isnan(_number(target)), _require_numbers),
+        invalid=_INVALID_NUMBERS,
+    )
+
+
+PEARSON = _metric(_pearson)
+SPEARMAN = _metric(_spearman)

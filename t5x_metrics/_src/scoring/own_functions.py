@@ -1,4 +1,4 @@
-"""Intervals for a user's own metric function, by calling it on each resample."""
+"""A user's own metric function: its arguments, as seqio gives them, and its intervals."""
 
 import functools
 import inspect
@@ -6,63 +6,153 @@ import logging
 import math
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
+from t5x_metrics._src.base.json_lines import is_number
 from t5x_metrics._src.scoring import bootstrap
+from t5x_metrics._src.scoring.estimates import Estimate, Interval, from_tags, to_tags
 
 _logger = logging.getLogger(__name__)
 _MOST_SECONDS = 60
 _BY_EXAMPLE = ("targets", "predictions", "scores", "aux_values")
-MetricFn = Callable[..., dict[str, Any]]
+_NEEDS_BY_PARAMETERS: dict[tuple[str, ...], frozenset[str]] = {
+    ("targets", "predictions"): frozenset({"prediction"}),
+    ("targets", "scores"): frozenset({"score"}),
+    ("targets", "predictions", "aux_values"): frozenset({"prediction", "aux"}),
+}
+_AUX = "aux_"
+MetricFn = Callable[..., Mapping[str, Any]]
+
+
+def needs_of(function: MetricFn) -> frozenset[str]:
+    """Goes by the names of the required parameters, and refuses what seqio refuses."""
+    required = tuple(
+        name
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.default is parameter.empty
+        and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+    )
+    if required not in _NEEDS_BY_PARAMETERS:
+        raise ValueError(
+            f"The metric function {getattr(function, '__name__', function)} takes "
+            f"({', '.join(required)}). Name its parameters (targets, predictions), "
+            "(targets, scores) or (targets, predictions, aux_values), and give any other a default."
+        )
+    return _NEEDS_BY_PARAMETERS[required]
+
+
+class Columns:
+    """Holds the fields of example rows that such functions need, since they take all at once."""
+
+    def __init__(self, needs: Collection[str]) -> None:
+        self._needs = needs
+        self._targets: list[Any] = []
+        self._predictions: list[Any] = []
+        self._scores: list[Any] = []
+        self._aux_values: dict[str, list[Any]] = {}
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        if self._needs:
+            self._targets.append(row["target"])
+        if "prediction" in self._needs:
+            self._predictions.append(row["prediction"])
+        if "score" in self._needs:
+            self._scores.append(row["score"])
+        if "aux" in self._needs:
+            for field, value in row.items():
+                if field.startswith(_AUX):
+                    self._aux_values.setdefault(field.removeprefix(_AUX), []).append(value)
+
+    def arguments(self, needs: Collection[str]) -> dict[str, Any]:
+        """Lists of texts and arrays of numbers. They are copies, which a function may change."""
+        arguments: dict[str, Any] = {"targets": list(self._targets)}
+        if "prediction" in needs:
+            arguments["predictions"] = list(self._predictions)
+        if "score" in needs:
+            arguments["scores"] = _to_array(self._scores)
+        if "aux" in needs:
+            arguments["aux_values"] = {
+                name: _to_array(values) for name, values in self._aux_values.items()
+            }
+        return arguments
+
+
+def _to_array(values: list[Any]) -> np.ndarray:
+    """The array that the model gave. JSON widened its 32 bits, and spelt NaN and inf as text."""
+    array = np.array(values)
+    if array.dtype.kind == "U" and all(map(is_number, np.array(values, object).flat)):
+        array = array.astype(np.float64)
+    if array.dtype.kind not in "if":
+        return array
+    with np.errstate(over="ignore"):
+        narrow = array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
+    return narrow if np.array_equal(narrow, array, equal_nan=True) else array
 
 
 def with_intervals(function: MetricFn) -> MetricFn:
+    """Adds an interval to each number that `function` returns, by calling it on each resample."""
     signature = inspect.signature(function)
     warn_once = functools.cache(_logger.warning)
 
     @functools.wraps(function)  # seqio reads the names of the parameters.
     def measured(*args: Any, **kwargs: Any) -> dict[str, Any]:
         arguments = signature.bind(*args, **kwargs).arguments
-        results = function(*args, **kwargs)
-        values, size = _scalars(results), len(arguments["targets"])
-        again = functools.partial(_call_on, function, arguments)
-
-        # A function that looks things up by position would get a wrong interval without a sign.
-        start = time.perf_counter()
-        shuffled = again(np.random.default_rng(0).permutation(size))
-        is_slow = (time.perf_counter() - start) * bootstrap.RESAMPLES > _MOST_SECONDS
-        usable = []
-        for tag, value in values.items():
-            if not math.isfinite(value):
-                continue
-            if not math.isclose(value, shuffled.get(tag, math.nan), rel_tol=1e-4, abs_tol=1e-9):
-                warn_once("`%s` gets no interval: it depends on the order of the examples.", tag)
-            elif is_slow:
-                warn_once("`%s` gets no interval: resampling would take over a minute.", tag)
-            else:
-                usable.append(tag)
-
-        draws = bootstrap.resamples(size) if usable else []
-        resampled = [again(np.repeat(np.arange(size), counts.astype(int))) for counts in draws]
-        intervals = dict.fromkeys(values, bootstrap.Interval())
-        for tag in usable:
-            intervals[tag] = bootstrap.interval_of([row.get(tag, math.nan) for row in resampled])
-        ends: dict[str, float] = {}
-        for tag, interval in intervals.items():
-            ends.update(zip(bootstrap.interval_tags(tag), interval, strict=True))
-        return {**results, **ends, **results}  # A function's own intervals win.
+        results = dict(function(*args, **kwargs))
+        values = {
+            tag: estimate.value
+            for tag, estimate in from_tags(_scalars(results)).items()
+            if estimate.interval is None  # A function's own intervals stay.
+        }
+        call_on = functools.partial(_call_on, function, arguments)
+        estimates = _estimates(values, call_on, len(arguments["targets"]), warn_once)
+        for tag, value in to_tags(estimates).items():
+            results.setdefault(tag, value)
+        return results
 
     return measured
+
+
+def _estimates(
+    values: Mapping[str, float],
+    call_on: Callable[[np.ndarray], dict[str, float]],
+    size: int,
+    warn: Callable[[str, str], None],
+) -> dict[str, Estimate]:
+    # A function that looks things up by position would get a wrong interval without a sign.
+    start = time.perf_counter()
+    shuffled = call_on(np.random.default_rng(0).permutation(size))
+    is_slow = (time.perf_counter() - start) * bootstrap.RESAMPLES > _MOST_SECONDS
+    resampled: dict[str, list[float]] = {}
+    for tag, value in values.items():
+        if not math.isfinite(value):
+            continue
+        if not math.isclose(value, shuffled.get(tag, math.nan), rel_tol=1e-4, abs_tol=1e-9):
+            warn("`%s` gets no interval: it depends on the order of the examples.", tag)
+        elif is_slow:
+            warn("`%s` gets no interval: resampling would take over a minute.", tag)
+        else:
+            resampled[tag] = []
+
+    if resampled:
+        for counts in bootstrap.resamples(size):
+            results = call_on(np.repeat(np.arange(size), counts.astype(int)))
+            for tag, draws in resampled.items():
+                draws.append(results.get(tag, math.nan))
+    intervals = {tag: bootstrap.interval_of(draws) for tag, draws in resampled.items()}
+    return {tag: Estimate(value, intervals.get(tag, Interval())) for tag, value in values.items()}
 
 
 def _call_on(
     function: MetricFn, arguments: Mapping[str, Any], indices: np.ndarray
 ) -> dict[str, float]:
     try:
-        taken = {k: _take(v, indices) if k in _BY_EXAMPLE else v for k, v in arguments.items()}
+        taken = {
+            name: _take(value, indices) if name in _BY_EXAMPLE else value
+            for name, value in arguments.items()
+        }
         with warnings.catch_warnings(action="ignore"):
             return _scalars(function(**taken))
     except Exception:  # Such as an AUC on a resample with one class: it is undefined there.
@@ -72,13 +162,15 @@ def _call_on(
 def _take(values: Any, indices: np.ndarray) -> Any:
     if isinstance(values, Mapping):
         return {key: _take(part, indices) for key, part in values.items()}
-    return values[indices] if hasattr(values, "shape") else [values[i] for i in indices.tolist()]
+    if hasattr(values, "shape"):
+        return values[indices]
+    return [values[index] for index in indices.tolist()]
 
 
 def _scalars(results: Mapping[str, Any]) -> dict[str, float]:
-    arrays = {tag: np.asarray(getattr(value, "value", value)) for tag, value in results.items()}
-    return {
-        tag: float(array)
-        for tag, array in arrays.items()
-        if array.ndim == 0 and array.dtype.kind in "iuf" and not bootstrap.is_interval_tag(tag)
-    }
+    scalars = {}
+    for tag, result in results.items():
+        array = np.asarray(getattr(result, "value", result))
+        if array.ndim == 0 and array.dtype.kind in "iuf":
+            scalars[tag] = float(array)
+    return scalars

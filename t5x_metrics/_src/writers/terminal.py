@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from t5x_metrics._src.base.console import print_line
-from t5x_metrics._src.scoring.bootstrap import interval_tags
+from t5x_metrics._src.scoring.estimates import from_tags
 from t5x_metrics._src.writers.format import format_values
 from t5x_metrics._src.writers.writer import Writer, to_numbers
 
@@ -34,7 +34,7 @@ class TerminalWriter(Writer):
         texts = format_values(values)
         if self._brief:
             rate = texts.get("timing/steps_per_second")
-            shown = [tag for tag in texts if is_headline(tag) or interval_tags(tag)[0] in values]
+            shown = [tag for tag, e in from_tags(values).items() if is_headline(tag) or e.interval]
             texts = {tag: texts[tag] for tag in sorted(shown, key=lambda tag: tag != "loss")}
             texts |= {"steps/s": rate} if rate is not None and not source else {}
         parts = [f"{tag} {text}" for tag, text in texts.items()]

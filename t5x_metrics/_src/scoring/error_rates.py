@@ -1,0 +1,45 @@
+"""Word and character error rates: all edits over the length of all targets."""
+
+import math
+
+import numpy as np
+
+from t5x_metrics._src.scoring.bootstrap import Measure
+from t5x_metrics._src.scoring.labels import squeeze
+from t5x_metrics._src.scoring.text_metric import Misfits, TargetCheck, TextMetric
+
+
+def _rate(edits: np.ndarray) -> Measure:
+    def measure(counts: np.ndarray) -> float:
+        missed, inserted, hits = (counts @ edits).tolist()
+        target_length = missed + hits
+        return 100 * (missed + inserted) / target_length if target_length else math.nan
+
+    return measure
+
+
+def _metric(name: str, *, of_words: bool) -> TextMetric:
+    def edits(target: str, prediction: str) -> list[float]:
+        import jiwer
+
+        align = jiwer.process_words if of_words else jiwer.process_characters
+        aligned = align([squeeze(target)], [squeeze(prediction)])
+        return [aligned.substitutions + aligned.deletions, aligned.insertions, aligned.hits]
+
+    def require_some_text(misfits: Misfits) -> None:
+        if misfits.number == misfits.total:
+            raise ValueError(
+                f"`{name}` is undefined, as every target is empty. Mend TARGET_TEMPLATE."
+            )
+
+    return TextMetric(
+        needs="prediction",
+        row_statistics=edits,
+        reducer=_rate,
+        higher_is_better=False,
+        target_check=TargetCheck(lambda target: bool(target.strip()), require_some_text),
+    )
+
+
+WER = _metric("wer", of_words=True)
+CER = _metric("cer", of_words=False)

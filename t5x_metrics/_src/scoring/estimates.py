@@ -1,0 +1,58 @@
+"""A value with its interval, and the tags under which the two are logged.
+
+Logs, hooks and `TrainResult.metrics` hold an interval as two more tags, `x/ci95_low` and
+`x/ci95_high`. That format is released, and only this module writes or parses it.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_LOW, _HIGH = "/ci95_low", "/ci95_high"
+
+
+class Interval(NamedTuple):
+    """A 95% interval. Both ends are NaN where the examples give none."""
+
+    low: float = math.nan
+    high: float = math.nan
+
+    @property
+    def is_defined(self) -> bool:
+        return not math.isnan(self.low)
+
+    @property
+    def has_width(self) -> bool:
+        return self.high - self.low > 1e-12 * max(abs(self.low), abs(self.high))
+
+
+class Estimate(NamedTuple):
+    """A value, and its interval. That is `None` where none was sought, as for a count."""
+
+    value: float
+    interval: Interval | None = None
+
+
+def to_tags(estimates: Mapping[str, Estimate]) -> dict[str, float]:
+    """Spells estimates as they are logged.
+
+    >>> to_tags({"f1": Estimate(80, Interval(70, 88)), "count": Estimate(3)})
+    {'f1': 80, 'f1/ci95_low': 70, 'f1/ci95_high': 88, 'count': 3}
+    """
+    values = {}
+    for tag, estimate in estimates.items():
+        values[tag] = estimate.value
+        if estimate.interval is not None:
+            values[tag + _LOW], values[tag + _HIGH] = estimate.interval
+    return values
+
+
+def from_tags(values: Mapping[str, float]) -> dict[str, Estimate]:
+    """The reverse of `to_tags`. An end without its value or its other end is a plain value."""
+    estimates = {tag: Estimate(value) for tag, value in values.items()}
+    for tag, value in values.items():
+        low, high = tag + _LOW, tag + _HIGH
+        if low in values and high in values and not tag.endswith((_LOW, _HIGH)):
+            estimates[tag] = Estimate(value, Interval(values[low], values[high]))
+            del estimates[low], estimates[high]
+    return estimates

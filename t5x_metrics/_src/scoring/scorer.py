@@ -1,0 +1,96 @@
+"""Reduces a stream of example rows to the values that an evaluation logs."""
+
+import functools
+import logging
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.scoring import bootstrap, table
+from t5x_metrics._src.scoring.estimates import to_tags
+from t5x_metrics._src.scoring.own_functions import Columns, MetricFn, needs_of, with_intervals
+from t5x_metrics._src.scoring.tally import Tally
+from t5x_metrics._src.scoring.text_metric import Misfits
+from t5x_metrics._src.scoring.values import to_clu
+
+_logger = logging.getLogger(__name__)
+_MISFITS_TO_SHOW = 8
+Metrics = str | Sequence[str | MetricFn]
+
+
+class Scorer:
+    """A task's metrics. Those with a name keep only numbers of each row; a function gets the texts.
+
+    Args:
+      metrics: names from `table.py`, or functions with one of seqio's three signatures.
+      labels: predictions that are none of these, nor any target, are counted as `invalid_labels`.
+        That alone does not make the scorer need predictions.
+
+    Attributes:
+      needs: of "prediction", "aux" and "score", those that the metrics read.
+      named: the metrics that were given by name.
+      functions: the others, which now return intervals too.
+
+    >>> scorer = Scorer("accuracy")
+    >>> scorer.needs
+    frozenset({'prediction'})
+    >>> rows = ({"target": "yes", "prediction": answer} for answer in ["yes", "no"] * 20)
+    >>> {tag: scalar.value for tag, scalar in scorer.score(rows).items()}
+    {'accuracy': 50.0, 'accuracy/ci95_low': 35.0, 'accuracy/ci95_high': 65.0}
+    """
+
+    def __init__(self, metrics: Metrics, labels: Collection[str] = ()) -> None:
+        chosen = [metrics] if isinstance(metrics, str) else metrics
+        self.named = table.select(metric for metric in chosen if not callable(metric))
+        own = dict.fromkeys(metric for metric in chosen if callable(metric))
+        self.functions = [with_intervals(function) for function in own]
+        self._function_needs = frozenset[str]().union(*map(needs_of, own))
+        self.needs = self._function_needs.union(metric.needs for metric in self.named.values())
+        self._labels = labels
+        self._warn_once = functools.cache(_logger.warning)
+
+    def check_targets(self, targets: Iterable[str]) -> None:
+        """Raises before training what would else show only at the first evaluation."""
+        checks = [metric.target_check for metric in self.named.values() if metric.target_check]
+        if not checks:
+            return
+        total = 0
+        refused = [0] * len(checks)
+        examples: list[list[str]] = [[] for _ in checks]
+        for target in targets:
+            total += 1
+            for index, check in enumerate(checks):
+                if check.accepts(target):
+                    continue
+                refused[index] += 1
+                if len(examples[index]) < _MISFITS_TO_SHOW and target not in examples[index]:
+                    examples[index].append(target)
+        for index, check in enumerate(checks):
+            check.verdict(Misfits(refused[index], total, examples[index]))
+
+    def score(self, rows: Iterable[Mapping[str, Any]]) -> Summary:
+        """Takes rows as they are read from an evaluation's file, in one pass."""
+        tally = Tally(self.named, self._labels)
+        columns = Columns(self._function_needs)
+        fields = ["target", *sorted(self.needs - {"aux"})]
+        for number, row in enumerate(rows, 1):
+            for field in fields:
+                if field not in row:
+                    raise ValueError(f"The metrics need `{field}`, and example {number} has none.")
+            tally.add(row)
+            columns.add(row)
+        if not tally.size:
+            raise ValueError("There are no examples to score.")
+        self.warn_if_few(tally.size)
+
+        values: dict[str, Any] = to_tags(tally.estimates())
+        for function in self.functions:
+            for tag, value in function(**columns.arguments(needs_of(function))).items():
+                if tag in values:
+                    raise ValueError(f"Two metrics would be logged as {tag!r}. Rename one of them.")
+                values[tag] = value
+        return {tag: to_clu(value) for tag, value in values.items()}
+
+    def warn_if_few(self, size: int) -> None:
+        if size < bootstrap.FEW_EXAMPLES:
+            self._warn_once("With only %d evaluation example(s), intervals are too narrow.", size)

@@ -1,0 +1,33 @@
+"""SQuAD's exact match and F1, which ignore case, punctuation and articles."""
+
+import collections
+import re
+import string
+
+from t5x_metrics._src.scoring.text_metric import TextMetric, mean
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def word_f1(target: str, prediction: str) -> float:
+    """As in SQuAD 2.0, an empty answer matches only an empty one."""
+    wanted = collections.Counter(_answer_words(target))
+    given = collections.Counter(_answer_words(prediction))
+    total = wanted.total() + given.total()
+    return 2 * (wanted & given).total() / total if total else 1.0
+
+
+def _answer_words(text: str) -> list[str]:
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def _exact_match(target: str, prediction: str) -> list[float]:
+    return [100 * (_answer_words(target) == _answer_words(prediction))]
+
+
+def _f1(target: str, prediction: str) -> list[float]:
+    return [100 * word_f1(target, prediction)]
+
+
+EXACT_MATCH = TextMetric("prediction", _exact_match, mean, higher_is_better=True)
+F1 = TextMetric("prediction", _f1, mean, higher_is_better=True)

@@ -1,0 +1,69 @@
+"""The text metrics by name. Training, `eval`, `compare` and `report` all read this table."""
+
+import difflib
+from collections.abc import Callable, Iterable
+
+from t5x_metrics._src.scoring import (
+    error_rates,
+    labels,
+    likelihood,
+    numbers,
+    rouge,
+    squad,
+    translation,
+)
+from t5x_metrics._src.scoring.text_metric import TextMetric
+
+# A metric's name is also its tag.
+TEXT_METRICS: dict[str, TextMetric] = {
+    "accuracy": labels.ACCURACY,
+    "f1": labels.MACRO_F1,
+    "matthews": labels.MATTHEWS,
+    "pearson": numbers.PEARSON,
+    "spearman": numbers.SPEARMAN,
+    "squad_em": squad.EXACT_MATCH,
+    "squad_f1": squad.F1,
+    "bleu": translation.BLEU,
+    "chrf": translation.CHRF,
+    "rouge1": rouge.ROUGE_1,
+    "rouge2": rouge.ROUGE_2,
+    "rougeL": rouge.ROUGE_L,
+    "wer": error_rates.WER,
+    "cer": error_rates.CER,
+    "log_likelihood": likelihood.LOG_LIKELIHOOD,
+}
+# Those that are named with a label, as in `f1/yes`.
+_OF_ONE_LABEL: dict[str, Callable[[str], TextMetric]] = {"f1": labels.f1_of}
+_GROUPS = {"squad": ["squad_em", "squad_f1"], "rouge": ["rouge1", "rouge2", "rougeL"]}
+
+
+def find(name: str) -> TextMetric | None:
+    family, slash, label = name.partition("/")
+    if slash and family in _OF_ONE_LABEL:
+        return _OF_ONE_LABEL[family](label)
+    return TEXT_METRICS.get(name)
+
+
+def select(names: Iterable[object]) -> dict[str, TextMetric]:
+    """Checks the names, and spells out those that stand for several."""
+    selected = {}
+    for name in names:
+        if not isinstance(name, str):
+            raise _unknown(name)
+        for member in _GROUPS.get(name, [name]):
+            metric = find(member)
+            if metric is None:
+                raise _unknown(name)
+            selected[member] = metric
+    return selected
+
+
+def is_invalid_count(tag: str) -> bool:
+    return any(metric.invalid and metric.invalid.tag == tag for metric in TEXT_METRICS.values())
+
+
+def _unknown(name: object) -> ValueError:
+    known = [*TEXT_METRICS, *(f"{family}/LABEL" for family in _OF_ONE_LABEL), *_GROUPS]
+    close = difflib.get_close_matches(str(name).lower(), known, n=1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return ValueError(f"METRICS names {name!r}. The metrics are: {', '.join(known)}.{hint}")

@@ -1,0 +1,63 @@
+"""Measures text metrics in one pass over example rows, and keeps only numbers of each."""
+
+import logging
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from t5x_metrics._src.scoring import bootstrap
+from t5x_metrics._src.scoring.estimates import Estimate
+from t5x_metrics._src.scoring.labels import INVALID_LABELS
+from t5x_metrics._src.scoring.text_metric import Invalid, PackedStatistics, TextMetric
+
+_logger = logging.getLogger(__name__)
+_MOST_QUOTES = 1000
+_QUOTE_LENGTH = 60
+
+
+class Tally:
+    """With `labels`, predictions that are none of them are counted, whatever the metrics."""
+
+    def __init__(self, metrics: Mapping[str, TextMetric], labels: Collection[str] = ()) -> None:
+        self._metrics = metrics
+        self._labels = labels
+        self._statistics = {
+            name: PackedStatistics(metric.row_statistics) for name, metric in metrics.items()
+        }
+        kinds = [INVALID_LABELS] if labels else []
+        kinds += [metric.invalid for metric in metrics.values() if metric.invalid]
+        self._invalid = {kind: PackedStatistics(kind.row_statistics) for kind in kinds}
+        # Only the last row settles what is invalid, so the first distinct predictions are kept
+        # for the warning to quote, each with its row.
+        self._quotes: dict[str, int] = {}
+        self.size = 0
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        for name, metric in self._metrics.items():
+            self._statistics[name].add(row["target"], row[metric.needs])
+        if self._invalid and "prediction" in row:
+            for statistics in self._invalid.values():
+                statistics.add(row["target"], row["prediction"])
+            if len(self._quotes) < _MOST_QUOTES:
+                self._quotes.setdefault(row["prediction"][:_QUOTE_LENGTH], self.size)
+        self.size += 1
+
+    def estimates(self) -> dict[str, Estimate]:
+        """The metrics, and then the counts of invalid predictions if the rows had predictions."""
+        found = {}
+        for name, metric in self._metrics.items():
+            measure = metric.reducer(self._statistics[name].to_array())
+            found[name] = bootstrap.estimate(measure, self.size)
+        for kind, statistics in self._invalid.items():
+            if statistics.size == self.size:
+                found[kind.tag] = Estimate(self._count(kind, statistics.to_array()))
+        return found
+
+    def _count(self, kind: Invalid, statistics: np.ndarray) -> int:
+        is_invalid = kind.find(statistics, self._labels)
+        count = int(is_invalid.sum())
+        if count:
+            quotes = [text for text, row in self._quotes.items() if is_invalid[row]]
+            _logger.warning(kind.warning, count, f", such as {quotes[0]!r}" if quotes else "")
+        return count
