@@ -36,7 +36,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 # Without T5X, some modules cannot be searched for doctests.
-collect_ignore = ["tests/t5x_plugin/user.py"]
+collect_ignore = ["tests/t5x_plugin/user.py", "tests/fixtures"]
 if not importlib.util.find_spec("t5x"):
     _IMPORT_T5X = ("adapt", "bindings", "trainer")
     collect_ignore += [f"t5x_metrics/_src/interop/t5x/{name}.py" for name in _IMPORT_T5X]

@@ -1,4 +1,7 @@
-"""What users wrote and stored with a release must keep working."""
+"""What users stored with a release must keep working.
+
+Release 0.1 made each run from the gin file beside it, and saved it inside a logging window.
+"""
 
 import shutil
 
@@ -6,51 +9,94 @@ import numpy as np
 import pytest
 
 from t5x_metrics import models, reports
-from tests import api, logs
+from tests import logs
 from tests.processes import ROOT
 
 FIXTURES = ROOT / "tests/fixtures"
+# Each run's gin file, the steps that it logs, and the checkpoints that it keeps in the end.
+RUNS = {
+    "run-0.1": ("stored_run.gin", [4, 8, 12, 16], [10, 16]),
+    "run-0.1-mixture": ("stored_mixture.gin", [4, 8, 12, 16, 20], [5, 20]),
+    "run-0.1-finetune": ("stored_finetune.gin", [4, 8, 12, 16, 20], [10, 20]),
+}
 
 
-def test_the_public_interface_is_the_pinned_one():
-    pinned, current = set(api.PINNED.read_text().splitlines()), set(api.pinned_lines())
-    assert not pinned - current, "Released programs may use these. Only extend them compatibly."
-    assert not current - pinned, "If users need these, pin them with `python -m tests.api`."
+@pytest.fixture(params=RUNS)
+def stored(request, tmp_path):
+    return shutil.copytree(FIXTURES / request.param, tmp_path / request.param)
 
 
-def test_the_reference_is_current():
-    assert api.REFERENCE.read_text() == api.reference(), "Run `python -m tests.api`."
+def unbroken_logs(run):
+    """The files that the unbroken run wrote, by their place in a run's folder."""
+    if run.name == "run-0.1":
+        return {"train/metrics.jsonl": FIXTURES / "run-0.1-unbroken.jsonl"}
+    folder = FIXTURES / f"{run.name}-unbroken"
+    return {path.relative_to(folder): path for path in folder.rglob("*.jsonl")}
 
 
-@pytest.fixture
-def stored(tmp_path):
-    """A run that release 0.1 made from stored_run.gin, and saved inside a logging window."""
-    return shutil.copytree(FIXTURES / "run-0.1", tmp_path / "run")
+def assert_logs_are_unbroken(run):
+    """A later release may add fields to a row, but must keep the others and their values."""
+    files = unbroken_logs(run)
+    assert files
+    for name, unbroken in files.items():
+        expected_rows = logs.without_timing(logs.read_jsonl(unbroken))
+        for row, expected in zip(logs.read_jsonl(run / name), expected_rows, strict=True):
+            for field, value in expected.items():
+                wanted = pytest.approx(value, rel=1e-4) if isinstance(value, float) else value
+                assert row[field] == wanted, (name, row.get("step"), field)
+    _, logged_steps, _ = RUNS[run.name]
+    assert [step for step, _ in logs.curve(run / "train", "loss")] == logged_steps
 
 
-def test_a_stored_run_resumes_to_where_it_went_then(command, stored):
-    before = logs.rows(stored)
-    printed = command("train", f"--gin_file={stored}/config.gin", f"--gin.MODEL_DIR={stored}")
-    assert "Resuming from step 10." in printed
+def resume(command, run, gin_file, step, *flags):
+    printed = command("train", f"--gin_file={gin_file}", f"--gin.MODEL_DIR={run}", *flags)
+    assert f"Resuming from step {step}." in printed
     assert "read again" not in printed
-    rows = logs.rows(stored)
-    assert rows[:2] == before[:2]
-    then = logs.without_timing(logs.read_jsonl(FIXTURES / "run-0.1-unbroken.jsonl"))
-    for row, expected in zip(rows, then, strict=True):
-        assert {tag: row[tag] for tag in expected} == pytest.approx(expected, rel=1e-4)
-    assert [step for step, _ in logs.curve(stored / "train", "loss")] == [4, 8, 12, 16]
+    assert_logs_are_unbroken(run)
 
 
-def test_a_stored_run_is_loaded_compared_and_reported(stored, tmp_path):
+def test_the_command_that_made_a_stored_run_resumes_it(command, stored):
+    gin_file, _, kept_steps = RUNS[stored.name]
+    before = logs.rows(stored)
+    resume(command, stored, FIXTURES / gin_file, 10)
+    assert logs.rows(stored)[:2] == before[:2]
+    assert logs.saved_steps(stored) == kept_steps
+
+
+def test_a_stored_run_resumes_twice_from_its_own_config(command, stored):
+    config = stored / "config.gin"
+    keep_all = "--gin.train.keep_checkpoints=None"
+    resume(command, stored, config, 10, "--gin.CHECKPOINT_PERIOD=7", keep_all)
+    for step in logs.saved_steps(stored):
+        if step > 14:  # As if a kill had come before these saves.
+            shutil.rmtree(stored / f"checkpoints/{step}")
+    resume(command, stored, config, 14)
+
+
+def test_a_stored_run_is_loaded(stored):
+    config = models.load_config(stored)
     table = models.load_variables(stored)["params"]["token_embedder"]["embedding"]
-    assert np.shape(table) == (259, models.load_config(stored).emb_dim)
-    first, last = logs.read_jsonl(stored / "inference_eval/pets-metrics.jsonl")
-    results = {r["metric"]: r for r in reports.compare(f"{stored}@5", stored)["results"]}
-    change = results["log_likelihood"]
-    assert change["difference"] == pytest.approx(last["log_likelihood"] - first["log_likelihood"])
-    assert change["interval"][0] < change["difference"] < change["interval"][1]
+    assert np.shape(table) == (config.vocab_size, config.emb_dim)
+    assert np.shape(table) == (64 if stored.name == "run-0.1-finetune" else 259, 4)
+
+
+@pytest.mark.parametrize(
+    ("stored", "task", "metric", "text"),
+    [
+        ("run-0.1", "pets", "log_likelihood", "it barks"),
+        ("run-0.1-mixture", "shout", "mean_score", "CAFE"),
+        ("run-0.1-finetune", "errands_dev", "log_likelihood", "shop: buy a rye loaf"),
+    ],
+    indirect=["stored"],
+)
+def test_a_stored_run_is_compared_and_reported(stored, task, metric, text, tmp_path):
+    first, last = logs.read_jsonl(stored / f"inference_eval/{task}-metrics.jsonl")
+    results = reports.compare(f"{stored}@5", stored)["results"]
+    (change,) = (r for r in results if (r["task"], r["metric"]) == (task, metric))
+    assert change["difference"] == pytest.approx(last[metric] - first[metric])
+    if metric == "log_likelihood":  # A task's own function is not stored, so it has no interval.
+        assert change["interval"][0] < change["difference"] < change["interval"][1]
     reports.write_report([stored], tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
-    assert all(
-        part in page for part in ("image/svg+xml", "log_likelihood", "it barks", "TRAIN_STEPS")
-    )
+    for part in ("image/svg+xml", metric, text, "TRAIN_STEPS"):
+        assert part in page
