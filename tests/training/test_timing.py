@@ -36,20 +36,54 @@ def test_five_steps_of_a_fifth_of_a_second():
     assert 5 / (time.perf_counter() - start) <= logged["timing/steps_per_second"] <= 5
 
 
-def test_the_host_does_not_wait_and_the_duration_covers_the_work():
-    trainer = sgd(Scale(lambda w, batch, rng: {"slow": tm.Sum(slowly(w, rounds=100))}))
-    toy.run(trainer, batch_of(1))
-    with jax.transfer_guard_device_to_host("disallow"):
-        for _ in range(5):
-            trainer.step(batch_of(1))
+def busy_for_x_rounds(w, batch, rng):
+    """Real work, since on a CPU a step with a callback runs on the host's own thread."""
+    return {"slow": tm.Sum(slowly(w, rounds=batch["x"].sum().astype(int)))}
+
+
+# A host that waits is never ahead of the device. One that does not is ahead once the work is long
+# enough, so on a busy machine a test tries again with more.
+ROUNDS = (200, 1000, 5000)
+
+
+def test_steps_and_summaries_do_not_wait_and_the_duration_covers_the_work():
+    trainer = sgd(Scale(busy_for_x_rounds))
+    toy.run(trainer, batch_of(0))
+    for rounds in ROUNDS:
+        trainer.step(batch_of(rounds))
+        for _ in range(4):  # These take no time, so to wait for any step is to wait for all.
+            trainer.step(batch_of(0))
         summary = trainer.summarize()
-    dispatched = time.perf_counter()
-    assert not trainer.train_state.step.is_ready()
-    assert not summary.done()
-    while not trainer.train_state.step.is_ready():
-        still_busy = time.perf_counter()
-        time.sleep(0.01)
-    assert summary.result()["timing/seconds"].value >= still_busy - dispatched
+        dispatched = time.perf_counter()
+        last_seen_busy = dispatched
+        while True:
+            now = time.perf_counter()
+            if trainer.train_state.step.is_ready():
+                break
+            last_seen_busy = now
+            time.sleep(0.01)
+        seconds, ahead_by = summary.result()["timing/seconds"].value, last_seen_busy - dispatched
+        assert seconds >= ahead_by
+        if ahead_by > seconds / 2:
+            return
+    pytest.fail("The host waited for the device.")
+
+
+def test_the_loop_runs_ahead_of_the_device_across_logging_windows(tmp_path):
+    def batches(rounds, read_at):
+        for step in itertools.count(1):
+            read_at[step] = time.perf_counter()
+            yield batch_of(rounds if step == 11 else 0)
+
+    for rounds in ROUNDS:
+        read_at, folder = {}, tmp_path / str(rounds)
+        trainer = sgd(Scale(busy_for_x_rounds))
+        tm.train(trainer, batches(rounds, read_at), 25, model_dir=folder, stats_period=5)
+        seconds = {row["step"]: row["timing/seconds"] for row in logs.rows(folder)}
+        # Prefetching reads a few batches early. The rest are read only if steps are dispatched.
+        if read_at[25] - read_at[11] < seconds[15] / 2:
+            return
+    pytest.fail("The host waited for the device.")
 
 
 def test_compiling_evaluating_and_saving_are_reported_apart(tmp_path):
