@@ -71,6 +71,7 @@ py_test(
         "HOME",
         "PATH",
         "T5X_METRICS_REFERENCE_DIR",
+        "T5X_METRICS_REQUIRE_PEERS",
     ],
     legacy_create_init = False,
     main = "tests/__main__.py",

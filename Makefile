@@ -1,17 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=worksteal
 DEMO_DIR ?= runs/demo
 
 # Compiling every installed module takes minutes, so Python caches those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test bench lint format
+.PHONY: demo test test-fast bench lint format
 
 demo: .venv/with-demo
 	$(BIN)/t5x-metrics train --gin_file=demo.gin --gin.MODEL_DIR=$(DEMO_DIR)
 
 test: lint
-	$(BIN)/pytest --numprocesses=2 --dist=worksteal
+	$(PYTEST)
+
+# With the hub off and its cache empty, a test that downloads fails here until it is marked `online`.
+test-fast: .venv/with-test
+	HF_HUB_OFFLINE=1 HF_HOME=.venv/no-models HF_HUB_CACHE=.venv/no-models \
+		$(PYTEST) -m 'not (slow or online or thorough)'
 
 bench: .venv/with-bench
 	$(BIN)/python -m benchmarks $(BENCH)
@@ -19,6 +25,7 @@ bench: .venv/with-bench
 lint: .venv/with-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 format: .venv/with-test

@@ -55,6 +55,7 @@ def resume(command, run, gin_file, step, *flags):
     assert_logs_are_unbroken(run)
 
 
+@pytest.mark.slow
 def test_the_command_that_made_a_stored_run_resumes_it(command, stored):
     gin_file, _, kept_steps = RUNS[stored.name]
     before = logs.rows(stored)
@@ -63,6 +64,7 @@ def test_the_command_that_made_a_stored_run_resumes_it(command, stored):
     assert logs.saved_steps(stored) == kept_steps
 
 
+@pytest.mark.slow
 def test_a_stored_run_resumes_twice_from_its_own_config(command, stored):
     config = stored / "config.gin"
     keep_all = "--gin.train.keep_checkpoints=None"

@@ -15,7 +15,7 @@ FOLDER = pathlib.Path(os.environ.get("T5X_METRICS_REFERENCE_DIR", ""))
 needs_data = pytest.mark.skipif(
     "T5X_METRICS_REFERENCE_DIR" not in os.environ, reason="T5X_METRICS_REFERENCE_DIR is not set"
 )
-pytestmark = pytest.mark.usefixtures("optimised")
+pytestmark = [pytest.mark.online, pytest.mark.usefixtures("optimised")]
 ONE_DEVICE = "--gin_file=tests/one_device.gin"
 SST2 = [
     "--gin.INPUT_TEMPLATE=sst2 sentence: {sentence}",

@@ -1,4 +1,4 @@
-"""These need transformers and torch, which the `bench` extra brings."""
+"""These need transformers and torch, which the `peers` extra brings."""
 
 import jax
 import numpy as np
@@ -8,9 +8,10 @@ import t5x_metrics as tm
 from t5x_metrics import models
 from t5x_metrics._src.models.pretrained import description_files
 from t5x_metrics._src.runs.folder import including
+from tests.peers import import_peer
 
-transformers = pytest.importorskip("transformers", reason="transformers is not installed")
-torch = pytest.importorskip("torch", reason="torch is not installed")
+transformers, torch = import_peer("transformers"), import_peer("torch")
+pytestmark = pytest.mark.online
 SMALL = "google-t5/t5-small"
 TEXTS = [
     "translate English to German: The committee could not agree on a date for the vote.",
