@@ -41,7 +41,7 @@ def bare_step(trainer):
             parts = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
             zeros = jax.tree.map(jnp.zeros_like, (0.0, state.params))
             (loss, gradients), _ = jax.lax.scan(add, zeros, parts)
-        return trainer._optimizer.apply(state, gradients), loss
+        return trainer.learner.optimizer.apply(state, gradients), loss
 
     return step
 
@@ -54,7 +54,7 @@ class Turns:
     def __init__(self, trainer, first_batches):
         self._step, self._batches = bare_step(trainer), jax.device_put(first_batches)
         params = nn.unbox(jax.jit(trainer.model.get_initial_variables)(jax.random.PRNGKey(0)))
-        opt_state = trainer._optimizer.init(params["params"])
+        opt_state = trainer.learner.optimizer.init(params["params"])
         self._state = tm.TrainState(jnp.int32(0), params["params"], opt_state, {}, jnp.int32(0))
         self.first_loss = np.mean(self._run())
         self.loop, self.bare, self._left = [], [], time.perf_counter()

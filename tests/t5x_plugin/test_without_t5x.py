@@ -16,7 +16,7 @@ import tensorstore
 import t5x_metrics as tm
 from t5x_metrics import models
 from t5x_metrics._src.interop.t5x.models import SummingModel
-from t5x_metrics._src.interop.t5x.step import StateOptimizer, t5x_eval_step, t5x_train_step
+from t5x_metrics._src.interop.t5x.step import Carried, StateOptimizer, t5x_eval_step, t5x_train_step
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.step.train_step import StepConfig
 from tests import toy
@@ -111,7 +111,7 @@ def test_our_step_on_t5xs_state_with_the_guard():
     step = jax.jit(functools.partial(t5x_train_step, config))
     state, skipped, history = State(jnp.int32(0), {"w": jnp.ones(())}), jnp.int32(0), []
     for _ in range(3):
-        state, skipped, _ = step(state, skipped, BATCH)
+        (state, skipped), _ = step(Carried(state, skipped), BATCH)
         history.append((state.step, skipped, state.params["w"]))
     assert history == [(1, 0, -2.5), (2, 1, -2.5), (3, 0, -6)]
     assert t5x_eval_step(abilities_of(model), state, BATCH)["loss"].compute() == -21

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import t5x_metrics as tm
+from t5x_metrics._src.step.compiled import MeshCompiler
 from tests import logs, toy
 from tests.toy import Scale, batch_of, sgd
 
@@ -128,12 +129,12 @@ class ChangesItsState(Stateful):
         (Scale(), {"initial_variables": {"params": {"v": 1.0}}}, "params/w: absent there"),
     ],
 )
-def test_mistakes_are_named_before_the_step_compiles(tmp_path, model, options, message):
-    trainers = []
+def test_mistakes_are_named_before_the_step_compiles(
+    tmp_path, monkeypatch, model, options, message
+):
+    monkeypatch.setattr(MeshCompiler, "compile", lambda *args: pytest.fail("The step compiled."))
     with pytest.raises((TypeError, ValueError), match=message):
-        trainers.append(sgd(model))
-        tm.train(trainers[0], train_steps=1, model_dir=tmp_path, **{"batches": ONES, **options})
-    assert not any(getattr(trainer, "_compiled", None) for trainer in trainers)
+        tm.train(sgd(model), train_steps=1, model_dir=tmp_path, **{"batches": ONES, **options})
     assert [path.name for path in tmp_path.iterdir()] in ([], [".lock"])
 
 

@@ -6,7 +6,7 @@ from typing import Protocol
 from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
-from t5x_metrics._src.loop.actions import ActionMode
+from t5x_metrics._src.loop.hooks.base import ActionMode
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAINING_EVAL
 from t5x_metrics._src.runs.logs import RunLogs

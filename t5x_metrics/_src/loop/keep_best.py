@@ -1,17 +1,21 @@
 """Which metric ranks a run's checkpoints."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from t5x_metrics._src.loop.actions import (
-    ActionMode,
+from t5x_metrics._src.base.processes import on_first_process
+from t5x_metrics._src.loop.evaluations import COLLECTIONS
+from t5x_metrics._src.loop.hooks.base import ActionMode
+from t5x_metrics._src.loop.hooks.watching import (
     as_metric_name,
     read_scalar,
     require_watched,
     sign_of,
 )
-from t5x_metrics._src.loop.evaluations import COLLECTIONS
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import TRAIN
+
+_WATCHER = "`keep_best`"
+Latest = Mapping[str, tuple[int, Summary]]  # By collection, the latest summary with its step.
 
 
 class BestBy:
@@ -23,22 +27,36 @@ class BestBy:
     def __init__(
         self, watched: tuple[str, str], mode: str, tasks: Mapping[ActionMode, Sequence[str]]
     ) -> None:
-        self._task, self.metric = as_metric_name("keep_best", watched)
+        self._task, self._metric = as_metric_name("keep_best", watched)
         self._sign = sign_of("keep_best_mode", mode)
-        self.name = f"{mode} {self._task}/{self.metric}"
-        known = {TRAIN: TRAIN}
-        known |= {f"{COLLECTIONS[mode]}/{task}": task for mode in tasks for task in tasks[mode]}
-        self.collections = [c for c, task in known.items() if self._task in (c, task)]
-        if not self.collections:
-            require_watched("`keep_best`", "task", self._task, set(known.values()))
+        self.name = f"{mode} {self._task}/{self._metric}"
+        task_of = {TRAIN: TRAIN}
+        for kind, names in tasks.items():
+            task_of |= {f"{COLLECTIONS[kind]}/{name}": name for name in names}
+        self._collections = [
+            collection for collection, task in task_of.items() if self._task in (collection, task)
+        ]
+        if not self._collections:
+            require_watched(_WATCHER, "task", self._task, set(task_of.values()))
+        self.ranks_by_training = self._collections == [TRAIN]
 
-    def scores(self, step: int, latest: Mapping[str, tuple[int, Summary]]) -> dict[str, float]:
-        """The score by its name, lower being better, if it was measured at this step."""
+    def check(self, tags_by_collection: Mapping[str, Collection[str]]) -> None:
+        """Checks the metric's name, unless it may be in a collection whose tags are not known."""
+        if all(collection in tags_by_collection for collection in self._collections):
+            tags = tags_by_collection[self._collections[0]]
+            require_watched(_WATCHER, "metric", self._metric, tags)
+
+    def scores(self, step: int, latest: Latest) -> dict[str, float]:
+        """Process 0's score by its name, lower being better, if it was measured at this step."""
+        return on_first_process(lambda: self._read(step, latest))
+
+    def _read(self, step: int, latest: Latest) -> dict[str, float]:
         values: Summary = {}
-        for collection in self.collections:
+        for collection in self._collections:
             measured_at, summary = latest.get(collection, (None, {}))
-            values |= summary if measured_at == step else {}
+            if measured_at == step:
+                values |= summary
         if not values:
             return {}
-        value = read_scalar("`keep_best`", {self._task: values}, self._task, self.metric)
+        value = read_scalar(_WATCHER, {self._task: values}, self._task, self._metric)
         return {self.name: self._sign * value}

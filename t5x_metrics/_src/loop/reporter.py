@@ -48,6 +48,11 @@ class Reporter:
         while self._pending:
             self._pending.popleft().result()
 
+    def flush(self) -> None:
+        """Returns when the writers have stored all that was reported."""
+        self.wait()
+        self._logs.flush()
+
     def print_results(self) -> None:
         """Prints the first and the latest evaluation side by side."""
         results: dict[tuple[str, str], dict[int, str]] = collections.defaultdict(dict)

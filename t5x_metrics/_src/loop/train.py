@@ -1,19 +1,26 @@
-"""The entry point for a whole training run."""
+"""Checks the arguments of a whole training run, and wires its parts."""
 
-import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from etils import epath
 
 from t5x_metrics._src.base.arguments import require_count, require_instance
-from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.loop.evaluations import EvalBatches, Evaluations, InferenceEval
 from t5x_metrics._src.loop.feed import Feed
-from t5x_metrics._src.loop.hooks import Actions, Hooks
+from t5x_metrics._src.loop.hooks.base import Actions
+from t5x_metrics._src.loop.hooks.runner import Hooks
 from t5x_metrics._src.loop.keep_best import BestBy
-from t5x_metrics._src.loop.run import Run, Schedule, TrainResult
+from t5x_metrics._src.loop.progress import Progress, Status
+from t5x_metrics._src.loop.reporter import Reporter
+from t5x_metrics._src.loop.run import InitialVariables, Run, TrainResult
+from t5x_metrics._src.loop.saver import Saver
+from t5x_metrics._src.loop.schedule import Schedule
 from t5x_metrics._src.loop.trainer import Trainer
+from t5x_metrics._src.loop.watched_names import check_watched_names
+from t5x_metrics._src.runs.layout import TRAIN
+from t5x_metrics._src.runs.logs import RunLogs, Writers
 
 
 def train(
@@ -22,7 +29,7 @@ def train(
     train_steps: int,
     *,
     model_dir: epath.PathLike | None = None,
-    initial_variables: Mapping[str, PyTree] | Callable[[], Mapping[str, PyTree]] | None = None,
+    initial_variables: InitialVariables | None = None,
     stats_period: int = 100,
     eval_period: int | None = None,
     eval_at_start: bool = False,
@@ -33,7 +40,7 @@ def train(
     keep_best: tuple[str, str] | None = None,
     keep_best_mode: str = "min",
     actions: Actions | None = None,
-    writers: Sequence[Any] | None = None,
+    writers: Writers | None = None,
     hparams: Mapping[str, Any] | None = None,
 ) -> TrainResult:
     """Trains to step `train_steps`, going on from the latest checkpoint in `model_dir`.
@@ -63,6 +70,7 @@ def train(
       hparams: for the writers' `write_hparams`.
 
     >>> import itertools, numpy as np, optax
+    >>> from t5x_metrics import Trainer, train
     >>> class Scale:
     ...     def get_initial_variables(self, rng, input_shapes, input_types):
     ...         return {"params": {"w": 1.0}}
@@ -75,33 +83,41 @@ def train(
     (-2.0, 0.0)
     """
     require_instance("trainer", trainer, Trainer)
-    if trainer._state is not None:
+    learner = trainer.learner
+    if learner.has_state:
         raise ValueError(
             "This trainer already has a state, which the run would replace. Use a new Trainer, "
             "with `model_dir` or `initial_variables` to go on from earlier work."
         )
     schedule = Schedule(train_steps, stats_period, eval_period, checkpoint_period, eval_at_start)
-    require_count("train_steps", train_steps, least=0)
-    require_count("stats_period", stats_period)
-    optional = {**dataclasses.asdict(schedule), "keep_checkpoints": keep_checkpoints}
-    for name in ("eval_period", "checkpoint_period", "keep_checkpoints"):
-        if optional[name] is not None:
-            require_count(name, optional[name])
-    if keep_best and keep_best[0] == "train" and (checkpoint_period or 0) % stats_period:
+    if keep_checkpoints is not None:
+        require_count("keep_checkpoints", keep_checkpoints)
+    if keep_best and keep_best[0] == TRAIN and (checkpoint_period or 0) % stats_period:
         raise ValueError(
             f"To rank checkpoints by a training metric, `checkpoint_period` ({checkpoint_period}) "
             f"must be a multiple of `stats_period` ({stats_period}). Or rank by an evaluation."
         )
-    evaluations = Evaluations(trainer._evaluator, eval_batches, inference_eval)
-    run = Run(
-        trainer=trainer,
-        schedule=schedule,
-        hooks=Hooks(actions),
-        evaluations=evaluations,
-        best=None if keep_best is None else BestBy(keep_best, keep_best_mode, evaluations.tasks),
-        folder=None if model_dir is None else epath.Path(model_dir),
-        keep_checkpoints=keep_checkpoints,
-        writers=writers,
-        feed=Feed(batches, trainer._shard),
-    )
-    return run.execute(initial_variables, hparams or {})
+    evaluations = Evaluations(learner.evaluator, eval_batches, inference_eval)
+    hooks = Hooks(actions)
+    best = None if keep_best is None else BestBy(keep_best, keep_best_mode, evaluations.tasks)
+    feed = Feed(batches, learner.shard)
+    logs = RunLogs(model_dir, writers)
+
+    learner.trace(feed.peek(), skip_non_finite=hooks.skips_non_finite)
+    check_watched_names(learner, evaluations, hooks, best)
+    feed.check(learner.partitioner.data_shard, will_save=model_dir is not None)
+
+    progress = Progress(Status(), hooks, learner.step.window)
+    reporter = Reporter(logs)
+    saver = None
+    if model_dir is not None:
+        folder = epath.Path(model_dir)
+        saver = Saver(folder, keep_checkpoints, best, learner, progress, feed, reporter)
+    run = Run(learner, schedule, progress, feed, evaluations, best, logs, reporter, saver)
+    result = run.execute(initial_variables, hparams or {})
+
+    if writers is None or writers:
+        reporter.print_results()
+    if saver:
+        saver.name_the_best()
+    return result

@@ -3,19 +3,29 @@
 import contextlib
 import re
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import jax
 from etils import epath
 
 from t5x_metrics._src.base.json_lines import keep_rows
-from t5x_metrics._src.runs.layout import METRICS, TRAIN
+from t5x_metrics._src.runs.layout import INFERENCE_EVAL, METRICS, TRAIN, TRAINING_EVAL
 from t5x_metrics._src.writers.jsonl import JsonlWriter
 from t5x_metrics._src.writers.multi import Lane, MultiWriter
 from t5x_metrics._src.writers.tensorboard import TensorBoardWriter, drop_events_after
 from t5x_metrics._src.writers.terminal import TerminalWriter
 from t5x_metrics._src.writers.writer import write_values
+
+
+class ScalarWriter(Protocol):
+    """The one method of `Writer` that a run's writers must have."""
+
+    def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None: ...
+
+
+# Objects, and classes or functions that build one on a folder.
+Writers = Sequence[ScalarWriter | Callable[[str], ScalarWriter]]
 
 
 class RunLogs:
@@ -25,15 +35,15 @@ class RunLogs:
     collections, with the tags of each but `train` under its name.
     """
 
-    def __init__(self, run_dir: epath.PathLike | None, writers: Sequence[Any] | None) -> None:
+    def __init__(self, run_dir: epath.PathLike | None, writers: Writers | None) -> None:
         if writers is None:
             writers = [TerminalWriter(brief=True), TensorBoardWriter, JsonlWriter]
         self._run_dir = None if run_dir is None else epath.Path(run_dir)
-        self._factories = [w for w in writers if isinstance(w, type) or callable(w)]
+        self._factories = [writer for writer in writers if callable(writer)]
         for factory in self._factories:
             if isinstance(factory, type) and issubclass(factory, TerminalWriter):
                 raise TypeError("TerminalWriter takes no folder. Pass `TerminalWriter()`.")
-        self._shared = [Lane(w) for w in writers if w not in self._factories]
+        self._shared = [Lane(writer) for writer in writers if not callable(writer)]
         self._by_collection: dict[str, list[Lane]] = {}
         self._lock = threading.Lock()
 
@@ -68,7 +78,15 @@ class RunLogs:
         return self._by_collection[collection]
 
     def _all(self) -> MultiWriter:
-        return MultiWriter(sum(self._by_collection.values(), self._shared))
+        own = [lane for lanes in self._by_collection.values() for lane in lanes]
+        return MultiWriter([*self._shared, *own])
+
+
+def roll_back_run(run: epath.Path, *, last_logged: int, last_evaluated: int) -> None:
+    """Removes the training logs and the evaluations after these steps."""
+    roll_back(run / TRAIN, last_logged)
+    roll_back(run / TRAINING_EVAL, last_evaluated)
+    roll_back(run / INFERENCE_EVAL, last_evaluated)
 
 
 def roll_back(folder: epath.Path, step: int) -> None:

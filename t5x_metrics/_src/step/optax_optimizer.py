@@ -1,7 +1,8 @@
 """Applies an optax optimiser to a train state."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,17 @@ from t5x_metrics._src.base.dtypes import as_float, widen_half
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.step.state import TrainState
 
+# An optax function that takes `learning_rate`, or what one has built.
+OptaxChoice: TypeAlias = Callable[..., optax.GradientTransformation] | optax.GradientTransformation
+LearningRate = float | Callable[[jax.Array], jax.typing.ArrayLike]  # Or a schedule, by step.
+
 
 @dataclasses.dataclass(frozen=True)
 class OptaxOptimizer:
     """An optax optimiser that is given each step's learning rate, so the logged one is its own."""
 
-    make: Any
-    learning_rate: Any
+    make: OptaxChoice
+    learning_rate: LearningRate | None
     max_grad_norm: float | None
 
     def __post_init__(self) -> None:
@@ -52,9 +57,14 @@ class OptaxOptimizer:
             gradients, _ = clip.update(gradients, optax.EmptyState())
         wide = widen_half(state.params)
         updates, opt_state = self._at(state.step).update(gradients, state.opt_state, wide)
-        params = jax.tree.map(lambda p, w, u: (w + u).astype(p.dtype), state.params, wide, updates)
+
+        def add_update(param: jax.Array, widened: jax.Array, update: jax.Array) -> jax.Array:
+            return (widened + update).astype(param.dtype)
+
+        params = jax.tree.map(add_update, state.params, wide, updates)
         return state.replace(step=state.step + 1, params=params, opt_state=opt_state)
 
     def _at(self, step: jax.Array) -> optax.GradientTransformation:
-        rate = self.rate(step)
-        return self.make if rate is None else self.make(learning_rate=rate)
+        if isinstance(self.make, optax.GradientTransformation):
+            return self.make
+        return self.make(learning_rate=self.rate(step))

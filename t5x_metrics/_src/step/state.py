@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-import flax.core
 import flax.struct
 import jax
 
@@ -20,4 +19,9 @@ class TrainState(flax.struct.PyTreeNode):
     params: PyTree
     opt_state: PyTree = None
     flax_mutables: Mapping[str, PyTree] = flax.struct.field(default_factory=dict)
-    _skipped_in_a_row: jax.Array | int = 0  # By `NonFiniteGuard`.
+    _skipped_in_a_row: jax.Array | int = 0  # Stored checkpoints have this name.
+
+    @property
+    def skipped_in_a_row(self) -> jax.Array | int:
+        """How many of the latest steps `NonFiniteGuard` has skipped."""
+        return self._skipped_in_a_row

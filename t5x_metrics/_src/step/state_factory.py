@@ -48,13 +48,10 @@ class StateFactory:
         with partitioner.placement.tracing():
             state = jax.eval_shape(self._create, 0, {})
         variables = partitioner.placement.shardings(_variables_of(state), axes)
-        self.shardings = TrainState(
-            step=partitioner.placement.replicated,  # type: ignore[arg-type]
-            opt_state=self._follow_params(state, variables["params"]),
-            params=variables.pop("params"),
-            flax_mutables=variables,
-            _skipped_in_a_row=partitioner.placement.replicated,  # type: ignore[arg-type]
-        )
+        replicated: Any = partitioner.placement.replicated
+        params = variables.pop("params")
+        opt_state = self._follow_params(state, params)
+        self.shardings = TrainState(replicated, params, opt_state, variables, replicated)
         self.abstract = jax.tree.map(
             lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), state, self.shardings
         )

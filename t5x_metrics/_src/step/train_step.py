@@ -13,18 +13,24 @@ from t5x_metrics._src.base.trees import Batch, PyTree, by_name
 from t5x_metrics._src.metrics.statistics import Average, LastValue
 from t5x_metrics._src.metrics.sums import StepsPerTime, Sum, Time, TimeRate
 from t5x_metrics._src.models.abilities import Abilities
-from t5x_metrics._src.step.gradients import accumulate_gradients
+from t5x_metrics._src.step.gradients import BatchResult, accumulate_gradients
 from t5x_metrics._src.step.non_finite import NonFiniteSteps, first_bad_parameter, went_bad
+from t5x_metrics._src.step.optimizer import UpdateRule
 from t5x_metrics._src.step.state import TrainState
+from t5x_metrics._src.step.weight_metrics import WeightMetrics
+
+_WORK_PREFIXES = ("timing/", "learning_rate")
 
 
 @dataclasses.dataclass(frozen=True)
 class StepConfig:
+    """All that a step depends on, besides the state and the batch."""
+
     model: Abilities
-    optimizer: Any  # Has `rate` and `apply`, as `Optimizer` does.
+    optimizer: UpdateRule
     num_microbatches: int
     rng_at: Callable[[jax.Array], jax.Array]  # By step, so a resumed run draws the same masks.
-    weight_metrics_computer: Any
+    weight_metrics_computer: WeightMetrics | None
     peak_flops: float | None  # Of one device.
     batch_sharding: jax.sharding.NamedSharding
     param_shardings: PyTree
@@ -41,6 +47,7 @@ class StepMetrics(NamedTuple):
 def train_step(
     config: StepConfig, state: TrainState, batch: Batch
 ) -> tuple[TrainState, StepMetrics]:
+    """Returns the next state, and the metrics of this one step."""
     if batch_size(batch) % config.num_microbatches:
         raise ValueError(
             f"A batch of {batch_size(batch)} does not split into {config.num_microbatches} "
@@ -64,7 +71,7 @@ def train_step(
         )
     new = config.optimizer.apply(state, result.gradients).replace(flax_mutables=result.mutables)
 
-    metrics = {**throughput(batch, config.batch_sharding.mesh.size), **result.metrics}
+    metrics = throughput(batch, config.batch_sharding.mesh.size) | result.metrics
     metrics |= _flop_rates(result.flops, config)
     if (rate := config.optimizer.rate(state.step)) is not None:
         metrics["learning_rate"] = Average.from_model_output(rate)
@@ -72,30 +79,42 @@ def train_step(
     if config.weight_metrics_computer is not None:
         metrics |= config.weight_metrics_computer.compute_metrics(result.gradients, state, new)
 
-    bad, parameter = ~jnp.isfinite(result.objective), jnp.int32(-1)
-    if config.skip_non_finite:
-        parameter = first_bad_parameter(result.gradients, new.params)
-        bad |= (parameter >= 0) | went_bad(state.flax_mutables, new.flax_mutables)
-        kept = state.replace(step=new.step, _skipped_in_a_row=state._skipped_in_a_row + 1)
-        new = select(bad, kept, new.replace(_skipped_in_a_row=jnp.int32(0)))
-
-    work = {k: m for k, m in metrics.items() if k.startswith(("timing/", "learning_rate"))}
-    results = {k: m for k, m in metrics.items() if k not in work}
+    new, non_finite = _check_finite(state, new, result, skip=config.skip_non_finite)
+    work = {tag: metric for tag, metric in metrics.items() if tag.startswith(_WORK_PREFIXES)}
+    results = {tag: metric for tag, metric in metrics.items() if tag not in work}
     work["total"] = _amounts(metrics)
-    work["non_finite"] = NonFiniteSteps(
-        count=bad.astype(jnp.int32),
+    work["non_finite"] = non_finite
+    return new, StepMetrics(results, work)
+
+
+def _check_finite(
+    old: TrainState, new: TrainState, result: BatchResult, *, skip: bool
+) -> tuple[TrainState, NonFiniteSteps]:
+    """Returns the state to go on with. Without `skip` only the loss is checked, which is free."""
+    is_bad = ~jnp.isfinite(result.objective)
+    parameter = jnp.int32(-1)
+    if skip:
+        parameter = first_bad_parameter(result.gradients, new.params)
+        is_bad |= (parameter >= 0) | went_bad(old.flax_mutables, new.flax_mutables)
+        in_a_row = old.skipped_in_a_row + 1
+        skipped = TrainState(new.step, old.params, old.opt_state, old.flax_mutables, in_a_row)
+        taken = TrainState(new.step, new.params, new.opt_state, new.flax_mutables, jnp.int32(0))
+        new = select(is_bad, skipped, taken)
+    non_finite = NonFiniteSteps(
+        count=is_bad.astype(jnp.int32),
         first_step=new.step,
         first_parameter=parameter,
-        most_in_a_row=jnp.asarray(new._skipped_in_a_row),
-        parameters=tuple(by_name(state.params)),
-        guarded=config.skip_non_finite,
+        most_in_a_row=jnp.asarray(new.skipped_in_a_row),
+        parameters=tuple(by_name(old.params)),
+        guarded=skip,
     )
-    return new, StepMetrics(results, work)
+    return new, non_finite
 
 
 def accumulate(window: StepMetrics, metrics: StepMetrics) -> StepMetrics:
     """Adds a step to a window."""
-    results, non_finite = window.results.add(metrics.results), metrics.work["non_finite"]
+    results = window.results.add(metrics.results)
+    non_finite = metrics.work["non_finite"]
     if non_finite.guarded:
         results = select(non_finite.count > 0, window.results, results)
     return StepMetrics(results, window.work.add(metrics.work))
@@ -129,11 +148,12 @@ def throughput(batch: Batch, num_devices: int) -> dict[str, Any]:
 
 
 def _flop_rates(flops: float, config: StepConfig) -> dict[str, Any]:
-    rates = {"timing/model_flops_per_second": flops} if flops else {}
-    if flops and config.peak_flops:
-        rates["timing/model_flops_utilization"] = flops / (
-            config.peak_flops * config.batch_sharding.mesh.size
-        )
+    if not flops:
+        return {}
+    rates = {"timing/model_flops_per_second": flops}
+    if config.peak_flops:
+        peak_of_mesh = config.peak_flops * config.batch_sharding.mesh.size
+        rates["timing/model_flops_utilization"] = flops / peak_of_mesh
     return {tag: TimeRate.from_model_output(amount) for tag, amount in rates.items()}
 
 

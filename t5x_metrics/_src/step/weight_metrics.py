@@ -1,5 +1,7 @@
 """Statistics of each parameter, its gradient and its update."""
 
+from typing import Protocol
+
 import jax
 import jax.numpy as jnp
 
@@ -8,6 +10,13 @@ from t5x_metrics._src.base.trees import PyTree, by_name
 from t5x_metrics._src.metrics.sums import AveragePerStep
 from t5x_metrics._src.metrics.trees import MetricsMap
 from t5x_metrics._src.step.state import TrainState
+
+
+class WeightMetrics(Protocol):
+    """Measures a step's gradient and update, inside the compiled step."""
+
+    def compute_metrics(self, gradients: PyTree, old: TrainState, new: TrainState, /) -> MetricsMap:
+        """Returns metrics by tag, given the states before and after the update."""
 
 
 class WeightMetricsComputer:
@@ -27,18 +36,17 @@ class WeightMetricsComputer:
         self, gradients: PyTree, old_train_state: TrainState, new_train_state: TrainState
     ) -> MetricsMap:
         """Returns one step's statistics. It runs inside the compiled step."""
-        olds, news, gradients = (
-            by_name(widen_half(tree))
-            for tree in (old_train_state.params, new_train_state.params, gradients)
-        )
+        old_params = by_name(widen_half(old_train_state.params))
+        new_params = by_name(widen_half(new_train_state.params))
+        gradients = by_name(widen_half(gradients))
         # XLA would store a whole array for a term that two computations share, such as the
-        # optimiser's squared gradient. Computing it again from a hidden operand is cheaper.
-        hidden = jax.lax.optimization_barrier
-        squares = {name: jnp.square(hidden(g)).sum() for name, g in gradients.items()}
+        # optimiser's squared gradient. Computing it again behind a barrier is cheaper.
+        barrier = jax.lax.optimization_barrier
+        squares = {name: jnp.square(barrier(g)).sum() for name, g in gradients.items()}
         values = {"weight_gradient_norm": jnp.sqrt(sum(squares.values()))}
-        for name, new in news.items():
-            old = olds[name]
-            relative = jnp.where(old == 0, 0, (hidden(new) - old) / jnp.where(old == 0, 1, old))
+        for name, new in new_params.items():
+            old = old_params[name]
+            relative = jnp.where(old == 0, 0, (barrier(new) - old) / jnp.where(old == 0, 1, old))
             values |= {
                 f"weight_rms/{name}": _rms(new),
                 f"weight_max/{name}": jnp.abs(new).max(),

@@ -8,7 +8,8 @@ from typing import Any
 import gin
 import t5x.trainer
 
-from t5x_metrics._src.loop.actions import NonFiniteGuard, ProfilerAction
+from t5x_metrics._src.loop.hooks.base import Hook
+from t5x_metrics._src.loop.hooks.runner import acts_on_steps
 
 
 def stock_trainer_arguments(ours: type) -> dict[str, Any]:
@@ -22,18 +23,18 @@ def stock_trainer_arguments(ours: type) -> dict[str, Any]:
     return copy.deepcopy(_bindings(t5x.trainer.Trainer))  # Copying is what evaluates them.
 
 
-def hooks_of_the_step() -> list[Any]:
+def hooks_of_the_step() -> list[Hook]:
     """Builds the bound hooks that act on steps, which T5X never shows to its trainer."""
     actions = _bindings(getattr(sys.modules["__main__"], "train", None)).get("actions")
     return list(_step_hooks(actions))
 
 
-def _step_hooks(value: Any) -> Iterator[Any]:
+def _step_hooks(value: Any) -> Iterator[Hook]:
     for reference in gin.config.iterate_references(value):
         target = reference.configurable.wrapped
         if reference.configurable.selector == "gin.macro":
             yield from _step_hooks(gin.query_parameter(repr(reference)))
-        elif isinstance(target, type) and issubclass(target, NonFiniteGuard | ProfilerAction):
+        elif isinstance(target, type) and acts_on_steps(target):
             yield copy.deepcopy(reference)
 
 

@@ -1,38 +1,69 @@
-"""Gives T5X's own hooks what ours have: a checked metric name, and state that is saved."""
+"""Lets `train` take T5X's own hooks, with a checked metric name and state that is saved.
 
-from typing import Any
+The loop knows nothing of T5X, so the public `train` is the one at the end of this file.
+"""
 
-from t5x_metrics._src.loop.actions import MetricsByTask, read_scalar
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from t5x_metrics._src.interop.t5x import internals
+from t5x_metrics._src.loop import train as loop
+from t5x_metrics._src.loop.hooks.base import ActionMode, Actions, Hook, MetricsByTask
+from t5x_metrics._src.loop.hooks.runner import bound_hooks
+from t5x_metrics._src.loop.hooks.watching import read_scalar
 from t5x_metrics._src.step.state import TrainState
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_T5X_MODULE = "t5x.trainer"
 
 
 class T5XAction:
-    """Wraps T5X's `EarlyStoppingAction` or `TerminateOnNanAction`, known by their attributes."""
+    """Wraps T5X's `EarlyStoppingAction` or `TerminateOnNanAction`."""
 
-    def __init__(self, action: Any) -> None:
-        self._action = action
-        self.watches = action._task, action._metric
-
-    @staticmethod
-    def fits(hook: Any) -> bool:
-        from_t5x = any(cls.__module__ == "t5x.trainer" for cls in type(hook).__mro__)
-        has_names = hasattr(hook, "_task") and hasattr(hook, "_metric")
-        return from_t5x and has_names and not hasattr(hook, "get_state")
+    def __init__(self, action: Hook, watches: tuple[str, str]) -> None:
+        self.wrapped_hook = action
+        self.watches = watches
+        self.detects_divergence = internals.comes_from(_T5X_MODULE, action, "TerminateOnNanAction")
 
     def run(self, train_state: TrainState, metrics_by_task: MetricsByTask) -> bool:
-        read_scalar(name_of(self), metrics_by_task, *self.watches)  # T5X would only warn.
-        return bool(self._action.run(train_state, metrics_by_task))
+        name = type(self.wrapped_hook).__name__
+        read_scalar(name, metrics_by_task, *self.watches)  # T5X would only warn.
+        return bool(self.wrapped_hook.run(train_state, metrics_by_task))
 
     def get_state(self) -> list[float]:
-        return list(getattr(self._action, "_metric_history", []))
+        return internals.metric_history(self.wrapped_hook)
 
     def set_state(self, state: list[float]) -> None:
-        self._action._metric_history = list(state)
+        internals.set_metric_history(self.wrapped_hook, state)
 
 
-def unwrapped(hook: Any) -> Any:
-    return hook._action if isinstance(hook, T5XAction) else hook
+def adapt_actions(actions: Actions | None) -> dict[ActionMode, list[Hook]]:
+    adapted: dict[ActionMode, list[Hook]] = {mode: [] for mode in ActionMode}
+    for mode, hook in bound_hooks(actions):
+        adapted[mode].append(_adapt(hook))
+    return adapted
 
 
-def name_of(hook: Any) -> str:
-    return type(unwrapped(hook)).__name__
+def _adapt(hook: Hook) -> Hook:
+    """A subclass that saves its own state is left as it is."""
+    if not internals.comes_from(_T5X_MODULE, hook) or hasattr(hook, "get_state"):
+        return hook
+    watches = internals.watched_metric(hook)
+    return hook if watches is None else T5XAction(hook, watches)
+
+
+def _taking_t5x_hooks(function: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(function, assigned=("__name__", "__qualname__", "__doc__", "__annotations__"))
+    def adapted(*args: Any, **kwargs: Any) -> R:
+        kwargs["actions"] = adapt_actions(kwargs.get("actions"))
+        return function(*args, **kwargs)
+
+    # gin finds the names of positional arguments without following `__wrapped__`.
+    adapted.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return adapted
+
+
+train = _taking_t5x_hooks(loop.train)

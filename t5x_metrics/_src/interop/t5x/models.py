@@ -1,19 +1,18 @@
 """Fits a T5X model, which normalises its own loss, to the trainer's protocol."""
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.interop.t5x import internals
 from t5x_metrics._src.metrics.losses import LossTerm
 from t5x_metrics._src.metrics.trees import is_step_metric
 
 _LOSS_TERMS = ("loss", "z_loss", "cross_ent_loss")
 
 
-def is_t5x_model(model: Any) -> bool:
-    is_t5xs = any(cls.__module__ == "t5x.models" for cls in type(model).__mro__)
-    return is_t5xs and hasattr(model, "_loss_normalizing_factor")
+def is_t5x_model(model: object) -> bool:
+    return internals.comes_from("t5x.models", model) and internals.has_loss_factor(model)
 
 
 class SummingModel:
@@ -25,9 +24,9 @@ class SummingModel:
     """
 
     def __init__(self, model: Any, factor_and_weights: Callable[[Any, Batch], Any]) -> None:
-        self._factor, self._factor_and_weights = model._loss_normalizing_factor, factor_and_weights
-        self._model = copy.copy(model)
-        self._model._loss_normalizing_factor = None
+        self._factor = internals.loss_factor(model)
+        self._factor_and_weights = factor_and_weights
+        self._model = internals.without_loss_factor(model)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -35,7 +34,8 @@ class SummingModel:
         return getattr(self._model, name)
 
     def loss_normalizer(self, batch: Batch) -> Any:
-        return self._factor_and_weights(self._factor, batch)[0]
+        factor, _ = self._factor_and_weights(self._factor, batch)
+        return factor
 
     def loss_fn(self, params: PyTree, batch: Batch, *rest: Any) -> Any:
         return _mark_terms(*self._model.loss_fn(params, self._weighted(batch), *rest))
@@ -49,10 +49,17 @@ class SummingModel:
         return batch if weights is None else {**batch, "decoder_loss_weights": weights}
 
 
-def _mark_terms(loss: Any, metrics: Any) -> Any:
-    if not isinstance(metrics, Mapping):  # `(metrics, mutable state)`.
-        return loss, (_mark_terms(loss, metrics[0])[1], metrics[1])
-    terms = {
-        k: LossTerm(total=metrics[k].total) for k in _LOSS_TERMS if is_step_metric(metrics.get(k))
-    }
-    return loss, {**metrics, **terms}
+def _mark_terms(loss: Any, aux: Any) -> Any:
+    """Has the parts of the loss logged on its scale. `aux` may be `(metrics, mutable state)`."""
+    if isinstance(aux, Mapping):
+        return loss, _with_loss_terms(aux)
+    metrics, mutables = aux
+    return loss, (_with_loss_terms(metrics), mutables)
+
+
+def _with_loss_terms(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    marked = dict(metrics)
+    for tag in _LOSS_TERMS:
+        if is_step_metric(metrics.get(tag)):
+            marked[tag] = LossTerm(total=metrics[tag].total)
+    return marked

@@ -2,18 +2,27 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.core
 import jax
 
 from t5x_metrics._src.base.dtypes import as_float
 from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.metrics.trees import MetricsMap
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.loss_calls import call_loss
 from t5x_metrics._src.step.gradients import divide_loss_terms, safe_divisor, with_loss
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.train_step import StepConfig, StepMetrics, train_step
+from t5x_metrics._src.step.weight_metrics import WeightMetrics
+
+
+class Carried(NamedTuple):
+    """What passes from step to step."""
+
+    train_state: Any  # T5X's.
+    skipped_in_a_row: Any  # The guard's count, for which T5X's state has no place.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,23 +45,26 @@ class StateOptimizer:
 class StateWeightMetrics:
     """Shows a T5X `WeightMetricsComputer` the states that it expects."""
 
-    computer: Any
+    computer: WeightMetrics
 
-    def compute_metrics(self, gradients: PyTree, old: TrainState, new: TrainState) -> Any:
+    def compute_metrics(self, gradients: PyTree, old: TrainState, new: TrainState) -> MetricsMap:
         return self.computer.compute_metrics(gradients, old.opt_state, new.opt_state)
 
 
 def t5x_train_step(
-    config: StepConfig, state: Any, skipped_in_a_row: jax.Array, batch: Batch
-) -> tuple[Any, jax.Array, StepMetrics]:
+    config: StepConfig, carried: Carried, batch: Batch
+) -> tuple[Carried, StepMetrics]:
+    state = carried.train_state
     mutables = flax.core.unfreeze(state.flax_mutables)
-    ours = TrainState(state.step, state.params, state, mutables, skipped_in_a_row)
+    ours = TrainState(state.step, state.params, state, mutables, carried.skipped_in_a_row)
     new, metrics = train_step(config, ours, batch)
     del metrics.work["total"]  # T5X's checkpoints have no place for lifetime totals.
-    state = new.opt_state.replace_step(new.step) if config.skip_non_finite else new.opt_state
+    state = new.opt_state
+    if config.skip_non_finite:  # A skipped step counts too.
+        state = state.replace_step(new.step)
     if mutables:
         state = state.replace_flax_mutables(flax.core.freeze(dict(new.flax_mutables)))
-    return state, jax.numpy.asarray(new._skipped_in_a_row), metrics
+    return Carried(state, jax.numpy.asarray(new.skipped_in_a_row)), metrics
 
 
 def t5x_eval_step(model: Abilities, state: Any, batch: Batch) -> dict[str, Any]:

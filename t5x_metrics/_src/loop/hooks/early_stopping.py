@@ -1,0 +1,58 @@
+"""Stops a run whose metric no longer improves."""
+
+import itertools
+import math
+
+from t5x_metrics._src.base.arguments import require_count, require_number
+from t5x_metrics._src.loop.hooks.base import BaseAction, MetricsByTask
+from t5x_metrics._src.loop.hooks.watching import as_metric_name, read_scalar, sign_of
+from t5x_metrics._src.step.state import TrainState
+
+
+class EarlyStoppingAction(BaseAction):
+    """Stops when `patience` values in a row hold no improvement from one to the next.
+
+    As in T5X, each value is compared with the one before it, not with the best so far. It
+    improves if it is better by more than `atol + rtol * abs(previous)`. NaN never improves.
+
+    >>> import clu.values
+    >>> hook = EarlyStoppingAction(("dev", "loss"), "min", patience=2)
+    >>> [hook.run(None, {"dev": {"loss": clu.values.Scalar(x)}}) for x in (3.0, 2.0, 2.5)]
+    [False, False, True]
+    """
+
+    def __init__(
+        self,
+        metric: tuple[str, str],
+        mode: str,
+        patience: int = 3,
+        atol: float = 0.0,
+        rtol: float = 0.0,
+    ) -> None:
+        self.watches = as_metric_name("metric", metric)
+        self._sign = sign_of("mode", mode)
+        require_count("patience", patience)
+        require_number("atol", atol)
+        require_number("rtol", rtol)
+        self._patience = patience
+        self._atol = atol
+        self._rtol = rtol
+        self._history: list[float] = []
+
+    def run(self, train_state: TrainState, metrics_by_task: MetricsByTask) -> bool:
+        value = read_scalar(type(self).__name__, metrics_by_task, *self.watches)
+        self._history = [*self._history, value][-self._patience :]
+        pairs = itertools.pairwise(self._history)
+        improved = any(self._improves(previous, current) for previous, current in pairs)
+        return len(self._history) == self._patience and not improved
+
+    def get_state(self) -> list[float]:
+        return list(self._history)
+
+    def set_state(self, state: list[float]) -> None:
+        self._history = list(state)
+
+    def _improves(self, previous: float, current: float) -> bool:
+        if not math.isfinite(previous):
+            return math.isfinite(current)
+        return self._sign * (previous - current) > self._atol + self._rtol * abs(previous)

@@ -1,0 +1,167 @@
+"""Runs a set of hooks: on process 0, for all processes."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from t5x_metrics._src.base.encoding import decode, encode
+from t5x_metrics._src.base.processes import on_first_process
+from t5x_metrics._src.loop.hooks.base import (
+    ActionMode,
+    Actions,
+    ActsOnSteps,
+    DetectsDivergence,
+    Hook,
+    MetricsByTask,
+    RecordsSteps,
+    SkipsNonFinite,
+    StandsIn,
+    Stateful,
+    is_stateful,
+    watches_metric,
+)
+from t5x_metrics._src.loop.hooks.watching import require_watched
+from t5x_metrics._src.step.state import TrainState
+
+Pause = Callable[[], contextlib.AbstractContextManager[None]]  # Lets the dispatched steps finish.
+
+
+class Stop(NamedTuple):
+    """A hook's decision to end the run."""
+
+    hook_name: str
+    diverged: bool
+
+
+class Hooks:
+    """A run's hooks by mode. It knows them only by the protocols of `base.py`."""
+
+    def __init__(self, actions: Actions | None) -> None:
+        self._by_mode: dict[ActionMode, list[Hook]] = {mode: [] for mode in ActionMode}
+        self._recording_hooks: list[RecordsSteps] = []
+        self.skips_non_finite = False
+        for mode, hook in bound_hooks(actions):
+            if isinstance(hook, SkipsNonFinite) and hook.skips_non_finite:
+                self.skips_non_finite = True
+            if isinstance(hook, RecordsSteps):
+                self._recording_hooks.append(hook)
+            else:
+                self._by_mode[mode].append(hook)
+        encode(self.get_state())  # Refuses now what a checkpoint could not store.
+
+    def uses(self, mode: ActionMode) -> bool:
+        return bool(self._by_mode[mode])
+
+    def check(self, mode: ActionMode, tags_by_task: Mapping[str, Collection[str] | None]) -> None:
+        """Checks the names that hooks watch. Tags that are not known yet are `None`."""
+        for hook in self._by_mode[mode]:
+            watcher = f"{_name_of(hook)} under {mode.name}"
+            if not tags_by_task:
+                raise ValueError(
+                    f"{watcher} would never run: this run has no such evaluation. "
+                    "Give it evaluation data, or bind the hook under another mode."
+                )
+            if watches_metric(hook):
+                task, metric = hook.watches
+                require_watched(watcher, "task", task, tags_by_task)
+                if (tags := tags_by_task[task]) is not None:
+                    require_watched(watcher, "metric", metric, tags)
+
+    def run(self, state: TrainState, metrics: Mapping[ActionMode, MetricsByTask]) -> Stop | None:
+        """Runs every hook of these modes, and reports the first that asks to stop."""
+        hooks = [(hook, mode) for mode in metrics for hook in self._by_mode[mode]]
+        if not hooks:
+            return None
+
+        def run_all() -> Stop | None:
+            before = encode(self.get_state())
+            try:
+                stopping = [hook for hook, mode in hooks if hook.run(state, metrics[mode])]
+            except Exception:  # A resumed run will show them these metrics again.
+                self.set_state(decode(before))
+                raise
+            if not stopping:
+                return None
+            first = stopping[0]
+            diverged = isinstance(first, DetectsDivergence) and first.detects_divergence
+            return Stop(_name_of(first), diverged)
+
+        return on_first_process(run_all)
+
+    def switch_recorders(self, next_step: int, pause: Pause) -> None:
+        """Has exactly those recorders on that want the next step."""
+        self.stop_recorders(pause, unless_wanting=next_step)
+        for hook in self._recording_hooks:
+            if next_step in hook.steps and not hook.step_recorder.is_recording:
+                with pause():
+                    hook.step_recorder.start()
+
+    def stop_recorders(self, pause: Pause, unless_wanting: int | None = None) -> None:
+        """Stops all recorders, or all but those that want the step `unless_wanting`."""
+        for hook in self._recording_hooks:
+            goes_on = unless_wanting is not None and unless_wanting in hook.steps
+            if hook.step_recorder.is_recording and not goes_on:
+                with pause():
+                    hook.step_recorder.stop()
+
+    def get_state(self) -> dict[str, Any]:
+        return {name: hook.get_state() for name, hook in self._stateful().items()}
+
+    def set_state(self, states: Mapping[str, Any]) -> None:
+        for name, hook in self._stateful().items():
+            if name in states:
+                hook.set_state(states[name])
+
+    def _stateful(self) -> dict[str, Stateful]:
+        """By a name that survives adding or removing other hooks."""
+        seen: collections.Counter[str] = collections.Counter()
+        named: dict[str, Stateful] = {}
+        for mode, hooks in self._by_mode.items():
+            for hook in hooks:
+                watched = hook.watches if watches_metric(hook) else ()
+                name = "/".join([mode.name, _name_of(hook), *watched])
+                seen[name] += 1
+                if is_stateful(hook):
+                    named[f"{name}/{seen[name]}"] = hook
+        return named
+
+
+def bound_hooks(actions: Actions | None) -> list[tuple[ActionMode, Hook]]:
+    """Checks `train`'s argument, and lists each hook with its mode."""
+    if not actions:
+        return []
+    if not isinstance(actions, Mapping):
+        raise TypeError("`actions` must be a dict by mode, like {'TRAIN_EVAL': [hook]}.")
+    bound = []
+    for key, value in actions.items():
+        name = str(getattr(key, "name", key))
+        if name not in ActionMode.__members__:
+            raise ValueError(f"{name!r} is no hook mode. Use TRAIN, TRAIN_EVAL or INFER_EVAL.")
+        mode = ActionMode[name]
+        hooks: Any = value if isinstance(value, list | tuple) else [value]
+        for hook in hooks:
+            _check_hook(mode, hook)
+            bound.append((mode, hook))
+    return bound
+
+
+def acts_on_steps(hook_or_class: object) -> bool:
+    return isinstance(hook_or_class, ActsOnSteps) and hook_or_class.acts_on_steps
+
+
+def _check_hook(mode: ActionMode, hook: object) -> None:
+    if isinstance(hook, type) or not callable(getattr(hook, "run", None)):
+        raise TypeError(
+            f"{hook!r} under {mode.name} is no hook object. "
+            "In gin, write `@EarlyStoppingAction()`, with the `@` and the brackets."
+        )
+    name = _name_of(hook)
+    if hasattr(hook, "get_state") != hasattr(hook, "set_state"):
+        raise TypeError(f"{name} needs both `get_state` and `set_state` to be checkpointed.")
+    if acts_on_steps(hook) and mode is not ActionMode.TRAIN:
+        raise ValueError(f"{name} acts on training steps. Bind it under TRAIN, not {mode.name}.")
+
+
+def _name_of(hook: object) -> str:
+    return type(hook.wrapped_hook if isinstance(hook, StandsIn) else hook).__name__

@@ -1,0 +1,88 @@
+"""Wires the step to a model, an optimiser and a mesh, and holds the state that it advances."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+import jax
+
+from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.evaluation.by_loss import LossEvaluator
+from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.sharding.partitioner import Partitioner
+from t5x_metrics._src.step.compiled import CompiledStep, MeshCompiler
+from t5x_metrics._src.step.optimizer import Optimizer
+from t5x_metrics._src.step.state import TrainState
+from t5x_metrics._src.step.state_factory import StateFactory
+from t5x_metrics._src.step.train_step import StepConfig, train_step
+from t5x_metrics._src.step.weight_metrics import WeightMetrics
+
+
+@dataclasses.dataclass(eq=False)
+class Learner:
+    """What a `Trainer` hands to the loop. Call `trace`, give it a state, and then `advance`."""
+
+    model: Abilities
+    optimizer: Optimizer
+    partitioner: Partitioner
+    num_microbatches: int
+    seed: int
+    weight_metrics_computer: WeightMetrics | None
+    peak_flops: float | None
+
+    def __post_init__(self) -> None:
+        self.evaluator = LossEvaluator(self.model, self.partitioner)
+        self._state: TrainState | None = None
+
+    @property
+    def has_state(self) -> bool:
+        return self._state is not None
+
+    @property
+    def state(self) -> TrainState:
+        if self._state is None:
+            raise ValueError("The trainer has no state yet. Call `initialize` or `step` first.")
+        return self._state
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        self._state = state
+
+    def shard(self, batch: Batch) -> Batch:
+        """Builds the global batch from this process's NumPy shard of it."""
+        return self.partitioner.placement.shard_batch(batch, self.num_microbatches)
+
+    def trace(self, batch: Batch, *, skip_non_finite: bool = False) -> None:
+        """Builds `states` and `step` for global batches like this one, without compiling."""
+        placement = self.partitioner.placement
+        self.states = StateFactory(self.model.model, batch, self.partitioner, self.optimizer)
+        config = StepConfig(
+            model=self.model,
+            optimizer=self.optimizer,
+            num_microbatches=self.num_microbatches,
+            rng_at=functools.partial(_dropout_key, self.seed),
+            weight_metrics_computer=self.weight_metrics_computer,
+            peak_flops=self.peak_flops,
+            batch_sharding=placement.batch_sharding,
+            param_shardings=self.states.shardings.params,
+            skip_non_finite=skip_non_finite,
+        )
+        abstract = self.states.abstract
+        self.step: CompiledStep[TrainState] = CompiledStep(
+            functools.partial(train_step, config),
+            MeshCompiler(placement, abstract),
+            abstract,
+            batch,
+        )
+
+    def create_state(self, variables: Mapping[str, PyTree] | None) -> None:
+        self.state = jax.block_until_ready(self.states.create(self.seed, variables))
+
+    def advance(self, batch: Batch) -> None:
+        """Dispatches one step on a global batch."""
+        self.state = self.step(self.state, batch)
+
+
+def _dropout_key(seed: int, step: jax.Array) -> jax.Array:
+    """Key 0 of the seed is left to the parameters."""
+    return jax.random.fold_in(jax.random.PRNGKey(seed), step + 1)

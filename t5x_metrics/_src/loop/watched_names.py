@@ -1,0 +1,29 @@
+"""Checks, before training, that the metrics which hooks and `keep_best` watch will exist."""
+
+from t5x_metrics._src.loop.evaluations import Evaluations
+from t5x_metrics._src.loop.hooks.base import ActionMode
+from t5x_metrics._src.loop.hooks.runner import Hooks
+from t5x_metrics._src.loop.keep_best import BestBy
+from t5x_metrics._src.loop.learner import Learner
+from t5x_metrics._src.runs.layout import TRAIN, TRAINING_EVAL
+
+
+def check_watched_names(
+    learner: Learner, evaluations: Evaluations, hooks: Hooks, best: BestBy | None
+) -> None:
+    """Checks all that can be known without compiling. The tags of inference metrics cannot."""
+    tags_by_collection: dict[str, list[str]] = {}
+    if best or hooks.uses(ActionMode.TRAIN):
+        tags_by_collection[TRAIN] = learner.step.window.tags()
+        hooks.check(ActionMode.TRAIN, tags_by_collection)
+    if best or hooks.uses(ActionMode.TRAIN_EVAL):
+        tags_by_task = {
+            task: evaluations.loss_tags(learner.states.abstract, task)
+            for task in evaluations.tasks[ActionMode.TRAIN_EVAL]
+        }
+        hooks.check(ActionMode.TRAIN_EVAL, tags_by_task)
+        for task, tags in tags_by_task.items():
+            tags_by_collection[f"{TRAINING_EVAL}/{task}"] = tags
+    hooks.check(ActionMode.INFER_EVAL, dict.fromkeys(evaluations.tasks[ActionMode.INFER_EVAL]))
+    if best:
+        best.check(tags_by_collection)
