@@ -13,8 +13,10 @@ def write_atomically(path: epath.Path, content: bytes) -> None:
     """Leaves the old content or the new, wherever the process is killed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if is_local(path):
-        partial = path.with_name(f".{path.name.replace('tfevents', 'events')}.partial")
-        partial.write_bytes(content)  # TensorBoard would read a leftover with its name.
+        # TensorBoard would read a leftover that has `tfevents` in its name.
+        name = path.name.replace("tfevents", "events")
+        partial = path.with_name(f".{name}.partial")
+        partial.write_bytes(content)
         partial.replace(path)
     else:  # An object appears whole or not at all.
         path.write_bytes(content)
@@ -25,7 +27,8 @@ class LogFile:
 
     def __init__(self, path: epath.Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._path, self._size = path, 0
+        self._path = path
+        self._size = 0
         # Objects cannot be appended to, so a remote file is kept here and uploaded whole.
         self._remote: bytearray | None = None
         if not is_local(path):
@@ -42,9 +45,10 @@ class LogFile:
             self._size = file.truncate()
 
     def is_as_left(self) -> bool:
-        return self._remote is not None or (
-            self._path.exists() and self._path.stat().length == self._size
-        )
+        """Whether nothing else has changed the file since the last `append`."""
+        if self._remote is not None:
+            return True
+        return self._path.exists() and self._path.stat().length == self._size
 
     def flush(self) -> None:
         if self._remote is not None:
