@@ -1,6 +1,7 @@
 import io
 import json
 import math
+import sys
 import threading
 
 import clu.values
@@ -13,7 +14,7 @@ from tensorboard.plugins.hparams import metadata as hparams_metadata
 
 import t5x_metrics as tm
 from t5x_metrics._src.runs.logs import roll_back
-from tests import logs
+from tests import logs, processes
 
 IMAGE = np.linspace(0, 1, 4 * 6 * 3).reshape(4, 6, 3)
 
@@ -198,3 +199,43 @@ def test_two_writers_on_one_folder_and_an_array_among_the_scalars(tmp_path):
     a.write_scalars(1, {"c": 4})
     expected = [{"step": 1, "a": 1, "b/0": 2, "b/1": 3, "c": 4}]
     assert logs.read_jsonl(tmp_path / "metrics.jsonl") == expected
+
+
+def test_a_large_histogram_is_exact_in_tensorboard_and_sampled_for_other_writers(tmp_path):
+    seen = {}
+
+    class Own(tm.Writer):
+        def write_histograms(self, step, arrays):
+            seen.update(arrays)
+
+    class OnlyScalars:
+        def write_scalars(self, step, scalars):
+            seen.update(scalars)
+
+    weights = [30_001, 10_000, 1]
+    sizes = tm.Histogram.with_buckets([0, 10, 20]).from_model_output([0, 15, 30], weights=weights)
+    writer = tm.MultiWriter([tm.TensorBoardWriter(tmp_path), Own(), OnlyScalars()])
+    tm.write_values(writer, 1, {"sizes": sizes.compute_value()})
+    writer.close()
+    assert logs.events(tmp_path).Histograms("sizes")[0].histogram_value.bucket == weights
+    values, counts = np.unique(np.asarray(seen["sizes"]), return_counts=True)
+    assert (values.tolist(), counts.tolist()) == ([5, 15], [7500, 2500])
+    assert seen["sizes/count"] == sum(weights)
+
+
+def test_writers_import_a_library_only_to_use_it(tmp_path):
+    script = f"""
+import sys
+import t5x_metrics._src.base.console
+assert not {{"jax", "rich"}} & set(sys.modules)
+from t5x_metrics.summaries import *
+assert not {{"tensorboard", "PIL", "wandb", "mlflow"}} & set(sys.modules)
+writer = TensorBoardWriter({str(tmp_path)!r})
+writer.write_hparams({{"lr": 1}})
+writer.write_scalars(1, {{"loss": 1}})
+writer.write_texts(1, {{"note": "a"}})
+writer.write_images(1, {{"picture": [[[0]]]}})
+writer.write_histograms(1, {{"sizes": [1, 2]}})
+assert not {{"tensorflow", "torch"}} & set(sys.modules)
+"""
+    processes.run([sys.executable, "-c", script])

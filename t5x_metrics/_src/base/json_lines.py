@@ -2,13 +2,15 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from etils import epath
 
 from t5x_metrics._src.base.files import write_atomically
 
+METRICS = "metrics.jsonl"  # A log's name in its folder.
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
@@ -55,3 +57,14 @@ def keep_rows(path: epath.Path, keep: Callable[[int], bool]) -> list[bytes]:
     if kept != lines:
         write_atomically(path, b"".join(kept))
     return kept
+
+
+def spell_non_finite(value: Any) -> Any:
+    """Replaces NaN and infinities by their names, throughout dicts and lists."""
+    if isinstance(value, Mapping):
+        return {key: spell_non_finite(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [spell_non_finite(part) for part in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return value

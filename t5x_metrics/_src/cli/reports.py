@@ -6,8 +6,8 @@ from typing import Any
 
 from t5x_metrics import reports
 from t5x_metrics._src.base.console import format_table, printable
+from t5x_metrics._src.base.json_lines import spell_non_finite
 from t5x_metrics._src.reports.tables import COMPARISON_COLUMNS, comparison_notes, comparison_rows
-from t5x_metrics._src.writers.jsonl import spell_non_finite
 
 _RUN = "a MODEL_DIR or EVAL_OUTPUT_DIR, at its last evaluated step; runs/a@100 names another"
 

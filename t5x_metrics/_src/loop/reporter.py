@@ -12,8 +12,13 @@ from t5x_metrics._src.base.console import print_line, print_table
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN
 from t5x_metrics._src.runs.logs import RunLogs
-from t5x_metrics._src.writers.format import NO_INTERVAL, format_number, format_values
-from t5x_metrics._src.writers.terminal import is_headline
+from t5x_metrics._src.scoring.estimates import from_tags
+from t5x_metrics._src.writers.format import (
+    explain_intervals,
+    format_estimate,
+    format_number,
+    is_headline,
+)
 
 _logger = logging.getLogger(__name__)
 _MAX_PENDING = 64  # Bounds memory where windows end faster than they can be summarised.
@@ -56,23 +61,20 @@ class Reporter:
     def print_results(self) -> None:
         """Prints the first and the latest evaluation side by side."""
         results: dict[tuple[str, str], dict[int, str]] = collections.defaultdict(dict)
+        shown = []
         for collection, (step, summary) in [*self.latest.items(), *self._first.items()]:
             shows_all = collection.startswith(INFERENCE_EVAL)
             scalars = {t: v.value for t, v in summary.items() if isinstance(v, clu.values.Scalar)}
-            for tag, text in format_values(scalars).items():
+            for tag, estimate in from_tags(scalars).items():
                 if shows_all or is_headline(tag):
-                    results[collection, tag][step] = text
+                    results[collection, tag][step] = format_estimate(estimate)
+                    shown.append(estimate)
         steps = sorted({step for by_step in results.values() for step in by_step})
         rows = [[*key, *(by_step.get(s, "") for s in steps)] for key, by_step in results.items()]
         if rows:
             print_table(["results", "metric", *(f"step {step}" for step in steps)], rows)
-        cells = [cell for by_step in results.values() for cell in by_step.values()]
-        if any(cell.endswith("]") for cell in cells):
-            print_line("In brackets: the 95% bootstrap interval over examples.")
-        if any(cell.endswith(NO_INTERVAL) for cell in cells):
-            print_line(
-                "Where all examples score alike there is none, yet the value is not certain."
-            )
+        for line in explain_intervals(shown):
+            print_line(line)
 
     def _submit(self, job: Any) -> concurrent.futures.Future[Any]:
         self._pending.append(future := self._thread.submit(job))

@@ -13,7 +13,7 @@ from t5x_metrics._src.base.json_lines import read_scalars
 from t5x_metrics._src.runs.layout import METRICS, TRAIN
 from t5x_metrics._src.runs.reading import Run
 from t5x_metrics._src.scoring.estimates import from_tags
-from t5x_metrics._src.writers.terminal import is_headline
+from t5x_metrics._src.writers.format import is_headline
 
 MOST_POINTS = 400
 _PER_PARAMETER = re.compile(r"weight_\w+/")

@@ -17,8 +17,7 @@ from t5x_metrics._src.reports.compare import compare_runs
 from t5x_metrics._src.reports.examples import read_examples
 from t5x_metrics._src.runs.reading import Run
 from t5x_metrics._src.scoring.bootstrap import FEW_EXAMPLES
-from t5x_metrics._src.writers.format import format_interval, format_number
-from t5x_metrics._src.writers.terminal import is_headline
+from t5x_metrics._src.writers.format import format_interval, format_number, is_headline
 
 _MOST_CHARTS = 24  # In each group.
 

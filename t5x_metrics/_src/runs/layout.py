@@ -2,8 +2,10 @@
 
 from etils import epath
 
+from t5x_metrics._src.base import json_lines
+
 TRAIN, TRAINING_EVAL, INFERENCE_EVAL = "train", "training_eval", "inference_eval"
-METRICS = "metrics.jsonl"  # In each of the folders above, or of their tasks.
+METRICS = json_lines.METRICS  # In each of the folders above, or of their tasks.
 SEQIO_METRICS = f"-{METRICS}"  # After a task's name.
 
 

@@ -6,7 +6,7 @@ Logs, hooks and `TrainResult.metrics` hold an interval as two more tags, `x/ci95
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _LOW, _HIGH = "/ci95_low", "/ci95_high"
 
@@ -47,7 +47,7 @@ def to_tags(estimates: Mapping[str, Estimate]) -> dict[str, float]:
     return values
 
 
-def from_tags(values: Mapping[str, float]) -> dict[str, Estimate]:
+def from_tags(values: Mapping[str, Any]) -> dict[str, Estimate]:
     """The reverse of `to_tags`. An end without its value or its other end is a plain value."""
     estimates = {tag: Estimate(value) for tag, value in values.items()}
     for tag, value in values.items():

@@ -70,10 +70,10 @@ class LogAggregator:
         self._provide_latest = provide_latest
         self._reset_on_get = reset_on_get
         # Logs wait in `_recent` if they may yet fall out of the window.
-        self._recent: collections.deque[dict[str, _Entry]] = collections.deque(
+        self._recent: collections.deque[dict[str, LogEntry]] = collections.deque(
             maxlen=max(int(keep_last), 0)
         )
-        self._totals: dict[str, _Entry] = {}
+        self._totals: dict[str, LogEntry] = {}
 
     def add(self, logs: Mapping[str, Any]) -> None:
         """Adds one log. The keys of nested dicts are joined by `/`."""
@@ -111,19 +111,20 @@ class LogAggregator:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Entry:
+class LogEntry:
     statistics: Any  # One log's metrics, or an Accumulator of them.
     last: Any
 
 
-def _entry(key: str, value: Any) -> _Entry:
+def _entry(key: str, value: Any) -> LogEntry:
     # The last value is a copy, because the caller may donate or overwrite its array.
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
-        return _Entry(*_measure(as_array(value)))
+        statistics, last = _measure(as_array(value))
+        return LogEntry(statistics, last)
     host = np.array(value)
     if host.dtype.kind in "OSU":
         raise TypeError(f"Log {key!r} is a {type(value).__name__}, not numbers.")
-    return _Entry(_measure_on_host(host.astype(np.float64)), host)
+    return LogEntry(_measure_on_host(host.astype(np.float64)), host)
 
 
 @jax.jit
@@ -137,13 +138,14 @@ def _measure_on_host(values: Any) -> dict[str, Any]:
     """Keeps the digits that float32 would lose, as of two timestamps a second apart."""
     count: Any = np.float32(values.size)
     mean = values.sum() / max(values.size, 1)
-    high, spread = mean.astype(np.float32), np.square(values - mean).sum()
-    residuals: Any = np.array([0, mean - high, 0], np.float32)
-    std = Std(count, high, spread, residuals)
+    rounded_mean = mean.astype(np.float32)
+    squared_deviations = np.square(values - mean).sum()
+    residuals: Any = np.array([0, mean - rounded_mean, 0], np.float32)
+    std = Std(count, rounded_mean, squared_deviations, residuals)
     return {"mean": Average(values.sum(), count), "std": std, "sample_size": Sum(1)}
 
 
-def _fold(totals: dict[str, _Entry], entries: Mapping[str, _Entry]) -> None:
+def _fold(totals: dict[str, LogEntry], entries: Mapping[str, LogEntry]) -> None:
     for key, entry in entries.items():
         acc = totals[key].statistics if key in totals else Accumulator.create(entry.statistics)
-        totals[key] = _Entry(acc.add(entry.statistics), entry.last)
+        totals[key] = LogEntry(acc.add(entry.statistics), entry.last)

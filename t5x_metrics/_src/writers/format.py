@@ -1,11 +1,12 @@
 """Numbers and estimates as short text."""
 
-from collections.abc import Mapping
-from typing import Any, SupportsFloat
+import re
+from collections.abc import Iterable
+from typing import SupportsFloat
 
-from t5x_metrics._src.scoring.estimates import Estimate, Interval, from_tags
+from t5x_metrics._src.scoring.estimates import Estimate, Interval
 
-NO_INTERVAL = "[no interval]"
+_DETAILS = re.compile(r".*/.*|.*_per_.*_tokens?|z_loss|cross_ent_loss")
 
 
 def format_number(value: SupportsFloat) -> str:
@@ -15,7 +16,7 @@ def format_number(value: SupportsFloat) -> str:
 
 def format_interval(interval: Interval) -> str:
     if not interval.is_defined:
-        return NO_INTERVAL
+        return "[no interval]"
     return f"[{format_number(interval.low)}, {format_number(interval.high)}]"
 
 
@@ -25,6 +26,17 @@ def format_estimate(estimate: Estimate) -> str:
     return f"{format_number(estimate.value)} {format_interval(estimate.interval)}"
 
 
-def format_values(values: Mapping[str, Any]) -> dict[str, str]:
-    """Puts each interval beside its value, in place of two tags of its own."""
-    return {tag: format_estimate(estimate) for tag, estimate in from_tags(values).items()}
+def explain_intervals(estimates: Iterable[Estimate]) -> list[str]:
+    """The lines to print under a table of these estimates."""
+    intervals = [estimate.interval for estimate in estimates if estimate.interval is not None]
+    lines = []
+    if intervals:
+        lines.append("In brackets: the 95% bootstrap interval over examples.")
+    if not all(interval.is_defined for interval in intervals):
+        lines.append("Where all examples score alike there is none, yet the value is not certain.")
+    return lines
+
+
+def is_headline(tag: str) -> bool:
+    """Whether a short summary shows it: not a variant of the loss, nor a tag with a `/`."""
+    return not _DETAILS.fullmatch(tag)

@@ -1,7 +1,6 @@
 """The JSONL back end."""
 
 import json
-import math
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +8,7 @@ from typing import Any
 from etils import epath
 
 from t5x_metrics._src.base.files import LogFile
-from t5x_metrics._src.base.json_lines import keep_rows
-from t5x_metrics._src.runs.layout import METRICS
+from t5x_metrics._src.base.json_lines import METRICS, keep_rows, spell_non_finite
 from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers
 
 _appending = threading.Lock()
@@ -51,22 +49,15 @@ class JsonlWriter(Writer):
 
     def _append(self, step: int, values: dict[str, Any]) -> None:
         if self._file is None or not self._file.is_as_left():  # Another writer has the folder too.
-            self._last_line = b"".join(keep_rows(self._path, lambda _: True)[-1:])
+            whole_lines = keep_rows(self._path, lambda step: True)
+            self._last_line = whole_lines[-1] if whole_lines else b""
             self._file = LogFile(self._path)
         if "step" in values:  # That key is taken.
             values["metric/step"] = values.pop("step")
         last = json.loads(self._last_line or "{}")
         extends = last.get("step") == step
-        row = {**(last if extends else {"step": step}), **spell_non_finite(values)}
+        row = last if extends else {"step": step}
+        row.update(spell_non_finite(values))
         line = json.dumps(row, allow_nan=False).encode() + b"\n"
         self._file.append(line, replacing=len(self._last_line) if extends else 0)
         self._last_line = line
-
-
-def spell_non_finite(value: Any) -> Any:
-    """Replaces NaN and infinities by their names, throughout dicts and lists."""
-    if isinstance(value, Mapping):
-        return {key: spell_non_finite(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [spell_non_finite(part) for part in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -2,11 +2,18 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 
 from t5x_metrics._src.base.processes import gather
+from t5x_metrics._src.writers.writer import AnyWriter
+
+_WRITER_METHODS = ("write_scalars", "add_scalar")
+
+
+class PyTorchWriter(Protocol):
+    def add_scalar(self, tag: str, value: float, step: int, /) -> None: ...
 
 
 class LossSaver:
@@ -24,7 +31,7 @@ class LossSaver:
     (3.0, 1.5)
     """
 
-    def __init__(self, writer: Any = None) -> None:
+    def __init__(self, writer: AnyWriter | PyTorchWriter | None = None) -> None:
         if writer is not None and not any(hasattr(writer, m) for m in _WRITER_METHODS):
             raise TypeError(f"{writer!r} is no writer: it has none of {_WRITER_METHODS}.")
         self.writer = writer
@@ -68,11 +75,9 @@ class LossSaver:
         return sum(numbers) / len(numbers) if numbers else math.nan
 
 
-_WRITER_METHODS = ("write_scalars", "add_scalar")
-
-
 def _of_all_workers(loss: Any) -> list[float]:
-    return [x for x in gather(None if loss is None else _to_float(loss)) if x is not None]
+    own = None if loss is None else _to_float(loss)
+    return [value for value in gather(own) if value is not None]
 
 
 def _to_float(loss: Any) -> float:

@@ -8,8 +8,9 @@ from typing import Any
 
 from etils import epath
 
+from t5x_metrics._src.writers.media import to_pixels
 from t5x_metrics._src.writers.trackers import remembered_run_id, require_extra
-from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers, to_pixels
+from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers
 
 
 @first_process_only
@@ -78,15 +79,17 @@ class MlflowWriter(Writer):
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:
         # A parameter can never change, so a restart's new value becomes a tag.
         known = self._client.get_run(self._run_id).data.params
-        entities, new = self._mlflow.entities, {_name(k): str(v) for k, v in hparams.items()}
-        self._client.log_batch(
-            self._run_id,
-            params=[entities.Param(k, v) for k, v in new.items() if k not in known],
-            tags=[entities.RunTag(k, v) for k, v in new.items() if known.get(k, v) != v],
-        )
+        params, tags = [], []
+        for key, value in hparams.items():
+            name, text = _name(key), str(value)
+            if name not in known:
+                params.append(self._mlflow.entities.Param(name, text))
+            elif known[name] != text:
+                tags.append(self._mlflow.entities.RunTag(name, text))
+        self._client.log_batch(self._run_id, params=params, tags=tags)
 
     def close(self) -> None:
-        if "_run_id" in vars(self):
+        if "_run_id" in vars(self):  # It was opened.
             self._client.set_terminated(self._run_id)
 
 

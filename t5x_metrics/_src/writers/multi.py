@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from t5x_metrics._src.metrics.histogram import Buckets
-from t5x_metrics._src.writers.writer import Writer, method_of
+from t5x_metrics._src.writers.media import CountedValues
+from t5x_metrics._src.writers.writer import AnyWriter, Writer, method_of
 
 _logger = logging.getLogger(__name__)
 _MAX_PENDING = 10_000  # Bounds memory behind a back end that has stalled.
@@ -20,7 +20,7 @@ _MAX_PENDING = 10_000  # Bounds memory behind a back end that has stalled.
 class Lane:
     """Runs one back end's calls in order, in the background, and remembers its first failure."""
 
-    def __init__(self, writer: Any) -> None:
+    def __init__(self, writer: AnyWriter) -> None:
         if not callable(getattr(writer, "write_scalars", None)):
             raise TypeError(f"{writer!r} is no writer: it has no `write_scalars` method.")
         self.name = type(writer).__name__
@@ -55,7 +55,7 @@ class Lane:
             self._closed = True
             self._thread.shutdown(wait=False)
 
-    def _call(self, method: str, args: Any, kwargs: Any) -> None:
+    def _call(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         try:
             method_of(self._writer, method)(*args, **kwargs)
         except Exception as error:
@@ -76,7 +76,7 @@ class MultiWriter(Writer):
     step 1  loss 0.5
     """
 
-    def __init__(self, writers: Sequence[Any]) -> None:
+    def __init__(self, writers: Sequence[AnyWriter | Lane]) -> None:
         self._lanes = [writer if isinstance(writer, Lane) else Lane(writer) for writer in writers]
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
@@ -91,10 +91,10 @@ class MultiWriter(Writer):
     def write_histograms(
         self, step: int, arrays: Mapping[str, Any], num_buckets: Mapping[str, int] | None = None
     ) -> None:
-        self._send("write_histograms", int(step), _snapshot(arrays), num_buckets)
-
-    def _write_buckets(self, step: int, histograms: Mapping[str, Buckets]) -> None:
-        self._send("_write_buckets", int(step), dict(histograms))
+        if num_buckets is None:  # A user's writer may not take it.
+            self._send("write_histograms", int(step), _snapshot(arrays))
+        else:
+            self._send("write_histograms", int(step), _snapshot(arrays), num_buckets)
 
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:
         self._send("write_hparams", dict(hparams))
@@ -120,7 +120,8 @@ class MultiWriter(Writer):
             lane.begin_closing()
         for lane in self._lanes:
             lane.wait()
-        if failed := [lane for lane in self._lanes if lane.error]:
+        failed = [lane for lane in self._lanes if lane.error]
+        if failed:
             reasons = "; ".join(f"{lane.name}: {lane.error}" for lane in failed)
             raise RuntimeError(f"Some logs were not written. {reasons}") from failed[0].error
 
@@ -131,4 +132,9 @@ class MultiWriter(Writer):
 
 def _snapshot(values: Mapping[str, Any]) -> dict[str, Any]:
     """Copies arrays, which the caller may change or donate before the write happens."""
-    return {k: v.copy() if isinstance(v, np.ndarray | jax.Array) else v for k, v in values.items()}
+    copies = dict(values)
+    for tag, value in values.items():
+        # Counted values are made for this write, and a copy of them would lose the counts.
+        if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, CountedValues):
+            copies[tag] = value.copy()
+    return copies

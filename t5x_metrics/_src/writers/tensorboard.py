@@ -1,5 +1,10 @@
-"""The TensorBoard back end."""
+"""The TensorBoard back end.
 
+It takes only the protocol buffers from TensorBoard, and imports them on first use. TensorBoard's
+own file writer imports TensorFlow, and tensorboardX imports PyTorch where that is installed.
+"""
+
+import io
 import os
 import struct
 import time
@@ -9,24 +14,20 @@ from typing import Any
 import google_crc32c
 import numpy as np
 from etils import epath
-from tensorboardX import summary
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.proto.summary_pb2 import Summary
 
 from t5x_metrics._src.base.files import LogFile, write_atomically
 from t5x_metrics._src.metrics.histogram import Buckets
-from t5x_metrics._src.writers.writer import (
-    CountingWriter,
-    first_process_only,
-    to_numbers,
-    to_pixels,
-)
+from t5x_metrics._src.writers.media import to_buckets, to_pixels
+from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers
 
-_Message = Any  # tensorboardX's protocol buffers are untyped.
+_Value = dict[str, Any]  # The fields of a `Summary.Value` protocol buffer.
+# A TFRecord is its length and then its bytes, each followed by a checksum.
+_LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
+_HEADER_SIZE = _LENGTH.size + _CHECKSUM.size
 
 
 @first_process_only
-class TensorBoardWriter(CountingWriter):
+class TensorBoardWriter(Writer):
     """Writes scalars, text, histograms, images and hyperparameters as TensorBoard events.
 
     >>> import os, tempfile
@@ -42,73 +43,123 @@ class TensorBoardWriter(CountingWriter):
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
         numbers = to_numbers(scalars)
-        self._write(step, [Summary.Value(tag=tag, simple_value=x) for tag, x in numbers.items()])
+        self._write(step, [{"tag": tag, "simple_value": value} for tag, value in numbers.items()])
 
     def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
-        self._write(step, [_tagged(tag, summary.text("", text)) for tag, text in texts.items()])
+        self._write(step, [_text(tag, text) for tag, text in texts.items()])
 
     def write_images(self, step: int, images: Mapping[str, Any]) -> None:
-        strips = {tag: np.concatenate(list(to_pixels(x)), axis=1) for tag, x in images.items()}
-        values = [Summary.Value(tag=tag, image=summary.make_image(x)) for tag, x in strips.items()]
-        self._write(step, values)
+        self._write(step, [_image(tag, to_pixels(batch)) for tag, batch in images.items()])
 
-    def _write_buckets(self, step: int, histograms: Mapping[str, Buckets]) -> None:
-        self._write(step, [_histogram(tag, buckets) for tag, buckets in histograms.items()])
+    def write_histograms(
+        self, step: int, arrays: Mapping[str, Any], num_buckets: Mapping[str, int] | None = None
+    ) -> None:
+        sizes = num_buckets or {}
+        counted = {tag: to_buckets(values, sizes.get(tag)) for tag, values in arrays.items()}
+        self._write(step, [_histogram(tag, buckets) for tag, buckets in counted.items()])
 
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:
-        plain = {k: v if isinstance(v, int | float | str) else str(v) for k, v in hparams.items()}
-        _, session_start, _ = summary.hparams(plain, {})
-        self._write(0, session_start.value)
+        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+        plain = {
+            name: value if isinstance(value, int | float | str) else str(value)
+            for name, value in hparams.items()
+        }
+        # With no trial id, TensorBoard names the trial after its folder.
+        self._write(0, hparams_pb(plain, trial_id="").value)
 
     def flush(self) -> None:
         if self._file:
             self._file.flush()
 
-    # tensorboardX's own file writer has a thread that hides failures and cannot be drained.
-    def _write(self, step: int, values: Iterable[_Message]) -> None:
+    def _write(self, step: int, values: Iterable[_Value]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
         now = time.time()
         if self._file is None:
             self._file = LogFile(self._log_dir / f"events.out.tfevents.{now:.6f}.{os.getpid()}")
-            self._file.append(_record(Event(wall_time=now, file_version="brain.Event:2")))
-        event = Event(wall_time=now, step=int(step), summary=Summary(value=values))
-        self._file.append(_record(event))
+            first = Event(wall_time=now, file_version="brain.Event:2")
+            self._file.append(_record(first.SerializeToString()))
+        event = Event(wall_time=now, step=int(step), summary={"value": values})
+        self._file.append(_record(event.SerializeToString()))
 
 
 def drop_events_after(path: epath.Path, step: int) -> None:
     """Drops an event file's later steps, and a last record that a kill cut short."""
-    content, kept, start = path.read_bytes(), [], 0
-    while start + 12 <= len(content):
-        end = start + 16 + struct.unpack_from("<Q", content, start)[0]
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    content = path.read_bytes()
+    kept = []
+    start = 0
+    while start + _HEADER_SIZE <= len(content):
+        (length,) = _LENGTH.unpack_from(content, start)
+        data_start = start + _HEADER_SIZE
+        end = data_start + length + _CHECKSUM.size
         if end > len(content):
             break
-        event = Event.FromString(content[start + 12 : end - 4])
+        event = Event.FromString(content[data_start : data_start + length])
         if event.step <= step or event.file_version:
             kept.append(content[start:end])
         start = end
-    if len(kept) <= 1:
+    if len(kept) <= 1:  # At most the record of the file's version is left.
         path.unlink()
     elif sum(map(len, kept)) < len(content):
         write_atomically(path, b"".join(kept))
 
 
-def _record(event: _Message) -> bytes:
-    """Frames an event as a TFRecord: its length and its bytes, each with a masked checksum."""
-
-    def checked(data: bytes) -> bytes:
-        crc = google_crc32c.value(data)
-        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-    data = event.SerializeToString()
-    return checked(struct.pack("<Q", len(data))) + checked(data)
+def _record(data: bytes) -> bytes:
+    length = _LENGTH.pack(len(data))
+    return length + _masked_checksum(length) + data + _masked_checksum(data)
 
 
-def _tagged(tag: str, single: _Message) -> _Message:
-    single.value[0].tag = tag
-    return single.value[0]
+def _masked_checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    rotated = crc >> 15 | crc << 17
+    return _CHECKSUM.pack((rotated + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def _histogram(tag: str, buckets: Buckets) -> _Message:
-    counts, centres, edges = buckets.value, buckets.centres, buckets.edges
-    totals = counts.sum(), counts @ centres, counts @ centres**2
-    limits = edges[1:].tolist(), counts.tolist()
-    return _tagged(tag, summary.histogram_raw("", edges[0], edges[-1], *totals, *limits))
+def _text(tag: str, text: str) -> _Value:
+    return {
+        "tag": tag,
+        "metadata": {"plugin_data": {"plugin_name": "text"}},
+        "tensor": {
+            "dtype": "DT_STRING",
+            "tensor_shape": {"dim": [{"size": 1}]},
+            "string_val": [text.encode()],
+        },
+    }
+
+
+def _image(tag: str, pixels: np.ndarray) -> _Value:
+    """One picture, with the images side by side."""
+    import PIL.Image
+
+    strip = np.concatenate(list(pixels), axis=1)
+    png = io.BytesIO()
+    PIL.Image.fromarray(strip).save(png, format="PNG")
+    height, width, channels = strip.shape
+    return {
+        "tag": tag,
+        "image": {
+            "height": height,
+            "width": width,
+            "colorspace": channels,
+            "encoded_image_string": png.getvalue(),
+        },
+    }
+
+
+def _histogram(tag: str, buckets: Buckets) -> _Value:
+    counts = buckets.value
+    return {
+        "tag": tag,
+        "histo": {
+            "min": buckets.edges[0],
+            "max": buckets.edges[-1],
+            "num": counts.sum(),
+            "sum": counts @ buckets.centres,
+            "sum_squares": counts @ buckets.centres**2,
+            "bucket_limit": buckets.edges[1:].tolist(),
+            "bucket": counts.tolist(),
+        },
+    }

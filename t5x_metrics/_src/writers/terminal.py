@@ -1,16 +1,16 @@
 """The terminal back end."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from t5x_metrics._src.base.console import print_line
-from t5x_metrics._src.scoring.estimates import from_tags
-from t5x_metrics._src.writers.format import format_values
+from t5x_metrics._src.scoring.estimates import Estimate, from_tags
+from t5x_metrics._src.writers.format import format_estimate, is_headline
 from t5x_metrics._src.writers.writer import Writer, to_numbers
 
 _EVALUATION = re.compile(r"(?:training|inference)_eval/[^/]+/")
-_DETAILS = re.compile(r".*/.*|.*_per_.*_tokens?|z_loss|cross_ent_loss")
+_STEP_RATE = "timing/steps_per_second"
 
 
 class TerminalWriter(Writer):
@@ -28,23 +28,40 @@ class TerminalWriter(Writer):
         self._brief = brief
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
-        sources = {found[0] if (found := _EVALUATION.match(tag)) else "" for tag in scalars}
-        source = sources.pop() if len(sources) == 1 else ""
+        source = _common_source(scalars)
         values = {tag.removeprefix(source): value for tag, value in to_numbers(scalars).items()}
-        texts = format_values(values)
+        estimates = from_tags(values)
         if self._brief:
-            rate = texts.get("timing/steps_per_second")
-            shown = [tag for tag, e in from_tags(values).items() if is_headline(tag) or e.interval]
-            texts = {tag: texts[tag] for tag in sorted(shown, key=lambda tag: tag != "loss")}
-            texts |= {"steps/s": rate} if rate is not None and not source else {}
-        parts = [f"{tag} {text}" for tag, text in texts.items()]
-        if parts:
-            print_line("  ".join(filter(None, [f"step {step}", source.rstrip("/"), *parts])))
+            estimates = _in_brief(estimates, with_rate=not source)
+        if not estimates:
+            return
+        parts = [f"step {step}"]
+        if source:
+            parts.append(source.rstrip("/"))
+        parts += [f"{tag} {format_estimate(estimate)}" for tag, estimate in estimates.items()]
+        print_line("  ".join(parts))
 
     def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
-        for tag, text in {} if self._brief else texts.items():
+        if self._brief:
+            return
+        for tag, text in texts.items():
             print_line(f"step {step}  {tag}: {text}")
 
 
-def is_headline(tag: str) -> bool:
-    return not _DETAILS.fullmatch(tag)
+def _common_source(tags: Iterable[str]) -> str:
+    """The prefix, such as `inference_eval/dev/`, if all tags come from one evaluation."""
+    matches = [_EVALUATION.match(tag) for tag in tags]
+    sources = {match.group() if match else "" for match in matches}
+    return sources.pop() if len(sources) == 1 else ""
+
+
+def _in_brief(estimates: Mapping[str, Estimate], *, with_rate: bool) -> dict[str, Estimate]:
+    shown = {}
+    if "loss" in estimates:  # It comes first.
+        shown["loss"] = estimates["loss"]
+    for tag, estimate in estimates.items():
+        if is_headline(tag) or estimate.interval is not None:
+            shown[tag] = estimate
+    if with_rate and _STEP_RATE in estimates:
+        shown["steps/s"] = estimates[_STEP_RATE]
+    return shown

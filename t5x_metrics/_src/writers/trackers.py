@@ -3,14 +3,14 @@
 import importlib
 import uuid
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 from etils import epath
 
 from t5x_metrics._src.base.files import write_atomically
 
 
-def require_extra(name: str) -> Any:
+def require_extra(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:

@@ -1,6 +1,7 @@
 """The Weights & Biases back end."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,17 +10,13 @@ from etils import epath
 
 from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.metrics.histogram import Buckets
+from t5x_metrics._src.writers.media import to_buckets, to_pixels
 from t5x_metrics._src.writers.trackers import remembered_run_id, require_extra
-from t5x_metrics._src.writers.writer import (
-    CountingWriter,
-    first_process_only,
-    to_numbers,
-    to_pixels,
-)
+from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers
 
 
 @first_process_only
-class WandbWriter(CountingWriter):
+class WandbWriter(Writer):
     """Writes to one Weights & Biases run, opened at the first write. Needs the `wandb` extra.
 
     Args:
@@ -40,14 +37,14 @@ class WandbWriter(CountingWriter):
 
     @functools.cached_property
     def _run(self) -> Any:
-        options = {
+        defaults = {
             "id": remembered_run_id(self._log_dir / "wandb_run_id"),
             "name": self._log_dir.name,
             "dir": str(self._log_dir) if is_local(self._log_dir) else None,
             "resume": "allow",
             "reinit": "create_new",
         }
-        run = self._wandb.init(**options | self._options)
+        run = self._wandb.init(**(defaults | self._options))
         # W&B's own step may never go back, as it does after a restart.
         run.define_metric("*", step_metric="step")
         return run
@@ -59,23 +56,33 @@ class WandbWriter(CountingWriter):
         self._log(step, texts)
 
     def write_images(self, step: int, images: Mapping[str, Any]) -> None:
-        self._log(step, {k: list(map(self._wandb.Image, to_pixels(x))) for k, x in images.items()})
+        pictures = {
+            tag: [self._wandb.Image(image) for image in to_pixels(batch)]
+            for tag, batch in images.items()
+        }
+        self._log(step, pictures)
 
-    def _write_buckets(self, step: int, histograms: Mapping[str, Buckets]) -> None:
-        self._log(step, {tag: self._histogram(buckets) for tag, buckets in histograms.items()})
+    def write_histograms(
+        self, step: int, arrays: Mapping[str, Any], num_buckets: Mapping[str, int] | None = None
+    ) -> None:
+        sizes = num_buckets or {}
+        counted = {tag: to_buckets(values, sizes.get(tag)) for tag, values in arrays.items()}
+        self._log(step, {tag: self._histogram(buckets) for tag, buckets in counted.items()})
 
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:
         self._run.config.update(dict(hparams), allow_val_change=True)
 
     def close(self) -> None:
-        if "_run" in vars(self):
+        if "_run" in vars(self):  # It was opened.
             self._run.finish()
 
     def _log(self, step: int, values: Mapping[str, Any]) -> None:
         self._run.log({**values, "step": int(step)})
 
     def _histogram(self, buckets: Buckets) -> Any:
+        """Joins neighbouring buckets where there are more than W&B takes."""
         size = len(buckets.value)
-        starts = np.arange(0, size, -(-size // self._wandb.Histogram.MAX_LENGTH))
-        joined = np.add.reduceat(buckets.value, starts), buckets.edges[np.r_[starts, size]]
-        return self._wandb.Histogram(np_histogram=joined)
+        starts = np.arange(0, size, math.ceil(size / self._wandb.Histogram.MAX_LENGTH))
+        counts = np.add.reduceat(buckets.value, starts)
+        edges = buckets.edges[np.append(starts, size)]
+        return self._wandb.Histogram(np_histogram=(counts, edges))

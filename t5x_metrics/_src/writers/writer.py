@@ -1,16 +1,25 @@
-"""What a writer is, and how computed values reach one."""
+"""What a writer is, and how computed values reach one.
+
+A back end is one file in this folder, with a subclass of `Writer`, named in `summaries.py`.
+"""
 
 import collections
 import functools
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeVar
 
 import clu.values
 import jax
-import numpy as np
 
 from t5x_metrics._src.metrics.histogram import Buckets
 from t5x_metrics._src.metrics.trees import flatten_values
+from t5x_metrics._src.writers.media import CountedValues
+
+
+class AnyWriter(Protocol):
+    """Ours, CLU's, or any object with `write_scalars`. `Writer`'s other methods are optional."""
+
+    def write_scalars(self, step: int, scalars: Mapping[str, Any], /) -> None: ...
 
 
 class Writer:
@@ -39,10 +48,6 @@ class Writer:
     ) -> None:
         """Writes a histogram of each array's values."""
 
-    def _write_buckets(self, step: int, histograms: Mapping[str, Buckets]) -> None:
-        """Writes histograms that are already counted, as the `Histogram` metric's are."""
-        method_of(self, "write_histograms")(step, {k: _sample(b) for k, b in histograms.items()})
-
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:
         """Writes the run's hyperparameters."""
 
@@ -62,23 +67,13 @@ class Writer:
 
     def close(self) -> None:
         """Flushes, and releases what the writer holds."""
-        self.flush()
-
-
-class CountingWriter(Writer):
-    """For a back end that stores counted histograms, in `_write_buckets`."""
-
-    def write_histograms(
-        self, step: int, arrays: Mapping[str, Any], num_buckets: Mapping[str, int] | None = None
-    ) -> None:
-        sizes = num_buckets or {}
-        self._write_buckets(step, {tag: to_buckets(x, sizes.get(tag)) for tag, x in arrays.items()})
+        method_of(self, "flush")()
 
 
 W = TypeVar("W", bound=Writer)
 
 
-def write_values(writer: Any, step: int, values: Mapping[str, Any]) -> None:
+def write_values(writer: AnyWriter, step: int, values: Mapping[str, Any]) -> None:
     """Sends each value to the method for its type, on our writer or any CLU writer.
 
     Args:
@@ -98,34 +93,37 @@ def write_values(writer: Any, step: int, values: Mapping[str, Any]) -> None:
         if issubclass(kind, clu.values.Scalar):
             writer.write_scalars(step, plain)
         elif issubclass(kind, clu.values.Text):
-            writer.write_texts(step, plain)
+            method_of(writer, "write_texts")(step, plain)
         elif issubclass(kind, clu.values.Image):
-            writer.write_images(step, plain)
+            method_of(writer, "write_images")(step, plain)
         elif issubclass(kind, clu.values.Histogram):
-            writer.write_histograms(step, plain, {tag: v.num_buckets for tag, v in typed.items()})
+            num_buckets = {tag: value.num_buckets for tag, value in typed.items()}
+            method_of(writer, "write_histograms")(step, plain, num_buckets)
         elif issubclass(kind, Buckets):
-            method_of(writer, "_write_buckets")(step, typed)
+            counted = {tag: CountedValues.of(buckets) for tag, buckets in typed.items()}
+            method_of(writer, "write_histograms")(step, counted)
         elif issubclass(kind, clu.values.HyperParam):
-            writer.write_hparams(plain)
+            method_of(writer, "write_hparams")(plain)
         elif issubclass(kind, clu.values.Audio):
-            for tag, value in typed.items():
-                writer.write_audios(step, {tag: value.value}, sample_rate=value.sample_rate)
+            write_audios = method_of(writer, "write_audios")
+            for tag, audio in typed.items():
+                write_audios(step, {tag: audio.value}, sample_rate=audio.sample_rate)
         elif issubclass(kind, clu.values.Summary):
-            for tag, value in typed.items():
-                writer.write_summaries(step, {tag: value.value}, value.metadata)
+            for tag, summary in typed.items():
+                method_of(writer, "write_summaries")(step, {tag: summary.value}, summary.metadata)
         else:
             raise TypeError(f"Cannot log {list(typed)}: a {kind.__name__} is no `clu.values` type.")
 
 
-def method_of(writer: Any, name: str) -> Any:
+def method_of(writer: AnyWriter, name: str) -> Callable[..., None]:
     """The writer's own method, or `Writer`'s default where it has none."""
-    return getattr(writer, name, None) or getattr(Writer, name).__get__(writer)
+    return getattr(writer, name, None) or functools.partial(getattr(Writer, name), writer)
 
 
 def first_process_only(cls: type[W]) -> type[W]:
     """Makes a back end's `write_...` methods do nothing on any process but 0."""
 
-    def guard(method: Any) -> Any:
+    def guard(method: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(method)
         def guarded(*args: Any, **kwargs: Any) -> None:
             if jax.process_index() == 0:
@@ -133,38 +131,16 @@ def first_process_only(cls: type[W]) -> type[W]:
 
         return guarded
 
-    for name in [name for name in vars(cls) if name.lstrip("_").startswith("write_")]:
-        setattr(cls, name, guard(getattr(cls, name)))
+    for name, method in list(vars(cls).items()):
+        if name.startswith("write_"):
+            setattr(cls, name, guard(method))
     return cls
 
 
 def to_numbers(scalars: Mapping[str, Any]) -> dict[str, int | float]:
     """Python numbers by tag. An array among the scalars becomes `tag/0`, `tag/1` and so on."""
     flat = flatten_values(scalars)
-    if texts := [tag for tag, value in flat.items() if not isinstance(value, clu.values.Scalar)]:
-        raise TypeError(f"{texts} are no numbers. Use `write_texts` or `write_values`.")
+    others = [tag for tag, value in flat.items() if not isinstance(value, clu.values.Scalar)]
+    if others:
+        raise TypeError(f"{others} are no numbers. Use `write_texts` or `write_values`.")
     return {tag: value.value for tag, value in flat.items()}
-
-
-def to_buckets(values: Any, num_buckets: int | None) -> Buckets:
-    """Counts the finite values into equal buckets."""
-    flat = np.asarray(values, np.float64).ravel()
-    return Buckets(*np.histogram(flat[np.isfinite(flat)], num_buckets or 30))
-
-
-def to_pixels(images: Any) -> np.ndarray:
-    """Returns `[N, H, W, 3 or 4]` uint8."""
-    pixels = np.asarray(images)
-    if pixels.ndim not in (3, 4) or pixels.shape[-1] not in (1, 3, 4):
-        raise ValueError(f"Images are [H, W, C] or [N, H, W, C], C 1, 3 or 4, not {pixels.shape}.")
-    if pixels.dtype.kind not in "iu":
-        pixels = np.rint(np.nan_to_num(pixels.astype(np.float32)) * 255)
-    pixels = np.clip(pixels, 0, 255).astype(np.uint8).reshape(-1, *pixels.shape[-3:])
-    return pixels.repeat(3, axis=-1) if pixels.shape[-1] == 1 else pixels
-
-
-def _sample(buckets: Buckets, most: int = 10_000) -> np.ndarray:
-    """Values with the histogram's shape, for writers that can only count for themselves."""
-    total = buckets.value.sum()
-    scale = 1 if total <= most and (buckets.value % 1 == 0).all() else most / total
-    return np.repeat(buckets.centres, np.rint(buckets.value * scale).astype(int))
