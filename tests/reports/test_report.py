@@ -82,6 +82,32 @@ def test_runs_that_lack_a_part_or_share_no_examples(tmp_path):
         write_report(runs, tmp_path)
 
 
+def test_rows_with_only_scores_or_only_predictions(tmp_path, capsys):
+    def without(field, rows):
+        return [{key: value for key, value in row.items() if key != field} for row in rows]
+
+    def write(name, rows, **metrics):
+        append(tmp_path / name / "inference_eval/dev-metrics.jsonl", [{"step": 0, **metrics}])
+        append(tmp_path / name / "inference_eval/dev-000000.jsonl", rows)
+        return tmp_path / name
+
+    both = write("both", rows_of(30), wer=25, log_likelihood=-19.5)
+    scored = write("scored", without("prediction", rows_of(20)), log_likelihood=-19.5)
+    predicted = write("predicted", without("score", rows_of(20)), wer=50)
+    write_report([both, scored, predicted], tmp_path / "report.html")
+    text = Page(tmp_path / "report.html").text
+    assert re.search(r"wer lower is better 25 \[\S+ \S+\] 50 \[", text)
+    assert "dev log_likelihood 0 [0, 0] 1.0000" in text
+    assert re.search(r"dev wer \+25 \[\S+ \S+\] 0.00", text)
+    assert "input target score question 39 yes -39 question 38 yes -38" in text
+    assert "input target prediction question 20 yes no question 21" in text
+
+    command("compare", scored, predicted)
+    printed = capsys.readouterr().out
+    assert "dev log_likelihood, dev wer: Only one of the runs logged it." in printed
+    assert "dev wer: Lower is better." in printed
+
+
 def test_a_long_log_is_thinned_and_keeps_its_spikes(tmp_path):
     losses = {777: 50, 9000: "NaN"}
     append(tmp_path / "train/metrics.jsonl", [{"step": 0, "weight_rms/w": 1}])
@@ -115,6 +141,6 @@ def test_the_commands_import_no_heavy_library_that_they_do_not_use(tmp_path):
         f"command('compare', *[{str(evaluated(tmp_path, rows_of(30)))!r}] * 2)\n"
         "assert not {'matplotlib', 'nltk', 'sacrebleu', 'sklearn'} & set(sys.modules)\n"
         f"command('report', {str(tmp_path)!r}, '--output', {str(tmp_path / 'report.html')!r})\n"
-        "assert 'tensorflow' not in sys.modules"
+        "assert not {'jax', 'tensorflow'} & set(sys.modules)"
     )
     processes.run([sys.executable, "-c", script])

@@ -3,8 +3,12 @@
 import base64
 import io
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from t5x_metrics._src.reports.curves import Curve
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLORS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c8c8c"]
@@ -40,23 +44,38 @@ def chart(curves: Sequence[tuple[str, Curve]]) -> str:
         figure = matplotlib.figure.Figure(figsize=(3.4, 2.0))
         axes = figure.add_subplot()
         for color, curve in curves:
-            marker = "o" if len(curve.steps) < 25 else None
-            axes.plot(curve.steps, curve.values, color=color, lw=1.4, marker=marker, ms=2.5)
-            if (curve.high > curve.low).any():
-                band = curve.steps, curve.low, curve.high  # Its outline shows a lone spike.
-                axes.fill_between(*band, facecolor=(color, 0.13), edgecolor=(color, 0.35), lw=0.6)
-            if len(curve.not_finite):
-                top, frame = [1] * len(curve.not_finite), axes.get_xaxis_transform()
-                axes.plot(curve.not_finite, top, "x", color=color, transform=frame, clip_on=False)
+            _draw(axes, curve, color)
         axes.xaxis.set_major_locator(
             matplotlib.ticker.MaxNLocator(4, steps=[1, 2, 5], integer=True)
         )
         axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
         axes.locator_params("y", nbins=5)
-        # A label cut short would read as another number. A digit is 0.025 of the width.
-        labels = axes.yaxis.get_major_formatter().format_ticks(list(axes.get_yticks()))
-        left = max(0.18, 0.035 + 0.025 * max(map(len, labels)))
-        axes.set_position((left, 0.13, 0.94 - left, 0.78))
+        _make_room_for_labels(axes)
         svg = io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None}, transparent=True)
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def _draw(axes: "Axes", curve: Curve, color: str) -> None:
+    marker = "o" if len(curve.steps) < 25 else None
+    axes.plot(curve.steps, curve.values, color=color, linewidth=1.4, marker=marker, markersize=2.5)
+    if (curve.high > curve.low).any():
+        axes.fill_between(
+            curve.steps,
+            curve.low,
+            curve.high,
+            facecolor=(color, 0.13),
+            edgecolor=(color, 0.35),  # The outline shows a lone spike.
+            linewidth=0.6,
+        )
+    if len(curve.not_finite):
+        top = [1] * len(curve.not_finite)
+        transform = axes.get_xaxis_transform()  # Steps across, and the share of the height up.
+        axes.plot(curve.not_finite, top, "x", color=color, transform=transform, clip_on=False)
+
+
+def _make_room_for_labels(axes: "Axes") -> None:
+    """A label cut short would read as another number. A digit is 0.025 of the width."""
+    labels = axes.yaxis.get_major_formatter().format_ticks(list(axes.get_yticks()))
+    left = max(0.18, 0.035 + 0.025 * max(map(len, labels)))
+    axes.set_position((left, 0.13, 0.94 - left, 0.78))

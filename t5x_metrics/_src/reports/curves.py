@@ -2,15 +2,14 @@
 
 import array
 import collections
+import functools
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from t5x_metrics._src.base.json_lines import read_scalars
-from t5x_metrics._src.runs.layout import METRICS, TRAIN
 from t5x_metrics._src.runs.reading import Run
 from t5x_metrics._src.scoring.estimates import from_tags
 from t5x_metrics._src.writers.format import is_headline
@@ -30,12 +29,21 @@ class Curve(NamedTuple):
     not_finite: np.ndarray  # Steps.
 
 
+class _Series(NamedTuple):
+    """Every logged estimate of one tag. Without an interval, both ends are the value."""
+
+    steps: np.ndarray
+    values: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
 def training_curves(run: Run) -> tuple[dict[str, Curve], dict[str, float]]:
     """Returns the curves by tag, and seconds by activity, from one pass over the log."""
-    columns = _columns(read_scalars(run.folder / TRAIN / METRICS))
+    series = _series(run.training_log())
 
-    def total(name: str) -> float:
-        return float(np.nansum(columns[name][1])) if name in columns else 0.0
+    def total(tag: str) -> float:
+        return float(np.nansum(series[tag].values)) if tag in series else 0.0
 
     waiting = total("timing/data_seconds")
     seconds = {
@@ -45,56 +53,63 @@ def training_curves(run: Run) -> tuple[dict[str, Curve], dict[str, float]]:
         "evaluating": total("timing/evaluate_seconds"),
         "saving": total("timing/checkpoint_seconds"),
     }
-    return _curves(columns), seconds
+    return {tag: _thinned(points) for tag, points in series.items()}, seconds
 
 
 def evaluation_curves(run: Run) -> dict[str, Curve]:
+    """By title, for the tasks that were evaluated more than once."""
     curves = {}
-    for kind, tasks in (("", run.inferences), (" (loss evaluation)", run.losses)):
-        for task, by_step in tasks.items():
-            for tag, curve in _curves(_columns(by_step.items())).items():
-                if len(by_step) > 1 and (not kind or is_headline(tag)):
-                    curves[f"{task}: {tag}{kind}"] = curve
+    for task, by_step in run.inferences.items():
+        if len(by_step) > 1:
+            for tag, points in _series(by_step.items()).items():
+                curves[f"{task}: {tag}"] = _thinned(points)
+    for task, by_step in run.losses.items():
+        if len(by_step) > 1:
+            for tag, points in _series(by_step.items()).items():
+                if is_headline(tag):
+                    curves[f"{task}: {tag} (loss evaluation)"] = _thinned(points)
     return curves
 
 
-def by_importance(tags: Iterable[str]) -> tuple[list[str], list[str]]:
+def by_importance(tags: Sequence[str]) -> tuple[list[str], list[str]]:
     """Splits training tags into those to show at once and the details."""
-    tags = list(dict.fromkeys(tags))
     first = [tag for tag in _SHOWN_FIRST if tag in tags]
     first += [tag for tag in tags if is_headline(tag) and tag not in first]
     details = [tag for tag in tags if tag not in first]
     return first, sorted(details, key=lambda tag: tag.startswith(("timing/", "total/")))
 
 
-def _columns(rows: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, np.ndarray]:
-    """By tag: steps, values, low and high ends. Packed as they come, since a log may be long."""
+def _series(rows: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, _Series]:
+    """By tag. The numbers are packed as they come, since a log may be long."""
     packed: dict[str, array.array[float]] = collections.defaultdict(lambda: array.array("d"))
+    is_per_parameter = functools.cache(_PER_PARAMETER.match)
     for step, values in rows:
-        kept = {tag: value for tag, value in values.items() if not _PER_PARAMETER.match(tag)}
+        kept = {tag: value for tag, value in values.items() if not is_per_parameter(tag)}
         for tag, (value, interval) in from_tags(kept).items():
-            packed[tag].extend((step, value, *(interval or (value, value))))
-    return {tag: np.frombuffer(numbers).reshape(-1, 4).T for tag, numbers in packed.items()}
+            low, high = (value, value) if interval is None else interval
+            packed[tag].extend((step, value, low, high))
+    return {
+        tag: _Series(*np.frombuffer(numbers).reshape(-1, 4).T) for tag, numbers in packed.items()
+    }
 
 
-def _curves(columns: Mapping[str, np.ndarray]) -> dict[str, Curve]:
-    return {tag: _thinned(*column) for tag, column in columns.items()}
-
-
-def _thinned(steps: np.ndarray, values: np.ndarray, low: np.ndarray, high: np.ndarray) -> Curve:
+def _thinned(series: _Series) -> Curve:
     """Averages neighbours, and widens the band to their extremes so that no spike is lost."""
-    finite = np.isfinite(values)
-    starts = np.arange(0, len(steps), math.ceil(len(steps) / MOST_POINTS))
+    length = len(series.steps)
+    starts = np.arange(0, length, math.ceil(length / MOST_POINTS))
 
-    def sums(column: np.ndarray) -> np.ndarray:
+    def group_sums(column: np.ndarray) -> np.ndarray:
         return np.add.reduceat(column, starts, dtype=np.float64)
 
-    sizes, good = sums(np.ones(len(steps))), sums(finite)
-    middles = sums(steps) / sizes
+    is_finite = np.isfinite(series.values)
+    sizes = group_sums(np.ones(length))
+    finite_counts = group_sums(is_finite)
+    finite_sums = group_sums(np.where(is_finite, series.values, 0))
+    steps = group_sums(series.steps) / sizes
     return Curve(
-        middles,
-        sums(np.where(finite, values, 0)) / np.where(good, good, math.nan),
-        np.fmin.reduceat(np.where(finite, low, math.nan), starts),
-        np.fmax.reduceat(np.where(finite, high, math.nan), starts),
-        middles[good < sizes],
+        steps=steps,
+        values=finite_sums / np.where(finite_counts > 0, finite_counts, math.nan),
+        low=np.fmin.reduceat(np.where(is_finite, series.low, math.nan), starts),
+        high=np.fmax.reduceat(np.where(is_finite, series.high, math.nan), starts),
+        not_finite=steps[finite_counts < sizes],
     )

@@ -16,18 +16,9 @@ from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.processes import gather
 from t5x_metrics._src.base.same_arrays import check_same_arrays
 from t5x_metrics._src.base.trees import PyTree, by_name
+from t5x_metrics._src.runs.stamp import FORMAT_VERSION, check_format
 
-# Version 2 reads files in another order than version 1, and saves other data positions.
-FORMAT_VERSION = 2
 _PROGRESS = "progress.json"
-
-
-def check_format(stored: Mapping[str, Any], path: epath.Path) -> None:
-    if stored["format_version"] > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {stored['format_version']}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade t5x_metrics."
-        )
 
 
 def saved_steps(directory: epath.Path) -> list[int]:

@@ -5,32 +5,19 @@ import contextvars
 import json
 import logging
 import os
-import re
 from collections.abc import Iterator, Mapping
 
 from etils import epath
 
 from t5x_metrics._src.base.files import is_local, write_atomically
-from t5x_metrics._src.runs.checkpoints import (
-    FORMAT_VERSION,
-    check_format,
-    read_progress,
-    saved_steps,
-)
+from t5x_metrics._src.runs.checkpoints import read_progress, saved_steps
+from t5x_metrics._src.runs.config import CONFIG, bindings_of
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
+from t5x_metrics._src.runs.stamp import FORMAT_VERSION, STAMP, check_stamp, is_training_run
 
 _logger = logging.getLogger(__name__)
-CHECKPOINTS, CONFIG = "checkpoints", "config.gin"
-_STAMP = "run.json"
+CHECKPOINTS = "checkpoints"
 _included_files: contextvars.ContextVar[Mapping[str, bytes]] = contextvars.ContextVar("files")
-
-
-def is_training_run(folder: epath.Path) -> bool:
-    return (folder / _STAMP).exists()
-
-
-def check_stamp(folder: epath.Path) -> None:
-    check_format(json.loads((folder / _STAMP).read_text()), folder)
 
 
 def first_format_version(folder: epath.PathLike) -> int:
@@ -41,7 +28,7 @@ def first_format_version(folder: epath.PathLike) -> int:
         return FORMAT_VERSION
     if not is_training_run(folder):  # Only its checkpoints were copied here.
         return read_progress(folder / CHECKPOINTS / str(steps[0]))["format_version"]
-    stamp = json.loads((folder / _STAMP).read_text())
+    stamp = json.loads((folder / STAMP).read_text())
     return stamp.get("first_format_version", stamp["format_version"])
 
 
@@ -104,7 +91,7 @@ def write_files(folder: epath.Path, resumed_at: int | None) -> None:
         if old != new and not earlier.exists():
             write_atomically(earlier, before)
     stamp = {"format_version": FORMAT_VERSION, "first_format_version": first_format_version(folder)}
-    write_atomically(folder / _STAMP, json.dumps(stamp).encode())
+    write_atomically(folder / STAMP, json.dumps(stamp).encode())
     for name, content in files.items():
         write_atomically(folder / name, content)
 
@@ -124,12 +111,6 @@ def _log_config_changes(old: Mapping[str, str], new: Mapping[str, str]) -> None:
     if new_macros:
         settings = ", ".join(f"{macro} = {new[macro]}" for macro in new_macros)
         _logger.info("Settings that the run did not have before: %s.", settings)
-
-
-def bindings_of(config: str) -> dict[str, str]:
-    """Each binding's text, in a config as gin prints it."""
-    one_per_line = re.sub(r" ?\\?\n +", " ", config)
-    return dict(re.findall(r"^([\w./]+) = (.*)$", one_per_line, re.MULTILINE))
 
 
 def find_checkpoint(path: epath.PathLike) -> epath.Path | None:

@@ -1,28 +1,42 @@
 """Reads a run's folder, which may be live or killed, and changes nothing in it."""
 
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from etils import epath
 
-from t5x_metrics._src.base.json_lines import read_scalars
-from t5x_metrics._src.runs.folder import CONFIG, bindings_of, check_stamp, is_training_run
+from t5x_metrics._src.base.json_lines import is_number, read_rows, read_scalars
+from t5x_metrics._src.runs.config import CONFIG, bindings_of
 from t5x_metrics._src.runs.layout import (
     INFERENCE_EVAL,
     METRICS,
     SEQIO_METRICS,
     TRAIN,
     TRAINING_EVAL,
+    examples_file,
 )
+from t5x_metrics._src.runs.stamp import check_stamp, is_training_run
 
 ByStep = dict[int, dict[str, float]]
+
+
+class Example(NamedTuple):
+    """A row of an evaluation. It lacks the prediction or the score if no metric needed that."""
+
+    input: str
+    target: str
+    prediction: str | None
+    score: float | None
 
 
 class Run:
     """A training or evaluation folder, at the step after its `@` or else the last evaluated one.
 
     Attributes:
+      name: the path as it was given.
       losses: by task and step, the values of loss evaluation.
       inferences: likewise, of inference evaluation.
       step: `None` if nothing was evaluated.
@@ -30,38 +44,85 @@ class Run:
 
     def __init__(self, path: epath.PathLike) -> None:
         self.name = os.fspath(path)
-        at = None if epath.Path(path).exists() else re.fullmatch(r"(.+)@(\d+)", self.name)
-        self.folder = folder = epath.Path(at[1] if at else path)
-        if is_training_run(folder):
-            check_stamp(folder)
-        elif not any((folder / name).is_dir() for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL)):
-            raise ValueError(
-                f"{folder} {'holds no run' if folder.exists() else 'does not exist'}. Give a "
-                "MODEL_DIR or an EVAL_OUTPUT_DIR, or one of its steps as in runs/a@100."
-            )
-        self.losses = _read_tasks(folder / TRAINING_EVAL)
-        self.inferences = _read_tasks(folder / INFERENCE_EVAL)
-        steps = sorted(
-            {s for by_step in (self.inferences or self.losses).values() for s in by_step}
-        )
-        self.step = int(at[2]) if at else max(steps, default=None)
-        if at and self.step not in steps:
+        self.folder, named_step = _folder_and_step(self.name)
+        _require_run(self.folder)
+        self.losses = _read_tasks(self.folder / TRAINING_EVAL)
+        self.inferences = _read_tasks(self.folder / INFERENCE_EVAL)
+
+        evaluated = self.inferences or self.losses
+        steps = sorted({step for by_step in evaluated.values() for step in by_step})
+        if named_step is not None and named_step not in steps:
             known = f"The evaluated steps are {steps}." if steps else "It has no evaluation."
-            raise ValueError(f"{folder} was not evaluated at step {self.step}. {known}")
+            raise ValueError(f"{self.folder} was not evaluated at step {named_step}. {known}")
+        self.step = max(steps, default=None) if named_step is None else named_step
 
     def at_step(self, by_task: Mapping[str, ByStep]) -> dict[str, dict[str, float]]:
         return {task: rows[self.step] for task, rows in by_task.items() if self.step in rows}
+
+    def examples(self, task: str) -> list[Example]:
+        """The rows of a task's inference evaluation at this step, if there are any."""
+        if self.step is None:
+            return []
+        return [_example(row) for row in read_rows(examples_file(self.folder, task, self.step))]
+
+    def training_log(self) -> Iterator[tuple[int, dict[str, float]]]:
+        return read_scalars(self.folder / TRAIN / METRICS)
 
     def bindings(self) -> dict[str, str]:
         config = self.folder / CONFIG
         return bindings_of(config.read_text()) if config.exists() else {}
 
 
+def _folder_and_step(name: str) -> tuple[epath.Path, int | None]:
+    match = re.fullmatch(r"(?P<folder>.+)@(?P<step>\d+)", name)
+    if match is None or epath.Path(name).exists():  # A folder's own name may end so.
+        return epath.Path(name), None
+    return epath.Path(match["folder"]), int(match["step"])
+
+
+def _require_run(folder: epath.Path) -> None:
+    if is_training_run(folder):
+        check_stamp(folder)
+    elif not any((folder / name).is_dir() for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL)):
+        problem = "holds no run" if folder.exists() else "does not exist"
+        raise ValueError(
+            f"{folder} {problem}. Give a MODEL_DIR or an EVAL_OUTPUT_DIR, or one of its steps as "
+            "in runs/a@100."
+        )
+
+
 def _read_tasks(folder: epath.Path) -> dict[str, ByStep]:
     paths = sorted(folder.iterdir()) if folder.is_dir() else []
-    files = {path.name: path / METRICS for path in paths if path.is_dir()}
-    # seqio's file is there whichever writers a run has.
-    suffix = SEQIO_METRICS
-    files |= {path.name.removesuffix(suffix): path for path in paths if path.name.endswith(suffix)}
-    tasks = {task: dict(sorted(dict(read_scalars(file)).items())) for task, file in files.items()}
-    return {task: by_step for task, by_step in tasks.items() if by_step}
+    logs = {path.name: path / METRICS for path in paths if path.is_dir()}
+    for path in paths:
+        if path.name.endswith(SEQIO_METRICS):  # This one is there whichever writers a run has.
+            logs[path.name.removesuffix(SEQIO_METRICS)] = path
+    tasks = {}
+    for task, log in logs.items():
+        by_step = dict(read_scalars(log))
+        if by_step:
+            tasks[task] = {step: by_step[step] for step in sorted(by_step)}
+    return tasks
+
+
+def _example(row: Mapping[str, Any]) -> Example:
+    return Example(
+        input=_input(row.get("input", {})),
+        target=_text(row.get("target")),
+        prediction=_text(row["prediction"]) if "prediction" in row else None,
+        score=float(row["score"]) if is_number(row.get("score")) else None,
+    )
+
+
+def _input(features: Mapping[str, Any]) -> str:
+    """The text if the task kept it, since token ids differ between vocabularies."""
+    if "inputs_pretokenized" in features:
+        return _text(features["inputs_pretokenized"])
+    return _text({name: ids for name, ids in features.items() if not name.startswith("targets")})
+
+
+def _text(value: Any) -> str:
+    """A postprocessor may have made a number, a list or a dict of it."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, sort_keys=True)
