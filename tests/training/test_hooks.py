@@ -1,6 +1,8 @@
 import gzip
+import inspect
 import itertools
 import math
+import pickle
 
 import clu.values
 import jax
@@ -226,3 +228,54 @@ def test_a_subclass_of_the_guard_reports_divergence_too():
     options = {"stats_period": 1, "writers": [], "actions": {"TRAIN": [Strict(1)]}}
     result = tm.train(sgd(Scale()), [batch_of(float("nan"))] * 3, 3, **options)
     assert (result.stopped_by, result.diverged) == ("Strict", True)
+
+
+def test_a_hook_gets_the_guards_and_the_profilers_powers_by_their_protocols():
+    class Recorder:
+        def __init__(self):
+            self.is_recording, self.switches = False, []
+
+        def start(self):
+            self.is_recording = True
+            self.switches.append(("on", int(trainer.train_state.step)))
+
+        def stop(self):
+            self.is_recording = False
+            self.switches.append(("off", int(trainer.train_state.step)))
+
+    class Records:
+        acts_on_steps, steps, step_recorder = True, {2, 4}, Recorder()
+
+        def run(self, train_state, metrics_by_task):
+            pytest.fail("A window waited for a recorder.")
+
+    class Guards:
+        acts_on_steps = skips_non_finite = detects_divergence = True
+
+        def run(self, train_state, metrics_by_task):
+            return True
+
+    trainer, batches = sgd(Scale(), 0.25), map(batch_of, [1, np.nan, 1, np.nan])
+    result = tm.train(trainer, batches, 4, actions={"TRAIN": [Records(), Guards()]}, writers=[])
+    assert Records.step_recorder.switches == [("on", 1), ("off", 2), ("on", 3), ("off", 4)]
+    assert (result.train_state.params["w"], result.train_state.skipped_in_a_row) == (0.5, 1)
+    assert (result.stopped_by, result.diverged) == ("Guards", True)
+
+
+@pytest.mark.parametrize("format_version", [1, 2])
+def test_a_diverged_run_says_so_when_relaunched_without_its_hook(tmp_path, format_version):
+    options = {"model_dir": tmp_path, "stats_period": 1, "writers": []}
+    batches = [batch_of(np.nan)] * 3
+    tm.train(sgd(Scale()), batches, 3, actions={"TRAIN": [tm.NonFiniteGuard(1)]}, **options)
+    if format_version == 1:
+        path = tmp_path / "checkpoints/1/progress.json"
+        progress = decode(path.read_bytes()) | {"format_version": 1}
+        del progress["diverged"]
+        path.write_bytes(encode(progress))
+    result = tm.train(sgd(Scale()), batches, 3, **options)
+    assert (result.train_state.step, result.diverged) == (1, True)
+
+
+def test_train_can_be_pickled_and_bound_by_gin():
+    assert pickle.loads(pickle.dumps(tm.train)) is tm.train
+    assert inspect.getfullargspec(tm.train).args == ["trainer", "batches", "train_steps"]

@@ -15,7 +15,7 @@ def to_host(batch: Batch) -> Batch:
     def convert(path: tuple[Any, ...], leaf: Any) -> np.ndarray:
         array = np.asarray(leaf)
         name = key_name(path)
-        if array.dtype.kind in "OSU":
+        if array.dtype.kind in "OSU":  # Objects, bytes or text.
             raise TypeError(f"The batch's {name!r} is not numeric. Tokenise it or leave it out.")
         if is_too_wide(array):
             raise ValueError(f"The batch's {name!r} has integers beyond 32 bits, which would wrap.")
@@ -33,7 +33,8 @@ def batch_size(batch: Batch) -> int:
         raise ValueError(
             f"A batch's arrays must share their first axis, the examples, but are {shapes}."
         )
-    return leading.pop()[0]
+    (size,) = leading.pop()
+    return size
 
 
 def signature(batch: Batch) -> Any:

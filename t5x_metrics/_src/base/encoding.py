@@ -22,7 +22,7 @@ def decode(content: bytes) -> Any:
 def _to_json(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         array = np.asarray(value)
-        if array.dtype.kind not in "OSU":
+        if array.dtype.kind not in "OSU":  # Objects, bytes and text are stored as lists.
             return {"$array": [array.dtype.name, list(array.shape), _to_json(array.tobytes())]}
         value = array.tolist()
     if isinstance(value, float) and not math.isfinite(value):
@@ -48,7 +48,8 @@ def _to_json(value: Any) -> Any:
 def _from_json(value: dict[str, Any]) -> Any:
     match value:
         case {"$array": [dtype, shape, data]}:
-            return np.frombuffer(data, jnp.dtype(dtype)).reshape(shape).copy()[()]
+            array = np.frombuffer(data, jnp.dtype(dtype)).reshape(shape).copy()
+            return array[()]  # A NumPy scalar, if it has no axes.
         case {"$float": name}:
             return float(name)
         case {"$bytes": text}:

@@ -32,13 +32,14 @@ class Interrupts:
             self._previous = {number: signal.signal(number, self._note) for number in signals}
         return self
 
-    def __exit__(self, kind: Any, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """Turns `Interrupted` into what the signal would have done to the program."""
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if kind is Interrupted:
-            is_ctrl_c = self._received == signal.SIGINT
-            raise KeyboardInterrupt() if is_ctrl_c else SystemExit(128 + signal.SIGTERM) from None
+            if self._received == signal.SIGINT:
+                raise KeyboardInterrupt from None
+            raise SystemExit(128 + signal.SIGTERM) from None
 
     def check(self) -> None:
         """Raises `Interrupted` on all processes at the same call. It never waits for a device."""
@@ -48,8 +49,8 @@ class Interrupts:
         elif self._received:
             raise Interrupted
 
-    def _note(self, number: int, _frame: Any) -> None:
-        if self._received == number == signal.SIGINT:
+    def _note(self, number: int, _frame: object) -> None:
+        if number == signal.SIGINT and self._received == signal.SIGINT:
             raise KeyboardInterrupt
         self._received = number
         if self._is_shared:

@@ -1,6 +1,5 @@
 """Reads JSONL logs, and drops rows from them. A kill may have cut the last one short."""
 
-import contextlib
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +15,9 @@ _NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
 def read_rows(path: epath.Path) -> Iterator[dict[str, Any]]:
     """Passes over a last line that is still being written, or that a kill cut short."""
-    with path.open("rb") if path.exists() else contextlib.nullcontext([]) as lines:
+    if not path.exists():
+        return
+    with path.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             try:
                 row = json.loads(line)
@@ -24,13 +25,14 @@ def read_rows(path: epath.Path) -> Iterator[dict[str, Any]]:
                 row = None
             if isinstance(row, dict):
                 yield row
-            elif line.strip() and line[-1:] == b"\n":
+            elif _is_whole(line):
                 raise ValueError(f"{path}, line {number}, is not a JSON object. Mend or remove it.")
 
 
 def read_scalars(path: epath.Path) -> Iterator[tuple[int, dict[str, float]]]:
     for row in read_rows(path):
-        if not isinstance(step := row.pop("step", None), int):
+        step = row.pop("step", None)
+        if not isinstance(step, int):
             raise ValueError(f"{path} has a row without a step. Mend or remove it.")
         yield step, {tag: float(value) for tag, value in row.items() if is_number(value)}
 
@@ -50,13 +52,18 @@ def keep_rows(path: epath.Path, keep: Callable[[int], bool]) -> list[bytes]:
             if keep(json.loads(line)["step"]):
                 kept.append(line.rstrip() + b"\n")
         except (ValueError, KeyError, TypeError):
-            if line.strip() and line.endswith(b"\n"):
+            if _is_whole(line):
                 raise ValueError(
                     f"{path}, line {number}, is not a row of metrics. Mend or remove that line."
                 ) from None
     if kept != lines:
         write_atomically(path, b"".join(kept))
     return kept
+
+
+def _is_whole(line: bytes) -> bool:
+    """Whether a line has content, and was written to its end."""
+    return bool(line.strip()) and line.endswith(b"\n")
 
 
 def spell_non_finite(value: Any) -> Any:

@@ -26,15 +26,16 @@ class WorkTimer:
 
     def stop(self, work: Any) -> None:
         """Waits for `work` and stops the clock."""
-        self._thread.submit(self._bank, work).result()
+        self._thread.submit(self._count_until_done, work).result()
         self._since = None
 
     def lap(self, work: Any) -> concurrent.futures.Future[float]:
         """Ends the lap when `work` is done, and gives its seconds. Returns at once."""
 
         def end_lap() -> float:
-            self._bank(work)
-            seconds, self.seconds = self.seconds, 0.0
+            self._count_until_done(work)
+            seconds = self.seconds
+            self.seconds = 0.0
             return seconds
 
         lap = self._thread.submit(end_lap)
@@ -42,7 +43,7 @@ class WorkTimer:
             lap.result()
         return lap
 
-    def _bank(self, work: Any) -> None:
+    def _count_until_done(self, work: Any) -> None:
         jax.block_until_ready(work)
         if self._since is not None:
             now = time.perf_counter()

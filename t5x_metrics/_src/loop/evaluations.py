@@ -8,7 +8,7 @@ from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.loop.hooks.base import ActionMode
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAINING_EVAL
+from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
 from t5x_metrics._src.runs.logs import RunLogs
 from t5x_metrics._src.step.state import TrainState
 
@@ -29,22 +29,19 @@ class InferenceEval(Protocol):
 
 
 class Evaluations:
+    """Evaluates a state by loss and by inference. It is false if it has no task."""
+
     def __init__(
         self, loss: LossEvaluator, batches: EvalBatches | None, inference: InferenceEval | None
     ) -> None:
-        if not isinstance(batches or {}, Mapping):
+        batches = batches or {}
+        if not isinstance(batches, Mapping):
             raise TypeError("Evaluation data must be a dict by task name, like {'dev': batches}.")
-        for task, source in (batches or {}).items():
-            if task == "train" or task in ("", ".", "..") or "/" in task:
-                raise ValueError(f"{task!r} cannot name an evaluation task. Use one like 'dev'.")
-            if isinstance(source, Iterator | Mapping | str) or not (
-                callable(source) or isinstance(source, Iterable)
-            ):
-                raise TypeError(
-                    f"The evaluation data {task!r} is read many times, so it must be a list of "
-                    "batches or a function that returns them: in gin `@batches`, without brackets."
-                )
-        self._loss, self._batches, self._inference = loss, dict(batches or {}), inference
+        for task, source in batches.items():
+            _check_task(task, source)
+        self._loss = loss
+        self._batches = dict(batches)
+        self._inference = inference
         self.tasks = {
             ActionMode.TRAIN_EVAL: list(self._batches),
             ActionMode.INFER_EVAL: list(inference.task_names) if inference else [],
@@ -79,6 +76,17 @@ class Evaluations:
     def _read(self, task: str) -> Iterable[Batch]:
         source = self._batches[task]
         return source() if callable(source) else source
+
+
+def _check_task(task: str, source: object) -> None:
+    if task in (TRAIN, "", ".", "..") or "/" in task:
+        raise ValueError(f"{task!r} cannot name an evaluation task. Use one like 'dev'.")
+    gives_batches = callable(source) or isinstance(source, Iterable)
+    if not gives_batches or isinstance(source, Iterator | Mapping | str):
+        raise TypeError(
+            f"The evaluation data {task!r} is read many times, so it must be a list of "
+            "batches or a function that returns them: in gin `@batches`, without brackets."
+        )
 
 
 def by_collection(results: Mapping[ActionMode, Mapping[str, Summary]]) -> dict[str, Summary]:

@@ -3,8 +3,8 @@
 import collections
 import concurrent.futures
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import clu.values
 
@@ -20,6 +20,7 @@ from t5x_metrics._src.writers.format import (
     is_headline,
 )
 
+T = TypeVar("T")
 _logger = logging.getLogger(__name__)
 _MAX_PENDING = 64  # Bounds memory where windows end faster than they can be summarised.
 
@@ -28,7 +29,7 @@ class Reporter:
     def __init__(self, logs: RunLogs) -> None:
         self._logs = logs
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "Reporter")
-        self._pending: collections.deque[concurrent.futures.Future[None]] = collections.deque()
+        self._pending: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
         self._first: dict[str, tuple[int, Summary]] = {}
         self._warned = False
         self.latest: dict[str, tuple[int, Summary]] = {}
@@ -64,20 +65,24 @@ class Reporter:
         shown = []
         for collection, (step, summary) in [*self.latest.items(), *self._first.items()]:
             shows_all = collection.startswith(INFERENCE_EVAL)
-            scalars = {t: v.value for t, v in summary.items() if isinstance(v, clu.values.Scalar)}
-            for tag, estimate in from_tags(scalars).items():
+            for tag, estimate in from_tags(_scalars(summary)).items():
                 if shows_all or is_headline(tag):
                     results[collection, tag][step] = format_estimate(estimate)
                     shown.append(estimate)
         steps = sorted({step for by_step in results.values() for step in by_step})
-        rows = [[*key, *(by_step.get(s, "") for s in steps)] for key, by_step in results.items()]
+        rows = [
+            [collection, tag, *(by_step.get(step, "") for step in steps)]
+            for (collection, tag), by_step in results.items()
+        ]
         if rows:
             print_table(["results", "metric", *(f"step {step}" for step in steps)], rows)
         for line in explain_intervals(shown):
             print_line(line)
 
-    def _submit(self, job: Any) -> concurrent.futures.Future[Any]:
-        self._pending.append(future := self._thread.submit(job))
+    def _submit(self, job: Callable[[], T]) -> concurrent.futures.Future[T]:
+        """Also raises what an earlier job has raised."""
+        future = self._thread.submit(job)
+        self._pending.append(future)
         while self._pending and (self._pending[0].done() or len(self._pending) > _MAX_PENDING):
             self._pending.popleft().result()
         return future
@@ -85,20 +90,41 @@ class Reporter:
     def _write_window(self, step: int, summary: Summary) -> Summary:
         self._logs.write(TRAIN, step, summary)
         self.remember(TRAIN, step, summary)
-        shown = {"loss {}": "loss", "{} steps/s": "timing/steps_per_second"}
-        parts = [
-            f.format(format_number(summary[t].value)) for f, t in shown.items() if t in summary
-        ]
-        self.note = "  ".join(parts)
-        bad = {tag[11:]: v.value for tag, v in summary.items() if tag.startswith("non_finite/")}
-        # Without a guard every later step is bad too, and saying so again would hide the first.
-        if bad.get("count") and ("most_in_a_row" in bad or not self._warned):
-            self._warned = True
-            _logger.warning(
-                "Step %d was not finite, in %s. %d such step(s) in this window were %s.",
-                bad["first_step"],
-                bad.get("first_parameter", "the loss or the model's state"),
-                bad["count"],
-                "skipped" if "most_in_a_row" in bad else "applied; NonFiniteGuard would skip them",
-            )
+        self.note = _progress_note(summary)
+        self._warn_of_non_finite_steps(summary)
         return summary
+
+    def _warn_of_non_finite_steps(self, summary: Summary) -> None:
+        found = {
+            tag.removeprefix("non_finite/"): value.value
+            for tag, value in summary.items()
+            if tag.startswith("non_finite/")
+        }
+        is_guarded = "most_in_a_row" in found
+        # Without a guard every later step is bad too, and saying so again would hide the first.
+        if not found.get("count") or (self._warned and not is_guarded):
+            return
+        self._warned = True
+        _logger.warning(
+            "Step %d was not finite, in %s. %d such step(s) in this window were %s.",
+            found["first_step"],
+            found.get("first_parameter", "the loss or the model's state"),
+            found["count"],
+            "skipped" if is_guarded else "applied; NonFiniteGuard would skip them",
+        )
+
+
+def _scalars(summary: Summary) -> dict[str, Any]:
+    return {
+        tag: value.value for tag, value in summary.items() if isinstance(value, clu.values.Scalar)
+    }
+
+
+def _progress_note(summary: Summary) -> str:
+    """What the progress bar shows of the latest window."""
+    parts = []
+    if "loss" in summary:
+        parts.append(f"loss {format_number(summary['loss'].value)}")
+    if "timing/steps_per_second" in summary:
+        parts.append(f"{format_number(summary['timing/steps_per_second'].value)} steps/s")
+    return "  ".join(parts)

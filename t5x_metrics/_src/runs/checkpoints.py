@@ -22,8 +22,8 @@ _PROGRESS = "progress.json"
 
 
 def saved_steps(directory: epath.Path) -> list[int]:
-    folders = directory.iterdir() if directory.is_dir() else []
-    return sorted(int(f.name) for f in folders if f.name.isdigit() and (f / _PROGRESS).exists())
+    whole = [folder for folder in _step_folders(directory) if (folder / _PROGRESS).exists()]
+    return sorted(int(folder.name) for folder in whole)
 
 
 def read_progress(checkpoint: epath.Path) -> dict[str, Any]:
@@ -65,7 +65,7 @@ class Checkpoints:
         self._arrays = ArrayStore()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "Checkpoints")
         self._commit: concurrent.futures.Future[None] | None = None
-        self.latest_step: int | None = None
+        self._latest_step: int | None = None
 
     def find_latest(self, abstract: PyTree) -> dict[str, Any] | None:
         """Returns the latest checkpoint's progress, if it fits this state. Changes nothing."""
@@ -84,7 +84,7 @@ class Checkpoints:
     def restore(self, step: int, abstract: PyTree) -> PyTree:
         """Reads the state straight into the shardings of `abstract`."""
         state = self._arrays.restore(self._folder(step), abstract)
-        self.latest_step = step
+        self._latest_step = step
         return state
 
     def data_position(self, step: int, shard: tuple[int, int]) -> Any:
@@ -101,15 +101,16 @@ class Checkpoints:
     ) -> None:
         """Returns once the arrays are off the devices. For the latest step, only `progress`."""
         self.wait()
-        stamp = {"format_version": FORMAT_VERSION, "step": step, "arrays": _describe(state)}
-        content = encode({**stamp, **progress})
-        if step != self.latest_step:
+        header = {"format_version": FORMAT_VERSION, "step": step, "arrays": _describe(state)}
+        content = encode(header | dict(progress))
+        if step != self._latest_step:
             folder = self._folder(step)
             # Several processes may read one shard, and one of them writes its position.
-            if gather(shard).index(shard) == jax.process_index() and position is not None:
+            is_first_reader = gather(shard).index(shard) == jax.process_index()
+            if is_first_reader and position is not None:
                 write_atomically(folder / _position_file(shard), encode(position))
             self._arrays.start_saving(folder, state)
-        self.latest_step = step
+        self._latest_step = step
         self._commit = self._thread.submit(self._finish, step, content)
 
     def check(self) -> None:
@@ -118,18 +119,32 @@ class Checkpoints:
             self.wait()
 
     def wait(self) -> None:
-        commit, self._commit = self._commit, None
+        commit = self._commit
+        self._commit = None
         if commit and (error := commit.exception()):
             raise OSError(
-                f"Saving {self._folder(self.latest_step)} failed: {error}. Earlier checkpoints "
+                f"Saving {self._folder(self._latest_step)} failed: {error}. Earlier checkpoints "
                 "are intact: remove the cause and start the run again."
             ) from error
 
     def remove_unfinished(self) -> None:
-        whole = set(map(self._folder, saved_steps(self._directory)))
-        for folder in self._directory.iterdir() if self._directory.is_dir() else []:
-            if folder.name.isdigit() and folder not in whole:
+        for folder in _step_folders(self._directory):
+            if not (folder / _PROGRESS).exists():
                 folder.rmtree()
+
+    def best(self) -> epath.Path | None:
+        """On process 0, the earliest checkpoint with the lowest score. NaN does not rank."""
+        if self._score_name is None or jax.process_index() != 0:
+            return None
+        ranked = []
+        for step in saved_steps(self._directory):
+            score = read_progress(self._folder(step))["scores"].get(self._score_name, math.nan)
+            if not math.isnan(score):
+                ranked.append((score, step))
+        if not ranked:
+            return None
+        _, best_step = min(ranked)
+        return self._folder(best_step)
 
     def _folder(self, step: int | None) -> epath.Path:
         return self._directory / str(step)
@@ -142,21 +157,23 @@ class Checkpoints:
                 (old / _PROGRESS).unlink()
                 old.rmtree()
 
-    def best(self) -> epath.Path | None:
-        if self._score_name is None or jax.process_index() != 0:
-            return None
-        folders = map(self._folder, saved_steps(self._directory))
-        scores = {f: read_progress(f)["scores"].get(self._score_name, math.nan) for f in folders}
-        ranked = [folder for folder, score in scores.items() if not math.isnan(score)]
-        return min(ranked, key=scores.__getitem__, default=None)
+    def _expired(self) -> list[epath.Path]:
+        if self._keep is None:
+            return []
+        older = [self._folder(step) for step in saved_steps(self._directory)[: -self._keep]]
+        best = self.best() if older else None
+        return [folder for folder in older if folder != best]
 
-    def _expired(self) -> set[epath.Path]:
-        older = saved_steps(self._directory)[: -self._keep] if self._keep else []
-        return set(map(self._folder, older)) - {self.best()} if older else set()
+
+def _step_folders(directory: epath.Path) -> list[epath.Path]:
+    if not directory.is_dir():
+        return []
+    return [folder for folder in directory.iterdir() if folder.name.isdigit()]
 
 
 def _position_file(shard: tuple[int, int]) -> str:
-    return f"data-{shard[0]}-of-{shard[1]}.json"
+    index, count = shard
+    return f"data-{index}-of-{count}.json"
 
 
 def _describe(state: PyTree) -> dict[str, str]:

@@ -54,13 +54,24 @@ def claim(folder: epath.Path) -> Iterator[None]:
     elif folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. MODEL_DIR must be a folder.")
     elif not saved_steps(folder / CHECKPOINTS):
-        for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL, CHECKPOINTS, *_included_files.get({})):
-            path = folder / name
-            if any(path.iterdir()) if path.is_dir() else path.exists():
-                raise ValueError(
-                    f"{folder} holds `{name}` from something other than a t5x_metrics training "
-                    "run, which training would overwrite. Use a new MODEL_DIR."
-                )
+        _refuse_to_overwrite(folder)
+    with _lock(folder):
+        yield
+
+
+def _refuse_to_overwrite(folder: epath.Path) -> None:
+    for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL, CHECKPOINTS, *_included_files.get({})):
+        path = folder / name
+        is_empty_folder = path.is_dir() and not any(path.iterdir())
+        if path.exists() and not is_empty_folder:
+            raise ValueError(
+                f"{folder} holds `{name}` from something other than a t5x_metrics training "
+                "run, which training would overwrite. Use a new MODEL_DIR."
+            )
+
+
+@contextlib.contextmanager
+def _lock(folder: epath.Path) -> Iterator[None]:
     if not is_local(folder) or os.name != "posix":
         yield
         return

@@ -20,27 +20,33 @@ _PEAK_FLOPS = {
 
 
 def known_peak_flops(device: Any) -> float | None:
-    return next((v for k, v in _PEAK_FLOPS.items() if device.device_kind.startswith(k)), None)
+    for kind, flops in _PEAK_FLOPS.items():
+        if device.device_kind.startswith(kind):
+            return flops
+    return None
 
 
-def count_flops(jaxpr: Any) -> float:
+def count_flops(jaxpr: core.Jaxpr) -> float:
     """Two for each multiply-add of a matrix product or convolution. A `while` body counts once."""
-    total = 0.0
-    for equation in jaxpr.eqns:
-        name, params = equation.primitive.name, equation.params
-        if name == "dot_general":
-            (contracted, _), _ = params["dimension_numbers"]
-            terms = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
-            total += 2 * terms * equation.outvars[0].aval.size
-        elif name == "conv_general_dilated":
-            kernel = equation.invars[1].aval
-            terms = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
-            total += 2 * terms * equation.outvars[0].aval.size
-        else:
-            # The largest, because only one branch of a `cond` runs.
-            inner = max(map(count_flops, core.jaxprs_in_params(params)), default=0)
-            repeats = params["length"] if name == "scan" else 1
-            if name == "shard_map":  # Its body sees one device's part.
-                repeats = params["mesh"].size
-            total += repeats * inner
-    return total
+    return sum(map(_flops_of, jaxpr.eqns), start=0.0)
+
+
+def _flops_of(equation: Any) -> float:
+    name, params = equation.primitive.name, equation.params
+    if name == "dot_general":
+        contracted, _batch = params["dimension_numbers"]
+        left_axes, _right_axes = contracted
+        terms = math.prod(equation.invars[0].aval.shape[axis] for axis in left_axes)
+        return 2 * terms * equation.outvars[0].aval.size
+    if name == "conv_general_dilated":
+        kernel = equation.invars[1].aval
+        output_feature_axis = params["dimension_numbers"].rhs_spec[0]
+        terms = kernel.size // kernel.shape[output_feature_axis]
+        return 2 * terms * equation.outvars[0].aval.size
+    # The largest, because only one branch of a `cond` runs.
+    body = max(map(count_flops, core.jaxprs_in_params(params)), default=0)
+    if name == "scan":
+        return params["length"] * body
+    if name == "shard_map":  # Its body sees one device's part.
+        return params["mesh"].size * body
+    return body

@@ -1,10 +1,12 @@
 """The gradient of a whole batch, computed one microbatch at a time."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from t5x_metrics._src.base.dtypes import widen_half
@@ -27,6 +29,23 @@ class BatchResult(NamedTuple):
     normalises_itself: bool  # The model divides its loss by a count from its own microbatch.
 
 
+class _Outputs(NamedTuple):
+    """What the model returns for one microbatch."""
+
+    loss: jax.Array
+    metrics: dict[str, Any]
+    mutables: PyTree
+
+
+class _Totals(NamedTuple):
+    """Of one microbatch, or of all so far."""
+
+    gradients: PyTree
+    objective: jax.Array
+    metrics: dict[str, Any]
+    mutables: PyTree
+
+
 def accumulate_gradients(
     model: Abilities,
     params: PyTree,
@@ -41,58 +60,93 @@ def accumulate_gradients(
     divisor = safe_divisor(model, batch)
 
     @jax.jit  # The model is traced once, for its FLOPs, its shapes and its gradient.
-    def forward(params: PyTree, mutables: PyTree, part: Batch, key: Any, divisor: Any) -> Any:
+    def forward(
+        params: PyTree, mutables: PyTree, part: Batch, key: jax.Array, divisor: jax.Array
+    ) -> tuple[jax.Array, _Outputs]:
         loss, metrics, mutables = call_loss(model, params, part, key, mutables)
         objective = loss / divisor + _auxiliary_loss(metrics) / num_microbatches
-        return objective, (loss, with_loss(metrics, loss), mutables)
+        return objective, _Outputs(loss, with_loss(metrics, loss), mutables)
 
-    def backward(mutables: PyTree, part: Batch, key: jax.Array) -> Any:
+    def backward(mutables: PyTree, part: Batch, key: jax.Array) -> _Totals:
         differentiate = jax.value_and_grad(forward, has_aux=True)
-        (objective, (_, metrics, mutables)), grads = differentiate(
-            params, mutables, part, key, divisor
-        )
-        return (widen_half(grads), objective), metrics, mutables
+        (objective, outputs), gradients = differentiate(params, mutables, part, key, divisor)
+        return _Totals(widen_half(gradients), objective, outputs.metrics, outputs.mutables)
 
     keys = rng[None] if num_microbatches == 1 else jax.random.split(rng, num_microbatches)
     parts = jax.tree.map(functools.partial(_split, count=num_microbatches), batch)
     first = jax.tree.map(lambda x: x[0], parts)
     traced = forward.trace(params, mutables, first, keys[0], divisor)
     if num_microbatches == 1:
-        sums, metrics, mutables = backward(mutables, batch, keys[0])
+        totals = backward(mutables, batch, keys[0])
     else:
-        objective, (_, one, _) = traced.out_info
-        gradients = jax.eval_shape(widen_half, params)
-        shapes = (gradients, objective), jax.eval_shape(merge_parts_of_batch, one, one)
-
-        def add_microbatch(carry: Any, inputs: Any) -> Any:
-            (sums, merged, mutables), (index, part, key) = carry, inputs
-            new_sums, metrics, mutables = backward(mutables, part, key)
-            gradients, objective = jax.tree.map(jnp.add, sums, new_sums)
-            if param_shardings is not None:
-                gradients = jax.lax.with_sharding_constraint(gradients, param_shardings)
-            # The zeros that the loop starts from are no identity for a minimum.
-            merged = jax.tree.map(
-                lambda alone, both: jnp.where(index == 0, alone.astype(both.dtype), both),
-                metrics,
-                merge_parts_of_batch(merged, metrics),
-            )
-            return ((gradients, objective), merged, mutables), None
-
         if batch_sharding is not None:
             by_row = NamedSharding(batch_sharding.mesh, PartitionSpec(None, *batch_sharding.spec))
             parts = jax.lax.with_sharding_constraint(parts, by_row)
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        inputs = jnp.arange(num_microbatches), parts, keys
-        (sums, metrics, mutables), _ = jax.lax.scan(add_microbatch, (*zeros, mutables), inputs)
+        objective, outputs = traced.out_info
+        start = _Totals(
+            gradients=_zeros(jax.eval_shape(widen_half, params)),
+            objective=_zeros(objective),
+            metrics=_zeros(jax.eval_shape(merge_parts_of_batch, outputs.metrics, outputs.metrics)),
+            mutables=mutables,
+        )
+        totals = _add_microbatches(backward, start, parts, keys, param_shardings)
 
-    # By convention the backward pass counts as two forward passes, and recomputation as none.
-    flops = 3 * num_microbatches * count_flops(traced.jaxpr.jaxpr)
-    kinds = Source(params=True), Source(), Source(batch=True), Source(), Source()
-    arguments = params, mutables, first, keys[0], divisor
-    sources = [k for k, tree in zip(kinds, arguments, strict=True) for _ in jax.tree.leaves(tree)]
-    _, loss, *_ = trace_sources(traced.jaxpr.jaxpr, sources)
-    metrics = divide_loss_terms(metrics, divisor)
-    return BatchResult(sums[0], sums[1], metrics, mutables, flops, loss.divided)
+    jaxpr = traced.jaxpr.jaxpr
+    return BatchResult(
+        gradients=totals.gradients,
+        objective=totals.objective,
+        metrics=divide_loss_terms(totals.metrics, divisor),
+        mutables=totals.mutables,
+        # By convention the backward pass counts as two forward passes, and recomputation as none.
+        flops=3 * num_microbatches * count_flops(jaxpr),
+        normalises_itself=_normalises_itself(jaxpr, params, mutables, first),
+    )
+
+
+def _add_microbatches(
+    backward: Callable[[PyTree, Batch, jax.Array], _Totals],
+    start: _Totals,
+    parts: Batch,
+    keys: jax.Array,
+    param_shardings: PyTree,
+) -> _Totals:
+    """Scans over the first axis of `parts` and `keys`."""
+
+    def add(totals: _Totals, inputs: tuple[jax.Array, Batch, jax.Array]) -> tuple[_Totals, None]:
+        index, part, key = inputs
+        new = backward(totals.mutables, part, key)
+        gradients = jax.tree.map(jnp.add, totals.gradients, new.gradients)
+        objective = totals.objective + new.objective
+        if param_shardings is not None:
+            gradients = jax.lax.with_sharding_constraint(gradients, param_shardings)
+        # The zeros that the loop starts from are no identity for a minimum.
+        metrics = jax.tree.map(
+            lambda alone, merged: jnp.where(index == 0, alone.astype(merged.dtype), merged),
+            new.metrics,
+            merge_parts_of_batch(totals.metrics, new.metrics),
+        )
+        return _Totals(gradients, objective, metrics, new.mutables), None
+
+    totals, _ = jax.lax.scan(add, start, (jnp.arange(len(keys)), parts, keys))
+    return totals
+
+
+def _normalises_itself(forward: core.Jaxpr, params: PyTree, mutables: PyTree, part: Batch) -> bool:
+    """Reads the trace of `forward`, whose flat outputs start with the objective and the loss."""
+
+    def each_leaf(tree: PyTree, source: Source) -> list[Source]:
+        return [source] * len(jax.tree.leaves(tree))
+
+    key = divisor = Source()
+    inputs = [
+        *each_leaf(params, Source(params=True)),
+        *each_leaf(mutables, Source()),
+        *each_leaf(part, Source(batch=True)),
+        key,
+        divisor,
+    ]
+    loss = trace_sources(forward, inputs)[1]
+    return loss.divided
 
 
 def safe_divisor(model: Abilities, batch: Batch) -> jax.Array:
@@ -102,7 +156,7 @@ def safe_divisor(model: Abilities, batch: Batch) -> jax.Array:
 
 
 def divide_loss_terms(metrics: dict[str, Any], divisor: jax.Array) -> dict[str, Any]:
-    return map_loss_terms(lambda m: AveragePerStep(total=m.total / divisor), metrics)
+    return map_loss_terms(lambda term: AveragePerStep(total=term.total / divisor), metrics)
 
 
 def with_loss(metrics: dict[str, Any], loss: jax.Array) -> dict[str, Any]:
@@ -112,16 +166,23 @@ def with_loss(metrics: dict[str, Any], loss: jax.Array) -> dict[str, Any]:
     return {**metrics, "loss": LossTerm(total=loss)}
 
 
-def map_loss_terms(function: Any, metrics: dict[str, Any]) -> dict[str, Any]:
+def map_loss_terms(function: Callable[[Any], Any], metrics: dict[str, Any]) -> dict[str, Any]:
     def is_term(node: Any) -> bool:
         return isinstance(node, LossTerm)
 
-    return jax.tree.map(lambda m: function(m) if is_term(m) else m, metrics, is_leaf=is_term)
+    def apply(node: Any) -> Any:
+        return function(node) if is_term(node) else node
+
+    return jax.tree.map(apply, metrics, is_leaf=is_term)
 
 
 def _auxiliary_loss(metrics: dict[str, Any]) -> Any:
     found = jax.tree.leaves(metrics, is_leaf=is_metric_obj)
     return sum(metric.compute()[0] for metric in found if isinstance(metric, AuxLosses))
+
+
+def _zeros(shapes: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
 
 def _split(array: jax.Array, count: int) -> jax.Array:

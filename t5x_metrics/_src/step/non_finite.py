@@ -30,12 +30,12 @@ class NonFiniteSteps(Metric):
         )
 
     def compute(self) -> dict[str, Any]:  # type: ignore[override]
-        values: dict[str, Any] = {"count": self.count} if self.guarded or self.count else {}
-        if self.count:
-            values["first_step"] = self.first_step
-        if self.count and self.guarded:
+        if not self.count:
+            return {"count": self.count} if self.guarded else {}
+        values: dict[str, Any] = {"count": self.count, "first_step": self.first_step}
+        if self.guarded:
             values["most_in_a_row"] = self.most_in_a_row
-        if self.count and self.first_parameter >= 0:
+        if self.first_parameter >= 0:
             values["first_parameter"] = self.parameters[int(self.first_parameter)]
         return values
 
@@ -43,29 +43,35 @@ class NonFiniteSteps(Metric):
 def first_bad_parameter(gradients: PyTree, new_params: PyTree) -> jax.Array:
     """The index of the first parameter with a bad gradient, else with a bad new value, else -1."""
     # Squared, as the optimiser will: an infinite second moment would freeze the parameter.
-    good = [jnp.isfinite(jnp.square(g)).all() for g in jax.tree.leaves(gradients)]
-    good += [jnp.isfinite(p).all() for p in jax.tree.leaves(new_params)]
-    flags = jnp.stack(good)
-    return jnp.where(flags.all(), -1, flags.argmin() % (len(good) // 2)).astype(jnp.int32)
+    good_gradients = [jnp.isfinite(jnp.square(x)).all() for x in jax.tree.leaves(gradients)]
+    good_params = [jnp.isfinite(x).all() for x in jax.tree.leaves(new_params)]
+    is_good = jnp.stack(good_gradients + good_params)
+    return jnp.where(is_good.all(), -1, is_good.argmin() % len(good_params)).astype(jnp.int32)
 
 
-def went_bad(old: PyTree, new: PyTree) -> Any:
+def went_bad(old: PyTree, new: PyTree) -> jax.Array:
     """Whether finite mutable state became non-finite. A running extreme may start at infinity."""
     pairs = zip(_floats(old).values(), _floats(new).values(), strict=True)
-    return jnp.array([(jnp.isfinite(a) & ~jnp.isfinite(b)).any() for a, b in pairs], bool).any()
+    flags = [(jnp.isfinite(before) & ~jnp.isfinite(after)).any() for before, after in pairs]
+    return jnp.array(flags, bool).any()
 
 
 def name_non_finite(state: TrainState) -> str | None:
     """Waits for the device, and names a non-finite parameter or mutable state with a NaN."""
-    flags = jax.device_get(_flag(_floats(state.params), _floats(state.flax_mutables)))
-    return next((name for group in flags for name, is_bad in group.items() if is_bad), None)
+    flags = _flag_bad_arrays(_floats(state.params), _floats(state.flax_mutables))
+    of_params, of_mutables = jax.device_get(flags)
+    for name, is_bad in [*of_params.items(), *of_mutables.items()]:
+        if is_bad:
+            return name
+    return None
 
 
 @jax.jit
-def _flag(params: PyTree, mutables: PyTree) -> PyTree:
+def _flag_bad_arrays(params: PyTree, mutables: PyTree) -> tuple[PyTree, PyTree]:
     not_finite = jax.tree.map(lambda x: ~jnp.isfinite(x).all(), params)
-    return not_finite, jax.tree.map(lambda x: jnp.isnan(x).any(), mutables)
+    has_nan = jax.tree.map(lambda x: jnp.isnan(x).any(), mutables)
+    return not_finite, has_nan
 
 
 def _floats(tree: PyTree) -> dict[str, jax.Array]:
-    return {k: x for k, x in by_name(tree).items() if jnp.issubdtype(x.dtype, jnp.inexact)}
+    return {name: x for name, x in by_name(tree).items() if jnp.issubdtype(x.dtype, jnp.inexact)}

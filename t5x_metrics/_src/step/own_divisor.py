@@ -17,21 +17,32 @@ class Source(NamedTuple):
     divided: bool = False  # By one number that comes from the batch alone.
 
 
-def trace_sources(jaxpr: Any, inputs: Sequence[Source]) -> list[Source]:
+def trace_sources(jaxpr: core.Jaxpr, inputs: Sequence[Source]) -> list[Source]:
+    """Returns the source of each output, given that of each input."""
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def read(var: Any) -> Source:
         return Source() if isinstance(var, core.Literal) else known.get(var, Source())
 
     for equation in jaxpr.eqns:
-        name, operands = equation.primitive.name, [read(var) for var in equation.invars]
-        if name in ("jit", "pjit"):
+        operands = [read(var) for var in equation.invars]
+        if equation.primitive.name in ("jit", "pjit"):
             results = trace_sources(equation.params["jaxpr"].jaxpr, operands)
         else:
-            merged = Source(*map(any, zip(Source(), *operands, strict=True)))
-            by_scalar = name == "div" and equation.invars[1].aval.ndim == 0
-            divides = by_scalar and operands[1].batch and not operands[1].params
-            divided = divides or (merged.divided and name in _PASSES_ON)
-            results = [merged._replace(divided=divided)] * len(equation.outvars)
+            results = [_source_of(equation, operands)] * len(equation.outvars)
         known.update(zip(equation.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]
+
+
+def _source_of(equation: Any, operands: Sequence[Source]) -> Source:
+    name = equation.primitive.name
+    divided = name in _PASSES_ON and any(operand.divided for operand in operands)
+    if name == "div":
+        denominator = operands[1]
+        is_scalar = equation.invars[1].aval.ndim == 0
+        divided |= is_scalar and denominator.batch and not denominator.params
+    return Source(
+        batch=any(operand.batch for operand in operands),
+        params=any(operand.params for operand in operands),
+        divided=divided,
+    )

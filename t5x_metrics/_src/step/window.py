@@ -23,6 +23,7 @@ from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.train_step import StepMetrics
 
 _logger = logging.getLogger(__name__)
+_ALWAYS_TIMED = {"data": "timing/data_seconds", "compilation": "timing/compilation_seconds"}
 
 
 class Window:
@@ -35,7 +36,7 @@ class Window:
     """
 
     def __init__(self, metrics: StepMetrics, sharding: jax.sharding.Sharding) -> None:
-        self._empty = jax.eval_shape(lambda: StepMetrics(*map(Accumulator.create, metrics)))
+        self._empty = jax.eval_shape(lambda: _create_accumulators(metrics))
         self._sharding = sharding
         self._description = _describe(metrics)
         self._timer = WorkTimer()
@@ -93,7 +94,7 @@ class Window:
 
     def close(self) -> concurrent.futures.Future[Summary]:
         """Starts a new window, and returns at once with the future summary of this one."""
-        extras = {f"timing/{k}_seconds": self.seconds.pop(k, 0.0) for k in ("data", "compilation")}
+        extras = {tag: self.seconds.pop(name, 0.0) for name, tag in _ALWAYS_TIMED.items()}
         duration = self._timer.lap(self.accumulators)
         summary = self._thread.submit(self._summarize, self.accumulators, duration, extras)
         self._reset()
@@ -101,8 +102,10 @@ class Window:
 
     def tags(self) -> list[str]:
         """The tags that a summary will have."""
-        tags = [tag for acc in self._zeros() for tag in acc.compute_values(duration=1.0)]
-        return [*tags, "timing/data_seconds", "timing/compilation_seconds", "timing/uptime"]
+        zeros = self._zeros()
+        results = zeros.results.compute_values(duration=1.0)
+        work = zeros.work.compute_values(duration=1.0)
+        return [*results, *work, *_ALWAYS_TIMED.values(), "timing/uptime"]
 
     def get_state(self) -> dict[str, Any]:
         """Call while paused."""
@@ -119,7 +122,8 @@ class Window:
         if state["description"] == self._description:
             buffers = [put(buffer, self._sharding) for buffer in state["buffers"]]
             self.accumulators = jax.tree.unflatten(jax.tree.structure(self._empty), buffers)
-            self.steps, self._timer.seconds = state["steps"], state["duration"]
+            self.steps = state["steps"]
+            self._timer.seconds = state["duration"]
         elif state["steps"]:
             _logger.warning(
                 "The set of metrics has changed, so the next summary and the totals leave out "
@@ -140,13 +144,20 @@ class Window:
         duration: concurrent.futures.Future[float],
         extras: dict[str, float],
     ) -> Summary:
-        results, work = (acc.compute_values(duration=duration.result()) for acc in accumulators)
-        for tag, amount in work.items():
-            if tag.startswith("total/") and tag not in results:
-                extras[tag] = self._totals[tag] = self._totals.get(tag, 0) + amount.value
-        summary = {**results, **work, **results}  # The model's tags come first, and win.
+        summary = dict(accumulators.results.compute_values(duration=duration.result()))
+        for tag, value in accumulators.work.compute_values(duration=duration.result()).items():
+            if tag in summary:  # The model's own tag wins.
+                continue
+            summary[tag] = value
+            if tag.startswith("total/"):
+                self._totals[tag] = self._totals.get(tag, 0) + value.value
+                extras[tag] = self._totals[tag]
         extras["timing/uptime"] = time.perf_counter() - self._created
         return summary | {tag: clu.values.Scalar(value) for tag, value in extras.items()}
+
+
+def _create_accumulators(metrics: StepMetrics) -> StepMetrics:
+    return StepMetrics(Accumulator.create(metrics.results), Accumulator.create(metrics.work))
 
 
 def _describe(metrics: StepMetrics) -> str:

@@ -1,23 +1,33 @@
 """Checks that a model's loss and gradient do not depend on the microbatch count."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 
 from t5x_metrics._src.base.batches import batch_size, to_host
+from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.models.abilities import abilities_of
-from t5x_metrics._src.models.protocol import check_model
+from t5x_metrics._src.models.protocol import Model, check_model
 from t5x_metrics._src.sharding.partitioner import Partitioner
-from t5x_metrics._src.step.gradients import accumulate_gradients
+from t5x_metrics._src.step.gradients import BatchResult, accumulate_gradients
+from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.state_factory import StateFactory
 from t5x_metrics._src.testing.compare import first_difference
 
+_FLOOR = 1e-3  # Smaller values may differ by as much as one of this size.
+
+
+class _Results(NamedTuple):
+    loss: jax.Array
+    gradients: PyTree
+    metrics: PyTree
+
 
 def check_microbatching(
-    model: Any, batch: Any, num_microbatches: Sequence[int] | None = None, *, rtol: float = 1e-4
+    model: Model, batch: Batch, num_microbatches: Sequence[int] | None = None, *, rtol: float = 1e-4
 ) -> None:
     """Raises an `AssertionError` if the loss, gradient or metrics change with microbatches.
 
@@ -43,31 +53,20 @@ def check_microbatching(
     """
     check_model(model)
     batch = to_host(batch)
-    size = batch_size(batch)
-    divisors = [count for count in range(2, size + 1) if size % count == 0]
-    counts = list(num_microbatches or dict.fromkeys(divisors[:1] + divisors[-1:]))
-    if not counts or not set(counts) <= {1, *divisors}:
-        raise ValueError(
-            f"A batch of {size} cannot be split into {counts or 'several'} microbatches."
-        )
+    counts = _counts_to_compare(batch_size(batch), num_microbatches)
+    abilities = abilities_of(model)
     partitioner = Partitioner(devices=jax.local_devices()[:1])
     state = StateFactory(model, batch, partitioner).create(0)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def differentiate(count: int, state: Any, batch: Any, rng: jax.Array) -> Any:
-        return accumulate_gradients(
-            abilities_of(model), state.params, state.flax_mutables, batch, rng, count
-        )
+    def differentiate(count: int, state: TrainState, batch: Batch, rng: jax.Array) -> BatchResult:
+        return accumulate_gradients(abilities, state.params, state.flax_mutables, batch, rng, count)
 
-    def results(count: int, seed: int = 0) -> dict[str, Any]:
+    def results(count: int, seed: int = 0) -> _Results:
         with partitioner.placement.tracing():
             result = differentiate(count, state, batch, jax.random.PRNGKey(seed))
         metrics = Accumulator.create(result.metrics).add(result.metrics).compute(duration=1.0)
-        return {
-            "the loss is": result.objective,
-            "the gradient has": result.gradients,
-            "the metrics have": metrics,
-        }
+        return _Results(result.objective, result.gradients, metrics)
 
     whole = results(1)
     if first_difference(results(1, seed=1), whole, rtol):
@@ -75,19 +74,41 @@ def check_microbatching(
             "The loss depends on the dropout key, and so by nature on the split. Build the model "
             "with dropout off for this check."
         )
-    # A gradient that is zero in theory, as for attention's key bias, is all rounding.
-    largest = max(float(abs(g).max()) for g in jax.tree.leaves(whole["the gradient has"]))
-    floors = {"the gradient has": largest / 10}
     failures = [
-        f"- with {count} microbatches {what} {difference}"
+        f"- with {count} microbatches {difference}"
         for count in counts
-        for what, value in results(count).items()
-        if (difference := first_difference(value, whole[what], rtol, floors.get(what, 1e-3)))
+        for difference in _differences(results(count), whole, rtol)
     ]
     if failures:
         advice = (
             "Return the loss summed over examples, give its divisor as `loss_normalizer(batch)`, "
             "and put losses that are means into `AuxLosses`."
         )
-        heading = f"{type(model).__name__} depends on the microbatch count:"
+        heading = f"{abilities.name} depends on the microbatch count:"
         raise AssertionError("\n".join([heading, *failures, advice]))
+
+
+def _counts_to_compare(size: int, asked: Sequence[int] | None) -> list[int]:
+    divisors = [count for count in range(2, size + 1) if size % count == 0]
+    if asked:
+        counts = list(asked)
+    elif divisors:
+        counts = sorted({min(divisors), size})
+    else:
+        counts = []
+    if not counts or not set(counts) <= {1, *divisors}:
+        raise ValueError(
+            f"A batch of {size} cannot be split into {counts or 'several'} microbatches."
+        )
+    return counts
+
+
+def _differences(split: _Results, whole: _Results, rtol: float) -> Iterator[str]:
+    if difference := first_difference(split.loss, whole.loss, rtol, _FLOOR):
+        yield f"the loss is {difference}"
+    # A gradient that is zero in theory, as for attention's key bias, is all rounding.
+    largest = max(float(abs(gradient).max()) for gradient in jax.tree.leaves(whole.gradients))
+    if difference := first_difference(split.gradients, whole.gradients, rtol, largest / 10):
+        yield f"the gradient has {difference}"
+    if difference := first_difference(split.metrics, whole.metrics, rtol, _FLOOR):
+        yield f"the metrics have {difference}"
