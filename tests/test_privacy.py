@@ -16,16 +16,17 @@ LIBRARIES_PRIVATE_PARTS = {
     "interop/gin/checks.py": {"_CONFIG"},
     "interop/gin/files.py": {"_CONFIG", "_FILE_READERS"},
     "interop/seqio/batches.py": {"_sample_fn"},
-    "interop/t5x/hooks.py": {"_metric", "_metric_history", "_task"},
-    "interop/t5x/models.py": {"_loss_normalizing_factor"},
-    "interop/t5x/trainer.py": {"_name", "_writer"},
+    "interop/t5x/internals.py": {
+        *["_loss_normalizing_factor", "_metric", "_metric_history", "_task", "_name", "_writer"],
+        *["_compiled_eval_steps", "_get_step_rng", "_learning_rate_fn", "_model", "_partitioner"],
+        *["_num_microbatches", "_train_state_axes", "_train_state_mutex"],
+        "_weight_metrics_computer",
+    },
     "scoring/translation.py": {"_compute_score_from_stats", "_extract_corpus_statistics"},
 }
 # Names of our own that still break the rule. This set may only shrink.
 OWN_EXCEPTIONS = {
     *["_batched", "_from_json", "_layout", "_to_json", "_uses_seqio"],
-    *["_create_state", "_dispatch", "_evaluator", "_shard", "_state", "_states", "_trace"],
-    *["_record", "_recording", "_skipped_in_a_row"],
 }
 # Public, in spite of the underscore: namedtuple's members, os._exit, and CLU's hook for metrics.
 PUBLIC = {"_asdict", "_fields", "_replace", "_exit", "_reduce_merge"}
