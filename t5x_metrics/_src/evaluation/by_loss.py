@@ -82,7 +82,7 @@ class LossEvaluator:
         acc, rows, timer = None, 0, WorkTimer()
         for number, batch in self._global_batches(batches):
             acc = acc or self._empty(state, batch)
-            key = acc._layout, signature(batch)
+            key = jax.tree.structure(acc), signature(batch)
             if key not in self._compiled:
                 timer.stop(acc)
                 self._compiled[key] = self._compile(acc, state, batch)

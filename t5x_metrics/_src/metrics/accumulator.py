@@ -16,6 +16,7 @@ import numpy as np
 from t5x_metrics._src.base.dtypes import is_too_wide
 from t5x_metrics._src.base.trees import key_name
 from t5x_metrics._src.metrics import wide
+from t5x_metrics._src.metrics.clu_internals import metrics_of
 from t5x_metrics._src.metrics.layout import FLOAT_SUMS, INTEGER_SUMS, Layout, Slot, layout_of
 from t5x_metrics._src.metrics.merge_analysis import merge_leaves
 from t5x_metrics._src.metrics.trees import (
@@ -98,7 +99,7 @@ def _add(acc: Accumulator, leaves: list[Any]) -> Accumulator:
     for entry in acc._layout.entries:
         new = [next(remaining) for _ in entry.slots]
         merged = new
-        if not all(slot.adds for slot in entry.slots):
+        if not entry.adds:
             old = [_narrow(slot, acc._buffers) for slot in entry.slots]
             cast = [_cast(slot, leaf) for slot, leaf in zip(entry.slots, new, strict=True)]
             merged = jax.tree.leaves(merge_leaves(entry.treedef, old, cast))
@@ -127,7 +128,8 @@ def _add_floats(pair: jax.Array, leaves: list[jax.Array]) -> jax.Array:
     is_integer = [jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize > 2 for x in leaves]
     if any(is_integer):  # Float32 holds an int32 exactly only in two parts.
         marked = list(zip(leaves, is_integer, strict=True))
-        total = add(total, [x & 0xFF if split else jnp.zeros_like(x) for x, split in marked])
+        low_bytes = [x & 0xFF if split else jnp.zeros_like(x) for x, split in marked]
+        total = add(total, low_bytes)
         leaves = [x - (x & 0xFF) if split else x for x, split in marked]
     return jnp.stack(add(total, leaves))
 
@@ -160,15 +162,17 @@ def compute_on_host(
     read: Callable[[Any], Any] = lambda metric: metric.compute(),
 ) -> Any:
     """Fetches the accumulators, merges them in 64 bits and applies `read` to each metric."""
-    fetched = [_fetch(acc) for acc in accumulators]
-    added = sum(steps for _, steps in fetched)
+    trees, step_counts = zip(*map(_fetch, accumulators), strict=True)
+    added = sum(step_counts)
     # Zeros say "no data" only in sums; any other metric has no value before its first step.
-    unknown = [e.key for e in accumulators[0]._layout.entries if not all(s.adds for s in e.slots)]
+    unknown = [entry.key for entry in accumulators[0]._layout.entries if not entry.adds]
 
     def evaluate(path: tuple[Any, ...], metric: Any) -> Any:
         if isinstance(metric, clu.metrics.Collection):
-            fields = {k: m for k, m in vars(metric).items() if k != "_reduction_counter"}
-            return {k: evaluate((*path, jax.tree_util.DictKey(k)), m) for k, m in fields.items()}
+            return {
+                name: evaluate((*path, jax.tree_util.DictKey(name)), member)
+                for name, member in metrics_of(metric).items()
+            }
         key = key_name(path) if path else type(metric).__name__
         try:
             value = _on_numpy_or_jax(read, metric)
@@ -177,9 +181,9 @@ def compute_on_host(
         return _to_numpy(value, known=added > 0 or key not in unknown)
 
     with _on_host():
-        metrics = fetched[0][0]
-        for other, _ in fetched[1:]:
-            merge = functools.partial(_on_numpy_or_jax, lambda a, b: a.merge(b))
+        merge = functools.partial(_on_numpy_or_jax, lambda a, b: a.merge(b))
+        metrics, *others = trees
+        for other in others:
             metrics = jax.tree.map(merge, metrics, other, is_leaf=is_metric_obj)
         metrics = set_step_metrics_num_steps(metrics, added if num_steps is None else num_steps)
         if duration is not None:
@@ -220,9 +224,8 @@ def _fetch(acc: Accumulator) -> tuple[Any, int]:
         elif name == FLOAT_SUMS:
             widened[name] = buffer.astype(np.float64).sum(axis=0)
         else:
-            widened[name] = buffer.astype(
-                {"f": np.float64, "i": np.int64}.get(buffer.dtype.kind, name)
-            )
+            widest = {"f": np.float64, "i": np.int64}.get(buffer.dtype.kind, buffer.dtype)
+            widened[name] = buffer.astype(widest)
     leaves = [slot.read(widened) for slot in acc._layout.slots]
     return acc._layout.treedef.unflatten(leaves), int(wide.host_from_limbs(steps)[0])
 
@@ -235,7 +238,8 @@ def _to_numpy(value: Any, *, known: bool) -> Any:
             return clu.values.Scalar(_to_numpy(leaf.value, known=known))
         if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
             return leaf
-        return (np.asarray(leaf) if known else np.full(leaf.shape, np.nan))[()]
+        array = np.asarray(leaf) if known else np.full(leaf.shape, np.nan)
+        return array[()]  # An array without axes becomes a NumPy scalar.
 
     return jax.tree.map(convert, value)
 

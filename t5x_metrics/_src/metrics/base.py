@@ -96,7 +96,7 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
             result = fun(**outputs)
             forwarded = {key: outputs[key] for key in cls._forwarded if key in outputs}
             if isinstance(result, Mapping):
-                return build(subclass, **{**forwarded, **result})
+                return build(subclass, **(forwarded | dict(result)))
             return build(subclass, result, **forwarded)
 
         return type(cls.__name__, (cls,), {"from_model_output": classmethod(from_model_output)})

@@ -124,7 +124,8 @@ class ConfusionMatrix(Metric):
 
     @classmethod
     def empty(cls) -> Self:
-        return cls(jnp.zeros((cls.num_classes,) * 2 if cls.num_classes else (), jnp.float32))
+        shape = (cls.num_classes, cls.num_classes) if cls.num_classes else ()
+        return cls(jnp.zeros(shape, jnp.float32))
 
     @classmethod
     def from_model_output(
@@ -153,13 +154,12 @@ class ConfusionMatrix(Metric):
                 f"`predictions` of shape {predictions.shape} do not fit `labels` of shape "
                 f"{labels.shape}. Give one prediction per label."
             )
-        invalid = (jnp.minimum(labels, predictions) < 0) | (
-            jnp.maximum(labels, predictions) >= size
-        )
-        strays, kept = weigh(invalid, mask, weights)
+        lowest, highest = jnp.minimum(labels, predictions), jnp.maximum(labels, predictions)
+        invalid = (lowest < 0) | (highest >= size)
+        unmasked_invalid, kept = weigh(invalid, mask, weights)
         cells = jnp.where(invalid, 0, labels * size + predictions)
         matrix = count_into(size * size, cells, kept)
-        return cls(jnp.where(strays.any(), jnp.nan, matrix.reshape(size, size)))
+        return cls(jnp.where(unmasked_invalid.any(), jnp.nan, matrix.reshape(size, size)))
 
     def compute(self) -> dict[str, jax.Array]:
         matrix = library_for(self.matrix).atleast_2d(self.matrix)

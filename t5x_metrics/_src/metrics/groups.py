@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from t5x_metrics._src.base.dtypes import Values, as_array
 from t5x_metrics._src.metrics.base import Metric, variant
+from t5x_metrics._src.metrics.clu_internals import merge_parts
 from t5x_metrics._src.metrics.inputs import as_labels, line_up
 
 
@@ -28,10 +29,12 @@ class Grouped(Metric):
 
     @classmethod
     def from_model_output(cls, *args: Any, groups: Values, **outputs: Any) -> Self:
-        ids, mask = as_labels("groups", groups), outputs.pop(cls.mask_argument, None)
+        ids = as_labels("groups", groups)
+        mask = outputs.pop(cls.mask_argument, None)
         mask = jnp.ones_like(ids, bool) if mask is None else as_array(mask)
         shape = max(ids, mask, key=lambda array: (array.ndim, array.size)).shape
-        ids, mask = line_up("groups", ids, shape), line_up(cls.mask_argument, mask, shape)
+        ids = line_up("groups", ids, shape)
+        mask = line_up(cls.mask_argument, mask, shape)
 
         def of_group(index: jax.Array) -> Any:
             members = jnp.where(ids == index, mask, jnp.zeros_like(mask))
@@ -57,7 +60,7 @@ class Grouped(Metric):
         return type(self)(jax.vmap(lambda a, b: a.merge(b))(self.metrics, other.metrics))
 
     def _reduce_merge(self, other: Self) -> Self:
-        return type(self)(jax.vmap(lambda a, b: a._reduce_merge(b))(self.metrics, other.metrics))
+        return type(self)(jax.vmap(merge_parts)(self.metrics, other.metrics))
 
     def _by_name(self) -> dict[str, Any]:
         # Steps and durations that were set from outside are scalars, shared by all groups.

@@ -92,17 +92,18 @@ class Histogram(Metric):
 
     def quantile(self, q: float) -> jax.Array:
         """The value below which the fraction `q` of the weight lies, or NaN of no values."""
-        through = self.counts.cumsum()
-        rank = q * through[-1]
-        bucket = ((through >= rank) & (self.counts > 0)).argmax()
-        low, high = self._bounds()[bucket], self._bounds()[bucket + 1]
-        return high - (high - low) * divide(through[bucket] - rank, self.counts[bucket])
+        cumulative = self.counts.cumsum()
+        rank = q * cumulative[-1]
+        bucket = ((cumulative >= rank) & (self.counts > 0)).argmax()
+        bounds = self._bounds()
+        low, high = bounds[bucket], bounds[bucket + 1]
+        return high - (high - low) * divide(cumulative[bucket] - rank, self.counts[bucket])
 
     def compute(self) -> dict[str, jax.Array]:
         count = self.counts.sum()
-        summary = {"count": count, "mean": divide(self.total, count)}
+        mean = divide(self.total, count)
         quantiles = {f"p{100 * q:g}": self.quantile(q) for q in self.quantiles}
-        return {**summary, "min": self.min, "max": self.max, **quantiles}
+        return {"count": count, "mean": mean, "min": self.min, "max": self.max, **quantiles}
 
     def compute_value(self) -> clu.values.Value:
         parts: Any = self.compute()
@@ -110,5 +111,6 @@ class Histogram(Metric):
         used = np.flatnonzero(counts)
         if used.size and not np.isnan(bounds).any():
             bounds = np.nan_to_num(bounds, neginf=self._edges()[0], posinf=self._edges()[-1])
-            parts[""] = Buckets(counts[used[0] : used[-1] + 1], bounds[used[0] : used[-1] + 2])
+            start, stop = used[0], used[-1] + 1
+            parts[""] = Buckets(counts[start:stop], bounds[start : stop + 1])
         return clu.values.Scalar(parts)

@@ -46,6 +46,10 @@ class Entry:
     treedef: Any
     slots: tuple[Slot, ...]
 
+    @property
+    def adds(self) -> bool:
+        return all(slot.adds for slot in self.slots)
+
 
 # Compared by identity, so that dispatching a compiled step does not walk the tree.
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -112,13 +116,14 @@ def _build(treedef: Any, described: tuple[Any, ...]) -> Layout:
         entries.append(Entry(key, metric_treedef, tuple(slots)))
 
     has_float64 = any(slot.dtype == np.float64 for entry in entries for slot in entry.slots)
-    pairs = {FLOAT_SUMS: np.float64 if has_float64 else np.float32, INTEGER_SUMS: np.uint32}
-    buffers = {
-        name: jax.ShapeDtypeStruct((2, size), pairs[name])
-        if name in pairs
-        else jax.ShapeDtypeStruct((size,), jnp.dtype(name))
-        for name, size in sizes.items()
-    }
+    # A sum takes two rows: a float and its rounding error, or the two halves of an int64.
+    sum_dtypes = {FLOAT_SUMS: np.float64 if has_float64 else np.float32, INTEGER_SUMS: np.uint32}
+    buffers = {}
+    for name, size in sizes.items():
+        if name in sum_dtypes:
+            buffers[name] = jax.ShapeDtypeStruct((2, size), sum_dtypes[name])
+        else:
+            buffers[name] = jax.ShapeDtypeStruct((size,), jnp.dtype(name))
     return Layout(treedef, tuple(entries), buffers)
 
 

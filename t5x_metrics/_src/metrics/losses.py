@@ -98,7 +98,10 @@ class AuxLosses(Metric):
 
 
 def _add_by_name(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, Any]:
-    return {**a, **b, **{name: a[name] + b[name] for name in a if name in b}}
+    sums = dict(a)
+    for name, value in b.items():
+        sums[name] = sums[name] + value if name in sums else value
+    return sums
 
 
 def _named_leaves(tree: Any, name: str, *, fixed: bool) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,8 @@
-"""Finds out, by tracing a metric's `merge`, which parts of its state simply add."""
+"""Finds out, by tracing a metric's `merge`, which parts of its state simply add.
+
+This is the only file of the metrics that reads JAX's traces. If their form changed, sums would
+lose their exactness without an error, so tests/metrics/test_internals.py looks for that.
+"""
 
 import functools
 from collections.abc import Sequence

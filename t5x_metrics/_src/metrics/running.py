@@ -64,7 +64,10 @@ class Running:
         if layout is None:
             self._uncompiled = self._uncompiled.merge(metric) if self._updates else metric
         else:
-            acc = (self._accumulators.get(layout) or Accumulator.create(metric)).add(metric)
+            acc = self._accumulators.get(layout)
+            if acc is None:
+                acc = Accumulator.create(metric)
+            acc = acc.add(metric)
             self._accumulators.pop(layout, None)
             self._accumulators[layout] = acc  # Last, so that the latest merges last.
         self._updates += 1

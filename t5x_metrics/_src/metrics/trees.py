@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.dtypes import widen_half
+from t5x_metrics._src.metrics.clu_internals import merge_parts
 from t5x_metrics._src.metrics.sums import Scalar, Sum
 
 MetricsMap = MutableMapping[str, clu.metrics.Metric]
@@ -97,7 +98,7 @@ def set_step_metrics_num_steps(metrics: Tree, num_steps: Scalar) -> Tree:
 
 def merge_parts_of_batch(a: Tree, b: Tree) -> Tree:
     """Merges the metrics of two parts of one batch, as CLU's `reduce` does between devices."""
-    return jax.tree.map(lambda x, y: x._reduce_merge(y), a, b, is_leaf=is_metric_obj)
+    return jax.tree.map(merge_parts, a, b, is_leaf=is_metric_obj)
 
 
 def flatten_values(values: Any) -> dict[str, clu.values.Value]:
@@ -120,8 +121,9 @@ def flatten_values(values: Any) -> dict[str, clu.values.Value]:
         elif isinstance(value, int | float):
             value = clu.values.Scalar(value)
         if isinstance(value, Mapping | list | tuple):
-            for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-                visit("/".join(filter(None, (tag, str(key)))), part)
+            parts = value.items() if isinstance(value, Mapping) else enumerate(value)
+            for key, part in parts:
+                visit("/".join(name for name in (tag, str(key)) if name), part)
         elif not hasattr(value, "value"):
             raise TypeError(f"Cannot log {tag!r}: a {type(value).__name__} is no number or text.")
         elif tag in flat:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from t5x_metrics._src.base.dtypes import as_float, widen_half
 from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.metrics.clu_internals import metrics_of
 from t5x_metrics._src.metrics.layout import layout_of
 from t5x_metrics._src.models.abilities import Abilities
 
@@ -59,7 +60,7 @@ def loss_divisor(model: Abilities, batch: Batch) -> jax.Array | None:
 
 def _check_metrics(metrics: Any) -> dict[str, Any]:
     if isinstance(metrics, clu.metrics.Collection):
-        metrics = {k: m for k, m in vars(metrics).items() if k != "_reduction_counter"}
+        metrics = metrics_of(metrics)
     if not isinstance(metrics, Mapping):
         raise TypeError(f"Metrics must be a dict or a Collection, not a {type(metrics).__name__}.")
     layout_of(dict(metrics))  # Names any metric that cannot be compiled.

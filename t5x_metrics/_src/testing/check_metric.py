@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.metrics.accumulator import Accumulator
+from t5x_metrics._src.metrics.clu_internals import merge_parts
 from t5x_metrics._src.metrics.trees import (
     set_step_metrics_num_steps,
     set_time_metrics_duration,
@@ -66,7 +67,8 @@ def check_metric(
     failures = []
     for description, run in _checks(sample, check_mask):
         try:
-            if difference := first_difference(*run(), rtol):
+            actual, expected = run()
+            if difference := first_difference(actual, expected, rtol):
                 failures.append(f"- {description} gives {difference}")
         except Exception as error:
             reason = str(error).partition("\n")[0]
@@ -100,21 +102,18 @@ class _Sample:
     def scaled(self, name: str, factors: np.ndarray) -> dict[str, Any]:
         """The sample's own mask or weights, if it has any, times one factor an example."""
         own = np.asarray(self.arrays.get(name, np.ones(len(factors), factors.dtype)))
-        return {name: jnp.asarray(own * factors.reshape(-1, *[1] * (own.ndim - 1)))}
+        by_example = np.expand_dims(factors, tuple(range(1, own.ndim)))
+        return {name: jnp.asarray(own * by_example)}
 
 
 def _value(metric: Any) -> Any:
     return set_time_metrics_duration(set_step_metrics_num_steps(metric, 1), 1.0).compute()
 
 
-def _merged(parts: list[Any]) -> Any:
-    # This is `merge`, except for metrics such as `LastValue` that tell steps from parts of a batch.
-    return functools.reduce(lambda a, b: a._reduce_merge(b), parts)
-
-
 def _checks(sample: _Sample, check_mask: bool) -> Iterator[_Check]:
     build, rows, cls = sample.build, sample.rows, sample.metric_cls
-    size, whole = len(rows), _value(build(rows))
+    size = len(rows)
+    whole = _value(build(rows))
 
     if all(np.isnan(value).all() for value in jax.tree.leaves(whole)):
         raise ValueError(f"{cls.__name__} is NaN on this sample. Give data that it is defined on.")
@@ -122,8 +121,11 @@ def _checks(sample: _Sample, check_mask: bool) -> Iterator[_Check]:
     def against_whole(make: Callable[[], Any]) -> Callable[[], tuple[Any, Any]]:
         return lambda: (_value(make()), whole)
 
+    def against_rows(make: Callable[[], Any], right: Any) -> Callable[[], tuple[Any, Any]]:
+        return lambda: (_value(make()), _value(build(right)))
+
     def in_parts(parts: list[Any]) -> Callable[[], tuple[Any, Any]]:
-        return against_whole(lambda: _merged([build(part) for part in parts]))
+        return against_whole(lambda: functools.reduce(merge_parts, map(build, parts)))
 
     yield "`empty().merge(metric)`", against_whole(lambda: cls.empty().merge(build(rows)))
     yield "`metric.merge(empty())`", against_whole(lambda: build(rows).merge(cls.empty()))
@@ -133,19 +135,19 @@ def _checks(sample: _Sample, check_mask: bool) -> Iterator[_Check]:
     yield "`jax.jit`", against_whole(lambda: jax.jit(build)(rows))
 
     halves = rows[: size // 2 * 2].reshape(2, -1)
-    yield "a microbatch loop", lambda: (_value(_loop(build, halves)), _value(build(halves.ravel())))
+    yield "a microbatch loop", against_rows(lambda: _loop(build, halves), halves.ravel())
     yield "the Accumulator", lambda: _accumulate([build(part) for part in np.split(rows, [1])])
 
     if check_mask:
         kept = rows % 3 != 1
-        without = functools.cache(lambda: _value(build(rows[kept])))
-        yield "a mask", lambda: (_value(build(rows, sample.scaled("mask", kept))), without())
-        yield "masking NaNs out", lambda: (_value(_masked(sample, kept)), without())
+        yield "a mask", against_rows(lambda: build(rows, sample.scaled("mask", kept)), rows[kept])
+        yield "masking NaNs out", against_rows(lambda: _masked(sample, kept), rows[kept])
         nothing = functools.partial(_masked, sample, np.zeros(size, bool))
         yield "merging a fully masked batch", against_whole(lambda: build(rows).merge(nothing()))
     if "weights" in inspect.signature(cls.from_model_output).parameters:
         doubled = sample.scaled("weights", np.where(rows == 0, 2, 1).astype(np.float32))
-        yield "a weight of 2", lambda: (_value(build(rows, doubled)), _value(build(np.r_[0, rows])))
+        first_twice = np.insert(rows, 0, 0)
+        yield "a weight of 2", against_rows(lambda: build(rows, doubled), first_twice)
 
 
 def _masked(sample: _Sample, kept: np.ndarray) -> Any:
@@ -163,7 +165,7 @@ def _loop(build: Callable[[Any], Any], parts: np.ndarray) -> Any:
 
     def add(index: jax.Array, merged: Any) -> Any:
         metric = build(jnp.asarray(parts)[index])
-        return jax.lax.cond(index == 0, lambda: metric, lambda: _merged([merged, metric]))
+        return jax.lax.cond(index == 0, lambda: metric, lambda: merge_parts(merged, metric))
 
     zeros = shape_obj_to_defined_obj(jax.eval_shape(build, parts[0]))
     return jax.lax.fori_loop(0, len(parts), add, zeros)
@@ -171,4 +173,5 @@ def _loop(build: Callable[[Any], Any], parts: np.ndarray) -> Any:
 
 def _accumulate(steps: list[Any]) -> tuple[Any, Any]:
     acc = functools.reduce(Accumulator.add, steps, Accumulator.create(steps[0]))
-    return acc.compute(1, 1.0), _value(functools.reduce(lambda a, b: a.merge(b), steps))
+    merged = functools.reduce(lambda a, b: a.merge(b), steps)
+    return acc.compute(num_steps=1, duration=1.0), _value(merged)
