@@ -5,6 +5,10 @@ The names of `metrics`, `summaries` and `training` are here too. Each loads on f
 
 from etils import epy
 
+from t5x_metrics._src.base.old_modules import install as _install_old_modules
+
+_install_old_modules()
+
 with epy.lazy_api_imports(globals()):
     from t5x_metrics import metrics, summaries, training  # noqa: F401
     from t5x_metrics._src.interop.t5x.hooks import train

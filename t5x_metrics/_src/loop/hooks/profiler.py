@@ -1,6 +1,7 @@
 """Records a trace of some steps."""
 
 import logging
+from typing import Any
 
 import jax
 from etils import epath
@@ -30,6 +31,11 @@ class ProfilerAction(BaseAction):
         require_count("num_steps", num_steps)
         self.steps = range(first_step, first_step + num_steps)
         self.step_recorder = _Trace(str(log_dir))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_log_dir" in state:  # Release 0.1 pickled it.
+            state = {"steps": state["steps"], "step_recorder": _Trace(state["_log_dir"])}
+        vars(self).update(state)
 
     def run(self, train_state: TrainState, metrics_by_task: MetricsByTask) -> bool:
         return False
