@@ -1,8 +1,8 @@
 """What the processes of the cluster tests run: the same global batches on any layout."""
 
+import itertools
 import os
 import pathlib
-import time
 
 import jax
 import numpy as np
@@ -35,12 +35,13 @@ def uneven(partitioner):
     return shards(partitioner, [1, 2, 3], [4, 5, 6, 7, 8, 9, 10, 11])
 
 
-def slow(partitioner, marker):
-    """Takes long enough for a signal to arrive inside the evaluation."""
-    pathlib.Path(marker).touch()
-    for batch in shards(partitioner, range(200), range(200)):
-        time.sleep(0.02)
-        yield batch
+def long(partitioner, endless_marker=None):
+    """Given a marker, it makes that file and never ends, so that only a signal stops it."""
+    batches = shards(partitioner, range(20), range(20))
+    if endless_marker is None:
+        return batches
+    pathlib.Path(endless_marker).touch()
+    return itertools.cycle(batches)
 
 
 class StopAt(tm.BaseAction):

@@ -9,6 +9,8 @@ from tests import logs, processes, tiny_tasks
 from tests.cli.test_commands import assert_same_parameters
 from tests.processes import COMMAND, finish, last_logged_step, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def job(folder, *flags):
     return [
@@ -96,28 +98,32 @@ def test_a_hook_stops_all_and_another_process_count_is_pointed_out(tmp_path, one
 
 
 def test_a_signal_to_one_process_saves_on_all_in_training_and_in_evaluation(tmp_path):
-    def long_job(folder):
-        flags = ["--gin.TRAIN_STEPS=600", "--gin.EVAL_BATCHES={'slow': @cluster_job.slow}"]
-        return job(tmp_path / folder, *flags, f"--gin.slow.marker={tmp_path}/{folder}.evaluating")
+    """The signalled work never ends by itself, so a signal lands in it however late it comes."""
+    run, marker = tmp_path / "run", tmp_path / "evaluating"
 
-    run = tmp_path / "run"
-    moments = [
-        (lambda: last_logged_step(run), 1, signal.SIGTERM, [143, 143]),
-        ((tmp_path / "run.evaluating").exists, 0, signal.SIGINT, [130, 143]),
-    ]
-    for reached, index, number, statuses in moments:
-        with processes.cluster(long_job("run")) as workers:
+    def job_until(step, folder, *flags):
+        periods = [f"--gin.TRAIN_STEPS={step}", "--gin.EVAL_PERIOD=None"]
+        return job(folder, *periods, "--gin.EVAL_BATCHES={'long': @cluster_job.long}", *flags)
+
+    def interrupt(arguments, reached, index, number, statuses):
+        with processes.cluster(arguments) as workers:
             wait_until(reached, *workers)
             workers[index].send_signal(number)
             printed, _ = map(finish, workers, statuses)
-        assert f"Interrupted at step {logs.saved_steps(run)[-1]}." in printed
-    assert logs.saved_steps(run)[0] < logs.saved_steps(run)[1] == 600
+        step = logs.saved_steps(run)[-1]
+        assert f"Interrupted at step {step}." in printed
+        return step
+
+    training = job_until(10**7, run)
+    last = 23 + interrupt(training, lambda: last_logged_step(run), 1, signal.SIGTERM, [143, 143])
+    evaluating = job_until(last, run, f"--gin.long.endless_marker={marker}")
+    assert interrupt(evaluating, marker.exists, 0, signal.SIGINT, [130, 143]) == last
     assert not (run / "training_eval").exists()
 
-    for folder in ("run", "unbroken"):
-        processes.run_cluster(long_job(folder))
+    for folder in (run, tmp_path / "unbroken"):
+        processes.run_cluster(job_until(last, folder))
     assert_same_parameters(run, tmp_path / "unbroken")
-    for collection in ("train", "training_eval/slow"):
+    for collection in ("train", "training_eval/long"):
         ours, theirs = (
             logs.without_timing(logs.rows(r, collection)) for r in (run, tmp_path / "unbroken")
         )
