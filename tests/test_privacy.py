@@ -22,14 +22,13 @@ LIBRARIES_PRIVATE_PARTS = {
         *["_num_microbatches", "_train_state_axes", "_train_state_mutex"],
         "_weight_metrics_computer",
     },
+    "metrics/clu_internals.py": {"_reduce_merge"},
     "scoring/translation.py": {"_compute_score_from_stats", "_extract_corpus_statistics"},
 }
 # Names of our own that still break the rule. This set may only shrink.
-OWN_EXCEPTIONS = {
-    *["_batched", "_from_json", "_layout", "_to_json", "_uses_seqio"],
-}
-# Public, in spite of the underscore: namedtuple's members, os._exit, and CLU's hook for metrics.
-PUBLIC = {"_asdict", "_fields", "_replace", "_exit", "_reduce_merge"}
+OWN_EXCEPTIONS = {"_batched", "_from_json", "_to_json", "_uses_seqio"}
+# Public, in spite of the underscore: namedtuple's members, and os._exit.
+PUBLIC = {"_asdict", "_fields", "_replace", "_exit"}
 
 
 def is_private(name):

@@ -11,6 +11,8 @@ from t5x_metrics import models
 from tests import logs, processes
 from tests.processes import COMMAND, ROOT
 
+pytestmark = pytest.mark.slow
+
 TINY = ["train", "--gin_file=tests/tiny.gin"]
 
 

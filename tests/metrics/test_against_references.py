@@ -130,11 +130,13 @@ def test_matches_its_reference(name, seed, scale, offset, mask, weighted):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_passes_check_metric(name):
     cls, inputs, _ = CASES[name]
     check_metric(cls, **{key: value for key, value in draw(0).items() if key in inputs})
 
 
+@pytest.mark.slow
 def test_the_other_metrics_pass_check_metric():
     check_metric(tm.LastValue)
     check_metric(tm.Histogram)

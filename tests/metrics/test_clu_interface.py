@@ -110,6 +110,7 @@ def test_one_bucket_counts_past_float32s_integers():
     assert histogram(jnp.zeros(2**24 + 2**10)).counts[0] == 2**24 + 2**10
 
 
+@pytest.mark.slow
 def test_many_small_weights_in_one_cell():
     size = 2**20
     weights, labels = np.full(size, 0.1, np.float32), (np.arange(size) % 8 == 0).astype(int)

@@ -46,6 +46,7 @@ def log_likelihoods(logits):
     return (each[..., 0] * (np.arange(LENGTH) < COUNTS[:, None])).sum(axis=-1)
 
 
+@pytest.mark.slow
 def test_a_wide_beam_finds_what_exhaustive_search_does(logits):
     scores, winners = log_likelihoods(logits), set()
     for penalty in (0.0, 1.0):
@@ -57,6 +58,7 @@ def test_a_wide_beam_finds_what_exhaustive_search_does(logits):
     assert len(winners) == 2  # The penalty matters here.
 
 
+@pytest.mark.slow
 def test_a_narrow_beam_scores_its_own_tokens_whatever_shares_its_batch(logits):
     tokens, scores = predict(INPUTS, beam_size=2)
     rows = [PADDED.tolist().index(row) for row in tokens.tolist()]
@@ -64,6 +66,7 @@ def test_a_narrow_beam_scores_its_own_tokens_whatever_shares_its_batch(logits):
     np.testing.assert_array_equal(predict(INPUTS[3:4], beam_size=2)[0], tokens[3:4])
 
 
+@pytest.mark.slow
 def test_samples_follow_the_tempered_distribution_and_their_example_ids(logits):
     repeated = INPUTS[:1].repeat(8000, axis=0)
     tokens, scores = predict(repeated, temperature=2.0)

@@ -9,6 +9,7 @@ from t5x_metrics import models
 
 
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+@pytest.mark.online
 def test_a_published_model_comes_out_as_it_went_in(name, tmp_path):
     def published(file):
         return pathlib.Path(huggingface_hub.hf_hub_download(name, file))
@@ -24,6 +25,7 @@ def test_a_published_model_comes_out_as_it_went_in(name, tmp_path):
     assert list(folder.parent.iterdir()) == [folder]
 
 
+@pytest.mark.online
 def test_nothing_is_overwritten_or_half_written(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(ValueError, match="no empty folder"):

@@ -14,6 +14,7 @@ from t5x_metrics import models
 NAME = "google-t5/t5-small"
 
 
+@pytest.mark.online
 def test_a_sharded_bfloat16_folder_loads_like_the_hub_model(tmp_path):
     shutil.copy(huggingface_hub.hf_hub_download(NAME, "config.json"), tmp_path)
     tensors = safetensors.numpy.load_file(
@@ -39,6 +40,7 @@ def test_a_sharded_bfloat16_folder_loads_like_the_hub_model(tmp_path):
 @pytest.mark.parametrize(
     ("file", "name"), [("t5_1_0_small.gin", NAME), ("t5_1_1_small.gin", "google/flan-t5-small")]
 )
+@pytest.mark.online
 def test_the_shipped_sizes_are_the_published_ones(file, name):
     text = (pathlib.Path(__file__).parents[2] / "configs" / file).read_text()
     arguments = ",".join(text.split("models.T5Config:\n")[1].splitlines())

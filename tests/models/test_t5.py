@@ -54,6 +54,7 @@ UNPACKED, PACKED = batch_of([[0], [1], [2]], 5), batch_of([[0, 1], [2], [], []])
 
 
 @pytest.mark.parametrize("config", [V1_0, V1_1])
+@pytest.mark.slow
 def test_packing_and_padding_change_neither_loss_nor_gradient(config):
     model = models.T5Model(config)
     differentiate = jax.jit(jax.value_and_grad(lambda p, b: model.loss_fn(p, b, None)[0]))
@@ -106,11 +107,13 @@ def test_loss_normalizers(factor, divisor):
     assert models.T5Model(V1_1, loss_normalizing_factor=factor).loss_normalizer(PACKED) == divisor
 
 
+@pytest.mark.slow
 def test_microbatches_change_nothing_even_where_one_is_all_padding():
     check_microbatching(models.T5Model(V1_1, z_loss=1e-4), PACKED, [4])
 
 
 @pytest.mark.parametrize("config", [V1_0, V1_1])
+@pytest.mark.slow
 def test_cached_decoding_equals_decoding_from_scratch(config):
     class EndsAtNine:
         eos_id = 9
@@ -134,6 +137,7 @@ def test_cached_decoding_equals_decoding_from_scratch(config):
     np.testing.assert_allclose(aux["scores"], scores, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_bfloat16_activations_keep_float32_parameters_and_losses():
     def loss(dtype):
         model = models.T5Model(V1_1, dtype=dtype)
@@ -146,6 +150,7 @@ def test_bfloat16_activations_keep_float32_parameters_and_losses():
     assert half == pytest.approx(float(full), rel=0.02)
 
 
+@pytest.mark.slow
 def test_dropout_follows_the_key_and_is_off_without_one():
     def loss(rate, key):
         return float(

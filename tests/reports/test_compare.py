@@ -16,6 +16,7 @@ def by_metric(a, b):
     return {result["metric"]: result for result in compare(a, b)["results"]}
 
 
+@pytest.mark.slow
 def test_on_the_files_that_seqio_writes(tmp_path):
     class Mute(Echo):
         def predict_batch(self, params, batch):

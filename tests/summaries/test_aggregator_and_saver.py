@@ -60,6 +60,7 @@ def test_a_bad_log_is_named_and_changes_nothing():
     assert aggregator.get_logs() == {"last/x": 1}
 
 
+@pytest.mark.slow
 def test_add_does_not_wait_and_survives_donation():
     aggregator = tm.LogAggregator()
     aggregator.add({"x": slow_value(2.0).block_until_ready()})  # Compiles.

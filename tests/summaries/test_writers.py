@@ -95,6 +95,7 @@ def wandb_records(file):
         start = end
 
 
+@pytest.mark.slow
 def test_mlflow_reads_back_and_a_restart_continues_the_run(tmp_path, monkeypatch):
     import mlflow
 

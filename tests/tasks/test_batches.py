@@ -87,6 +87,7 @@ def test_a_position_holds_no_rows():
 
 
 @pytest.mark.parametrize("source", ["file", "mixture"])
+@pytest.mark.online
 def test_a_saved_position_gives_the_same_batches_across_epochs(short_file, source):
     vocabulary = tasks.load_vocabulary("google-t5/t5-small")  # Its tokeniser counts as stateful.
 
@@ -130,6 +131,7 @@ def test_task_ids_follow_each_token_through_packing_and_change_nothing_else():
 
 @pytest.mark.parametrize("pack", [True, False])
 @pytest.mark.parametrize("source", ["bytes", "pieces", "tiny", "copy", "pronunciation"])
+@pytest.mark.online
 def test_the_rows_are_those_that_seqio_makes(source, pack, tmp_path, monkeypatch):
     lengths = {"inputs": 24, "targets": 10}
     for module in (seqio_batches, text_tasks):
@@ -192,6 +194,7 @@ def test_truncation_is_reported(sorted_file, monkeypatch, caplog):
     assert " 0 of 2000 targets" in caplog.text
 
 
+@pytest.mark.online
 def test_batched_token_counts_are_the_pipelines(short_file, caplog):
     task = tasks.file_task(tasks.load_vocabulary("google-t5/t5-small"), train_file=short_file)
     examples = task.get_dataset(None, "train", shuffle=False).as_numpy_iterator()

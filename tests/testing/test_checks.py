@@ -78,6 +78,7 @@ def test_check_metric_catches(cls, message):
         check_metric(cls)
 
 
+@pytest.mark.slow
 def test_check_metric_accepts_clus_average_and_a_sample_with_its_own_mask():
     check_metric(clu.metrics.Average)
     values = np.arange(12.0).reshape(6, 2)
@@ -89,6 +90,7 @@ def test_check_metric_accepts_clus_average_and_a_sample_with_its_own_mask():
 BATCH = {"x": np.array([[8.0, 0.0], [2.0, 2.0]]), "mask": np.array([[1.0, 0.0], [1.0, 1.0]])}
 
 
+@pytest.mark.slow
 def test_check_microbatching_accepts_sums_with_a_normalizer():
     check_microbatching(toy.Scale(toy.mean_and_count, toy.real_tokens), BATCH)
     check_microbatching(toy.Regression(), next(toy.RandomBatches()))
@@ -112,6 +114,7 @@ def test_check_microbatching_catches_a_metric_and_refuses_dropout():
         check_microbatching(noisy, BATCH)
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_only_rounding_is_no_failure():
     class Attention:  # The bias of its keys has no effect.
         def get_initial_variables(self, rng, input_shapes, input_types):

@@ -8,6 +8,7 @@ from t5x_metrics._src.scoring import bootstrap, table
 from tests.text import simulation
 
 
+@pytest.mark.slow
 def test_intervals_hold_the_truth_95_times_in_100():
     held, given = simulation.coverage("accuracy", simulation.labels, 100, trials=200)
     assert given == 1

@@ -60,6 +60,7 @@ def test_sizes_that_do_not_divide_are_errors_with_the_numbers():
         )
 
 
+@pytest.mark.slow
 def test_a_long_window_on_several_cpu_devices_does_not_deadlock():
     trainer, data = (
         toy.sgd(toy.Regression(width=4096), partitioner=toy.mesh(4)),
@@ -68,6 +69,7 @@ def test_a_long_window_on_several_cpu_devices_does_not_deadlock():
     assert toy.run(trainer, *[next(data)] * 600)["timing/seqs"] == 600 * 8
 
 
+@pytest.mark.slow
 def test_metrics_add_a_few_small_collectives_however_many_there_are():
     class Measured:
         def __init__(self, count):

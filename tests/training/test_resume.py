@@ -92,6 +92,7 @@ def test_the_next_batch_after_a_resume(tmp_path, has_state):
 @pytest.mark.parametrize(
     ("number", "exit"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
 )
+@pytest.mark.slow
 def test_a_signal_inside_a_window_saves_and_the_resume_equals_an_unbroken_run(
     tmp_path, unbroken, number, exit
 ):
@@ -104,6 +105,7 @@ def test_a_signal_inside_a_window_saves_and_the_resume_equals_an_unbroken_run(
 
 
 @pytest.mark.parametrize("step", [6, 10])
+@pytest.mark.slow
 def test_an_interrupted_evaluation_is_done_again(tmp_path, unbroken, step):
     calls = itertools.count(1)
 
@@ -168,6 +170,7 @@ def test_a_failed_background_save_is_loud_and_the_one_before_restores(tmp_path, 
 
 
 @pytest.mark.parametrize("shape", [(1, 2), (1, 1)])
+@pytest.mark.slow
 def test_saved_on_four_devices_it_restores_on_fewer(tmp_path, unbroken, shape):
     with pytest.raises(SystemExit):
         regression(tmp_path, 10, shape=(2, 2), actions={"TRAIN_EVAL": [SignalAt(4)]})

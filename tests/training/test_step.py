@@ -88,6 +88,7 @@ def test_mutable_state_is_carried_through_microbatches_and_steps():
     assert trainer.train_state.flax_mutables["stats"]["max"] == 9
 
 
+@pytest.mark.slow
 def test_microbatches_need_less_memory():
     def temporary_bytes(microbatches):
         trainer = sgd(toy.Regression(width=512), num_microbatches=microbatches)
@@ -137,6 +138,7 @@ def test_a_collection_as_the_metrics_and_a_loss_metric_of_the_models_own():
 
 
 @pytest.mark.parametrize("make", [optax.adamw, optax.adafactor])
+@pytest.mark.slow
 def test_steps_equal_plain_optax_on_the_full_batch(make):
     model, schedule = toy.Regression(), optax.linear_schedule(0.1, 0.0, 4)
     options = {"learning_rate": schedule, "max_grad_norm": 1.0, "num_microbatches": 2}
@@ -223,6 +225,7 @@ def test_linen_with_batch_norm_and_its_own_sharding_constraints():
     np.testing.assert_allclose(mean, 1 - 0.99**2, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_nnx_model_trains_saves_and_starts_another_run(tmp_path):
     from t5x_metrics import models
 
