@@ -1,7 +1,7 @@
 """BLEU and chrF, and the only use of sacrebleu's private methods.
 
 They are the two that its own significance tests call. Its public ones would tokenise every text
-again for each resample.
+again for each resample. tests/text/test_metrics.py holds the results to those public ones.
 """
 
 import functools
