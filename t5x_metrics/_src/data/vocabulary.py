@@ -1,5 +1,7 @@
 """What the data pipeline needs of a tokeniser."""
 
+import abc
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
@@ -18,3 +20,55 @@ class Vocabulary(Protocol):
 
     def decode(self, ids: Iterable[int], /) -> str:
         """Returns the text of the ids before the first EOS."""
+
+
+class StoredVocabulary(abc.ABC):
+    """A vocabulary that is all in its files, so runs can keep it and its tokens can be cached."""
+
+    @property
+    @abc.abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """By the names that they have in a checkpoint's folder."""
+
+    @property
+    @abc.abstractmethod
+    def vocab_size(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def eos_id(self) -> int | None: ...
+
+    @abc.abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    @abc.abstractmethod
+    def decode(self, ids: Iterable[int], /) -> str: ...
+
+    def encode(self, text: str, /) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def before_eos(self, ids: Iterable[int]) -> list[int]:
+        return list(itertools.takewhile(lambda token: token != self.eos_id, map(int, ids)))
+
+
+def encode_batch(vocabulary: Vocabulary, texts: Sequence[str]) -> Sequence[Sequence[int]]:
+    if isinstance(vocabulary, StoredVocabulary):
+        return vocabulary.encode_batch(texts)
+    return [vocabulary.encode(text) for text in texts]
+
+
+def require_room(vocabulary: Vocabulary, rows: int | None, of: str) -> None:
+    """Raises if a model whose embedding has so many rows could not take every id."""
+    if rows is not None and vocabulary.vocab_size > rows:
+        raise ValueError(
+            f"{of} have a vocabulary of {vocabulary.vocab_size} tokens, but the model has room "
+            f"for {rows}. Use the model's vocabulary."
+        )
+
+
+def agree(a: Vocabulary, b: Vocabulary) -> bool:
+    """By a sample of ids, since one vocabulary may come in two forms or differ in sentinels."""
+    if a is b:
+        return True
+    size = min(each.vocab_size - getattr(each, "extra_ids", 0) for each in (a, b))
+    return all(a.decode([i]) == b.decode([i]) for i in range(3, size, max(1, size // 64)))
