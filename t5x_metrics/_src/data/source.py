@@ -1,0 +1,99 @@
+"""Tokenised examples, and the lengths that suit them."""
+
+import collections
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from t5x_metrics._src.base.arguments import require_count
+
+_logger = logging.getLogger(__name__)
+FEATURES = ("inputs", "targets")
+_LONGEST_BY_DEFAULT = 512  # What T5 was pretrained on.
+Lengths = Mapping[str, int]  # Tokens in a row, by feature.
+LengthCounts = Mapping[str, collections.Counter[int]]  # By feature, the examples of each length.
+
+
+class Example(NamedTuple):
+    """Token ids that end in EOS. Any id may be a real token: there is no padding here."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
+
+    def cut(self, lengths: Lengths) -> "Example":
+        return Example(_cut(self.inputs, lengths["inputs"]), _cut(self.targets, lengths["targets"]))
+
+
+class Source(Protocol):
+    """Examples by number. Grain takes this as a data source too."""
+
+    @property
+    def digest(self) -> str:
+        """Differs if any example does."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, number: int, /) -> Example: ...
+
+    def lengths(self) -> Iterator[np.ndarray]:
+        """Yields `[examples, 2]`, each one's input and target lengths, a part at a time."""
+
+
+def count_lengths(parts: Iterable[np.ndarray]) -> LengthCounts:
+    counts = {feature: collections.Counter[int]() for feature in FEATURES}
+    for part in parts:
+        for feature, lengths in zip(FEATURES, part.T, strict=True):
+            counts[feature].update(lengths.tolist())
+    return counts
+
+
+def training_lengths(counts: LengthCounts) -> dict[str, int]:
+    """Lengths that fit the longest example, in the ratio at which packing fills both sides."""
+    means, examples_per_row = {}, 1.0
+    for feature, counter in counts.items():
+        capped = np.minimum(list(counter), _LONGEST_BY_DEFAULT)
+        means[feature] = np.average(capped, weights=list(counter.values()))
+        examples_per_row = max(examples_per_row, capped.max() / means[feature])
+    lengths = {
+        feature: min(math.ceil(examples_per_row * mean / 8 - 1e-9) * 8, _LONGEST_BY_DEFAULT)
+        for feature, mean in means.items()
+    }
+    _logger.info("Training with TASK_FEATURE_LENGTHS = %s.", lengths)
+    return lengths
+
+
+def report_truncation(counts: LengthCounts, lengths: Lengths, split: str, task: str) -> None:
+    # A task is named after what it is evaluated on, and a mixture evaluates several.
+    data = "train data" if split == "train" else f"{split} data of {task!r}"
+    for feature, counter in counts.items():
+        limit = lengths.get(feature, math.inf)
+        cut = sum(examples for length, examples in counter.items() if length > limit)
+        if cut:
+            _logger.warning(
+                f"{cut} of {counter.total()} {feature} in the {data} are cut to {limit} tokens; "
+                f"the longest has {max(counter)}. Raise TASK_FEATURE_LENGTHS to keep them whole."
+            )
+        else:
+            _logger.info("0 of %d %s in the %s are cut.", counter.total(), feature, data)
+
+
+def check_lengths(lengths: object, features: Iterable[str], *, complete: bool) -> None:
+    """Checks TASK_FEATURE_LENGTHS. Unless it must be `complete`, it may leave features out."""
+    known = set(features)
+    if (
+        not isinstance(lengths, Mapping)
+        or set(lengths) - known
+        or (complete and known - set(lengths))
+    ):
+        example = dict.fromkeys(sorted(known), 128)
+        raise ValueError(f"TASK_FEATURE_LENGTHS must be like {example}, not {lengths!r}.")
+    for feature, length in lengths.items():
+        require_count(f"TASK_FEATURE_LENGTHS[{feature!r}]", length)
+
+
+def _cut(tokens: np.ndarray, limit: int) -> np.ndarray:
+    """Keeps the start, and the EOS."""
+    return tokens if len(tokens) <= limit else np.append(tokens[: limit - 1], tokens[-1])
