@@ -7,7 +7,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -21,8 +21,19 @@ _logger = logging.getLogger(__name__)
 _READ_AHEAD = 3
 
 
+class _Prefetched(NamedTuple):
+    on_host: Batch
+    on_devices: Batch
+    state_before: Any = None  # The iterator's, if it is small.
+
+
 class Feed:
-    """Prefetches on a thread. Its position is the iterator's state plus the unused batches."""
+    """Prefetches on a thread.
+
+    Its position is the iterator's state plus the batches that were read ahead. If the iterator
+    sets `state_is_small`, a state is taken before each batch, and the position is that alone.
+    If it sets `state_is_global`, every process has the same, which holds for any number of them.
+    """
 
     def __init__(self, batches: Iterable[Batch], place: Callable[[Batch], Batch]) -> None:
         if isinstance(batches, str | Mapping) or not isinstance(batches, Iterable):
@@ -34,18 +45,20 @@ class Feed:
         self._place = place
         self._changed = threading.Condition()
         self._reading = threading.Lock()  # Held while the iterator is ahead of `_ready`.
-        self._ready: collections.deque[tuple[Batch, Batch]] = collections.deque()
+        self._ready: collections.deque[_Prefetched] = collections.deque()
         self._error: BaseException | None = None
         self._closed = False
+        self._thread: threading.Thread | None = None
         self._used = 0
-        self._ready.append(self._prepare(self._next()))
+        self._state_is_small = getattr(self._iterator, "state_is_small", False)
+        self._ready.append(self._prefetch())
 
     def check(self, shard: tuple[int, int], *, will_save: bool) -> None:
         """Finds now what would otherwise show at the first save, or never."""
         if will_save:
             encode(self.get_position())
         if shard[1] > 1:
-            digest = hashlib.sha256(encode(jax.tree.leaves(self._ready[0][0]))).digest()
+            digest = hashlib.sha256(encode(jax.tree.leaves(self._ready[0].on_host))).digest()
             if len(set(dict(gather((shard, digest))).values())) == 1:
                 _logger.warning(
                     "Every process reads the same first batch, so examples would count %d times. "
@@ -65,7 +78,7 @@ class Feed:
             self._changed.wait_for(lambda: self._ready or self._error)
             if not self._ready and self._error:
                 raise self._error
-            return self._ready[0][1]
+            return self._ready[0].on_devices
 
     def advance(self) -> None:
         with self._changed:
@@ -77,22 +90,28 @@ class Feed:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        if hasattr(self, "_thread"):  # Exiting while it is inside native code can crash.
+        if self._thread is not None:  # Exiting while it is inside native code can crash.
             self._thread.join(timeout=5)
+
+    def shard_of_position(self, shard: tuple[int, int]) -> tuple[int, int]:
+        """Takes the shard that this process reads, and returns what its position stands for."""
+        return (0, 1) if getattr(self._iterator, "state_is_global", False) else shard
 
     def get_position(self) -> dict[str, Any] | None:
         if not self._has_state:
             return None
         with self._reading:
+            if self._state_is_small and self._ready:
+                return {"iterator": self._ready[0].state_before, "unused": []}
             if self._error:  # The iterator may be past a batch that was never used.
                 return None
-            unused = [jax.tree.leaves(host) for host, _ in self._ready]
+            unused = [jax.tree.leaves(batch.on_host) for batch in self._ready]
             return {"iterator": copy.deepcopy(self._iterator.get_state()), "unused": unused}
 
     def resume(self, step: int, position: Mapping[str, Any] | None) -> None:
         """Goes to the batch after `step`: straight to a saved position, or else by reading."""
         if position is not None and self._has_state:
-            treedef = jax.tree.structure(self._ready[0][0])
+            treedef = jax.tree.structure(self._ready[0].on_host)
             try:
                 unused = [self._prepare(jax.tree.unflatten(treedef, x)) for x in position["unused"]]
                 self._iterator.set_state(position["iterator"])
@@ -128,22 +147,28 @@ class Feed:
             f"The training data ended after {count} batches. Repeat it, or train for fewer steps."
         )
 
-    def _prepare(self, batch: Batch) -> tuple[Batch, Batch]:
+    def _prefetch(self) -> _Prefetched:
+        state = self._iterator.get_state() if self._state_is_small else None
+        return self._prepare(self._next(), state)
+
+    def _prepare(self, batch: Batch, state_before: Any = None) -> _Prefetched:
         host = to_host(batch)
-        return host, self._place(host)
+        return _Prefetched(host, self._place(host), state_before)
 
     def _read(self, count: int) -> None:
         for _ in range(count):
             with self._changed:
                 self._changed.wait_for(lambda: self._closed or len(self._ready) < _READ_AHEAD)
-            if self._closed or self._error:
+            if self._closed:
                 return
             with self._reading:
                 try:
-                    prepared, error = [self._prepare(self._next())], None
-                except BaseException as caught:  # Raised in the training thread, in its turn.
-                    prepared, error = [], caught
+                    batch = self._prefetch()
+                except BaseException as error:  # Raised in the training thread, in its turn.
+                    with self._changed:
+                        self._error = error
+                        self._changed.notify_all()
+                    return
                 with self._changed:
-                    self._ready.extend(prepared)
-                    self._error = error
+                    self._ready.append(batch)
                     self._changed.notify_all()

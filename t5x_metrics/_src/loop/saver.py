@@ -113,7 +113,7 @@ class Saver:
             self._reporter.flush()
             if self._best and self._best.ranks_by_training:
                 status.scores |= self._best.scores(status.step, self._reporter.latest)
-            shard = self._learner.partitioner.data_shard
+            shard = self._feed.shard_of_position(self._learner.partitioner.data_shard)
             _, num_shards = shard
             saved = self._progress.get_state()
             saved["data_shards"] = num_shards
@@ -141,7 +141,7 @@ class Saver:
             _logger.info("The best checkpoint by %s is %s.", self._best.name, checkpoint)
 
     def _resume_data(self, step: int, num_shards_then: int) -> None:
-        shard = self._learner.partitioner.data_shard
+        shard = self._feed.shard_of_position(self._learner.partitioner.data_shard)
         _, num_shards = shard
         if num_shards != num_shards_then:
             _logger.warning(
