@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -63,6 +63,11 @@ def _grows_with_rows(normalizer: Callable[[Batch], Any], batch: Batch) -> bool:
         return not isinstance(one, jax.core.Tracer) and bool(one != two)
 
 
+class _Piece(NamedTuple):
+    number: int  # Of the batch that it is from, counting from 1.
+    batch: Batch  # On the devices.
+
+
 class LossEvaluator:
     """Runs `eval_step` over batches of any size.
 
@@ -71,7 +76,7 @@ class LossEvaluator:
     """
 
     def __init__(self, model: Abilities, partitioner: Partitioner) -> None:
-        self._partitioner = partitioner
+        self._placement = partitioner.placement
         self._step = jax.jit(functools.partial(eval_step, model))
         self._compiled: dict[Any, Any] = {}
 
@@ -79,47 +84,52 @@ class LossEvaluator:
         self, state: TrainState, batches: Iterable[Batch], on_batch: Callable[[int], None]
     ) -> Summary:
         """Returns the metrics of all processes' batches. `on_batch` gets the rows done so far."""
-        acc, rows, timer = None, 0, WorkTimer()
-        for number, batch in self._global_batches(batches):
-            acc = acc or self._empty(state, batch)
+        acc, timer = None, WorkTimer()
+        rows = num_batches = 0
+        for piece in self._pieces(batches):
+            batch = piece.batch
+            if acc is None:
+                acc = self._empty(state, batch)
             key = jax.tree.structure(acc), signature(batch)
             if key not in self._compiled:
                 timer.stop(acc)
                 self._compiled[key] = self._compile(acc, state, batch)
             timer.start()
+            previous = acc
+            acc = self._compiled[key](acc, state, batch)
             # One batch behind: the device stays busy, and a signal is still answered soon.
-            previous, acc = acc, self._compiled[key](acc, state, batch)
             jax.block_until_ready(previous)
             rows += batch_size(batch)
+            num_batches = piece.number
             on_batch(rows)
-            num_batches = number
         if acc is None:
             raise ValueError("The evaluation data has no examples. Check its file or split.")
         return acc.compute_values(num_batches, timer.lap(acc).result())
 
     def tags(self, state: TrainState, batches: Iterable[Batch]) -> list[str]:
         """The tags that `evaluate` will return, found without compiling."""
-        _, batch = next(self._global_batches(batches), (0, None))
-        return [] if batch is None else list(self._empty(state, batch).compute_values(duration=1))
+        first = next(self._pieces(batches), None)
+        if first is None:
+            return []
+        return list(self._empty(state, first.batch).compute_values(duration=1))
 
     def _empty(self, state: TrainState, batch: Batch) -> Accumulator:
-        with self._partitioner.placement.tracing():
+        with self._placement.tracing():
             metrics = jax.eval_shape(self._step, state, batch)
         empty = Accumulator.create(metrics)
-        return jax.tree.map(lambda x: put(x, self._partitioner.placement.replicated), empty)
+        return jax.tree.map(lambda x: put(x, self._placement.replicated), empty)
 
     def _compile(self, acc: Accumulator, state: TrainState, batch: Batch) -> Any:
         def add(acc: Accumulator, state: TrainState, batch: Batch) -> Accumulator:
             return acc.add(self._step(state, batch))
 
-        with self._partitioner.placement.tracing():
-            jitted = jax.jit(add, out_shardings=self._partitioner.placement.replicated)
+        with self._placement.tracing():
+            jitted = jax.jit(add, out_shardings=self._placement.replicated)
             return jitted.lower(acc, state, batch).compile()
 
-    def _global_batches(self, batches: Iterable[Batch]) -> Iterator[tuple[int, Batch]]:
-        """Yields pieces on the devices, each with the number of the batch that it is from."""
-        shard, num_shards = self._partitioner.data_shard
-        ways = self._partitioner.mesh.shape["data"]
+    def _pieces(self, batches: Iterable[Batch]) -> Iterator[_Piece]:
+        shard, num_shards = self._placement.data_shard
+        ways = self._placement.mesh.shape["data"]
         own = (batch for batch in map(to_host, batches) if batch_size(batch))
         for number in itertools.count(1):
             batch = next(own, None)
@@ -127,21 +137,24 @@ class LossEvaluator:
             if not any(shapes):
                 return
             if len(set(shapes)) == 1 and batch_size(batch) * num_shards % ways == 0:
-                yield number, self._partitioner.placement.shard_batch(batch)
-            else:  # Uneven or empty shards: pool what there is.
-                shards = dict(gather((shard, batch))).values()
-                for pooled in _concatenate_alike([b for b in shards if b is not None]):
-                    yield from ((number, piece) for piece in self._place_whole(pooled, ways))
+                yield _Piece(number, self._placement.shard_batch(batch))
+                continue
+            # Uneven or empty shards: pool what there is.
+            shards = dict(gather((shard, batch))).values()
+            for pooled in _concatenate_alike([part for part in shards if part is not None]):
+                for placed in self._place_whole(pooled, ways):
+                    yield _Piece(number, placed)
 
     def _place_whole(self, batch: Batch, ways: int) -> Iterator[Batch]:
+        def place(start: int, stop: int, sharding: jax.sharding.Sharding) -> Batch:
+            return jax.tree.map(lambda x: put(x, sharding), take_rows(batch, start, stop))
+
         size = batch_size(batch)
         even = size - size % ways
-        pieces = [(0, even, self._partitioner.placement.batch_sharding)] if even else []
-        pieces += [
-            (row, row + 1, self._partitioner.placement.replicated) for row in range(even, size)
-        ]
-        for start, stop, sharding in pieces:
-            yield jax.tree.map(lambda x, s=sharding: put(x, s), take_rows(batch, start, stop))
+        if even:
+            yield place(0, even, self._placement.batch_sharding)
+        for row in range(even, size):
+            yield place(row, row + 1, self._placement.replicated)
 
 
 def _concatenate_alike(batches: list[Batch]) -> list[Batch]:
