@@ -1,15 +1,12 @@
 """The `t5x-metrics` command."""
 
-import argparse
+import importlib
 import os
 import sys
 import traceback
 from collections.abc import Sequence
 
-import jax
-
-from t5x_metrics._src.cli import configured, export, reports
-from t5x_metrics._src.cli.messages import printing_notes, report_error, set_library_logging
+from t5x_metrics._src.cli import flags as command_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,51 +18,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     >>> main(["train", "--gin_file=no_such_file.gin"])
     1
     """
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    takes_gin = bool(arguments) and arguments[0] in configured.COMMANDS
-    overrides = _take_overrides(arguments) if takes_gin else []
-    flags = _parser().parse_args(arguments, argparse.Namespace(overrides=overrides))
-    set_library_logging(flags.verbose)
+    flags = command_line.parse(sys.argv[1:] if argv is None else argv)
+    # Imported only now, so that `--help` waits for nothing.
+    from t5x_metrics._src.cli import messages
+
+    messages.set_library_logging(flags.verbose)
+    module, function = command_line.COMMANDS[flags.command].entry_point.split(":")
     try:
-        with printing_notes():
-            flags.run(flags)
-        status = 0
+        with messages.printing_notes():
+            getattr(importlib.import_module(f"{__package__}.{module}"), function)(flags)
     except KeyboardInterrupt:
-        status = 130
+        return 130
     except SystemExit as exit_request:
         if not isinstance(exit_request.code, int):
             raise
-        status = exit_request.code
+        return exit_request.code
     except Exception as error:
-        traceback.print_exc() if flags.traceback else report_error(error)
-        if jax.distributed.is_initialized():
+        if flags.traceback:
+            traceback.print_exc()
+        else:
+            messages.report_error(error)
+        if messages.process_among_several() is not None:
             # A normal exit would wait for the other processes, which may be waiting for this one.
             sys.stdout.flush()
             os._exit(1)
-        status = 1
-    return status
-
-
-def _take_overrides(arguments: list[str]) -> list[tuple[str, str]]:
-    """Removes each `--gin.NAME=value` or `--gin.NAME value` from `arguments`."""
-    overrides = []
-    while found := [i for i, argument in enumerate(arguments) if argument.startswith("--gin.")]:
-        name, equals, value = arguments.pop(found[0]).removeprefix("--gin.").partition("=")
-        if not equals:
-            if found[0] == len(arguments) or arguments[found[0]].startswith("--"):
-                _parser().error(f"--gin.{name} needs a value: --gin.{name}=...")
-            value = arguments.pop(found[0])
-        overrides.append((name, value))
-    return overrides
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("t5x-metrics", description="Train and evaluate JAX models.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for module in (configured, export, reports):
-        module.add_commands(commands)
-    for command in commands.choices.values():
-        add = command.add_argument
-        add("--traceback", action="store_true", help="show an error's whole traceback")
-        add("--verbose", action="store_true", help="show the libraries' logs")
-    return parser
+        return 1
+    return 0

@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import inspect
 import logging
 import os
 import re
@@ -11,9 +10,6 @@ import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterator
-
-import gin
-import jax
 
 import t5x_metrics
 from t5x_metrics._src.base.console import print_line, printable
@@ -27,14 +23,14 @@ class _Notes(logging.Handler):
 @contextlib.contextmanager
 def printing_notes() -> Iterator[None]:
     ours = logging.getLogger("t5x_metrics")
-    before = ours.handlers, ours.propagate, ours.level
+    handlers, propagate, level = ours.handlers, ours.propagate, ours.level
     ours.handlers, ours.propagate = [_Notes()], False
     ours.setLevel(logging.INFO)
     try:
         yield
     finally:
-        ours.handlers, ours.propagate = before[:2]
-        ours.setLevel(before[2])
+        ours.handlers, ours.propagate = handlers, propagate
+        ours.setLevel(level)
 
 
 def set_library_logging(verbose: bool) -> None:
@@ -45,13 +41,17 @@ def set_library_logging(verbose: bool) -> None:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Else it prints a notice, at any level.
     for name in ("absl", "tensorflow", "huggingface_hub", "jax._src.xla_bridge"):
         logging.getLogger(name).addFilter(lambda record: record.levelno > logging.ERROR)
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     for category in (DeprecationWarning, FutureWarning):
         warnings.filterwarnings("ignore", category=category)
     if not sys.stderr.isatty():
-        import huggingface_hub.utils
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
-        huggingface_hub.utils.disable_progress_bars()
+
+def process_among_several() -> int | None:
+    """This process's index, if it has joined others. It does not import JAX to find out."""
+    jax = sys.modules.get("jax")
+    return jax.process_index() if jax and jax.distributed.is_initialized() else None
 
 
 def report_error(error: Exception) -> None:
@@ -69,7 +69,8 @@ def report_error(error: Exception) -> None:
     ):
         shown[0] = f"{type(error).__name__}: {shown[0]}"
         shown.append("Add --traceback to see all of it.")
-    where = f" in process {jax.process_index()}" if jax.distributed.is_initialized() else ""
+    process = process_among_several()
+    where = "" if process is None else f" in process {process}"
     print(printable("\n".join([f"error{where}: {shown[0]}", *shown[1:]])), file=sys.stderr)
 
 
@@ -90,6 +91,8 @@ def _explain(error: Exception) -> str:
 
 
 def _suggest_parameter(selector: str, name: str) -> str:
-    parameters = inspect.signature(gin.config._REGISTRY.get_match(selector).wrapped).parameters
+    from t5x_metrics._src.interop.gin.internals import parameters_of
+
+    parameters = parameters_of(selector)
     close = difflib.get_close_matches(name, parameters, n=1)
     return f"\nDid you mean {close[0]}?" if close else f"\nIt has: {', '.join(parameters)}."

@@ -9,11 +9,9 @@ from typing import Any
 import gin
 
 from t5x_metrics._src.interop.gin.files import CONFIGS
+from t5x_metrics._src.interop.gin.internals import MACRO, Bindings, unevaluated_bindings
 
 _logger = logging.getLogger(__name__)
-_MACRO = "gin.macro"
-# By (scope, selector); a macro's name is its scope.
-_Config = dict[tuple[str, str], dict[str, Any]]
 # The `train` command passes these itself, and gin lets a caller win. Each has its way to be set.
 _PASSED = {
     "Trainer.model": "MODEL",
@@ -28,7 +26,7 @@ _PASSED = {
 
 def check_config(command: Callable[..., Any], base_file: str, flagged: Collection[str]) -> None:
     """Checks the bindings for `command`. `flagged` are the names set on the command line."""
-    config: _Config = gin.config._CONFIG  # gin offers no other view of unevaluated bindings.
+    config = unevaluated_bindings()
     roots = [selector for _, selector in config if selector.endswith(f".{command.__name__}")]
     if not roots:
         raise ValueError(
@@ -42,11 +40,12 @@ def check_config(command: Callable[..., Any], base_file: str, flagged: Collectio
         raise ValueError(f"{', '.join(unset)} must be set, in a gin file or with {flags}")
 
 
-def _check_unused_macros(config: _Config, flagged: Collection[str]) -> None:
+def _check_unused_macros(config: Bindings, flagged: Collection[str]) -> None:
     used = {_macro_name(reference) for reference in gin.config.iterate_references(config)} - {""}
     text = "\n".join(path.read_text() for path in CONFIGS.glob("*.gin"))
-    shipped, defaults = re.findall(r"%([A-Z_]+)", text), re.findall(r"^(\w+) =", text, re.MULTILINE)
-    for name in [scope for scope, selector in config if selector == _MACRO and scope not in used]:
+    shipped = re.findall(r"%([A-Z_]+)", text)
+    defaults = re.findall(r"^(\w+) =", text, re.MULTILINE)
+    for name in [scope for scope, selector in config if selector == MACRO and scope not in used]:
         close = difflib.get_close_matches(name.upper(), used, n=1, cutoff=0.8)
         if name not in shipped and (close or name in flagged):
             fix = f"Did you mean {close[0]}?" if close else f"It uses: {', '.join(sorted(used))}."
@@ -55,19 +54,27 @@ def _check_unused_macros(config: _Config, flagged: Collection[str]) -> None:
             _logger.warning("%s is set, but nothing in this config uses it.", name)
 
 
-def _check_overridden(config: _Config) -> None:
+def _check_overridden(config: Bindings) -> None:
     for (_, selector), bindings in config.items():
-        for argument in bindings if selector.startswith("t5x_metrics.") else ():
-            if (name := f"{selector.rpartition('.')[2]}.{argument}") in _PASSED:
+        if not selector.startswith("t5x_metrics."):
+            continue
+        configurable = selector.rsplit(".", 1)[-1]
+        for argument in bindings:
+            name = f"{configurable}.{argument}"
+            if name in _PASSED:
                 raise ValueError(f"Binding {name} has no effect. Set {_PASSED[name]} instead.")
 
 
-def _macros_reached(config: _Config, root: str) -> list[str]:
+def _macros_reached(config: Bindings, root: str) -> list[str]:
     seen = {("", root): None}
     waiting = list(seen)
     while waiting:
         name, selector = waiting.pop()
-        bound = [v for (s, sel), v in config.items() if sel == selector and name in ("", s)]
+        bound = [
+            values
+            for (scope, bound_selector), values in config.items()
+            if bound_selector == selector and name in ("", scope)
+        ]
         for reference in gin.config.iterate_references(bound):
             key = _macro_name(reference), reference.configurable.selector
             if key not in seen:
@@ -78,9 +85,9 @@ def _macros_reached(config: _Config, root: str) -> list[str]:
 
 def _macro_name(reference: Any) -> str:
     scope, selector = reference.config_key
-    return scope if selector == _MACRO else ""
+    return scope if selector == MACRO else ""
 
 
-def _is_unset(config: _Config, name: str) -> bool:
-    bound = config.get((name, _MACRO))
+def _is_unset(config: Bindings, name: str) -> bool:
+    bound = config.get((name, MACRO))
     return bound is None or repr(bound["value"]) == "%gin.REQUIRED"

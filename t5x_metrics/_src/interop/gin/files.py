@@ -14,6 +14,7 @@ import gin
 from etils import epath
 
 from t5x_metrics._src.base.files import is_local
+from t5x_metrics._src.interop.gin import internals
 
 _PACKAGE = pathlib.Path(__file__).parents[3]
 # A wheel has the gin files inside the package, and a checkout beside it.
@@ -30,26 +31,25 @@ def parse(files: Sequence[str], search_paths: Sequence[str], bindings: Sequence[
     folders = [".", *search_paths]
     for path in [_locate(folders, name) for name in files]:
         first_line = path.read_text().partition("\n")[0]
-        recorded = json.loads(first_line[len(HEADER) :]) if first_line.startswith(HEADER) else None
-        folders += [os.fspath(path.parent)] if recorded is None else recorded
+        if first_line.startswith(HEADER):
+            folders += json.loads(first_line.removeprefix(HEADER))
+        else:
+            folders.append(os.fspath(path.parent))
     folders = [folder for folder in dict.fromkeys(folders) if folder != str(CONFIGS)]
     _module_folders[:] = dict.fromkeys(os.path.abspath(f) for f in folders if is_local(f))
     sys.path += _module_folders
-    # In place of gin's own readers, which log errors and crash on a folder that is no package.
-    readers = gin.config._FILE_READERS
-    gins_own, readers[:] = readers[:], [(lambda name: _locate(folders, name).open(), bool)]
     try:
-        for name in files:
-            gin.parse_config_file(name)
-        for binding in bindings:
-            _parse_binding(binding)
+        # gin's own readers log errors, and crash on a folder that is no package.
+        with internals.reading_files_with(lambda name: _locate(folders, name).open()):
+            for name in files:
+                gin.parse_config_file(name)
+            for binding in bindings:
+                _parse_binding(binding)
     except RecursionError:
         raise ValueError(
             "A gin file includes itself. To include the shipped file of the same name, write "
             f"`include '{_SHIPPED_PREFIX}<name>'`."
         ) from None
-    finally:
-        readers[:] = gins_own
 
 
 def config_text() -> str:
@@ -71,8 +71,9 @@ def flag_to_binding(name: str, value: str) -> str:
     if _TEXT_MACRO.fullmatch(name):
         is_quoted = re.fullmatch(r"""(["'])(?:\\.|(?!\1).)*\1""", value)
         text = _literal(value) if is_quoted and isinstance(_literal(value), str) else value
-        # A shell leaves a `~` after `=` alone.
-        return f"{name} = {text if name.endswith('TEMPLATE') else os.path.expanduser(text)!r}"
+        if not name.endswith("TEMPLATE"):
+            text = os.path.expanduser(text)  # A shell leaves a `~` after `=` alone.
+        return f"{name} = {text!r}"
     if re.fullmatch(r"[\w./]+\(\)", value):
         raise ValueError(f"--gin.{name}={value} lacks its `@`. Write --gin.{name}='@{value}'.")
     if value in ("true", "false"):  # As text, both would count as true.
@@ -116,7 +117,7 @@ def _register(name: str) -> bool:
             gin.parse_config([*imports, f"_REGISTERING = @{prefix}{name}"])
         except (NameError, AttributeError, ValueError):
             continue
-        del gin.config._CONFIG["_REGISTERING", "gin.macro"]
+        internals.remove_macro("_REGISTERING")
         return True
     return False
 

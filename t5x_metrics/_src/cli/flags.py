@@ -1,0 +1,112 @@
+"""The commands and their flags. It imports nothing that `--help` would wait for."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+_RUN = "a MODEL_DIR or EVAL_OUTPUT_DIR, at its last evaluated step; runs/a@100 names another"
+
+
+class Command(NamedTuple):
+    summary: str
+    add_flags: Callable[[argparse.ArgumentParser], None]
+    entry_point: str  # `module:function` in this folder. It takes the parsed flags.
+
+
+def _add_gin_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "--gin.NAME=value sets a macro or a binding, after files and --gin_bindings."
+    add = parser.add_argument
+    for flag, metavar, text in [
+        ("--gin_file", "FILE", "a gin file, or a shipped one's bare name; later ones win"),
+        ("--gin_search_paths", "DIRS", "comma-separated folders of gin files and modules"),
+        ("--gin_bindings", "BINDING", "a line of gin"),
+    ]:
+        add(flag, action="append", default=[], metavar=metavar, help=f"{text} (repeatable)")
+    add("--coordinator_address", metavar="HOST:PORT", help="where process 0 listens")
+    add("--process_count", type=int, metavar="N", help="how many processes run together")
+    add("--process_index", type=int, metavar="I", help="this one, from 0")
+    add("--multiprocess", action="store_true", help="take those three from the cluster")
+    timeout = "seconds until a silent process counts as dead (default: 60)"
+    add("--process_timeout", type=int, default=60, metavar="S", help=timeout)
+
+
+def _add_export_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", help="a run, RUN/checkpoints/STEP, or a T5X checkpoint")
+    add("--output", required=True, metavar="DIR", help="a new or empty folder")
+    vocabulary = "a SentencePiece model or a tokenizer.json (default: the checkpoint's)"
+    add("--vocabulary", metavar="PATH", help=vocabulary)
+
+
+def _add_compare_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help=_RUN)
+    parser.add_argument("b", metavar="B", help="likewise; differences are B - A")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+
+
+def _add_report_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help=_RUN)
+    output = "the file to write (default: report.html)"
+    parser.add_argument("--output", default="report.html", metavar="FILE", help=output)
+
+
+COMMANDS = {
+    "train": Command(
+        "train a model, or resume the run in MODEL_DIR", _add_gin_flags, "configured:run"
+    ),
+    "eval": Command("evaluate a checkpoint, or all of a run's", _add_gin_flags, "configured:run"),
+    "infer": Command(
+        "write predictions for inputs that have no targets", _add_gin_flags, "configured:run"
+    ),
+    "export": Command("write a model as a Hugging Face folder", _add_export_flags, "export:run"),
+    "compare": Command(
+        "test the differences between two runs on the same examples",
+        _add_compare_flags,
+        "reports:compare",
+    ),
+    "report": Command(
+        "write one HTML file about one or more runs", _add_report_flags, "reports:report"
+    ),
+}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("t5x-metrics", description="Train and evaluate JAX models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        sentence = f"{command.summary[0].upper()}{command.summary[1:]}."
+        own = commands.add_parser(
+            name, help=command.summary, description=sentence, allow_abbrev=False
+        )
+        command.add_flags(own)
+        own.add_argument("--traceback", action="store_true", help="show an error's whole traceback")
+        own.add_argument("--verbose", action="store_true", help="show the libraries' logs")
+    return parser
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """The result's `overrides` are the name and value of each `--gin.NAME=value`."""
+    parser, arguments = make_parser(), list(argv)
+    command = COMMANDS.get(arguments[0]) if arguments else None
+    overrides: list[tuple[str, str]] = []
+    if command and command.add_flags is _add_gin_flags:
+        arguments, overrides = _split_off_overrides(parser, arguments)
+    return parser.parse_args(arguments, argparse.Namespace(overrides=overrides))
+
+
+def _split_off_overrides(
+    parser: argparse.ArgumentParser, arguments: Sequence[str]
+) -> tuple[list[str], list[tuple[str, str]]]:
+    others, overrides = [], []
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not argument.startswith("--gin."):
+            others.append(argument)
+            continue
+        name, equals, value = argument.removeprefix("--gin.").partition("=")
+        if not equals:
+            value = next(remaining, "--")
+            if value.startswith("--"):
+                parser.error(f"--gin.{name} needs a value: --gin.{name}=...")
+        overrides.append((name, value))
+    return others, overrides
