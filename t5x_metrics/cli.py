@@ -3,10 +3,18 @@
 from etils import epy
 
 with epy.lazy_api_imports(globals()):
-    from t5x_metrics._src.cli.data import DataConfig
+    from t5x_metrics._src.cli.checkpoint_model import checkpoint_model
+    from t5x_metrics._src.cli.data.config import DataConfig
     from t5x_metrics._src.cli.eval import run_evaluation
     from t5x_metrics._src.cli.infer import run_inference
     from t5x_metrics._src.cli.main import main
     from t5x_metrics._src.cli.train import run_training
 
-__all__ = ["DataConfig", "main", "run_evaluation", "run_inference", "run_training"]
+__all__ = [
+    "DataConfig",
+    "checkpoint_model",
+    "main",
+    "run_evaluation",
+    "run_inference",
+    "run_training",
+]

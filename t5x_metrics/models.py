@@ -3,8 +3,8 @@
 from etils import epy
 
 with epy.lazy_api_imports(globals()):
+    from t5x_metrics._src.models.checkpoints import load_config, load_variables
     from t5x_metrics._src.models.export import export
-    from t5x_metrics._src.models.pretrained import load_config, load_variables
     from t5x_metrics._src.models.t5.config import T5Config
     from t5x_metrics._src.models.t5.model import T5Model
 

@@ -3,6 +3,7 @@
 import json
 import pathlib
 
+import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
@@ -39,3 +40,12 @@ def saved_steps(run_dir):
 def contents(folder):
     files = [path for path in pathlib.Path(folder).rglob("*") if path.is_file()]
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}
+
+
+def assert_same_rows(ours, theirs, rel):
+    """Floats may differ by rounding, and all else must be equal."""
+    for our_row, their_row in zip(ours, theirs, strict=True):
+        assert our_row == {
+            key: pytest.approx(value, rel=rel) if isinstance(value, float) else value
+            for key, value in their_row.items()
+        }

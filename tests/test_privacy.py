@@ -12,9 +12,7 @@ from tests.processes import ROOT
 PACKAGE = ROOT / "t5x_metrics"
 # The private parts of libraries that we use, by the one file under _src that may use each.
 LIBRARIES_PRIVATE_PARTS = {
-    "cli/messages.py": {"_REGISTRY"},
-    "interop/gin/checks.py": {"_CONFIG"},
-    "interop/gin/files.py": {"_CONFIG", "_FILE_READERS"},
+    "interop/gin/internals.py": {"_CONFIG", "_FILE_READERS", "_REGISTRY"},
     "interop/seqio/batches.py": {"_sample_fn"},
     "interop/t5x/internals.py": {
         *["_loss_normalizing_factor", "_metric", "_metric_history", "_task", "_name", "_writer"],
@@ -25,8 +23,6 @@ LIBRARIES_PRIVATE_PARTS = {
     "metrics/clu_internals.py": {"_reduce_merge"},
     "scoring/translation.py": {"_compute_score_from_stats", "_extract_corpus_statistics"},
 }
-# Names of our own that still break the rule. This set may only shrink.
-OWN_EXCEPTIONS = {"_batched", "_from_json", "_to_json", "_uses_seqio"}
 # Public, in spite of the underscore: namedtuple's members, and os._exit.
 PUBLIC = {"_asdict", "_fields", "_replace", "_exit"}
 
@@ -84,7 +80,7 @@ def strangers_names(source):
 def test_only_the_listed_private_parts_are_used():
     used = {}
     for path in PACKAGE.rglob("*.py"):
-        if names := strangers_names(path.read_text()) - OWN_EXCEPTIONS:
+        if names := strangers_names(path.read_text()):
             used[path.relative_to(PACKAGE).as_posix().removeprefix("_src/")] = names
     assert used == LIBRARIES_PRIVATE_PARTS
 

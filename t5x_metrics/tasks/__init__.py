@@ -6,7 +6,7 @@ from etils import epy
 
 with epy.lazy_api_imports(globals()):
     from t5x_metrics._src.interop.seqio.batches import train_batches
-    from t5x_metrics._src.interop.seqio.evaluator import TaskEvaluator
+    from t5x_metrics._src.interop.seqio.task_evaluator import TaskEvaluator
     from t5x_metrics._src.interop.seqio.text_tasks import file_task
     from t5x_metrics._src.interop.seqio.vocabulary import load_vocabulary
 

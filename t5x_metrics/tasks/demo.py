@@ -25,7 +25,7 @@ class _Symbols(seqio.Vocabulary):
     """One token for each space-separated symbol."""
 
     eos_id, unk_id, bos_id = 1, 2, 0
-    _batched = True  # `encode_tf` also takes a vector of texts.
+    takes_batches = True  # `encode_tf` also takes a vector of texts.
 
     def __init__(self, symbols: Sequence[str]) -> None:
         super().__init__()

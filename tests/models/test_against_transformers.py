@@ -6,7 +6,7 @@ import pytest
 
 import t5x_metrics as tm
 from t5x_metrics import models
-from t5x_metrics._src.models.pretrained import description_files
+from t5x_metrics._src.models.checkpoints import description_files, open_vocabulary
 from t5x_metrics._src.runs.folder import including
 from tests.peers import import_peer
 
@@ -56,7 +56,7 @@ def test_a_fine_tuned_export_scores_the_same(name, tmp_path):
         "decoder_target_tokens": targets,
     }
     model = models.T5Model(models.load_config(name))
-    with including(description_files(model.config, None)):
+    with including(description_files(model, open_vocabulary(name))):
         run = tm.train(
             tm.Trainer(model, learning_rate=1e-3),
             [batch],
@@ -65,7 +65,7 @@ def test_a_fine_tuned_export_scores_the_same(name, tmp_path):
             initial_variables=models.load_variables(name),
             writers=[],
         )
-    models.export(tmp_path / "run", tmp_path / "out", vocabulary=name)
+    models.export(tmp_path / "run", tmp_path / "out")
 
     texts = [*TEXTS, "The <extra_id_0> walks in <extra_id_1> park"]
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(texts) == tokenizer(texts)
@@ -75,3 +75,17 @@ def test_a_fine_tuned_export_scores_the_same(name, tmp_path):
     scores = (logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0] * (labels != 0)).sum(-1)
     ours = jax.jit(model.score_batch)(run.train_state.params, batch)
     np.testing.assert_allclose(ours, scores.detach().numpy(), rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("saved_by_transformers", [False, True])
+def test_the_ids_and_texts_are_transformers(tmp_path, saved_by_transformers):
+    theirs = transformers.AutoTokenizer.from_pretrained(SMALL)
+    texts = [*TEXTS, "answer:<extra_id_0>", "The <extra_id_0> walks <extra_id_1>park", "Größe 5 m²"]
+    if saved_by_transformers:  # As a tokenizer.json alone.
+        theirs.add_tokens(["{", "}"])
+        texts.append('{"size": 2}')
+        theirs.save_pretrained(tmp_path)
+        assert not (tmp_path / "spiece.model").exists()
+    ours = open_vocabulary(tmp_path if saved_by_transformers else SMALL)
+    assert [[*ids, ours.eos_id] for ids in ours.encode_batch(texts)] == theirs(texts)["input_ids"]
+    assert [ours.decode(ids) for ids in theirs(TEXTS)["input_ids"]] == TEXTS

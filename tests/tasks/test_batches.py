@@ -3,6 +3,7 @@ import importlib
 import itertools
 import logging
 import tempfile
+import tracemalloc
 import types
 
 import numpy as np
@@ -234,3 +235,21 @@ def test_a_position_in_other_data_is_refused(sorted_file):
     sorted_file.write_text(sorted_file.read_text().replace("row 7,", "edited,"))
     with pytest.raises(ValueError, match="has changed"):
         batches(4).set_state(state)
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "_BLOCK_BYTES", 2**18)
+    path = tmp_path / "a.csv"
+    path.write_text("inputs,targets\n" + f"{'x' * 10_000},0\n" * 4000)  # 40 MB.
+    tracemalloc.start()
+    try:
+        task = tasks.file_task(seqio.ByteVocabulary(), train_file=path)
+        task.source.get_dataset("train", shuffle=True, seed=0)
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_misspelt_metric_does_not_wait_for_the_file():
+    with pytest.raises(ValueError, match="metrics are: accuracy"):
+        tasks.file_task(seqio.ByteVocabulary(), eval_file="absent.csv", metrics=["acuracy"])

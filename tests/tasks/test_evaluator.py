@@ -11,7 +11,10 @@ import tensorflow as tf
 
 import t5x_metrics as tm
 from t5x_metrics import tasks
-from t5x_metrics._src.interop.seqio.predictions import Predictor
+from t5x_metrics._src.evaluation.settings import Settings
+from t5x_metrics._src.interop.seqio.predictions import task_predictor
+from t5x_metrics._src.interop.seqio.splits import Split
+from t5x_metrics._src.models.abilities import abilities_of
 from tests import logs, tiny_tasks, toy
 from tests.tiny_tasks import VOCABULARY
 
@@ -143,10 +146,8 @@ def test_predictions_for_a_task_without_targets(tmp_path):
         {"inputs": seqio.Feature(VOCABULARY)},
         [seqio.preprocessors.tokenize, seqio.preprocessors.append_eos],
     )
-    unset = dict.fromkeys(["lengths", "max_examples", "max_decode_length", "use_cached"])
-    predictor = Predictor(
-        task, Echo(), batch_size=3, partitioner=toy.mesh(2), split="test", **unset
-    )
+    settings = Settings(3, toy.mesh(2).placement, {})
+    predictor = task_predictor(task, Split("test", False), abilities_of(Echo()), settings)
     rows = logs.read_jsonl(predictor.write(STATE, tmp_path, lambda: None))
     assert [(row["inputs"], row["prediction"]) for row in rows] == [
         ({"inputs_pretokenized": f"={w}", "id": i}, w) for w, i in zip(WORDS, IDS, strict=True)

@@ -1,16 +1,16 @@
 """Checks on what gin gives to the commands."""
 
-from typing import Any
+import os
 
 from etils import epath
 
 from t5x_metrics._src.interop.gin.files import HEADER
 from t5x_metrics._src.interop.t5x.models import is_t5x_model
-from t5x_metrics._src.models.protocol import check_model
+from t5x_metrics._src.models.protocol import Model, check_model
 from t5x_metrics._src.runs import folder as run_folder
 
 
-def open_model(model: Any) -> Any:
+def open_model(model: Model) -> Model:
     check_model(model)
     if not is_t5x_model(model):
         return model
@@ -19,12 +19,12 @@ def open_model(model: Any) -> Any:
     return t5x_plugin.adapt_model(model)
 
 
-def require_path(name: str, value: Any) -> None:
-    if not value or (not isinstance(value, str | epath.Path) and not hasattr(value, "__fspath__")):
+def require_path(name: str, value: object) -> None:
+    if not value or not isinstance(value, str | os.PathLike):
         raise ValueError(f"{name} must be a path, not {value!r}.")
 
 
-def output_folder(name: str, path: Any) -> epath.Path:
+def output_folder(name: str, path: epath.PathLike) -> epath.Path:
     """Returns the folder, unless writing a `config.gin` there would destroy another's."""
     require_path(name, path)
     folder = epath.Path(path)

@@ -3,39 +3,46 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
 from etils import epath
 
 from t5x_metrics._src.base.arguments import require_instance
-from t5x_metrics._src.base.batches import to_host
+from t5x_metrics._src.base.batches import batch_size, to_host
 from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.interrupts import Interrupts
 from t5x_metrics._src.base.json_lines import keep_rows
 from t5x_metrics._src.base.processes import gather, on_first_process
+from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.cli.arguments import open_model, output_folder, require_path
-from t5x_metrics._src.cli.data import Data, DataConfig
+from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.cli.data.opening import open_data
 from t5x_metrics._src.cli.samples import print_samples
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
+from t5x_metrics._src.evaluation.journal import Resume, Unfinished, weights_digest
+from t5x_metrics._src.evaluation.protocols import Evaluator
 from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations, by_collection
 from t5x_metrics._src.loop.reporter import Reporter
+from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.abilities import abilities_of
-from t5x_metrics._src.models.pretrained import load_variables, pin
+from t5x_metrics._src.models.checkpoints import load_variables, open_checkpoint
+from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.runs.checkpoints import saved_steps
 from t5x_metrics._src.runs.layout import METRICS
 from t5x_metrics._src.runs.logs import RunLogs
 from t5x_metrics._src.sharding.partitioner import Partitioner
+from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.state_factory import StateFactory
 
 _logger = logging.getLogger(__name__)
 
 
 def run_evaluation(
-    model: Any,
+    model: Model,
     checkpoint: str,
     output_dir: str,
     data: DataConfig,
@@ -63,29 +70,37 @@ def run_evaluation(
     ...     run_evaluation(Scale(), run, out, DataConfig(eval_batches={"dev": batches}), writers=[])
     {'training_eval/dev': {'loss': Scalar(value=2.0)}}
     """
-    model, partitioner = open_model(model), partitioner or Partitioner()
+    partitioner = partitioner or Partitioner()
     require_path("CHECKPOINT_PATH", checkpoint)
     require_instance("data", data, DataConfig)
     folder = output_folder("EVAL_OUTPUT_DIR", output_dir)
     checkpoints = on_first_process(lambda: _find_checkpoints(checkpoint, checkpoint_mode))
-    opened = Data(data, model, partitioner, checkpoint)
-    batches, evaluator = opened.evaluation(output_dir, data.batch_size)
+    opened = open_data(data, open_model(model), checkpoint)
+    batches, evaluator = opened.evaluation(partitioner, data.batch_size, folder)
     if not batches:
         raise ValueError("No evaluation data is set. Set EVAL_FILE, EVAL_SPLIT or EVAL_BATCHES.")
     measured = evaluator.task_names if evaluator else []
     unmeasured = {task: source for task, source in batches.items() if task not in measured}
-    evaluations = Evaluations(
-        LossEvaluator(abilities_of(model), partitioner), unmeasured, evaluator
-    )
-    states = StateFactory(model, _first_batch(next(iter(batches.values()))), partitioner)
+    by_loss = LossEvaluator(abilities_of(opened.model), partitioner)
+    inference = _Resuming(evaluator) if evaluator else None
+    evaluations = Evaluations(by_loss, unmeasured, inference)
+    states = StateFactory(opened.model, _first_batch(next(iter(batches.values()))), partitioner)
 
-    with Interrupts() as interrupts, contextlib.closing(RunLogs(folder, writers)) as logs:
+    with (
+        Unfinished(folder) as unfinished,
+        Interrupts() as interrupts,
+        contextlib.closing(RunLogs(folder, writers)) as logs,
+    ):
         reporter = Reporter(logs)
         for step, saved in checkpoints.items():
             if step != max(checkpoints) and not on_first_process(epath.Path(saved).exists):
                 _logger.warning("The run has removed its checkpoint %d, which is skipped.", step)
                 continue
-            state = states.create(0, load_variables(saved))
+            variables = load_variables(saved)
+            if inference:
+                inference.resume = Resume(unfinished, weights_digest(variables))
+            state = states.create(0, variables)
+            del variables
             if not reporter.latest and jax.process_index() == 0:
                 _prepare(folder, evaluations, checkpoints)
             results = by_collection(evaluations.run(state, step, logs, interrupts.check))
@@ -98,13 +113,27 @@ def run_evaluation(
     return results
 
 
+class _Resuming:
+    """An evaluator that goes on from what an earlier start computed with the same weights."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator = evaluator
+        self.task_names = evaluator.task_names
+        self.resume: Resume | None = None
+
+    def __call__(
+        self, train_state: TrainState, step: int, on_batch: Callable[[], None]
+    ) -> dict[str, Summary]:
+        return self._evaluator(train_state, step, on_batch, self.resume)
+
+
 def _find_checkpoints(checkpoint: str, mode: str) -> dict[int, str]:
     if mode not in ("latest", "all"):
         raise ValueError(f"CHECKPOINT_MODE must be 'latest' or 'all', not {mode!r}.")
-    saved, step = pin(checkpoint)
+    opened = open_checkpoint(checkpoint)
     if mode == "latest":
-        return {step: str(saved)}
-    parent = epath.Path(saved).parent
+        return {opened.step: opened.name}
+    parent = epath.Path(opened.name).parent
     if not (steps := saved_steps(parent)):
         raise ValueError(
             f"CHECKPOINT_MODE 'all' takes a run of t5x_metrics, and {checkpoint} is none. "
@@ -121,9 +150,11 @@ def _prepare(folder: epath.Path, evaluations: Evaluations, steps: Collection[int
             keep_rows(folder / COLLECTIONS[mode] / task / METRICS, lambda s: s not in steps)
 
 
-def _first_batch(source: Any) -> Any:
-    own = [to_host(b) for b in itertools.islice(source() if callable(source) else source, 1)]
+def _first_batch(source: Iterable[Batch] | Callable[[], Iterable[Batch]]) -> Batch:
+    """The same on every process, though the shard of one may be empty."""
+    batches = source() if callable(source) else source
+    own = [to_host(batch) for batch in itertools.islice(batches, 1)]
     found = [batch for shard in gather(own) for batch in shard]
     if not found:
         raise ValueError("The evaluation data has no examples.")
-    return max(found, key=lambda batch: len(jax.tree.leaves(batch)[0]))
+    return max(found, key=batch_size)

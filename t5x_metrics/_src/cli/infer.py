@@ -1,7 +1,5 @@
 """What `infer` does once gin has bound its arguments."""
 
-from typing import Any
-
 import jax
 
 from t5x_metrics._src.base.arguments import require_instance
@@ -10,16 +8,19 @@ from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.interrupts import Interrupts
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.cli.arguments import open_model, output_folder, require_path
-from t5x_metrics._src.cli.data import Data, DataConfig
+from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.cli.data.opening import open_data
+from t5x_metrics._src.evaluation.journal import Resume, Unfinished, weights_digest
 from t5x_metrics._src.interop.gin.files import config_text
-from t5x_metrics._src.models.pretrained import load_variables, pin
+from t5x_metrics._src.models.checkpoints import load_variables, open_checkpoint
+from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.step.state_factory import StateFactory
 
 
 def run_inference(
-    model: Any,
+    model: Model,
     checkpoint: str,
     output_dir: str,
     data: DataConfig,
@@ -42,17 +43,22 @@ def run_inference(
     Predictions are in ...new-predict.jsonl.
     'Ja.'
     """
-    model, partitioner = open_model(model), partitioner or Partitioner()
+    partitioner = partitioner or Partitioner()
     require_path("CHECKPOINT_PATH", checkpoint)
     require_instance("data", data, DataConfig)
     folder = output_folder("INFER_OUTPUT_DIR", output_dir)
-    saved = on_first_process(lambda: str(pin(checkpoint)[0]))
-    predictors = Data(data, model, partitioner, checkpoint).predictors()
-    batch = next(predictors[0].features.batch(data.batch_size).as_numpy_iterator())
-    state = StateFactory(model, batch, partitioner).create(0, load_variables(saved))
+    saved = on_first_process(lambda: open_checkpoint(checkpoint).name)
+    opened = open_data(data, open_model(model), checkpoint)
+    predictors = opened.predictors(partitioner)
+    states = StateFactory(opened.model, predictors[0].stream.first_batch(), partitioner)
+    variables = load_variables(saved)
+    weights = weights_digest(variables)
+    state = states.create(0, variables)
+    del variables
     if jax.process_index() == 0:
         write_atomically(folder / run_folder.CONFIG, config_text().encode())
-    with Interrupts() as interrupts:
-        paths = [str(each.write(state, folder, interrupts.check)) for each in predictors]
+    with Unfinished(folder) as unfinished, Interrupts() as interrupts:
+        resume = Resume(unfinished, weights)
+        paths = [str(each.write(state, folder, interrupts.check, resume)) for each in predictors]
     print_line(f"Predictions are in {', '.join(paths)}.")
     return paths

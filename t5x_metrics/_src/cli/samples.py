@@ -13,8 +13,10 @@ from t5x_metrics._src.runs.layout import examples_file
 
 
 def print_samples(folder: epath.Path, tasks: Sequence[str], step: int) -> None:
+    if jax.process_index() != 0:
+        return
     rows = []
-    for task in tasks[:4] if jax.process_index() == 0 else []:
+    for task in tasks[:4]:
         for row in itertools.islice(read_rows(examples_file(folder, task, step)), 4):
             if "prediction" in row:
                 shown = row["input"].get("inputs_pretokenized", ""), row.get("target", "")

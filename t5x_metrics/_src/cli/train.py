@@ -9,19 +9,23 @@ from typing import Any
 from etils import epath
 
 from t5x_metrics._src.base.arguments import require_instance
+from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.cli.arguments import open_model, require_path
-from t5x_metrics._src.cli.data import Data, DataConfig
+from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.cli.data.opening import open_data
+from t5x_metrics._src.cli.data.vocabulary import stored_form
 from t5x_metrics._src.cli.samples import print_samples
 from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.loop.run import TrainResult
 from t5x_metrics._src.loop.trainer import Trainer
-from t5x_metrics._src.models.pretrained import description_files, load_variables
-from t5x_metrics._src.models.t5.model import T5Model
+from t5x_metrics._src.models.abilities import abilities_of
+from t5x_metrics._src.models.checkpoints import description_files, load_variables
+from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.runs import folder as run_folder
 
 
 def run_training(
-    model: Any,
+    model: Model,
     model_dir: str,
     data: DataConfig,
     *,
@@ -51,38 +55,43 @@ def run_training(
     """
     require_path("MODEL_DIR", model_dir)
     require_instance("data", data, DataConfig)
-    model = open_model(model)
-    trainer = trainer_cls(model)
-    if data._uses_seqio:
-        trainer.partitioner.placement.check_batch_size(data.batch_size, trainer.num_microbatches)
-    opened = Data(data, model, trainer.partitioner, initial_checkpoint)
-    batches = opened.train_batches()
+    # Release 0.1 shuffled files with tf.data, and its runs go on in that order.
+    is_from_0_1 = on_first_process(lambda: run_folder.first_format_version(model_dir)) == 1
+    opened = open_data(data, open_model(model), initial_checkpoint, through_seqio=is_from_0_1)
+    trainer = trainer_cls(opened.model)
+    batches = opened.train_batches(trainer.partitioner, trainer.num_microbatches)
     # A microbatch is what is known to fit in memory.
     eval_batch_size = max(1, data.batch_size // trainer.num_microbatches)
-    eval_batches, evaluator = opened.evaluation(model_dir, eval_batch_size)
+    folder = epath.Path(model_dir)
+    eval_batches, evaluator = opened.evaluation(trainer.partitioner, eval_batch_size, folder)
+    initial_variables = None
+    if initial_checkpoint:
+        initial_variables = functools.partial(load_variables, initial_checkpoint)
 
     config = config_text()
-    files = {run_folder.CONFIG: config.encode()}
-    if isinstance(model, T5Model):
-        files |= description_files(model.config, model.output_vocabulary)
-    with run_folder.including(files):
+    vocabulary = abilities_of(opened.model).output_vocabulary
+    files = description_files(opened.model, None if vocabulary is None else stored_form(vocabulary))
+    with run_folder.including({run_folder.CONFIG: config.encode(), **files}):
         result = train_fn(
             trainer,
             batches,
             model_dir=model_dir,
-            initial_variables=initial_checkpoint
-            and functools.partial(load_variables, initial_checkpoint),
+            initial_variables=initial_variables,
             eval_batches=eval_batches,
             inference_eval=evaluator,
             hparams=_macros(config),
         )
     if evaluator and result.metrics:
-        print_samples(epath.Path(model_dir), evaluator.task_names, int(result.train_state.step))
+        print_samples(folder, evaluator.task_names, int(result.train_state.step))
     return result
 
 
 def _macros(config: str) -> dict[str, Any]:
     """The macros that are set, as hyperparameters."""
-    texts = {k: text for k, text in run_folder.bindings_of(config).items() if "." not in k}
-    numbers = {k: json.loads(t) for k, t in texts.items() if re.fullmatch(r"\d[\d.e+-]*", t)}
-    return {k: text.strip("'") for k, text in texts.items() if text != "None"} | numbers
+    macros: dict[str, Any] = {}
+    for name, text in run_folder.bindings_of(config).items():
+        if "." in name or text == "None":
+            continue
+        is_number = re.fullmatch(r"-?\d[\d.e+-]*", text)
+        macros[name] = json.loads(text) if is_number else text.strip("'")
+    return macros

@@ -23,7 +23,8 @@ def plan_batches(
     known = set(compiled)
     start = 0
     while start < len(order):
-        tight = tuple(np.minimum(-(-needs[start] // 8) * 8, limits).tolist())
+        rounded_up = needs[start] + -needs[start] % 8
+        tight = tuple(np.minimum(rounded_up, limits).tolist())
         fitting = [widths for widths in known if all(needs[start] <= widths)]
         widths = min(fitting, key=lambda widths: (sum(widths), widths), default=tight)
         saved = (sum(widths) - sum(tight)) * (len(order) - start)
@@ -38,12 +39,3 @@ def plan_batches(
 def rows_that_fit(batch_size: int, widths: Collection[int]) -> int:
     """Attention's memory grows with the square of the width, so very long rows go in fewer."""
     return max(1, batch_size * _USUAL_WIDTH**2 // max([_USUAL_WIDTH, *widths]) ** 2)
-
-
-def real_lengths(tokens: np.ndarray) -> np.ndarray:
-    """Each row's length without the zeros at its end, and at least 1."""
-    return ((tokens != 0) * np.arange(1, tokens.shape[1] + 1)).max(axis=1, initial=1)
-
-
-def resize(array: np.ndarray, width: int) -> np.ndarray:
-    return np.pad(array[:, :width], [(0, 0), (0, max(0, width - array.shape[1]))])

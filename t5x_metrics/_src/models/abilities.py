@@ -44,7 +44,9 @@ class Abilities:
         return type(self.model).__name__
 
 
-def abilities_of(model: Model) -> Abilities:
+def abilities_of(model: Any) -> Abilities:
+    """Takes any object, since what only predicts need not be a whole `Model`."""
+
     def member(name: str) -> Any:
         return getattr(model, name, None)
 

@@ -14,6 +14,14 @@ import jax.numpy as jnp
 NextLogits = Callable[[jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 
 
+class _Samples(NamedTuple):
+    position: jax.Array
+    tokens: jax.Array  # [B, length + 1]; column 0 is the start token.
+    scores: jax.Array  # [B]
+    ended: jax.Array  # [B]
+    cache: Any
+
+
 def sample(
     next_logits: NextLogits,
     cache: Any,
@@ -24,29 +32,37 @@ def sample(
 ) -> tuple[jax.Array, jax.Array]:
     """Draws each row with its own key. At temperature 0 it takes the likeliest token."""
 
-    def any_unfinished(state: Any) -> jax.Array:
-        position, _, _, ended, _ = state
-        return (position < length) & ~ended.all()
+    def any_unfinished(samples: _Samples) -> jax.Array:
+        return (samples.position < length) & ~samples.ended.all()
 
     def choose(key: jax.Array, logits: jax.Array, position: jax.Array) -> jax.Array:
         if not temperature:
             return logits.argmax()
         return jax.random.categorical(jax.random.fold_in(key, position), logits / temperature)
 
-    def extend(state: Any) -> Any:
-        position, tokens, scores, ended, cache = state
-        logits, cache = next_logits(tokens[:, position], position, cache)
+    def extend(samples: _Samples) -> _Samples:
+        position, ended = samples.position, samples.ended
+        logits, cache = next_logits(samples.tokens[:, position], position, samples.cache)
         chosen = jax.vmap(choose, (0, 0, None))(keys, logits, position).astype(jnp.int32)
         score = _pick(logits, chosen) - jax.nn.logsumexp(logits, axis=-1)
-        tokens = tokens.at[:, position + 1].set(jnp.where(ended, 0, chosen))
-        scores += jnp.where(ended, 0, score)
-        return position + 1, tokens, scores, ended | (chosen == eos_id), cache
+        return _Samples(
+            position=position + 1,
+            tokens=samples.tokens.at[:, position + 1].set(jnp.where(ended, 0, chosen)),
+            scores=samples.scores + jnp.where(ended, 0, score),
+            ended=ended | (chosen == eos_id),
+            cache=cache,
+        )
 
     size = len(keys)
-    tokens = jnp.zeros((size, length + 1), jnp.int32)  # Column 0 is the start token.
-    start = 0, tokens, jnp.zeros(size, jnp.float32), jnp.zeros(size, bool), cache
-    _, tokens, scores, _, _ = jax.lax.while_loop(any_unfinished, extend, start)
-    return tokens[:, 1:], scores
+    start = _Samples(
+        position=jnp.int32(0),
+        tokens=jnp.zeros((size, length + 1), jnp.int32),
+        scores=jnp.zeros(size, jnp.float32),
+        ended=jnp.zeros(size, bool),
+        cache=cache,
+    )
+    samples = jax.lax.while_loop(any_unfinished, extend, start)
+    return samples.tokens[:, 1:], samples.scores
 
 
 class _Search(NamedTuple):

@@ -1,4 +1,4 @@
-"""Writes a T5 as a Hugging Face folder."""
+"""Writes a model as a Hugging Face folder."""
 
 import json
 import os
@@ -7,30 +7,29 @@ import tempfile
 from typing import Any
 
 import safetensors.numpy
-import sentencepiece
 from etils import epath
 
 from t5x_metrics._src.base.files import is_local
-from t5x_metrics._src.models.pretrained import (
-    load_config,
-    load_variables,
-    pin,
-    sentinel_count,
-    vocabulary_file,
+from t5x_metrics._src.data.vocabularies import sentence_piece, tokenizer_json
+from t5x_metrics._src.data.vocabularies.loading import vocabulary_file, vocabulary_from
+from t5x_metrics._src.data.vocabulary import StoredVocabulary
+from t5x_metrics._src.models.checkpoints import (
+    DESCRIPTION_FILE,
+    open_checkpoint,
+    require_vocabulary_file,
 )
-from t5x_metrics._src.models.t5.hugging_face import tensors_from_params
 
 
 def export(
     checkpoint: epath.PathLike, output: epath.PathLike, vocabulary: epath.PathLike | None = None
 ) -> list[str]:
-    """Writes the T5 at `checkpoint` for transformers' `from_pretrained`, and names the files.
+    """Writes the model at `checkpoint` for transformers' `from_pretrained`, and names the files.
 
     Args:
       checkpoint: any that `load_variables` takes.
       output: a new or empty local folder. It appears whole or not at all.
-      vocabulary: a SentencePiece `.model` file or a checkpoint with one; by default its own.
-        If it has none, no tokeniser is written.
+      vocabulary: a SentencePiece `.model` file, a `tokenizer.json` or a checkpoint; by default
+        its own. If it has none, no tokeniser is written.
 
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     export("google-t5/t5-small", folder)[:3]
@@ -41,23 +40,24 @@ def export(
     folder = pathlib.Path(output).resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"{output} exists and is no empty folder. Export to a new one.")
-    saved, _ = pin(checkpoint)
-    config, pieces = load_config(saved), vocabulary_file(vocabulary or saved)
-    if vocabulary and pieces is None:
-        raise ValueError(f"There is no SentencePiece model at {vocabulary}. Check the path.")
-    files, ids = {}, {"decoder_start_token_id": 0, "pad_token_id": 0, "eos_token_id": 1}
-    if pieces:
-        files["spiece.model"] = pieces.read_bytes()
-        tokenizer = sentencepiece.SentencePieceProcessor(model_proto=files["spiece.model"])
-        settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": sentinel_count(len(tokenizer))}
-        files["tokenizer_config.json"], ids["eos_token_id"] = _json(settings), tokenizer.eos_id()
-    described = {"architectures": ["T5ForConditionalGeneration"], **config._to_json(), **ids}
-    files |= {"config.json": _json(described), "generation_config.json": _json(ids)}
-    tensors = tensors_from_params(load_variables(saved)["params"], config)
+    opened = open_checkpoint(checkpoint)
+    family, config = opened.family(), opened.config()
+    description = family.write_config(config)
+    files: dict[str, bytes] = {}
+    source = require_vocabulary_file(vocabulary) if vocabulary else vocabulary_file(opened.folder)
+    if source is not None:
+        tokens = vocabulary_from(source)
+        files = _tokenizer_files(tokens)
+        description["eos_token_id"] = tokens.eos_id
+    token_ids = {key: value for key, value in description.items() if key.endswith("_token_id")}
+    files[DESCRIPTION_FILE] = _json(description)
+    files["generation_config.json"] = _json(token_ids)
+    tensors = family.tensors_from_params(opened.variables()["params"], config)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        (partial := pathlib.Path(scratch, "model")).mkdir()
+        partial = pathlib.Path(scratch, "model")
+        partial.mkdir()
         for name, content in files.items():
             (partial / name).write_bytes(content)
         weights = partial / "model.safetensors"
@@ -65,6 +65,16 @@ def export(
         weights.chmod((partial / "config.json").stat().st_mode)  # Else only its owner reads it.
         os.replace(partial, folder)
     return sorted([*files, weights.name])
+
+
+def _tokenizer_files(vocabulary: StoredVocabulary) -> dict[str, bytes]:
+    if not isinstance(vocabulary, sentence_piece.SentencePiece):
+        return vocabulary.files
+    settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": vocabulary.extra_ids}
+    return {
+        sentence_piece.FILE: vocabulary.without_sentinels(),
+        tokenizer_json.SETTINGS_FILE: _json(settings),
+    }
 
 
 def _json(value: Any) -> bytes:

@@ -12,6 +12,7 @@ from t5x_metrics._src.metrics.groups import by_group
 from t5x_metrics._src.metrics.losses import LossTerm
 from t5x_metrics._src.metrics.statistics import Average
 from t5x_metrics._src.metrics.sums import AveragePerStep
+from t5x_metrics._src.models.segments import segment_ids
 
 
 def cross_entropy(
@@ -70,8 +71,8 @@ def token_metrics(
         metrics[f"{name}_per_all_target_tokens"] = Average.from_model_output(term * weights)
 
     real = []
-    for side, tokens in {"encoder": batch["encoder_input_tokens"], "decoder": labels}.items():
-        segments = batch.get(f"{side}_segment_ids", (tokens != 0).astype(jnp.int32))
+    for side in ("encoder", "decoder"):
+        segments = segment_ids(batch, side)
         real.append(Average.from_model_output(segments != 0))
         metrics[f"non_padding_fraction/{side}"] = real[-1]
         examples = AveragePerStep.from_model_output(segments.max(axis=1))

@@ -16,7 +16,7 @@ class Model(Protocol):
       `loss_normalizer(batch)`: the divisor of the loss, evaluated once on the whole batch.
       `eval_fn(params, batch)`: as `loss_fn`, whose default it is with `dropout_rng=None`.
       `predict_batch`, `predict_batch_with_aux`, `score_batch`: for metrics of examples.
-      `predict_and_score_batch`: `(predictions, aux, scores)` at once, to share their work.
+      `predict_and_score_batch(params, batch, length)`: `(predictions, aux, scores)` at once.
       `FEATURE_CONVERTER_CLS`, `input_vocabulary`, `output_vocabulary`, `task_names`: for seqio.
       `takes_any_layout`: true if an encoder-decoder's results depend on neither the length of
         its rows nor their packing, which makes evaluation much faster.

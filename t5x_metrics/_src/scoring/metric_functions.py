@@ -8,9 +8,16 @@ from t5x_metrics._src.scoring.own_functions import MetricFn
 from t5x_metrics._src.scoring.scorer import Metrics, Scorer
 from t5x_metrics._src.scoring.tally import Tally
 
+_FIELDS = ("prediction", "score")
 
-def metric_fns(metrics: Metrics, labels: Collection[str] = ()) -> list[MetricFn]:
-    """With `labels`, predictions that are none of them are counted, whatever the metrics."""
+
+def metric_fns(
+    metrics: Metrics, labels: Collection[str] = (), offered: Collection[str] = _FIELDS
+) -> list[MetricFn]:
+    """They ask for the fields that the metrics need, and for those `offered` to every row.
+
+    With `labels`, predictions that are none of them are counted, whatever the metrics.
+    """
     scorer = Scorer(metrics)
 
     def measure(field: str, targets: Sequence[str], outputs: Iterable[Any]) -> dict[str, float]:
@@ -20,7 +27,7 @@ def metric_fns(metrics: Metrics, labels: Collection[str] = ()) -> list[MetricFn]
             tally.add({"target": target, field: output})
         return to_tags(tally.estimates())
 
-    # seqio predicts or scores only for a function that asks; these two get both into every row.
+    # seqio predicts or scores only for a function that asks, by the names of its parameters.
     # They measure all the names, since seqio decodes the predictions anew for each function.
     def of_predictions(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
         scorer.warn_if_few(len(targets))
@@ -29,7 +36,9 @@ def metric_fns(metrics: Metrics, labels: Collection[str] = ()) -> list[MetricFn]
     def of_scores(targets: Sequence[str], scores: Iterable[float]) -> dict[str, float]:
         return measure("score", targets, scores)
 
-    return [of_predictions, of_scores, *scorer.functions]
+    by_field: dict[str, MetricFn] = {"prediction": of_predictions, "score": of_scores}
+    asked = [by_field[field] for field in _FIELDS if field in scorer.needs or field in offered]
+    return [*asked, *scorer.functions]
 
 
 def check_targets(metrics: Metrics, targets: Iterable[str]) -> None:

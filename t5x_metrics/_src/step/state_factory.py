@@ -66,6 +66,9 @@ class StateFactory:
             for name, tree in (variables or {}).items()
             if name in abstract
         }
+        if self._optimizer is None and given.keys() == abstract.keys():  # Nothing to compile.
+            zero = put(np.int32(0), self._partitioner.placement.replicated)
+            return TrainState(zero, given.pop("params"), None, given, zero)
         with self._partitioner.placement.tracing():
             create = jax.jit(
                 self._create, static_argnums=0, donate_argnums=1, out_shardings=self.shardings

@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import functools
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
@@ -10,11 +11,11 @@ from typing import NamedTuple
 from etils import epath
 
 from t5x_metrics._src.data.files import quoting
+from t5x_metrics._src.data.files.format import Columns, Format, Record
 from t5x_metrics._src.data.files.lines import Line, fault, read_lines
 from t5x_metrics._src.data.files.templates import find_column, matches
 
 _logger = logging.getLogger(__name__)
-Row = tuple[int, dict[str, str]]  # Where it starts, and the text of each wanted column.
 _TOP_LINES = 50  # That are not blank. The header is among them.
 _NO_HEADER = " If the file has no header, name its columns in COLUMNS."
 
@@ -25,18 +26,17 @@ class _Header(NamedTuple):
     separator: str
 
 
-def delimited_rows(
-    path: epath.Path, is_tsv: bool, wanted: Sequence[str], columns: Sequence[str] | None
-) -> Iterator[Row]:
+def _rows(path: epath.Path, columns: Columns, *, is_tsv: bool) -> Iterator[Record]:
     filled = (line for line in read_lines(path, is_table=True) if line[1].strip())
     top = list(itertools.islice(filled, _TOP_LINES))
     if not top:
         return
-    header = _find_header(path, top, "\t,;|" if is_tsv else ",;\t|", wanted, columns)
+    separators = "\t,;|" if is_tsv else ",;\t|"
+    header = _find_header(path, top, separators, columns.wanted, columns.given)
     names, width = header.names, len(header.names)
     try:
         advice = _NO_HEADER if header.line else ""
-        places = {name: names.index(find_column(name, names, advice)) for name in wanted}
+        places = {name: names.index(find_column(name, names, advice)) for name in columns.wanted}
     except ValueError as error:
         raise fault(path, header.line or top[0][0], str(error)) from None
     _check_title(path, [line for line in top if line[0] < header.line], header)
@@ -59,14 +59,16 @@ def delimited_rows(
         if fields == names and width > 1:
             raise fault(path, line, "this row repeats the header. Remove it.")
         # A line break at a field's end, as pasted text has, joins no rows.
-        joins = texts[1:] and any("\n" in field.strip() for field in fields)
+        joins = len(texts) > 1 and any("\n" in field.strip() for field in fields)
         ends = [texts[0], texts[-1]]
         if joins and not warned and quoting.are_whole_rows(ends, header.separator, width):
             warned = True
             _logger.warning(
                 "%s, line %d: quotes make one row of %d lines that look like rows. If the "
                 "quotes are text, double them and quote their fields.",
-                *(path, line, len(texts)),
+                path,
+                line,
+                len(texts),
             )
         yield line, {name: fields[place] for name, place in places.items()}
     if blank:
@@ -83,7 +85,8 @@ def _records(
     if may_be_raw and not quoting.tsv_is_quoted(path, lines(), len(header.names)):
         return quoting.raw_records(lines())
     # As in `"text", "label"`, where the quotes after a space would else be kept as text.
-    is_spaced = header.line > 0 and all(name.startswith(" ") for name in header.names[1:] or [""])
+    has_separators = header.line > 0 and len(header.names) > 1
+    is_spaced = has_separators and all(name.startswith(" ") for name in header.names[1:])
     return quoting.quoted_records(path, lines(), header.separator, is_spaced)
 
 
@@ -111,7 +114,8 @@ def _find_header(
         _logger.warning(
             "%s, line %d: this is read as a row, though it has some of the names in COLUMNS. If "
             "it is a header, give COLUMNS its names.",
-            *(path, best.line),
+            path,
+            best.line,
         )
     return _Header(0, list(columns), _fitting_separator(path, candidates, len(columns)))
 
@@ -151,3 +155,7 @@ def _check_title(path: epath.Path, above: list[Line], header: _Header) -> None:
                 "Remove it, or move it below the header.",
             )
         _logger.info("%s, line %d: skipped %r, above the header.", path, line[0], line[1][:60])
+
+
+CSV = Format(functools.partial(_rows, is_tsv=False), takes_column_names=True)
+TSV = Format(functools.partial(_rows, is_tsv=True), takes_column_names=True)

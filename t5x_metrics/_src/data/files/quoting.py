@@ -31,7 +31,10 @@ def quoted_records(
     def feed() -> Iterator[str]:
         nonlocal start, size
         for number, text in lines:
-            start, size = (start, size + 1 + len(text)) if taken else (number, len(text))
+            if taken:
+                size += 1 + len(text)
+            else:
+                start, size = number, len(text)
             if size > ROW_LIMIT:
                 raise fault(path, start, f"{TOO_LONG} Shorten it, or close its open quote.")
             taken.append(text)
@@ -65,21 +68,25 @@ def tsv_is_quoted(path: epath.Path, lines: Iterable[Line], width: int) -> bool:
                 in_every_row = in_every_row and not text.strip()
                 continue
             fits_raw = are_whole_rows(texts, "\t", width)
-            if stray := not _WRITERS_ROW.fullmatch(text) or (fits_raw and len(fields) != width):
+            stray = not _WRITERS_ROW.fullmatch(text) or (fits_raw and len(fields) != width)
+            if stray:
                 break
             if not fits_raw and len(fields) == width:  # A field holds a tab or a line break.
                 return True
             first = first or number
-            doubled = doubled or (number if '"' in "".join(fields) else 0)
+            if not doubled and '"' in "".join(fields):
+                doubled = number
             in_every_row = in_every_row and len(texts) == 1
     except ValueError:  # Reading it raw meets again any fault that is not of the quotes.
         stray = True
     if first and not stray and (doubled or in_every_row):
         return True
-    if doubtful := doubled if stray else first:
+    doubtful = doubled if stray else first
+    if doubtful:
         _logger.warning(
             "%s, line %d: quotes enclose a field, but the file does not show that a CSV writer "
             "put them there, so they are kept as text. To have them removed, name the file .csv.",
-            *(path, doubtful),
+            path,
+            doubtful,
         )
     return False

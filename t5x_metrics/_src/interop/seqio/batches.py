@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,16 +13,16 @@ from t5x_metrics._src.interop.seqio import registry
 from t5x_metrics._src.interop.seqio.packing import CHUNK, to_rows
 from t5x_metrics._src.interop.seqio.tensorflow import iterate
 from t5x_metrics._src.interop.seqio.text_tasks import TextTask
+from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.sharding.partitioner import Partitioner
 
-_logger = logging.getLogger(__name__)
 _DEFAULT_SAMPLE_FN = inspect.signature(seqio.Mixture.__init__).parameters["sample_fn"].default
 _TASK = "t5x_metrics_task"  # Among a task's own features.
 
 
 def train_batches(
     task: str | registry.TaskOrMixture,
-    model: Any,
+    model: object,
     batch_size: int,
     lengths: Mapping[str, int] | None = None,
     *,
@@ -52,8 +51,8 @@ def train_batches(
     >>> next(batches)["decoder_target_tokens"].shape
     (4, 24)
     """
-    provider = registry.find(task)
-    subtasks = registry.subtasks(provider, split, model)
+    provider, abilities = registry.find(task), abilities_of(model)
+    subtasks = registry.subtasks(provider, split, abilities)
     sources = [t.digest(split) if isinstance(t, TextTask) else t.name for t in subtasks]
     if isinstance(provider, seqio.Mixture):
         sources += [provider.get_rate(subtask) for subtask in subtasks]
@@ -62,15 +61,14 @@ def train_batches(
     if batch_size % count:
         raise ValueError(f"A batch of {batch_size} does not split over {count} data shards.")
     if isinstance(provider, TextTask) and lengths is None:
-        lengths = provider.packing_lengths(split)
-        _logger.info("Training with TASK_FEATURE_LENGTHS = %s.", lengths)
-    registry.check_lengths(lengths, provider, model, complete=True)
+        lengths = provider.training_lengths(split)
+    registry.check_lengths(lengths, provider, abilities, complete=True)
     lengths = dict(lengths or {})
     if isinstance(provider, TextTask):
         provider.report_truncation(split, lengths)
 
-    converter = registry.converter_class(model)
-    names = list(getattr(model, "task_names", ()))
+    converter = registry.converter_class(abilities)
+    names = list(abilities.task_names)
     options = {
         "split": split,
         "use_cached": use_cached,

@@ -1,184 +1,194 @@
-"""Evaluates a model on seqio tasks: by their metric functions, and by the model's loss."""
+"""Evaluates a model on seqio tasks: by their metrics, and by the model's loss.
 
+The model's outputs come from our stream. `seqio.Evaluator` then computes the metrics and writes
+its files, and since seqio's metrics take all examples at once, it holds them in memory.
+"""
+
+import contextlib
 import functools
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
-import clu.values
 import jax
-import numpy as np
 import seqio
+import tensorflow as tf
 from etils import epath
 
-from t5x_metrics._src.base.arguments import require_count
-from t5x_metrics._src.base.batches import batch_size as size_of
-from t5x_metrics._src.base.batches import take_rows
+from t5x_metrics._src.base.batches import batch_size, take_rows
 from t5x_metrics._src.base.json_lines import keep_rows
-from t5x_metrics._src.evaluation.shapes import rows_that_fit
+from t5x_metrics._src.base.trees import Batch
+from t5x_metrics._src.evaluation.journal import Journal, Resume
+from t5x_metrics._src.evaluation.model_pass import ModelPass
+from t5x_metrics._src.evaluation.settings import Settings, packed_lengths
+from t5x_metrics._src.evaluation.shapes import Widths
+from t5x_metrics._src.evaluation.stream import Stream
 from t5x_metrics._src.interop.seqio import registry
-from t5x_metrics._src.interop.seqio.inference import Inference
+from t5x_metrics._src.interop.seqio.features import ConvertedFeatures
 from t5x_metrics._src.interop.seqio.json_encoder import StrictEncoder
-from t5x_metrics._src.interop.seqio.splits import longest, measure, read_examples, room_for
+from t5x_metrics._src.interop.seqio.splits import Split, longest
+from t5x_metrics._src.interop.seqio.text_tasks import TextTask
 from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS
-from t5x_metrics._src.sharding.partitioner import Partitioner
+from t5x_metrics._src.scoring.values import to_clu
 from t5x_metrics._src.step.state import TrainState
 
+_OutputType: TypeAlias = seqio.metrics.ModelOutputType
+_NEEDS = {
+    _OutputType.PREDICTION: ("prediction",),
+    _OutputType.PREDICTION_WITH_AUX: ("prediction", "aux"),
+    _OutputType.SCORE: ("score",),
+    _OutputType.SCORE_WITH_INTERMEDIATES: ("score", "intermediates"),
+}
 
-class TaskEvaluator:
-    """Measures predictions and scores through `seqio.Evaluator`, on the same examples each time.
 
-    Give it to `train` as `inference_eval`, and its `loss_batches` as `eval_batches`.
-
-    Args:
-      task: a seqio task or mixture, or its registered name.
-      model: has `predict_batch`, `predict_batch_with_aux` and `score_batch` as the metrics need.
-      output_dir: seqio's files go to `inference_eval` in here; `None` writes none.
-      batch_size: examples in a global batch. Results do not depend on it.
-      partitioner: the one that the parameters are laid out by.
-      split: of the tasks; those without it are left out.
-      lengths: limits by task feature; any that is missing is measured.
-      max_examples: evaluate only the first so many of each task.
-      max_decode_length: by default the `targets` limit, or twice the longest target plus 8.
-      use_cached: read seqio's offline cache.
-
-    >>> from t5x_metrics import models
-    >>> from t5x_metrics.tasks import demo
-    >>> model = models.T5Model(models.T5Config())
-    >>> TaskEvaluator(demo.MIXTURE, model, max_examples=4).task_names
-    ['sound_to_spelling', 'spelling_to_sound']
-    """
+class SeqioEvaluator:
+    """An `Evaluator` of the tasks that have `split`. With no `output_dir` it writes no files."""
 
     def __init__(
         self,
-        task: str | registry.TaskOrMixture,
-        model: Any,
-        output_dir: epath.PathLike | None = None,
-        *,
-        batch_size: int = 32,
-        partitioner: Partitioner | None = None,
-        split: str = "validation",
-        lengths: Mapping[str, int] | None = None,
-        max_examples: int | None = None,
-        max_decode_length: int | None = None,
-        use_cached: bool = False,
+        provider: registry.TaskOrMixture,
+        split: Split,
+        model: Abilities,
+        settings: Settings,
+        output_dir: epath.Path | None,
     ) -> None:
-        require_count("batch_size", batch_size)
-        for name, cap in {
-            "max_examples": max_examples,
-            "max_decode_length": max_decode_length,
-        }.items():
-            require_count(name, 1 if cap is None else cap)
-        self._partitioner = partitioner or Partitioner()
-        self._folder = None if output_dir is None else epath.Path(output_dir) / INFERENCE_EVAL
-        tasks = registry.subtasks(registry.find(task), split, model)
-        registry.check_lengths(lengths or {}, tasks[0], model, complete=False)
-        converter = registry.converter_class(model)(pack=False)
+        self._settings = settings
+        self._folder = None if output_dir is None else output_dir / INFERENCE_EVAL
+        tasks = registry.subtasks(provider, split.name, model)
+        registry.check_lengths(settings.lengths, tasks[0], model, complete=False)
         features = registry.length_features(tasks[0], model)
+        examples = {t.name: split.read(t, settings).cache() for t in tasks}
+        sizes = {name: split.measure(name, data, features) for name, data in examples.items()}
+        limits = settings.limits(longest(sizes.values()))
 
-        examples = {
-            t.name: read_examples(t, split, lengths, max_examples, use_cached).cache()
-            for t in tasks
+        converter = registry.converter_class(model)
+        trim = registry.takes_any_layout(model)
+        self._loss_batch_size = settings.loss_batch_size(limits)
+        self._loss_rows = {
+            name: converter(pack=trim)(
+                data, packed_lengths(sizes[name], limits) if trim else limits
+            )
+            for name, data in examples.items()
         }
-        sizes = {name: measure(ds, features, name, split) for name, ds in examples.items()}
-        limits = {**longest(sizes.values()), **(lengths or {})}
-        unlimited = [n for feature, n in limits.items() if feature not in (lengths or {})]
-        self._batch_size = rows_that_fit(batch_size, unlimited)
-        packs = registry.takes_any_layout(model)
-        self._features = {
-            name: type(converter)(pack=True)(dataset, _packed_lengths(sizes[name], limits))
-            if packs
-            else converter(dataset, limits)
-            for name, dataset in examples.items()
-        }
-        if max_decode_length is None and "targets" not in (lengths or {}):
-            max_decode_length = room_for(limits["targets"])
+        self.loss_batches = {name: functools.partial(self._own_batches, name) for name in examples}
+
+        measured = [_for_model(task, model) for task in tasks if task.metric_objs]
+        self.task_names = [task.name for task in measured]
+        if not measured:
+            return
+        decode_length = settings.decode_length(limits["targets"])
         if "encoder_input_tokens" not in converter.MODEL_FEATURES:  # It decodes into its row.
-            limits["targets"] = max(limits["targets"], max_decode_length or 0)
-
-        measured = [t for t in tasks if t.metric_objs]
-        self.task_names = [t.name for t in measured]
-        self._inference = {
-            kind: Inference(model, kind, self._partitioner, batch_size, max_decode_length)
-            for kind in {metric.model_output_type for t in measured for metric in t.metric_objs}
+            limits = limits | {"targets": max(limits["targets"], decode_length)}
+        needs = {task.name: _needs_of(task) for task in measured}
+        passes = {
+            wanted: ModelPass(model, wanted, settings.placement, decode_length)
+            for wanted in needs.values()
         }
-        writes = self._folder is not None and jax.process_index() == 0
-        logger = functools.partial(seqio.JSONLogger, json_encoder_cls=StrictEncoder)
-        self._evaluator = measured and _seqio_evaluator(
-            measured,
-            feature_converter=converter,
-            eval_split=split,
-            use_cached=use_cached,
-            sequence_length=limits,
-            num_examples=max_examples,
-            logger_cls=[logger] if writes else [],
-            log_dir=str(self._folder),
-            async_compute_metrics=False,
-        )
-
-    @property
-    def loss_batches(self) -> dict[str, Callable[[], Iterator[Any]]]:
-        """By task, a function that yields this process's shard of batches."""
-        return {name: functools.partial(self._shard, name) for name in self._features}
+        self._evaluator = self._seqio_evaluator(measured, split, converter(pack=False), limits)
+        shapes: dict[frozenset[str], set[Widths]] = {wanted: set() for wanted in passes}
+        self._streams = {}
+        for name, wanted in needs.items():
+            rows = self._evaluator.cached_model_datasets[name].map(lambda _, row: row)
+            self._streams[name] = Stream(
+                passes[wanted],
+                ConvertedFeatures(rows, limits),
+                settings.batch_size,
+                trim=trim,
+                shapes=shapes[wanted],
+            )
 
     def __call__(
-        self, train_state: TrainState, step: int, on_batch: Callable[[], None] = lambda: None
+        self,
+        train_state: TrainState,
+        step: int,
+        on_batch: Callable[[], None],
+        resume: Resume | None = None,
     ) -> dict[str, Summary]:
-        """Evaluates, and on process 0 writes seqio's files and returns the values by task."""
-        if not self._evaluator:
+        if not self.task_names:
             return {}
-        is_first = jax.process_index() == 0
-        if is_first and self._folder is not None:
+        with contextlib.ExitStack() as stack:
+            journals = {}
+            for name, stream in self._streams.items():
+                running = stream.run(train_state, on_batch, resume, f"{name}-{step:06}")
+                if (journal := stack.enter_context(running)) is not None:
+                    journals[name] = journal
+            return self._measure(journals, step) if journals else {}
+
+    def _measure(self, journals: Mapping[str, Journal], step: int) -> dict[str, Summary]:
+        if self._folder is not None:
             self._folder.mkdir(parents=True, exist_ok=True)
             for name in self.task_names:  # A step that is evaluated again keeps one row.
                 keep_rows(self._folder / f"{name}{SEQIO_METRICS}", lambda logged: logged != step)
-        functions = {
-            kind: functools.partial(inference, state=train_state, on_batch=on_batch)
-            for kind, inference in self._inference.items()
-        }
-        metrics, _ = self._evaluator.evaluate(
-            compute_metrics=is_first, step=step, model_fns=functions
-        )
+        datasets = self._evaluator.cached_model_datasets
+
+        def replay(kind: _OutputType, dataset: tf.data.Dataset) -> Any:
+            (name,) = (name for name in journals if datasets[name] is dataset)
+            return _as_model_fn_result(journals[name], *_NEEDS[kind])
+
+        model_fns = {kind: functools.partial(replay, kind) for kind in _NEEDS}
+        metrics, _ = self._evaluator.evaluate(compute_metrics=True, step=step, model_fns=model_fns)
         return {
-            task: {name: _to_clu(value) for name, value in values.items()}
-            for task, values in (metrics.result() or {}).items()
+            task: {tag: to_clu(value) for tag, value in values.items()}
+            for task, values in metrics.result().items()
         }
 
-    def _shard(self, task: str) -> Iterator[Any]:
-        index, count = self._partitioner.data_shard
-        for batch in self._features[task].batch(self._batch_size).as_numpy_iterator():
-            rows = size_of(batch)
+    def _own_batches(self, task: str) -> Iterator[Batch]:
+        index, count = self._settings.placement.data_shard
+        for batch in self._loss_rows[task].batch(self._loss_batch_size).as_numpy_iterator():
+            rows = batch_size(batch)
             yield take_rows(batch, rows * index // count, rows * (index + 1) // count)
 
+    def _seqio_evaluator(
+        self,
+        tasks: list[seqio.Task],
+        split: Split,
+        converter: seqio.FeatureConverter,
+        limits: Mapping[str, int],
+    ) -> seqio.Evaluator:
+        writes = self._folder is not None and jax.process_index() == 0
+        logger = functools.partial(seqio.JSONLogger, json_encoder_cls=StrictEncoder)
+        # It takes only a registered name, and a file's task should not stay in the registry.
+        name = f"evaluation_{uuid.uuid4().hex}"
+        seqio.MixtureRegistry.add(name, tasks, default_rate=1.0)
+        try:
+            return seqio.Evaluator(
+                name,
+                feature_converter=converter,
+                eval_split=split.name,
+                use_cached=split.use_cached,
+                sequence_length=limits,
+                num_examples=self._settings.max_examples,
+                logger_cls=[logger] if writes else [],
+                log_dir=str(self._folder),
+                async_compute_metrics=False,
+            )
+        finally:
+            seqio.MixtureRegistry.remove(name)
 
-def _packed_lengths(sizes: Mapping[str, np.ndarray], limits: Mapping[str, int]) -> dict[str, int]:
-    """Lengths at which packing fills inputs and targets alike, unless attention would grow dear."""
-    means = {k: max(1, n.mean()) for k, n in sizes.items()}
-    per_row = max(limits[k] / mean for k, mean in means.items())
-    return {k: max(limits[k], min(round(per_row * mean), 128)) for k, mean in means.items()}
+
+def _for_model(task: seqio.Task, model: Abilities) -> seqio.Task:
+    """A task of texts asks for predictions and scores alike, which not every model offers."""
+    if not isinstance(task, TextTask):
+        return task
+    methods = {
+        "prediction": model.predict_batch or model.predict_batch_with_aux,
+        "score": model.score_batch,
+    }
+    return task.asking_only_for([field for field, method in methods.items() if method])
 
 
-def _seqio_evaluator(tasks: list[seqio.Task], **options: Any) -> seqio.Evaluator:
-    # It takes only a registered name, and a file's task should not stay in the registry.
-    name = f"evaluation_{uuid.uuid4().hex}"
-    seqio.MixtureRegistry.add(name, tasks, default_rate=1.0)
-    try:
-        return seqio.Evaluator(name, **options)
-    finally:
-        seqio.MixtureRegistry.remove(name)
+def _needs_of(task: seqio.Task) -> frozenset[str]:
+    return frozenset(
+        need for metric in task.metric_objs for need in _NEEDS[metric.model_output_type]
+    )
 
 
-def _to_clu(value: Any) -> clu.values.Value:
-    match value:
-        case seqio.metrics.Text(textdata=text):
-            return clu.values.Text(text.decode() if isinstance(text, bytes) else text)
-        case seqio.metrics.Image(image=image):
-            return clu.values.Image(image)
-        case seqio.metrics.Histogram(values=values, bins=bins):
-            return clu.values.Histogram(np.asarray(values), bins or 30)
-        case seqio.metrics.Audio(audiodata=audio, sample_rate=rate):
-            return clu.values.Audio(audio, rate)
-        case seqio.metrics.Generic(tensor=tensor, metadata=metadata):
-            return clu.values.Summary(tensor, metadata)
-    return clu.values.Scalar(np.asarray(getattr(value, "value", value)).item())
+def _as_model_fn_result(journal: Journal, main: str, extra: str | None = None) -> Any:
+    """seqio takes numbered values, and any others as a pytree of lists."""
+    outputs = list(journal)
+    numbered = [(number, each[main]) for number, each in enumerate(outputs)]
+    if extra is None:
+        return numbered
+    return numbered, jax.tree.map(lambda *values: list(values), *(each[extra] for each in outputs))

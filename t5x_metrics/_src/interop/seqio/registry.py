@@ -1,13 +1,13 @@
 """Looks tasks up, and checks them against the settings, with errors that list the choices."""
 
 import difflib
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import seqio
 
-from t5x_metrics._src.base.arguments import require_count
+from t5x_metrics._src.data import source
 from t5x_metrics._src.interop.seqio.vocabulary import check_vocabulary
+from t5x_metrics._src.models.abilities import Abilities
 
 TaskOrMixture: TypeAlias = seqio.Task | seqio.Mixture
 
@@ -25,7 +25,7 @@ def find(task: str | TaskOrMixture) -> TaskOrMixture:
     return seqio.get_mixture_or_task(task)
 
 
-def subtasks(task: TaskOrMixture, split: str, model: Any) -> list[seqio.Task]:
+def subtasks(task: TaskOrMixture, split: str, model: Abilities) -> list[seqio.Task]:
     """Returns the tasks that have `split`, once their vocabularies are known to fit the model."""
     found = [subtask for subtask in seqio.get_subtasks(task) if split in subtask.splits]
     if not found:
@@ -35,28 +35,24 @@ def subtasks(task: TaskOrMixture, split: str, model: Any) -> list[seqio.Task]:
     return found
 
 
-def converter_class(model: Any) -> type[seqio.FeatureConverter]:
-    return getattr(model, "FEATURE_CONVERTER_CLS", None) or seqio.EncDecFeatureConverter
+def converter_class(model: Abilities) -> type[seqio.FeatureConverter]:
+    return model.feature_converter or seqio.EncDecFeatureConverter
 
 
-def takes_any_layout(model: Any) -> bool:
+def takes_any_layout(model: Abilities) -> bool:
     """Whether evaluation may trim and pack its rows. Learnt positions, for one, rule that out."""
     is_plain = converter_class(model) is seqio.EncDecFeatureConverter
-    return is_plain and getattr(model, "takes_any_layout", False)
+    return is_plain and model.takes_any_layout
 
 
-def length_features(task: TaskOrMixture, model: Any) -> set[str]:
+def length_features(task: TaskOrMixture, model: Abilities) -> set[str]:
     """The features that need a length. A decoder-only model's tasks may have no inputs."""
     converter = converter_class(model)(pack=False)
     optional = {"inputs"} if isinstance(converter, seqio.DecoderFeatureConverter) else set()
     return {*converter.TASK_FEATURES, *optional} & set(task.output_features)
 
 
-def check_lengths(lengths: Any, task: TaskOrMixture, model: Any, *, complete: bool) -> None:
-    features = length_features(task, model)
-    given = set(lengths) if isinstance(lengths, Mapping) else {None}
-    if not given <= features or (complete and given != features):
-        example = dict.fromkeys(sorted(features), 128)
-        raise ValueError(f"TASK_FEATURE_LENGTHS must be like {example}, not {lengths!r}.")
-    for feature, length in lengths.items():
-        require_count(f"TASK_FEATURE_LENGTHS[{feature!r}]", length)
+def check_lengths(
+    lengths: object, task: TaskOrMixture, model: Abilities, *, complete: bool
+) -> None:
+    source.check_lengths(lengths, length_features(task, model), complete=complete)

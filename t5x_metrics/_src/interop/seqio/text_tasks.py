@@ -1,24 +1,20 @@
 """seqio tasks from pairs of texts, such as the rows of a user's file."""
 
-import collections
-import logging
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import seqio
 import tensorflow as tf
 
-from t5x_metrics._src.data.files.examples import ExampleReader
-from t5x_metrics._src.data.files.tables import File, Table
+from t5x_metrics._src.data import source
+from t5x_metrics._src.data.files.pairs import PairReader
+from t5x_metrics._src.data.files.splits import FileSplits
+from t5x_metrics._src.data.files.tables import File
 from t5x_metrics._src.interop.seqio.packing import CHUNK
 from t5x_metrics._src.interop.seqio.spool import Spool
 from t5x_metrics._src.scoring.metric_functions import MetricFn, check_targets, metric_fns
 
-_logger = logging.getLogger(__name__)
-_FEATURES = ("inputs", "targets")
-_LONGEST_BY_DEFAULT = 512  # What T5 was pretrained on.
 _TEXTS_AT_ONCE = 1024
 
 
@@ -38,15 +34,26 @@ class TextTask(seqio.Task):
             blocks = self._spools["validation"].texts()
             check_targets(metrics, [text.decode() for _, targets in blocks for text in targets])
         self._vocabulary = vocabulary
-        self._counted: dict[str, list[collections.Counter[int]]] = {}
+        self._counted: dict[str, source.LengthCounts] = {}
+        self._metrics, self._labels = metrics, labels
         sizes = {split: spool.size for split, spool in self._spools.items()}
         super().__init__(
             name,
             source=seqio.FunctionDataSource(self._dataset, list(splits), sizes),
-            output_features={feature: seqio.Feature(vocabulary) for feature in _FEATURES},
+            output_features={name: seqio.Feature(vocabulary) for name in source.FEATURES},
             preprocessors=[seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim],
             metric_fns=metric_fns(metrics, labels),
             shuffle_buffer_size=1,  # The source has shuffled already.
+        )
+
+    def asking_only_for(self, offered: Collection[str]) -> seqio.Task:
+        """The same task, whose rows have of "prediction" and "score" those needed or offered."""
+        return seqio.Task(
+            self.name,
+            source=self.source,
+            output_features=self.output_features,
+            preprocessors=self.preprocessors,
+            metric_fns=metric_fns(self._metrics, self._labels, offered),
         )
 
     def padded(
@@ -61,50 +68,31 @@ class TextTask(seqio.Task):
 
         examples = self._spools[split].shuffled(seed).shard(shard.num_shards, shard.index).repeat()
         chunks = examples.batch(CHUNK, drop_remainder=True)
-        return chunks.map(lambda x: {k: encode(x[k], lengths[k]) for k in _FEATURES}).unbatch()
+        return chunks.map(
+            lambda x: {k: encode(x[k], lengths[k]) for k in source.FEATURES}
+        ).unbatch()
 
-    def packing_lengths(self, split: str) -> dict[str, int]:
-        """Lengths that fit the longest example, in the ratio at which packing fills both."""
-        means, longest = [], []
-        for counts in self._token_counts(split):
-            capped = np.minimum(list(counts), _LONGEST_BY_DEFAULT)
-            means.append(np.average(capped, weights=list(counts.values())))
-            longest.append(capped.max())
-        examples_per_row = np.divide(longest, means).max()
-        lengths = np.ceil(examples_per_row * np.array(means) / 8 - 1e-9) * 8
-        return {
-            k: min(int(n), _LONGEST_BY_DEFAULT) for k, n in zip(_FEATURES, lengths, strict=True)
-        }
+    def training_lengths(self, split: str) -> dict[str, int]:
+        return source.training_lengths(self._length_counts(split))
 
     def digest(self, split: str) -> str:
         return self._spools[split].digest
 
     def report_truncation(self, split: str, lengths: Mapping[str, int]) -> None:
-        size = self._spools[split].size
-        # A task is named after what it is evaluated on, and a mixture evaluates several.
-        data = f"{split} data" if split == "train" else f"{split} data of {self.name!r}"
-        for feature, counts in zip(_FEATURES, self._token_counts(split), strict=True):
-            limit = lengths.get(feature, np.inf)
-            if cut := sum(rows for tokens, rows in counts.items() if tokens > limit):
-                _logger.warning(
-                    "%d of %d %s in the %s are cut to %d tokens; the longest has %d. "
-                    "Raise TASK_FEATURE_LENGTHS to keep them whole.",
-                    *(cut, size, feature, data, limit, max(counts)),
-                )
-            else:
-                _logger.info("0 of %d %s in the %s are cut.", size, feature, data)
+        source.report_truncation(self._length_counts(split), lengths, split, self.name)
 
-    def _token_counts(self, split: str) -> list[collections.Counter[int]]:
-        """For each feature, how many examples have each number of tokens, with the EOS."""
+    def _length_counts(self, split: str) -> source.LengthCounts:
         if split not in self._counted:
-            counts = [collections.Counter[int]() for _ in _FEATURES]
-            for block in self._spools[split].texts():
-                for counter, texts in zip(counts, block, strict=True):
-                    for start in range(0, len(texts), _TEXTS_AT_ONCE):
-                        batch = self._encode(texts[start : start + _TEXTS_AT_ONCE])
-                        counter.update(len(tokens) + 1 for tokens in batch)
-            self._counted[split] = counts
+            self._counted[split] = source.count_lengths(self._lengths(split))
         return self._counted[split]
+
+    def _lengths(self, split: str) -> Iterator[np.ndarray]:
+        """Yields `[examples, 2]` counts of tokens, with the EOS."""
+        for block in self._spools[split].texts():
+            inputs, _ = block
+            for start in range(0, len(inputs), _TEXTS_AT_ONCE):
+                sides = [self._encode(texts[start : start + _TEXTS_AT_ONCE]) for texts in block]
+                yield np.array([[len(ids) + 1 for ids in side] for side in sides]).T
 
     def _encode(self, batch: list[bytes]) -> Iterable[Sequence[int]]:
         texts = [text.decode() for text in batch]
@@ -114,7 +102,9 @@ class TextTask(seqio.Task):
 
     def _encode_tf(self, texts: tf.Tensor) -> tf.RaggedTensor:
         vocabulary = self._vocabulary
-        if type(vocabulary) is seqio.SentencePieceVocabulary or hasattr(vocabulary, "_batched"):
+        if type(vocabulary) is seqio.SentencePieceVocabulary or hasattr(
+            vocabulary, "takes_batches"
+        ):
             return vocabulary.encode_tf(texts)
         return tf.map_fn(
             lambda text: tf.cast(vocabulary.encode_tf(text), tf.int32),
@@ -161,15 +151,8 @@ def file_task(
     >>> task.name, task.splits
     ('dev', ('validation',))
     """
-    reader = ExampleReader(input_template, target_template, labels, columns)
+    reader = PairReader(input_template, target_template, labels, columns)
     metric_fns(metrics)  # A misspelt name should not wait for a long read.
-    tables = {s: Table(f) for s, f in {"train": train_file, "validation": eval_file}.items() if f}
-    if not tables:
-        raise ValueError("A file task needs `train_file`, `eval_file` or both.")
-    if columns and not any(table.is_delimited for table in tables.values()):
-        raise ValueError("COLUMNS applies to TSV and CSV files, and there is none. Unset it.")
-    splits = {split: reader.read(table) for split, table in tables.items()}
-    name = re.sub(r"[^\w.]", "_", list(tables.values())[-1].stem)
-    words = list(map(str, (labels or {}).values()))
-    # Hooks and `keep_best` know the training metrics as the task `train`.
-    return TextTask("train_file" if name == "train" else name, splits, vocabulary, metrics, words)
+    files = FileSplits(train_file, eval_file, reader)
+    splits = {split: files.pairs(split) for split in files.tables}
+    return TextTask(files.name, splits, vocabulary, metrics, reader.label_words)

@@ -1,61 +1,118 @@
-"""A checkpoint's vocabulary, and whether a task's fits the model."""
+"""Our vocabularies as seqio's and seqio's as ours, and whether a task's fits the model."""
 
 import os
-from typing import Any
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import seqio
+import tensorflow as tf
 from etils import epath
 
-from t5x_metrics._src.models.pretrained import sentinel_count, vocabulary_file
+from t5x_metrics._src.data.vocabularies.loading import vocabulary_from
+from t5x_metrics._src.data.vocabularies.sentence_piece import SentencePiece
+from t5x_metrics._src.data.vocabularies.tokenizer_json import TokenizerJson
+from t5x_metrics._src.data.vocabulary import Vocabulary, agree, require_room
+from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.checkpoints import require_vocabulary_file
 
 
-def load_vocabulary(checkpoint: epath.PathLike) -> seqio.SentencePieceVocabulary:
-    """Returns the SentencePiece vocabulary of a checkpoint, or of a `.model` file.
+def load_vocabulary(checkpoint: epath.PathLike) -> seqio.Vocabulary:
+    """Returns the seqio vocabulary of a checkpoint, a `.model` file or a `tokenizer.json`.
 
-    T5's 32,000 pieces get their 100 `<extra_id_N>` sentinels.
+    A SentencePiece model gives a `seqio.SentencePieceVocabulary`, and T5's 32,000 pieces get
+    their 100 `<extra_id_N>` sentinels.
 
     >>> load_vocabulary("google-t5/t5-small").encode("Hello")
     [8774]
     """
-    path = vocabulary_file(checkpoint)
-    if path is None:
-        raise ValueError(
-            f"There is no SentencePiece model at {checkpoint}. Set VOCABULARY to a `.model` file, "
-            "or to a checkpoint that has one, such as google-t5/t5-small."
-        )
+    path = require_vocabulary_file(checkpoint)
+    ours = vocabulary_from(path)
+    if isinstance(ours, TokenizerJson):
+        if ours.pad_id not in (0, None) or ours.decode([0]) not in ("", "<pad>"):
+            raise ValueError(
+                f"{path} gives id 0 to a token, and seqio takes 0 for padding. Read the data as "
+                "files, through TRAIN_FILE and EVAL_FILE."
+            )
+        return _TokenizerJsonVocabulary(ours)
     plain = seqio.SentencePieceVocabulary(os.fspath(path))
     if 0 in (plain.unk_id, plain.eos_id):
         raise ValueError(
-            f"{path} gives id 0 to a token, and batches take 0 for padding. Train the "
+            f"{path} gives id 0 to a token, and seqio takes 0 for padding. Train the "
             "SentencePiece model with --pad_id=0 --eos_id=1 --unk_id=2 --bos_id=-1."
         )
-    extra_ids = sentinel_count(plain.vocab_size)
+    extra_ids = ours.vocab_size - plain.vocab_size
     return seqio.SentencePieceVocabulary(os.fspath(path), extra_ids) if extra_ids else plain
 
 
-def check_vocabulary(task: Any, model: Any) -> None:
+def from_seqio(vocabulary: Vocabulary) -> Vocabulary:
+    """Returns the form that can be stored, if there is one. Any other is usable as it is."""
+    if isinstance(vocabulary, _TokenizerJsonVocabulary):
+        return vocabulary.ours
+    if isinstance(vocabulary, seqio.SentencePieceVocabulary) and _encodes_as_usual(vocabulary):
+        return SentencePiece(vocabulary.sp_model)
+    return vocabulary
+
+
+def _encodes_as_usual(vocabulary: seqio.SentencePieceVocabulary) -> bool:
+    """A subclass may not. gin's wrapper of the class is one that does."""
+    sample = " The 3 Wörter,\tand\n2 LINES. "
+    return list(vocabulary.encode(sample)) == vocabulary.tokenizer.encode(sample)
+
+
+def check_vocabulary(task: seqio.Task, model: Abilities) -> None:
     """Raises if a task's token ids would mean something else to the model."""
-    rows = getattr(getattr(model, "config", None), "vocab_size", None)
-    for feature, attribute in {
-        "inputs": "input_vocabulary",
-        "targets": "output_vocabulary",
-    }.items():
+    sides = {"inputs": model.input_vocabulary, "targets": model.output_vocabulary}
+    for feature, ours in sides.items():
         if feature not in task.output_features:
             continue
-        theirs, ours = task.output_features[feature].vocabulary, getattr(model, attribute, None)
-        if rows is not None and theirs.vocab_size > rows:
-            raise ValueError(
-                f"The {feature} of {task.name!r} have a vocabulary of {theirs.vocab_size} tokens, "
-                f"but the model has room for {rows}. Use the model's vocabulary in the task."
-            )
-        if ours is not None and ours is not theirs and not _agree(ours, theirs):
+        theirs = task.output_features[feature].vocabulary
+        require_room(theirs, model.vocab_size, of=f"The {feature} of {task.name!r}")
+        if ours is not None and not agree(ours, theirs):
             raise ValueError(
                 f"The {feature} of {task.name!r} use another vocabulary than the model's. Build "
                 "the task with the model's, which `tasks.load_vocabulary(checkpoint)` returns."
             )
 
 
-def _agree(a: Any, b: Any) -> bool:
-    """By a sample of ids, since one model file may lie at two paths or differ in sentinels."""
-    size = min(a.vocab_size - a.extra_ids, b.vocab_size - b.extra_ids)
-    return all(a.decode([i]) == b.decode([i]) for i in range(3, size, max(1, size // 64)))
+class _TokenizerJsonVocabulary(seqio.Vocabulary):
+    """It calls Python from tf.data, so a task that uses it has no position to save."""
+
+    def __init__(self, ours: TokenizerJson) -> None:
+        super().__init__()
+        self.ours = ours
+
+    def __eq__(self, other: object) -> bool:  # A mixture compares its tasks' vocabularies.
+        return isinstance(other, _TokenizerJsonVocabulary) and self.ours.files == other.ours.files
+
+    @property
+    def bos_id(self) -> int | None:
+        return self.ours.bos_id
+
+    @property
+    def eos_id(self) -> int | None:
+        return self.ours.eos_id
+
+    @property
+    def unk_id(self) -> int | None:
+        return self.ours.unk_id
+
+    @property
+    def _base_vocab_size(self) -> int:
+        return self.ours.vocab_size
+
+    def _encode(self, s: str | bytes) -> Sequence[int]:
+        return self.ours.encode(s.decode() if isinstance(s, bytes) else s)
+
+    def _decode(self, ids: Iterable[int]) -> str:
+        return self.ours.decode(ids)
+
+    def _encode_tf(self, s: tf.Tensor) -> tf.Tensor:
+        ids = tf.numpy_function(lambda text: np.array(self._encode(text), np.int32), [s], tf.int32)
+        return tf.reshape(ids, [-1])
+
+    def _decode_tf(self, ids: tf.Tensor) -> tf.Tensor:
+        def decode(array: np.ndarray) -> np.ndarray:
+            rows = array.reshape(-1, array.shape[-1])
+            return np.array([self._decode(row) for row in rows], object).reshape(array.shape[:-1])
+
+        return tf.numpy_function(decode, [ids], tf.string)

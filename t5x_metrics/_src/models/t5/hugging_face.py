@@ -1,4 +1,4 @@
-"""Maps between Hugging Face's T5 tensors and our parameters."""
+"""The T5 family: maps between Hugging Face's config and tensors, and ours."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,8 +6,22 @@ from typing import Any
 import flax.traverse_util
 import numpy as np
 
-from t5x_metrics._src.models.t5.config import T5Config
+from t5x_metrics._src.models.family import Description, Family
+from t5x_metrics._src.models.t5.config import FEED_FORWARD_NAMES, T5Config
+from t5x_metrics._src.models.t5.model import T5Model
 
+# Our field, Hugging Face's key and its default.
+_SIZES = (
+    ("vocab_size", "vocab_size", 32128),
+    ("emb_dim", "d_model", 512),
+    ("num_heads", "num_heads", 8),
+    ("head_dim", "d_kv", 64),
+    ("mlp_dim", "d_ff", 2048),
+    ("num_encoder_layers", "num_layers", 6),
+    ("num_decoder_layers", "num_decoder_layers", None),
+    ("num_buckets", "relative_attention_num_buckets", 32),
+    ("max_distance", "relative_attention_max_distance", 128),
+)
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "out": "o"}
 # Each block's sublayers, in order: (our norm, our layer, their layer).
 _SUBLAYERS = {
@@ -21,6 +35,37 @@ _SUBLAYERS = {
         ("pre_mlp_layer_norm", "mlp", "DenseReluDense"),
     ],
 }
+
+
+def read_config(description: Description) -> T5Config:
+    feed_forward = description.get("feed_forward_proj", "relu")
+    if feed_forward not in FEED_FORWARD_NAMES:
+        raise ValueError(f"T5 with `feed_forward_proj` {feed_forward!r} is not supported.")
+    sizes: dict[str, Any] = {field: description.get(key, default) for field, key, default in _SIZES}
+    sizes["num_decoder_layers"] = sizes["num_decoder_layers"] or sizes["num_encoder_layers"]
+    # transformers 5 writes `tie_word_embeddings: true` for every T5, and the truth here.
+    tied = description.get("scale_decoder_outputs", description.get("tie_word_embeddings", True))
+    return T5Config(
+        **sizes,
+        mlp_activations=FEED_FORWARD_NAMES[feed_forward],
+        logits_via_embedding=tied and description["model_type"] != "mt5",  # mT5 never scales.
+        epsilon=description.get("layer_norm_epsilon", 1e-6),
+    )
+
+
+def write_config(config: T5Config) -> dict[str, Any]:
+    names = {activations: name for name, activations in FEED_FORWARD_NAMES.items()}
+    return {
+        "architectures": ["T5ForConditionalGeneration"],
+        "model_type": "t5",
+        **{key: getattr(config, field) for field, key, _ in _SIZES},
+        "feed_forward_proj": names[config.mlp_activations],
+        "tie_word_embeddings": config.logits_via_embedding,
+        "layer_norm_epsilon": config.epsilon,
+        "decoder_start_token_id": 0,
+        "pad_token_id": 0,
+        "eos_token_id": 1,
+    }
 
 
 def params_from_tensors(tensors: Mapping[str, np.ndarray], config: T5Config) -> dict[str, Any]:
@@ -40,7 +85,7 @@ def params_from_tensors(tensors: Mapping[str, np.ndarray], config: T5Config) -> 
                 f"The checkpoint has no tensor {candidates[0]}.weight, which its config.json "
                 "calls for. It must be a whole T5ForConditionalGeneration."
             )
-        params[ours] = _turn(ours, tensors[name])
+        params[ours] = _transposed(ours, tensors[name])
     return flax.traverse_util.unflatten_dict(params, sep="/")
 
 
@@ -50,12 +95,12 @@ def tensors_from_params(params: Mapping[str, Any], config: T5Config) -> dict[str
     if odd := sorted(set(flat) ^ set(names)):
         raise ValueError(f"The checkpoint is no plain T5: it has or lacks the parameter {odd[0]}.")
     return {
-        f"{theirs}.weight": np.ascontiguousarray(_turn(ours, flat[ours]))
+        f"{theirs}.weight": np.ascontiguousarray(_transposed(ours, flat[ours]))
         for ours, theirs in names.items()
     }
 
 
-def _turn(ours: str, array: np.ndarray) -> np.ndarray:
+def _transposed(ours: str, array: np.ndarray) -> np.ndarray:
     """PyTorch keeps a matrix as [out, in], and position biases as [buckets, heads]."""
     return array if ours == "token_embedder/embedding" else array.T
 
@@ -81,3 +126,6 @@ def _names(config: T5Config) -> Iterator[tuple[str, list[str]]]:
                         f"{ours}/{layer}/{matrix}/kernel",
                         [f"{theirs}.{their_layer}.{their_matrix}"],
                     )
+
+
+T5_FAMILY = Family(T5Model, read_config, write_config, params_from_tensors, tensors_from_params)

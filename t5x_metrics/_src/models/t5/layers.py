@@ -18,7 +18,7 @@ from t5x_metrics._src.models.t5.products import (
     attend_up_to,
     attention_logits,
     on_cpu,
-    times_turned,
+    times_transposed,
     weighted_values,
 )
 
@@ -60,8 +60,8 @@ class Dense(Layer):
     def __call__(self, x: jax.Array, result_type: Any = None) -> jax.Array:
         sizes = dict(zip(self.axes, (x.shape[-1], self.features), strict=True))
         kernel = self.weight("kernel", self.gain / math.sqrt(x.shape[-1]), **sizes)
-        if self.has_variable("turned", "kernel"):  # The kernel, transposed ahead of decoding.
-            y = times_turned(as_rows(x), self.get_variable("turned", "kernel"), result_type)
+        if self.has_variable("transposed", "kernel"):  # The kernel, transposed ahead of decoding.
+            y = times_transposed(as_rows(x), self.get_variable("transposed", "kernel"), result_type)
         else:
             y = jnp.dot(as_rows(x), kernel.astype(self.dtype), preferred_element_type=result_type)
         return y.reshape(*x.shape[:-1], -1)
@@ -88,7 +88,7 @@ class Embedding(Layer):
     def logits(self, x: jax.Array) -> jax.Array:
         x, table = x / math.sqrt(x.shape[-1]), self.table.astype(self.dtype)
         if x.shape[1] == 1 and on_cpu():
-            logits = times_turned(as_rows(x), table, jnp.float32)
+            logits = times_transposed(as_rows(x), table, jnp.float32)
         else:
             logits = jnp.einsum("re,ve->rv", as_rows(x), table, preferred_element_type=jnp.float32)
         return logits.reshape(*x.shape[:-1], -1)

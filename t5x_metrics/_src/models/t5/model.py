@@ -10,10 +10,12 @@ import jax.numpy as jnp
 
 from t5x_metrics._src.base.arguments import require_count, require_instance, require_number
 from t5x_metrics._src.base.trees import PyTree
+from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.models.decoding import beam_search, sample
 from t5x_metrics._src.models.loss import cross_entropy, token_metrics
+from t5x_metrics._src.models.segments import segment_ids, target_weights
 from t5x_metrics._src.models.t5.config import T5Config
-from t5x_metrics._src.models.t5.network import T5
+from t5x_metrics._src.models.t5.network import T5, Encoded
 from t5x_metrics._src.models.t5.products import BLOCK, on_cpu
 
 _Batch = Mapping[str, jax.Array]
@@ -25,7 +27,7 @@ class T5Model:
 
     Args:
       config: the network's sizes.
-      vocabulary: a seqio vocabulary, for text tasks and the id that ends decoding (else 1).
+      vocabulary: such as one of seqio's, for text tasks and the id that ends decoding (else 1).
       dtype: of the activations, "float32" or "bfloat16". Parameters and logits are float32.
       dropout_rate: in training.
       z_loss: the factor of `log(Z)^2`, which keeps the logits from drifting.
@@ -51,7 +53,7 @@ class T5Model:
     def __init__(
         self,
         config: T5Config,
-        vocabulary: Any = None,
+        vocabulary: Vocabulary | None = None,
         *,
         dtype: Any = "float32",
         dropout_rate: float = 0.0,
@@ -102,7 +104,7 @@ class T5Model:
         self, params: PyTree, batch: _Batch, dropout_rng: jax.Array | None
     ) -> tuple[jax.Array, dict[str, Any]]:
         """Returns the loss summed over target tokens, and T5X's standard metrics."""
-        logits, weights = self._logits(params, batch, dropout_rng), _weights(batch)
+        logits, weights = self._logits(params, batch, dropout_rng), target_weights(batch)
         losses, log_z = cross_entropy(logits, batch["decoder_target_tokens"], self._label_smoothing)
         z_losses = self._z_loss * jnp.square(log_z)
         metrics = token_metrics(batch, logits, weights, losses, z_losses, self.task_names)
@@ -111,13 +113,12 @@ class T5Model:
     def loss_normalizer(self, batch: _Batch) -> Any:
         """Returns the divisor of a whole batch's loss."""
         if self._factor == _REAL_TOKENS:
-            return _weights(batch).sum()
+            return target_weights(batch).sum()
         return batch["decoder_target_tokens"].size if self._factor == _ALL_TOKENS else self._factor
 
     def score_batch(self, params: PyTree, batch: _Batch) -> jax.Array:
         """Returns each row's log-likelihood of its targets."""
-        losses, _ = cross_entropy(self._logits(params, batch, None), batch["decoder_target_tokens"])
-        return -(losses * _weights(batch)).sum(axis=-1)
+        return _log_likelihoods(self._logits(params, batch, None), batch)
 
     def predict_batch(
         self, params: PyTree, batch: _Batch, example_ids: jax.Array | None = None
@@ -126,44 +127,74 @@ class T5Model:
 
         `example_ids` seed each row's sample, and are by default the rows' numbers.
         """
-        return self.predict_batch_with_aux(params, batch, example_ids)[0]
+        tokens, _ = self.predict_batch_with_aux(params, batch, example_ids)
+        return tokens
 
     def predict_batch_with_aux(
         self, params: PyTree, batch: _Batch, example_ids: jax.Array | None = None
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         """Returns the predictions, and their log-likelihoods as `scores`."""
+        length = batch["decoder_input_tokens"].shape[1]
+        return self._predict(params, self._encode(params, batch), length, example_ids)
+
+    def predict_and_score_batch(
+        self, params: PyTree, batch: _Batch, length: int, example_ids: jax.Array | None = None
+    ) -> tuple[jax.Array, dict[str, jax.Array], jax.Array]:
+        """Returns predictions of up to `length` tokens, their aux values and the targets' scores.
+
+        It runs the encoder once for both.
+        """
+        encoded = self._encode(params, batch)
+        tokens, aux = self._predict(params, encoded, length, example_ids)
+        inputs = batch["decoder_input_tokens"]
+        logits: Any = self._network.apply(
+            {"params": params}, encoded, inputs, jnp.ones_like(inputs), method=T5.decode
+        )
+        return tokens, aux, _log_likelihoods(logits, batch)
+
+    def _encode(self, params: PyTree, batch: _Batch) -> Any:
         if "encoder_segment_ids" in batch:
             raise ValueError("Cannot decode a packed batch. Convert features with `pack=False`.")
-        size, length = batch["decoder_input_tokens"].shape
-        beams, inputs = self._beam_size, batch["encoder_input_tokens"]
+        inputs, segments = batch["encoder_input_tokens"], segment_ids(batch, "encoder")
+        return self._network.apply({"params": params}, inputs, segments, method=T5.encode)
+
+    def _predict(
+        self, params: PyTree, encoded: Encoded, length: int, example_ids: jax.Array | None
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        size, beams = len(encoded.segments), self._beam_size
         apply, variables = self._network.apply, {"params": params}
-        context, past = apply(variables, inputs, length, beams, method=T5.start_decoding)
+        context, cache = apply(variables, encoded, length, beams, method=T5.start_decoding)
         if length > 2 * BLOCK and on_cpu():  # Long enough to repay a transposed copy.
-            turned = jax.tree.map(lambda x: x.T.astype(self._network.dtype), params["decoder"])
-            variables["turned"] = {"decoder": turned}
+            decoder = jax.tree.map(lambda x: x.T.astype(self._network.dtype), params["decoder"])
+            variables["transposed"] = {"decoder": decoder}
         next_logits: Any = functools.partial(apply, variables, context, method=T5.decode_token)
-        eos_id = 1 if self.output_vocabulary is None else self.output_vocabulary.eos_id
+        eos_id = self._eos_id()
         if beams > 1:
             penalty = self._length_penalty
-            tokens, scores = beam_search(next_logits, past, (size, beams), length, eos_id, penalty)
+            tokens, scores = beam_search(next_logits, cache, (size, beams), length, eos_id, penalty)
         else:
             key_of = functools.partial(jax.random.fold_in, jax.random.key(self._sampling_seed))
             keys = jax.vmap(key_of)(jnp.arange(size) if example_ids is None else example_ids)
-            tokens, scores = sample(next_logits, past, keys, length, eos_id, self._temperature)
+            tokens, scores = sample(next_logits, cache, keys, length, eos_id, self._temperature)
         return tokens, {"scores": scores}
 
+    def _eos_id(self) -> int:
+        vocabulary = self.output_vocabulary
+        return 1 if vocabulary is None or vocabulary.eos_id is None else vocabulary.eos_id
+
     def _logits(self, params: PyTree, batch: _Batch, dropout_rng: jax.Array | None) -> Any:
-        inputs, decoder_inputs = batch["encoder_input_tokens"], batch["decoder_input_tokens"]
+        decoder_inputs = batch["decoder_input_tokens"]
         return self._network.apply(
             {"params": params},
-            inputs,
-            batch.get("encoder_segment_ids", (inputs != 0).astype(jnp.int32)),
+            batch["encoder_input_tokens"],
+            segment_ids(batch, "encoder"),
             decoder_inputs,
+            # Padding comes last, so the causal mask hides it from an unpacked row's tokens.
             batch.get("decoder_segment_ids", jnp.ones(decoder_inputs.shape, jnp.int32)),
             rngs=None if dropout_rng is None else {"dropout": dropout_rng},
         )
 
 
-def _weights(batch: _Batch) -> jax.Array:
-    weights = batch.get("decoder_loss_weights", batch["decoder_target_tokens"] != 0)
-    return jnp.asarray(weights, jnp.float32)
+def _log_likelihoods(logits: jax.Array, batch: _Batch) -> jax.Array:
+    losses, _ = cross_entropy(logits, batch["decoder_target_tokens"])
+    return -(losses * target_weights(batch)).sum(axis=-1)

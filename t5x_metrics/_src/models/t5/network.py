@@ -20,6 +20,13 @@ from t5x_metrics._src.models.t5.products import BLOCK
 _MASKED = -1e10  # Finite, so that a row of padding gives no NaN.
 
 
+class Encoded(NamedTuple):
+    """The encoder's output, as each of the decoder's layers reads it."""
+
+    by_layer: list[KeysAndValues]
+    segments: jax.Array  # [B, input length]
+
+
 class Context(NamedTuple):
     """What the decoder reads besides its own tokens. It is computed once for an example."""
 
@@ -56,14 +63,14 @@ class DecoderLayer(Layer):
         self_bias: jax.Array,
         encoded: KeysAndValues,
         cross_bias: jax.Array,
-        past: KeysAndValues | None,
+        cache: KeysAndValues | None,
         position: jax.Array | None,
     ) -> tuple[jax.Array, KeysAndValues]:
         normed = self.pre_self_attention_layer_norm(x)
         keys, values = self.self_attention.keys_and_values(normed)
-        if past is not None and position is not None:
-            keys = jax.lax.dynamic_update_slice_in_dim(past[0], keys, position, axis=2)
-            values = jax.lax.dynamic_update_slice_in_dim(past[1], values, position, axis=2)
+        if cache is not None and position is not None:
+            keys = jax.lax.dynamic_update_slice_in_dim(cache[0], keys, position, axis=2)
+            values = jax.lax.dynamic_update_slice_in_dim(cache[1], values, position, axis=2)
         x += self.dropout(self.self_attention(normed, (keys, values), self_bias, position))
         # An example's beams attend to its input together, as the positions of one row would.
         normed = self.pre_cross_attention_layer_norm(x).reshape(len(cross_bias), -1, x.shape[-1])
@@ -103,15 +110,17 @@ class Decoder(Layer):
         self,
         x: jax.Array,
         context: Context,
-        pasts: list[KeysAndValues] | None = None,
+        caches: list[KeysAndValues] | None = None,
         position: jax.Array | None = None,
     ) -> tuple[jax.Array, list[KeysAndValues]]:
-        x, seen = self.dropout(x), []
+        x = self.dropout(x)
+        updated = []
         for i, layer in enumerate(self.layers):
-            past, encoded = pasts[i] if pasts else None, context.encoded[i]
-            x, past = layer(x, context.self_bias, encoded, context.cross_bias, past, position)
-            seen.append(past)
-        return self.dropout(self.decoder_norm(x)), seen
+            cache = caches[i] if caches else None
+            encoded = context.encoded[i]
+            x, cache = layer(x, context.self_bias, encoded, context.cross_bias, cache, position)
+            updated.append(cache)
+        return self.dropout(self.decoder_norm(x)), updated
 
 
 class T5(Layer):
@@ -130,39 +139,46 @@ class T5(Layer):
         decoder_segments: jax.Array,
     ) -> jax.Array:
         """Returns float32 logits, `[B, target length, vocabulary]`."""
-        causal = self.decoder.causal_bias(decoder_inputs.shape[1])
+        encoded = self.encode(inputs, input_segments)
+        return self.decode(encoded, decoder_inputs, decoder_segments)
+
+    def encode(self, inputs: jax.Array, segments: jax.Array) -> Encoded:
+        states = self.encoder(self.token_embedder(inputs), segments)
+        return Encoded(self.decoder.read(states), segments)
+
+    def decode(self, encoded: Encoded, inputs: jax.Array, segments: jax.Array) -> jax.Array:
+        """Returns the logits after each of the decoder's `inputs`."""
+        causal = self.decoder.causal_bias(inputs.shape[1])
         context = Context(
-            encoded=self._encode(inputs, input_segments),
-            self_bias=causal + _same_segment_bias(decoder_segments, decoder_segments),
-            cross_bias=_same_segment_bias(decoder_segments, input_segments),
+            encoded=encoded.by_layer,
+            self_bias=causal + _same_segment_bias(segments, segments),
+            cross_bias=_same_segment_bias(segments, encoded.segments),
         )
-        return self._logits(self.decoder(self.token_embedder(decoder_inputs), context)[0])
+        states, _ = self.decoder(self.token_embedder(inputs), context)
+        return self._logits(states)
 
     def start_decoding(
-        self, inputs: jax.Array, length: int, beams: int
+        self, encoded: Encoded, length: int, beams: int
     ) -> tuple[Context, list[KeysAndValues]]:
-        """Encodes unpacked inputs, and makes room for `length` tokens in each of their beams."""
-        config, segments = self.config, (inputs != 0).astype(jnp.int32)
+        """Makes a cache with room for `length` tokens in each beam of each unpacked input."""
+        config, segments = self.config, encoded.segments
         length += -length % BLOCK
         context = Context(
-            encoded=self._encode(inputs, segments),
+            encoded=encoded.by_layer,
             self_bias=self.decoder.causal_bias(length),
             cross_bias=_same_segment_bias(jnp.ones_like(segments[:, :1]), segments),
         )
-        shape = len(inputs) * beams, config.num_heads, length, config.head_dim
+        shape = len(segments) * beams, config.num_heads, length, config.head_dim
         return context, [(jnp.zeros(shape, self.dtype),) * 2] * config.num_decoder_layers
 
     def decode_token(
-        self, context: Context, tokens: jax.Array, position: jax.Array, pasts: list[KeysAndValues]
+        self, context: Context, tokens: jax.Array, position: jax.Array, caches: list[KeysAndValues]
     ) -> tuple[jax.Array, list[KeysAndValues]]:
         """Takes each beam's token at `position`, and returns `[rows, vocabulary]` next logits."""
         row = jax.lax.dynamic_slice_in_dim(context.self_bias, position, 1, axis=2)
         embedded = self.token_embedder(tokens[:, None])
-        x, pasts = self.decoder(embedded, context._replace(self_bias=row), pasts, position)
-        return self._logits(x)[:, 0], pasts
-
-    def _encode(self, inputs: jax.Array, segments: jax.Array) -> list[KeysAndValues]:
-        return self.decoder.read(self.encoder(self.token_embedder(inputs), segments))
+        x, caches = self.decoder(embedded, context._replace(self_bias=row), caches, position)
+        return self._logits(x)[:, 0], caches
 
     def _logits(self, x: jax.Array) -> jax.Array:
         if self.config.logits_via_embedding:

@@ -9,7 +9,7 @@ BLOCK = 16  # Positions of the decoding cache that are read at a time.
 
 
 def on_cpu() -> bool:
-    """`attend_up_to` and `times_turned` are known to pay only there."""
+    """`attend_up_to` and `times_transposed` are known to pay only there."""
     return jax.default_backend() == "cpu"
 
 
@@ -44,10 +44,10 @@ def attend_up_to(
     return jax.lax.fori_loop(0, filled, mix, start).astype(values.dtype)
 
 
-def times_turned(x: jax.Array, turned: jax.Array, result_type: Any) -> jax.Array:
-    """`x @ turned.T`, for few rows. A CPU repacks the right operand, so that should be `x`."""
+def times_transposed(x: jax.Array, transposed: jax.Array, result_type: Any) -> jax.Array:
+    """`x @ transposed.T`, for few rows. A CPU repacks the right operand, so that should be `x`."""
     keep = jax.lax.optimization_barrier  # Else XLA swaps the operands back.
-    return keep(jnp.dot(turned, keep(x.T), preferred_element_type=result_type)).T
+    return keep(jnp.dot(transposed, keep(x.T), preferred_element_type=result_type)).T
 
 
 def as_rows(x: jax.Array) -> jax.Array:

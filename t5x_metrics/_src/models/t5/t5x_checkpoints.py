@@ -11,67 +11,73 @@ from typing import Any, NamedTuple
 import flax.serialization
 import flax.traverse_util
 import numpy as np
-import orbax.checkpoint as ocp
-import tensorstore
 from etils import epath
 
 from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.models.t5.config import T5Config
 
-_logger = logging.getLogger(__name__)
+_note_once = functools.cache(logging.getLogger(__name__).info)
 
 
-class T5XCheckpoint(NamedTuple):
+class Step(NamedTuple):
     """A step's folder: `<step>/state` by Orbax, or the older `checkpoint_<step>/checkpoint`."""
 
     folder: epath.Path
     step: int
 
-    def config(self) -> T5Config:
-        """T5X stores no sizes, so they are read off the parameters."""
-        shapes, _ = self._open()
-        try:
-            config = _config_of(shapes)
-        except KeyError as error:
-            raise ValueError(
-                f"{self.folder} is not a T5 as in T5X's `examples/t5`: it has no parameter "
-                f"{error}. To use another network, bind MODEL to it."
-            ) from error
-        gin = self.folder.parent / "config.gin"
-        text = gin.read_text() if gin.exists() else ""
-        if bound := re.search(r"T5Config\.mlp_activations = [\\\s]*[(\[](.*?)[)\]]", text):
-            names = tuple(re.findall(r"\w+", bound[1].replace("swish", "silu")))
-            return dataclasses.replace(config, mlp_activations=names)
-        _logger.info("%s is taken to have %s activations.", self.folder, config.mlp_activations)
-        return config
 
-    def params(self) -> dict[str, Any]:
-        _, read = self._open()
-        return read()
-
-    def _open(self) -> tuple[dict[str, tuple[int, ...]], Callable[[], dict[str, Any]]]:
-        folder = self.folder.resolve()
-        return (
-            _open_orbax(folder / "state") if (folder / "state").is_dir() else _open_legacy(folder)
-        )
+class _Params(NamedTuple):
+    shapes: Mapping[str, tuple[int, ...]]
+    read: Callable[[], dict[str, Any]]
 
 
-def find_t5x_checkpoint(path: epath.PathLike) -> T5XCheckpoint | None:
+def find_step(folder: epath.Path) -> Step | None:
     """Takes one step's folder, or a model directory for its latest."""
-
-    def at(folder: epath.Path) -> T5XCheckpoint | None:
-        step = re.fullmatch(r"(?:checkpoint_)?(\d+)", folder.name)
-        is_whole = step and ((folder / "checkpoint").exists() or (folder / "state").is_dir())
-        return T5XCheckpoint(folder, int(step[1])) if step and is_whole else None
-
-    folder = epath.Path(path)
     if not folder.is_dir():
         return None
-    inside = filter(None, map(at, folder.iterdir()))
-    return at(folder) or max(inside, key=lambda found: found.step, default=None)
+    inside = filter(None, map(_as_step, folder.iterdir()))
+    return _as_step(folder) or max(inside, key=lambda found: found.step, default=None)
 
 
-def _open_orbax(state: epath.Path) -> tuple[dict[str, Any], Callable[[], dict[str, Any]]]:
+def read_config(step_folder: epath.PathLike) -> T5Config:
+    """T5X stores no sizes, so they are read off the parameters."""
+    folder = epath.Path(step_folder)
+    shapes = _open(folder).shapes
+    try:
+        config = _config_of(shapes)
+    except KeyError as error:
+        raise ValueError(
+            f"{folder} is not a T5 as in T5X's `examples/t5`: it has no parameter {error}. To use "
+            "another network, bind MODEL to it."
+        ) from error
+    gin = folder.parent / "config.gin"
+    text = gin.read_text() if gin.exists() else ""
+    if bound := re.search(r"T5Config\.mlp_activations = [\\\s]*[(\[](.*?)[)\]]", text):
+        names = tuple(re.findall(r"\w+", bound[1].replace("swish", "silu")))
+        return dataclasses.replace(config, mlp_activations=names)
+    _note_once(f"{folder} is taken to have {config.mlp_activations} activations.")
+    return config
+
+
+def read_params(step_folder: epath.PathLike) -> dict[str, Any]:
+    return _open(epath.Path(step_folder)).read()
+
+
+def _as_step(folder: epath.Path) -> Step | None:
+    number = re.fullmatch(r"(?:checkpoint_)?(\d+)", folder.name)
+    if number and ((folder / "checkpoint").exists() or (folder / "state").is_dir()):
+        return Step(folder, int(number[1]))
+    return None
+
+
+def _open(step_folder: epath.Path) -> _Params:
+    folder = step_folder.resolve()
+    return _open_orbax(folder / "state") if (folder / "state").is_dir() else _open_legacy(folder)
+
+
+def _open_orbax(state: epath.Path) -> _Params:
+    import orbax.checkpoint as ocp
+
     checkpointer = ocp.PyTreeCheckpointer()
     stored = checkpointer.metadata(state).item_metadata.tree  # type: ignore[union-attr]
     if "target" not in stored:
@@ -84,10 +90,10 @@ def _open_orbax(state: epath.Path) -> tuple[dict[str, Any], Callable[[], dict[st
     as_numpy = dict.fromkeys(shapes, ocp.RestoreArgs(restore_type=np.ndarray))
     wanted = {"target": flax.traverse_util.unflatten_dict(as_numpy, sep="/")}
     args = ocp.args.PyTreeRestore(wanted, restore_args=wanted, partial_restore=True)
-    return shapes, lambda: checkpointer.restore(state, args=args)["target"]
+    return _Params(shapes, lambda: checkpointer.restore(state, args=args)["target"])
 
 
-def _open_legacy(folder: epath.Path) -> tuple[dict[str, Any], Callable[[], dict[str, Any]]]:
+def _open_legacy(folder: epath.Path) -> _Params:
     """The index holds small arrays itself, and for the others a zarr folder's description."""
     index: Any = flax.serialization.msgpack_restore((folder / "checkpoint").read_bytes())
     if "target" not in index.get("optimizer", {}):
@@ -99,10 +105,12 @@ def _open_legacy(folder: epath.Path) -> tuple[dict[str, Any], Callable[[], dict[
         name: tuple(x["metadata"]["shape"]) if isinstance(x, Mapping) else x.shape
         for name, x in arrays.items()
     }
-    return shapes, functools.partial(_read_legacy, folder, arrays)
+    return _Params(shapes, functools.partial(_read_legacy, folder, arrays))
 
 
 def _read_legacy(folder: epath.Path, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    import tensorstore
+
     def read(name: str) -> np.ndarray:
         # By name: the stored description holds the place where it was first written.
         path = os.fspath(folder / f"target.{name.replace('/', '.')}")

@@ -4,38 +4,28 @@ import io
 import json
 import logging
 import random
-import tracemalloc
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import sentencepiece
-import seqio
 import tensorflow as tf
 from etils import epath
 
-from t5x_metrics import cli, tasks
-from t5x_metrics._src.cli.data import Data
+from t5x_metrics._src.data.files.pairs import PairReader
+from t5x_metrics._src.data.files.splits import FileSplits
 from t5x_metrics._src.interop.gin.files import flag_to_binding
-from t5x_metrics._src.interop.seqio import spool
 
 ROWS = [("plain", "0"), ('she said "no", twice', "1"), ("two\nlines\tand a tab", "0"), ("é", "1")]
 NAMES = {"columns": ["text", "label"]}
 ALIGNED = {"input_template": "{inputs}", "target_template": "{targets}"}
 
 
-def read(file, **options):
-    options = {"input_template": "{text}", "target_template": "{label}", **options}
-    return tasks.file_task(seqio.ByteVocabulary(), eval_file=file, **options)
-
-
-def texts(task):
-    examples = task.source.get_dataset("validation", shuffle=False).as_numpy_iterator()
-    return [(e["inputs"].decode(), e["targets"].decode()) for e in examples]
+def splits_of(file, input_template="{text}", target_template="{label}", **options):
+    return FileSplits(None, file, PairReader(input_template, target_template, **options))
 
 
 def pairs(file, **options):
-    return texts(read(file, **options))
+    return list(splits_of(file, **options).pairs("validation"))
 
 
 @pytest.fixture
@@ -87,9 +77,9 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_examples(write, name, caplog):
-    task = read(write(name, FORMS[name]))
-    assert texts(task) == ROWS
-    assert task.name == name.partition(".")[0].replace("-", "_")
+    file = write(name, FORMS[name])
+    assert pairs(file) == ROWS
+    assert splits_of(file).name == name.partition(".")[0].replace("-", "_")
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
@@ -134,9 +124,8 @@ def test_random_tsv_files_read_back(write, is_raw):
         rows = [["".join(draw.choices(letters, k=3)) for _ in "ab"] + ["0"] for _ in range(12)]
         lines = ["\t".join(row) + "\n" for row in rows] if is_raw else []
         content = delimited(("a", "b", "label"), [] if is_raw else rows, delimiter="\t")
-        task = read(write("a.tsv", content + "".join(lines)), input_template="{a}|{b}")
-        ((inputs, _),) = task._spools["validation"].texts()
-        assert inputs == [f"{a}|{b}".encode() for a, b, _ in rows]
+        found = pairs(write("a.tsv", content + "".join(lines)), input_template="{a}|{b}")
+        assert found == [(f"{a}|{b}", "0") for a, b, _ in rows]
 
 
 def test_quotes_that_may_merge_rows_are_reported(write, caplog):
@@ -153,29 +142,24 @@ def test_a_pair_of_files_stays_aligned(write):
         write("news.en", "\r\n".join(inputs).encode("utf-16")),
         write("news.de.gz", gzip.compress("\n".join([*targets, ""]).encode())),
     ]
-    task = read(files, **ALIGNED)
-    assert (task.name, texts(task)) == ("news", list(zip(inputs, targets, strict=True)))
+    assert splits_of(files).name == "news"
+    assert pairs(files, **ALIGNED) == list(zip(inputs, targets, strict=True))
 
 
 def test_a_pair_of_other_lengths_or_of_tables_is_refused(write):
     short, long = write("a.en", "a\n"), write("a.de", "a\n\nc\n")
     for files in ([short, long], [long, short]):
         with pytest.raises(ValueError, match=r"a.de, line 2: .* 3 lines, but .*a.en has 1"):
-            read(files, **ALIGNED)
+            pairs(files, **ALIGNED)
     for files in ([write("1.csv", "a"), write("2.csv", "a")], [short]):
         with pytest.raises(ValueError, match="pair of line-aligned text files"):
-            read(files, **ALIGNED)
+            pairs(files, **ALIGNED)
 
 
 def test_a_text_file_without_targets(write, caplog):
-    config = cli.DataConfig(
-        eval_file=str(write("a.txt", "a\tb\n\nc\n")),
-        target_template=None,
-        vocabulary=seqio.ByteVocabulary(),
-    )
-    data = Data(config, None, None, None)
-    assert texts(data.task) == [("a\tb", ""), ("", ""), ("c", "")]
-    assert data.eval_split == "validation"
+    file = write("a.txt", "a\tb\n\nc\n")
+    texts = pairs(file, input_template="{inputs}", target_template=None)
+    assert texts == [("a\tb", ""), ("", ""), ("c", "")]
     assert not caplog.text
 
 
@@ -204,17 +188,6 @@ def test_a_row_at_the_limit_is_read_whole(write):
     assert pairs(write("a.csv", f"text,label\n{text},0\n")) == [(text, "0")]
 
 
-def test_memory_does_not_grow_with_the_file(write, monkeypatch):
-    monkeypatch.setattr(spool, "_BLOCK_BYTES", 2**18)
-    path = write("a.csv", "text,label\n" + f"{'x' * 10_000},0\n" * 4000)  # 40 MB.
-    tracemalloc.start()
-    try:
-        read(path).source.get_dataset("validation", shuffle=True, seed=0)
-        assert tracemalloc.get_traced_memory()[1] < 20e6
-    finally:
-        tracemalloc.stop()
-
-
 HEAD, LONG = "text,label\n", "x" * 1_000_001
 BAD_FILES = [
     ("a.csv", HEAD + "a,0\nb,c,1\n", {}, "line 3: 3 field"),
@@ -235,7 +208,6 @@ BAD_FILES = [
     ("a.csv", HEAD, {}, "no examples"),
     ("a.csv", HEAD + "a,2\n", {"labels": {"0": "no"}}, "line 2: the target '2'"),
     ("a.csv", HEAD + "a,0\n", {"input_template": "text"}, "names no column"),
-    ("a.csv", HEAD + "a,0\n", {"metrics": ["acuracy"]}, "metrics are: accuracy"),
     ("a.csv.gz", gzip.compress(delimited().encode())[:-9], {}, "cut short or damaged"),
     # The bad byte at the end is never reached.
     ("a.csv", (HEAD + LONG * 3).encode() + b"\xff", {}, "line 2: .*limit of 1,000,000"),
@@ -256,7 +228,7 @@ BAD_FILES = [
 )
 def test_a_bad_file_is_named_with_its_line(write, name, content, options, message):
     with pytest.raises(ValueError, match=message):
-        read(write(name, content), **options)
+        pairs(write(name, content), **options)
 
 
 def test_a_space_after_each_comma(write):
@@ -269,12 +241,3 @@ def test_doubtful_rows_are_pointed_out(write, caplog):
     assert "line 1: this is read as a row" in caplog.text
     assert len(pairs(write("b.csv", 'text,label\n"a b,pos\nc, d,neg\n5 inch",neg\n'))) == 1
     assert "line 2: quotes make one row of 3 lines" in caplog.text
-
-
-def test_a_vocabulary_that_uses_the_padding_id_is_refused(tmp_path):
-    with (tmp_path / "own.model").open("wb") as file:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(["a dog ran"]), model_writer=file, model_type="char"
-        )
-    with pytest.raises(ValueError, match="--pad_id=0"):
-        tasks.load_vocabulary(tmp_path / "own.model")

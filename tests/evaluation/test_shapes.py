@@ -7,7 +7,6 @@ import pytest
 import t5x_metrics as tm
 from t5x_metrics import models, tasks
 from t5x_metrics._src.evaluation.shapes import plan_batches
-from t5x_metrics._src.interop.seqio import inference
 from tests import logs, tiny_tasks, toy
 from tests.models.test_t5 import params_of
 from tests.tasks.test_evaluator import Echo
@@ -45,9 +44,15 @@ def task(tmp_path):
     return tasks.file_task(tiny_tasks.VOCABULARY, eval_file=tmp_path / "dev.csv")
 
 
-def test_grouping_by_length_changes_no_sample_score_or_order(task, tmp_path, monkeypatch):
-    monkeypatch.setattr(inference, "_BATCHES_IN_A_CHUNK", 8)
-    model = models.T5Model(CONFIG, tiny_tasks.VOCABULARY, temperature=1.0)
+def test_grouping_by_length_changes_no_sample_score_or_order(task, tmp_path):
+    widths = set()
+
+    class Watched(models.T5Model):
+        def predict_and_score_batch(self, params, batch, length, example_ids):
+            widths.add(batch["encoder_input_tokens"].shape[1])
+            return super().predict_and_score_batch(params, batch, length, example_ids)
+
+    model = Watched(CONFIG, tiny_tasks.VOCABULARY, temperature=1.0)
 
     class Untrimmed:
         predict_batch, score_batch = model.predict_batch, model.score_batch
@@ -56,11 +61,10 @@ def test_grouping_by_length_changes_no_sample_score_or_order(task, tmp_path, mon
         options = {"batch_size": batch_size, "partitioner": toy.mesh(1), "max_decode_length": 4}
         evaluator = tasks.TaskEvaluator(task, model, tmp_path, **options)
         evaluator(tm.TrainState(0, params_of(CONFIG)), 0)
-        shapes = {len(inference._compiled) for inference in evaluator._inference.values()}
-        return logs.read_jsonl(tmp_path / "inference_eval/dev-000000.jsonl"), min(shapes)
+        return logs.read_jsonl(tmp_path / "inference_eval/dev-000000.jsonl")
 
-    (grouped, shapes), (padded, _) = rows(model, 3), rows(Untrimmed(), 41)
-    assert shapes > 1
+    grouped, padded = rows(model, 3), rows(Untrimmed(), 41)
+    assert widths == {8, 71}
     assert len({row["prediction"] for row in padded}) > 20
     assert [row["prediction"] for row in grouped] == [row["prediction"] for row in padded]
     assert [r["score"] for r in grouped] == pytest.approx([r["score"] for r in padded], rel=1e-5)

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from t5x_metrics._src.data.files.format import Columns
 from t5x_metrics._src.data.files.tables import Table
 from t5x_metrics._src.data.files.templates import Template
 
 _logger = logging.getLogger(__name__)
 
 
-class ExampleReader:
+class PairReader:
     """Checks its settings at once, and each row as it is read."""
 
     def __init__(
@@ -29,12 +30,14 @@ class ExampleReader:
         if columns is not None and not are_names:
             raise ValueError(f"COLUMNS must be a list like ['text', 'label'], not {columns!r}.")
         self._labels = {str(label): str(word) for label, word in (labels or {}).items()}
-        self._columns = columns
+        self.columns = columns
+        self.settings = repr((input_template, target_template, self._labels, columns))
+        self.label_words = list(self._labels.values())
 
     def read(self, table: Table) -> Iterator[tuple[str, str]]:
         wanted = self._input.columns + (self._target.columns if self._target else [])
         count = empty = first_empty = 0
-        for number, row in table.rows(list(dict.fromkeys(wanted)), self._columns):
+        for number, row in table.rows(Columns(list(dict.fromkeys(wanted)), self.columns)):
             try:
                 pair = self._input.fill(row), self._target_of(row)
                 "".join(pair).encode()
@@ -45,7 +48,8 @@ class ExampleReader:
                 raise table.fault(number, error) from None
             count += 1
             if self._target and not pair[1]:
-                empty, first_empty = empty + 1, first_empty or number
+                empty += 1
+                first_empty = first_empty or number
             yield pair
         if not count:
             raise ValueError(f"{table} has no examples.")

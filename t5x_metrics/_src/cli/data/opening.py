@@ -1,0 +1,33 @@
+"""Chooses among the kinds of data, and imports only the one that is needed."""
+
+import importlib
+
+from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.cli.data.own_batches import OwnBatches
+from t5x_metrics._src.cli.data.protocol import Data
+from t5x_metrics._src.models.abilities import abilities_of
+from t5x_metrics._src.models.protocol import Model
+
+
+def open_data(
+    config: DataConfig, model: Model, checkpoint: str | None, *, through_seqio: bool = False
+) -> Data:
+    """Files go through seqio only if asked to, or if the model has a feature converter."""
+    has_files = bool(config.train_file or config.eval_file)
+    if not (has_files or config.mixture_or_task_name):
+        return OwnBatches(config, model)
+    if has_files and not through_seqio and abilities_of(model).feature_converter is None:
+        from t5x_metrics._src.cli.data.files import Files
+
+        _import_modules(config)
+        return Files(config, model, checkpoint)
+    from t5x_metrics._src.cli.data.seqio_tasks import SeqioTasks
+
+    _import_modules(config)  # After the adapter, which keeps their TensorFlow off the GPUs.
+    return SeqioTasks(config, model, checkpoint)
+
+
+def _import_modules(config: DataConfig) -> None:
+    modules = config.mixture_or_task_module or []
+    for module in [modules] if isinstance(modules, str) else modules:
+        importlib.import_module(module)

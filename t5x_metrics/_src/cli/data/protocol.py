@@ -1,0 +1,43 @@
+"""What the commands need of their data, wherever it comes from."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from etils import epath
+
+from t5x_metrics._src.base.trees import Batch
+from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.evaluation.predictor import Predictor
+from t5x_metrics._src.evaluation.protocols import Evaluator
+from t5x_metrics._src.evaluation.settings import Settings
+from t5x_metrics._src.loop.evaluations import EvalBatches
+from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.sharding.partitioner import Partitioner
+
+NO_TRAINING_DATA = "No training data is set. Set TRAIN_FILE or TRAIN_BATCHES."
+NO_INPUTS = "There are no inputs. Set INFER_FILE, or a seqio task's EVAL_SPLIT."
+
+
+class Data(Protocol):
+    @property
+    def model(self) -> Model:
+        """The user's, or a copy that has the data's vocabulary and task names."""
+
+    def train_batches(self, partitioner: Partitioner, num_microbatches: int) -> Iterable[Batch]: ...
+
+    def evaluation(
+        self, partitioner: Partitioner, batch_size: int, output_dir: epath.Path
+    ) -> tuple[EvalBatches, Evaluator | None]:
+        """Returns the batches for evaluation by loss, and what measures examples, if anything."""
+
+    def predictors(self, partitioner: Partitioner) -> list[Predictor]: ...
+
+
+def evaluation_settings(config: DataConfig, partitioner: Partitioner, batch_size: int) -> Settings:
+    return Settings(
+        batch_size=batch_size,
+        placement=partitioner.placement,
+        lengths=config.task_feature_lengths or {},
+        max_examples=None if config.eval_steps is None else config.eval_steps * config.batch_size,
+        max_decode_length=config.max_decode_length,
+    )

@@ -1,0 +1,99 @@
+"""MIXTURE_OR_TASK_NAME, and files that must go through seqio."""
+
+from collections.abc import Iterable
+
+from etils import epath
+
+from t5x_metrics._src.base.trees import Batch
+from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.cli.data.protocol import NO_INPUTS, NO_TRAINING_DATA, evaluation_settings
+from t5x_metrics._src.cli.data.vocabulary import NO_VOCABULARY, choose_vocabulary
+from t5x_metrics._src.data.files.splits import VALIDATION
+from t5x_metrics._src.data.vocabulary import Vocabulary
+from t5x_metrics._src.evaluation.predictor import Predictor
+from t5x_metrics._src.interop.seqio import registry
+from t5x_metrics._src.interop.seqio.batches import train_batches
+from t5x_metrics._src.interop.seqio.evaluator import SeqioEvaluator
+from t5x_metrics._src.interop.seqio.predictions import task_predictor
+from t5x_metrics._src.interop.seqio.splits import Split
+from t5x_metrics._src.interop.seqio.text_tasks import file_task
+from t5x_metrics._src.interop.seqio.vocabulary import load_vocabulary
+from t5x_metrics._src.loop.evaluations import EvalBatches
+from t5x_metrics._src.models.abilities import abilities_of, fitted_to_data
+from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.sharding.partitioner import Partitioner
+
+
+class SeqioTasks:
+    def __init__(self, config: DataConfig, model: Model, checkpoint: str | None) -> None:
+        vocabulary = choose_vocabulary(config, model, checkpoint, load_vocabulary)
+        self._config, self._task = config, _open_task(config, vocabulary)
+        own = {name: feature.vocabulary for name, feature in self._task.output_features.items()}
+        if vocabulary is not None:
+            own = dict.fromkeys(own, vocabulary)
+        names = [task.name for task in getattr(self._task, "tasks", ())]  # Of a mixture.
+        self.model = fitted_to_data(model, own.get("inputs"), own.get("targets"), names)
+        self._abilities = abilities_of(self.model)
+
+    def train_batches(self, partitioner: Partitioner, num_microbatches: int) -> Iterable[Batch]:
+        config = self._config
+        if not (config.mixture_or_task_name or config.train_file):
+            raise ValueError(NO_TRAINING_DATA)
+        partitioner.placement.check_batch_size(config.batch_size, num_microbatches)
+        return train_batches(
+            self._task,
+            self.model,
+            config.batch_size,
+            config.task_feature_lengths,
+            partitioner=partitioner,
+            pack=config.pack,
+            seed=config.random_seed,
+            use_cached=config.use_cached_tasks,
+        )
+
+    def evaluation(
+        self, partitioner: Partitioner, batch_size: int, output_dir: epath.Path
+    ) -> tuple[EvalBatches, SeqioEvaluator | None]:
+        split = self._eval_split()
+        if split is None:
+            return {}, None
+        settings = evaluation_settings(self._config, partitioner, batch_size)
+        evaluator = SeqioEvaluator(self._task, split, self._abilities, settings, output_dir)
+        return evaluator.loss_batches, evaluator
+
+    def predictors(self, partitioner: Partitioner) -> list[Predictor]:
+        split = self._eval_split()
+        if split is None:
+            raise ValueError(NO_INPUTS)
+        settings = evaluation_settings(self._config, partitioner, self._config.batch_size)
+        tasks = registry.subtasks(self._task, split.name, self._abilities)
+        return [task_predictor(task, split, self._abilities, settings) for task in tasks]
+
+    def _eval_split(self) -> Split | None:
+        config, task = self._config, self._task
+        if not config.eval_split or not (config.mixture_or_task_name or config.eval_file):
+            return None
+        name = config.eval_split if config.mixture_or_task_name else VALIDATION
+        if name not in task.splits:
+            raise ValueError(
+                f"{task.name!r} has no split {name!r}, only {sorted(task.splits)}. "
+                "Set EVAL_SPLIT to one of them, or to None to train without evaluating."
+            )
+        return Split(name, config.use_cached_tasks)
+
+
+def _open_task(config: DataConfig, vocabulary: Vocabulary | None) -> registry.TaskOrMixture:
+    if config.mixture_or_task_name:
+        return registry.find(config.mixture_or_task_name)
+    if vocabulary is None:
+        raise ValueError(NO_VOCABULARY)
+    return file_task(
+        vocabulary,
+        train_file=config.train_file,
+        eval_file=config.eval_file,
+        input_template=config.input_template,
+        target_template=config.target_template,
+        labels=config.labels,
+        metrics=config.metrics or (),
+        columns=config.columns,
+    )

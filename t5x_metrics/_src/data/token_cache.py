@@ -1,0 +1,117 @@
+"""Tokenises a file once. The result is found again by the file's content."""
+
+import contextlib
+import hashlib
+import logging
+import pathlib
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+import pyarrow as pa
+
+from t5x_metrics._src.base.cache import cache_folder
+from t5x_metrics._src.base.console import progress
+from t5x_metrics._src.data import files
+from t5x_metrics._src.data.files.pairs import PairReader
+from t5x_metrics._src.data.files.tables import Table
+from t5x_metrics._src.data.tokenized import Tokenized, write_tokenized
+from t5x_metrics._src.data.vocabulary import StoredVocabulary, Vocabulary
+
+_logger = logging.getLogger(__name__)
+_KEPT_SECONDS = 30 * 24 * 3600  # Since an entry's last use.
+
+
+def tokenize(table: Table, reader: PairReader, vocabulary: Vocabulary) -> Tokenized:
+    """Says what reading the file says, such as its warnings, whether or not it is read."""
+    if vocabulary.eos_id is None:
+        raise ValueError(
+            "The vocabulary has no EOS token, which ends each text. For a tokenizer.json, name it "
+            "as `eos_token` in a tokenizer_config.json beside it."
+        )
+    folder = cache_folder("tokens")
+    if folder is None or not isinstance(vocabulary, StoredVocabulary):
+        with tempfile.TemporaryDirectory() as scratch:  # The mapping outlives the file's name.
+            path = pathlib.Path(scratch, "examples.arrow")
+            _write(path, table, reader, vocabulary)
+            return Tokenized(path)
+
+    content = table.digest()
+    path = folder / f"{_key(content, reader, vocabulary)}.arrow"
+    with filelock.FileLock(path.with_suffix(".lock")):  # Of several processes, one does the work.
+        with contextlib.suppress(FileNotFoundError, pa.ArrowInvalid):
+            examples = Tokenized(path)
+            path.touch()
+            _repeat_notes(examples.notes, table)
+            return examples
+        _remove_unused(folder)
+        partial = path.with_suffix(".partial")
+        try:
+            _write(partial, table, reader, vocabulary)
+            if table.digest() != content:
+                raise ValueError(f"{table} changed while it was read. Start again.")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        return Tokenized(path)
+
+
+def _key(content: str, reader: PairReader, vocabulary: StoredVocabulary) -> str:
+    key = hashlib.sha256(f"{content} {reader.settings}".encode())
+    for name, file in sorted(vocabulary.files.items()):
+        key.update(name.encode() + file)
+    # With this folder's code, no entry outlives a change to how files are read or stored.
+    for module in sorted(pathlib.Path(__file__).parent.rglob("*.py")):
+        key.update(module.read_bytes())
+    return key.hexdigest()[:32]
+
+
+def _write(path: pathlib.Path, table: Table, reader: PairReader, vocabulary: Vocabulary) -> None:
+    def pairs() -> Iterator[tuple[str, str]]:
+        with progress(f"reading {table.paths[0].name}", None) as update:
+            for count, pair in enumerate(reader.read(table), 1):
+                if count % 1024 == 0:
+                    update(count)
+                yield pair
+
+    with _recording_messages() as messages:
+        notes = {"paths": list(map(str, table.paths)), "messages": messages}
+        try:
+            write_tokenized(path, pairs(), vocabulary, notes)
+        except OSError as error:
+            raise OSError(
+                f"Cannot keep the tokens of {table} in {path.parent} ({error}). Make room for "
+                "about three times its text, or set XDG_CACHE_HOME and TMPDIR to another disk."
+            ) from error
+
+
+@contextlib.contextmanager
+def _recording_messages() -> Iterator[list[tuple[int, str]]]:
+    messages = []
+
+    class Recorder(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            messages.append((record.levelno, record.getMessage()))
+
+    readers, recorder = logging.getLogger(files.__name__), Recorder()
+    readers.addHandler(recorder)
+    try:
+        yield messages
+    finally:
+        readers.removeHandler(recorder)
+
+
+def _repeat_notes(notes: dict[str, Any], table: Table) -> None:
+    for level, message in notes["messages"]:
+        for then, now in zip(notes["paths"], table.paths, strict=True):
+            message = message.replace(then, str(now))
+        _logger.log(level, "%s", message)
+
+
+def _remove_unused(folder: pathlib.Path) -> None:
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # Another process has removed it.
+            if time.time() - path.stat().st_mtime > _KEPT_SECONDS:
+                path.unlink()

@@ -1,0 +1,145 @@
+"""A model's outputs on disk, appended as they come, so that a killed command loses one batch.
+
+A journal is a header line, and then a JSON line for each example in the order that they ran.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import logging
+import os
+import pathlib
+import tempfile
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import IO, NamedTuple, Self
+
+import numpy as np
+from etils import epath
+
+from t5x_metrics._src.base.cache import cache_folder
+from t5x_metrics._src.base.encoding import decode, encode
+from t5x_metrics._src.base.files import is_local
+from t5x_metrics._src.base.trees import PyTree, by_name
+from t5x_metrics._src.evaluation.model_pass import Outputs
+from t5x_metrics._src.runs.checkpoints import FORMAT_VERSION
+from t5x_metrics._src.runs.layout import UNFINISHED
+
+_logger = logging.getLogger(__name__)
+
+
+class Journal:
+    """Keeps in memory only where each example's line starts.
+
+    Args:
+      file: open for reading and writing. What it holds is kept if `fingerprint` is the same.
+      batches: the numbers of the examples in each batch, in the order that they run.
+      fingerprint: of all that the outputs depend on.
+
+    Attributes:
+      finished: how many of the batches it holds.
+    """
+
+    def __init__(self, file: IO[bytes], batches: Sequence[np.ndarray], fingerprint: str) -> None:
+        self._file, self._batches = file, batches
+        self._starts = np.zeros(sum(map(len, batches)), np.int64)
+        self.finished = 0
+        header = encode({"format_version": FORMAT_VERSION, "fingerprint": fingerprint}) + b"\n"
+        found = file.readline()
+        if found == header:
+            self._keep_whole_batches()
+            return
+        if found.endswith(b"\n"):
+            _logger.info("The unfinished results are of other data, weights or settings.")
+        file.seek(0)
+        file.write(header)
+        file.truncate()
+
+    def append(self, outputs: Sequence[Outputs]) -> None:
+        """Takes those of each example in the next batch."""
+        for number, output in zip(self._batches[self.finished].tolist(), outputs, strict=True):
+            self._starts[number] = self._file.tell()
+            self._file.write(encode({"example": number, "outputs": output}) + b"\n")
+        self._file.flush()
+        self.finished += 1
+
+    def __iter__(self) -> Iterator[Outputs]:
+        """Yields the outputs in the examples' own order."""
+        for start in self._starts:
+            self._file.seek(int(start))
+            yield decode(self._file.readline())["outputs"]
+
+    def _keep_whole_batches(self) -> None:
+        end = self._file.tell()
+        for numbers in self._batches:
+            if not all(map(self._reads_line_of, numbers.tolist())):
+                break
+            end = self._file.tell()
+            self.finished += 1
+        self._file.seek(end)
+        self._file.truncate()
+
+    def _reads_line_of(self, number: int) -> bool:
+        self._starts[number] = self._file.tell()
+        line = self._file.readline()
+        try:
+            return line.endswith(b"\n") and decode(line)["example"] == number
+        except (ValueError, KeyError, TypeError):
+            return False
+
+
+class Unfinished:
+    """Holds a command's journals, and removes them when it has written all its results."""
+
+    def __init__(self, output_dir: epath.Path) -> None:
+        self._folder = _local_folder(output_dir) / UNFINISHED
+        self._used: list[pathlib.Path] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None and self._used:
+            for path in self._used:
+                path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # Another command has a journal there.
+                self._folder.rmdir()
+
+    def open(self, name: str) -> IO[bytes]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        path = self._folder / f"{name}.jsonl"
+        file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise RuntimeError(
+                f"Another command is writing {path}. Stop it, or use another output folder."
+            ) from None
+        except OSError as error:
+            _logger.warning("Cannot lock %s against a second command: %s", path, error)
+        self._used.append(path)
+        return file
+
+
+class Resume(NamedTuple):
+    """Where to look for the outputs of an earlier start, and of which weights they must be."""
+
+    unfinished: Unfinished
+    weights: str
+
+
+def weights_digest(variables: PyTree) -> str:
+    checksums = {
+        name: zlib.crc32(np.ravel(array, order="K").view(np.uint8).data)
+        for name, array in by_name(variables).items()
+    }
+    return hashlib.sha256(repr(checksums).encode()).hexdigest()
+
+
+def _local_folder(output_dir: epath.Path) -> pathlib.Path:
+    """An object in a bucket cannot be appended to, so its journals stay on this machine."""
+    if is_local(output_dir):
+        return pathlib.Path(output_dir)
+    root = cache_folder("outputs") or pathlib.Path(tempfile.gettempdir())
+    return root / hashlib.sha256(os.fspath(output_dir).encode()).hexdigest()[:32]

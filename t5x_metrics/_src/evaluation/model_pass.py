@@ -1,0 +1,126 @@
+"""One compiled call of a model, which gives all that an evaluation needs of a batch."""
+
+import hashlib
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.models.abilities import Abilities, BatchMethod
+from t5x_metrics._src.sharding.placement import Placement
+from t5x_metrics._src.step.state import TrainState
+
+# What can be asked for. "aux" comes with "prediction", and "intermediates" with "score".
+Outputs = dict[str, PyTree]
+_PREDICTED, _SCORED = {"prediction", "aux"}, {"score", "intermediates"}
+
+
+class ModelPass:
+    """Computes the `needs` alone, and shares the encoder's work if the model can.
+
+    Args:
+      model: it is checked at once against the needs.
+      needs: of "prediction", "aux", "score" and "intermediates".
+      placement: that of the parameters.
+      decode_length: of an encoder-decoder's predictions. Other models decode into their rows.
+    """
+
+    def __init__(
+        self, model: Abilities, needs: Collection[str], placement: Placement, decode_length: int
+    ) -> None:
+        self.model, self.placement = model, placement
+        self._needs, self._decode_length = set(needs), decode_length
+        self.predicts = bool(self._needs & _PREDICTED)
+        self.scores = bool(self._needs & _SCORED)
+        self._predict = _predict_method(model, "aux" in needs) if self.predicts else None
+        self._score = _score_method(model, "intermediates" in needs) if self.scores else None
+        shares = self.predicts and self.scores and "intermediates" not in needs
+        self._both = model.predict_and_score_batch if shares else None
+        self._jitted = jax.jit(self._compute, out_shardings=placement.replicated)
+
+    def dispatch(
+        self, state: TrainState, batch: Batch, numbers: np.ndarray
+    ) -> tuple[jax.Array, Outputs]:
+        """Takes this process's rows. Without waiting, returns the numbers and outputs of all."""
+        arguments = self._arguments(state, batch, numbers)
+        with self.placement.tracing():
+            return self._jitted(*arguments)
+
+    def program_digest(self, state: TrainState, batch: Batch, numbers: np.ndarray) -> str:
+        """Differs if the model's code or any of its settings would compute something else."""
+        arguments = self._arguments(state, batch, numbers)
+        with self.placement.tracing():
+            program = self._jitted.lower(*arguments).as_text()
+        return hashlib.sha256(program.encode()).hexdigest()
+
+    def _arguments(self, state: TrainState, batch: Batch, numbers: np.ndarray) -> tuple[Any, ...]:
+        placed = self.placement.shard_batch((batch, numbers.astype(np.int32)))
+        return state.params, state.flax_mutables, *placed
+
+    def _compute(
+        self, params: PyTree, mutables: PyTree, batch: Batch, numbers: jax.Array
+    ) -> tuple[jax.Array, Outputs]:
+        def call(method: BatchMethod, *arguments: Any, **required: Any) -> Any:
+            offered = {"flax_mutables": mutables, "example_ids": numbers}
+            taken = inspect.signature(method).parameters
+            keywords = {name: value for name, value in offered.items() if name in taken}
+            return method(params, *arguments, **keywords, **required)
+
+        outputs: Outputs = {}
+        if self._both:
+            results = call(self._both, batch, self._decode_length)
+            outputs["prediction"], outputs["aux"], outputs["score"] = results
+        if self._predict and not self._both:
+            result = call(self._predict, _with_room(batch, self._decode_length))
+            has_aux = isinstance(result, tuple)
+            outputs["prediction"], outputs["aux"] = result if has_aux else (result, {})
+        if self._score and "intermediates" in self._needs:
+            results = call(self._score, batch, return_intermediates=True)
+            outputs["score"], outputs["intermediates"] = results
+        elif self._score and not self._both:
+            outputs["score"] = call(self._score, batch)
+        if "aux" not in self._needs:
+            outputs.pop("aux", None)
+        return numbers, outputs
+
+
+def _predict_method(model: Abilities, with_aux: bool) -> BatchMethod:
+    if model.predict_batch and not with_aux:
+        return model.predict_batch
+    if model.predict_batch_with_aux is None:
+        raise _lacks(model, "predict_batch_with_aux" if with_aux else "predict_batch")
+    return model.predict_batch_with_aux
+
+
+def _score_method(model: Abilities, with_intermediates: bool) -> BatchMethod:
+    method = model.score_batch
+    if with_intermediates and not (
+        method and "return_intermediates" in inspect.signature(method).parameters
+    ):
+        raise _lacks(model, "score_batch(return_intermediates=True)")
+    if method is None:
+        raise _lacks(model, "score_batch")
+    return method
+
+
+def _lacks(model: Abilities, method: str) -> ValueError:
+    return ValueError(
+        f"The task's metrics need `{method}`, which {model.name} does not offer. Add it, or drop "
+        "the metric."
+    )
+
+
+def _with_room(batch: Batch, length: int) -> Batch:
+    """As in T5X, an encoder-decoder takes the length to decode from its decoder's features."""
+    if "encoder_input_tokens" not in batch:
+        return batch
+    resized = dict(batch)
+    for name, array in batch.items():
+        if name.startswith("decoder_") and array.ndim == 2:
+            missing = max(0, length - array.shape[1])
+            resized[name] = jnp.pad(array[:, :length], [(0, 0), (0, missing)])
+    return resized

@@ -1,0 +1,28 @@
+"""What the commands need of an evaluator, whatever its data."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
+
+from t5x_metrics._src.base.trees import Batch
+from t5x_metrics._src.evaluation.journal import Resume
+from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.step.state import TrainState
+
+
+class Evaluator(Protocol):
+    @property
+    def task_names(self) -> Sequence[str]:
+        """The tasks that have metrics of their own."""
+
+    @property
+    def loss_batches(self) -> Mapping[str, Callable[[], Iterable[Batch]]]:
+        """For every task, a function that yields this process's shard of its batches."""
+
+    def __call__(
+        self,
+        train_state: TrainState,
+        step: int,
+        on_batch: Callable[[], None],
+        resume: Resume | None = None,
+    ) -> dict[str, Summary]:
+        """On process 0, writes the rows and returns the values by task."""

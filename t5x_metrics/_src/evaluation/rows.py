@@ -1,0 +1,55 @@
+"""Writes example rows and their metrics, in the files and fields of seqio's `JSONLogger`."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import clu.values
+import numpy as np
+from etils import epath
+
+from t5x_metrics._src.base.files import write_atomically
+from t5x_metrics._src.base.json_lines import keep_rows
+from t5x_metrics._src.data.vocabulary import Vocabulary
+from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.writers.jsonl import spell_non_finite
+
+Row = dict[str, Any]
+
+
+def write_rows(path: epath.Path, rows: Iterable[Row]) -> None:
+    """The file gets its name when it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        for row in rows:
+            file.write(_line(row))
+    partial.replace(path)
+
+
+def write_metrics(path: epath.Path, step: int, summary: Summary) -> None:
+    """A step that is evaluated again keeps one line."""
+    storable = clu.values.Scalar | clu.values.Text | clu.values.Summary
+    values = {tag: value.value for tag, value in summary.items() if isinstance(value, storable)}
+    others = keep_rows(path, lambda logged: logged != step)
+    if summary:
+        write_atomically(path, b"".join([*others, _line({"step": step, **values})]))
+
+
+def decode_prediction(vocabulary: Vocabulary, tokens: np.ndarray) -> Any:
+    """A model may return several decodes an example, which give a list."""
+    if tokens.ndim > 1:
+        return [decode_prediction(vocabulary, part) for part in tokens]
+    return vocabulary.decode(tokens.tolist())
+
+
+def _line(row: Row) -> bytes:
+    return json.dumps(spell_non_finite(_plain(row)), allow_nan=False).encode() + b"\n"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(part) for part in value]
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

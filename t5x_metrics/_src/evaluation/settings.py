@@ -1,0 +1,53 @@
+"""The settings that evaluation and inference share, whatever the data."""
+
+import dataclasses
+
+import numpy as np
+
+from t5x_metrics._src.base.arguments import require_count
+from t5x_metrics._src.data.source import Lengths
+from t5x_metrics._src.evaluation.shapes import rows_that_fit
+from t5x_metrics._src.sharding.placement import Placement
+
+_WIDEST_PACKED = 128  # Beyond this, attention costs more than packing saves.
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The fields are `TaskEvaluator`'s arguments."""
+
+    batch_size: int
+    placement: Placement
+    lengths: Lengths
+    max_examples: int | None = None
+    max_decode_length: int | None = None
+
+    def __post_init__(self) -> None:
+        require_count("batch_size", self.batch_size)
+        if self.max_examples is not None:
+            require_count("max_examples", self.max_examples)
+        if self.max_decode_length is not None:
+            require_count("max_decode_length", self.max_decode_length)
+
+    def limits(self, longest: Lengths) -> dict[str, int]:
+        """The width of a row, by feature: as it is set, or else that of the longest example."""
+        return {**longest, **self.lengths}
+
+    def decode_length(self, longest: int) -> int:
+        """The limit on a prediction that is expected to have at most about `longest` tokens."""
+        return self.max_decode_length or self.lengths.get("targets") or 2 * longest + 8
+
+    def loss_batch_size(self, limits: Lengths) -> int:
+        """Fewer rows if they are very long, unless the user has chosen their length."""
+        measured = [limit for feature, limit in limits.items() if feature not in self.lengths]
+        return rows_that_fit(self.batch_size, measured)
+
+
+def packed_lengths(sizes: dict[str, np.ndarray], limits: Lengths) -> dict[str, int]:
+    """Lengths at which packing fills inputs and targets alike, given each example's."""
+    means = {feature: max(1, lengths.mean()) for feature, lengths in sizes.items()}
+    examples_per_row = max(limits[feature] / mean for feature, mean in means.items())
+    return {
+        feature: max(limits[feature], min(round(examples_per_row * mean), _WIDEST_PACKED))
+        for feature, mean in means.items()
+    }

@@ -1,0 +1,157 @@
+"""Runs a task's examples through a model. Evaluation and inference both read this one stream."""
+
+import contextlib
+import hashlib
+import logging
+import operator
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import IO, NamedTuple
+
+import jax
+import numpy as np
+
+from t5x_metrics._src.base.console import progress
+from t5x_metrics._src.base.processes import on_first_process
+from t5x_metrics._src.base.trees import Batch
+from t5x_metrics._src.evaluation.features import Features
+from t5x_metrics._src.evaluation.journal import Journal, Resume
+from t5x_metrics._src.evaluation.model_pass import ModelPass, Outputs
+from t5x_metrics._src.evaluation.shapes import Widths, plan_batches, rows_that_fit
+from t5x_metrics._src.step.state import TrainState
+
+_logger = logging.getLogger(__name__)
+
+
+class _Planned(NamedTuple):
+    numbers: np.ndarray
+    widths: Widths
+    rows: int  # A short batch is filled up, so that it needs no program of its own.
+
+
+class Stream:
+    """The batches are planned once, so that every start and every process runs the same ones.
+
+    Args:
+      model_pass: may serve other streams too.
+      features: the examples.
+      batch_size: over all processes.
+      trim: whether examples may be grouped by length, in rows that are no wider than they need.
+      shapes: the widths that earlier streams of `model_pass` compile. This one's are added.
+    """
+
+    def __init__(
+        self,
+        model_pass: ModelPass,
+        features: Features,
+        batch_size: int,
+        *,
+        trim: bool,
+        shapes: set[Widths] | None = None,
+    ) -> None:
+        self._pass, self._features = model_pass, features
+        self.size = len(features.lengths)
+        sides = 0  # How many of the inputs and the targets decide a batch's shape.
+        if trim:
+            sides = 2 if model_pass.scores else 1
+        lengths, limits = features.lengths[:, :sides], features.limits
+        batch_size = self._round_up(batch_size)
+        shapes = set() if shapes is None else shapes
+        self._plan = []
+        for numbers, widths in plan_batches(lengths, limits[:sides], batch_size, shapes):
+            shapes.add(widths)
+            rows = self._round_up(rows_that_fit(batch_size, widths))
+            self._plan.append(_Planned(numbers, widths + limits[sides:], rows))
+
+    def first_batch(self) -> Batch:
+        return self._features.batch(self._plan[0].numbers, self._plan[0].widths)
+
+    @contextlib.contextmanager
+    def run(
+        self, state: TrainState, on_batch: Callable[[], None], resume: Resume | None, name: str
+    ) -> Iterator[Journal | None]:
+        """Runs what an earlier start has not. Yields all outputs on process 0, and else `None`."""
+        fingerprint = "" if resume is None else self._fingerprint(state, resume.weights)
+        with contextlib.ExitStack() as stack:
+            journal = None
+
+            def open_journal() -> int:
+                nonlocal journal
+                if resume is None:
+                    file: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())
+                else:
+                    file = stack.enter_context(resume.unfinished.open(name))
+                journal = Journal(file, [planned.numbers for planned in self._plan], fingerprint)
+                return journal.finished
+
+            finished = on_first_process(open_journal)
+            self._run_from(finished, state, journal, on_batch)
+            if journal is not None and self._pass.predicts and self._pass.model.output_vocabulary:
+                _note_cut_predictions(journal, self._pass.model.output_vocabulary.eos_id)
+            yield journal
+
+    def _run_from(
+        self, first: int, state: TrainState, journal: Journal | None, on_batch: Callable[[], None]
+    ) -> None:
+        done = sum(len(planned.numbers) for planned in self._plan[:first])
+        if done:
+            _logger.info("Resuming after %d of %d examples.", done, self.size)
+        title = "predicting" if self._pass.predicts else "scoring"
+        with progress(title, self.size, done) as update:
+            for planned, results in self._results(state, self._plan[first:]):
+                if journal is not None:
+                    journal.append(_by_example(planned.numbers, *jax.device_get(results)))
+                else:
+                    jax.block_until_ready(results)
+                done += len(planned.numbers)
+                update(done)
+                on_batch()
+
+    def _results(
+        self, state: TrainState, plan: list[_Planned]
+    ) -> Iterator[tuple[_Planned, tuple[jax.Array, Outputs]]]:
+        """Stays one batch ahead, so that the device works while the host writes or traces."""
+        waiting = None
+        for planned in plan:
+            dispatched = planned, self._pass.dispatch(state, *self._own_rows(planned))
+            if waiting is not None:
+                yield waiting
+            waiting = dispatched
+        if waiting is not None:
+            yield waiting
+
+    def _own_rows(self, planned: _Planned) -> tuple[Batch, np.ndarray]:
+        filled = np.pad(planned.numbers, (0, planned.rows - len(planned.numbers)), mode="edge")
+        index, count = self._pass.placement.data_shard
+        numbers = np.split(filled, count)[index]
+        return self._features.batch(numbers, planned.widths), numbers
+
+    def _fingerprint(self, state: TrainState, weights: str) -> str:
+        program = self._pass.program_digest(state, *self._own_rows(self._plan[0]))
+        shapes = [(planned.rows, planned.widths) for planned in self._plan]
+        parts = weights, program, self._features.digest, shapes
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def _round_up(self, rows: int) -> int:
+        return rows + -rows % self._pass.placement.mesh.shape["data"]
+
+
+def _by_example(wanted: np.ndarray, numbers: np.ndarray, outputs: Outputs) -> list[Outputs]:
+    """By number, since the mesh decides the order of the processes' rows."""
+    rows = {number: row for row, number in reversed(list(enumerate(numbers.tolist())))}
+    return [jax.tree.map(operator.itemgetter(rows[number]), outputs) for number in wanted.tolist()]
+
+
+def _note_cut_predictions(journal: Journal, eos_id: int | None) -> None:
+    if eos_id is None:
+        return
+    total = cut = length = 0
+    for outputs in journal:
+        tokens = outputs["prediction"]
+        total += 1
+        cut += int((tokens != eos_id).all(axis=-1).any())
+        length = tokens.shape[-1]
+    if cut:
+        _logger.info(
+            "%d of %d predictions were cut at %d tokens (MAX_DECODE_LENGTH).", cut, total, length
+        )

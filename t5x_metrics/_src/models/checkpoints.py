@@ -1,0 +1,186 @@
+"""Opens a checkpoint: a Hugging Face name, a folder in that format, a run of ours or of T5X's."""
+
+import abc
+import dataclasses
+import json
+import os
+from typing import Any
+
+import numpy as np
+import safetensors
+from etils import epath
+
+from t5x_metrics._src.base.files import is_local
+from t5x_metrics._src.base.trees import PyTree
+from t5x_metrics._src.data.vocabularies.loading import vocabulary_file, vocabulary_from
+from t5x_metrics._src.data.vocabulary import StoredVocabulary, Vocabulary
+from t5x_metrics._src.models import hub
+from t5x_metrics._src.models.families import FAMILIES, family_described_by, family_of
+from t5x_metrics._src.models.family import Description, Family
+from t5x_metrics._src.models.t5 import t5x_checkpoints
+from t5x_metrics._src.runs.checkpoints import read_variables
+from t5x_metrics._src.runs.folder import find_checkpoint
+
+DESCRIPTION_FILE = "config.json"
+_RUN_SUBFOLDER = "model"
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint(abc.ABC):
+    """One step of a model, which a live run cannot change.
+
+    Attributes:
+      name: opens this very checkpoint again.
+      step: 0 unless it is a run's.
+      folder: holds the description and the vocabulary, if there are any.
+    """
+
+    name: str
+    step: int
+    folder: epath.Path
+
+    @abc.abstractmethod
+    def variables(self) -> dict[str, PyTree]:
+        """Returns `{"params": ...}` and any mutable collections, as NumPy arrays."""
+
+    def description(self) -> Description | None:
+        path = self.folder / DESCRIPTION_FILE
+        try:
+            return json.loads(path.read_bytes()) if path.exists() else None
+        except ValueError as error:
+            raise ValueError(f"{path} is no whole JSON file. Copy it again.") from error
+
+    def family(self) -> Family[Any]:
+        """One that does not say is taken for a T5, whose sizes a gin file may give."""
+        description = self.description()
+        return FAMILIES["t5"] if description is None else family_described_by(description)
+
+    def config(self) -> Any:
+        description = self.description()
+        if description is None:
+            raise ValueError(
+                f"{self.name} does not describe its model: it has no {DESCRIPTION_FILE}. Check "
+                "the path, or bind MODEL to the model that was trained there."
+            )
+        return family_described_by(description).read_config(description)
+
+
+class _RunCheckpoint(Checkpoint):
+    def variables(self) -> dict[str, PyTree]:
+        return read_variables(epath.Path(self.name))
+
+
+class _T5XCheckpoint(Checkpoint):
+    def description(self) -> Description:
+        stored = super().description()
+        return stored or FAMILIES["t5"].write_config(t5x_checkpoints.read_config(self.name))
+
+    def variables(self) -> dict[str, PyTree]:
+        return {"params": t5x_checkpoints.read_params(self.name)}
+
+
+class _SafetensorsCheckpoint(Checkpoint):
+    def variables(self) -> dict[str, PyTree]:
+        config = self.config()
+        files = ["model.safetensors"]
+        index = self.folder / "model.safetensors.index.json"
+        if index.exists() and not (self.folder / files[0]).exists():
+            files = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+        tensors: dict[str, np.ndarray] = {}
+        for file in files:
+            tensors |= self.read_tensors(file)
+        return {"params": self.family().params_from_tensors(tensors, config)}
+
+    def read_tensors(self, file: str) -> dict[str, np.ndarray]:
+        path = self.folder / file
+        if not path.exists():
+            raise ValueError(
+                f"{self.name} lacks model.safetensors or one of its shards. If it has only "
+                "pytorch_model.bin, save it again with transformers' `save_pretrained`."
+            )
+        if not is_local(path):
+            raise ValueError(f"Safetensors are read from local files only. Copy {self.name} here.")
+        try:
+            with safetensors.safe_open(os.fspath(path), "np") as opened:
+                return {name: opened.get_tensor(name) for name in list(opened.keys())}
+        except safetensors.SafetensorError as error:
+            message = f"{path} is damaged or incomplete ({error}). Fetch it again."
+            raise ValueError(message) from error
+
+
+class _HubCheckpoint(_SafetensorsCheckpoint):
+    def read_tensors(self, file: str) -> dict[str, np.ndarray]:
+        hub.download(self.name, file)
+        return super().read_tensors(file)
+
+
+def open_checkpoint(path: epath.PathLike) -> Checkpoint:
+    """A run's folder means its latest checkpoint. It reads no weights."""
+    name, folder = os.fspath(path), epath.Path(path)
+    if saved := find_checkpoint(folder):
+        run = saved.resolve().parent.parent
+        return _RunCheckpoint(os.fspath(saved), int(saved.name), run / _RUN_SUBFOLDER)
+    if found := t5x_checkpoints.find_step(folder):
+        return _T5XCheckpoint(os.fspath(found.folder), found.step, folder)
+    if folder.exists():
+        return _SafetensorsCheckpoint(name, 0, folder)
+    return _HubCheckpoint(name, 0, epath.Path(hub.snapshot(name)))
+
+
+def find_vocabulary_file(path: epath.PathLike) -> epath.Path | None:
+    """Takes a checkpoint, or a vocabulary's own file."""
+    file = epath.Path(path)
+    if file.suffix in (".model", ".json") and not file.is_dir():
+        return file if file.exists() else None
+    return vocabulary_file(open_checkpoint(path).folder)
+
+
+def open_vocabulary(path: epath.PathLike) -> StoredVocabulary:
+    return vocabulary_from(require_vocabulary_file(path))
+
+
+def require_vocabulary_file(path: epath.PathLike) -> epath.Path:
+    file = find_vocabulary_file(path)
+    if file is None:
+        raise ValueError(
+            f"There is no SentencePiece model or tokenizer.json at {path}. Name such a file, or a "
+            "checkpoint that has one, such as google-t5/t5-small."
+        )
+    return file
+
+
+def description_files(model: Any, vocabulary: Vocabulary | None) -> dict[str, bytes]:
+    """The files by which a run's folder says what model its checkpoints hold."""
+    family = family_of(model)
+    if family is None:
+        return {}
+    files = {DESCRIPTION_FILE: json.dumps(family.write_config(model.config), indent=2).encode()}
+    if isinstance(vocabulary, StoredVocabulary):
+        files |= vocabulary.files
+    return {f"{_RUN_SUBFOLDER}/{name}": content for name, content in files.items()}
+
+
+def load_config(checkpoint: epath.PathLike) -> Any:
+    """Returns the sizes of the model at `checkpoint`, such as a `T5Config`.
+
+    It takes a Hugging Face name, a folder in that format, or a run of ours or of T5X's.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = pathlib.Path(folder, "config.json").write_text('{"model_type": "t5", "d_ff": 64}')
+    ...     load_config(folder).mlp_dim
+    64
+    """
+    return open_checkpoint(checkpoint).config()
+
+
+def load_variables(checkpoint: epath.PathLike) -> dict[str, Any]:
+    """Returns `{"params": ...}` as NumPy arrays, with a run's mutable collections if it has any.
+
+    A run may be of any model. Its folder means its latest checkpoint, and
+    `<run>/checkpoints/<step>` that step.
+
+    >>> load_variables("google-t5/t5-small")["params"]["token_embedder"]["embedding"].shape
+    (32128, 512)
+    """
+    return open_checkpoint(checkpoint).variables()

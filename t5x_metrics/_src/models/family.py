@@ -1,0 +1,33 @@
+"""What a family of models is. `families.FAMILIES` lists them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from t5x_metrics._src.base.trees import PyTree
+
+Config = TypeVar("Config")
+Description = Mapping[str, Any]  # The content of a Hugging Face `config.json`.
+Tensors = Mapping[str, np.ndarray]  # Those of its safetensors files, by name.
+
+
+@dataclasses.dataclass(frozen=True)
+class Family(Generic[Config]):
+    """Links a model class to its checkpoints.
+
+    Attributes:
+      model: follows the `Model` protocol. It takes `config` and keeps it under that name, and
+        takes the keywords that `pretrained.gin` binds.
+      read_config: raises for a description that the model would not obey.
+      write_config: its inverse, with `model_type` and whatever else transformers needs.
+      params_from_tensors: raises for a missing tensor.
+      tensors_from_params: its inverse.
+    """
+
+    model: type
+    read_config: Callable[[Description], Config]
+    write_config: Callable[[Config], dict[str, Any]]
+    params_from_tensors: Callable[[Tensors, Config], PyTree]
+    tensors_from_params: Callable[[PyTree, Config], dict[str, np.ndarray]]

@@ -1,0 +1,150 @@
+import itertools
+import json
+
+import numpy as np
+import pytest
+import seqio
+import tensorflow as tf
+
+from t5x_metrics._src.data.batches import TrainBatches, batches_in_order
+from t5x_metrics._src.data.packing import fill_rows, to_batch
+from t5x_metrics._src.data.source import count_lengths, report_truncation, training_lengths
+from t5x_metrics._src.loop.feed import Feed
+from tests import tiny_text
+
+LENGTHS = {"inputs": 40, "targets": 16}
+
+
+class Numbers:
+    """A text is its ids. 0 is a token like any other."""
+
+    vocab_size, eos_id = 10_000, 9_999
+
+    def encode(self, text):
+        return [int(word) for word in text.split()]
+
+
+def numbered(tokenized, count):
+    return tokenized([(str(number), "0") for number in range(count)], Numbers())
+
+
+def examples_of(batches, count):
+    tokens = np.concatenate([b["encoder_input_tokens"] for b in itertools.islice(batches, count)])
+    return tokens[:, 0].tolist()
+
+
+@pytest.mark.parametrize("pack", [True, False])
+def test_the_rows_are_those_that_seqio_makes(tokenized, pack):
+    pairs, vocabulary = tiny_text.pairs(1500), tiny_text.vocabulary()  # Two parts of the file.
+    lengths = {"inputs": 24, "targets": 8}  # Some examples are cut.
+    ragged = {
+        name: tf.ragged.constant(
+            [[*vocabulary.encode(text)[: lengths[name] - 1], 1] for text in side]
+        )
+        for name, side in zip(lengths, zip(*pairs, strict=True), strict=True)
+    }
+    examples = tf.data.Dataset.from_tensor_slices(ragged).map(lambda example: example)
+    converted = seqio.EncDecFeatureConverter(pack=pack)(examples, lengths)
+    theirs = next(converted.batch(1500).as_numpy_iterator())
+    # seqio packs as many examples at a time as a row has tokens.
+    source = tokenized(pairs)
+    groups = (
+        [source[n] for n in range(start, min(start + 24, 1500))] for start in range(0, 1500, 24)
+    )
+    rows = [row for group in groups for row in fill_rows(group, lengths, pack=pack)]
+    ours = to_batch(rows, lengths, pack=pack)
+    assert (len(theirs["encoder_input_tokens"]) < 1400) == pack
+    for name, array in theirs.items():
+        if name == "decoder_input_tokens":  # seqio also shifts the EOS into the padding.
+            array = array * theirs["decoder_loss_weights"]
+        np.testing.assert_array_equal(ours[name], array, err_msg=name, strict=True)
+
+
+def test_id_0_is_a_token(tokenized):
+    source = tokenized([("0 5 0", "0"), ("", "7 0")], Numbers())
+    lengths, end = {"inputs": 6, "targets": 6}, Numbers.eos_id
+    (packed,) = batches_in_order(source, 2, lengths, 4, shard=(0, 1), pack=True)
+    assert packed["encoder_segment_ids"].tolist() == [[1, 1, 1, 1, 2, 0]]
+    assert packed["decoder_target_tokens"].tolist() == [[0, end, 7, 0, end, 0]]
+    assert packed["decoder_loss_weights"].tolist() == [[1, 1, 1, 1, 1, 0]]
+    assert packed["decoder_positions"].tolist() == [[0, 1, 0, 1, 2, 0]]
+    (alone,) = batches_in_order(source, 2, lengths, 4, shard=(0, 1), pack=False)
+    assert (alone["encoder_lengths"].tolist(), alone["decoder_lengths"].tolist()) == (
+        [4, 1],
+        [2, 3],
+    )
+
+
+def test_a_sorted_file_is_shuffled_whole_and_anew_in_each_epoch(tokenized):
+    source = numbered(tokenized, 3000)
+    batches = TrainBatches(source, LENGTHS, 100, pack=False)
+    first, second = examples_of(batches, 30), examples_of(batches, 30)
+    assert sorted(first) == sorted(second) == list(range(3000))
+    assert abs(np.corrcoef([first, second, range(3000)])[np.triu_indices(3, 1)]).max() < 0.08
+    assert examples_of(TrainBatches(source, LENGTHS, 100, pack=False, seed=1), 1) != first[:100]
+
+
+def test_grain_shuffles_as_it_did_for_stored_runs(tokenized):
+    batches = TrainBatches(numbered(tokenized, 6), LENGTHS, 12, pack=False, seed=3)
+    assert examples_of(batches, 1) == [4, 3, 0, 1, 2, 5, 5, 0, 4, 3, 2, 1]
+
+
+def test_the_batches_do_not_depend_on_the_number_of_processes(tokenized):
+    source = tokenized(tiny_text.pairs(50))
+    whole = TrainBatches(source, LENGTHS, 6)
+    shards = [TrainBatches(source, LENGTHS, 6, shard=(index, 3)) for index in range(3)]
+    for _ in range(12):
+        parts = [next(shard) for shard in shards]
+        for name, array in next(whole).items():
+            np.testing.assert_array_equal(np.concatenate([part[name] for part in parts]), array)
+
+
+def test_a_shard_of_the_last_batch_may_be_empty(tokenized):
+    source = numbered(tokenized, 5)
+    shards = [batches_in_order(source, 5, LENGTHS, 4, shard=(i, 2), pack=False) for i in (0, 1)]
+    found = [[batch["encoder_input_tokens"][:, 0].tolist() for batch in shard] for shard in shards]
+    assert found == [[[0, 1], []], [[2, 3], [4]]]
+
+
+@pytest.mark.parametrize("steps", [0, 1, 9])
+def test_a_position_is_small_though_batches_were_read_ahead(tokenized, steps):
+    source = tokenized(tiny_text.pairs(50))
+
+    def feed():
+        return Feed(TrainBatches(source, LENGTHS, 4), lambda batch: batch)
+
+    def take(running):
+        batch = running.peek()
+        running.advance()
+        return batch["encoder_input_tokens"].tolist()
+
+    unbroken = feed()
+    unbroken.start(steps + 12)
+    for _ in range(steps):
+        take(unbroken)
+    unbroken.peek()
+    stored = json.dumps(unbroken.get_position())
+    assert len(stored) < 200
+    resumed = feed()
+    resumed.resume(steps, json.loads(stored))
+    resumed.start(steps + 12)
+    assert [take(resumed) for _ in range(12)] == [take(unbroken) for _ in range(12)]
+
+
+def test_a_position_in_other_data_or_another_order_is_refused(tokenized):
+    pairs = tiny_text.pairs(50)
+    state = TrainBatches(tokenized(pairs), LENGTHS, 4).get_state()
+    edited = TrainBatches(tokenized([*pairs[:-1], ("cat", "dog")]), LENGTHS, 4)
+    for other in (edited, TrainBatches(tokenized(pairs), LENGTHS, 4, seed=1)):
+        with pytest.raises(ValueError, match="has changed"):
+            other.set_state(state)
+
+
+def test_default_lengths_and_the_count_of_cut_examples(tokenized, caplog):
+    source = tokenized([("1 " * 29, "1"), *[("1 " * 9, "1 1 1")] * 3], Numbers())
+    counts = count_lengths(source.lengths())
+    assert training_lengths(counts) == {"inputs": 32, "targets": 8}  # Two mean examples a row.
+    report_truncation(counts, {"inputs": 30, "targets": 3}, "validation", "dev")
+    assert [
+        record.getMessage()[:86] for record in caplog.records if record.levelname == "WARNING"
+    ] == ["3 of 4 targets in the validation data of 'dev' are cut to 3 tokens; the longest has 4."]

@@ -1,0 +1,106 @@
+import logging
+import os
+import shutil
+import tracemalloc
+
+import pytest
+
+from t5x_metrics._src.data.files.pairs import PairReader
+from t5x_metrics._src.data.files.tables import Table
+from t5x_metrics._src.data.token_cache import tokenize
+from t5x_metrics._src.data.vocabularies.sentence_piece import SentencePiece
+from tests import tiny_text
+
+
+class Counting(SentencePiece):
+    texts = 0
+
+    def encode_batch(self, texts):
+        self.texts += len(texts)
+        return super().encode_batch(texts)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache/t5x_metrics/tokens"
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tiny_text.write_csv(tmp_path / "a.csv", [("red cat", "cat"), ("dog", "")])
+
+
+def read(path, template="{inputs}", labels=None, **vocabulary_options):
+    """Returns the texts, and whether they had to be tokenised."""
+    vocabulary = Counting(tiny_text.sentence_piece_model(**vocabulary_options))
+    examples = tokenize(Table(path), PairReader(template, "{targets}", labels), vocabulary)
+    was_read = vocabulary.texts > 0
+    for number, (text, _) in enumerate(examples.texts()):
+        assert examples[number].inputs.tolist() == [*vocabulary.encode(text), 1]
+    return list(examples.texts()), was_read
+
+
+def test_a_copy_is_not_read_again_and_gets_the_warnings_under_its_own_name(file, caplog):
+    caplog.set_level(logging.INFO)
+    texts, was_read = read(file)
+    first = caplog.messages
+    caplog.clear()
+    copy = shutil.copy(file, file.with_name("b.csv"))
+    assert (was_read, read(copy)) == (True, (texts, False))
+    assert "a.csv, line 3: the first of 1 row(s) that have an empty target." in first[1]
+    assert caplog.messages == [message.replace("a.csv", "b.csv") for message in first]
+
+
+def test_whatever_changes_the_tokens_is_read_anew(file):
+    read(file)
+    assert read(file, "now {inputs}") == ([("now red cat", "cat"), ("now dog", "")], True)
+    assert read(file, labels={"cat": "red", "": "blue"})[0] == [("red cat", "red"), ("dog", "blue")]
+    assert read(file, pad_id=2, unk_id=0)[1]
+    times = file.stat()
+    file.write_text(file.read_text().replace("dog", "now"))  # The same size and date.
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert read(file) == ([("red cat", "cat"), ("now", "")], True)
+
+
+def test_a_cut_entry_is_made_again(file, cache):
+    texts, _ = read(file)
+    (entry,) = cache.glob("*.arrow")
+    for content in (entry.read_bytes()[:-20], b""):
+        entry.write_bytes(content)
+        assert read(file) == (texts, True)
+
+
+def test_a_bad_file_leaves_no_entry(file, cache):
+    file.write_text(file.read_text() + "cat,dog\n" * 2000 + "a,b,c\n")
+    with pytest.raises(ValueError, match="line 2004: 3 field"):
+        read(file)
+    assert not [path for path in cache.iterdir() if path.suffix != ".lock"]
+
+
+def test_entries_that_are_long_unused_are_removed(file, cache):
+    read(file)
+    read(file, "now {inputs}")
+    for entry in cache.glob("*.arrow"):
+        os.utime(entry, (0, 0))
+    read(file)
+    read(file, "here {inputs}")
+    assert [read(file, template)[1] for template in ("{inputs}", "now {inputs}")] == [False, True]
+
+
+def test_without_a_usable_home_it_only_takes_longer(file, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(file))
+    assert read(file) == read(file) == ([("red cat", "cat"), ("dog", "")], True)
+
+
+def test_memory_does_not_grow_with_the_file(tmp_path):
+    def peak(rows):
+        path = tiny_text.write_csv(tmp_path / "a.csv", [("cat" + " " * 1000, "dog")] * rows)
+        tracemalloc.start()
+        try:
+            tokenize(Table(path), PairReader("{inputs}", "{targets}"), tiny_text.vocabulary())
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(20_000) < peak(5_000) + 3e6  # The file grows by 15 MB.

@@ -1,0 +1,234 @@
+"""Evaluation of pairs of texts, which is how the commands evaluate files."""
+
+import io
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import seqio
+from etils import epath
+
+import t5x_metrics as tm
+from t5x_metrics import models, tasks
+from t5x_metrics._src.data.tokenized import Tokenized, write_tokenized
+from t5x_metrics._src.evaluation.journal import Journal, Resume, Unfinished
+from t5x_metrics._src.evaluation.settings import Settings
+from t5x_metrics._src.evaluation.texts import TextEvaluator, TextTask
+from t5x_metrics._src.models.abilities import abilities_of
+from t5x_metrics._src.models.t5 import network
+from t5x_metrics._src.scoring.scorer import Scorer
+from tests import logs, tiny_text, toy
+from tests.models.test_t5 import params_of
+from tests.tiny_text import CONFIG
+
+PAIRS = tiny_text.pairs(40)
+NO_PARAMS = tm.TrainState(0, {})
+
+
+class Echo:
+    """Predicts its input. It cannot score."""
+
+    def predict_batch(self, params, batch):
+        room = batch["decoder_input_tokens"].shape[1]
+        return jnp.pad(batch["encoder_input_tokens"], [(0, 0), (0, room)])[:, :room]
+
+
+class Stop(Exception):
+    pass
+
+
+@pytest.fixture
+def evaluator(tmp_path):
+    def make(model, metrics="accuracy", pairs=PAIRS, batch_size=8, devices=1, **options):
+        vocabulary, path = tiny_text.vocabulary(), tmp_path / f"{hash(tuple(pairs))}.arrow"
+        if not path.exists():
+            write_tokenized(path, pairs, vocabulary, None)
+        lengths = options.pop("lengths", {})
+        settings = Settings(batch_size, toy.mesh(devices).placement, lengths, **options)
+        task = TextTask("dev", Tokenized(path), vocabulary, settings)
+        folder = epath.Path(tmp_path)
+        return TextEvaluator(task, Scorer(metrics), abilities_of(model), settings, folder)
+
+    return make
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return lambda: logs.read_jsonl(tmp_path / "inference_eval/dev-000000.jsonl")
+
+
+def run(evaluator, state=NO_PARAMS, resume=None, stop_after=None):
+    """Returns how many batches ran."""
+    count = 0
+
+    def on_batch():
+        nonlocal count
+        count += 1
+        if count == stop_after:
+            raise Stop
+
+    evaluator(state, 0, on_batch, resume)
+    return count
+
+
+def t5_state():
+    return tm.TrainState(0, params_of(CONFIG))
+
+
+@pytest.mark.slow
+def test_the_files_are_those_that_seqios_evaluator_writes(evaluator, tmp_path):
+    def lowest(targets, predictions, aux_values):
+        return {"lowest": min(aux_values["scores"]), "first": seqio.metrics.Text(predictions[0])}
+
+    metrics, lengths = ["accuracy", "bleu", "log_likelihood", lowest], {"inputs": 20}
+    model = models.T5Model(CONFIG, tiny_text.vocabulary(), temperature=1.0)
+    run(evaluator(model, metrics, lengths=lengths, max_examples=35, devices=2), t5_state())
+
+    class Separately:  # At full width, and with two passes of the encoder.
+        predict_batch, score_batch = model.predict_batch, model.score_batch
+        predict_batch_with_aux = model.predict_batch_with_aux
+
+    (tmp_path / "own.model").write_bytes(tiny_text.sentence_piece_model())
+    task = tasks.file_task(
+        tasks.load_vocabulary(tmp_path / "own.model"),
+        eval_file=tiny_text.write_csv(tmp_path / "dev.csv", PAIRS),
+        metrics=metrics,
+    )
+    options = {"lengths": lengths, "max_examples": 35, "partitioner": toy.mesh(1)}
+    tasks.TaskEvaluator(task, Separately(), tmp_path / "seqio", **options)(t5_state(), 0)
+    for name, count in {"dev-000000.jsonl": 35, "dev-metrics.jsonl": 1}.items():
+        ours = logs.read_jsonl(tmp_path / "inference_eval" / name)
+        theirs = logs.read_jsonl(tmp_path / "seqio/inference_eval" / name)
+        assert len(ours) == count
+        logs.assert_same_rows(ours, theirs, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("metrics", "fields", "decodes"),
+    [
+        (["accuracy", "log_likelihood"], {"prediction", "output", "score"}, 1),
+        (["log_likelihood"], {"score"}, 0),
+    ],
+)
+def test_the_encoder_runs_once_and_scoring_decodes_nothing(
+    evaluator, rows, monkeypatch, metrics, fields, decodes
+):
+    traced = []
+    for name in ("encode", "start_decoding"):
+
+        def counted(self, *arguments, name=name, method=getattr(network.T5, name)):  # noqa: B008
+            traced.append(name)
+            return method(self, *arguments)
+
+        monkeypatch.setattr(network.T5, name, counted)
+    state = t5_state()
+    traced.clear()
+    run(evaluator(models.T5Model(CONFIG), metrics, batch_size=40), state)
+    assert (traced.count("encode"), traced.count("start_decoding")) == (1, decodes)
+    assert set(rows()[0]) == {"input", "target", *fields}
+
+
+def test_a_subclass_that_predicts_in_its_own_way_is_obeyed(evaluator, rows):
+    class Own(models.T5Model):
+        predict_batch = Echo.predict_batch
+
+    run(evaluator(Own(CONFIG), max_decode_length=64), t5_state())
+    assert [row["prediction"] for row in rows()] == [text for text, _ in PAIRS]
+
+
+def test_a_model_needs_only_what_the_metrics_read(evaluator, tmp_path):
+    right = 100 * np.mean([text == target for text, target in PAIRS])
+    assert evaluator(Echo())(NO_PARAMS, 0, lambda: None)["dev"]["accuracy"].value == right > 0
+    file = tiny_text.write_csv(tmp_path / "dev.csv", PAIRS)
+    through_seqio = tasks.TaskEvaluator(
+        tasks.file_task(seqio.ByteVocabulary(), eval_file=file), Echo()
+    )
+    assert through_seqio(NO_PARAMS, 0)["dev"]["accuracy"].value == right
+    with pytest.raises(ValueError, match="need `score_batch`, which Echo does not offer"):
+        evaluator(Echo(), "log_likelihood")
+
+
+def test_a_stopped_evaluation_runs_only_the_batches_that_are_left(evaluator, rows, tmp_path):
+    assert run(evaluator(Echo())) == 5
+    unbroken = rows()
+    with pytest.raises(Stop), Unfinished(epath.Path(tmp_path)) as unfinished:
+        run(evaluator(Echo()), resume=Resume(unfinished, "weights"), stop_after=3)
+    with Unfinished(epath.Path(tmp_path)) as unfinished:
+        assert run(evaluator(Echo()), resume=Resume(unfinished, "weights")) == 2
+    assert rows() == unbroken
+    assert not (tmp_path / "unfinished").exists()
+
+
+@pytest.mark.parametrize("change", ["weights", "data", "code", "length", "batch size"])
+def test_the_outputs_of_anything_else_are_not_used(evaluator, tmp_path, change):
+    class Backwards(Echo):
+        def predict_batch(self, params, batch):
+            return super().predict_batch(params, batch)[:, ::-1]
+
+    unfinished = Unfinished(epath.Path(tmp_path))
+    with pytest.raises(Stop):
+        run(evaluator(Echo()), resume=Resume(unfinished, "weights"), stop_after=3)
+    options = {
+        "data": {"pairs": [*PAIRS[:-1], ("cat", "cat")]},
+        "length": {"max_decode_length": 3},
+        "batch size": {"batch_size": 9},
+    }
+    changed = evaluator(Backwards() if change == "code" else Echo(), **options.get(change, {}))
+    weights = "others" if change == "weights" else "weights"
+    assert run(changed, resume=Resume(unfinished, weights)) == 5
+
+
+def test_two_commands_cannot_share_a_journal(tmp_path):
+    first, second = Unfinished(epath.Path(tmp_path)), Unfinished(epath.Path(tmp_path))
+    with first.open("dev"), pytest.raises(RuntimeError, match="Another command is writing"):
+        second.open("dev")
+
+
+def test_a_journal_that_is_cut_anywhere_keeps_its_whole_batches():
+    batches = [np.array([2, 0]), np.array([3]), np.array([1, 4])]
+
+    def finish(file):
+        journal = Journal(file, batches, "fingerprint")
+        kept, ends = journal.finished, []
+        for numbers in batches[kept:]:
+            journal.append([{"score": np.float32(number)} for number in numbers])
+            ends.append(file.tell())
+        assert [outputs["score"] for outputs in journal] == [0, 1, 2, 3, 4]
+        return kept, ends
+
+    whole = io.BytesIO()
+    _, ends = finish(whole)
+    content = whole.getvalue()
+    for size in range(len(content) + 1):
+        for rest in (b"", b"\0" * 9):  # A power cut may leave zeros.
+            file = io.BytesIO(content[:size] + rest)
+            kept, _ = finish(file)
+            assert (kept, file.getvalue()) == (sum(end <= size for end in ends), content)
+
+
+@pytest.mark.slow
+def test_memory_does_not_hold_the_examples(evaluator):
+    def peak(count):
+        made = evaluator(Echo(), pairs=[("cat" + " " * 2000, "dog")] * count, batch_size=256)
+        run(made)  # Compiles.
+        tracemalloc.start()
+        try:
+            run(made)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(7000) < peak(2000) + 1e6  # The texts grow by 10 MB.
+
+
+def test_the_packed_loss_is_that_of_the_examples_alone(evaluator, rows):
+    model = models.T5Model(CONFIG)
+    made = evaluator(model, "log_likelihood", batch_size=40)
+    run(made, t5_state())
+    (packed,) = made.loss_batches["dev"]()
+    loss, _ = jax.jit(model.loss_fn)(params_of(CONFIG), packed, None)
+    assert len(packed["decoder_target_tokens"]) < 30
+    assert model.loss_normalizer(packed) == sum(len(row["input"]["targets"]) for row in rows())
+    assert loss == pytest.approx(-sum(row["score"] for row in rows()), rel=1e-5)
