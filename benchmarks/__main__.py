@@ -6,7 +6,18 @@ import platform
 import subprocess
 import sys
 
-NAMES = ["wrong_values", "accumulate", "window", "step", "weights", "loop", "decode", "reading"]
+NAMES = [
+    "wrong_values",
+    "accumulate",
+    "window",
+    "step",
+    "weights",
+    "loop",
+    "decode",
+    "reading",
+    "packing",
+    "commands",
+]
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", help=f"by default all of: {', '.join(NAMES)}")

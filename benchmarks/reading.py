@@ -1,12 +1,14 @@
 """Shows how the time and memory of reading a training file grow with its rows. Needs Linux.
 
-Reading is all that precedes the first batch: checking each row, counting tokens and mixing.
+Reading is all that precedes the first batch: checking and tokenising each row, or on a restart
+finding the file's tokens in the cache.
 
 Run it with:  python benchmarks/reading.py
 """
 
 import concurrent.futures
 import multiprocessing
+import os
 import pathlib
 import random
 import resource
@@ -30,18 +32,27 @@ def peak_megabytes():
 
 
 def measure(path):
-    from t5x_metrics import tasks
+    os.environ["XDG_CACHE_HOME"] = str(path.parent / "cache")
+    from t5x_metrics._src.data import source
+    from t5x_metrics._src.data.batches import TrainBatches
+    from t5x_metrics._src.data.files.pairs import PairReader
+    from t5x_metrics._src.data.files.tables import Table
+    from t5x_metrics._src.data.token_cache import tokenize
+    from t5x_metrics._src.models.checkpoints import open_vocabulary
 
-    vocabulary = tasks.load_vocabulary("google-t5/t5-small")
+    vocabulary = open_vocabulary("google-t5/t5-small")
 
-    def first_batch(file):
-        next(tasks.train_batches(tasks.file_task(vocabulary, train_file=file), None, 32))
+    def seconds_to_first_batch(file):
+        start = time.process_time()
+        examples = tokenize(Table(file), PairReader("{inputs}", "{targets}"), vocabulary)
+        lengths = source.training_lengths(source.count_lengths(examples.lengths()))
+        next(TrainBatches(examples, lengths, 32))
+        return time.process_time() - start
 
     write(path.with_stem("warm_up"), 100)
-    first_batch(path.with_stem("warm_up"))
-    before, start = peak_megabytes(), time.process_time()
-    first_batch(path)
-    return time.process_time() - start, before, peak_megabytes()
+    seconds_to_first_batch(path.with_stem("warm_up"))
+    before = peak_megabytes()
+    return seconds_to_first_batch(path), seconds_to_first_batch(path), before, peak_megabytes()
 
 
 def main():
@@ -54,9 +65,10 @@ def main():
         ):
             path = pathlib.Path(folder, "train.csv")
             write(path, rows)
-            took, before, peak = pool.submit(measure, path).result()
+            took, again, before, peak = pool.submit(measure, path).result()
             print(
-                f"{rows:>9,} rows  {path.stat().st_size / 1e6:4.0f} MB  {took:5.1f} s of CPU  "
+                f"{rows:>9,} rows  {path.stat().st_size / 1e6:4.0f} MB  {took:5.1f} s of CPU, "
+                f"{again:.1f} s on a restart  "
                 f"peak memory {peak:.0f} MB ({before:.0f} MB before reading)",
                 flush=True,
             )
