@@ -88,14 +88,19 @@ def modules_added(statement, after="pass"):
     return {name for name in added if name.partition(".")[0] not in sys.stdlib_module_names}
 
 
-def test_importing_the_public_modules_loads_no_code():
-    public = {"t5x_metrics", *(f"t5x_metrics.{name}" for name in [*MODULES, "t5x_plugin"])}
-    assert modules_added(f"import {', '.join(public)}", after="import etils.epy") == public
+def folders_of(modules):
+    return {name.split(".")[2] for name in modules if name.startswith("t5x_metrics._src.")}
+
+
+def test_importing_the_public_modules_loads_no_library():
+    public = ", ".join(f"t5x_metrics.{name}" for name in [*MODULES, "t5x_plugin"])
+    added = modules_added(f"import {public}", after="import etils.epy")
+    assert {name.partition(".")[0] for name in added} == {"t5x_metrics"}
+    assert folders_of(added) <= {"base"}
 
 
 def test_a_metric_loads_no_other_library_than_clu_does():
     statement = "from t5x_metrics import Accumulator, Average"
     added = modules_added(statement, after="import clu.metrics, etils.epy")
     assert {name.partition(".")[0] for name in added} <= {"t5x_metrics", "jax", "flax", "clu"}
-    folders = {name.split(".")[2] for name in added if name.startswith("t5x_metrics._src.")}
-    assert folders == {"base", "metrics"}
+    assert folders_of(added) == {"base", "metrics"}

@@ -129,6 +129,7 @@ def test_settings_equal_new_ones():
     assert tm.AuxLosses.as_logs(load("named")) == {"balance_loss": 0.5}
 
 
+@pytest.mark.slow
 def test_a_model_computes_what_a_new_one_does():
     stored, made = load("model"), pickles.model()
     assert stored.config == made.config

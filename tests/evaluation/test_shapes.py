@@ -44,6 +44,7 @@ def task(tmp_path):
     return tasks.file_task(tiny_tasks.VOCABULARY, eval_file=tmp_path / "dev.csv")
 
 
+@pytest.mark.slow
 def test_grouping_by_length_changes_no_sample_score_or_order(task, tmp_path):
     widths = set()
 
@@ -70,6 +71,7 @@ def test_grouping_by_length_changes_no_sample_score_or_order(task, tmp_path):
     assert [r["score"] for r in grouped] == pytest.approx([r["score"] for r in padded], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_packed_loss_evaluation_gives_the_loss_of_the_examples_alone(task):
     model, params = models.T5Model(CONFIG, tiny_tasks.VOCABULARY), params_of(CONFIG)
     packed, alone = (

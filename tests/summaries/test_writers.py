@@ -224,6 +224,7 @@ def test_a_large_histogram_is_exact_in_tensorboard_and_sampled_for_other_writers
     assert seen["sizes/count"] == sum(weights)
 
 
+@pytest.mark.slow
 def test_writers_import_a_library_only_to_use_it(tmp_path):
     script = f"""
 import sys

@@ -59,6 +59,7 @@ def test_a_file_is_shuffled_whole_and_anew_in_each_epoch(sorted_file, monkeypatc
     assert abs((first.reshape(20, 100) < 1000).mean(axis=1) - 0.5).max() < 0.2
 
 
+@pytest.mark.slow
 def test_shards_cover_each_epoch_once_after_their_task_is_gone(short_file):
     def epochs(index):
         task = tasks.file_task(tiny_tasks.VOCABULARY, train_file=short_file)
@@ -104,6 +105,7 @@ def test_a_saved_position_gives_the_same_batches_across_epochs(short_file, sourc
     assert (take(batches(seed=1), 13) != start).any()
 
 
+@pytest.mark.slow
 def test_a_task_that_runs_python_offers_no_position_and_says_so(caplog):
     def source(split, shuffle_files, seed=None):
         spec = tf.TensorSpec((), tf.string)
@@ -118,6 +120,7 @@ def test_a_task_that_runs_python_offers_no_position_and_says_so(caplog):
     assert take(batches, 1).shape == (2, 16)
 
 
+@pytest.mark.slow
 def test_task_ids_follow_each_token_through_packing_and_change_nothing_else():
     named = models.T5Model(models.T5Config(), task_names=["upper", "copy"])
     batch = next(tasks.train_batches("tiny", named, 256, LENGTHS))

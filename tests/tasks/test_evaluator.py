@@ -46,6 +46,7 @@ def evaluate(evaluator, step=0):
 
 
 @pytest.mark.parametrize(("batch_size", "devices"), [(1, 1), (3, 4), (32, 2)])
+@pytest.mark.slow
 def test_every_example_once_and_in_order_at_any_batch_size(tmp_path, batch_size, devices):
     options = {"batch_size": batch_size, "partitioner": toy.mesh(devices)}
     evaluator = tasks.TaskEvaluator("tiny", Echo(), tmp_path, **options)
@@ -63,6 +64,7 @@ def test_every_example_once_and_in_order_at_any_batch_size(tmp_path, batch_size,
     assert list(map(VOCABULARY.decode, targets)) == WORDS
 
 
+@pytest.mark.slow
 def test_a_capped_mixture_gives_the_same_examples_each_time(tmp_path):
     evaluator = tasks.TaskEvaluator("tiny", Echo(), tmp_path, batch_size=2, max_examples=3)
     assert evaluate(evaluator, 1) == evaluate(evaluator, 2) == evaluate(evaluator, 2)
