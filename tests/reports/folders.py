@@ -1,9 +1,8 @@
 """Writes run folders, and runs the two commands."""
 
-import argparse
 import json
 
-from t5x_metrics._src.cli.reports import add_commands
+from t5x_metrics import cli
 
 
 def append(path, rows):
@@ -34,7 +33,4 @@ def evaluated(folder, rows, step=0, task="my-dev-000001", **metrics):
 
 
 def command(*arguments):
-    parser = argparse.ArgumentParser()
-    add_commands(parser.add_subparsers())
-    flags = parser.parse_args(list(map(str, arguments)))
-    flags.run(flags)
+    assert cli.main(list(map(str, arguments))) == 0
