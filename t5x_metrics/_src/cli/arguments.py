@@ -4,6 +4,7 @@ import os
 
 from etils import epath
 
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.interop.gin.files import HEADER
 from t5x_metrics._src.interop.t5x.models import is_t5x_model
 from t5x_metrics._src.models.protocol import Model, check_model
@@ -27,7 +28,7 @@ def require_path(name: str, value: object) -> None:
 def output_folder(name: str, path: epath.PathLike) -> epath.Path:
     """Returns the folder, unless writing a `config.gin` there would destroy another's."""
     require_path(name, path)
-    folder = epath.Path(path)
+    folder = to_path(path)
     config = folder / run_folder.CONFIG
     is_run = run_folder.is_training_run(folder)
     if is_run or (config.exists() and not config.read_text().startswith(HEADER)):

@@ -14,6 +14,7 @@ from t5x_metrics._src.base.batches import batch_size, to_host
 from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.interrupts import Interrupts
 from t5x_metrics._src.base.json_lines import keep_rows
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.processes import gather, on_first_process
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.cli.arguments import open_model, output_folder, require_path
@@ -93,7 +94,7 @@ def run_evaluation(
     ):
         reporter = Reporter(logs)
         for step, saved in checkpoints.items():
-            if step != max(checkpoints) and not on_first_process(epath.Path(saved).exists):
+            if step != max(checkpoints) and not on_first_process(to_path(saved).exists):
                 _logger.warning("The run has removed its checkpoint %d, which is skipped.", step)
                 continue
             variables = load_variables(saved)
@@ -133,7 +134,7 @@ def _find_checkpoints(checkpoint: str, mode: str) -> dict[int, str]:
     opened = open_checkpoint(checkpoint)
     if mode == "latest":
         return {opened.step: opened.name}
-    parent = epath.Path(opened.name).parent
+    parent = to_path(opened.name).parent
     if not (steps := saved_steps(parent)):
         raise ValueError(
             f"CHECKPOINT_MODE 'all' takes a run of t5x_metrics, and {checkpoint} is none. "

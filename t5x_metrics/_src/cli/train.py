@@ -6,9 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from etils import epath
-
 from t5x_metrics._src.base.arguments import require_instance
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.cli.arguments import open_model, require_path
 from t5x_metrics._src.cli.data.config import DataConfig
@@ -62,7 +61,7 @@ def run_training(
     batches = opened.train_batches(trainer.partitioner, trainer.num_microbatches)
     # A microbatch is what is known to fit in memory.
     eval_batch_size = max(1, data.batch_size // trainer.num_microbatches)
-    folder = epath.Path(model_dir)
+    folder = to_path(model_dir)
     eval_batches, evaluator = opened.evaluation(trainer.partitioner, eval_batch_size, folder)
     initial_variables = None
     if initial_checkpoint:

@@ -6,6 +6,7 @@ from typing import Any
 from etils import epath
 
 from t5x_metrics._src.base.arguments import require_count, require_instance
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.loop.evaluations import EvalBatches, Evaluations, InferenceEval
 from t5x_metrics._src.loop.feed import Feed
@@ -111,7 +112,7 @@ def train(
     reporter = Reporter(logs)
     saver = None
     if model_dir is not None:
-        folder = epath.Path(model_dir)
+        folder = to_path(model_dir)
         saver = Saver(folder, keep_checkpoints, best, learner, progress, feed, reporter)
     run = Run(learner, schedule, progress, feed, evaluations, best, logs, reporter, saver)
     result = run.execute(initial_variables, hparams or {})

@@ -11,6 +11,7 @@ import safetensors
 from etils import epath
 
 from t5x_metrics._src.base.files import is_local
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabularies.loading import vocabulary_file, vocabulary_from
 from t5x_metrics._src.data.vocabulary import StoredVocabulary, Vocabulary
@@ -67,7 +68,7 @@ class Checkpoint(abc.ABC):
 
 class _RunCheckpoint(Checkpoint):
     def variables(self) -> dict[str, PyTree]:
-        return read_variables(epath.Path(self.name))
+        return read_variables(to_path(self.name))
 
 
 class _T5XCheckpoint(Checkpoint):
@@ -116,7 +117,7 @@ class _HubCheckpoint(_SafetensorsCheckpoint):
 
 def open_checkpoint(path: epath.PathLike) -> Checkpoint:
     """A run's folder means its latest checkpoint. It reads no weights."""
-    name, folder = os.fspath(path), epath.Path(path)
+    name, folder = os.fspath(path), to_path(path)
     if saved := find_checkpoint(folder):
         run = saved.resolve().parent.parent
         return _RunCheckpoint(os.fspath(saved), int(saved.name), run / _RUN_SUBFOLDER)
@@ -124,12 +125,12 @@ def open_checkpoint(path: epath.PathLike) -> Checkpoint:
         return _T5XCheckpoint(os.fspath(found.folder), found.step, folder)
     if folder.exists():
         return _SafetensorsCheckpoint(name, 0, folder)
-    return _HubCheckpoint(name, 0, epath.Path(hub.snapshot(name)))
+    return _HubCheckpoint(name, 0, to_path(hub.snapshot(name)))
 
 
 def find_vocabulary_file(path: epath.PathLike) -> epath.Path | None:
     """Takes a checkpoint, or a vocabulary's own file."""
-    file = epath.Path(path)
+    file = to_path(path)
     if file.suffix in (".model", ".json") and not file.is_dir():
         return file if file.exists() else None
     return vocabulary_file(open_checkpoint(path).folder)

@@ -9,6 +9,7 @@ from etils import epath
 
 from t5x_metrics._src.base.console import printable
 from t5x_metrics._src.base.files import write_atomically
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.reports import curves, tables
 from t5x_metrics._src.reports.charts import COLORS, chart
 from t5x_metrics._src.reports.compare import compare_runs
@@ -55,7 +56,7 @@ def write_report(runs: Sequence[epath.PathLike] | epath.PathLike, output: epath.
     opened = [Run(path) for path in paths]
     if not opened:
         raise ValueError("A report needs at least one run.")
-    if epath.Path(output).is_dir():
+    if to_path(output).is_dir():
         raise ValueError(f"{output} is a folder. Name a file, such as report.html.")
 
     training, evaluation, seconds = {}, {}, {}
@@ -81,7 +82,7 @@ def write_report(runs: Sequence[epath.PathLike] | epath.PathLike, output: epath.
         few_examples=FEW_EXAMPLES,
         most_points=curves.MOST_POINTS,
     )
-    write_atomically(epath.Path(output), page.encode(errors="backslashreplace"))
+    write_atomically(to_path(output), page.encode(errors="backslashreplace"))
 
 
 def _render(**content: Any) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from etils import epath
 
 from t5x_metrics._src.base.files import is_local, write_atomically
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.runs.checkpoints import read_progress, saved_steps
 from t5x_metrics._src.runs.config import CONFIG, bindings_of
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
@@ -22,7 +23,7 @@ _included_files: contextvars.ContextVar[Mapping[str, bytes]] = contextvars.Conte
 
 def first_format_version(folder: epath.PathLike) -> int:
     """The version that the run was started with. With no checkpoint, it starts over as new."""
-    folder = epath.Path(folder)
+    folder = to_path(folder)
     steps = saved_steps(folder / CHECKPOINTS)
     if not steps:
         return FORMAT_VERSION
@@ -126,7 +127,7 @@ def _log_config_changes(old: Mapping[str, str], new: Mapping[str, str]) -> None:
 
 def find_checkpoint(path: epath.PathLike) -> epath.Path | None:
     """Takes a run's folder, its `checkpoints` or one step there, and returns one checkpoint."""
-    folder = epath.Path(os.path.realpath(path) if os.path.islink(path) else path)
+    folder = to_path(os.path.realpath(path) if os.path.islink(path) else path)
     if folder.name.isdigit() and int(folder.name) in saved_steps(folder.parent):
         return folder
     for directory in (folder, folder / CHECKPOINTS):

@@ -10,6 +10,7 @@ import jax
 from etils import epath
 
 from t5x_metrics._src.base.json_lines import keep_rows
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, METRICS, TRAIN, TRAINING_EVAL
 from t5x_metrics._src.writers.jsonl import JsonlWriter
 from t5x_metrics._src.writers.multi import Lane, MultiWriter
@@ -38,7 +39,7 @@ class RunLogs:
     def __init__(self, run_dir: epath.PathLike | None, writers: Writers | None) -> None:
         if writers is None:
             writers = [TerminalWriter(brief=True), TensorBoardWriter, JsonlWriter]
-        self._run_dir = None if run_dir is None else epath.Path(run_dir)
+        self._run_dir = None if run_dir is None else to_path(run_dir)
         self._factories = [writer for writer in writers if callable(writer)]
         for factory in self._factories:
             if isinstance(factory, type) and issubclass(factory, TerminalWriter):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from t5x_metrics._src.base.json_lines import is_number, read_rows, read_scalars
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.runs.config import CONFIG, bindings_of
 from t5x_metrics._src.runs.layout import (
     INFERENCE_EVAL,
@@ -75,9 +76,9 @@ class Run:
 
 def _folder_and_step(name: str) -> tuple[epath.Path, int | None]:
     match = re.fullmatch(r"(?P<folder>.+)@(?P<step>\d+)", name)
-    if match is None or epath.Path(name).exists():  # A folder's own name may end so.
-        return epath.Path(name), None
-    return epath.Path(match["folder"]), int(match["step"])
+    if match is None or to_path(name).exists():  # A folder's own name may end so.
+        return to_path(name), None
+    return to_path(match["folder"]), int(match["step"])
 
 
 def _require_run(folder: epath.Path) -> None:

@@ -9,6 +9,7 @@ from etils import epath
 
 from t5x_metrics._src.base.files import LogFile
 from t5x_metrics._src.base.json_lines import METRICS, keep_rows, spell_non_finite
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers
 
 _appending = threading.Lock()
@@ -29,7 +30,7 @@ class JsonlWriter(Writer):
     """
 
     def __init__(self, log_dir: epath.PathLike) -> None:
-        self._path = epath.Path(log_dir) / METRICS
+        self._path = to_path(log_dir) / METRICS
         self._file: LogFile | None = None
         self._last_line = b""
 

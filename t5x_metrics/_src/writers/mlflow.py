@@ -8,6 +8,7 @@ from typing import Any
 
 from etils import epath
 
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.writers.media import to_pixels
 from t5x_metrics._src.writers.trackers import remembered_run_id, require_extra
 from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers
@@ -40,7 +41,7 @@ class MlflowWriter(Writer):
         tracking_uri: str | None = None,
     ) -> None:
         self._mlflow = require_extra("mlflow")
-        self._log_dir = epath.Path(log_dir)
+        self._log_dir = to_path(log_dir)
         self._experiment = experiment
         self._tracking_uri = tracking_uri
 

@@ -16,6 +16,7 @@ import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.files import LogFile, write_atomically
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.metrics.histogram import Buckets
 from t5x_metrics._src.writers.media import to_buckets, to_pixels
 from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers
@@ -38,7 +39,7 @@ class TensorBoardWriter(Writer):
     """
 
     def __init__(self, log_dir: epath.PathLike) -> None:
-        self._log_dir = epath.Path(log_dir)
+        self._log_dir = to_path(log_dir)
         self._file: LogFile | None = None
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:

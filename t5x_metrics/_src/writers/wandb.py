@@ -9,6 +9,7 @@ import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.files import is_local
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.metrics.histogram import Buckets
 from t5x_metrics._src.writers.media import to_buckets, to_pixels
 from t5x_metrics._src.writers.trackers import remembered_run_id, require_extra
@@ -32,7 +33,7 @@ class WandbWriter(Writer):
 
     def __init__(self, log_dir: epath.PathLike, **init_options: Any) -> None:
         self._wandb = require_extra("wandb")
-        self._log_dir = epath.Path(log_dir)
+        self._log_dir = to_path(log_dir)
         self._options = init_options
 
     @functools.cached_property

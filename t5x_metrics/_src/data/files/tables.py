@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from etils import epath
 
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.data.files import delimited, jsonl, parquet, text
 from t5x_metrics._src.data.files.format import Columns, Format
 from t5x_metrics._src.data.files.lines import ROW_LIMIT, TOO_LONG
@@ -33,7 +34,7 @@ class Table:
     def __init__(self, file: File) -> None:
         is_pair = isinstance(file, list | tuple)
         given: Any = file if is_pair else [file]
-        self.paths = [epath.Path(path) for path in given]
+        self.paths = [to_path(path) for path in given]
         names = [_without_gz(path) for path in self.paths]
         suffixes = [name.suffix.lower() for name in names]
         are_texts = all(FORMATS.get(suffix, text.TEXT) is text.TEXT for suffix in suffixes)

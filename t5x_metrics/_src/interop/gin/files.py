@@ -14,6 +14,7 @@ import gin
 from etils import epath
 
 from t5x_metrics._src.base.files import is_local
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.interop.gin import internals
 
 _PACKAGE = pathlib.Path(__file__).parents[3]
@@ -124,11 +125,11 @@ def _register(name: str) -> bool:
 
 def _locate(folders: Sequence[str], name: str) -> epath.Path:
     """Looks in `folders`, then among the shipped files, then in the package that it names."""
-    paths = [epath.Path(name), *(epath.Path(folder) / name for folder in folders)]
-    paths.append(epath.Path(CONFIGS) / name.removeprefix(_SHIPPED_PREFIX))
+    paths = [to_path(name), *(to_path(folder) / name for folder in folders)]
+    paths.append(to_path(CONFIGS) / name.removeprefix(_SHIPPED_PREFIX))
     package, _, rest = name.partition("/")
     if rest and package.isidentifier() and (spec := importlib.util.find_spec(package)):
-        paths += [epath.Path(root) / rest for root in spec.submodule_search_locations or []]
+        paths += [to_path(root) / rest for root in spec.submodule_search_locations or []]
     for path in paths:
         if path.exists() and not path.is_dir():
             return path

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from etils import epath
 
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.interop.seqio import registry
@@ -59,7 +60,7 @@ class TaskEvaluator:
             Split(split, use_cached),
             abilities_of(model),
             Settings(batch_size, placement, lengths or {}, max_examples, max_decode_length),
-            None if output_dir is None else epath.Path(output_dir),
+            None if output_dir is None else to_path(output_dir),
         )
         self.task_names = self._evaluator.task_names
 

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 import t5x.trainer
 import t5x.utils
-from etils import epath
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from t5x_metrics._src.base.json_lines import keep_rows
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.timer import WorkTimer
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.interop.t5x import internals
@@ -134,7 +134,7 @@ class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
         internals.set_writer(manager, self._logs.writer(collection))
         if not folder:
             return
-        logs = epath.Path(folder) / collection
+        logs = to_path(folder) / collection
         manager.summary_dir = str(logs)
         if jax.process_index() == 0:  # A killed run may have written rows after its last save.
             keep_rows(logs / METRICS, lambda step: step <= self._steps_taken())

@@ -14,6 +14,7 @@ import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.files import is_local
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.models.t5.config import T5Config
 
 _note_once = functools.cache(logging.getLogger(__name__).info)
@@ -41,7 +42,7 @@ def find_step(folder: epath.Path) -> Step | None:
 
 def read_config(step_folder: epath.PathLike) -> T5Config:
     """T5X stores no sizes, so they are read off the parameters."""
-    folder = epath.Path(step_folder)
+    folder = to_path(step_folder)
     shapes = _open(folder).shapes
     try:
         config = _config_of(shapes)
@@ -60,7 +61,7 @@ def read_config(step_folder: epath.PathLike) -> T5Config:
 
 
 def read_params(step_folder: epath.PathLike) -> dict[str, Any]:
-    return _open(epath.Path(step_folder)).read()
+    return _open(to_path(step_folder)).read()
 
 
 def _as_step(folder: epath.Path) -> Step | None:
