@@ -71,7 +71,8 @@ class _Search(NamedTuple):
     scores: jax.Array  # [B, beams]
     best_tokens: jax.Array  # [B, length + 1], of the best finished sequence.
     best_score: jax.Array  # [B]
-    best_rank: jax.Array  # [B], its score after the length penalty.
+    ranks: jax.Array  # [B, beams], the highest scores of finished ones, after the length penalty.
+    done: jax.Array  # [B]
     cache: Any
 
 
@@ -86,14 +87,13 @@ def beam_search(
     """Looks for the highest `log-likelihood / tokens ** length_penalty`, EOS being a token.
 
     `shape` is `(B, beams)`, and the cache's first axis holds each example's beams side by side.
-    A sequence that reaches `length` counts as finished.
+    A sequence that reaches `length` counts as finished. As by default in transformers, a row is
+    done once `beams` sequences have finished that rank above every live beam at its present length.
     """
     size, beams = shape
 
-    def any_can_improve(search: _Search) -> jax.Array:
-        # A log-likelihood only falls, so the most that a beam can gain is the longest length.
-        bound = search.scores[:, 0] / length**length_penalty
-        return (search.position < length) & (bound > search.best_rank).any()
+    def any_unfinished(search: _Search) -> jax.Array:
+        return (search.position < length) & ~search.done.all()
 
     def extend(search: _Search) -> _Search:
         position = search.position
@@ -106,28 +106,38 @@ def beam_search(
         ends = (chosen == eos_id) | (position + 1 == length)
 
         # A sequence may end only where it would otherwise have been kept.
-        finished = jnp.where(ends, scores, -jnp.inf)[:, :beams]
+        finished = jnp.where(ends & ~search.done[:, None], scores, -jnp.inf)[:, :beams]
+        penalty = (position + 1.0) ** length_penalty
         first = finished.argmax(axis=1)
-        rank = _pick(finished, first) / (position + 1.0) ** length_penalty
-        improves = rank > search.best_rank
+        improves = _pick(finished, first) / penalty > search.ranks[:, 0]
+        ranks, _ = jax.lax.top_k(jnp.concat([search.ranks, finished / penalty], axis=1), beams)
 
         live_scores, live = jax.lax.top_k(jnp.where(ends, -jnp.inf, scores), beams)
         rows = (_pick(parents, live) + beams * jnp.arange(size)[:, None]).ravel()
         return _Search(
-            position + 1,
-            _pick(tokens, live),
-            live_scores,
-            jnp.where(improves[:, None], _pick(tokens, first), search.best_tokens),
-            jnp.where(improves, _pick(scores, first), search.best_score),
-            jnp.where(improves, rank, search.best_rank),
-            jax.tree.map(lambda x: x[rows], cache),
+            position=position + 1,
+            tokens=_pick(tokens, live),
+            scores=live_scores,
+            best_tokens=jnp.where(improves[:, None], _pick(tokens, first), search.best_tokens),
+            best_score=jnp.where(improves, _pick(scores, first), search.best_score),
+            ranks=ranks,
+            done=search.done | (live_scores[:, 0] / penalty <= ranks[:, -1]),
+            cache=jax.tree.map(lambda x: x[rows], cache),
         )
 
     tokens = jnp.zeros((size, beams, length + 1), jnp.int32)
-    only_first = jnp.full(shape, -jnp.inf, jnp.float32).at[:, 0].set(0)  # All start alike.
-    unknown, lowest = (jnp.full(size, x, jnp.float32) for x in (jnp.nan, -jnp.inf))
-    start = _Search(jnp.int32(0), tokens, only_first, tokens[:, 0], unknown, lowest, cache)
-    search = jax.lax.while_loop(any_can_improve, extend, start)
+    lowest = jnp.full(shape, -jnp.inf, jnp.float32)
+    start = _Search(
+        position=jnp.int32(0),
+        tokens=tokens,
+        scores=lowest.at[:, 0].set(0),  # All beams start alike, so only one counts.
+        best_tokens=tokens[:, 0],
+        best_score=jnp.full(size, jnp.nan, jnp.float32),
+        ranks=lowest,
+        done=jnp.zeros(size, bool),
+        cache=cache,
+    )
+    search = jax.lax.while_loop(any_unfinished, extend, start)
     return search.best_tokens[:, 1:], search.best_score
 
 
