@@ -10,6 +10,7 @@ import pytest
 import safetensors.numpy
 
 from t5x_metrics import models
+from tests import tiny_text
 
 NAME = "google-t5/t5-small"
 
@@ -72,3 +73,24 @@ def test_a_folder_that_is_no_t5(tmp_path, config, message):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": config}))
     with pytest.raises(ValueError, match=message):
         models.load_variables(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"decoder_start_token_id": 5}, {"quantization_config": {"bits": 4}}, {"dense_act_fn": "mish"}],
+)
+def test_a_key_that_would_not_be_obeyed_is_refused_by_name(tmp_path, keys):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "t5", **keys}))
+    with pytest.raises(ValueError, match=next(iter(keys))):
+        models.load_config(tmp_path)
+
+
+def test_tensors_that_the_config_leaves_out_are_named(tmp_path, caplog):
+    folder = tiny_text.write_checkpoint(tmp_path / "model")
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors["encoder.block.1.layer.0.layer_norm.weight"] = np.ones(16)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    models.load_variables(folder)
+    assert (
+        "1 tensor(s) that its config.json does not call for, such as encoder.block.1" in caplog.text
+    )

@@ -15,13 +15,6 @@ ACTIVATIONS: dict[str, Any] = {
     "silu": jax.nn.silu,
     "linear": lambda x: x,
 }
-FEED_FORWARD_NAMES = {  # By the `feed_forward_proj` of Hugging Face.
-    "relu": ("relu",),
-    "gelu": ("exact_gelu",),
-    "gated-relu": ("relu", "linear"),
-    "gated-gelu": ("gelu", "linear"),
-    "gated-silu": ("silu", "linear"),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +45,9 @@ class T5Config:
             if field.type is int:
                 require_count(field.name, getattr(self, field.name))
         object.__setattr__(self, "mlp_activations", tuple(self.mlp_activations))
-        if self.mlp_activations not in FEED_FORWARD_NAMES.values():
-            known = list(FEED_FORWARD_NAMES.values())
-            raise ValueError(f"`mlp_activations` is {self.mlp_activations}; use one of {known}.")
+        first, rest = self.mlp_activations[:1], self.mlp_activations[1:]
+        if not first or first[0] not in ACTIVATIONS or rest not in ((), ("linear",)):
+            raise ValueError(
+                f"`mlp_activations` is {self.mlp_activations}; use one of {list(ACTIVATIONS)}, "
+                "followed by 'linear' for a gated layer."
+            )

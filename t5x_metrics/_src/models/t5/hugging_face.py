@@ -1,5 +1,7 @@
 """The T5 family: maps between Hugging Face's config and tensors, and ours."""
 
+import logging
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,9 +9,10 @@ import flax.traverse_util
 import numpy as np
 
 from t5x_metrics._src.models.family import Description, Family
-from t5x_metrics._src.models.t5.config import FEED_FORWARD_NAMES, T5Config
+from t5x_metrics._src.models.t5.config import T5Config
 from t5x_metrics._src.models.t5.model import T5Model
 
+_logger = logging.getLogger(__name__)
 # Our field, Hugging Face's key and its default.
 _SIZES = (
     ("vocab_size", "vocab_size", 32128),
@@ -22,6 +25,24 @@ _SIZES = (
     ("num_buckets", "relative_attention_num_buckets", 32),
     ("max_distance", "relative_attention_max_distance", 128),
 )
+_ALIASES = {
+    "hidden_size": "d_model",
+    "num_attention_heads": "num_heads",
+    "num_hidden_layers": "num_layers",
+    "head_dim": "d_kv",
+}
+_FIXED = {"decoder_start_token_id": 0, "is_encoder_decoder": True, "quantization_config": None}
+_ACTIVATIONS = {  # Ours, by transformers' names.
+    "relu": "relu",
+    "gelu": "exact_gelu",
+    "gelu_new": "gelu",
+    "gelu_pytorch_tanh": "gelu",
+    "silu": "silu",
+    "swish": "silu",
+    "linear": "linear",
+}
+# Copies of the embedding, and a bias that t5-small's file has and no T5 reads.
+_UNUSED = re.compile(r"lm_head\.|shared\.|\w+\.embed_tokens\.|.*EncDecAttention\.relative")
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "out": "o"}
 # Each block's sublayers, in order: (our norm, our layer, their layer).
 _SUBLAYERS = {
@@ -38,28 +59,51 @@ _SUBLAYERS = {
 
 
 def read_config(description: Description) -> T5Config:
-    feed_forward = description.get("feed_forward_proj", "relu")
-    if feed_forward not in FEED_FORWARD_NAMES:
-        raise ValueError(f"T5 with `feed_forward_proj` {feed_forward!r} is not supported.")
-    sizes: dict[str, Any] = {field: description.get(key, default) for field, key, default in _SIZES}
+    for key, value in _FIXED.items():
+        if description.get(key) not in (None, value):
+            raise ValueError(
+                f"The checkpoint's config.json sets `{key}` to {description[key]!r}, which this T5 "
+                "would not obey. Bind MODEL to a model of your own."
+            )
+    keys = dict(description)
+    keys |= {key: keys[alias] for alias, key in _ALIASES.items() if alias in keys}
+    sizes: dict[str, Any] = {field: keys.get(key, default) for field, key, default in _SIZES}
     sizes["num_decoder_layers"] = sizes["num_decoder_layers"] or sizes["num_encoder_layers"]
     # transformers 5 writes `tie_word_embeddings: true` for every T5, and the truth here.
     tied = description.get("scale_decoder_outputs", description.get("tie_word_embeddings", True))
     return T5Config(
         **sizes,
-        mlp_activations=FEED_FORWARD_NAMES[feed_forward],
+        mlp_activations=_read_activations(description),
         logits_via_embedding=tied and description["model_type"] != "mt5",  # mT5 never scales.
         epsilon=description.get("layer_norm_epsilon", 1e-6),
     )
 
 
+def _read_activations(description: Description) -> tuple[str, ...]:
+    """`feed_forward_proj` only gives the defaults of the two keys that transformers reads."""
+    projection = description.get("feed_forward_proj", "relu")
+    default = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
+    name = description.get("dense_act_fn", default)
+    if name not in _ACTIVATIONS:
+        key = "dense_act_fn" if "dense_act_fn" in description else "feed_forward_proj"
+        raise ValueError(f"T5 with `{key}` {description[key]!r} is not supported.")
+    is_gated = description.get("is_gated_act", projection.startswith("gated-"))
+    return (_ACTIVATIONS[name], "linear") if is_gated else (_ACTIVATIONS[name],)
+
+
 def write_config(config: T5Config) -> dict[str, Any]:
-    names = {activations: name for name, activations in FEED_FORWARD_NAMES.items()}
+    activation = next(
+        name for name, ours in _ACTIVATIONS.items() if ours == config.mlp_activations[0]
+    )
+    is_gated = len(config.mlp_activations) == 2
+    projection = f"gated-{activation.removesuffix('_new')}" if is_gated else activation
     return {
         "architectures": ["T5ForConditionalGeneration"],
         "model_type": "t5",
         **{key: getattr(config, field) for field, key, _ in _SIZES},
-        "feed_forward_proj": names[config.mlp_activations],
+        "feed_forward_proj": projection,
+        "dense_act_fn": activation,
+        "is_gated_act": is_gated,
         "tie_word_embeddings": config.logits_via_embedding,
         "layer_norm_epsilon": config.epsilon,
         "decoder_start_token_id": 0,
@@ -77,7 +121,7 @@ def params_from_tensors(tensors: Mapping[str, np.ndarray], config: T5Config) -> 
             "The checkpoint has an output head of its own, but its config.json ties it to the "
             "embedding. Set `tie_word_embeddings` there to false."
         )
-    params = {}
+    params, used = {}, set()
     for ours, candidates in _names(config):
         name = next((f"{c}.weight" for c in candidates if f"{c}.weight" in tensors), None)
         if name is None:
@@ -86,6 +130,14 @@ def params_from_tensors(tensors: Mapping[str, np.ndarray], config: T5Config) -> 
                 "calls for. It must be a whole T5ForConditionalGeneration."
             )
         params[ours] = _transposed(ours, tensors[name])
+        used.add(name)
+    if unused := [name for name in tensors if name not in used and not _UNUSED.match(name)]:
+        _logger.warning(
+            "The checkpoint has %d tensor(s) that its config.json does not call for, such as %s. "
+            "They are left out.",
+            len(unused),
+            unused[0],
+        )
     return flax.traverse_util.unflatten_dict(params, sep="/")
 
 
