@@ -4,23 +4,33 @@ import functools
 import pathlib
 
 # Enough to know a model and its vocabulary. Weights are fetched when they are read.
-_SMALL_FILES = ["config.json", "spiece.model", "tokenizer.json", "tokenizer_config.json"]
+_SMALL_FILES = [
+    "added_tokens.json",
+    "config.json",
+    "model.safetensors.index.json",
+    "spiece.model",
+    "tokenizer.json",
+    "tokenizer_config.json",
+]
 
 
 @functools.cache  # A command opens its checkpoint several times, and must get one revision.
 def snapshot(name: str) -> pathlib.Path:
-    """Returns the local folder of the model's latest revision, or offline its cached one."""
+    """Takes `owner/model` or `owner/model@revision`, and returns its folder in the cache."""
     import huggingface_hub.utils
 
-    patterns = [*_SMALL_FILES, "model.safetensors.index.json"]
+    repository, _, revision = name.partition("@")
     try:
         with huggingface_hub.utils.disable_progress_bars():
-            return pathlib.Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+            folder = huggingface_hub.snapshot_download(
+                repository, revision=revision or None, allow_patterns=_SMALL_FILES
+            )
     except (OSError, ValueError) as error:
-        raise ValueError(
-            f"The checkpoint {name!r} is no folder here, and no model that Hugging Face "
-            f"serves ({type(error).__name__}). Check the path or name, and the connection."
-        ) from error
+        # Offline, a cache that another program filled has only the files that it needed.
+        folder = getattr(error, "snapshot_path", "")
+        if not folder:
+            raise ValueError(_explain(name, error)) from error
+    return pathlib.Path(folder)
 
 
 def download(name: str, file: str) -> None:
@@ -28,12 +38,32 @@ def download(name: str, file: str) -> None:
     import huggingface_hub
     from huggingface_hub import errors
 
+    repository, _, _ = name.partition("@")
     try:
-        huggingface_hub.hf_hub_download(name, file, revision=snapshot(name).name)
+        huggingface_hub.hf_hub_download(repository, file, revision=snapshot(name).name)
     except errors.RemoteEntryNotFoundError:
         return
+    except errors.GatedRepoError as error:
+        raise ValueError(_explain(name, error)) from error
     except OSError as error:
         raise ValueError(
             f"{file} of {name!r} is not in the cache, and Hugging Face does not serve it "
             f"({type(error).__name__}). Check the connection."
         ) from error
+
+
+def _explain(name: str, error: Exception) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f"{name!r} is a gated model. Accept its terms on its Hugging Face page, and log in "
+            "with `hf auth login` or HF_TOKEN."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"Hugging Face has no revision {name!r}. Name a branch, a tag or a commit."
+    return (
+        f"The checkpoint {name!r} is no folder here, and no model that Hugging Face serves "
+        f"({type(error).__name__}). Check the path or name, and the connection. For a private "
+        "model, log in with `hf auth login`."
+    )
