@@ -2,7 +2,6 @@ import itertools
 
 import pytest
 
-from t5x_metrics._src.data.tokenized import Tokenized, write_tokenized
 from tests import tiny_text
 
 
@@ -11,8 +10,15 @@ def tokenized(tmp_path):
     numbers = itertools.count()
 
     def make(pairs, vocabulary=None):
-        path = tmp_path / f"{next(numbers)}.arrow"
-        write_tokenized(path, pairs, vocabulary or tiny_text.vocabulary(), None)
-        return Tokenized(path)
+        return tiny_text.tokenized(tmp_path / f"{next(numbers)}.arrow", pairs, vocabulary)
 
     return make
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write

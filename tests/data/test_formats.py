@@ -25,16 +25,8 @@ def splits_of(file, input_template="{text}", target_template="{label}", **option
 
 
 def pairs(file, **options):
-    return list(splits_of(file, **options).pairs("validation"))
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(name, content):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
+    splits = splits_of(file, **options)
+    return [(pair.input, pair.target) for pair in splits.reader.read(splits.tables["validation"])]
 
 
 def delimited(header=("text", "label"), rows=ROWS, **dialect):
@@ -160,7 +152,9 @@ def test_a_text_file_without_targets(write, caplog):
     file = write("a.txt", "a\tb\n\nc\n")
     texts = pairs(file, input_template="{inputs}", target_template=None)
     assert texts == [("a\tb", ""), ("", ""), ("c", "")]
-    assert not caplog.text
+    assert caplog.messages == [
+        f"{file}, line 2: the first of 1 row(s) whose input column 'inputs' is empty."
+    ]
 
 
 def test_a_pair_on_the_command_line(monkeypatch):

@@ -2,6 +2,7 @@
 
 import io
 import tracemalloc
+import uuid
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,6 @@ from etils import epath
 
 import t5x_metrics as tm
 from t5x_metrics import models, tasks
-from t5x_metrics._src.data.tokenized import Tokenized, write_tokenized
 from t5x_metrics._src.evaluation.journal import Journal, Resume, Unfinished
 from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.evaluation.texts import TextEvaluator, TextTask
@@ -42,12 +42,10 @@ class Stop(Exception):
 @pytest.fixture
 def evaluator(tmp_path):
     def make(model, metrics="accuracy", pairs=PAIRS, batch_size=8, devices=1, **options):
-        vocabulary, path = tiny_text.vocabulary(), tmp_path / f"{hash(tuple(pairs))}.arrow"
-        if not path.exists():
-            write_tokenized(path, pairs, vocabulary, None)
+        examples = tiny_text.tokenized(tmp_path / f"{uuid.uuid4()}.arrow", pairs)
         lengths = options.pop("lengths", {})
         settings = Settings(batch_size, toy.mesh(devices).placement, lengths, **options)
-        task = TextTask("dev", Tokenized(path), vocabulary, settings)
+        task = TextTask("dev", examples, tiny_text.vocabulary(), settings)
         folder = epath.Path(tmp_path)
         return TextEvaluator(task, Scorer(metrics), abilities_of(model), settings, folder)
 
@@ -232,3 +230,21 @@ def test_the_packed_loss_is_that_of_the_examples_alone(evaluator, rows):
     assert len(packed["decoder_target_tokens"]) < 30
     assert model.loss_normalizer(packed) == sum(len(row["input"]["targets"]) for row in rows())
     assert loss == pytest.approx(-sum(row["score"] for row in rows()), rel=1e-5)
+
+
+def test_a_row_that_no_memory_could_hold_is_refused_unless_it_is_cut(evaluator, tmp_path):
+    pairs, model = [*PAIRS[:2], ("cat " * 225_000, "cat")], models.T5Model(CONFIG)
+    with pytest.raises(ValueError, match=r"number=3.* GB.*TASK_FEATURE_LENGTHS, such as \{'inputs"):
+        evaluator(model, pairs=pairs)
+    evaluator(model, pairs=pairs, lengths={"inputs": 64})
+    (tmp_path / "own.model").write_bytes(tiny_text.sentence_piece_model())
+    file = tiny_text.write_csv(tmp_path / "dev.csv", pairs)
+    task = tasks.file_task(tasks.load_vocabulary(tmp_path / "own.model"), eval_file=file)
+    with pytest.raises(ValueError, match=r"Example 3 of .*TASK_FEATURE_LENGTHS"):
+        tasks.TaskEvaluator(task, model)
+
+
+def test_targets_beyond_the_limit_of_a_prediction_are_counted(evaluator, caplog):
+    size = len(tiny_text.vocabulary().encode("red cat"))
+    evaluator(Echo(), pairs=[("cat", "red cat"), ("cat", "red cat sings")], max_decode_length=size)
+    assert f"1 of 2 targets of 'dev' are longer than the {size} tokens" in caplog.text

@@ -170,3 +170,17 @@ def test_mistakes():
         tasks.TaskEvaluator("tiny", Echo(), split="test")
     with pytest.raises(ValueError, match="need `score_batch`"):
         tasks.TaskEvaluator("tiny", types.SimpleNamespace(predict_batch=Echo().predict_batch))
+
+
+def test_targets_that_the_vocabulary_changes_are_counted(caplog):
+    class Capitals(seqio.ByteVocabulary):
+        def _decode(self, ids):
+            return super()._decode(ids).replace("a", "A")
+
+    task = tiny_tasks.make_task("own", "=", tf.identity)
+    features = dict.fromkeys(task.output_features, seqio.Feature(Capitals()))
+    model = types.SimpleNamespace(
+        predict_batch=Echo().predict_batch, score_batch=Echo().score_batch
+    )
+    tasks.TaskEvaluator(task.replace(output_features=features), model)
+    assert f"the first of {sum('a' in word for word in WORDS)} whose target no model" in caplog.text

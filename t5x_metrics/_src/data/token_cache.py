@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 import pathlib
+import re
 import tempfile
 import time
 from collections.abc import Iterator
@@ -13,11 +14,10 @@ import filelock
 import pyarrow as pa
 
 from t5x_metrics._src.base.cache import cache_folder
-from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.data import files
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.tables import Table
-from t5x_metrics._src.data.tokenized import Tokenized, write_tokenized
+from t5x_metrics._src.data.tokenized import Tokenized, read_and_check, write_tokenized
 from t5x_metrics._src.data.vocabulary import StoredVocabulary, Vocabulary
 
 _logger = logging.getLogger(__name__)
@@ -26,11 +26,6 @@ _KEPT_SECONDS = 30 * 24 * 3600  # Since an entry's last use.
 
 def tokenize(table: Table, reader: PairReader, vocabulary: Vocabulary) -> Tokenized:
     """Says what reading the file says, such as its warnings, whether or not it is read."""
-    if vocabulary.eos_id is None:
-        raise ValueError(
-            "The vocabulary has no EOS token, which ends each text. For a tokenizer.json, name it "
-            "as `eos_token` in a tokenizer_config.json beside it."
-        )
     folder = cache_folder("tokens")
     if folder is None or not isinstance(vocabulary, StoredVocabulary):
         with tempfile.TemporaryDirectory() as scratch:  # The mapping outlives the file's name.
@@ -69,17 +64,17 @@ def _key(content: str, reader: PairReader, vocabulary: StoredVocabulary) -> str:
 
 
 def _write(path: pathlib.Path, table: Table, reader: PairReader, vocabulary: Vocabulary) -> None:
-    def pairs() -> Iterator[tuple[str, str]]:
-        with progress(f"reading {table.paths[0].name}", None) as update:
-            for count, pair in enumerate(reader.read(table), 1):
-                if count % 1024 == 0:
-                    update(count)
-                yield pair
-
+    if vocabulary.eos_id is None:
+        raise ValueError(
+            "The vocabulary has no EOS token, which ends each text. For a tokenizer.json, name it "
+            "as `eos_token` in a tokenizer_config.json beside it."
+        )
     with _recording_messages() as messages:
-        notes = {"paths": list(map(str, table.paths)), "messages": messages}
+        notes = {"names": _names(table), "messages": messages}
         try:
-            write_tokenized(path, pairs(), vocabulary, notes)
+            write_tokenized(
+                path, read_and_check(table, reader, vocabulary), vocabulary.eos_id, notes
+            )
         except OSError as error:
             raise OSError(
                 f"Cannot keep the tokens of {table} in {path.parent} ({error}). Make room for "
@@ -103,11 +98,16 @@ def _recording_messages() -> Iterator[list[tuple[int, str]]]:
         readers.removeHandler(recorder)
 
 
+def _names(table: Table) -> list[str]:
+    """Those that a message may have."""
+    return [str(table), *map(str, table.paths)]
+
+
 def _repeat_notes(notes: dict[str, Any], table: Table) -> None:
+    renamed = dict(zip(notes["names"], _names(table), strict=True))
+    pattern = "|".join(map(re.escape, sorted(renamed, key=len, reverse=True)))
     for level, message in notes["messages"]:
-        for then, now in zip(notes["paths"], table.paths, strict=True):
-            message = message.replace(then, str(now))
-        _logger.log(level, "%s", message)
+        _logger.log(level, "%s", re.sub(pattern, lambda found: renamed[found[0]], message))
 
 
 def _remove_unused(folder: pathlib.Path) -> None:

@@ -5,18 +5,24 @@ import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from t5x_metrics._src.base.console import progress
+from t5x_metrics._src.data.files.pairs import Pair, PairReader
+from t5x_metrics._src.data.files.tables import Place, Table
+from t5x_metrics._src.data.files.vocabulary_check import VocabularyCheck
 from t5x_metrics._src.data.source import FEATURES, Example
 from t5x_metrics._src.data.vocabulary import Vocabulary, encode_batch
 
 _ROWS_IN_A_PART = 1024
 _TEXTS = ("input_text", "target_text")
 _SCHEMA = pa.schema(
-    [(name, pa.string()) for name in _TEXTS] + [(name, pa.list_(pa.int32())) for name in FEATURES]
+    [(name, pa.string()) for name in _TEXTS]
+    + [(name, pa.list_(pa.int32())) for name in FEATURES]
+    + [(name, pa.int64()) for name in Place._fields]
 )
 
 
@@ -50,30 +56,56 @@ class Tokenized:
         for features in self._tokens:
             yield np.stack([np.diff(feature.offsets) for feature in features], axis=1)
 
+    def place(self, number: int) -> Place:
+        part, row = divmod(number, _ROWS_IN_A_PART)
+        return Place(*(self._parts[part][name][row].as_py() for name in Place._fields))
+
     def texts(self) -> Iterator[tuple[str, str]]:
         for part in self._parts:
             yield from zip(*(part[name].to_pylist() for name in _TEXTS), strict=True)
 
 
-def write_tokenized(
-    path: os.PathLike[str], pairs: Iterable[tuple[str, str]], vocabulary: Vocabulary, notes: Any
-) -> None:
-    """`notes` are stored as JSON once `pairs` is used up, so reading those may add to them."""
-    digest, remaining = hashlib.sha256(), iter(pairs)
+class Part(NamedTuple):
+    """Some pairs, and the ids of their inputs and targets, with no EOS."""
+
+    pairs: Sequence[Pair]
+    input_ids: Sequence[Sequence[int]]
+    target_ids: Sequence[Sequence[int]]
+
+
+def encode_in_parts(pairs: Iterable[Pair], vocabulary: Vocabulary) -> Iterator[Part]:
+    remaining = iter(pairs)
+    while part := list(itertools.islice(remaining, _ROWS_IN_A_PART)):
+        input_ids = encode_batch(vocabulary, [pair.input for pair in part])
+        yield Part(part, input_ids, encode_batch(vocabulary, [pair.target for pair in part]))
+
+
+def read_and_check(table: Table, reader: PairReader, vocabulary: Vocabulary) -> Iterator[Part]:
+    """Warns at the end about the texts that the vocabulary cannot hold."""
+    check, count = VocabularyCheck(table, vocabulary), 0
+    with progress(f"reading {table.paths[0].name}", None) as update:
+        for part in encode_in_parts(reader.read(table), vocabulary):
+            for pair, input_ids, target_ids in zip(*part, strict=True):
+                check.add(pair, input_ids, target_ids)
+            count += len(part.pairs)
+            update(count)
+            yield part
+    check.warn()
+
+
+def write_tokenized(path: os.PathLike[str], parts: Iterable[Part], eos_id: int, notes: Any) -> None:
+    """`notes` are stored as JSON once `parts` is used up, so reading those may add to them."""
+    digest = hashlib.sha256()
     with pa.ipc.new_file(os.fspath(path), _SCHEMA) as writer:
-        while part := list(itertools.islice(remaining, _ROWS_IN_A_PART)):
-            texts = list(zip(*part, strict=True))
-            tokens = [_tokens_with_eos(vocabulary, side) for side in texts]
-            digest.update(repr((texts, tokens)).encode())
-            writer.write_batch(pa.record_batch([*texts, *tokens], _SCHEMA))
+        for part in parts:
+            inputs, targets, places = zip(*part.pairs, strict=True)
+            sides = part.input_ids, part.target_ids
+            content = [inputs, targets, *([[*ids, eos_id] for ids in side] for side in sides)]
+            digest.update(repr(content).encode())
+            writer.write_batch(pa.record_batch([*content, *zip(*places, strict=True)], _SCHEMA))
         # The file's own metadata comes first, so an empty last part holds what is known last.
         metadata = {"digest": digest.hexdigest(), "notes": json.dumps(notes)}
         writer.write_batch(pa.record_batch([[]] * len(_SCHEMA), _SCHEMA), metadata)
-
-
-def _tokens_with_eos(vocabulary: Vocabulary, texts: Sequence[str]) -> list[list[Any]]:
-    end = vocabulary.eos_id
-    return [[*ids, end] for ids in encode_batch(vocabulary, texts)]
 
 
 class _Ragged:

@@ -1,6 +1,7 @@
 """What the data pipeline needs of a tokeniser."""
 
 import abc
+import collections
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Protocol
@@ -24,6 +25,10 @@ class Vocabulary(Protocol):
 
 class StoredVocabulary(abc.ABC):
     """A vocabulary that is all in its files, so runs can keep it and its tokens can be cached."""
+
+    pad_id: int | None
+    unk_id: int | None
+    bos_id: int | None
 
     @property
     @abc.abstractmethod
@@ -55,6 +60,22 @@ def encode_batch(vocabulary: Vocabulary, texts: Sequence[str]) -> Sequence[Seque
     if isinstance(vocabulary, StoredVocabulary):
         return vocabulary.encode_batch(texts)
     return [vocabulary.encode(text) for text in texts]
+
+
+def lost_characters(vocabulary: Vocabulary, text: str, ids: Sequence[int]) -> str | None:
+    """Returns `None` if the ids decode to the text, but for runs of white space."""
+    decoded = vocabulary.decode(ids)
+    if decoded.split() == text.split():
+        return None
+    lost = collections.Counter("".join(text.split())) - collections.Counter(decoded)
+    return "".join(lost)
+
+
+def files_of(vocabulary: Vocabulary | None) -> dict[str, bytes]:
+    """What a run can store of a vocabulary, which may be one of seqio's."""
+    if hasattr(vocabulary, "sentencepiece_model_file"):
+        return {"spiece.model": vocabulary.sp_model}  # type: ignore[union-attr]
+    return dict(getattr(vocabulary, "files", {}))
 
 
 def require_room(vocabulary: Vocabulary, rows: int | None, of: str) -> None:

@@ -152,6 +152,10 @@ def _note_cut_predictions(journal: Journal, eos_id: int | None) -> None:
         cut += int((tokens != eos_id).all(axis=-1).any())
         length = tokens.shape[-1]
     if cut:
-        _logger.info(
-            "%d of %d predictions were cut at %d tokens (MAX_DECODE_LENGTH).", cut, total, length
+        _logger.warning(
+            "%d of %d predictions were cut at %d tokens. Unless MAX_DECODE_LENGTH sets that limit, "
+            "it depends on the longest example.",
+            cut,
+            total,
+            length,
         )

@@ -10,11 +10,13 @@ from etils import epath
 from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.data.batches import batches_in_order
 from t5x_metrics._src.data.files.splits import VALIDATION
+from t5x_metrics._src.data.files.tables import Place
 from t5x_metrics._src.data.source import FEATURES, check_lengths, count_lengths, report_truncation
 from t5x_metrics._src.data.tokenized import Tokenized
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.evaluation.features import SourceFeatures
 from t5x_metrics._src.evaluation.journal import Journal, Resume
+from t5x_metrics._src.evaluation.limits import require_memory, warn_of_long_targets
 from t5x_metrics._src.evaluation.model_pass import ModelPass
 from t5x_metrics._src.evaluation.predictor import Predictor
 from t5x_metrics._src.evaluation.rows import Row, decode_prediction, write_metrics, write_rows
@@ -32,19 +34,30 @@ class TextTask:
 
     Attributes:
       lengths: `[examples, 2]`, before any cutting.
+      sizes: the same by feature.
       limits: the width of a row, by feature.
     """
 
     def __init__(
-        self, name: str, examples: Tokenized, vocabulary: Vocabulary, settings: Settings
+        self,
+        name: str,
+        examples: Tokenized,
+        vocabulary: Vocabulary,
+        settings: Settings,
+        name_of: Callable[[Place], str] = str,
     ) -> None:
         check_lengths(settings.lengths, FEATURES, complete=False)
         self.name, self.examples, self.vocabulary = name, examples, vocabulary
         self.lengths = np.concatenate(list(examples.lengths()))[: settings.max_examples]
+        self.sizes = dict(zip(FEATURES, self.lengths.T, strict=True))
+        self._name_of = name_of
         longest = self.lengths.max(axis=0).tolist()
         self.limits = settings.limits(dict(zip(FEATURES, longest, strict=True)))
         if settings.lengths:
             report_truncation(count_lengths([self.lengths]), settings.lengths, VALIDATION, name)
+
+    def name_of(self, number: int) -> str:
+        return self._name_of(self.examples.place(number))
 
     def texts(self) -> Iterator[tuple[str, str]]:
         return itertools.islice(self.examples.texts(), len(self.lengths))
@@ -62,6 +75,7 @@ class TextEvaluator:
         output_dir: epath.Path,
     ) -> None:
         scorer.check_targets(target for _, target in task.texts())
+        require_memory(task.sizes, model, settings, task.name_of)
         self._task, self._scorer, self._output_dir = task, scorer, output_dir
         self.task_names = [task.name]
 
@@ -69,6 +83,8 @@ class TextEvaluator:
         if model.predict_and_score_batch:  # It costs little then, and reports rank examples by it.
             needs.add("score")
         decode_length = settings.decode_length(task.limits["targets"])
+        if "prediction" in needs:
+            warn_of_long_targets(task.sizes["targets"], decode_length, task.name)
         self._stream = Stream(
             ModelPass(model, needs, settings.placement, decode_length),
             SourceFeatures(task.examples, task.lengths, task.limits),
@@ -78,7 +94,7 @@ class TextEvaluator:
 
         lengths = task.limits
         if model.takes_any_layout:
-            cut = {k: np.minimum(task.lengths[:, i], lengths[k]) for i, k in enumerate(FEATURES)}
+            cut = {feature: np.minimum(n, lengths[feature]) for feature, n in task.sizes.items()}
             lengths = packed_lengths(cut, task.limits)
         batches = functools.partial(
             batches_in_order,
@@ -132,6 +148,7 @@ class TextEvaluator:
 
 
 def text_predictor(task: TextTask, model: Abilities, settings: Settings) -> Predictor:
+    require_memory({"inputs": task.sizes["inputs"]}, model, settings, task.name_of)
     inputs = task.limits["inputs"]
     limits = {"inputs": inputs, "targets": settings.decode_length(inputs)}
     return Predictor(

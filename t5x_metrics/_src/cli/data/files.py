@@ -88,7 +88,10 @@ class Files:
         return [text_predictor(self._task(settings), self._abilities, settings)]
 
     def _task(self, settings: Settings) -> TextTask:
-        return TextTask(self._files.name, self._read(VALIDATION), self._vocabulary, settings)
+        name_of = self._files.tables[VALIDATION].name_of
+        return TextTask(
+            self._files.name, self._read(VALIDATION), self._vocabulary, settings, name_of
+        )
 
     def _read(self, split: str) -> Tokenized:
         return tokenize(self._files.tables[split], self._files.reader, self._vocabulary)

@@ -13,10 +13,11 @@ from etils import epath
 from t5x_metrics._src.data.files import quoting
 from t5x_metrics._src.data.files.format import Columns, Format, Record
 from t5x_metrics._src.data.files.lines import Line, fault, read_lines
-from t5x_metrics._src.data.files.templates import find_column, matches
+from t5x_metrics._src.data.files.templates import bare, find_column, matches
 
 _logger = logging.getLogger(__name__)
 _TOP_LINES = 50  # That are not blank. The header is among them.
+_LONGEST_NAME = 200
 _NO_HEADER = " If the file has no header, name its columns in COLUMNS."
 
 
@@ -41,6 +42,7 @@ def _rows(path: epath.Path, columns: Columns, *, is_tsv: bool) -> Iterator[Recor
         raise fault(path, header.line or top[0][0], str(error)) from None
     _check_title(path, [line for line in top if line[0] < header.line], header)
 
+    bare_names = sorted(map(bare, names))
     blank, warned = 0, False
     for line, fields, texts in _records(path, header, is_tsv, dict(top).get(header.line, "")):
         if line == header.line:
@@ -56,10 +58,14 @@ def _rows(path: epath.Path, columns: Columns, *, is_tsv: bool) -> Iterator[Recor
                 f"{len(fields)} field(s), but {source} has {width}. Give the row every field, "
                 "and quote any that holds the separator or a line break.",
             )
-        if fields == names and width > 1:
-            raise fault(path, line, "this row repeats the header. Remove it.")
-        # A line break at a field's end, as pasted text has, joins no rows.
-        joins = len(texts) > 1 and any("\n" in field.strip() for field in fields)
+        if width > 1 and _is_header(fields, bare_names):
+            raise fault(
+                path,
+                line,
+                "this row repeats the header, as where files are joined. A glob such as "
+                f"'part-*{path.suffix}' reads each file by its own header.",
+            )
+        joins = len(texts) > 1 and any(_may_hold_rows(field, header.separator) for field in fields)
         ends = [texts[0], texts[-1]]
         if joins and not warned and quoting.are_whole_rows(ends, header.separator, width):
             warned = True
@@ -73,6 +79,19 @@ def _rows(path: epath.Path, columns: Columns, *, is_tsv: bool) -> Iterator[Recor
         yield line, {name: fields[place] for name, place in places.items()}
     if blank:
         _logger.info("Skipped %d blank row(s) of %s.", blank, path)
+
+
+def _is_header(fields: list[str], bare_names: list[str]) -> bool:
+    """In any order, letter case and punctuation. Most rows fail at their first field."""
+    if len(fields[0]) > _LONGEST_NAME or bare(fields[0]) not in bare_names:
+        return False
+    return sorted(map(bare, fields)) == bare_names
+
+
+def _may_hold_rows(field: str, separator: str) -> bool:
+    """Pasted prose may end in a line break, and has a space after each comma."""
+    is_unspaced = separator in field.replace(f"{separator} ", "")
+    return "\n" in field.strip() or ("\n" in field and is_unspaced)
 
 
 def _records(

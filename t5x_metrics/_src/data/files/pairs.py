@@ -2,13 +2,36 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from t5x_metrics._src.data.files.format import Columns
-from t5x_metrics._src.data.files.tables import Table
+from t5x_metrics._src.data.files.tables import Place, Table
 from t5x_metrics._src.data.files.templates import Template
 
 _logger = logging.getLogger(__name__)
+
+
+class Pair(NamedTuple):
+    input: str
+    target: str
+    place: Place
+
+
+class Finding:
+    """Counts the rows that have some flaw, and remembers the first."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._first: Place | None = None
+
+    def add(self, place: Place) -> None:
+        self.count += 1
+        self._first = self._first or place
+
+    def warn(self, table: Table, flaw: str) -> None:
+        if self._first is not None:
+            where = table.name_of(self._first)
+            _logger.warning("%s: the first of %d row(s) %s", where, self.count, flaw)
 
 
 class PairReader:
@@ -29,34 +52,39 @@ class PairReader:
         are_names = isinstance(columns, list | tuple) and {*map(type, columns)} == {str}
         if columns is not None and not are_names:
             raise ValueError(f"COLUMNS must be a list like ['text', 'label'], not {columns!r}.")
-        self._labels = {str(label): str(word) for label, word in (labels or {}).items()}
+        self._labels = _by_spelling(labels or {})
         self.columns = columns
-        self.settings = repr((input_template, target_template, self._labels, columns))
-        self.label_words = list(self._labels.values())
-
-    def read(self, table: Table) -> Iterator[tuple[str, str]]:
         wanted = self._input.columns + (self._target.columns if self._target else [])
-        count = empty = first_empty = 0
-        for number, row in table.rows(Columns(list(dict.fromkeys(wanted)), self.columns)):
+        self.wanted = list(dict.fromkeys(wanted))
+        self.settings = repr((input_template, target_template, self._labels, columns))
+        self.label_words = [str(word) for word in (labels or {}).values()]
+
+    def read(self, table: Table) -> Iterator[Pair]:
+        count = 0
+        empty_inputs = {name: Finding() for name in self._input.columns}
+        empty_targets = Finding()
+        for place, row in table.rows(Columns(self.wanted, self.columns)):
             try:
-                pair = self._input.fill(row), self._target_of(row)
-                "".join(pair).encode()
+                pair = Pair(self._input.fill(row), self._target_of(row), place)
+                (pair.input + pair.target).encode()
             except UnicodeEncodeError as error:  # JSON can spell half of an emoji.
                 half = error.object[error.start]
-                raise table.fault(number, f"{half!r} is half of a character. Remove it.") from None
+                raise table.fault(place, f"{half!r} is half of a character. Remove it.") from None
             except ValueError as error:
-                raise table.fault(number, error) from None
+                raise table.fault(place, error) from None
             count += 1
-            if self._target and not pair[1]:
-                empty += 1
-                first_empty = first_empty or number
+            for name, finding in empty_inputs.items():
+                if not row[name].strip():
+                    finding.add(place)
+            if self._target and not pair.target:
+                empty_targets.add(place)
             yield pair
         if not count:
             raise ValueError(f"{table} has no examples.")
         _logger.info("Read %d rows from %s.", count, table)
-        if empty:
-            cause = f"the first of {empty} row(s) that have an empty target."
-            _logger.warning("%s", table.fault(first_empty, cause))
+        for name, finding in empty_inputs.items():
+            finding.warn(table, f"whose input column {name!r} is empty.")
+        empty_targets.warn(table, "that have an empty target.")
 
     def _target_of(self, row: Mapping[str, str]) -> str:
         if self._target is None:
@@ -67,3 +95,13 @@ class PairReader:
                 f"the target {target[:80]!r} is not among the LABELS {list(self._labels)}."
             )
         return self._labels.get(target, target)
+
+
+def _by_spelling(labels: Mapping[Any, str]) -> dict[str, str]:
+    """A boolean is `true` in JSON, `True` from pandas and `TRUE` from a spreadsheet."""
+    spelt = {str(label): str(word) for label, word in labels.items()}
+    for label, word in labels.items():
+        if isinstance(label, bool):
+            spelt.setdefault(str(label).lower(), str(word))
+            spelt.setdefault(str(label).upper(), str(word))
+    return spelt

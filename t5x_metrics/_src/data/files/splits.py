@@ -1,7 +1,6 @@
 """A user's files, as the splits of one task."""
 
 import re
-from collections.abc import Iterator
 
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.tables import File, Table
@@ -21,13 +20,14 @@ class FileSplits:
         formats = [table.format for table in self.tables.values()]
         if reader.columns and not any(format.takes_column_names for format in formats):
             raise ValueError("COLUMNS applies to TSV and CSV files, and there is none. Unset it.")
+        for table in self.tables.values():
+            table.warn_if_shards_are_paired(reader.wanted)
 
     @property
     def name(self) -> str:
         table = self.tables.get(VALIDATION) or self.tables[TRAIN]
         name = re.sub(r"[^\w.]", "_", table.stem)
+        if not name.strip("."):  # As a folder, `..` would be another one.
+            name = "_" * max(1, len(name))
         # Hooks and `keep_best` know the training metrics as the task `train`.
         return "train_file" if name == "train" else name
-
-    def pairs(self, split: str) -> Iterator[tuple[str, str]]:
-        return self.reader.read(self.tables[split])

@@ -27,7 +27,7 @@ class Template:
 def matches(name: str, columns: Collection[str]) -> list[str]:
     """The columns that `name` may mean. Case, spaces and punctuation count only to break a tie."""
     exact = [column for column in columns if column == name]
-    return exact or [column for column in columns if _bare(column) == _bare(name)]
+    return exact or [column for column in columns if bare(column) == bare(name)]
 
 
 def find_column(name: str, columns: Collection[str], advice: str = "") -> str:
@@ -43,6 +43,10 @@ def find_column(name: str, columns: Collection[str], advice: str = "") -> str:
 
 
 @functools.lru_cache(maxsize=1024)  # Each line of a JSONL file names its columns again.
-def _bare(column: str) -> str:
+def bare(column: str) -> str:
     column = unicodedata.normalize("NFKC", column).casefold()
     return re.sub(r"[\W_]", "", column) or column
+
+
+def without_columns(template: str) -> str:
+    return _PARTS.sub(lambda part: part[0] if part[1] is None else "{}", template)

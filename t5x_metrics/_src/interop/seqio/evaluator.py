@@ -19,6 +19,7 @@ from t5x_metrics._src.base.batches import batch_size, take_rows
 from t5x_metrics._src.base.json_lines import keep_rows
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.journal import Journal, Resume
+from t5x_metrics._src.evaluation.limits import require_memory, warn_of_long_targets
 from t5x_metrics._src.evaluation.model_pass import ModelPass
 from t5x_metrics._src.evaluation.settings import Settings, packed_lengths
 from t5x_metrics._src.evaluation.shapes import Widths
@@ -62,6 +63,8 @@ class SeqioEvaluator:
         examples = {t.name: split.read(t, settings).cache() for t in tasks}
         sizes = {name: split.measure(name, data, features) for name, data in examples.items()}
         limits = settings.limits(longest(sizes.values()))
+        for task in tasks:
+            require_memory(sizes[task.name], model, settings, split.namer(task.name))
 
         converter = registry.converter_class(model)
         trim = registry.takes_any_layout(model)
@@ -82,6 +85,10 @@ class SeqioEvaluator:
         if "encoder_input_tokens" not in converter.MODEL_FEATURES:  # It decodes into its row.
             limits = limits | {"targets": max(limits["targets"], decode_length)}
         needs = {task.name: _needs_of(task) for task in measured}
+        for task in tasks:
+            if "prediction" in needs.get(task.name, ()):
+                warn_of_long_targets(sizes[task.name]["targets"], decode_length, task.name)
+                split.warn_of_unwritable_targets(task, examples[task.name])
         passes = {
             wanted: ModelPass(model, wanted, settings.placement, decode_length)
             for wanted in needs.values()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import seqio
 import tensorflow as tf
 
+from t5x_metrics._src.evaluation.limits import require_memory
 from t5x_metrics._src.evaluation.predictor import Predictor
 from t5x_metrics._src.evaluation.rows import Row
 from t5x_metrics._src.evaluation.settings import Settings
@@ -26,7 +27,9 @@ def task_predictor(
         lengths.pop("targets", None)
     registry.check_lengths(lengths, task, model, complete=False)
     examples = split.read(task, settings)
-    limits = settings.limits(longest([split.measure(task.name, examples, ["inputs"])]))
+    sizes = split.measure(task.name, examples, ["inputs"])
+    require_memory(sizes, model, settings, split.namer(task.name))
+    limits = settings.limits(longest([sizes]))
     limits["targets"] = settings.decode_length(limits["inputs"])
     # Any targets are hidden from the model.
     blank = examples.map(lambda example: example | {"targets": tf.zeros(0, tf.int32)})

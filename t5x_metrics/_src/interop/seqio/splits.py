@@ -1,6 +1,7 @@
 """A split's examples as evaluation and inference read them, and their lengths."""
 
 import inspect
+import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
@@ -8,9 +9,11 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
+from t5x_metrics._src.data.vocabulary import lost_characters
 from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.interop.seqio.text_tasks import TextTask
 
+_logger = logging.getLogger(__name__)
 _SEED = 42  # `seqio.Evaluator`'s, so that both kinds of evaluation see the same examples.
 
 
@@ -40,6 +43,33 @@ class Split(NamedTuple):
         if not chunks:
             raise ValueError(f"The split {self.name!r} of {task!r} has no examples.")
         return {k: np.concatenate([chunk[k] for chunk in chunks]) for k in features}
+
+    def namer(self, task: str) -> Callable[[int], str]:
+        return lambda number: f"Example {number + 1} of the split {self.name!r} of {task!r}"
+
+    def warn_of_unwritable_targets(self, task: seqio.Task, examples: tf.data.Dataset) -> None:
+        """A task of texts has said so as it read them."""
+        spec = examples.element_spec.get("targets_pretokenized")
+        if isinstance(task, TextTask) or spec != tf.TensorSpec([], tf.string):
+            return
+        vocabulary = task.output_features["targets"].vocabulary
+        chunks = examples.map(lambda example: example["targets_pretokenized"]).batch(1024)
+        texts = (
+            text.decode(errors="replace") for chunk in chunks.as_numpy_iterator() for text in chunk
+        )
+        lost = {}
+        for number, text in enumerate(texts):
+            characters = lost_characters(vocabulary, text, vocabulary.encode(text))
+            if characters is not None:
+                lost[number] = characters
+        if lost:
+            _logger.warning(
+                "%s is the first of %d whose target no model could write, since the vocabulary "
+                "lacks or changes some of it: %r.",
+                self.namer(task.name)(min(lost)),
+                len(lost),
+                "".join(dict.fromkeys("".join(lost.values())))[:12],
+            )
 
 
 def longest(measured: Iterable[Mapping[str, np.ndarray]]) -> dict[str, int]:

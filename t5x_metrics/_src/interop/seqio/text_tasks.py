@@ -10,7 +10,8 @@ import tensorflow as tf
 from t5x_metrics._src.data import source
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.splits import FileSplits
-from t5x_metrics._src.data.files.tables import File
+from t5x_metrics._src.data.files.tables import File, Table
+from t5x_metrics._src.data.tokenized import read_and_check
 from t5x_metrics._src.interop.seqio.packing import CHUNK
 from t5x_metrics._src.interop.seqio.spool import Spool
 from t5x_metrics._src.scoring.metric_functions import MetricFn, check_targets, metric_fns
@@ -154,5 +155,10 @@ def file_task(
     reader = PairReader(input_template, target_template, labels, columns)
     metric_fns(metrics)  # A misspelt name should not wait for a long read.
     files = FileSplits(train_file, eval_file, reader)
-    splits = {split: files.pairs(split) for split in files.tables}
+
+    def texts(table: Table) -> Iterator[tuple[str, str]]:
+        for part in read_and_check(table, reader, vocabulary):
+            yield from ((pair.input, pair.target) for pair in part.pairs)
+
+    splits = {split: texts(table) for split, table in files.tables.items()}
     return TextTask(files.name, splits, vocabulary, metrics, reader.label_words)

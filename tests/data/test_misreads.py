@@ -1,0 +1,96 @@
+"""Files that could be read as something that they are not."""
+
+import pytest
+import seqio
+
+from t5x_metrics import tasks
+from t5x_metrics._src.data.files.pairs import PairReader
+from t5x_metrics._src.data.files.tables import Table
+from t5x_metrics._src.data.token_cache import tokenize
+from t5x_metrics._src.models.checkpoints import open_vocabulary
+from tests import tiny_text
+from tests.data.test_formats import ALIGNED, pairs, splits_of
+
+
+@pytest.mark.parametrize("rows", ['",O\n",O', '"hi,O\n",O', '",O\nhi",O'])
+def test_quotes_that_are_tokens_are_pointed_out(write, caplog, rows):
+    assert len(pairs(write("a.csv", f"text,label\nsaid,O\n{rows}\nParis,LOC\n"))) == 3
+    assert "line 3: quotes make one row of 2 lines" in caplog.text
+
+
+@pytest.mark.parametrize("header", ["Text,Label", "label,text", '"TEXT"," label"'])
+def test_a_second_header_in_any_spelling_is_refused(write, header):
+    with pytest.raises(ValueError, match="line 3: this row repeats the header"):
+        pairs(write("a.csv", f"text,label\na,0\n{header}\n1,b\n"))
+
+
+def test_a_glob_reads_each_shard_by_its_own_header(write, tmp_path):
+    write("dev-10.csv", "label,text\n1,c\n")
+    write("dev-9.csv", "text,label\na,0\nb,0\n")
+    write("other.csv", "text,label\nd,0\n")
+    assert pairs(tmp_path / "dev-*.csv") == [("a", "0"), ("b", "0"), ("c", "1")]
+    assert splits_of(tmp_path / "dev-*.csv").name == "dev"
+    with pytest.raises(ValueError, match=r"dev-10.csv, line 2: the target '1'"):
+        pairs(tmp_path / "dev-*.csv", labels={0: "no"})
+    assert pairs(write("dev-[9].csv", "text,label\ne,0\n")) == [("e", "0")]
+    write("dev-11.jsonl", "")
+    with pytest.raises(ValueError, match="Choose one"):
+        pairs(tmp_path / "dev-*")
+    with pytest.raises(FileNotFoundError, match="no file that matches"):
+        pairs(tmp_path / "test-*.csv")
+
+
+def test_shards_in_a_list(write, caplog):
+    files = [write("q1.txt", "a\n"), write("q2.txt", "b\n")]
+    pairs(files, input_template="{inputs}", target_template=None)
+    pairs(files, **ALIGNED)
+    pairs([files[0], write("answers.txt", "b\n")], **ALIGNED)
+    unread, paired = caplog.messages
+    assert f"No template reads {files[1]}. A list of files is a pair" in unread
+    assert "is read as the targets of" in paired
+    assert "A glob such as 'part-*.txt' reads shards" in paired
+    with pytest.raises(ValueError, match=r"is a pair .* 'part-\*.csv' reads shards"):
+        pairs([write("a.csv", ""), write("b.csv", "")])
+
+
+def test_empty_inputs_are_counted_behind_a_prefix(write, caplog):
+    pairs(write("a.csv", "text,label\na,0\n,1\n ,0\n"), input_template="classify: {text}")
+    assert "line 3: the first of 2 row(s) whose input column 'text' is empty." in caplog.text
+
+
+def test_boolean_labels_match_each_spelling(write):
+    labels = {True: "yes", False: "no"}
+    assert pairs(write("a.jsonl", '{"text": "a", "label": true}'), labels=labels) == [("a", "yes")]
+    found = pairs(write("a.csv", "text,label\na,True\nb,FALSE\n"), labels=labels)
+    assert found == [("a", "yes"), ("b", "no")]
+
+
+@pytest.mark.parametrize("name", ["...csv", "..csv"])
+def test_a_name_of_dots_gets_a_folder_of_its_own(write, name):
+    assert set(splits_of(write(name, "")).name) == {"_"}
+
+
+def test_texts_that_the_vocabulary_cannot_hold(tmp_path, caplog):
+    rows = [("red cat", "cat"), ("dog ?", "red  dog"), ("dog", "dog!"), ("dog", "\uff44og")]
+    file = tiny_text.write_csv(tmp_path / "a.csv", rows)
+    (tmp_path / "own.model").write_bytes(tiny_text.sentence_piece_model())
+    tokenize(Table(file), PairReader("{inputs}", "{targets}"), tiny_text.vocabulary())
+    tasks.file_task(seqio.SentencePieceVocabulary(str(tmp_path / "own.model")), eval_file=file)
+    assert caplog.messages == 2 * [
+        f"{file}, line 3: the first of 1 row(s) whose input has tokens that the vocabulary "
+        "lacks: '?'.",
+        f"{file}, line 4: the first of 2 row(s) whose target no model could write, since the "
+        "vocabulary lacks or changes some of it: '!' '\uff44'. Change those targets, or add tokens "
+        "for them.",
+    ]
+
+
+@pytest.mark.online
+def test_targets_that_t5_cannot_write(write, caplog):
+    targets = ["fine, 3.5%", '{"size": 2}', "x < 3", "Łódź", "20 m²", "wait…", "a <extra_id_0>"]
+    files = [write("in.txt", "a\n" * 7), write("out.txt", "\n".join(targets))]
+    vocabulary = open_vocabulary("google-t5/t5-small")
+    tokenize(Table(files), PairReader("{inputs}", "{targets}"), vocabulary)
+    (message,) = caplog.messages
+    assert "line 2: the first of 5 row(s) whose target no model could write" in message
+    assert all(repr(character) in message for character in "{}<Łź²…")
