@@ -10,14 +10,13 @@ import safetensors.numpy
 from etils import epath
 
 from t5x_metrics._src.base.files import is_local
-from t5x_metrics._src.data.vocabularies import sentence_piece, tokenizer_json
 from t5x_metrics._src.data.vocabularies.loading import vocabulary_file, vocabulary_from
-from t5x_metrics._src.data.vocabulary import StoredVocabulary
 from t5x_metrics._src.models.checkpoints import (
     DESCRIPTION_FILE,
     open_checkpoint,
     require_vocabulary_file,
 )
+from t5x_metrics._src.models.export_vocabulary import vocabulary_files
 
 
 def export(
@@ -47,7 +46,7 @@ def export(
     source = require_vocabulary_file(vocabulary) if vocabulary else vocabulary_file(opened.folder)
     if source is not None:
         tokens = vocabulary_from(source)
-        files = _tokenizer_files(tokens)
+        files = vocabulary_files(tokens)
         description["eos_token_id"] = tokens.eos_id
     token_ids = {key: value for key, value in description.items() if key.endswith("_token_id")}
     files[DESCRIPTION_FILE] = _json(description)
@@ -65,16 +64,6 @@ def export(
         weights.chmod((partial / "config.json").stat().st_mode)  # Else only its owner reads it.
         os.replace(partial, folder)
     return sorted([*files, weights.name])
-
-
-def _tokenizer_files(vocabulary: StoredVocabulary) -> dict[str, bytes]:
-    if not isinstance(vocabulary, sentence_piece.SentencePiece):
-        return vocabulary.files
-    settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": vocabulary.extra_ids}
-    return {
-        sentence_piece.FILE: vocabulary.without_sentinels(),
-        tokenizer_json.SETTINGS_FILE: _json(settings),
-    }
 
 
 def _json(value: Any) -> bytes:

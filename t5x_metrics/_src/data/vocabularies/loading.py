@@ -7,9 +7,14 @@ from t5x_metrics._src.data.vocabulary import StoredVocabulary
 
 
 def vocabulary_file(folder: epath.Path) -> epath.Path | None:
-    """Of both kinds, SentencePiece's is the one that a T5 was trained with."""
-    paths = (folder / name for name in (sentence_piece.FILE, tokenizer_json.FILE))
-    return next((path for path in paths if path.exists()), None)
+    """Of both kinds, SentencePiece's is what a T5 was trained with, unless tokens were added."""
+    model, definition = folder / sentence_piece.FILE, folder / tokenizer_json.FILE
+    if not definition.exists():
+        return model if model.exists() else None
+    if not model.exists():
+        return definition
+    pieces = sentence_piece.SentencePiece.load(model).vocab_size
+    return definition if tokenizer_json.has_tokens_beyond(definition, pieces) else model
 
 
 def vocabulary_from(file: epath.Path) -> StoredVocabulary:

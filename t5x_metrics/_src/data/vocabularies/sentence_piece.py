@@ -1,5 +1,7 @@
 """SentencePiece models, with T5's sentinels."""
 
+import itertools
+import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -10,56 +12,76 @@ from sentencepiece import sentencepiece_model_pb2
 
 from t5x_metrics._src.data.vocabulary import StoredVocabulary
 
-FILE = "spiece.model"
+FILE, ADDED_FILE = "spiece.model", "added_tokens.json"
+SENTINEL = r"<extra_id_\d+>"
 _PROTO: Any = sentencepiece_model_pb2
-_SIZES_WITH_SENTINELS = (32_000, 250_000)  # T5's and mT5's.
-_SENTINELS = 100
-_SENTINEL = re.compile(r"(<extra_id_\d+>)")
+
+
+def sentinel_count(pieces: int) -> int:
+    """T5's and mT5's vocabularies get 100 `<extra_id_N>` after their pieces."""
+    return 100 if pieces in (32_000, 250_000) else 0
 
 
 class SentencePiece(StoredVocabulary):
     """Sentinels are pieces at the end of the model, as in seqio's `SentencePieceVocabulary`.
 
+    Args:
+      model: a `.model` file's content.
+      added_tokens: that of the file in which transformers 4 lists what `add_tokens` added.
+
     Attributes:
+      added: by its text, the id of each sentinel and added token, in the order of the ids.
       extra_ids: how many sentinels there are.
     """
 
-    def __init__(self, model: bytes) -> None:
-        self._model = model
+    def __init__(self, model: bytes, added_tokens: bytes | None = None) -> None:
+        self._model, self._added_tokens = model, added_tokens
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
-        self._sentinels: dict[str, int] = {}
-        for token in reversed(range(self.vocab_size)):
-            piece = self._processor.id_to_piece(token)
-            if not (piece.startswith("▁") and _SENTINEL.fullmatch(piece[1:])):
-                break
-            self._sentinels[piece[1:]] = token
-        self.extra_ids = len(self._sentinels)
+        self._pieces = self._processor.get_piece_size()
         self.pad_id, self.unk_id = 0, self._processor.unk_id()
         self.bos_id = self._processor.bos_id()
+        sentinels = {}
+        for token in reversed(range(self._pieces)):
+            piece = self._processor.id_to_piece(token)
+            if not re.fullmatch(f"▁{SENTINEL}", piece):
+                break
+            sentinels[piece.removeprefix("▁")] = token
+        self.extra_ids = len(sentinels)
+        listed = json.loads(added_tokens or "{}")
+        self._beyond = {token: text for text, token in listed.items() if token >= self._pieces}
+        added = sentinels | {text: token for token, text in self._beyond.items()}
+        self.added = dict(sorted(added.items(), key=lambda item: item[1]))
+        longest_first = sorted(self.added, key=len, reverse=True)
+        self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     @classmethod
     def load(cls, path: epath.Path) -> Self:
-        """Reads a `.model` file. One of T5's size gets its 100 `<extra_id_N>`."""
+        """Reads a `.model` file. One of T5's size gets its sentinels."""
         model = path.read_bytes()
         try:
-            plain = cls(model)
-        except RuntimeError as error:
-            raise ValueError(f"{path} is no whole SentencePiece model. Copy it again.") from error
-        if plain.vocab_size not in _SIZES_WITH_SENTINELS:
-            return plain
-        proto = _PROTO.ModelProto.FromString(model)
-        user_defined = _PROTO.ModelProto.SentencePiece.USER_DEFINED
-        for number in reversed(range(_SENTINELS)):
-            proto.pieces.add(piece=f"▁<extra_id_{number}>", score=0.0, type=user_defined)
-        return cls(proto.SerializeToString())
+            size = sentencepiece.SentencePieceProcessor(model_proto=model).get_piece_size()
+        except RuntimeError:
+            size = 0
+        if not size:
+            raise ValueError(f"{path} is no whole SentencePiece model. Copy it again.")
+        if sentinel_count(size):
+            proto = _PROTO.ModelProto.FromString(model)
+            user_defined = _PROTO.ModelProto.SentencePiece.USER_DEFINED
+            for number in reversed(range(sentinel_count(size))):
+                proto.pieces.add(piece=f"▁<extra_id_{number}>", score=0.0, type=user_defined)
+            model = proto.SerializeToString()
+        added = path.parent / ADDED_FILE
+        return cls(model, added.read_bytes() if path.name == FILE and added.exists() else None)
 
     @property
     def files(self) -> dict[str, bytes]:
-        return {FILE: self._model}
+        if self._added_tokens is None or not self._beyond:
+            return {FILE: self._model}
+        return {FILE: self._model, ADDED_FILE: self._added_tokens}
 
     @property
     def vocab_size(self) -> int:
-        return self._processor.get_piece_size()
+        return max(self._beyond, default=self._pieces - 1) + 1
 
     @property
     def eos_id(self) -> int | None:
@@ -69,31 +91,30 @@ class SentencePiece(StoredVocabulary):
     def without_sentinels(self) -> bytes:
         """The model as transformers takes it, which adds the sentinels itself."""
         proto = _PROTO.ModelProto.FromString(self._model)
-        del proto.pieces[self.vocab_size - self.extra_ids :]
+        del proto.pieces[self._pieces - self.extra_ids :]
         return proto.SerializeToString()
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self._processor.encode(list(texts))
         for index, text in enumerate(texts):
-            if self._sentinels and "<extra_id_" in text:
-                encoded[index] = self._encode_with_sentinels(text)
+            if self.added and self._added_pattern.search(text):
+                encoded[index] = self._encode_around_added(text)
         return encoded
 
     def decode(self, ids: Iterable[int], /) -> str:
-        # A model may have more rows than its vocabulary has pieces.
-        size = self.vocab_size
-        return self._processor.decode(
-            [i if i < size else self.unk_id for i in self.before_eos(ids)]
-        )
+        parts = []
+        for is_added, run in itertools.groupby(self.before_eos(ids), self._beyond.__contains__):
+            if is_added:
+                parts += [self._beyond[token] for token in run]
+            else:  # A model may have more rows than its vocabulary has pieces.
+                unknown = self._processor.unk_id()
+                known = [token if token < self._pieces else unknown for token in run]
+                parts.append(self._processor.decode(known))
+        return " ".join(parts)
 
-    def _encode_with_sentinels(self, text: str) -> list[int]:
-        """SentencePiece alone would find a sentinel only after a space."""
+    def _encode_around_added(self, text: str) -> list[int]:
+        """As in transformers. SentencePiece alone would find a sentinel only after a space."""
         ids: list[int] = []
-        pending = ""
-        for part in _SENTINEL.split(text):
-            if part in self._sentinels:
-                ids += [*self._processor.encode(pending), self._sentinels[part]]
-                pending = ""
-            else:
-                pending += part
-        return ids + self._processor.encode(pending)
+        for part in self._added_pattern.split(text):
+            ids += [self.added[part]] if part in self.added else self._processor.encode(part)
+        return ids

@@ -73,3 +73,11 @@ class TokenizerJson(StoredVocabulary):
         if encoding.ids and encoding.special_tokens_mask[-1]:
             return encoding.ids[-1]
         return None
+
+
+def has_tokens_beyond(path: epath.Path, size: int) -> bool:
+    try:
+        added = json.loads(path.read_bytes()).get("added_tokens", [])
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be read ({error}). Save the tokeniser again.") from error
+    return any(token["id"] >= size for token in added)

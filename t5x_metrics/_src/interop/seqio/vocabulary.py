@@ -1,6 +1,7 @@
 """Our vocabularies as seqio's and seqio's as ours, and whether a task's fits the model."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -8,12 +9,14 @@ import seqio
 import tensorflow as tf
 from etils import epath
 
+from t5x_metrics._src.data.vocabularies import sentence_piece
 from t5x_metrics._src.data.vocabularies.loading import vocabulary_from
 from t5x_metrics._src.data.vocabularies.sentence_piece import SentencePiece
-from t5x_metrics._src.data.vocabularies.tokenizer_json import TokenizerJson
-from t5x_metrics._src.data.vocabulary import Vocabulary, agree, require_room
+from t5x_metrics._src.data.vocabulary import StoredVocabulary, Vocabulary, agree, require_room
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.checkpoints import require_vocabulary_file
+
+_SENTINEL, _SPACED = f"({sentence_piece.SENTINEL})", r" \1 "
 
 
 def load_vocabulary(checkpoint: epath.PathLike) -> seqio.Vocabulary:
@@ -27,13 +30,13 @@ def load_vocabulary(checkpoint: epath.PathLike) -> seqio.Vocabulary:
     """
     path = require_vocabulary_file(checkpoint)
     ours = vocabulary_from(path)
-    if isinstance(ours, TokenizerJson):
-        if ours.pad_id not in (0, None) or ours.decode([0]) not in ("", "<pad>"):
+    if list(ours.files) != [sentence_piece.FILE]:
+        if ours.decode([0]) not in ("", "<pad>"):
             raise ValueError(
                 f"{path} gives id 0 to a token, and seqio takes 0 for padding. Read the data as "
                 "files, through TRAIN_FILE and EVAL_FILE."
             )
-        return _TokenizerJsonVocabulary(ours)
+        return _FromOurs(ours)
     plain = seqio.SentencePieceVocabulary(os.fspath(path))
     if 0 in (plain.unk_id, plain.eos_id):
         raise ValueError(
@@ -41,12 +44,12 @@ def load_vocabulary(checkpoint: epath.PathLike) -> seqio.Vocabulary:
             "SentencePiece model with --pad_id=0 --eos_id=1 --unk_id=2 --bos_id=-1."
         )
     extra_ids = ours.vocab_size - plain.vocab_size
-    return seqio.SentencePieceVocabulary(os.fspath(path), extra_ids) if extra_ids else plain
+    return _WithSentinels(os.fspath(path), extra_ids) if extra_ids else plain
 
 
 def from_seqio(vocabulary: Vocabulary) -> Vocabulary:
     """Returns the form that can be stored, if there is one. Any other is usable as it is."""
-    if isinstance(vocabulary, _TokenizerJsonVocabulary):
+    if isinstance(vocabulary, _FromOurs):
         return vocabulary.ours
     if isinstance(vocabulary, seqio.SentencePieceVocabulary) and _encodes_as_usual(vocabulary):
         return SentencePiece(vocabulary.sp_model)
@@ -74,15 +77,28 @@ def check_vocabulary(task: seqio.Task, model: Abilities) -> None:
             )
 
 
-class _TokenizerJsonVocabulary(seqio.Vocabulary):
+class _WithSentinels(seqio.SentencePieceVocabulary):
+    """Finds a sentinel wherever it stands, as transformers does, and not only after a space."""
+
+    takes_batches = True
+
+    def _encode(self, s: str | bytes) -> Sequence[int]:
+        text = s.decode() if isinstance(s, bytes) else s
+        return super()._encode(re.sub(_SENTINEL, _SPACED, text))
+
+    def _encode_tf(self, s: tf.Tensor) -> tf.Tensor:
+        return super()._encode_tf(tf.strings.regex_replace(s, _SENTINEL, _SPACED))
+
+
+class _FromOurs(seqio.Vocabulary):
     """It calls Python from tf.data, so a task that uses it has no position to save."""
 
-    def __init__(self, ours: TokenizerJson) -> None:
+    def __init__(self, ours: StoredVocabulary) -> None:
         super().__init__()
-        self.ours = ours
+        self.ours, self.files = ours, ours.files
 
     def __eq__(self, other: object) -> bool:  # A mixture compares its tasks' vocabularies.
-        return isinstance(other, _TokenizerJsonVocabulary) and self.ours.files == other.ours.files
+        return isinstance(other, _FromOurs) and self.files == other.files
 
     @property
     def bos_id(self) -> int | None:

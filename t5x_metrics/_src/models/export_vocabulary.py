@@ -1,0 +1,139 @@
+"""A vocabulary as files from which transformers gives the same ids."""
+
+import json
+from typing import Any
+
+import tokenizers
+from sentencepiece import sentencepiece_model_pb2
+from tokenizers import decoders, normalizers, pre_tokenizers, processors
+
+from t5x_metrics._src.data.vocabularies import sentence_piece, tokenizer_json
+from t5x_metrics._src.data.vocabulary import StoredVocabulary
+
+_PROTO: Any = sentencepiece_model_pb2
+_KIND = _PROTO.ModelProto.SentencePiece
+_ALGORITHM = _PROTO.TrainerSpec
+_SPACE = "▁"
+_PROBES = [
+    "Größe 5 m², 日本語 🙂",
+    "  two  spaces\tand a tab ",
+    "a <extra_id_0> b",
+    "ABC abc 123.45",
+]
+
+
+def vocabulary_files(vocabulary: StoredVocabulary) -> dict[str, bytes]:
+    """transformers takes any `spiece.model` for T5's own kind, so another gets a tokenizer.json."""
+    if not isinstance(vocabulary, sentence_piece.SentencePiece):
+        return _with_plain_class(vocabulary.files, vocabulary)
+    proto = _PROTO.ModelProto.FromString(vocabulary.files[sentence_piece.FILE])
+    if _is_like_t5s(proto, vocabulary):
+        settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": vocabulary.extra_ids}
+        return {
+            sentence_piece.FILE: vocabulary.without_sentinels(),
+            tokenizer_json.SETTINGS_FILE: json.dumps(settings, indent=2).encode(),
+        }
+    tokenizer = _convert(proto, vocabulary)
+    _check(tokenizer, proto, vocabulary)
+    files = vocabulary.files | {tokenizer_json.FILE: tokenizer.to_str().encode()}
+    return _with_plain_class(files, tokenizer_json.TokenizerJson(files[tokenizer_json.FILE], None))
+
+
+def _is_like_t5s(proto: Any, vocabulary: sentence_piece.SentencePiece) -> bool:
+    """And with T5's sentinels or none, since `export`'s own reader must restore those too."""
+    own = proto.pieces[: len(proto.pieces) - vocabulary.extra_ids]
+    rules = proto.normalizer_spec
+    return (
+        proto.trainer_spec.model_type == _ALGORITHM.UNIGRAM
+        and [piece.piece for piece in own[:3]] == ["<pad>", "</s>", "<unk>"]
+        and all(piece.type == _KIND.NORMAL and _SPACE not in piece.piece[1:] for piece in own[3:])
+        and bool(rules.precompiled_charsmap)
+        and rules.add_dummy_prefix
+        and rules.remove_extra_whitespaces
+        and vocabulary.extra_ids == sentence_piece.sentinel_count(len(own))
+        and len(proto.pieces) == vocabulary.vocab_size
+    )
+
+
+def _with_plain_class(files: dict[str, bytes], vocabulary: StoredVocabulary) -> dict[str, bytes]:
+    """Without a class, transformers would rebuild the tokeniser as T5's."""
+    settings = json.loads(files.get(tokenizer_json.SETTINGS_FILE, "{}"))
+    if "tokenizer_class" in settings:
+        return files
+    tokenizer = tokenizers.Tokenizer.from_buffer(files[tokenizer_json.FILE])
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if vocabulary.eos_id is not None:
+        settings.setdefault("eos_token", tokenizer.id_to_token(vocabulary.eos_id))
+    has_pad = tokenizer.token_to_id("<pad>") is not None
+    settings.setdefault("pad_token", "<pad>" if has_pad else settings.get("eos_token"))
+    return files | {tokenizer_json.SETTINGS_FILE: json.dumps(settings, indent=2).encode()}
+
+
+def _convert(proto: Any, vocabulary: sentence_piece.SentencePiece) -> tokenizers.Tokenizer:
+    pieces = proto.pieces[: len(proto.pieces) - vocabulary.extra_ids]
+    tokenizer = tokenizers.Tokenizer(_model(pieces, proto.trainer_spec, proto.trainer_spec.unk_id))
+    rules = proto.normalizer_spec
+    steps: list[normalizers.Normalizer] = []
+    if rules.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
+    if rules.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(tokenizers.Regex("^ +| +$|(?<= ) +"), ""))
+    if rules.add_dummy_prefix:
+        steps.append(normalizers.Prepend(" "))
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace(_SPACE, " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", int(rules.add_dummy_prefix), 0),
+        ]
+    )
+    special = [piece.piece for piece in pieces if piece.type in (_KIND.CONTROL, _KIND.UNKNOWN)]
+    tokenizer.add_special_tokens(special)
+    tokenizer.add_tokens(
+        [tokenizers.AddedToken(text, normalized=False) for text in vocabulary.added]
+    )
+    if vocabulary.eos_id is not None:
+        eos = pieces[vocabulary.eos_id].piece
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=["$A", eos], special_tokens=[(eos, vocabulary.eos_id)]
+        )
+    return tokenizer
+
+
+def _model(pieces: Any, training: Any, unknown_id: int) -> tokenizers.models.Model:
+    if training.model_type == _ALGORITHM.UNIGRAM:
+        scored = [(piece.piece, piece.score) for piece in pieces]
+        return tokenizers.models.Unigram(scored, unknown_id, training.byte_fallback)
+    ids = {piece.piece: number for number, piece in enumerate(pieces)}
+    # SentencePiece joins whichever neighbours make the piece with the highest score.
+    normal = [piece for piece in pieces if piece.type == _KIND.NORMAL]
+    merges = [
+        (piece.piece[:cut], piece.piece[cut:])
+        for piece in sorted(normal, key=lambda piece: -piece.score)
+        for cut in range(1, len(piece.piece))
+        if piece.piece[:cut] in ids and piece.piece[cut:] in ids
+    ]
+    unknown = pieces[unknown_id].piece
+    return tokenizers.models.BPE(
+        ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=training.byte_fallback
+    )
+
+
+def _check(
+    tokenizer: tokenizers.Tokenizer, proto: Any, vocabulary: sentence_piece.SentencePiece
+) -> None:
+    """Tries texts made of the model's own pieces, and a few hard ones."""
+    kinds = _KIND.NORMAL, _KIND.USER_DEFINED
+    words = [piece.piece.replace(_SPACE, " ") for piece in proto.pieces if piece.type in kinds]
+    texts = ["".join(words[start : start + 4]) for start in range(len(words))] + _PROBES
+    converted = tokenizer.encode_batch(texts, add_special_tokens=False)
+    for text, ours, theirs in zip(texts, vocabulary.encode_batch(texts), converted, strict=True):
+        # Where two splits score alike, the libraries may take their pieces in another order.
+        if sorted(ours) != sorted(theirs.ids):
+            raise ValueError(
+                f"transformers would tokenise {text!r} otherwise than this SentencePiece model "
+                "does. Convert it to a tokenizer.json yourself, and name that as the vocabulary."
+            )
