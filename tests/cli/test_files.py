@@ -9,7 +9,8 @@ import jax
 import numpy as np
 import pytest
 
-from t5x_metrics import cli, models
+import t5x_metrics as tm
+from t5x_metrics import cli, models, tasks
 from tests import logs, processes, tiny_text
 from tests.cli.test_commands import assert_same_parameters
 from tests.models.test_t5 import params_of
@@ -207,3 +208,24 @@ def test_mistakes_write_nothing(command, folder, tmp_path, flag, message):
     flags = [*evaluating(folder, tmp_path / "out"), flag, "--gin_bindings=import seqio"]
     assert message in command(*flags, status=1)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_a_run_from_python_is_exported_and_evaluated(command, folder, tmp_path):
+    model = models.T5Model(tiny_text.CONFIG, tasks.load_vocabulary(folder / "model"))
+    task = tasks.file_task(model.output_vocabulary, train_file=folder / "train.csv")
+    batches = tasks.train_batches(task, model, 4)
+    tm.train(
+        tm.Trainer(model, learning_rate=0.1), batches, 1, model_dir=tmp_path / "run", writers=[]
+    )
+    assert "spiece.model" in command("export", tmp_path / "run", "--output", tmp_path / "exported")
+    command(*evaluating(folder, tmp_path / "out", tmp_path / "run"), "--gin.EVAL_STEPS=1")
+    assert len(logs.read_jsonl(tmp_path / "out/inference_eval/dev-000001.jsonl")) == 8
+
+
+@pytest.mark.slow
+def test_another_template_than_the_runs_is_pointed_out(command, folder, tmp_path):
+    command(*training(folder, tmp_path / "run", 1), "--gin.INPUT_TEMPLATE=now {inputs}")
+    flags = [*inferring(folder, tmp_path / "out", tmp_path / "run"), "--gin.EVAL_STEPS=1"]
+    assert "INPUT_TEMPLATE is '{inputs}', but the run trained on 'now {inputs}'" in command(*flags)
+    assert "trained on" not in command(*flags, "--gin.INPUT_TEMPLATE=now {targets}")

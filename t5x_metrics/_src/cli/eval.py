@@ -21,6 +21,7 @@ from t5x_metrics._src.cli.arguments import open_model, output_folder, require_pa
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.opening import open_data
 from t5x_metrics._src.cli.samples import print_samples
+from t5x_metrics._src.cli.templates_note import note_other_templates
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.evaluation.journal import Resume, Unfinished, weights_digest
 from t5x_metrics._src.evaluation.protocols import Evaluator
@@ -77,6 +78,7 @@ def run_evaluation(
     folder = output_folder("EVAL_OUTPUT_DIR", output_dir)
     checkpoints = on_first_process(lambda: _find_checkpoints(checkpoint, checkpoint_mode))
     opened = open_data(data, open_model(model), checkpoint)
+    note_other_templates(checkpoint, data)
     batches, evaluator = opened.evaluation(partitioner, data.batch_size, folder)
     if not batches:
         raise ValueError("No evaluation data is set. Set EVAL_FILE, EVAL_SPLIT or EVAL_BATCHES.")

@@ -10,6 +10,7 @@ from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.cli.arguments import open_model, output_folder, require_path
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.opening import open_data
+from t5x_metrics._src.cli.templates_note import note_other_templates
 from t5x_metrics._src.evaluation.journal import Resume, Unfinished, weights_digest
 from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.models.checkpoints import load_variables, open_checkpoint
@@ -49,6 +50,7 @@ def run_inference(
     folder = output_folder("INFER_OUTPUT_DIR", output_dir)
     saved = on_first_process(lambda: open_checkpoint(checkpoint).name)
     opened = open_data(data, open_model(model), checkpoint)
+    note_other_templates(checkpoint, data)
     predictors = opened.predictors(partitioner)
     states = StateFactory(opened.model, predictors[0].stream.first_batch(), partitioner)
     variables = load_variables(saved)

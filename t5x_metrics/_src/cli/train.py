@@ -12,13 +12,11 @@ from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.cli.arguments import open_model, require_path
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.opening import open_data
-from t5x_metrics._src.cli.data.vocabulary import stored_form
 from t5x_metrics._src.cli.samples import print_samples
 from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.loop.run import TrainResult
 from t5x_metrics._src.loop.trainer import Trainer
-from t5x_metrics._src.models.abilities import abilities_of
-from t5x_metrics._src.models.checkpoints import description_files, load_variables
+from t5x_metrics._src.models.checkpoints import load_variables
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.runs import folder as run_folder
 
@@ -68,9 +66,7 @@ def run_training(
         initial_variables = functools.partial(load_variables, initial_checkpoint)
 
     config = config_text()
-    vocabulary = abilities_of(opened.model).output_vocabulary
-    files = description_files(opened.model, None if vocabulary is None else stored_form(vocabulary))
-    with run_folder.including({run_folder.CONFIG: config.encode(), **files}):
+    with run_folder.including({run_folder.CONFIG: config.encode()}):
         result = train_fn(
             trainer,
             batches,

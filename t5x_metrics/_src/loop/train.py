@@ -20,6 +20,8 @@ from t5x_metrics._src.loop.saver import Saver
 from t5x_metrics._src.loop.schedule import Schedule
 from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.loop.watched_names import check_watched_names
+from t5x_metrics._src.models.checkpoints import description_files
+from t5x_metrics._src.runs.folder import including
 from t5x_metrics._src.runs.layout import TRAIN
 from t5x_metrics._src.runs.logs import RunLogs, Writers
 
@@ -115,7 +117,8 @@ def train(
         folder = to_path(model_dir)
         saver = Saver(folder, keep_checkpoints, best, learner, progress, feed, reporter)
     run = Run(learner, schedule, progress, feed, evaluations, best, logs, reporter, saver)
-    result = run.execute(initial_variables, hparams or {})
+    with including(description_files(trainer.model)):
+        result = run.execute(initial_variables, hparams or {})
 
     if writers is None or writers:
         reporter.print_results()

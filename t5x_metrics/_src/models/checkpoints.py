@@ -14,8 +14,9 @@ from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabularies.loading import vocabulary_file, vocabulary_from
-from t5x_metrics._src.data.vocabulary import StoredVocabulary, Vocabulary
+from t5x_metrics._src.data.vocabulary import StoredVocabulary, files_of
 from t5x_metrics._src.models import hub
+from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.families import FAMILIES, family_described_by, family_of
 from t5x_metrics._src.models.family import Description, Family
 from t5x_metrics._src.models.t5 import t5x_checkpoints
@@ -150,21 +151,21 @@ def require_vocabulary_file(path: epath.PathLike) -> epath.Path:
     return file
 
 
-def description_files(model: Any, vocabulary: Vocabulary | None) -> dict[str, bytes]:
+def description_files(model: Any) -> dict[str, bytes]:
     """The files by which a run's folder says what model its checkpoints hold."""
     family = family_of(model)
     if family is None:
         return {}
     files = {DESCRIPTION_FILE: json.dumps(family.write_config(model.config), indent=2).encode()}
-    if isinstance(vocabulary, StoredVocabulary):
-        files |= vocabulary.files
+    files |= files_of(abilities_of(model).output_vocabulary)
     return {f"{_RUN_SUBFOLDER}/{name}": content for name, content in files.items()}
 
 
 def load_config(checkpoint: epath.PathLike) -> Any:
     """Returns the sizes of the model at `checkpoint`, such as a `T5Config`.
 
-    It takes a Hugging Face name, a folder in that format, or a run of ours or of T5X's.
+    It takes a Hugging Face name, with `@revision` if you like, a folder in that format, or a run
+    of ours or of T5X's.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:

@@ -40,7 +40,7 @@ def including(files: Mapping[str, bytes]) -> Iterator[None]:
     So the `train` command stores its config through a user's `train_fn`, which need not pass
     anything on.
     """
-    token = _included_files.set(files)
+    token = _included_files.set({**_included_files.get({}), **files})
     try:
         yield
     finally:
