@@ -3,6 +3,7 @@
 Shapes: B batch, Q and K lengths, E embedding, H heads, D head size.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -35,6 +36,17 @@ class Layer(nn.Module):
         return cls(self.config, self.dtype, self.dropout_rate, *args, **kwargs)
 
     @nn.nowrap
+    def repeated(self, layer: "Layer", *args: Any, method: Any = None) -> Any:
+        """Calls one of a stack of equal layers, which is traced once for all of them if it can be.
+
+        With dropout it cannot, since each layer's keys come from its name.
+        """
+        if self.is_initializing() or (self.dropout_rate and self.has_rng("dropout")):
+            return layer(*args) if method is None else method(layer, *args)
+        nameless = type(layer)(self.config, self.dtype, self.dropout_rate, parent=None)
+        return _apply(nameless, method, layer.variables, *args)
+
+    @nn.nowrap
     def weight(self, name: str, stddev: float, **sizes_by_axis: int) -> jax.Array:
         init = nn.with_partitioning(nn.initializers.normal(stddev), tuple(sizes_by_axis))
         return _unbox(
@@ -49,6 +61,11 @@ class Layer(nn.Module):
         shape = (*x.shape[:-2], 1, x.shape[-1])
         keep = jax.random.bernoulli(self.make_rng("dropout"), 1 - self.dropout_rate, shape)
         return jnp.where(keep, x / (1 - self.dropout_rate), 0)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apply(layer: Layer, method: Any, variables: Any, *args: Any) -> Any:
+    return layer.apply(variables, *args, method=method)
 
 
 class Dense(Layer):
@@ -145,6 +162,24 @@ class Attention(Layer):
             mixed = weighted_values(self.dropout(weights), values)
         else:
             mixed = attend_up_to(last, queries, keys, values, bias)
+        return self.out(mixed.reshape(*x.shape[:2], -1))
+
+    def over_states(self, x: jax.Array, states: jax.Array, bias: jax.Array) -> jax.Array:
+        """The same result with no keys and values, whose matrices are applied on the queries' side.
+
+        That is less work if there are few queries, as when the model writes a label.
+        """
+        shape = self.config.emb_dim, self.config.num_heads, -1
+        to_keys, to_values = (
+            _unbox(dense.get_variable("params", "kernel")).astype(self.dtype).reshape(shape)
+            for dense in (self.key, self.value)
+        )
+        queries = jnp.einsum("bhqd,ehd->bhqe", self._split_heads(self.query(x)), to_keys)
+        logits = jnp.einsum("bhqe,bke->bhqk", queries, states, preferred_element_type=jnp.float32)
+        weights = jax.nn.softmax(logits + bias).astype(self.dtype)
+        mixed = jnp.einsum(
+            "bhqe,ehd->bqhd", jnp.einsum("bhqk,bke->bhqe", weights, states), to_values
+        )
         return self.out(mixed.reshape(*x.shape[:2], -1))
 
     @nn.nowrap

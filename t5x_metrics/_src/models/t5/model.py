@@ -135,7 +135,8 @@ class T5Model:
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         """Returns the predictions, and their log-likelihoods as `scores`."""
         length = batch["decoder_input_tokens"].shape[1]
-        return self._predict(params, self._encode(params, batch), length, example_ids)
+        encoded = self._encode(params, batch, queries=length * self._beam_size)
+        return self._predict(params, encoded, length, example_ids)
 
     def predict_and_score_batch(
         self, params: PyTree, batch: _Batch, length: int, example_ids: jax.Array | None = None
@@ -144,19 +145,19 @@ class T5Model:
 
         It runs the encoder once for both.
         """
-        encoded = self._encode(params, batch)
-        tokens, aux = self._predict(params, encoded, length, example_ids)
         inputs = batch["decoder_input_tokens"]
+        encoded = self._encode(params, batch, queries=length * self._beam_size + inputs.shape[1])
+        tokens, aux = self._predict(params, encoded, length, example_ids)
         logits: Any = self._network.apply(
             {"params": params}, encoded, inputs, jnp.ones_like(inputs), method=T5.decode
         )
         return tokens, aux, _log_likelihoods(logits, batch)
 
-    def _encode(self, params: PyTree, batch: _Batch) -> Any:
+    def _encode(self, params: PyTree, batch: _Batch, queries: int) -> Any:
         if "encoder_segment_ids" in batch:
             raise ValueError("Cannot decode a packed batch. Convert features with `pack=False`.")
         inputs, segments = batch["encoder_input_tokens"], segment_ids(batch, "encoder")
-        return self._network.apply({"params": params}, inputs, segments, method=T5.encode)
+        return self._network.apply({"params": params}, inputs, segments, queries, method=T5.encode)
 
     def _predict(
         self, params: PyTree, encoded: Encoded, length: int, example_ids: jax.Array | None

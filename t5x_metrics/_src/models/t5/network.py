@@ -1,5 +1,6 @@
 """The T5 encoder-decoder."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -18,19 +19,20 @@ from t5x_metrics._src.models.t5.layers import (
 from t5x_metrics._src.models.t5.products import BLOCK
 
 _MASKED = -1e10  # Finite, so that a row of padding gives no NaN.
+Memory = KeysAndValues | jax.Array  # Or the encoder's states themselves.
 
 
 class Encoded(NamedTuple):
     """The encoder's output, as each of the decoder's layers reads it."""
 
-    by_layer: list[KeysAndValues]
+    by_layer: list[Memory]
     segments: jax.Array  # [B, input length]
 
 
 class Context(NamedTuple):
     """What the decoder reads besides its own tokens. It is computed once for an example."""
 
-    encoded: list[KeysAndValues]  # By layer.
+    encoded: list[Memory]  # By layer.
     self_bias: jax.Array  # [1, H, length, length]
     cross_bias: jax.Array  # [B, 1, 1, input length]
 
@@ -57,11 +59,14 @@ class DecoderLayer(Layer):
         self.pre_mlp_layer_norm = self.child(RMSNorm)
         self.mlp = self.child(Mlp)
 
+    def read(self, encoded: jax.Array) -> KeysAndValues:
+        return self.encoder_decoder_attention.keys_and_values(encoded)
+
     def __call__(
         self,
         x: jax.Array,
         self_bias: jax.Array,
-        encoded: KeysAndValues,
+        encoded: Memory,
         cross_bias: jax.Array,
         cache: KeysAndValues | None,
         position: jax.Array | None,
@@ -74,7 +79,10 @@ class DecoderLayer(Layer):
         x += self.dropout(self.self_attention(normed, (keys, values), self_bias, position))
         # An example's beams attend to its input together, as the positions of one row would.
         normed = self.pre_cross_attention_layer_norm(x).reshape(len(cross_bias), -1, x.shape[-1])
-        read = self.encoder_decoder_attention(normed, encoded, cross_bias)
+        if isinstance(encoded, tuple):
+            read = self.encoder_decoder_attention(normed, encoded, cross_bias)
+        else:
+            read = self.encoder_decoder_attention.over_states(normed, encoded, cross_bias)
         x += self.dropout(read.reshape(x.shape))
         return x + self.dropout(self.mlp(self.pre_mlp_layer_norm(x))), (keys, values)
 
@@ -89,7 +97,7 @@ class Encoder(Layer):
         bias = self.relpos_bias(x.shape[1]) + _same_segment_bias(segments, segments)
         x = self.dropout(x)
         for layer in self.layers:
-            x = layer(x, bias)
+            x = self.repeated(layer, x, bias)
         return self.dropout(self.encoder_norm(x))
 
 
@@ -103,8 +111,8 @@ class Decoder(Layer):
     def causal_bias(self, length: int) -> jax.Array:
         return jnp.where(jnp.tri(length, dtype=bool)[None, None], self.relpos_bias(length), _MASKED)
 
-    def read(self, encoded: jax.Array) -> list[KeysAndValues]:
-        return [layer.encoder_decoder_attention.keys_and_values(encoded) for layer in self.layers]
+    def read(self, encoded: jax.Array) -> list[Memory]:
+        return [self.repeated(layer, encoded, method=DecoderLayer.read) for layer in self.layers]
 
     def __call__(
         self,
@@ -118,7 +126,9 @@ class Decoder(Layer):
         for i, layer in enumerate(self.layers):
             cache = caches[i] if caches else None
             encoded = context.encoded[i]
-            x, cache = layer(x, context.self_bias, encoded, context.cross_bias, cache, position)
+            x, cache = self.repeated(
+                layer, x, context.self_bias, encoded, context.cross_bias, cache, position
+            )
             updated.append(cache)
         return self.dropout(self.decoder_norm(x)), updated
 
@@ -142,8 +152,12 @@ class T5(Layer):
         encoded = self.encode(inputs, input_segments)
         return self.decode(encoded, decoder_inputs, decoder_segments)
 
-    def encode(self, inputs: jax.Array, segments: jax.Array) -> Encoded:
+    def encode(self, inputs: jax.Array, segments: jax.Array, queries: float = math.inf) -> Encoded:
+        """`queries` is at most how many of the decoder's positions will read each row."""
         states = self.encoder(self.token_embedder(inputs), segments)
+        length, head_dim = inputs.shape[1], self.config.head_dim
+        if queries * (head_dim + length) < length * head_dim:  # The multiplications of each way.
+            return Encoded([states] * self.config.num_decoder_layers, segments)
         return Encoded(self.decoder.read(states), segments)
 
     def decode(self, encoded: Encoded, inputs: jax.Array, segments: jax.Array) -> jax.Array:
