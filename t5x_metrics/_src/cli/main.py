@@ -1,5 +1,7 @@
 """The `t5x-metrics` command."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -19,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     1
     """
     flags = command_line.parse(sys.argv[1:] if argv is None else argv)
+    if argv is None:  # The process is ours alone.
+        _collect_garbage_rarely()
     # Imported only now, so that `--help` waits for nothing.
     from t5x_metrics._src.cli import messages
 
@@ -44,3 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             os._exit(1)
         return 1
     return 0
+
+
+def _collect_garbage_rarely() -> None:
+    """Importing and tracing make many objects that live on, which Python would scan many times."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)

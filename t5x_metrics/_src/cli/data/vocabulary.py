@@ -1,5 +1,6 @@
 """Which vocabulary a command's data gets."""
 
+import os
 import sys
 from collections.abc import Callable
 
@@ -25,9 +26,8 @@ def choose_vocabulary(
         return config.vocabulary
     if own := abilities_of(model).output_vocabulary:
         return own
-    if checkpoint and find_vocabulary_file(checkpoint):
-        return load(checkpoint)
-    return None
+    file = find_vocabulary_file(checkpoint) if checkpoint else None
+    return None if file is None else load(os.fspath(file))
 
 
 def stored_form(vocabulary: Vocabulary) -> Vocabulary:

@@ -13,7 +13,7 @@ def vocabulary_file(folder: epath.Path) -> epath.Path | None:
         return model if model.exists() else None
     if not model.exists():
         return definition
-    pieces = sentence_piece.SentencePiece.load(model).vocab_size
+    pieces = sentence_piece.size_of(model)
     return definition if tokenizer_json.has_tokens_beyond(definition, pieces) else model
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import sentencepiece
 from etils import epath
+from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 
 from t5x_metrics._src.data.vocabulary import StoredVocabulary
@@ -20,6 +21,24 @@ _PROTO: Any = sentencepiece_model_pb2
 def sentinel_count(pieces: int) -> int:
     """T5's and mT5's vocabularies get 100 `<extra_id_N>` after their pieces."""
     return 100 if pieces in (32_000, 250_000) else 0
+
+
+def size_of(path: epath.Path) -> int:
+    """Of a `.model` file with its sentinels. It is quicker than loading it."""
+    return len(_read_with_sentinels(path).pieces)
+
+
+def _read_with_sentinels(path: epath.Path) -> Any:
+    try:
+        proto = _PROTO.ModelProto.FromString(path.read_bytes())
+    except DecodeError:
+        proto = _PROTO.ModelProto()
+    if not proto.HasField("trainer_spec"):  # It follows the pieces.
+        raise ValueError(f"{path} is no whole SentencePiece model. Copy it again.")
+    user_defined = _PROTO.ModelProto.SentencePiece.USER_DEFINED
+    for number in reversed(range(sentinel_count(len(proto.pieces)))):
+        proto.pieces.add(piece=f"▁<extra_id_{number}>", score=0.0, type=user_defined)
+    return proto
 
 
 class SentencePiece(StoredVocabulary):
@@ -57,19 +76,7 @@ class SentencePiece(StoredVocabulary):
     @classmethod
     def load(cls, path: epath.Path) -> Self:
         """Reads a `.model` file. One of T5's size gets its sentinels."""
-        model = path.read_bytes()
-        try:
-            size = sentencepiece.SentencePieceProcessor(model_proto=model).get_piece_size()
-        except RuntimeError:
-            size = 0
-        if not size:
-            raise ValueError(f"{path} is no whole SentencePiece model. Copy it again.")
-        if sentinel_count(size):
-            proto = _PROTO.ModelProto.FromString(model)
-            user_defined = _PROTO.ModelProto.SentencePiece.USER_DEFINED
-            for number in reversed(range(sentinel_count(size))):
-                proto.pieces.add(piece=f"▁<extra_id_{number}>", score=0.0, type=user_defined)
-            model = proto.SerializeToString()
+        model = _read_with_sentinels(path).SerializeToString()
         added = path.parent / ADDED_FILE
         return cls(model, added.read_bytes() if path.name == FILE and added.exists() else None)
 
