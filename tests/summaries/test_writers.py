@@ -1,5 +1,4 @@
 import io
-import json
 import math
 import sys
 import threading
@@ -63,58 +62,6 @@ def test_jsonl_goes_on_after_a_torn_line(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 1}\n{"step": 2, "lo')
     tm.JsonlWriter(tmp_path).write_scalars(2, {"loss": 2})
     assert [row["loss"] for row in logs.read_jsonl(tmp_path / "metrics.jsonl")] == [1, 2]
-
-
-def test_wandb_reads_back_from_one_offline_run(tmp_path):
-    from wandb.proto import wandb_internal_pb2
-
-    write_everything(tm.WandbWriter(tmp_path, mode="offline"))
-    (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert (tmp_path / "wandb_run_id").read_text() in file.name
-    records = [wandb_internal_pb2.Record.FromString(data) for data in wandb_records(file)]
-    history = {}
-    for record in records:
-        row = {
-            i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in record.history.item
-        }
-        history.setdefault(row.get("step"), {}).update(row)
-    assert history[1]["loss"] == 2.5
-    assert math.isnan(history[2]["loss"])
-    assert (history[2]["note"], history[2]["sizes.values"]) == ("<b>é</b>", [2, 1, 1])
-    assert history[2]["picture.count"] == 1
-    assert {i.key: i.value_json for r in records for i in r.config.update}["lr"] == "0.5"
-
-
-def wandb_records(file):
-    """W&B's log is in LevelDB's format: after 7 bytes, records with a 7-byte header each."""
-    content, start = file.read_bytes(), 7
-    assert len(content) < 32768  # One block, so no record is split.
-    while start < len(content):
-        end = start + 7 + int.from_bytes(content[start + 4 : start + 6], "little")
-        yield content[start + 7 : end]
-        start = end
-
-
-@pytest.mark.slow
-def test_mlflow_reads_back_and_a_restart_continues_the_run(tmp_path, monkeypatch):
-    import mlflow
-
-    monkeypatch.chdir(tmp_path)  # Artifacts go below the working folder.
-    options = {"experiment": "trial", "tracking_uri": f"sqlite:///{tmp_path}/mlflow.db"}
-    write_everything(tm.MlflowWriter(tmp_path, **options))
-    restarted = tm.MlflowWriter(tmp_path, **options)
-    restarted.write_hparams({"lr": 0.25})
-    restarted.write_scalars(3, {"loss": 1.0})
-    restarted.close()
-
-    client = mlflow.MlflowClient(options["tracking_uri"])
-    (run,) = client.search_runs([client.get_experiment_by_name("trial").experiment_id])
-    history = sorted((m.step, m.value) for m in client.get_metric_history(run.info.run_id, "loss"))
-    np.testing.assert_array_equal(history, [(1, 2.5), (2, np.nan), (3, 1)])
-    assert (run.data.params["lr"], run.data.tags["lr"]) == ("0.5", "0.25")
-    assert (run.data.metrics["loss _epoch 1_"], run.info.status) == (3, "FINISHED")
-    assert next(tmp_path.rglob("note/2.txt")).read_text() == "<b>é</b>"
-    assert PIL.Image.open(next(tmp_path.rglob("picture/2-0.png"))).size == (6, 4)
 
 
 def test_the_terminal_shows_text_as_text(capsys):

@@ -1,6 +1,5 @@
 """What `eval` does once gin has bound its arguments."""
 
-import contextlib
 import itertools
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -92,7 +91,7 @@ def run_evaluation(
     with (
         Unfinished(folder) as unfinished,
         Interrupts() as interrupts,
-        contextlib.closing(RunLogs(folder, writers)) as logs,
+        RunLogs(folder, writers) as logs,
     ):
         reporter = Reporter(logs)
         for step, saved in checkpoints.items():

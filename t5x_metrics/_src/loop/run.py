@@ -206,7 +206,11 @@ class Run:
         save_can_finish = jax.process_count() == 1 or not has_failed
         try:
             with contextlib.ExitStack() as stack:  # Last in, first out.
-                stack.callback(self.logs.close)
+                stack.enter_context(self.logs)
+                if error is not None:
+                    self.logs.note_failure(error)
+                elif self.progress.status.diverged:
+                    self.logs.note_failure(FloatingPointError("The run diverged."))
                 stack.callback(self.reporter.wait)
                 if self.saver and save_can_finish:
                     stack.callback(self.saver.wait)

@@ -4,7 +4,7 @@ import contextlib
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import jax
 from etils import epath
@@ -67,8 +67,19 @@ class RunLogs:
         with self._lock:
             self._all().flush()
 
+    def note_failure(self, error: BaseException) -> None:
+        self._all().note_failure(error)
+
     def close(self) -> None:
         self._all().close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if error is not None:
+            self.note_failure(error)
+        self.close()
 
     def _lanes_of(self, collection: str) -> list[Lane]:
         if self._run_dir is None or jax.process_index() != 0:

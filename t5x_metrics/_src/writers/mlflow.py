@@ -1,25 +1,31 @@
 """The MLflow back end."""
 
 import functools
-import re
+import itertools
+import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from etils import epath
 
-from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.writers.media import to_pixels
-from t5x_metrics._src.writers.trackers import remembered_run_id, require_extra
+from t5x_metrics._src.writers.mlflow_names import Names
+from t5x_metrics._src.writers.trackers import read_run_id, require_extra, save_run_id
 from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers
+
+_logger = logging.getLogger(__name__)
+# Among a run's own tags, `tag_of/<name>` holds the tag that had to be logged under that name.
+_TAG_OF = "tag_of/"
+_FORMAT_VERSION = "t5x_metrics.format_version"  # Runs of version 1 have neither.
 
 
 @first_process_only
 class MlflowWriter(Writer):
     """Writes to one MLflow run, opened at the first write. Needs the `mlflow` extra.
 
-    Texts and images become artifacts. MLflow has no histograms. Characters that it refuses in a
-    name become `_`.
+    Texts and images become artifacts. MLflow has no histograms. What it refuses in a name becomes
+    `_`, and tags that would then share a name get a suffix. A deleted run is replaced by a new one.
 
     Args:
       log_dir: keeps the run's id, so that a restart continues the same run.
@@ -41,58 +47,140 @@ class MlflowWriter(Writer):
         tracking_uri: str | None = None,
     ) -> None:
         self._mlflow = require_extra("mlflow")
-        self._log_dir = to_path(log_dir)
+        self._log_dir = epath.Path(log_dir)
         self._experiment = experiment
         self._tracking_uri = tracking_uri
+        self._run_id: str | None = None
+        self._names = Names({})
+        self._hparams: dict[str, Any] = {}  # For a run that replaces a deleted one.
+        self._final_status = "FINISHED"
 
     @functools.cached_property
     def _client(self) -> Any:
         return self._mlflow.MlflowClient(self._tracking_uri)
 
-    @functools.cached_property
-    def _run_id(self) -> str:
-        def create() -> str:
-            found = self._client.get_experiment_by_name(self._experiment)
-            key = found.experiment_id if found else self._client.create_experiment(self._experiment)
-            return self._client.create_run(key, run_name=self._log_dir.name).info.run_id
-
-        run_id = remembered_run_id(self._log_dir / "mlflow_run_id", create)
-        self._client.update_run(run_id, status="RUNNING")
-        return run_id
-
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
+        numbers = to_numbers(scalars)
         now = int(time.time() * 1000)
-        metrics = [
-            self._mlflow.entities.Metric(_name(tag), float(x), now, int(step))
-            for tag, x in to_numbers(scalars).items()
-        ]
-        self._client.log_batch(self._run_id, metrics=metrics)
+
+        def log() -> None:
+            metrics = [
+                self._mlflow.entities.Metric(self._names[tag], float(number), now, int(step))
+                for tag, number in numbers.items()
+            ]
+            self._client.log_batch(self._run_id, metrics=metrics)
+
+        self._write(numbers, log)
 
     def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
-        for tag, text in texts.items():
-            self._client.log_text(self._run_id, text, f"{_name(tag)}/{step}.txt")
+        def log() -> None:
+            for tag, text in texts.items():
+                self._client.log_text(self._run_id, text, f"{self._names[tag]}/{step}.txt")
+
+        self._write(texts, log)
 
     def write_images(self, step: int, images: Mapping[str, Any]) -> None:
-        for tag, batch in images.items():
-            for index, image in enumerate(to_pixels(batch)):
-                self._client.log_image(self._run_id, image, f"{_name(tag)}/{step}-{index}.png")
+        def log() -> None:
+            for tag, batch in images.items():
+                for index, image in enumerate(to_pixels(batch)):
+                    path = f"{self._names[tag]}/{step}-{index}.png"
+                    self._client.log_image(self._run_id, image, path)
+
+        self._write(images, log)
 
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:
+        self._write(hparams, lambda: self._log_hparams(hparams))
+        self._hparams.update(hparams)
+
+    def note_failure(self, error: BaseException) -> None:
+        self._final_status = "FAILED" if isinstance(error, Exception) else "KILLED"
+
+    def close(self) -> None:
+        if self._run_id and self._find(self._run_id):
+            self._client.set_terminated(self._run_id, self._final_status)
+        self._run_id, self._final_status = None, "FINISHED"
+
+    def _write(self, tags: Collection[str], log: Callable[[], None]) -> None:
+        """Calls `log` with a run open and the tags named, and again if that run was deleted."""
+        run_id = self._run_id or self._open()
+        try:
+            self._name(tags)
+            log()
+        except self._mlflow.MlflowException:
+            if self._find(run_id):
+                raise
+            self._open()
+            self._name([*self._hparams, *tags])
+            self._log_hparams(self._hparams)
+            log()
+
+    def _name(self, tags: Collection[str]) -> None:
+        names = self._names.propose(tags)
+        changed = [
+            self._mlflow.entities.RunTag(_TAG_OF + name, tag)
+            for tag, name in names.items()
+            if name != tag
+        ]
+        if changed:
+            self._client.log_batch(self._run_id, tags=changed)
+        self._names.take(names)
+
+    def _log_hparams(self, hparams: Mapping[str, Any]) -> None:
         # A parameter can never change, so a restart's new value becomes a tag.
         known = self._client.get_run(self._run_id).data.params
         params, tags = [], []
         for key, value in hparams.items():
-            name, text = _name(key), str(value)
+            name, text = self._names[key], str(value)
             if name not in known:
                 params.append(self._mlflow.entities.Param(name, text))
             elif known[name] != text:
                 tags.append(self._mlflow.entities.RunTag(name, text))
         self._client.log_batch(self._run_id, params=params, tags=tags)
 
-    def close(self) -> None:
-        if "_run_id" in vars(self):  # It was opened.
-            self._client.set_terminated(self._run_id)
+    def _open(self) -> str:
+        path = self._log_dir / "mlflow_run_id"
+        remembered = read_run_id(path)
+        run = self._find(remembered) if remembered else None
+        if run:
+            self._client.update_run(run.info.run_id, status="RUNNING")
+        else:
+            if remembered:
+                _logger.warning("MLflow no longer has the run %s. A new one goes on.", remembered)
+            run = self._client.create_run(
+                self._experiment_id(), tags={_FORMAT_VERSION: "2"}, run_name=self._log_dir.name
+            )
+            save_run_id(path, run.info.run_id)
+        self._run_id, self._names = run.info.run_id, _names_of(run)
+        return run.info.run_id
+
+    def _find(self, run_id: str) -> Any:
+        """The run, or None if it was deleted or is in another store."""
+        try:
+            run = self._client.get_run(run_id)
+        except self._mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return run if run.info.lifecycle_stage == "active" else None
+
+    def _experiment_id(self) -> str:
+        """A deleted experiment takes no runs and keeps its name, so its successor has a number."""
+        name, numbers = self._experiment, itertools.count(2)
+        found = self._client.get_experiment_by_name(name)
+        while found and found.lifecycle_stage != "active":
+            name = f"{self._experiment} ({next(numbers)})"
+            found = self._client.get_experiment_by_name(name)
+        if name != self._experiment:
+            _logger.warning("MLflow's experiment %r was deleted. Using %r.", self._experiment, name)
+        return found.experiment_id if found else self._client.create_experiment(name)
 
 
-def _name(tag: str) -> str:
-    return re.sub(r"[^\w\-. /]", "_", tag)
+def _names_of(run: Any) -> Names:
+    taken = {}
+    # Version 1 did not record which names stand for other tags. Those tags take them again.
+    if _FORMAT_VERSION in run.data.tags:
+        taken = {name: name for name in [*run.data.metrics, *run.data.params]}
+    for key, tag in run.data.tags.items():
+        if key.startswith(_TAG_OF):
+            taken[key.removeprefix(_TAG_OF)] = tag
+    return Names(taken)

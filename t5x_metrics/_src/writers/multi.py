@@ -110,6 +110,9 @@ class MultiWriter(Writer):
     ) -> None:
         self._send("write_summaries", int(step), _snapshot(values), metadata)
 
+    def note_failure(self, error: BaseException) -> None:
+        self._send("note_failure", error)
+
     def flush(self) -> None:
         self._send("flush")
         for lane in self._lanes:

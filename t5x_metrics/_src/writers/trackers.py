@@ -1,8 +1,6 @@
 """What the back ends for experiment trackers share."""
 
 import importlib
-import uuid
-from collections.abc import Callable
 from types import ModuleType
 
 from etils import epath
@@ -19,9 +17,12 @@ def require_extra(name: str) -> ModuleType:
         ) from error
 
 
-def remembered_run_id(
-    path: epath.Path, create: Callable[[], str] = lambda: uuid.uuid4().hex
-) -> str:
+def read_run_id(path: epath.Path) -> str | None:
+    """The id of the run that a restart continues, if the file holds one."""
     if not path.exists():
-        write_atomically(path, create().encode())
-    return path.read_text().strip()
+        return None
+    return path.read_text().strip() or None
+
+
+def save_run_id(path: epath.Path, run_id: str) -> None:
+    write_atomically(path, run_id.encode())

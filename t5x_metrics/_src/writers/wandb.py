@@ -2,6 +2,7 @@
 
 import functools
 import math
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +13,11 @@ from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.metrics.histogram import Buckets
 from t5x_metrics._src.writers.media import to_buckets, to_pixels
-from t5x_metrics._src.writers.trackers import remembered_run_id, require_extra
+from t5x_metrics._src.writers.trackers import read_run_id, require_extra, save_run_id
 from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers
+
+# The exit codes that W&B itself records for an exception and for Ctrl-C.
+_FAILED, _KILLED = 1, 255
 
 
 @first_process_only
@@ -35,11 +39,17 @@ class WandbWriter(Writer):
         self._wandb = require_extra("wandb")
         self._log_dir = to_path(log_dir)
         self._options = init_options
+        self._exit_code = 0
 
     @functools.cached_property
     def _run(self) -> Any:
+        path = self._log_dir / "wandb_run_id"
+        run_id = read_run_id(path)
+        if run_id is None:
+            run_id = uuid.uuid4().hex
+            save_run_id(path, run_id)
         defaults = {
-            "id": remembered_run_id(self._log_dir / "wandb_run_id"),
+            "id": run_id,
             "name": self._log_dir.name,
             "dir": str(self._log_dir) if is_local(self._log_dir) else None,
             "resume": "allow",
@@ -73,9 +83,14 @@ class WandbWriter(Writer):
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:
         self._run.config.update(dict(hparams), allow_val_change=True)
 
+    def note_failure(self, error: BaseException) -> None:
+        self._exit_code = _FAILED if isinstance(error, Exception) else _KILLED
+
     def close(self) -> None:
         if "_run" in vars(self):  # It was opened.
-            self._run.finish()
+            self._run.finish(exit_code=self._exit_code)
+            del self._run  # A finished run takes no more, so the next write opens it again.
+        self._exit_code = 0
 
     def _log(self, step: int, values: Mapping[str, Any]) -> None:
         self._run.log({**values, "step": int(step)})

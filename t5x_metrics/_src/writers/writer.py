@@ -62,6 +62,9 @@ class Writer:
     ) -> None:
         """Writes raw tensors. No shipped back end stores them."""
 
+    def note_failure(self, error: BaseException) -> None:
+        """Says, before `close`, what ended the run early: an `Exception`, or an interrupt."""
+
     def flush(self) -> None:
         """Returns when everything written so far is stored."""
 
