@@ -1,13 +1,17 @@
 """The `t5x-metrics` command."""
 
+import argparse
 import atexit
 import gc
 import importlib
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
 
+from t5x_metrics._src.base.outputs import guarded_outputs
+from t5x_metrics._src.base.signal_notice import acknowledge, listening
 from t5x_metrics._src.cli import flags as command_line
 
 
@@ -15,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns its exit status.
 
     The status is 0 for success, 1 for an error or a run that diverged, 2 for unknown flags, and
-    130 or 143 after Ctrl-C or SIGTERM.
+    130, 143, 129 or 141 after Ctrl-C, SIGTERM, SIGHUP or a closed pipe.
 
     >>> main(["train", "--gin_file=no_such_file.gin"])
     1
@@ -23,6 +27,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = command_line.parse(sys.argv[1:] if argv is None else argv)
     if argv is None:  # The process is ours alone.
         _collect_garbage_rarely()
+    with guarded_outputs() as output_is_closed, listening(_acknowledge_ctrl_c):
+        status = _run(flags)
+    if status == 0 and output_is_closed():
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _acknowledge_ctrl_c(number: int) -> None:
+    if number == signal.SIGINT:
+        acknowledge("Stopping.")
+
+
+def _run(flags: argparse.Namespace) -> int:
     # Imported only now, so that `--help` waits for nothing.
     from t5x_metrics._src.cli import messages
 
