@@ -181,6 +181,11 @@ def test_saved_on_four_devices_it_restores_on_fewer(tmp_path, unbroken, shape):
     np.testing.assert_allclose(*losses, rtol=1e-6)
 
 
+def cut_every_progress(run):
+    for path in run.glob("checkpoints/*/progress.json"):
+        path.write_text("{")
+
+
 def stamp_as_newer(path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
 
@@ -191,7 +196,7 @@ def stamp_as_newer(path):
         (lambda run: None, 16, r"params/hidden: float32\[4, 8\] there, float32\[4, 16\] here"),
         (lambda run: stamp_as_newer(run / "run.json"), 8, "format version 3"),
         (lambda run: stamp_as_newer(run / "checkpoints/10/progress.json"), 8, "format version 3"),
-        (lambda run: (run / "checkpoints/10/progress.json").write_text("{"), 8, "damaged"),
+        (cut_every_progress, 8, "10/progress.json is damaged.* no earlier checkpoint is sound"),
         (
             lambda run: ((run / "run.json").unlink(), shutil.rmtree(run / "checkpoints")),
             8,

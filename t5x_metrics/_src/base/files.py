@@ -1,12 +1,25 @@
 """File operations that work on local and `gs://` paths alike."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 from etils import epath
+
+from t5x_metrics._src.base.appending import Appender, NotWrittenYet
 
 
 def is_local(path: epath.PathLike) -> bool:
     return "://" not in os.fspath(path)
+
+
+def files_below(path: epath.Path) -> Iterator[epath.Path]:
+    """The files in a folder at any depth, or the file itself."""
+    if path.is_dir():
+        for child in sorted(path.iterdir()):
+            yield from files_below(child)
+    elif path.exists():
+        yield path
 
 
 def write_atomically(path: epath.Path, content: bytes) -> None:
@@ -16,40 +29,51 @@ def write_atomically(path: epath.Path, content: bytes) -> None:
         # TensorBoard would read a leftover that has `tfevents` in its name.
         name = path.name.replace("tfevents", "events")
         partial = path.with_name(f".{name}.partial")
-        partial.write_bytes(content)
+        try:
+            with open(partial, "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())  # Else a power cut may leave the name on an empty file.
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
+            raise
         partial.replace(path)
     else:  # An object appears whole or not at all.
         path.write_bytes(content)
 
 
 class LogFile:
-    """A file that grows at its end. A local one is always current; a remote one on `flush`."""
+    """A file that grows at its end. A local one is always current; a remote one on `flush`.
+
+    A method that raises `NotWrittenYet` has kept the content for the next call.
+    """
 
     def __init__(self, path: epath.Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
         self._path = path
-        self._size = 0
         # Objects cannot be appended to, so a remote file is kept here and uploaded whole.
         self._remote: bytearray | None = None
-        if not is_local(path):
+        if is_local(path):
+            self._local = Appender(path)
+        else:
             self._remote = bytearray(path.read_bytes() if path.exists() else b"")
 
     def append(self, content: bytes, *, replacing: int = 0) -> None:
         """Adds `content` in place of the last `replacing` bytes."""
-        if self._remote is not None:
+        if self._remote is None:
+            self._local.append(content, replacing=replacing)
+        else:
             self._remote[len(self._remote) - replacing :] = content
-            return
-        with os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
-            file.seek(-replacing, os.SEEK_END)
-            file.write(content)
-            self._size = file.truncate()
 
     def is_as_left(self) -> bool:
         """Whether nothing else has changed the file since the last `append`."""
-        if self._remote is not None:
-            return True
-        return self._path.exists() and self._path.stat().length == self._size
+        return self._remote is not None or self._local.is_as_left()
 
     def flush(self) -> None:
-        if self._remote is not None:
+        if self._remote is None:
+            self._local.flush()
+            return
+        try:
             self._path.write_bytes(bytes(self._remote))
+        except Exception as error:  # Each bucket's client has its own.
+            raise NotWrittenYet(f"{self._path}: {error}") from error

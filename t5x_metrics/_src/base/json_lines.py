@@ -1,6 +1,7 @@
 """Reads JSONL logs, and drops rows from them. A kill may have cut the last one short."""
 
 import json
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from etils import epath
 
 from t5x_metrics._src.base.files import write_atomically
 
+_logger = logging.getLogger(__name__)
 METRICS = "metrics.jsonl"  # A log's name in its folder.
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
@@ -42,23 +44,49 @@ def is_number(value: Any) -> bool:
 
 
 def keep_rows(path: epath.Path, keep: Callable[[int], bool]) -> list[bytes]:
-    """Drops the rows whose step is not to be kept, and a last one that a kill cut short."""
+    """Drops the rows whose step is not to be kept, and a last one that a kill cut short.
+
+    A damaged line moves to a file beside the log, with a warning.
+    """
     if not path.exists():
         return []
     lines = path.read_bytes().splitlines(keepends=True)
     kept = []
+    damaged = {}
     for number, line in enumerate(lines, 1):
-        try:
-            if keep(json.loads(line)["step"]):
-                kept.append(line.rstrip() + b"\n")
-        except (ValueError, KeyError, TypeError):
-            if _is_whole(line):
-                raise ValueError(
-                    f"{path}, line {number}, is not a row of metrics. Mend or remove that line."
-                ) from None
+        step = step_of(line)
+        if step is None and _is_whole(line):
+            damaged[number] = line
+        elif step is not None and keep(step):
+            kept.append(line.rstrip() + b"\n")
+    if damaged:
+        _set_lines_aside(path, damaged)
     if kept != lines:
         write_atomically(path, b"".join(kept))
     return kept
+
+
+def step_of(line: bytes) -> int | None:
+    """`None` if the line is no row of a log."""
+    try:
+        step = json.loads(line)["step"]
+    except (ValueError, KeyError, TypeError):
+        return None
+    return step if isinstance(step, int) else None
+
+
+def _set_lines_aside(path: epath.Path, lines: Mapping[int, bytes]) -> None:
+    aside = path.with_name(f"{path.name}.damaged")
+    earlier = aside.read_bytes() if aside.exists() else b""
+    write_atomically(aside, earlier + b"".join(lines.values()))
+    _logger.warning(
+        "%s is damaged: %d line(s), first line %d, are no rows of metrics. They are now in %s. "
+        "Mend them and put them back, or the log lacks their steps.",
+        path,
+        len(lines),
+        min(lines),
+        aside,
+    )
 
 
 def _is_whole(line: bytes) -> bool:

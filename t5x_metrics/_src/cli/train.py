@@ -19,6 +19,7 @@ from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.models.checkpoints import load_variables
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.runs import folder as run_folder
+from t5x_metrics._src.runs.config import bindings_of
 
 
 def run_training(
@@ -84,7 +85,7 @@ def run_training(
 def _macros(config: str) -> dict[str, Any]:
     """The macros that are set, as hyperparameters."""
     macros: dict[str, Any] = {}
-    for name, text in run_folder.bindings_of(config).items():
+    for name, text in bindings_of(config).items():
         if "." in name or text == "None":
             continue
         is_number = re.fullmatch(r"-?\d[\d.e+-]*", text)

@@ -22,8 +22,8 @@ from t5x_metrics._src.base.encoding import decode, encode
 from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.trees import PyTree, by_name
 from t5x_metrics._src.evaluation.model_pass import Outputs
-from t5x_metrics._src.runs.checkpoints import FORMAT_VERSION
 from t5x_metrics._src.runs.layout import UNFINISHED
+from t5x_metrics._src.runs.stamp import FORMAT_VERSION
 
 _logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import jax
 from t5x_metrics._src.base import console
 from t5x_metrics._src.base.interrupts import Interrupted, Interrupts
 from t5x_metrics._src.base.trees import PyTree
-from t5x_metrics._src.loop.evaluations import Evaluations, by_collection
+from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations, by_collection
 from t5x_metrics._src.loop.feed import Feed
 from t5x_metrics._src.loop.hooks.base import ActionMode, MetricsByTask
 from t5x_metrics._src.loop.keep_best import BestBy
@@ -22,8 +22,10 @@ from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.loop.saver import Saver
 from t5x_metrics._src.loop.schedule import Schedule
 from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.runs.checkpoints import Found
 from t5x_metrics._src.runs.layout import TRAIN
 from t5x_metrics._src.runs.logs import RunLogs
+from t5x_metrics._src.runs.starting import Resumption
 from t5x_metrics._src.step.non_finite import name_non_finite
 from t5x_metrics._src.step.state import TrainState
 
@@ -97,14 +99,28 @@ class Run:
 
     def _start(self, variables: InitialVariables | None) -> None:
         """Restores or creates the state. The folder is changed last, when nothing can refuse."""
-        if self.saver and self.saver.restore(self.schedule.train_steps):
-            self.saver.prepare_resumed_run(
-                will_train=self._has_steps_left(), will_evaluate_first=self._evaluation_is_due()
-            )
+        if self.saver and (found := self.saver.restore(self.schedule.train_steps)):
+            self._prepare_to_resume(self.saver, found)
             return
         self.learner.create_state(variables() if callable(variables) else variables)
         if self.saver:
             self.saver.prepare_new_run()
+
+    def _prepare_to_resume(self, saver: Saver, found: Found) -> None:
+        resumption = Resumption(
+            found,
+            will_train=self._has_steps_left(),
+            will_evaluate_first=self._evaluation_is_due(),
+            reach_of_a_kill=self._reach_of_a_kill(found.step),
+        )
+        tasks = self.evaluations.tasks
+        evaluated = [f"{COLLECTIONS[mode]}/{task}" for mode in tasks for task in tasks[mode]]
+        saver.prepare_resumed_run(resumption, evaluated)
+
+    def _reach_of_a_kill(self, saved_step: int) -> int:
+        """One save may be under way as training comes to the next, which waits for it."""
+        period = self.schedule.checkpoint_period or self.schedule.train_steps
+        return min(saved_step + 2 * period, self.schedule.train_steps)
 
     def _loop(self) -> None:
         status, window = self.progress.status, self.progress.window
@@ -112,11 +128,19 @@ class Run:
         if self._has_steps_left():
             self.feed.start(self.schedule.train_steps)
         with console.progress("training", self.schedule.train_steps, status.step) as update:
+
+            def show_progress() -> None:
+                update(status.step - window.unfinished_steps(), self.reporter.note)
+
             while self._has_steps_left():
                 self.interrupts.check()
                 self._take_step()
+                # Steps are dispatched far ahead, so most of their time may pass in this wait.
+                while self._will_wait_for_steps() and window.unfinished_steps():
+                    show_progress()
+                    window.wait_for_oldest_step()
+                show_progress()
                 self._finish_step()
-                update(status.step - window.unfinished_steps(), self.reporter.note)
         if status.stopped_by:
             _logger.info("%s stopped the run at step %d.", status.stopped_by, status.step)
 
@@ -146,14 +170,24 @@ class Run:
             self.reporter.report_window(step, window.close())
             logged = True
 
+        def report_seconds() -> None:
+            if logged and window.seconds:
+                self.reporter.report_seconds(step, window.seconds)
+                window.seconds.clear()
+
         may_rank_best = evaluated and self.best is not None and not self.best.ranks_by_training
         if self.saver and (may_rank_best or status.stopped_by or self.schedule.saves_at(step)):
-            self.saver.save()
-        if logged and window.seconds:
-            self.reporter.report_seconds(step, window.seconds)
-            window.seconds.clear()
+            self.saver.save(report_seconds)
+        report_seconds()
         if self.saver:
             self.saver.check()
+
+    def _will_wait_for_steps(self) -> bool:
+        """Whether `_finish_step` needs this step's results."""
+        step = self.progress.status.step
+        runs_hooks = self.schedule.logs_at(step) and self.progress.hooks.uses(ActionMode.TRAIN)
+        saves = self.saver is not None and self.schedule.saves_at(step)
+        return runs_hooks or saves or self._evaluation_is_due()
 
     def _end_window(self) -> None:
         window = self.progress.window

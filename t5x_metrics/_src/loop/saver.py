@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import jax
 from etils import epath
@@ -13,10 +13,13 @@ from t5x_metrics._src.loop.keep_best import BestBy
 from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.progress import Progress
 from t5x_metrics._src.loop.reporter import Reporter
+from t5x_metrics._src.runs import checkpoints, starting
 from t5x_metrics._src.runs import folder as run_folder
-from t5x_metrics._src.runs.checkpoints import Checkpoints
+from t5x_metrics._src.runs.checkpoint_writer import CheckpointWriter
 from t5x_metrics._src.runs.layout import TRAIN
-from t5x_metrics._src.runs.logs import roll_back_run
+from t5x_metrics._src.runs.progress_file import read_progress
+from t5x_metrics._src.runs.rollback import warn_of_gaps
+from t5x_metrics._src.runs.stamp import FORMAT_VERSION
 from t5x_metrics._src.step.non_finite import name_non_finite
 
 _logger = logging.getLogger(__name__)
@@ -42,7 +45,9 @@ class Saver:
         self._feed = feed
         self._reporter = reporter
         score_name = best.name if best else None
-        self._checkpoints = Checkpoints(folder / run_folder.CHECKPOINTS, keep, score_name)
+        self._directory = folder / run_folder.CHECKPOINTS
+        self._checkpoints = CheckpointWriter(self._directory, keep, score_name)
+        self._first_format_version = FORMAT_VERSION
         self._settled: Hashable = None  # The latest point that was saved, or is not to be.
 
     @contextlib.contextmanager
@@ -52,14 +57,17 @@ class Saver:
             on_first_process(lambda: stack.enter_context(run_folder.claim(self._folder)))
             yield
 
-    def restore(self, train_steps: int) -> bool:
-        """Goes back to the latest checkpoint, if there is one. It changes nothing on disk."""
-        abstract = self._learner.states.abstract
-        saved = on_first_process(lambda: self._checkpoints.find_latest(abstract))
-        if saved is None:
-            return False
-        self._learner.state = self._checkpoints.restore(saved["step"], abstract)
+    def restore(self, train_steps: int) -> checkpoints.Found | None:
+        """Goes back to the latest sound checkpoint, if there is one. It changes nothing on disk."""
+        found = checkpoints.find_sound(self._directory)
+        if found is None:
+            return None
+        checkpoint = self._directory / str(found.step)
+        self._learner.state = checkpoints.read_state(checkpoint, self._learner.states.abstract)
+        saved = read_progress(checkpoint)
         self._progress.set_state(saved)
+        self._checkpoints.continue_from(found.step)
+        self._first_format_version = run_folder.first_format_version(self._folder)
         self._settled = self._progress.point
         status = self._progress.status
         if status.stopped_by:
@@ -68,36 +76,39 @@ class Saver:
             _logger.info("The run is at step %d already. Raise TRAIN_STEPS to go on.", status.step)
         else:
             _logger.info("Resuming from step %d.", status.step)
-            self._resume_data(status.step, saved["data_shards"])
-        return True
+            self._resume_data(checkpoint, saved["data_shards"])
+        return found
 
     def prepare_new_run(self) -> None:
-        """Writes the run's files, and removes what a run that was never saved has left."""
-
         def prepare() -> None:
-            if (self._folder / TRAIN).exists():
-                _logger.warning("%s has no checkpoint, so its run starts over.", self._folder)
-            run_folder.write_files(self._folder, resumed_at=None)
-            self._checkpoints.remove_unfinished()
-            roll_back_run(self._folder, last_logged=-1, last_evaluated=-1)
+            self._checkpoints.remove_unfinished()  # First, as the disk may be full.
+            starting.prepare_new_run(self._folder)
 
         on_first_process(prepare)
 
-    def prepare_resumed_run(self, *, will_train: bool, will_evaluate_first: bool) -> None:
-        """Writes the run's files, and removes what came after the restored checkpoint."""
-        step = self._progress.status.step
-        last_evaluated = step - 1 if will_evaluate_first else step
+    def prepare_resumed_run(
+        self, resumption: starting.Resumption, evaluated: Iterable[str]
+    ) -> None:
+        """`evaluated` names the collections that an evaluation logs."""
+        status = self._progress.status
+        last_summary = status.step - self._progress.window.steps
 
         def prepare() -> None:
-            if will_train:  # Else the config would be one that never ran.
-                run_folder.write_files(self._folder, resumed_at=step)
             self._checkpoints.remove_unfinished()
-            roll_back_run(self._folder, last_logged=step, last_evaluated=last_evaluated)
+            starting.prepare_resumed_run(self._folder, resumption)
+            if last_summary > 0:
+                warn_of_gaps(self._folder, TRAIN, last_summary)
+            if status.evaluated_step is not None:
+                for collection in evaluated:
+                    warn_of_gaps(self._folder, collection, status.evaluated_step)
 
         on_first_process(prepare)
 
-    def save(self) -> None:
-        """Starts to save in the background, unless nothing has happened since the last call."""
+    def save(self, finish_logging: Callable[[], None] = lambda: None) -> None:
+        """Starts to save in the background, unless nothing has happened since the last call.
+
+        `finish_logging` may add how long that took to the step's row.
+        """
         if self._settled == self._progress.point:
             return
         self._settled = self._progress.point
@@ -109,15 +120,19 @@ class Saver:
                     "Step %d is not saved, because %s is not finite.", status.step, name
                 )
                 return
-            # A checkpoint must never be ahead of the logs, which a resume cannot write again.
-            self._reporter.flush()
+            self._reporter.wait()
             if self._best and self._best.ranks_by_training:
                 status.scores |= self._best.scores(status.step, self._reporter.latest)
             shard = self._feed.shard_of_position(self._learner.partitioner.data_shard)
             _, num_shards = shard
             saved = self._progress.get_state()
             saved["data_shards"] = num_shards
-            self._checkpoints.save(status.step, state, saved, self._feed.get_position(), shard)
+            saved["first_format_version"] = self._first_format_version
+            self._checkpoints.start(status.step, state, self._feed.get_position(), shard)
+        finish_logging()
+        # A checkpoint must never be ahead of the logs, which a resume cannot write again.
+        self._reporter.flush()
+        self._checkpoints.commit(status.step, state, saved)
 
     def save_after_failure(self) -> None:
         """Saves what it can, where no other process would have to join in."""
@@ -140,7 +155,7 @@ class Saver:
         if self._best and (checkpoint := self._checkpoints.best()):
             _logger.info("The best checkpoint by %s is %s.", self._best.name, checkpoint)
 
-    def _resume_data(self, step: int, num_shards_then: int) -> None:
+    def _resume_data(self, checkpoint: epath.Path, num_shards_then: int) -> None:
         shard = self._feed.shard_of_position(self._learner.partitioner.data_shard)
         _, num_shards = shard
         if num_shards != num_shards_then:
@@ -150,4 +165,4 @@ class Saver:
                 num_shards_then,
                 num_shards,
             )
-        self._feed.resume(step, self._checkpoints.data_position(step, shard))
+        self._feed.resume(self._progress.status.step, checkpoints.read_position(checkpoint, shard))

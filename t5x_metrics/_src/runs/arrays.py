@@ -1,5 +1,6 @@
 """A checkpoint's arrays, stored by Orbax. Orbax is slow to import, so import this when needed."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,10 +11,14 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from t5x_metrics._src.base.trees import PyTree, by_name
+from t5x_metrics._src.runs.layout import STATE
+
+_barriers = itertools.count()  # A barrier's name serves once in the life of a process.
+_BARRIER_MILLISECONDS = 1_200_000
 
 
 class ArrayStore:
-    """Saves and restores sharded pytrees. Every process calls each method."""
+    """Saves sharded pytrees. Every process calls each method."""
 
     def __init__(self) -> None:
         self._orbax = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
@@ -25,13 +30,20 @@ class ArrayStore:
     def wait(self) -> None:
         self._orbax.wait_until_finished()
 
-    def restore(self, checkpoint: epath.Path, abstract: PyTree) -> PyTree:
-        """Reads a tree straight into the structure and shardings of `abstract`."""
-        target = _nest(by_name(abstract))
-        args = ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
-        arrays = by_name(self._orbax.restore(_state_path(checkpoint), args=args))
-        leaves = [arrays[name] for name in by_name(abstract)]
-        return jax.tree.unflatten(jax.tree.structure(abstract), leaves)
+    def wait_for_all_processes(self) -> None:
+        """It uses no device, so a background thread may call it."""
+        if jax.process_count() > 1:
+            barrier = ocp.multihost.get_barrier_sync_fn()
+            barrier(key=f"t5x_metrics_{next(_barriers)}", timeout_ms=_BARRIER_MILLISECONDS)
+
+
+def restore(checkpoint: epath.Path, abstract: PyTree) -> PyTree:
+    """Reads a tree straight into the structure and shardings of `abstract`, on every process."""
+    target = _nest(by_name(abstract))
+    args = ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
+    arrays = by_name(ocp.PyTreeCheckpointer().restore(_state_path(checkpoint), args=args))
+    leaves = [arrays[name] for name in by_name(abstract)]
+    return jax.tree.unflatten(jax.tree.structure(abstract), leaves)
 
 
 def read_to_host(checkpoint: epath.Path, names: Iterable[str]) -> dict[str, PyTree]:
@@ -42,7 +54,7 @@ def read_to_host(checkpoint: epath.Path, names: Iterable[str]) -> dict[str, PyTr
 
 
 def _state_path(checkpoint: epath.Path) -> epath.Path:
-    return checkpoint.resolve() / "state"  # Orbax takes no relative path.
+    return checkpoint.resolve() / STATE  # Orbax takes no relative path.
 
 
 def _nest(named: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,13 +11,23 @@ from etils import epath
 
 from t5x_metrics._src.base.files import is_local, write_atomically
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.runs.checkpoints import read_progress, saved_steps
-from t5x_metrics._src.runs.config import CONFIG, bindings_of
+from t5x_metrics._src.runs.aside import Aside
+from t5x_metrics._src.runs.checkpoints import saved_steps
+from t5x_metrics._src.runs.checksums import DamagedCheckpoint
+from t5x_metrics._src.runs.config import CONFIG, ConfigChanges, compare_configs
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
-from t5x_metrics._src.runs.stamp import FORMAT_VERSION, STAMP, check_stamp, is_training_run
+from t5x_metrics._src.runs.progress_file import read_header
+from t5x_metrics._src.runs.stamp import (
+    FORMAT_VERSION,
+    STAMP,
+    check_stamp,
+    is_training_run,
+    read_stamp,
+)
 
 _logger = logging.getLogger(__name__)
 CHECKPOINTS = "checkpoints"
+_EARLIER_CONFIG = "config-until-"
 _included_files: contextvars.ContextVar[Mapping[str, bytes]] = contextvars.ContextVar("files")
 
 
@@ -27,10 +37,13 @@ def first_format_version(folder: epath.PathLike) -> int:
     steps = saved_steps(folder / CHECKPOINTS)
     if not steps:
         return FORMAT_VERSION
-    if not is_training_run(folder):  # Only its checkpoints were copied here.
-        return read_progress(folder / CHECKPOINTS / str(steps[0]))["format_version"]
-    stamp = json.loads((folder / STAMP).read_text())
-    return stamp.get("first_format_version", stamp["format_version"])
+    if stamp := read_stamp(folder):
+        return stamp["first_format_version"]
+    for step in steps:  # The stamp is damaged, or only the checkpoints were copied here.
+        with contextlib.suppress(DamagedCheckpoint):
+            header = read_header(folder / CHECKPOINTS / str(step))
+            return header.get("first_format_version", header["format_version"])
+    return FORMAT_VERSION
 
 
 @contextlib.contextmanager
@@ -92,37 +105,41 @@ def _lock(folder: epath.Path) -> Iterator[None]:
         yield
 
 
-def write_files(folder: epath.Path, resumed_at: int | None) -> None:
-    """Stamps the folder and writes the included files. A resume keeps a config that it changes."""
-    files = _included_files.get({})
-    if resumed_at is not None and CONFIG in files and (folder / CONFIG).exists():
-        before = (folder / CONFIG).read_bytes()
-        old, new = bindings_of(before.decode()), bindings_of(files[CONFIG].decode())
-        _log_config_changes(old, new)
-        earlier = folder / f"config-until-{resumed_at}.gin"
-        if old != new and not earlier.exists():
-            write_atomically(earlier, before)
+def write_stamp(folder: epath.Path) -> None:
     stamp = {"format_version": FORMAT_VERSION, "first_format_version": first_format_version(folder)}
     write_atomically(folder / STAMP, json.dumps(stamp).encode())
-    for name, content in files.items():
+
+
+def write_files(folder: epath.Path) -> None:
+    """Stamps the folder and writes the included files."""
+    write_stamp(folder)
+    for name, content in _included_files.get({}).items():
         write_atomically(folder / name, content)
 
 
-def _log_config_changes(old: Mapping[str, str], new: Mapping[str, str]) -> None:
-    """A release adds a setting as a macro and a binding to it, so those are only mentioned."""
-    new_macros = [key for key in new if key not in old and "." not in key]
-    references = {f"%{macro}" for macro in new_macros}
-    new_uses = [key for key in new if key not in old and new[key] in references]
-    changes = [
-        f"  {key}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
-        for key in dict.fromkeys([*old, *new])
-        if old.get(key) != new.get(key) and key not in new_macros and key not in new_uses
-    ]
-    if changes:
-        _logger.warning("The config has changed:\n%s", "\n".join(changes))
-    if new_macros:
-        settings = ", ".join(f"{macro} = {new[macro]}" for macro in new_macros)
-        _logger.info("Settings that the run did not have before: %s.", settings)
+def set_files_aside(folder: epath.Path, aside: Aside) -> None:
+    """Keeps what says how an earlier run in this folder was made."""
+    for name in (STAMP, CONFIG, *_included_files.get({})):
+        aside.copy(folder / name)
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(_EARLIER_CONFIG):
+            aside.move(path)
+
+
+def config_changes(folder: epath.Path) -> ConfigChanges:
+    """How the included config differs from the stored one, if there are both."""
+    config = _included_files.get({}).get(CONFIG)
+    if config is None or not (folder / CONFIG).exists():
+        return ConfigChanges([], [])
+    stored = (folder / CONFIG).read_bytes().decode(errors="replace")
+    return compare_configs(stored, config.decode())
+
+
+def keep_config(folder: epath.Path, until: int) -> None:
+    """Copies the stored config, before a resume replaces it."""
+    earlier = folder / f"{_EARLIER_CONFIG}{until}.gin"
+    if not earlier.exists():
+        write_atomically(earlier, (folder / CONFIG).read_bytes())
 
 
 def find_checkpoint(path: epath.PathLike) -> epath.Path | None:

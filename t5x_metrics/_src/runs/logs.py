@@ -1,7 +1,5 @@
-"""The logs in a run's folder: writing them, and rolling them back."""
+"""The logs in a run's folder: a set of writers for each collection."""
 
-import contextlib
-import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, Self
@@ -9,12 +7,11 @@ from typing import Any, Protocol, Self
 import jax
 from etils import epath
 
-from t5x_metrics._src.base.json_lines import keep_rows
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.runs.layout import INFERENCE_EVAL, METRICS, TRAIN, TRAINING_EVAL
+from t5x_metrics._src.runs.layout import TRAIN
 from t5x_metrics._src.writers.jsonl import JsonlWriter
 from t5x_metrics._src.writers.multi import Lane, MultiWriter
-from t5x_metrics._src.writers.tensorboard import TensorBoardWriter, drop_events_after
+from t5x_metrics._src.writers.tensorboard import TensorBoardWriter
 from t5x_metrics._src.writers.terminal import TerminalWriter
 from t5x_metrics._src.writers.writer import write_values
 
@@ -64,8 +61,15 @@ class RunLogs:
             return MultiWriter(self._lanes_of(collection))
 
     def flush(self) -> None:
+        """Raises if the run's own folder still lacks something, as it does on a full disk."""
         with self._lock:
             self._all().flush()
+            delays = [lane.delay for lanes in self._by_collection.values() for lane in lanes]
+        for delay in filter(None, delays):
+            raise OSError(
+                f"The logs cannot be written: {delay}. Earlier checkpoints are intact: remove "
+                "the cause and start the run again."
+            ) from delay
 
     def note_failure(self, error: BaseException) -> None:
         self._all().note_failure(error)
@@ -92,25 +96,3 @@ class RunLogs:
     def _all(self) -> MultiWriter:
         own = [lane for lanes in self._by_collection.values() for lane in lanes]
         return MultiWriter([*self._shared, *own])
-
-
-def roll_back_run(run: epath.Path, *, last_logged: int, last_evaluated: int) -> None:
-    """Removes the training logs and the evaluations after these steps."""
-    roll_back(run / TRAIN, last_logged)
-    roll_back(run / TRAINING_EVAL, last_evaluated)
-    roll_back(run / INFERENCE_EVAL, last_evaluated)
-
-
-def roll_back(folder: epath.Path, step: int) -> None:
-    """Removes what was logged after `step` below `folder`: events, metrics and seqio's files."""
-    with contextlib.suppress(FileNotFoundError):
-        for path in list(folder.iterdir()):
-            examples = re.fullmatch(r".+-(\d{6,})\.jsonl", path.name)
-            if path.is_dir():
-                roll_back(path, step)
-            elif path.name.startswith("events.out.tfevents."):
-                drop_events_after(path, step)
-            elif path.name.endswith(METRICS):
-                keep_rows(path, lambda logged: logged <= step)
-            elif examples and int(examples[1]) > step:
-                path.unlink()

@@ -1,12 +1,15 @@
 """What marks a folder as a run's, and the version of its format. Reading it needs no JAX."""
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
 
-# Version 2 reads files in another order than version 1, and saves other data positions.
+_logger = logging.getLogger(__name__)
+# Version 2 reads files in another order than version 1, saves other data positions, and has
+# checksums.
 FORMAT_VERSION = 2
 STAMP = "run.json"
 
@@ -23,5 +26,20 @@ def is_training_run(folder: epath.Path) -> bool:
     return (folder / STAMP).exists()
 
 
+def read_stamp(folder: epath.Path) -> dict[str, int] | None:
+    """`None` if it is missing or damaged. The checkpoints say all that it does."""
+    try:
+        stamp = json.loads((folder / STAMP).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    if not isinstance(stamp, dict) or not isinstance(stamp.get("format_version"), int):
+        return None
+    check_format(stamp, folder)
+    if stamp["format_version"] == 1:
+        stamp["first_format_version"] = 1
+    return stamp if stamp.get("first_format_version") in range(1, FORMAT_VERSION + 1) else None
+
+
 def check_stamp(folder: epath.Path) -> None:
-    check_format(json.loads((folder / STAMP).read_text()), folder)
+    if read_stamp(folder) is None:
+        _logger.warning("%s is damaged. `train` writes it again; nothing is lost.", folder / STAMP)

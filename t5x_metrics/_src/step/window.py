@@ -72,6 +72,10 @@ class Window:
             self._in_flight.popleft()
         return len(self._in_flight)
 
+    def wait_for_oldest_step(self) -> None:
+        if self._in_flight:
+            self._in_flight[0].block_until_ready()
+
     @contextlib.contextmanager
     def waiting_for_data(self) -> Iterator[None]:
         """Counts the wait if the device ran dry. It is part of the window's duration."""

@@ -55,10 +55,12 @@ class JsonlWriter(Writer):
             self._file = LogFile(self._path)
         if "step" in values:  # That key is taken.
             values["metric/step"] = values.pop("step")
-        last = json.loads(self._last_line or "{}")
-        extends = last.get("step") == step
-        row = last if extends else {"step": step}
+        row = {"step": step}
+        replacing = 0
+        last_row = json.loads(self._last_line or "{}")
+        if last_row.get("step") == step:
+            row = last_row
+            replacing = len(self._last_line)
         row.update(spell_non_finite(values))
-        line = json.dumps(row, allow_nan=False).encode() + b"\n"
-        self._file.append(line, replacing=len(self._last_line) if extends else 0)
-        self._last_line = line
+        self._last_line = json.dumps(row, allow_nan=False).encode() + b"\n"
+        self._file.append(self._last_line, replacing=replacing)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from t5x_metrics._src.base.appending import NotWrittenYet
 from t5x_metrics._src.writers.media import CountedValues
 from t5x_metrics._src.writers.writer import AnyWriter, Writer, method_of
 
@@ -18,13 +19,19 @@ _MAX_PENDING = 10_000  # Bounds memory behind a back end that has stalled.
 
 
 class Lane:
-    """Runs one back end's calls in order, in the background, and remembers its first failure."""
+    """Runs one back end's calls in order, in the background, and remembers its first failure.
+
+    Attributes:
+      error: the first failure that lost something.
+      delay: why the back end holds content that it has not stored, until a flush succeeds.
+    """
 
     def __init__(self, writer: AnyWriter) -> None:
         if not callable(getattr(writer, "write_scalars", None)):
             raise TypeError(f"{writer!r} is no writer: it has no `write_scalars` method.")
         self.name = type(writer).__name__
         self.error: Exception | None = None
+        self.delay: NotWrittenYet | None = None
         self._writer = writer
         self._thread = concurrent.futures.ThreadPoolExecutor(1, self.name)
         self._pending: collections.deque[concurrent.futures.Future[None]] = collections.deque()
@@ -58,6 +65,12 @@ class Lane:
     def _call(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         try:
             method_of(self._writer, method)(*args, **kwargs)
+            if method in ("flush", "close"):
+                self.delay = None
+        except NotWrittenYet as delay:
+            if self.delay is None:
+                _logger.warning("%s.%s failed: %s. It will try again.", self.name, method, delay)
+            self.delay = delay
         except Exception as error:
             if self.error is None:
                 self.error = error
@@ -68,7 +81,8 @@ class MultiWriter(Writer):
     """Writes to several writers in the background, and only on process 0.
 
     A writer that is slow or fails costs the others nothing. Its first failure is logged as a
-    warning at once, and raised by `close` after every writer has been closed.
+    warning at once, and raised by `close` after every writer has been closed. What a full disk
+    refused is written once there is room, and is then no failure.
 
     >>> from t5x_metrics import TerminalWriter
     >>> writer = MultiWriter([TerminalWriter()])
@@ -123,10 +137,12 @@ class MultiWriter(Writer):
             lane.begin_closing()
         for lane in self._lanes:
             lane.wait()
-        failed = [lane for lane in self._lanes if lane.error]
-        if failed:
-            reasons = "; ".join(f"{lane.name}: {lane.error}" for lane in failed)
-            raise RuntimeError(f"Some logs were not written. {reasons}") from failed[0].error
+        failures = [(lane.name, lane.error or lane.delay) for lane in self._lanes]
+        failures = [(name, error) for name, error in failures if error]
+        if failures:
+            reasons = "; ".join(f"{name}: {error}" for name, error in failures)
+            _, first_error = failures[0]
+            raise RuntimeError(f"Some logs were not written. {reasons}") from first_error
 
     def _send(self, method: str, *args: Any, **kwargs: Any) -> None:
         for lane in self._lanes:

@@ -5,26 +5,20 @@ own file writer imports TensorFlow, and tensorboardX imports PyTorch where that 
 """
 
 import io
-import os
-import struct
-import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import google_crc32c
 import numpy as np
 from etils import epath
 
-from t5x_metrics._src.base.files import LogFile, write_atomically
+from t5x_metrics._src.base.files import LogFile
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.metrics.histogram import Buckets
+from t5x_metrics._src.writers import event_files
 from t5x_metrics._src.writers.media import to_buckets, to_pixels
 from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers
 
 _Value = dict[str, Any]  # The fields of a `Summary.Value` protocol buffer.
-# A TFRecord is its length and then its bytes, each followed by a checksum.
-_LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
-_HEADER_SIZE = _LENGTH.size + _CHECKSUM.size
 
 
 @first_process_only
@@ -74,49 +68,11 @@ class TensorBoardWriter(Writer):
             self._file.flush()
 
     def _write(self, step: int, values: Iterable[_Value]) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-
-        now = time.time()
+        content = event_files.record(step=int(step), summary={"value": values})
         if self._file is None:
-            self._file = LogFile(self._log_dir / f"events.out.tfevents.{now:.6f}.{os.getpid()}")
-            first = Event(wall_time=now, file_version="brain.Event:2")
-            self._file.append(_record(first.SerializeToString()))
-        event = Event(wall_time=now, step=int(step), summary={"value": values})
-        self._file.append(_record(event.SerializeToString()))
-
-
-def drop_events_after(path: epath.Path, step: int) -> None:
-    """Drops an event file's later steps, and a last record that a kill cut short."""
-    from tensorboard.compat.proto.event_pb2 import Event
-
-    content = path.read_bytes()
-    kept = []
-    start = 0
-    while start + _HEADER_SIZE <= len(content):
-        (length,) = _LENGTH.unpack_from(content, start)
-        data_start = start + _HEADER_SIZE
-        end = data_start + length + _CHECKSUM.size
-        if end > len(content):
-            break
-        event = Event.FromString(content[data_start : data_start + length])
-        if event.step <= step or event.file_version:
-            kept.append(content[start:end])
-        start = end
-    if len(kept) <= 1:  # At most the record of the file's version is left.
-        path.unlink()
-    elif sum(map(len, kept)) < len(content):
-        write_atomically(path, b"".join(kept))
-
-
-def _record(data: bytes) -> bytes:
-    length = _LENGTH.pack(len(data))
-    return length + _masked_checksum(length) + data + _masked_checksum(data)
-
-
-def _masked_checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
-    rotated = crc >> 15 | crc << 17
-    return _CHECKSUM.pack((rotated + 0xA282EAD8) & 0xFFFFFFFF)
+            self._file = LogFile(event_files.new_file(self._log_dir))
+            content = event_files.first_record() + content
+        self._file.append(content)
 
 
 def _text(tag: str, text: str) -> _Value:

@@ -1,0 +1,168 @@
+"""Saves checkpoints in the background, and removes those that are no longer wanted."""
+
+import concurrent.futures
+import json
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from etils import epath
+
+from t5x_metrics._src.base.encoding import Arrays, encode, to_json
+from t5x_metrics._src.base.files import write_atomically
+from t5x_metrics._src.base.processes import gather
+from t5x_metrics._src.base.trees import PyTree
+from t5x_metrics._src.runs import checksums
+from t5x_metrics._src.runs.aside import Aside
+from t5x_metrics._src.runs.checkpoints import describe, position_file, saved_steps, step_folders
+from t5x_metrics._src.runs.checksums import Checksums, DamagedCheckpoint
+from t5x_metrics._src.runs.layout import STATE
+from t5x_metrics._src.runs.progress_file import PROGRESS, read_header, write_progress
+from t5x_metrics._src.runs.stamp import FORMAT_VERSION
+
+_logger = logging.getLogger(__name__)
+
+
+class CheckpointWriter:
+    """Keeps the latest `keep` checkpoints, and the best by one score. Every process has one.
+
+    Args:
+      directory: holds one folder a step.
+      keep: how many of the latest to keep; `None` keeps all.
+      score_name: which of a checkpoint's `scores` ranks it, lowest first.
+    """
+
+    def __init__(self, directory: epath.Path, keep: int | None, score_name: str | None) -> None:
+        from t5x_metrics._src.runs.arrays import ArrayStore
+
+        self._directory = directory
+        self._keep = keep
+        self._score_name = score_name
+        self._arrays = ArrayStore()
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "Checkpoints")
+        self._commit: concurrent.futures.Future[None] | None = None
+        self._latest_step: int | None = None
+
+    def continue_from(self, step: int) -> None:
+        """Takes the step that the run was restored from."""
+        self._latest_step = step
+
+    def start(self, step: int, state: PyTree, position: Any, shard: tuple[int, int]) -> None:
+        """Returns once the arrays are off the devices. The latest step's are not saved again."""
+        self.wait()
+        if step == self._latest_step:
+            return
+        folder = self._folder(step)
+        # Several processes may read one shard, and one of them writes its position.
+        is_first_reader = gather(shard).index(shard) == jax.process_index()
+        try:
+            if is_first_reader and position is not None:
+                write_atomically(folder / position_file(shard), encode(position))
+            self._arrays.start_saving(folder, state)
+        except OSError as error:
+            raise _failure(folder, error) from error
+
+    def commit(self, step: int, state: PyTree, progress: Mapping[str, Any]) -> None:
+        """Makes the checkpoint count, in the background, once its arrays are written."""
+        header = {"format_version": FORMAT_VERSION, "step": step, "arrays": describe(state)}
+        large_arrays: Arrays = {}
+        fields = to_json(header | dict(progress), large_arrays)
+        is_new = step != self._latest_step
+        self._latest_step = step
+        self._commit = self._thread.submit(self._finish, step, fields, large_arrays, is_new)
+
+    def check(self) -> None:
+        """Raises if a background save has failed."""
+        if self._commit and self._commit.done():
+            self.wait()
+
+    def wait(self) -> None:
+        commit = self._commit
+        self._commit = None
+        if commit and (error := commit.exception()):
+            folder = self._folder(self._latest_step)
+            self._latest_step = None  # Its arrays may be missing.
+            raise _failure(folder, error) from error
+
+    def remove_unfinished(self) -> None:
+        for folder in step_folders(self._directory):
+            if not (folder / PROGRESS).exists():
+                folder.rmtree()
+
+    def best(self) -> epath.Path | None:
+        """On process 0, the earliest checkpoint with the lowest score. NaN does not rank."""
+        if self._score_name is None or jax.process_index() != 0:
+            return None
+        ranked = []
+        for step in saved_steps(self._directory):
+            score = self._scores(step).get(self._score_name, math.nan)
+            if not math.isnan(score):
+                ranked.append((score, step))
+        if not ranked:
+            return None
+        _, best_step = min(ranked)
+        return self._folder(best_step)
+
+    def _scores(self, step: int) -> dict[str, float]:
+        folder = self._folder(step)
+        try:
+            return read_header(folder)["scores"]
+        except DamagedCheckpoint as damage:  # It may be the best, so it must not expire.
+            aside = Aside(self._directory.parent)
+            aside.move(folder)
+            place = aside.place_of(folder)
+            _logger.warning("%s. It cannot be ranked, and is now %s.", damage, place)
+            return {}
+
+    def _folder(self, step: int | None) -> epath.Path:
+        return self._directory / str(step)
+
+    def _finish(self, step: int, fields: dict[str, Any], arrays: Arrays, is_new: bool) -> None:
+        folder = self._folder(step)
+        self._arrays.wait()
+        shares = self._checksums_of_arrays(folder) if is_new else None
+        if jax.process_index() != 0:
+            return
+        earlier = {} if is_new else read_header(folder)
+        if shares is None:  # Release 0.1 stored none.
+            shares = earlier.get("checksums") or _checksums_of_all_arrays(folder)
+            shares.pop(earlier.get("large_arrays", ""), None)
+        positions = [path.name for path in folder.iterdir() if path.name.startswith("data-")]
+        write_progress(folder, fields, arrays, checksums.compute(folder, positions) | shares)
+        for old in self._expired():
+            (old / PROGRESS).unlink()
+            old.rmtree()
+
+    def _checksums_of_arrays(self, folder: epath.Path) -> Checksums:
+        """Process 0 gets them all. They pass through files, as this is not the training thread."""
+        own_names = filter(checksums.is_own_share, checksums.names_below(folder, STATE))
+        found = checksums.compute(folder, own_names)
+        shares = [folder / f"checksums-{index}.json" for index in range(jax.process_count())]
+        if jax.process_index() != 0:
+            write_atomically(shares[jax.process_index()], json.dumps(found).encode())
+        self._arrays.wait_for_all_processes()
+        if jax.process_index() == 0:
+            for share in shares[1:]:
+                found |= json.loads(share.read_bytes())
+                share.unlink()
+        return found
+
+    def _expired(self) -> list[epath.Path]:
+        if self._keep is None or len(saved_steps(self._directory)) <= self._keep:
+            return []
+        best = self.best()
+        older = [self._folder(step) for step in saved_steps(self._directory)[: -self._keep]]
+        return [folder for folder in older if folder != best]
+
+
+def _checksums_of_all_arrays(folder: epath.Path) -> Checksums:
+    return checksums.compute(folder, checksums.names_below(folder, STATE))
+
+
+def _failure(folder: epath.Path, error: BaseException) -> OSError:
+    return OSError(
+        f"Saving {folder} failed: {error}. Earlier checkpoints are intact: remove the cause and "
+        "start the run again."
+    )

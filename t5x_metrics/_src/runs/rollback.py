@@ -1,0 +1,99 @@
+"""Takes a run's logs back to the step of a checkpoint, and notices those that end before it."""
+
+import logging
+import re
+from collections.abc import Iterator
+
+from etils import epath
+
+from t5x_metrics._src.base.files import files_below, write_atomically
+from t5x_metrics._src.base.json_lines import keep_rows, step_of
+from t5x_metrics._src.runs.aside import Aside
+from t5x_metrics._src.runs.layout import (
+    INFERENCE_EVAL,
+    METRICS,
+    SEQIO_METRICS,
+    TRAIN,
+    TRAINING_EVAL,
+)
+from t5x_metrics._src.writers import event_files
+
+_logger = logging.getLogger(__name__)
+_EXAMPLES = re.compile(r".+-(?P<step>\d{6,})\.jsonl")
+
+
+def roll_back_run(
+    run: epath.Path, *, last_logged: int, last_evaluated: int, aside: Aside | None
+) -> None:
+    """Removes the training logs and the evaluations after these steps."""
+    roll_back(run / TRAIN, last_logged, aside)
+    roll_back(run / TRAINING_EVAL, last_evaluated, aside)
+    roll_back(run / INFERENCE_EVAL, last_evaluated, aside)
+
+
+def roll_back(folder: epath.Path, step: int, aside: Aside | None = None) -> None:
+    """Removes what was logged after `step` below `folder`: events, metrics and example rows.
+
+    `aside` first gets a copy of each file that loses a step.
+    """
+    restarted = set()
+    for path in list(files_below(folder)):
+        if aside and _last_step(path) > step:
+            aside.copy(path)
+        if _is_events(path):
+            content = path.read_bytes()
+            kept = event_files.events_until(content, step)
+            if kept == content:
+                continue
+            if path.parent not in restarted:  # First, or a kill in between would lose it.
+                event_files.announce_restart(path.parent, step)
+                restarted.add(path.parent)
+            # Even an emptied file stays: a running TensorBoard may not get past one that is gone.
+            write_atomically(path, kept)
+        elif path.name.endswith(METRICS):
+            keep_rows(path, lambda logged: logged <= step)
+        elif _last_step(path) > step:
+            path.unlink()
+
+
+def last_logged_step(run: epath.Path) -> int:
+    """The latest step in any log of training, or -1."""
+    return max(map(_last_step, files_below(run / TRAIN)), default=-1)
+
+
+def warn_of_gaps(run: epath.Path, collection: str, step: int) -> None:
+    """Takes the step that a checkpoint knows the collection to have been logged at."""
+    for name, last in _ends_of_logs(run / collection):
+        if last >= step:
+            continue
+        end = f"ends at step {last}" if last > 0 else "holds no step"
+        _logger.warning(
+            "%s %s, but the run had logged step %d. If the log was cut, stop the run and restore "
+            "it from a copy, or move the later checkpoints away to log those steps again.",
+            name,
+            end,
+            step,
+        )
+
+
+def _ends_of_logs(folder: epath.Path) -> Iterator[tuple[epath.Path, int]]:
+    for log in (folder / METRICS, folder.with_name(folder.name + SEQIO_METRICS)):
+        if log.exists():
+            yield log, _last_step(log)
+    if events := [path for path in files_below(folder) if _is_events(path)]:
+        yield folder / f"{event_files.EVENTS}*", max(map(_last_step, events))
+
+
+def _is_events(path: epath.Path) -> bool:
+    return path.name.startswith(event_files.EVENTS)
+
+
+def _last_step(path: epath.Path) -> int:
+    """-1 for a file that holds none, or is no log."""
+    if _is_events(path):
+        return event_files.last_step(path.read_bytes())
+    if path.name.endswith(METRICS):
+        steps = map(step_of, reversed(path.read_bytes().splitlines()))
+        return next((step for step in steps if step is not None), -1)
+    examples = _EXAMPLES.fullmatch(path.name)
+    return int(examples["step"]) if examples else -1
