@@ -34,9 +34,10 @@ def write_atomically(path: epath.Path, content: bytes) -> None:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())  # Else a power cut may leave the name on an empty file.
-        except OSError:
+        except OSError as error:
             with contextlib.suppress(OSError):
                 os.unlink(partial)
+            error.filename = os.fspath(path)  # A full disk's error names no file.
             raise
         partial.replace(path)
     else:  # An object appears whole or not at all.

@@ -68,7 +68,7 @@ def read_variables(checkpoint: epath.Path) -> dict[str, PyTree]:
 
 def find_sound(directory: epath.Path) -> Found | None:
     """Returns `None` if there is no checkpoint. Every process calls it, and it changes nothing."""
-    damaged = {}
+    damaged: dict[int, str] = {}
     for step in reversed(on_first_process(lambda: saved_steps(directory))):
         problems = list(filter(None, gather(_problem_in_own_share(directory / str(step)))))
         if not problems:
