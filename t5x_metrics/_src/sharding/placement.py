@@ -21,12 +21,15 @@ Rules = Sequence[tuple[str, str | None]]  # From a logical axis to a mesh axis, 
 class Placement:
     """What a `Partitioner`'s settings mean for arrays."""
 
-    def __init__(self, mesh: Mesh, rules: Rules, shard_params_over_data: bool) -> None:
+    def __init__(
+        self, mesh: Mesh, rules: Rules, shard_params_over_data: bool, float32_products: bool
+    ) -> None:
         self.mesh = mesh
         self.replicated = NamedSharding(mesh, PartitionSpec())
         self.batch_sharding = NamedSharding(mesh, PartitionSpec("data"))
         self._rules = (*rules, *((axis, axis) for axis in mesh.axis_names))
         self._shard_params_over_data = shard_params_over_data
+        self._float32_products = float32_products
 
     @functools.cached_property
     def data_shard(self) -> tuple[int, int]:
@@ -68,8 +71,13 @@ class Placement:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        """Makes the mesh and the rules known to a model's own sharding constraints."""
-        with jax.set_mesh(self.mesh), nn.logical_axis_rules(self._rules):
+        """Makes the mesh and the rules known to a model's constraints, and sets its precision."""
+        precision = "highest" if self._float32_products else jax.config.jax_default_matmul_precision
+        with (
+            jax.set_mesh(self.mesh),
+            nn.logical_axis_rules(self._rules),
+            jax.default_matmul_precision(precision),
+        ):
             yield
 
     def shardings(self, arrays: PyTree, axes: Mapping[str, Sequence[Any]]) -> PyTree:
