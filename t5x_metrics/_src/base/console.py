@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from t5x_metrics._src.base.watchdog import note_progress
+
 if TYPE_CHECKING:
     import rich.console
     import rich.progress
@@ -65,6 +67,7 @@ def progress(title: str, total: int | None, start: int = 0) -> Iterator[UpdatePr
     started = time.monotonic()
 
     def print_now_and_then(done: int, note: str = "") -> None:
+        note_progress()
         if time.monotonic() - max(started, _last_printed) > _SECONDS_OF_SILENCE:
             print_line(f"{title}: {done} of {total}" if total else f"{title}: {done}")
 
@@ -75,9 +78,14 @@ def progress(title: str, total: int | None, start: int = 0) -> Iterator[UpdatePr
     bar = bars.add_task(
         printable(title), total=total, completed=start, note="", left="left" if total else ""
     )
+
+    def move_bar(done: int, note: str = "") -> None:
+        note_progress()
+        bars.update(bar, completed=done, note=note)
+
     bars.start()
     try:
-        yield lambda done, note="": bars.update(bar, completed=done, note=note)
+        yield move_bar
     finally:
         bars.remove_task(bar)
         if not bars.tasks:

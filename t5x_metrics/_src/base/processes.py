@@ -8,11 +8,14 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from t5x_metrics._src.base.watchdog import note_progress
+
 T = TypeVar("T")
 
 
 def gather(value: T) -> list[T]:
     """Returns every process's `value`, in process order."""
+    note_progress()
     if jax.process_count() == 1:
         return [value]
     payload = np.frombuffer(pickle.dumps(value), np.uint8)
