@@ -7,6 +7,7 @@ and Orbax keeps the class of a path that it is given.
 
 import os
 import stat
+import tempfile
 import threading
 import time
 from typing import Any, Self
@@ -30,6 +31,22 @@ def to_path(path: epath.PathLike) -> epath.Path:
             f"{text} lacks the second slash of gs://, which pathlib removes. Pass it as a string."
         )
     return _LocalPath(text)
+
+
+def spelled_for_epath(path: str) -> str:
+    """For a library that makes epath's own paths. The system reads `//hf/x` as `/hf/x`."""
+    is_misread = path.startswith(tuple(f"/{scheme}/" for scheme in _SCHEMES))
+    return f"/{path}" if is_misread else path
+
+
+def epath_can_stat_files_in(folder: epath.PathLike) -> bool:
+    """Whether a new file there gets an owner and a group that have names."""
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        try:
+            epath.Path(spelled_for_epath(file.name)).stat()
+        except KeyError:
+            return False
+    return True
 
 
 class _LocalPath(gpath.PosixGPath):
