@@ -3,6 +3,7 @@
 import itertools
 import os
 import pathlib
+import threading
 
 import jax
 import numpy as np
@@ -18,6 +19,18 @@ def model():
 def train_batches(partitioner):
     index, count = partitioner.data_shard
     return toy.RandomBatches(slice(8 * index // count, 8 * (index + 1) // count))
+
+
+def hang():
+    threading.Event().wait()
+
+
+def batches_that_hang(partitioner):
+    """In process 1, after twenty."""
+    for count, batch in enumerate(train_batches(partitioner)):
+        if count == 20 and jax.process_index() == 1:
+            hang()
+        yield batch
 
 
 def shards(partitioner, *rows_by_shard, batch_size=2):

@@ -37,11 +37,15 @@ def run(arguments, status=0, **options):
         return finish(process, status)
 
 
-@contextlib.contextmanager
-def cluster(arguments, count=2, **options):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def cluster(arguments, count=2, **options):
+    address = f"127.0.0.1:{free_port()}"
     shared = [*arguments, f"--coordinator_address={address}", f"--process_count={count}"]
     with contextlib.ExitStack() as stack:
         yield [

@@ -1,7 +1,7 @@
 """Two real processes on `jax.distributed`, joined over loopback."""
 
+import shutil
 import signal
-import socket
 
 import pytest
 
@@ -139,10 +139,23 @@ def test_when_one_process_dies_the_other_fails(tmp_path, victim):
         assert workers[1 - victim].wait(timeout=20 + 15) != 0
 
 
+@pytest.mark.skipif(not shutil.which("orted"), reason="Open MPI 4 (openmpi-bin) is not installed")
+def test_open_mpi_launches_two_processes_that_equal_one(tmp_path, one_process):
+    port = processes.free_port()  # JAX takes the coordinator's host from the launcher.
+    settings = {
+        "JAX_COORDINATOR_PORT": str(port),
+        "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}",
+    }
+    launcher = ["mpirun", "-n", 2, "--host", "localhost:2", "--allow-run-as-root", "--timeout", 300]
+    launcher += ["--bind-to", "none", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo"]
+    flags = ["--multiprocess", "--cluster=ompi"]
+    printed = processes.run([*launcher, *job(tmp_path, *flags)], devices=2, env=settings)
+    assert printed.count("Devices: 4 x cpu, in 2 processes on 1 host(s).") == 1
+    assert_same_values(tmp_path, one_process)
+
+
 def test_seqio_on_two_processes_that_slurm_describes(command, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{processes.free_port()}"
     flags = [*COMMAND, "train", "--gin_file=tests/tiny.gin", f"--gin.MODEL_DIR={tmp_path}/run"]
     flags += ["--gin.BATCH_SIZE=12", "--multiprocess", f"--coordinator_address={address}"]
     slurm = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "2"}

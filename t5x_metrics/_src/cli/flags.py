@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+STALL_SECONDS = 1800
+_CLUSTERS = ("slurm", "ompi", "mpi4py", "gcetpu", "gketpu")  # JAX's names.
 _RUN = "a MODEL_DIR or EVAL_OUTPUT_DIR, at its last evaluated step; runs/a@100 names another"
 
 
@@ -22,12 +24,32 @@ def _add_gin_flags(parser: argparse.ArgumentParser) -> None:
         ("--gin_bindings", "BINDING", "a line of gin"),
     ]:
         add(flag, action="append", default=[], metavar=metavar, help=f"{text} (repeatable)")
+    repeatable = "on GPUs, give the same bits in every run, at some cost in speed"
+    add("--deterministic", action="store_true", help=repeatable)
+    _add_process_flags(parser)
+
+
+def _add_process_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add("--coordinator_address", metavar="HOST:PORT", help="where process 0 listens")
     add("--process_count", type=int, metavar="N", help="how many processes run together")
     add("--process_index", type=int, metavar="I", help="this one, from 0")
     add("--multiprocess", action="store_true", help="take those three from the cluster")
-    timeout = "seconds until a silent process counts as dead (default: 60)"
-    add("--process_timeout", type=int, default=60, metavar="S", help=timeout)
+    add("--cluster", choices=_CLUSTERS, help="the same, and JAX looks for no other kind of cluster")
+    silent = "seconds until a silent process counts as dead (default: 60)"
+    add("--process_timeout", type=seconds, default=60, metavar="S", help=silent)
+    stalled = (
+        "seconds without progress until the command ends; 0 for never "
+        f"(default: {STALL_SECONDS} for several processes, and never for one)"
+    )
+    add("--stall_timeout", type=seconds, metavar="S", help=stalled)
+
+
+def seconds(text: str) -> int:
+    """argparse puts this function's name in its error."""
+    if int(text) < 0:
+        raise ValueError(text)
+    return int(text)
 
 
 def _add_export_flags(parser: argparse.ArgumentParser) -> None:
