@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -63,7 +63,8 @@ def _warn_of_idle_gpus(by_host: dict[str, list[Process]]) -> None:
 
 def _visible_gpus() -> frozenset[str]:
     """JAX cannot be asked: it knows only the GPUs that it uses."""
-    if jax.config.jax_platforms == "cpu":
+    config: Any = jax.config
+    if config.jax_platforms == "cpu":
         return frozenset()
     present = glob.glob("/dev/nvidia[0-9]*")
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")

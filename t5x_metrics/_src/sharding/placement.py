@@ -72,7 +72,7 @@ class Placement:
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """Makes the mesh and the rules known to a model's constraints, and sets its precision."""
-        precision = "highest" if self._float32_products else jax.config.jax_default_matmul_precision
+        precision = "highest" if self._float32_products else jax.default_matmul_precision.value
         with (
             jax.set_mesh(self.mesh),
             nn.logical_axis_rules(self._rules),

@@ -9,6 +9,7 @@ from typing import Any
 
 from etils import epath
 
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.writers.media import to_pixels
 from t5x_metrics._src.writers.mlflow_names import Names
 from t5x_metrics._src.writers.trackers import read_run_id, require_extra, save_run_id
@@ -47,7 +48,7 @@ class MlflowWriter(Writer):
         tracking_uri: str | None = None,
     ) -> None:
         self._mlflow = require_extra("mlflow")
-        self._log_dir = epath.Path(log_dir)
+        self._log_dir = to_path(log_dir)
         self._experiment = experiment
         self._tracking_uri = tracking_uri
         self._run_id: str | None = None
