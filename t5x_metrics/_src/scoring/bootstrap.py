@@ -18,9 +18,24 @@ _TAIL = 0.025
 _SEED = 0
 
 
+def dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Of two vectors, without BLAS.
+
+    From 10,000 entries on, `a @ b` is split over threads, which then spin between the calls. The
+    sum's last digits would depend on their number too.
+    """
+    return float(np.einsum("i,i", a, b))
+
+
 def mean_of(values: npt.ArrayLike) -> Measure:
     array = np.asarray(values, np.float64)
-    return lambda counts: float(counts @ array / counts.sum())
+    return lambda counts: float(dot(counts, array) / counts.sum())
+
+
+def totals_of(statistics: np.ndarray) -> Callable[[np.ndarray], list[float]]:
+    """From counts to the sum of each column of `[examples, numbers]`, as `dot` would give it."""
+    transposed = np.ascontiguousarray(statistics.T)
+    return lambda counts: np.einsum("ji,i", transposed, counts).tolist()
 
 
 def resamples(size: int) -> Iterator[np.ndarray]:

@@ -4,14 +4,16 @@ import math
 
 import numpy as np
 
-from t5x_metrics._src.scoring.bootstrap import Measure
+from t5x_metrics._src.scoring.bootstrap import Measure, totals_of
 from t5x_metrics._src.scoring.labels import squeeze
 from t5x_metrics._src.scoring.text_metric import Misfits, TargetCheck, TextMetric
 
 
 def _rate(edits: np.ndarray) -> Measure:
+    totals = totals_of(edits)
+
     def measure(counts: np.ndarray) -> float:
-        missed, inserted, hits = (counts @ edits).tolist()
+        missed, inserted, hits = totals(counts)
         target_length = missed + hits
         return 100 * (missed + inserted) / target_length if target_length else math.nan
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from t5x_metrics._src.scoring.bootstrap import Measure
+from t5x_metrics._src.scoring.bootstrap import Measure, dot
 from t5x_metrics._src.scoring.text_metric import Invalid, Misfits, TargetCheck, TextMetric, mean
 
 
@@ -54,8 +54,8 @@ def _matthews(fingerprints: np.ndarray) -> Measure:
     def measure(counts: np.ndarray) -> float:
         right, actual, predicted = tally(counts)
         size = counts.sum()
-        spread = (size**2 - actual @ actual) * (size**2 - predicted @ predicted)
-        covariance = size * right.sum() - actual @ predicted
+        spread = (size**2 - dot(actual, actual)) * (size**2 - dot(predicted, predicted))
+        covariance = size * right.sum() - dot(actual, predicted)
         return float(100 * covariance / math.sqrt(spread)) if spread else 0.0
 
     return measure
@@ -82,8 +82,8 @@ def _binary_f1(statistics: np.ndarray) -> Measure:
     right, either = actual * predicted, actual + predicted
 
     def measure(counts: np.ndarray) -> float:
-        total = counts @ either
-        return float(200 * (counts @ right) / total) if total else math.nan
+        total = dot(counts, either)
+        return 200 * dot(counts, right) / total if total else math.nan
 
     return measure
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from t5x_metrics._src.scoring.bootstrap import Measure
+from t5x_metrics._src.scoring.bootstrap import Measure, dot
 from t5x_metrics._src.scoring.text_metric import Invalid, Misfits, Reducer, TargetCheck, TextMetric
 
 
@@ -71,9 +71,9 @@ def _correlation(x: np.ndarray, y: np.ndarray, counts: np.ndarray) -> float:
         if low == high:
             return math.nan
         values = (values - low) / (high - low)  # A model may write a number whose square overflows.
-        centred.append(values - weights @ values)
+        centred.append(values - dot(weights, values))
     a, b = centred
-    return float(100 * (weights @ (a * b)) / math.sqrt((weights @ a**2) * (weights @ b**2)))
+    return 100 * dot(weights, a * b) / math.sqrt(dot(weights, a**2) * dot(weights, b**2))
 
 
 _INVALID_NUMBERS = Invalid(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from t5x_metrics._src.scoring.bootstrap import Measure
+from t5x_metrics._src.scoring.bootstrap import Measure, totals_of
 from t5x_metrics._src.scoring.text_metric import TextMetric
 
 if TYPE_CHECKING:
@@ -37,11 +37,8 @@ def _metric(scorer: Callable[[], "Metric"]) -> TextMetric:
         return statistics
 
     def corpus_score(statistics: np.ndarray) -> Measure:
-        def measure(counts: np.ndarray) -> float:
-            totals = counts @ statistics
-            return scorer()._compute_score_from_stats(totals.tolist()).score
-
-        return measure
+        totals = totals_of(statistics)
+        return lambda counts: scorer()._compute_score_from_stats(totals(counts)).score
 
     return TextMetric("prediction", ngram_counts, corpus_score, higher_is_better=True)
 
