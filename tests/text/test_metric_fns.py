@@ -1,6 +1,8 @@
 """The metric functions as seqio calls them, and their values on the terminal."""
 
+import itertools
 import math
+from types import SimpleNamespace
 
 import clu.values
 import numpy as np
@@ -55,7 +57,7 @@ def test_own_functions_get_the_intervals_of_ours():
     assert [tag for tag in values if "first" in tag] == ["first"]
 
 
-def test_own_functions_that_cannot_be_resampled_keep_their_values(caplog, monkeypatch):
+def test_own_functions_that_cannot_be_resampled_keep_their_values(caplog):
     def by_position(targets, scores):
         return {"by_position": np.arange(40) @ scores}
 
@@ -64,16 +66,33 @@ def test_own_functions_that_cannot_be_resampled_keep_their_values(caplog, monkey
         return {"unique": scores.mean()}
 
     def slow(targets, scores):
+        calls.append(len(targets))
         return {"slow": scores.mean()}
 
-    values = evaluate(metric_fns([by_position, unique]))
-    monkeypatch.setattr(own_functions, "_MOST_SECONDS", -1)
-    values |= evaluate(metric_fns([slow]))
+    calls, slow.intervals = [], False
+    values = evaluate(metric_fns([by_position, unique, slow]))
     for tag in ("by_position", "unique", "slow"):
         assert math.isfinite(values[tag])
         assert np.isnan(ends(values, tag)).all()
     assert "`by_position` gets no interval: it depends on the order" in caplog.text
-    assert "`slow` gets no interval: resampling would take" in caplog.text
+    assert calls == [40]
+
+
+def test_the_clock_decides_a_warning_and_no_value(caplog, monkeypatch):
+    def mean(targets, scores):
+        return {"mean": scores.mean()}
+
+    def on_a_machine(seconds_a_call):
+        clock = itertools.count(step=seconds_a_call)
+        monkeypatch.setattr(own_functions, "time", SimpleNamespace(perf_counter=clock.__next__))
+        return evaluate(metric_fns([mean]))
+
+    quick = on_a_machine(0.059)
+    assert quick["mean/ci95_low"] < quick["mean"]
+    assert not caplog.text
+    assert on_a_machine(0.061) == on_a_machine(3) == quick
+    assert "about 50 minute(s)" in caplog.text
+    assert "`mean.intervals = False`" in caplog.text
 
 
 def test_invalid_predictions_are_counted(caplog):

@@ -16,7 +16,7 @@ from t5x_metrics._src.scoring import bootstrap
 from t5x_metrics._src.scoring.estimates import Estimate, Interval, from_tags, to_tags
 
 _logger = logging.getLogger(__name__)
-_MOST_SECONDS = 60
+_SECONDS_TO_MENTION = 60
 _BY_EXAMPLE = ("targets", "predictions", "scores", "aux_values")
 _NEEDS_BY_PARAMETERS: dict[tuple[str, ...], frozenset[str]] = {
     ("targets", "predictions"): frozenset({"prediction"}),
@@ -93,7 +93,11 @@ def _to_array(values: list[Any]) -> np.ndarray:
 
 
 def with_intervals(function: MetricFn) -> MetricFn:
-    """Adds an interval to each number that `function` returns, by calling it on each resample."""
+    """Adds an interval to each number that `function` returns, by calling it on each resample.
+
+    Unless `function.intervals` is false. How long it takes decides nothing, since a run would
+    then log other values on a busier machine.
+    """
     signature = inspect.signature(function)
     warn_once = functools.cache(_logger.warning)
 
@@ -106,8 +110,12 @@ def with_intervals(function: MetricFn) -> MetricFn:
             for tag, estimate in from_tags(_scalars(results)).items()
             if estimate.interval is None  # A function's own intervals stay.
         }
-        call_on = functools.partial(_call_on, function, arguments)
-        estimates = _estimates(values, call_on, len(arguments["targets"]), warn_once)
+        intervals = {}
+        if getattr(function, "intervals", True):
+            intervals = _intervals(values, function, arguments, warn_once)
+        estimates = {
+            tag: Estimate(value, intervals.get(tag, Interval())) for tag, value in values.items()
+        }
         for tag, value in to_tags(estimates).items():
             results.setdefault(tag, value)
         return results
@@ -115,34 +123,40 @@ def with_intervals(function: MetricFn) -> MetricFn:
     return measured
 
 
-def _estimates(
+def _intervals(
     values: Mapping[str, float],
-    call_on: Callable[[np.ndarray], dict[str, float]],
-    size: int,
-    warn: Callable[[str, str], None],
-) -> dict[str, Estimate]:
+    function: MetricFn,
+    arguments: Mapping[str, Any],
+    warn: Callable[..., None],
+) -> dict[str, Interval]:
+    size = len(arguments["targets"])
     # A function that looks things up by position would get a wrong interval without a sign.
     start = time.perf_counter()
-    shuffled = call_on(np.random.default_rng(0).permutation(size))
-    is_slow = (time.perf_counter() - start) * bootstrap.RESAMPLES > _MOST_SECONDS
+    shuffled = _call_on(function, arguments, np.random.default_rng(0).permutation(size))
+    seconds = time.perf_counter() - start
     resampled: dict[str, list[float]] = {}
     for tag, value in values.items():
         if not math.isfinite(value):
             continue
-        if not math.isclose(value, shuffled.get(tag, math.nan), rel_tol=1e-4, abs_tol=1e-9):
-            warn("`%s` gets no interval: it depends on the order of the examples.", tag)
-        elif is_slow:
-            warn("`%s` gets no interval: resampling would take over a minute.", tag)
-        else:
+        if math.isclose(value, shuffled.get(tag, math.nan), rel_tol=1e-4, abs_tol=1e-9):
             resampled[tag] = []
+        else:
+            warn("`%s` gets no interval: it depends on the order of the examples.", tag)
+    if not resampled:
+        return {}
 
-    if resampled:
-        for counts in bootstrap.resamples(size):
-            results = call_on(np.repeat(np.arange(size), counts.astype(int)))
-            for tag, draws in resampled.items():
-                draws.append(results.get(tag, math.nan))
-    intervals = {tag: bootstrap.interval_of(draws) for tag, draws in resampled.items()}
-    return {tag: Estimate(value, intervals.get(tag, Interval())) for tag, value in values.items()}
+    if seconds * bootstrap.RESAMPLES > _SECONDS_TO_MENTION:
+        name = getattr(function, "__name__", "function")
+        warn(
+            f"The intervals of {', '.join(resampled)} take {bootstrap.RESAMPLES} calls, about "
+            f"{seconds * bootstrap.RESAMPLES / 60:.0f} minute(s) at each evaluation. To go "
+            f"without them, set `{name}.intervals = False` below the function."
+        )
+    for counts in bootstrap.resamples(size):
+        results = _call_on(function, arguments, np.repeat(np.arange(size), counts.astype(int)))
+        for tag, draws in resampled.items():
+            draws.append(results.get(tag, math.nan))
+    return {tag: bootstrap.interval_of(draws) for tag, draws in resampled.items()}
 
 
 def _call_on(
