@@ -6,6 +6,7 @@ import numpy as np
 
 from t5x_metrics._src.scoring.bootstrap import Measure, totals_of
 from t5x_metrics._src.scoring.labels import squeeze
+from t5x_metrics._src.scoring.scripts import needs_spaces
 from t5x_metrics._src.scoring.text_metric import Misfits, TargetCheck, TextMetric
 
 
@@ -34,12 +35,15 @@ def _metric(name: str, *, of_words: bool) -> TextMetric:
                 f"`{name}` is undefined, as every target is empty. Mend TARGET_TEMPLATE."
             )
 
+    checks = [TargetCheck(lambda target: bool(target.strip()), require_some_text)]
+    if of_words:
+        checks.append(needs_spaces(name, instead="`cer`"))
     return TextMetric(
         needs="prediction",
         row_statistics=edits,
         reducer=_rate,
         higher_is_better=False,
-        target_check=TargetCheck(lambda target: bool(target.strip()), require_some_text),
+        target_checks=checks,
     )
 
 

@@ -122,6 +122,6 @@ def f1_of(label: str) -> TextMetric:
         row_statistics=lambda target, prediction: [is_label(target), is_label(prediction)],
         reducer=_binary_f1,
         higher_is_better=True,
-        target_check=TargetCheck(is_label, require_label),
+        target_checks=[TargetCheck(is_label, require_label)],
         invalid=INVALID_LABELS,
     )

@@ -76,6 +76,7 @@ def _correlation(x: np.ndarray, y: np.ndarray, counts: np.ndarray) -> float:
     return 100 * dot(weights, a * b) / math.sqrt(dot(weights, a**2) * dot(weights, b**2))
 
 
+_ARE_NUMBERS = TargetCheck(lambda target: not math.isnan(_number(target)), _require_numbers)
 _INVALID_NUMBERS = Invalid(
     tag="invalid_numbers",
     warning="%d prediction(s) are no number%s. Each counts as the mean target.",
@@ -90,7 +91,7 @@ def _metric(reducer: Reducer) -> TextMetric:
         row_statistics=_numbers,
         reducer=reducer,
         higher_is_better=True,
-        target_check=TargetCheck(lambda target: not math.isnan(_number(target)), _require_numbers),
+        target_checks=[_ARE_NUMBERS],
         invalid=_INVALID_NUMBERS,
     )
 

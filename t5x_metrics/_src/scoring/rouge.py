@@ -4,35 +4,46 @@ import functools
 import types
 from typing import TYPE_CHECKING
 
+import regex
+
+from t5x_metrics._src.scoring.scripts import UNSPACED, warn_unless
 from t5x_metrics._src.scoring.text_metric import TextMetric, mean
 
 if TYPE_CHECKING:
     from rouge_score.rouge_scorer import RougeScorer
 
 # A token is a run of letters, or one letter of a script that is written without spaces.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _LETTER = r"\p{L}\p{M}\p{N}"
-_TOKEN = rf"(?V1)[[{_LETTER}]--[{_UNSPACED}]]+|[{_LETTER}]"
+_TOKEN = regex.compile(rf"(?V1)[[{_LETTER}]--[{UNSPACED}]]+|[{_LETTER}]")
+
+
+def _tokenize(text: str) -> list[str]:
+    """rouge-score's tokeniser drops all but a-z and 0-9. This one equals it on ASCII."""
+    return _TOKEN.findall(text.lower())
 
 
 @functools.cache
 def _scorer(kind: str) -> "RougeScorer":
-    import regex
     from rouge_score.rouge_scorer import RougeScorer
 
-    # rouge-score's tokeniser drops all but a-z and 0-9. This one equals it on ASCII.
-    token = regex.compile(_TOKEN)
-    tokenizer = types.SimpleNamespace(tokenize=lambda text: token.findall(text.lower()))
-    return RougeScorer([kind], tokenizer=tokenizer)
+    return RougeScorer([kind], tokenizer=types.SimpleNamespace(tokenize=_tokenize))
 
 
-def _metric(kind: str) -> TextMetric:
+def _metric(kind: str, fewest_tokens: int) -> TextMetric:
     def f_measure(target: str, prediction: str) -> list[float]:
         return [100 * _scorer(kind).score(target, prediction)[kind].fmeasure]
 
-    return TextMetric("prediction", f_measure, mean, higher_is_better=True)
+    has_tokens = warn_unless(
+        lambda target: len(_tokenize(target)) >= fewest_tokens,
+        kind,
+        fault=f"have fewer than {fewest_tokens} word(s) of letters or digits",
+        remedy="Even a right prediction scores 0 there. `chrf` and `accuracy` take any text.",
+    )
+    return TextMetric(
+        "prediction", f_measure, mean, higher_is_better=True, target_checks=[has_tokens]
+    )
 
 
-ROUGE_1 = _metric("rouge1")
-ROUGE_2 = _metric("rouge2")
-ROUGE_L = _metric("rougeL")
+ROUGE_1 = _metric("rouge1", fewest_tokens=1)
+ROUGE_2 = _metric("rouge2", fewest_tokens=2)
+ROUGE_L = _metric("rougeL", fewest_tokens=1)

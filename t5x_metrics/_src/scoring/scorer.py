@@ -50,8 +50,8 @@ class Scorer:
         self._warn_once = functools.cache(_logger.warning)
 
     def check_targets(self, targets: Iterable[str]) -> None:
-        """Raises before training what would else show only at the first evaluation."""
-        checks = [metric.target_check for metric in self.named.values() if metric.target_check]
+        """Says before training what would else show only at the first evaluation."""
+        checks = [check for metric in self.named.values() for check in metric.target_checks]
         if not checks:
             return
         total = 0

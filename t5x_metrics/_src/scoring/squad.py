@@ -4,6 +4,7 @@ import collections
 import re
 import string
 
+from t5x_metrics._src.scoring.scripts import needs_spaces
 from t5x_metrics._src.scoring.text_metric import TextMetric, mean
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -30,4 +31,10 @@ def _f1(target: str, prediction: str) -> list[float]:
 
 
 EXACT_MATCH = TextMetric("prediction", _exact_match, mean, higher_is_better=True)
-F1 = TextMetric("prediction", _f1, mean, higher_is_better=True)
+F1 = TextMetric(
+    needs="prediction",
+    row_statistics=_f1,
+    reducer=mean,
+    higher_is_better=True,
+    target_checks=[needs_spaces("squad_f1", instead="`rouge1`, which is F1 over characters there")],
+)

@@ -32,15 +32,18 @@ TEXT_METRICS: dict[str, TextMetric] = {
     "cer": error_rates.CER,
     "log_likelihood": likelihood.LOG_LIKELIHOOD,
 }
-# Those that are named with a label, as in `f1/yes`.
-_OF_ONE_LABEL: dict[str, Callable[[str], TextMetric]] = {"f1": labels.f1_of}
+# Those that are named with an argument, as in `f1/yes` and `bleu/zh`.
+_WITH_ARGUMENT: dict[str, Callable[[str], TextMetric | None]] = {
+    "f1": labels.f1_of,
+    "bleu": translation.bleu_with,
+}
 _GROUPS = {"squad": ["squad_em", "squad_f1"], "rouge": ["rouge1", "rouge2", "rougeL"]}
 
 
 def find(name: str) -> TextMetric | None:
-    family, slash, label = name.partition("/")
-    if slash and family in _OF_ONE_LABEL:
-        return _OF_ONE_LABEL[family](label)
+    family, slash, argument = name.partition("/")
+    if slash and family in _WITH_ARGUMENT:
+        return _WITH_ARGUMENT[family](argument)
     return TEXT_METRICS.get(name)
 
 
@@ -63,7 +66,10 @@ def is_invalid_count(tag: str) -> bool:
 
 
 def _unknown(name: object) -> ValueError:
-    known = [*TEXT_METRICS, *(f"{family}/LABEL" for family in _OF_ONE_LABEL), *_GROUPS]
+    if str(name).startswith("bleu/"):
+        choices = ", ".join(translation.tokenizers())
+        return ValueError(f"METRICS names {name!r}. sacreBLEU's tokenisers are: {choices}.")
+    known = [*TEXT_METRICS, "f1/LABEL", "bleu/TOKENISER", *_GROUPS]
     close = difflib.get_close_matches(str(name).lower(), known, n=1)
     hint = f" Did you mean {close[0]}?" if close else ""
     return ValueError(f"METRICS names {name!r}. The metrics are: {', '.join(known)}.{hint}")

@@ -24,11 +24,11 @@ class Misfits(NamedTuple):
 
 
 class TargetCheck(NamedTuple):
-    """Finds targets on which no predictions could give the metric a value.
+    """Finds targets on which the metric has no value, or a misleading one.
 
     Attributes:
       accepts: judges one target.
-      verdict: after the last target, raises a `ValueError` if the misfits are too many.
+      verdict: after the last target, warns or raises a `ValueError` if the misfits are too many.
     """
 
     accepts: Callable[[str], bool]
@@ -65,7 +65,7 @@ class TextMetric:
       row_statistics: all that it keeps of an example.
       reducer: makes the metric from those.
       higher_is_better: its direction.
-      target_check: refuses targets before any training.
+      target_checks: judge the targets before any training.
       invalid: the predictions to count as unreadable.
 
     >>> too_long = TextMetric(
@@ -82,7 +82,7 @@ class TextMetric:
     row_statistics: RowStatistics
     reducer: Reducer
     higher_is_better: bool
-    target_check: TargetCheck | None = None
+    target_checks: Sequence[TargetCheck] = ()
     invalid: Invalid | None = None
 
     def measure(self, targets: Iterable[str], outputs: Iterable[Any]) -> Measure:

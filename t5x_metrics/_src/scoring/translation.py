@@ -5,23 +5,49 @@ again for each resample. tests/text/test_metrics.py holds the results to those p
 """
 
 import functools
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from t5x_metrics._src.scoring import scripts
 from t5x_metrics._src.scoring.bootstrap import Measure, totals_of
-from t5x_metrics._src.scoring.text_metric import TextMetric
+from t5x_metrics._src.scoring.text_metric import Misfits, TargetCheck, TextMetric
 
 if TYPE_CHECKING:
+    import sacrebleu
     from sacrebleu.metrics.base import Metric
+
+_logger = logging.getLogger(__name__)
+_LONGEST_NGRAM = 4
+# By tokeniser, the scripts that it does not split into words.
+_UNSPLIT_SCRIPTS = {
+    "intl": scripts.UNSPACED,
+    "13a": scripts.UNSPACED,
+    "none": scripts.UNSPACED,
+    "zh": scripts.UNSPACED_BUT_CHINESE,
+}
+_INSTEAD = (
+    "`bleu/zh` for Chinese, `bleu/ja-mecab` for Japanese, or `bleu/char` or `chrf` for any script"
+)
+
+
+def tokenizers() -> list[str]:
+    import sacrebleu
+
+    return list(sacrebleu.BLEU.TOKENIZERS)
 
 
 @functools.cache
-def _bleu() -> "Metric":
+def _bleu(tokenizer: str) -> "sacrebleu.BLEU":
     import sacrebleu
 
-    return sacrebleu.BLEU(tokenize="intl", force=True)
+    try:
+        return sacrebleu.BLEU(tokenize=tokenizer, force=True)
+    except (ImportError, OSError, RuntimeError) as error:  # A package or a model is missing.
+        reason = " ".join(str(error).split())
+        raise ValueError(f"sacreBLEU cannot make the tokeniser {tokenizer!r}: {reason}") from error
 
 
 @functools.cache
@@ -31,7 +57,7 @@ def _chrf() -> "Metric":
     return sacrebleu.CHRF()
 
 
-def _metric(scorer: Callable[[], "Metric"]) -> TextMetric:
+def _metric(scorer: Callable[[], "Metric"], checks: Sequence[TargetCheck] = ()) -> TextMetric:
     def ngram_counts(target: str, prediction: str) -> list[float]:
         (statistics,) = scorer()._extract_corpus_statistics([prediction], [[target]])
         return statistics
@@ -40,8 +66,40 @@ def _metric(scorer: Callable[[], "Metric"]) -> TextMetric:
         totals = totals_of(statistics)
         return lambda counts: scorer()._compute_score_from_stats(totals(counts)).score
 
-    return TextMetric("prediction", ngram_counts, corpus_score, higher_is_better=True)
+    return TextMetric(
+        "prediction", ngram_counts, corpus_score, higher_is_better=True, target_checks=checks
+    )
 
 
-BLEU = _metric(_bleu)
+def _bleu_metric(name: str, tokenizer: str) -> TextMetric:
+    unsplit = _UNSPLIT_SCRIPTS.get(tokenizer)
+
+    def is_long_enough(target: str) -> bool:
+        tokenize = _bleu(tokenizer).tokenizer  # Refuses a missing one before any training.
+        if len(target.split()) >= _LONGEST_NGRAM:
+            return True
+        if unsplit and scripts.is_unspaced(target, unsplit):  # The other check speaks of those.
+            return True
+        return len(tokenize(target).split()) >= _LONGEST_NGRAM
+
+    def warn_if_all_are_short(misfits: Misfits) -> None:
+        if misfits.total and misfits.number == misfits.total:
+            _logger.warning(
+                "`%s`: no target has four words, so even right predictions score 0. In METRICS, "
+                "use `chrf` or `accuracy`.",
+                name,
+            )
+
+    checks = [TargetCheck(is_long_enough, warn_if_all_are_short)]
+    if unsplit:
+        checks.append(scripts.needs_spaces(name, _INSTEAD, unsplit))
+    return _metric(functools.partial(_bleu, tokenizer), checks)
+
+
+def bleu_with(tokenizer: str) -> TextMetric | None:
+    """None if sacreBLEU has no tokeniser of that name."""
+    return _bleu_metric(f"bleu/{tokenizer}", tokenizer) if tokenizer in tokenizers() else None
+
+
+BLEU = _bleu_metric("bleu", "intl")
 CHRF = _metric(_chrf)
