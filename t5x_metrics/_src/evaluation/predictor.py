@@ -40,7 +40,7 @@ class Predictor:
         *,
         trim: bool,
     ) -> None:
-        self._name, self._inputs, self._vocabulary = name, inputs, vocabulary
+        self.name, self._inputs, self._vocabulary = name, inputs, vocabulary
         needs = {"prediction", "aux"} if model.predict_batch_with_aux else {"prediction"}
         _, decode_length = features.limits
         model_pass = ModelPass(model, needs, settings.placement, decode_length)
@@ -53,7 +53,7 @@ class Predictor:
         on_batch: Callable[[], None],
         resume: Resume | None = None,
     ) -> epath.Path:
-        path = predictions_file(folder, self._name)
+        path = predictions_file(folder, self.name)
         with self.stream.run(state, on_batch, resume, path.stem) as outputs:
             if outputs is not None:
                 pairs = zip(self._inputs(), outputs, strict=True)

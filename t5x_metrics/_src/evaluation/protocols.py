@@ -15,6 +15,10 @@ class Evaluator(Protocol):
         """The tasks that have metrics of their own."""
 
     @property
+    def digests(self) -> Mapping[str, str]:
+        """For every task, a text that differs if its examples or their limits do."""
+
+    @property
     def loss_batches(self) -> Mapping[str, Callable[[], Iterable[Batch]]]:
         """For every task, a function that yields this process's shard of its batches."""
 

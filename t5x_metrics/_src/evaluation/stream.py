@@ -50,7 +50,7 @@ class Stream:
         shapes: set[Widths] | None = None,
     ) -> None:
         self._pass, self._features = model_pass, features
-        self.size = len(features.lengths)
+        self.size, self.digest = len(features.lengths), features.digest
         sides = 0  # How many of the inputs and the targets decide a batch's shape.
         if trim:
             sides = 2 if model_pass.scores else 1

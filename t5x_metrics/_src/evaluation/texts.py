@@ -92,6 +92,8 @@ class TextEvaluator:
             trim=model.takes_any_layout,
         )
 
+        self.digests = {task.name: f"{self._stream.digest} {decode_length}"}
+
         lengths = task.limits
         if model.takes_any_layout:
             cut = {feature: np.minimum(n, lengths[feature]) for feature, n in task.sizes.items()}

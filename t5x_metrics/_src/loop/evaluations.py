@@ -17,7 +17,10 @@ COLLECTIONS = {ActionMode.TRAIN_EVAL: TRAINING_EVAL, ActionMode.INFER_EVAL: INFE
 
 
 class InferenceEval(Protocol):
-    """Measures a model's predictions. `tasks.TaskEvaluator` does so with seqio."""
+    """Measures a model's predictions. `tasks.TaskEvaluator` does so with seqio.
+
+    It may have `digests`: by task, a text that changes if the examples do.
+    """
 
     @property
     def task_names(self) -> Sequence[str]: ...
@@ -42,6 +45,7 @@ class Evaluations:
         self._loss = loss
         self._batches = dict(batches)
         self._inference = inference
+        self.digests: Mapping[str, str] = getattr(inference, "digests", {})
         self.tasks = {
             ActionMode.TRAIN_EVAL: list(self._batches),
             ActionMode.INFER_EVAL: list(inference.task_names) if inference else [],

@@ -38,6 +38,7 @@ class BestBy:
         ]
         if not self._collections:
             require_watched(_WATCHER, "task", self._task, set(task_of.values()))
+        self.task = task_of[self._collections[0]]
         self.ranks_by_training = self._collections == [TRAIN]
 
     def check(self, tags_by_collection: Mapping[str, Collection[str]]) -> None:

@@ -66,7 +66,9 @@ class Saver:
         self._learner.state = checkpoints.read_state(checkpoint, self._learner.states.abstract)
         saved = read_progress(checkpoint)
         self._progress.set_state(saved)
-        self._checkpoints.continue_from(found.step)
+        changed_after = self._progress.evaluation_data.changed_after
+        breaks = changed_after.get(self._best.task, []) if self._best else []
+        self._checkpoints.continue_from(found.step, breaks)
         self._first_format_version = run_folder.first_format_version(self._folder)
         self._settled = self._progress.point
         status = self._progress.status

@@ -13,7 +13,7 @@ from t5x_metrics._src.loop.feed import Feed
 from t5x_metrics._src.loop.hooks.base import Actions
 from t5x_metrics._src.loop.hooks.runner import Hooks
 from t5x_metrics._src.loop.keep_best import BestBy
-from t5x_metrics._src.loop.progress import Progress, Status
+from t5x_metrics._src.loop.progress import EvaluationData, Progress, Status
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.loop.run import InitialVariables, Run, TrainResult
 from t5x_metrics._src.loop.saver import Saver
@@ -110,7 +110,7 @@ def train(
     check_watched_names(learner, evaluations, hooks, best)
     feed.check(learner.partitioner.data_shard, will_save=model_dir is not None)
 
-    progress = Progress(Status(), hooks, learner.step.window)
+    progress = Progress(Status(), hooks, learner.step.window, EvaluationData(evaluations.digests))
     reporter = Reporter(logs)
     saver = None
     if model_dir is not None:

@@ -1,10 +1,11 @@
 """Saves checkpoints in the background, and removes those that are no longer wanted."""
 
+import bisect
 import concurrent.futures
 import json
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -44,10 +45,16 @@ class CheckpointWriter:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "Checkpoints")
         self._commit: concurrent.futures.Future[None] | None = None
         self._latest_step: int | None = None
+        self._breaks: list[int] = []
 
-    def continue_from(self, step: int) -> None:
-        """Takes the step that the run was restored from."""
+    def continue_from(self, step: int, breaks: Sequence[int] = ()) -> None:
+        """Takes the step that the run was restored from.
+
+        Scores after one of the `breaks` do not compare with those up to it, so the best on each
+        side is kept.
+        """
         self._latest_step = step
+        self._breaks = sorted(breaks)
 
     def start(self, step: int, state: PyTree, position: Any, shard: tuple[int, int]) -> None:
         """Returns once the arrays are off the devices. The latest step's are not saved again."""
@@ -92,18 +99,20 @@ class CheckpointWriter:
                 folder.rmtree()
 
     def best(self) -> epath.Path | None:
-        """On process 0, the earliest checkpoint with the lowest score. NaN does not rank."""
+        """On process 0, the best checkpoint since the last break."""
+        return self._best_between_breaks().get(len(self._breaks))
+
+    def _best_between_breaks(self) -> dict[int, epath.Path]:
+        """By the number of breaks before it, the earliest with the lowest score but NaN."""
         if self._score_name is None or jax.process_index() != 0:
-            return None
-        ranked = []
+            return {}
+        best: dict[int, tuple[float, int]] = {}
         for step in saved_steps(self._directory):
             score = self._scores(step).get(self._score_name, math.nan)
+            stretch = bisect.bisect_left(self._breaks, step)
             if not math.isnan(score):
-                ranked.append((score, step))
-        if not ranked:
-            return None
-        _, best_step = min(ranked)
-        return self._folder(best_step)
+                best[stretch] = min((score, step), best.get(stretch, (score, step)))
+        return {stretch: self._folder(step) for stretch, (_, step) in best.items()}
 
     def _scores(self, step: int) -> dict[str, float]:
         folder = self._folder(step)
@@ -152,9 +161,9 @@ class CheckpointWriter:
     def _expired(self) -> list[epath.Path]:
         if self._keep is None or len(saved_steps(self._directory)) <= self._keep:
             return []
-        best = self.best()
+        best = self._best_between_breaks().values()
         older = [self._folder(step) for step in saved_steps(self._directory)[: -self._keep]]
-        return [folder for folder in older if folder != best]
+        return [folder for folder in older if folder not in best]
 
 
 def _checksums_of_all_arrays(folder: epath.Path) -> Checksums:

@@ -27,7 +27,7 @@ from t5x_metrics._src.evaluation.stream import Stream
 from t5x_metrics._src.interop.seqio import registry
 from t5x_metrics._src.interop.seqio.features import ConvertedFeatures
 from t5x_metrics._src.interop.seqio.json_encoder import StrictEncoder
-from t5x_metrics._src.interop.seqio.splits import Split, longest
+from t5x_metrics._src.interop.seqio.splits import Split, digest_of, longest
 from t5x_metrics._src.interop.seqio.text_tasks import TextTask
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.abilities import Abilities
@@ -65,6 +65,11 @@ class SeqioEvaluator:
         limits = settings.limits(longest(sizes.values()))
         for task in tasks:
             require_memory(sizes[task.name], model, settings, split.namer(task.name))
+
+        self.digests = {
+            name: f"{digest_of(data, features)} {settings.max_decode_length}"
+            for name, data in examples.items()
+        }
 
         converter = registry.converter_class(model)
         trim = registry.takes_any_layout(model)

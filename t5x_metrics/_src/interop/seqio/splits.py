@@ -1,5 +1,6 @@
 """A split's examples as evaluation and inference read them, and their lengths."""
 
+import hashlib
 import inspect
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -70,6 +71,17 @@ class Split(NamedTuple):
                 len(lost),
                 "".join(dict.fromkeys("".join(lost.values())))[:12],
             )
+
+
+def digest_of(examples: tf.data.Dataset, features: Collection[str]) -> str:
+    def fingerprint(example: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        serialized = [tf.io.serialize_tensor(example[name]) for name in sorted(features)]
+        return tf.fingerprint(tf.stack(serialized)[None])
+
+    digest = hashlib.sha256()
+    for chunk in examples.map(fingerprint).batch(65536).as_numpy_iterator():
+        digest.update(chunk.tobytes())
+    return digest.hexdigest()
 
 
 def longest(measured: Iterable[Mapping[str, np.ndarray]]) -> dict[str, int]:

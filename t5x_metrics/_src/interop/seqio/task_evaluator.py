@@ -63,6 +63,7 @@ class TaskEvaluator:
             None if output_dir is None else to_path(output_dir),
         )
         self.task_names = self._evaluator.task_names
+        self.digests = self._evaluator.digests  # By which a run notices other examples.
 
     @property
     def loss_batches(self) -> dict[str, Callable[[], Iterator[Batch]]]:

@@ -108,9 +108,11 @@ class Hooks:
     def get_state(self) -> dict[str, Any]:
         return {name: hook.get_state() for name, hook in self._stateful().items()}
 
-    def set_state(self, states: Mapping[str, Any]) -> None:
+    def set_state(self, states: Mapping[str, Any], except_watching: Collection[str] = ()) -> None:
+        """A hook that watches one of those tasks keeps the state that it has."""
         for name, hook in self._stateful().items():
-            if name in states:
+            starts_anew = watches_metric(hook) and hook.watches[0] in except_watching
+            if name in states and not starts_anew:
                 hook.set_state(states[name])
 
     def _stateful(self) -> dict[str, Stateful]:
