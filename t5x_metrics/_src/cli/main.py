@@ -47,6 +47,7 @@ def _run(flags: argparse.Namespace) -> int:
     module, function = command_line.COMMANDS[flags.command].entry_point.split(":")
     try:
         with messages.printing_notes():
+            messages.announce(flags)
             getattr(importlib.import_module(f"{__package__}.{module}"), function)(flags)
     except KeyboardInterrupt:
         return 130

@@ -1,5 +1,6 @@
 """What the command says: its own notes, errors in a few lines, and none of its libraries' noise."""
 
+import argparse
 import contextlib
 import difflib
 import logging
@@ -31,6 +32,13 @@ def printing_notes() -> Iterator[None]:
     finally:
         ours.handlers, ours.propagate = handlers, propagate
         ours.setLevel(level)
+
+
+def announce(flags: argparse.Namespace) -> None:
+    """Says something before the libraries load, unless another process may be the one to speak."""
+    is_first = hasattr(flags, "gin_file") and not flags.multiprocess and not flags.process_index
+    if is_first:
+        print(f"Starting {flags.command}: loading JAX and the config.", flush=True)
 
 
 def set_library_logging(verbose: bool) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import logging
 from collections.abc import Collection
 from typing import Any
 
@@ -14,6 +15,7 @@ from t5x_metrics._src.models.abilities import Abilities, BatchMethod
 from t5x_metrics._src.sharding.placement import Placement
 from t5x_metrics._src.step.state import TrainState
 
+_logger = logging.getLogger(__name__)
 # What can be asked for. "aux" comes with "prediction", and "intermediates" with "score".
 Outputs = dict[str, PyTree]
 _PREDICTED, _SCORED = {"prediction", "aux"}, {"score", "intermediates"}
@@ -40,12 +42,16 @@ class ModelPass:
         self._score = _score_method(model, "intermediates" in needs) if self.scores else None
         shares = self.predicts and self.scores and "intermediates" not in needs
         self._both = model.predict_and_score_batch if shares else None
+        self._has_run = False
         self._jitted = jax.jit(self._compute, out_shardings=placement.replicated)
 
     def dispatch(
         self, state: TrainState, batch: Batch, numbers: np.ndarray
     ) -> tuple[jax.Array, Outputs]:
         """Takes this process's rows. Without waiting, returns the numbers and outputs of all."""
+        if not self._has_run:
+            self._has_run = True
+            _logger.info("Compiling the model for its examples.")
         arguments = self._arguments(state, batch, numbers)
         with self.placement.tracing():
             return self._jitted(*arguments)

@@ -1,6 +1,7 @@
 """The compiled step, which the Trainer, the loop and the T5X plugin all run."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Hashable
 from typing import Generic, Protocol, TypeVar
 
@@ -12,6 +13,7 @@ from t5x_metrics._src.sharding.placement import Placement
 from t5x_metrics._src.step.train_step import StepMetrics, accumulate
 from t5x_metrics._src.step.window import Window
 
+_logger = logging.getLogger(__name__)
 State = TypeVar("State")
 # From a state and a batch to the next state and that step's metrics.
 StepFunction = Callable[[State, Batch], tuple[State, StepMetrics]]
@@ -65,6 +67,8 @@ class CompiledStep(Generic[State]):
         """Returns the program for batches like this one, which is compiled the first time."""
         key = signature(batch)
         if key not in self.programs:
+            if not self.programs:
+                _logger.info("Compiling the training step.")
             with self.window.paused("compilation"):
                 self.programs[key] = self._compile(state, batch)
         return self.programs[key]

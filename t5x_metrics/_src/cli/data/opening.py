@@ -1,12 +1,15 @@
 """Chooses among the kinds of data, and imports only the one that is needed."""
 
 import importlib
+import logging
 
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.own_batches import OwnBatches
 from t5x_metrics._src.cli.data.protocol import Data
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.protocol import Model
+
+_logger = logging.getLogger(__name__)
 
 
 def open_data(
@@ -21,6 +24,7 @@ def open_data(
 
         _import_modules(config)
         return Files(config, model, checkpoint)
+    _logger.info("Loading seqio and its tasks.")
     from t5x_metrics._src.cli.data.seqio_tasks import SeqioTasks
 
     _import_modules(config)  # After the adapter, which keeps their TensorFlow off the GPUs.
