@@ -114,7 +114,11 @@ def test_tokens_that_were_added_beside_a_sentence_piece_model(tmp_path, listed_i
     texts = ['{"size": 2}', "a <sep> b<sep>c <extra_id_0>"]
     for ours in (open_vocabulary(tmp_path), tasks.load_vocabulary(tmp_path)):
         assert [[*ours.encode(text), 1] for text in texts] == theirs(texts)["input_ids"]
-        assert ours.decode(ours.encode("a <sep> b")) == "a <sep> b"
+        ids = ours.encode("a <sep> b")
+        # transformers 4 puts spaces around an added token, and 5 does not.
+        assert ours.decode(ids) == (
+            theirs.decode(ids) if listed_in == "tokenizer.json" else "a <sep> b"
+        )
 
 
 def test_beams_give_the_same_predictions_beside_a_row_with_a_long_target(command, tmp_path):

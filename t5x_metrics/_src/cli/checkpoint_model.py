@@ -5,7 +5,7 @@ from typing import Any
 import gin
 
 from t5x_metrics._src.cli.arguments import require_path
-from t5x_metrics._src.models.checkpoints import open_checkpoint
+from t5x_metrics._src.models.checkpoints import open_described
 from t5x_metrics._src.models.protocol import Model
 
 
@@ -21,7 +21,7 @@ def checkpoint_model(checkpoint: str, **settings: Any) -> Model:
     'T5Model'
     """
     require_path("The checkpoint", checkpoint)
-    opened = open_checkpoint(checkpoint)
+    opened = open_described(checkpoint)
     model_class = opened.family().model
     try:
         settings |= gin.get_bindings(model_class)

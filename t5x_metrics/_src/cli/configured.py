@@ -1,6 +1,7 @@
 """Runs the commands that gin configures, on one process or several."""
 
 import argparse
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from t5x_metrics._src.base.processes import gather
 from t5x_metrics._src.cli.cluster import join_processes, watching_for_a_stall
 from t5x_metrics._src.interop.gin import files as gin_files
 from t5x_metrics._src.interop.gin.checks import check_config
+from t5x_metrics._src.interop.gin.internals import MACRO, unevaluated_bindings
+from t5x_metrics._src.models.checkpoints import resuming
 from t5x_metrics._src.sharding.devices import announce_devices
 
 _FUNCTIONS = {"train": "run_training", "eval": "run_evaluation", "infer": "run_inference"}
@@ -32,13 +35,21 @@ def run(flags: argparse.Namespace) -> None:
     with watching_for_a_stall(flags):
         command = _configure(flags, bindings)
         announce_devices()
-        result = command()
+        with _resuming_if_training(flags.command):  # gin builds the model before the call.
+            result = command()
         gather(None)  # No process leaves while another still writes.
     if getattr(result, "diverged", False):
         raise ValueError(
             "Training ended on values that are not finite. Check the data at the step named "
             "above, or start a new MODEL_DIR from this run with a lower LEARNING_RATE."
         )
+
+
+def _resuming_if_training(command: str) -> contextlib.AbstractContextManager[None]:
+    model_dir = unevaluated_bindings().get(("MODEL_DIR", MACRO), {}).get("value")
+    if command == "train" and isinstance(model_dir, str):
+        return resuming(model_dir)
+    return contextlib.nullcontext()
 
 
 def _configure(flags: argparse.Namespace, bindings: Sequence[str]) -> Callable[[], object]:

@@ -10,29 +10,25 @@ from etils import epath
 
 from t5x_metrics._src.base.arguments import require_instance
 from t5x_metrics._src.base.batches import batch_size, to_host
-from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.interrupts import Interrupts
 from t5x_metrics._src.base.json_lines import keep_rows
-from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.processes import gather, on_first_process
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.cli.arguments import open_model, output_folder, require_path
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.opening import open_data
+from t5x_metrics._src.cli.results import claim_output, open_on_all_processes, read_unless_removed
 from t5x_metrics._src.cli.samples import print_samples
 from t5x_metrics._src.cli.templates_note import note_other_templates
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.evaluation.journal import Resume, Unfinished, weights_digest
 from t5x_metrics._src.evaluation.protocols import Evaluator
-from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations, by_collection
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.abilities import abilities_of
-from t5x_metrics._src.models.checkpoints import load_variables, open_checkpoint
+from t5x_metrics._src.models.checkpoints import Checkpoint, all_steps_of
 from t5x_metrics._src.models.protocol import Model
-from t5x_metrics._src.runs import folder as run_folder
-from t5x_metrics._src.runs.checkpoints import saved_steps
 from t5x_metrics._src.runs.layout import METRICS
 from t5x_metrics._src.runs.logs import RunLogs
 from t5x_metrics._src.sharding.partitioner import Partitioner
@@ -75,7 +71,7 @@ def run_evaluation(
     require_path("CHECKPOINT_PATH", checkpoint)
     require_instance("data", data, DataConfig)
     folder = output_folder("EVAL_OUTPUT_DIR", output_dir)
-    checkpoints = on_first_process(lambda: _find_checkpoints(checkpoint, checkpoint_mode))
+    checkpoints = _find_checkpoints(checkpoint, checkpoint_mode)
     opened = open_data(data, open_model(model), checkpoint)
     note_other_templates(checkpoint, data)
     batches, evaluator = opened.evaluation(partitioner, data.batch_size, folder)
@@ -83,6 +79,7 @@ def run_evaluation(
         raise ValueError("No evaluation data is set. Set EVAL_FILE, EVAL_SPLIT or EVAL_BATCHES.")
     measured = evaluator.task_names if evaluator else []
     unmeasured = {task: source for task, source in batches.items() if task not in measured}
+    digests = evaluator.digests if evaluator else dict.fromkeys(batches, "")
     by_loss = LossEvaluator(abilities_of(opened.model), partitioner)
     inference = _Resuming(evaluator) if evaluator else None
     evaluations = Evaluations(by_loss, unmeasured, inference)
@@ -94,24 +91,30 @@ def run_evaluation(
         RunLogs(folder, writers) as logs,
     ):
         reporter = Reporter(logs)
-        for step, saved in checkpoints.items():
-            if step != max(checkpoints) and not on_first_process(to_path(saved).exists):
-                _logger.warning("The run has removed its checkpoint %d, which is skipped.", step)
+        last = None
+        for saved in checkpoints:
+            variables = read_unless_removed(saved)
+            if variables is None:
+                _logger.warning("The run has removed %s, which is skipped.", saved.name)
                 continue
-            variables = load_variables(saved)
-            if inference:
-                inference.resume = Resume(unfinished, weights_digest(variables))
+            weights = weights_digest(variables)
             state = states.create(0, variables)
             del variables
-            if not reporter.latest and jax.process_index() == 0:
-                _prepare(folder, evaluations, checkpoints)
-            results = by_collection(evaluations.run(state, step, logs, interrupts.check))
+            claim_output(folder, "eval", saved, weights, digests)
+            if last is None and jax.process_index() == 0:
+                _drop_rows(folder, evaluations, [each.step for each in checkpoints])
+            if inference:
+                inference.resume = Resume(unfinished, weights)
+            results = by_collection(evaluations.run(state, saved.step, logs, interrupts.check))
             del state  # Before the next one takes its room on the devices.
             for collection, summary in results.items():
-                reporter.remember(collection, step, summary)
+                reporter.remember(collection, saved.step, summary)
+            last = saved
+    if last is None:
+        raise ValueError("The run has gone on, and none of those checkpoints is left. Start again.")
     if writers is None or writers:
         reporter.print_results()
-        print_samples(folder, measured, step)
+        print_samples(folder, measured, last.step)
     return results
 
 
@@ -129,24 +132,22 @@ class _Resuming:
         return self._evaluator(train_state, step, on_batch, self.resume)
 
 
-def _find_checkpoints(checkpoint: str, mode: str) -> dict[int, str]:
+def _find_checkpoints(checkpoint: str, mode: str) -> list[Checkpoint]:
     if mode not in ("latest", "all"):
         raise ValueError(f"CHECKPOINT_MODE must be 'latest' or 'all', not {mode!r}.")
-    opened = open_checkpoint(checkpoint)
+    opened = open_on_all_processes(checkpoint)
     if mode == "latest":
-        return {opened.step: opened.name}
-    parent = to_path(opened.name).parent
-    if not (steps := saved_steps(parent)):
+        return [opened]
+    if not (steps := on_first_process(lambda: all_steps_of(opened))):
         raise ValueError(
             f"CHECKPOINT_MODE 'all' takes a run of t5x_metrics, and {checkpoint} is none. "
             "Evaluate its checkpoints one at a time, into the same EVAL_OUTPUT_DIR."
         )
-    return {step: str(parent / str(step)) for step in steps}
+    return steps
 
 
-def _prepare(folder: epath.Path, evaluations: Evaluations, steps: Collection[int]) -> None:
-    """Writes the config, and drops the rows of steps that are about to be evaluated again."""
-    write_atomically(folder / run_folder.CONFIG, config_text().encode())
+def _drop_rows(folder: epath.Path, evaluations: Evaluations, steps: Collection[int]) -> None:
+    """Of the steps that are about to be evaluated again."""
     for mode, tasks in evaluations.tasks.items():
         for task in tasks:
             keep_rows(folder / COLLECTIONS[mode] / task / METRICS, lambda s: s not in steps)

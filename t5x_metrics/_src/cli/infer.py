@@ -1,21 +1,15 @@
 """What `infer` does once gin has bound its arguments."""
 
-import jax
-
 from t5x_metrics._src.base.arguments import require_instance
 from t5x_metrics._src.base.console import print_line
-from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.interrupts import Interrupts
-from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.cli.arguments import open_model, output_folder, require_path
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.opening import open_data
+from t5x_metrics._src.cli.results import claim_output, open_on_all_processes, read_unless_removed
 from t5x_metrics._src.cli.templates_note import note_other_templates
 from t5x_metrics._src.evaluation.journal import Resume, Unfinished, weights_digest
-from t5x_metrics._src.interop.gin.files import config_text
-from t5x_metrics._src.models.checkpoints import load_variables, open_checkpoint
 from t5x_metrics._src.models.protocol import Model
-from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.step.state_factory import StateFactory
 
@@ -48,17 +42,19 @@ def run_inference(
     require_path("CHECKPOINT_PATH", checkpoint)
     require_instance("data", data, DataConfig)
     folder = output_folder("INFER_OUTPUT_DIR", output_dir)
-    saved = on_first_process(lambda: open_checkpoint(checkpoint).name)
+    saved = open_on_all_processes(checkpoint)
     opened = open_data(data, open_model(model), checkpoint)
     note_other_templates(checkpoint, data)
     predictors = opened.predictors(partitioner)
     states = StateFactory(opened.model, predictors[0].stream.first_batch(), partitioner)
-    variables = load_variables(saved)
+    variables = read_unless_removed(saved)
+    if variables is None:
+        raise ValueError(f"The run has removed {saved.name}. Start again, to take its latest.")
     weights = weights_digest(variables)
     state = states.create(0, variables)
     del variables
-    if jax.process_index() == 0:
-        write_atomically(folder / run_folder.CONFIG, config_text().encode())
+    digests = {each.name: each.stream.digest for each in predictors}
+    claim_output(folder, "infer", saved, weights, digests)
     with Unfinished(folder) as unfinished, Interrupts() as interrupts:
         resume = Resume(unfinished, weights)
         paths = [str(each.write(state, folder, interrupts.check, resume)) for each in predictors]

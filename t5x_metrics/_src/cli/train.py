@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import re
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +17,12 @@ from t5x_metrics._src.cli.samples import print_samples
 from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.loop.run import TrainResult
 from t5x_metrics._src.loop.trainer import Trainer
-from t5x_metrics._src.models.checkpoints import load_variables
+from t5x_metrics._src.models.checkpoints import load_variables, resuming
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.runs.config import bindings_of
+
+_logger = logging.getLogger(__name__)
 
 
 def run_training(
@@ -55,7 +58,8 @@ def run_training(
     require_instance("data", data, DataConfig)
     # Release 0.1 shuffled files with tf.data, and its runs go on in that order.
     is_from_0_1 = on_first_process(lambda: run_folder.first_format_version(model_dir)) == 1
-    opened = open_data(data, open_model(model), initial_checkpoint, through_seqio=is_from_0_1)
+    with resuming(model_dir):
+        opened = open_data(data, open_model(model), initial_checkpoint, through_seqio=is_from_0_1)
     trainer = trainer_cls(opened.model)
     batches = opened.train_batches(trainer.partitioner, trainer.num_microbatches)
     # A microbatch is what is known to fit in memory.
@@ -64,7 +68,7 @@ def run_training(
     eval_batches, evaluator = opened.evaluation(trainer.partitioner, eval_batch_size, folder)
     initial_variables = None
     if initial_checkpoint:
-        initial_variables = functools.partial(load_variables, initial_checkpoint)
+        initial_variables = functools.partial(_load, initial_checkpoint)
 
     config = config_text()
     with run_folder.including({run_folder.CONFIG: config.encode()}):
@@ -80,6 +84,11 @@ def run_training(
     if evaluator and result.metrics:
         print_samples(folder, evaluator.task_names, int(result.train_state.step))
     return result
+
+
+def _load(checkpoint: str) -> dict[str, Any]:
+    _logger.info("Loading %s.", checkpoint)
+    return load_variables(checkpoint)
 
 
 def _macros(config: str) -> dict[str, Any]:

@@ -1,9 +1,12 @@
 """Opens a checkpoint: a Hugging Face name, a folder in that format, a run of ours or of T5X's."""
 
 import abc
+import contextlib
+import contextvars
 import dataclasses
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,11 +23,12 @@ from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.families import FAMILIES, family_described_by, family_of
 from t5x_metrics._src.models.family import Description, Family
 from t5x_metrics._src.models.t5 import t5x_checkpoints
-from t5x_metrics._src.runs.checkpoints import read_variables
-from t5x_metrics._src.runs.folder import find_checkpoint
+from t5x_metrics._src.runs.checkpoints import read_variables, saved_steps
+from t5x_metrics._src.runs.folder import CHECKPOINTS, find_checkpoint
 
 DESCRIPTION_FILE = "config.json"
 _RUN_SUBFOLDER = "model"
+_resumed_run = contextvars.ContextVar[epath.Path | None]("resumed_run", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +48,14 @@ class Checkpoint(abc.ABC):
     @abc.abstractmethod
     def variables(self) -> dict[str, PyTree]:
         """Returns `{"params": ...}` and any mutable collections, as NumPy arrays."""
+
+    @property
+    def origin(self) -> str:
+        """The same for all the steps of a run."""
+        return self.name
+
+    def is_removed(self) -> bool:
+        return False
 
     def description(self) -> Description | None:
         path = self.folder / DESCRIPTION_FILE
@@ -68,11 +80,22 @@ class Checkpoint(abc.ABC):
 
 
 class _RunCheckpoint(Checkpoint):
+    @property
+    def origin(self) -> str:
+        return os.fspath(self.folder.parent)
+
+    def is_removed(self) -> bool:
+        return self.step not in saved_steps(to_path(self.name).parent)
+
     def variables(self) -> dict[str, PyTree]:
         return read_variables(to_path(self.name))
 
 
 class _T5XCheckpoint(Checkpoint):
+    @property
+    def origin(self) -> str:
+        return os.fspath(to_path(self.name).parent)
+
     def description(self) -> Description:
         stored = super().description()
         return stored or FAMILIES["t5"].write_config(t5x_checkpoints.read_config(self.name))
@@ -129,12 +152,52 @@ def open_checkpoint(path: epath.PathLike) -> Checkpoint:
     return _HubCheckpoint(name, 0, to_path(hub.snapshot(name)))
 
 
+def all_steps_of(checkpoint: Checkpoint) -> list[Checkpoint]:
+    """Those that one of our runs has now, in order. Any other checkpoint gives none."""
+    if not isinstance(checkpoint, _RunCheckpoint):
+        return []
+    parent = to_path(checkpoint.name).parent
+    return [
+        dataclasses.replace(checkpoint, name=os.fspath(parent / str(step)), step=step)
+        for step in saved_steps(parent)
+    ]
+
+
+@contextlib.contextmanager
+def resuming(model_dir: epath.PathLike) -> Iterator[None]:
+    """Lets a run's own description and vocabulary stand in for those that it started from."""
+    folder = to_path(model_dir)
+    has_started = bool(saved_steps(folder / CHECKPOINTS))
+    token = _resumed_run.set(folder if has_started else None)
+    try:
+        yield
+    finally:
+        _resumed_run.reset(token)
+
+
+def open_described(path: epath.PathLike) -> Checkpoint:
+    """As `open_checkpoint`, for a caller that needs no weights: see `resuming`."""
+    run = _resumed_run.get()
+    if run is None:
+        return open_checkpoint(path)
+    with contextlib.suppress(ValueError):
+        opened = open_checkpoint(path)
+        if isinstance(opened, _T5XCheckpoint) or opened.description() is not None:
+            return opened
+        if vocabulary_file(opened.folder) is not None:
+            return opened
+    return open_checkpoint(run)
+
+
 def find_vocabulary_file(path: epath.PathLike) -> epath.Path | None:
     """Takes a checkpoint, or a vocabulary's own file."""
     file = to_path(path)
     if file.suffix in (".model", ".json") and not file.is_dir():
-        return file if file.exists() else None
-    return vocabulary_file(open_checkpoint(path).folder)
+        if file.exists():
+            return file
+        run = _resumed_run.get()
+        return None if run is None else vocabulary_file(run / _RUN_SUBFOLDER)
+    return vocabulary_file(open_described(path).folder)
 
 
 def open_vocabulary(path: epath.PathLike) -> StoredVocabulary:
@@ -153,11 +216,9 @@ def require_vocabulary_file(path: epath.PathLike) -> epath.Path:
 
 def description_files(model: Any) -> dict[str, bytes]:
     """The files by which a run's folder says what model its checkpoints hold."""
-    family = family_of(model)
-    if family is None:
-        return {}
-    files = {DESCRIPTION_FILE: json.dumps(family.write_config(model.config), indent=2).encode()}
-    files |= files_of(abilities_of(model).output_vocabulary)
+    files = files_of(abilities_of(model).output_vocabulary)
+    if family := family_of(model):
+        files[DESCRIPTION_FILE] = json.dumps(family.write_config(model.config), indent=2).encode()
     return {f"{_RUN_SUBFOLDER}/{name}": content for name, content in files.items()}
 
 
@@ -173,7 +234,7 @@ def load_config(checkpoint: epath.PathLike) -> Any:
     ...     load_config(folder).mlp_dim
     64
     """
-    return open_checkpoint(checkpoint).config()
+    return open_described(checkpoint).config()
 
 
 def load_variables(checkpoint: epath.PathLike) -> dict[str, Any]:
