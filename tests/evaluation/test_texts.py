@@ -184,7 +184,7 @@ def test_two_commands_cannot_share_a_journal(tmp_path):
         second.open("dev")
 
 
-def test_a_journal_that_is_cut_anywhere_keeps_its_whole_batches():
+def test_a_journal_that_is_cut_or_damaged_anywhere_keeps_its_whole_batches():
     batches = [np.array([2, 0]), np.array([3]), np.array([1, 4])]
 
     def finish(file):
@@ -204,6 +204,10 @@ def test_a_journal_that_is_cut_anywhere_keeps_its_whole_batches():
             file = io.BytesIO(content[:size] + rest)
             kept, _ = finish(file)
             assert (kept, file.getvalue()) == (sum(end <= size for end in ends), content)
+    for place in range(len(content)):
+        file = io.BytesIO(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+        kept, _ = finish(file)
+        assert (kept, file.getvalue()) == (sum(end <= place for end in ends), content)
 
 
 @pytest.mark.slow

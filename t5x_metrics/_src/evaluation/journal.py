@@ -59,7 +59,7 @@ class Journal:
         """Takes those of each example in the next batch."""
         for number, output in zip(self._batches[self.finished].tolist(), outputs, strict=True):
             self._starts[number] = self._file.tell()
-            self._file.write(encode({"example": number, "outputs": output}) + b"\n")
+            self._file.write(_line(number, output))
         self._file.flush()
         self.finished += 1
 
@@ -83,9 +83,15 @@ class Journal:
         self._starts[number] = self._file.tell()
         line = self._file.readline()
         try:
-            return line.endswith(b"\n") and decode(line)["example"] == number
+            return line == _line(number, decode(line)["outputs"])
         except (ValueError, KeyError, TypeError):
             return False
+
+
+def _line(number: int, outputs: Outputs) -> bytes:
+    """With a checksum, so that a damaged line is computed again."""
+    stored = {"example": number, "outputs": outputs, "checksum": zlib.crc32(encode(outputs))}
+    return encode(stored) + b"\n"
 
 
 class Unfinished:
