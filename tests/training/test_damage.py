@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import t5x_metrics as tm
-from t5x_metrics import models
+from t5x_metrics import models, reports
 from t5x_metrics._src.runs.folder import first_format_version, including
 from tests import logs, toy
 from tests.processes import ROOT
@@ -153,6 +153,14 @@ def test_a_cut_log_is_named(run, caplog, pattern, spoil, message):
     train(run)
     (warning,) = (r.getMessage() for r in caplog.records if r.levelno == logging.WARNING)
     assert re.search(message, warning)
+
+
+def test_cut_example_rows_are_not_compared_as_fewer_examples(tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/run-0.1", tmp_path / "run")
+    for path in run.glob("inference_eval/pets-0*.jsonl"):
+        path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(ValueError, match=r"pets-000005\.jsonl is cut short"):
+        reports.compare(f"{run}@5", run)
 
 
 def test_a_damaged_line_is_kept_and_does_not_stop_a_resume(run, caplog):

@@ -15,8 +15,8 @@ METRICS = "metrics.jsonl"  # A log's name in its folder.
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
-def read_rows(path: epath.Path) -> Iterator[dict[str, Any]]:
-    """Passes over a last line that is still being written, or that a kill cut short."""
+def read_rows(path: epath.Path, *, is_finished: bool = False) -> Iterator[dict[str, Any]]:
+    """Passes over a last line that a kill cut short, unless the file should be finished."""
     if not path.exists():
         return
     with path.open("rb") as lines:
@@ -29,6 +29,8 @@ def read_rows(path: epath.Path) -> Iterator[dict[str, Any]]:
                 yield row
             elif _is_whole(line):
                 raise ValueError(f"{path}, line {number}, is not a JSON object. Mend or remove it.")
+            elif is_finished and line.strip():
+                raise ValueError(f"{path} is cut short. Restore it from a copy, or make it again.")
 
 
 def read_scalars(path: epath.Path) -> Iterator[tuple[int, dict[str, float]]]:

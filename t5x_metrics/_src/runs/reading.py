@@ -64,7 +64,8 @@ class Run:
         """The rows of a task's inference evaluation at this step, if there are any."""
         if self.step is None:
             return []
-        return [_example(row) for row in read_rows(examples_file(self.folder, task, self.step))]
+        path = examples_file(self.folder, task, self.step)
+        return [_example(row) for row in read_rows(path, is_finished=True)]
 
     def training_log(self) -> Iterator[tuple[int, dict[str, float]]]:
         return read_scalars(self.folder / TRAIN / METRICS)
