@@ -6,7 +6,7 @@ from tensorboard.util import tensor_util
 
 import t5x_metrics as tm
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.runs.rollback import roll_back
+from t5x_metrics._src.runs.rollback import drop_steps, roll_back
 
 
 def read_as_the_server(reader):
@@ -35,3 +35,18 @@ def test_each_step_shows_once_with_its_latest_value(tmp_path, module, read):
             expected[step] = start
         assert read(live) == list(expected.items())
         assert read(module.EventAccumulator(str(tmp_path))) == list(expected.items())
+
+
+@pytest.mark.parametrize("again", [2, 3])
+def test_a_step_that_is_evaluated_again_shows_once(tmp_path, again):
+    live = plugin_event_accumulator.EventAccumulator(str(tmp_path))
+    writer = tm.TensorBoardWriter(tmp_path)
+    for step in (1, 2, 3):
+        writer.write_scalars(step, {"loss": 0})
+    live.Reload()
+    drop_steps(to_path(tmp_path), [again])
+    tm.TensorBoardWriter(tmp_path).write_scalars(again, {"loss": 1})
+    expected = [(step, step == again) for step in (1, 2, 3)]
+    assert sorted(read_as_a_script(event_accumulator.EventAccumulator(str(tmp_path)))) == expected
+    if again == 3:  # TensorBoard cannot be told to forget a step in the middle.
+        assert read_as_the_server(live) == expected

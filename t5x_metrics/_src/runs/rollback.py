@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from etils import epath
 
@@ -42,7 +42,7 @@ def roll_back(folder: epath.Path, step: int, aside: Aside | None = None) -> None
             aside.copy(path)
         if _is_events(path):
             content = path.read_bytes()
-            kept = event_files.events_until(content, step)
+            kept = event_files.keep_events(content, lambda logged: logged <= step)
             if kept == content:
                 continue
             if path.parent not in restarted:  # First, or a kill in between would lose it.
@@ -54,6 +54,22 @@ def roll_back(folder: epath.Path, step: int, aside: Aside | None = None) -> None
             keep_rows(path, lambda logged: logged <= step)
         elif _last_step(path) > step:
             path.unlink()
+
+
+def drop_steps(folder: epath.Path, steps: Collection[int]) -> None:
+    """Removes from one collection's logs the steps that are about to be logged again."""
+    keep_rows(folder / METRICS, lambda logged: logged not in steps)
+    events = [path for path in files_below(folder) if _is_events(path)]
+    has_dropped = False
+    for path in events:
+        content = path.read_bytes()
+        kept = event_files.keep_events(content, lambda logged: logged not in steps)
+        if kept != content:
+            write_atomically(path, kept)
+            has_dropped = True
+    # A restart hides every later step, so it is announced only where none is left.
+    if has_dropped and max(map(_last_step, events)) < min(steps):
+        event_files.announce_restart(folder, min(steps) - 1)
 
 
 def last_logged_step(run: epath.Path) -> int:

@@ -9,6 +9,7 @@ from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.runs.aside import Aside
 from t5x_metrics._src.runs.checkpoints import Found
 from t5x_metrics._src.runs.config import ConfigChanges
+from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
 from t5x_metrics._src.runs.rollback import last_logged_step, roll_back_run
 from t5x_metrics._src.runs.stamp import read_stamp
 
@@ -34,7 +35,7 @@ class Resumption(NamedTuple):
 def prepare_new_run(folder: epath.Path) -> None:
     """Writes the run's files. The logs and config of an earlier run there are kept aside."""
     aside = Aside(folder)
-    if last_logged_step(folder) >= 0:  # First, since a kill may follow the rollback.
+    if any((folder / name).exists() for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL)):
         run_folder.set_files_aside(folder, aside)
     roll_back_run(folder, last_logged=-1, last_evaluated=-1, aside=aside)
     if aside.folder.exists():

@@ -3,7 +3,7 @@
 import os
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import google_crc32c
@@ -42,14 +42,14 @@ def announce_restart(folder: epath.Path, step: int) -> None:
     write_atomically(new_file(folder), first_record() + start + start)
 
 
-def events_until(content: bytes, step: int) -> bytes:
-    """A file's content without its later steps, and without records that are torn or damaged."""
+def keep_events(content: bytes, keep: Callable[[int], bool]) -> bytes:
+    """A file's content with only the steps to keep, and no record that is torn or damaged."""
     from tensorboard.compat.proto.event_pb2 import Event
 
     kept = []
     for whole, data in _records(content):
         event = Event.FromString(data)
-        if event.step <= step or event.file_version:
+        if keep(event.step) or event.file_version:
             kept.append(whole)
     return b"".join(kept)
 

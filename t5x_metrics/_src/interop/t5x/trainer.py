@@ -13,7 +13,6 @@ import t5x.utils
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
-from t5x_metrics._src.base.json_lines import keep_rows
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.timer import WorkTimer
 from t5x_metrics._src.base.trees import Batch
@@ -32,8 +31,9 @@ from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.abilities import abilities_of
-from t5x_metrics._src.runs.layout import METRICS
+from t5x_metrics._src.runs.aside import Aside
 from t5x_metrics._src.runs.logs import RunLogs, Writers
+from t5x_metrics._src.runs.rollback import roll_back
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.compiled import CompiledStep
 from t5x_metrics._src.step.flops import known_peak_flops
@@ -66,8 +66,9 @@ class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
         self._step: CompiledStep[Carried] | None = None
         self._logs = RunLogs(folder, writers)
         self._reporter = Reporter(self._logs)
+        aside = Aside(to_path(folder)) if folder else None  # For a run that starts over.
         for manager in (self.train_metrics_manager, *self.eval_metrics_managers.values()):
-            self._redirect(manager, folder)
+            self._redirect(manager, folder, aside)
 
     @property
     def stop_training(self) -> bool:
@@ -128,7 +129,7 @@ class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
             self._logs.close()
             super().close()
 
-    def _redirect(self, manager: Any, folder: str | None) -> None:
+    def _redirect(self, manager: Any, folder: str | None, aside: Aside | None) -> None:
         """Sends what T5X itself logs through a `MetricsManager` to our writers."""
         collection = internals.collection_of(manager)
         internals.set_writer(manager, self._logs.writer(collection))
@@ -137,7 +138,8 @@ class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
         logs = to_path(folder) / collection
         manager.summary_dir = str(logs)
         if jax.process_index() == 0:  # A killed run may have written rows after its last save.
-            keep_rows(logs / METRICS, lambda step: step <= self._steps_taken())
+            step = self._steps_taken()
+            roll_back(logs, step, aside if step == 0 else None)
 
     def _evaluate(self, task: str, batches: Iterator[Batch]) -> Summary:
         step = internals.eval_step_of(self, task)
