@@ -203,7 +203,8 @@ class Job:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             self.activity.record()
-            status = cli.main(arguments)
+            sys.argv[1:] = arguments
+            status = cli.main()
         except KeyboardInterrupt:  # Python's own answer, outside the command.
             return 128 + signal.SIGINT
         for thread in threading.enumerate():  # Python would wait for Orbax as it exits.

@@ -2,9 +2,9 @@
 
 Run it from the repository, on Linux, with:  python -m benchmarks.faults --faults=200 --seed=0
 
-The seed fixes the order of the faults and what each aims at. Where one lands depends on timing
-too, so the table counts what the run was doing then. A run that finishes is compared, and a new one
-takes the remaining faults. After a failure, the run's folder and its output are kept.
+The seed draws the faults and what each aims at. Where one lands depends on timing too, so the table
+counts what the run was doing then. A run that finishes is compared, and a new one takes the
+remaining faults. After a failure, the run's folder and its output are kept.
 """
 
 import argparse
@@ -37,7 +37,8 @@ TO_PROCESS = {f"{number.name} to the process": number for number in SIGNALS}
 TO_GROUP = {f"{number.name} to the group": number for number in SIGNALS}
 CLOSED = {"closed pipe": signal.SIGPIPE, "closed terminal": signal.SIGHUP}
 BRIEFLY_FULL, FULL, FULL_AND_KILLED = "disk full for a moment", "disk full", "disk full, SIGKILL"
-WEIGHTS = dict.fromkeys([*TO_PROCESS, *TO_GROUP, *CLOSED], 1) | {
+SHORT_NOTICE = "SIGTERM, SIGKILL"
+WEIGHTS = dict.fromkeys([*TO_PROCESS, *TO_GROUP, *CLOSED, SHORT_NOTICE], 1) | {
     "SIGKILL to the process": 3,
     BRIEFLY_FULL: 4,
     FULL: 1,
@@ -148,7 +149,6 @@ class Harness:
     def _wait_for_a_moment(self, job):
         """Returns whether the job still runs."""
         activity, aim = job.activity, self._choose(AIMS)
-        # All are drawn each time, so that timing does not change what is drawn later.
         fraction, repeats = self._draw.random(), self._draw.randint(1, 2)
         if aim == "starting":
             return job.wait_for_seconds(0.1 + fraction)
@@ -164,6 +164,11 @@ class Harness:
 
     def _interrupt(self, job, kind, may_fail):
         """Returns the exit statuses that are right. With notice, no step may be lost."""
+        if kind == SHORT_NOTICE:
+            os.kill(job.pid, signal.SIGTERM)
+            if job.wait_for_seconds(0.5 * self._draw.random()):
+                os.kill(job.pid, signal.SIGKILL)
+            return {128 + signal.SIGTERM, -signal.SIGTERM, -signal.SIGKILL}
         number = (TO_PROCESS | TO_GROUP | CLOSED)[kind]
         step = job.activity["step"]
         is_in_loop = job.activity.is_in("looping")

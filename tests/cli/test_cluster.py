@@ -5,9 +5,11 @@ import signal
 
 import pytest
 
+from t5x_metrics import models
 from tests import logs, processes, tiny_tasks
 from tests.cli.test_commands import assert_same_parameters
 from tests.processes import COMMAND, finish, last_logged_step, wait_until
+from tests.training.test_damage import flip_a_bit
 
 pytestmark = pytest.mark.slow
 
@@ -47,6 +49,19 @@ def one_process(tmp_path_factory):
 )
 def test_two_processes_of_two_devices_equal_one_of_four(tmp_path, one_process, flags):
     processes.run_cluster(job(tmp_path, *flags), devices=2)
+    assert_same_values(tmp_path, one_process)
+    flip_a_bit(of_process_1 := min(tmp_path.glob("checkpoints/12/state/ocdbt.process_1/d/*")))
+    with pytest.raises(ValueError, match=f"{of_process_1.name} is damaged"):
+        models.load_variables(tmp_path)
+
+
+@pytest.mark.thorough
+def test_two_processes_fall_back_from_damage_that_one_of_them_finds(tmp_path, one_process):
+    arguments = job(tmp_path, "--gin.NUM_PARTITIONS=4", "--gin.CHECKPOINT_PERIOD=7")
+    processes.run_cluster(arguments, devices=2)
+    flip_a_bit(min(tmp_path.glob("checkpoints/12/state/ocdbt.process_1/d/*")))
+    printed, _ = processes.run_cluster(arguments, devices=2)
+    assert "the run goes back to step 7" in printed
     assert_same_values(tmp_path, one_process)
 
 
