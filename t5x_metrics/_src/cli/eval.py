@@ -11,7 +11,6 @@ from etils import epath
 from t5x_metrics._src.base.arguments import require_instance
 from t5x_metrics._src.base.batches import batch_size, to_host
 from t5x_metrics._src.base.interrupts import Interrupts
-from t5x_metrics._src.base.json_lines import keep_rows
 from t5x_metrics._src.base.processes import gather, on_first_process
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.cli.arguments import open_model, output_folder, require_path
@@ -29,8 +28,8 @@ from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.checkpoints import Checkpoint, all_steps_of
 from t5x_metrics._src.models.protocol import Model
-from t5x_metrics._src.runs.layout import METRICS
 from t5x_metrics._src.runs.logs import RunLogs
+from t5x_metrics._src.runs.rollback import drop_steps
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.state_factory import StateFactory
@@ -150,7 +149,7 @@ def _drop_rows(folder: epath.Path, evaluations: Evaluations, steps: Collection[i
     """Of the steps that are about to be evaluated again."""
     for mode, tasks in evaluations.tasks.items():
         for task in tasks:
-            keep_rows(folder / COLLECTIONS[mode] / task / METRICS, lambda s: s not in steps)
+            drop_steps(folder / COLLECTIONS[mode] / task, steps)
 
 
 def _first_batch(source: Iterable[Batch] | Callable[[], Iterable[Batch]]) -> Batch:
