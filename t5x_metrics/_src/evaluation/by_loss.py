@@ -12,7 +12,7 @@ import numpy as np
 from t5x_metrics._src.base.batches import batch_size, signature, take_rows, to_host
 from t5x_metrics._src.base.processes import gather
 from t5x_metrics._src.base.timer import WorkTimer
-from t5x_metrics._src.base.trees import Batch
+from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.metrics.losses import AuxLosses
 from t5x_metrics._src.metrics.statistics import Average
@@ -22,15 +22,32 @@ from t5x_metrics._src.models.loss_calls import call_loss, loss_divisor
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.gradients import map_loss_terms, with_loss
+from t5x_metrics._src.step.loss_form import LossOutputs, read_loss_form
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.train_step import target_weights
 
 
 def eval_step(model: Abilities, state: TrainState, batch: Batch) -> dict[str, Any]:
     """Returns a batch's metrics in a form whose merge does not depend on the batch size."""
-    loss, metrics, _ = call_loss(model, state.params, batch, None, state.flax_mutables)
-    count, rows = _real_count(model, batch), batch_size(batch)
-    metrics = map_loss_terms(lambda m: Average(m.total, count), with_loss(metrics, loss))
+
+    @jax.jit
+    def forward(params: PyTree, batch: Batch, mutables: PyTree) -> LossOutputs:
+        loss, metrics, _ = call_loss(model, params, batch, None, mutables)
+        return LossOutputs(loss, with_loss(metrics, loss), None)
+
+    arguments = state.params, batch, state.flax_mutables
+    metrics, rows = forward(*arguments).metrics, batch_size(batch)
+    has_normalizer = loss_divisor(model, batch) is not None
+    form = read_loss_form(forward, *arguments, has_normalizer=has_normalizer)
+    form.warn_of_doubt(model, "The evaluation's `loss` may depend on its batch size.")
+    if form.is_mean:
+        count = form.count(*arguments)
+        if count is None:
+            count = _real_count(model, batch) if form.divides_by_count else jnp.float32(rows)
+        metrics = form.weigh_means(metrics, count)
+    else:
+        count = _real_count(model, batch)
+    metrics = map_loss_terms(lambda term: Average(term.total, count), metrics)
 
     def weigh_by_rows(metric: Any) -> Any:
         return jax.tree.map(lambda x: x * rows, metric) if isinstance(metric, AuxLosses) else metric

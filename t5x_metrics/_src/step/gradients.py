@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 from jax.sharding import NamedSharding, PartitionSpec
 
 from t5x_metrics._src.base.dtypes import widen_half
@@ -17,7 +16,7 @@ from t5x_metrics._src.metrics.trees import is_metric_obj, is_step_metric, merge_
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.loss_calls import call_loss, loss_divisor
 from t5x_metrics._src.step.flops import count_flops
-from t5x_metrics._src.step.own_divisor import Source, trace_sources
+from t5x_metrics._src.step.loss_form import LossOutputs, read_loss_form
 
 
 class BatchResult(NamedTuple):
@@ -26,15 +25,7 @@ class BatchResult(NamedTuple):
     metrics: dict[str, Any]
     mutables: PyTree
     flops: float  # Of the model's forward and backward pass.
-    normalises_itself: bool  # The model divides its loss by a count from its own microbatch.
-
-
-class _Outputs(NamedTuple):
-    """What the model returns for one microbatch."""
-
-    loss: jax.Array
-    metrics: dict[str, Any]
-    mutables: PyTree
+    divides_by_count: bool  # Each of several microbatches divided its loss by a count of its own.
 
 
 class _Totals(NamedTuple):
@@ -56,33 +47,51 @@ def accumulate_gradients(
     batch_sharding: NamedSharding | None = None,
     param_shardings: PyTree = None,
 ) -> BatchResult:
-    """Differentiates `sum(loss) / loss_normalizer(batch) + mean(auxiliary losses)`."""
-    divisor = safe_divisor(model, batch)
+    """Differentiates `sum(loss) / loss_normalizer(batch) + mean(auxiliary losses)`.
+
+    A loss that is a mean over rows is averaged over the microbatches instead.
+    """
 
     @jax.jit  # The model is traced once, for its FLOPs, its shapes and its gradient.
-    def forward(
-        params: PyTree, mutables: PyTree, part: Batch, key: jax.Array, divisor: jax.Array
-    ) -> tuple[jax.Array, _Outputs]:
+    def forward(params: PyTree, part: Batch, mutables: PyTree, key: jax.Array) -> LossOutputs:
         loss, metrics, mutables = call_loss(model, params, part, key, mutables)
-        objective = loss / divisor + _auxiliary_loss(metrics) / num_microbatches
-        return objective, _Outputs(loss, with_loss(metrics, loss), mutables)
-
-    def backward(mutables: PyTree, part: Batch, key: jax.Array) -> _Totals:
-        differentiate = jax.value_and_grad(forward, has_aux=True)
-        (objective, outputs), gradients = differentiate(params, mutables, part, key, divisor)
-        return _Totals(widen_half(gradients), objective, outputs.metrics, outputs.mutables)
+        return LossOutputs(loss, with_loss(metrics, loss), mutables)
 
     keys = rng[None] if num_microbatches == 1 else jax.random.split(rng, num_microbatches)
     parts = jax.tree.map(functools.partial(_split, count=num_microbatches), batch)
-    first = jax.tree.map(lambda x: x[0], parts)
-    traced = forward.trace(params, mutables, first, keys[0], divisor)
+    arguments = params, jax.tree.map(lambda x: x[0], parts), mutables, keys[0]
+    traced = forward.trace(*arguments)
+    divisor = safe_divisor(model, batch)
+
+    divides_by_count = False
+    mean = None
+    if num_microbatches > 1:
+        has_normalizer = loss_divisor(model, batch) is not None
+        form = read_loss_form(forward, *arguments, has_normalizer=has_normalizer)
+        divides_by_count = form.divides_by_count
+        if not divides_by_count:
+            form.warn_of_doubt(model, "The loss and gradient may depend on the microbatch count.")
+            mean = form if form.is_mean else None
+
+    def objective_of(
+        params: PyTree, part: Batch, mutables: PyTree, key: jax.Array
+    ) -> tuple[jax.Array, LossOutputs]:
+        outputs = forward(params, part, mutables, key)
+        loss = outputs.loss / (num_microbatches if mean else divisor)
+        return loss + _auxiliary_loss(outputs.metrics) / num_microbatches, outputs
+
+    def backward(mutables: PyTree, part: Batch, key: jax.Array) -> _Totals:
+        differentiate = jax.value_and_grad(objective_of, has_aux=True)
+        (objective, outputs), gradients = differentiate(params, part, mutables, key)
+        return _Totals(widen_half(gradients), objective, outputs.metrics, outputs.mutables)
+
     if num_microbatches == 1:
         totals = backward(mutables, batch, keys[0])
     else:
         if batch_sharding is not None:
             by_row = NamedSharding(batch_sharding.mesh, PartitionSpec(None, *batch_sharding.spec))
             parts = jax.lax.with_sharding_constraint(parts, by_row)
-        objective, outputs = traced.out_info
+        objective, outputs = jax.eval_shape(objective_of, *arguments)
         start = _Totals(
             gradients=_zeros(jax.eval_shape(widen_half, params)),
             objective=_zeros(objective),
@@ -91,15 +100,15 @@ def accumulate_gradients(
         )
         totals = _add_microbatches(backward, start, parts, keys, param_shardings)
 
-    jaxpr = traced.jaxpr.jaxpr
+    metrics = mean.weigh_means(totals.metrics, 1 / num_microbatches) if mean else totals.metrics
     return BatchResult(
         gradients=totals.gradients,
         objective=totals.objective,
-        metrics=divide_loss_terms(totals.metrics, divisor),
+        metrics=divide_loss_terms(metrics, divisor),
         mutables=totals.mutables,
         # By convention the backward pass counts as two forward passes, and recomputation as none.
-        flops=3 * num_microbatches * count_flops(jaxpr),
-        normalises_itself=_normalises_itself(jaxpr, params, mutables, first),
+        flops=3 * num_microbatches * count_flops(traced.jaxpr.jaxpr),
+        divides_by_count=divides_by_count,
     )
 
 
@@ -129,24 +138,6 @@ def _add_microbatches(
 
     totals, _ = jax.lax.scan(add, start, (jnp.arange(len(keys)), parts, keys))
     return totals
-
-
-def _normalises_itself(forward: core.Jaxpr, params: PyTree, mutables: PyTree, part: Batch) -> bool:
-    """Reads the trace of `forward`, whose flat outputs start with the objective and the loss."""
-
-    def each_leaf(tree: PyTree, source: Source) -> list[Source]:
-        return [source] * len(jax.tree.leaves(tree))
-
-    key = divisor = Source()
-    inputs = [
-        *each_leaf(params, Source(params=True)),
-        *each_leaf(mutables, Source()),
-        *each_leaf(part, Source(batch=True)),
-        key,
-        divisor,
-    ]
-    loss = trace_sources(forward, inputs)[1]
-    return loss.divided
 
 
 def safe_divisor(model: Abilities, batch: Batch) -> jax.Array:

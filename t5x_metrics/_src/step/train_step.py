@@ -63,7 +63,7 @@ def train_step(
         config.batch_sharding,
         config.param_shardings,
     )
-    if result.normalises_itself and config.num_microbatches > 1:
+    if result.divides_by_count:
         raise ValueError(
             "The model divides its loss by a number counted in the batch, such as its real tokens. "
             "Each microbatch would use its own count, which gives a wrong loss and gradient. "

@@ -13,6 +13,7 @@ from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.protocol import Model, check_model
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.step.gradients import BatchResult, accumulate_gradients
+from t5x_metrics._src.step.loss_form import ADVICE
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.state_factory import StateFactory
 from t5x_metrics._src.testing.compare import first_difference
@@ -39,16 +40,17 @@ def check_microbatching(
       rtol: the rounding to allow.
 
     >>> import numpy as np
-    >>> class TakesItsOwnMean:
+    >>> class CountsItsOwnTokens:
     ...     def get_initial_variables(self, rng, input_shapes, input_types):
     ...         return {"params": {"w": 1.0}}
     ...
     ...     def loss_fn(self, params, batch, dropout_rng):
-    ...         return (params["w"] * batch["x"]).mean(), {}
-    >>> check_microbatching(TakesItsOwnMean(), {"x": np.array([8.0, 2.0])})  # doctest: +ELLIPSIS
+    ...         return (params["w"] * batch["x"]).sum() / batch["tokens"].sum(), {}
+    >>> batch = {"x": np.array([8.0, 6.0]), "tokens": np.array([1, 3])}
+    >>> check_microbatching(CountsItsOwnTokens(), batch)  # doctest: +ELLIPSIS
     Traceback (most recent call last):
-    AssertionError: TakesItsOwnMean depends on the microbatch count:
-    - with 2 microbatches the loss is 10 instead of 5
+    AssertionError: CountsItsOwnTokens depends on the microbatch count:
+    - with 2 microbatches the loss is 10 instead of 3.5
     ...
     """
     check_model(model)
@@ -80,12 +82,8 @@ def check_microbatching(
         for difference in _differences(results(count), whole, rtol)
     ]
     if failures:
-        advice = (
-            "Return the loss summed over examples, give its divisor as `loss_normalizer(batch)`, "
-            "and put losses that are means into `AuxLosses`."
-        )
         heading = f"{abilities.name} depends on the microbatch count:"
-        raise AssertionError("\n".join([heading, *failures, advice]))
+        raise AssertionError("\n".join([heading, *failures, ADVICE]))
 
 
 def _counts_to_compare(size: int, asked: Sequence[int] | None) -> list[int]:
@@ -107,7 +105,7 @@ def _differences(split: _Results, whole: _Results, rtol: float) -> Iterator[str]
     if difference := first_difference(split.loss, whole.loss, rtol, _FLOOR):
         yield f"the loss is {difference}"
     # A gradient that is zero in theory, as for attention's key bias, is all rounding.
-    largest = max(float(abs(gradient).max()) for gradient in jax.tree.leaves(whole.gradients))
+    largest = max(float(abs(x).max(initial=0)) for x in jax.tree.leaves(whole.gradients))
     if difference := first_difference(split.gradients, whole.gradients, rtol, largest / 10):
         yield f"the gradient has {difference}"
     if difference := first_difference(split.metrics, whole.metrics, rtol, _FLOOR):
