@@ -16,7 +16,7 @@ LENGTHS, ROWS, BATCHES = {"inputs": 128, "targets": 24}, 32, 30
 class Sentences(list):
     """Of about the lengths of SST-2's."""
 
-    digest = ""
+    digest, uses_id_0 = "", False
 
     def __init__(self):
         sizes = np.random.default_rng(0).integers([5, 2], [45, 6], (20_000, 2))

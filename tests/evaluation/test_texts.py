@@ -252,3 +252,20 @@ def test_targets_beyond_the_limit_of_a_prediction_are_counted(evaluator, caplog)
     size = len(tiny_text.vocabulary().encode("red cat"))
     evaluator(Echo(), pairs=[("cat", "red cat"), ("cat", "red cat sings")], max_decode_length=size)
     assert f"1 of 2 targets of 'dev' are longer than the {size} tokens" in caplog.text
+
+
+def test_a_subclass_may_add_tokens_to_its_rows(evaluator, rows):
+    prompt = tiny_text.vocabulary().encode("now here")
+
+    class Prompted(models.T5Model):
+        def score_batch(self, params, batch):
+            inputs = batch["encoder_input_tokens"]
+            longer = jnp.concat([jnp.tile(jnp.array(prompt), (len(inputs), 1)), inputs], axis=1)
+            return super().score_batch(params, batch | {"encoder_input_tokens": longer})
+
+    def scores(model, pairs):
+        run(evaluator(model, "log_likelihood", pairs[:8]), t5_state())
+        return [row["score"] for row in rows()]
+
+    written_out = scores(models.T5Model(CONFIG), [(f"now here {a}", b) for a, b in PAIRS])
+    assert scores(Prompted(CONFIG), PAIRS) == pytest.approx(written_out, rel=1e-5)

@@ -36,6 +36,7 @@ class TrainBatches:
 
         self._shuffled = grain.MapDataset.source(source).shuffle(seed % 2**32).repeat()
         self._lengths, self._batch_size, self._shard, self._pack = lengths, batch_size, shard, pack
+        self._with_lengths = source.uses_id_0
         # The start of the order is in here, in case another release of Grain shuffles otherwise.
         start = [self._shuffled[number].inputs.tolist() for number in range(16)]
         self._fingerprint = hashlib.sha256(repr((source.digest, seed, start)).encode()).hexdigest()
@@ -47,7 +48,12 @@ class TrainBatches:
     def __next__(self) -> dict[str, np.ndarray]:
         rows = list(itertools.islice(self._rows, self._batch_size))
         self._used += sum(map(len, rows))
-        return to_batch(_own_rows(rows, self._shard), self._lengths, pack=self._pack)
+        return to_batch(
+            _own_rows(rows, self._shard),
+            self._lengths,
+            pack=self._pack,
+            with_lengths=self._with_lengths,
+        )
 
     def get_state(self) -> dict[str, Any]:
         return {"fingerprint": self._fingerprint, "examples": self._used}
@@ -69,7 +75,7 @@ def batches_in_order(
     """Yields the first `size` examples once. The last batch may be short, and a shard empty."""
     remaining = fill_rows(map(source.__getitem__, range(size)), lengths, pack=pack)
     while rows := list(itertools.islice(remaining, batch_size)):
-        yield to_batch(_own_rows(rows, shard), lengths, pack=pack)
+        yield to_batch(_own_rows(rows, shard), lengths, pack=pack, with_lengths=source.uses_id_0)
 
 
 def _own_rows(rows: Sequence[Row], shard: Shard) -> Sequence[Row]:

@@ -26,8 +26,13 @@ def fill_rows(examples: Iterable[Example], lengths: Lengths, *, pack: bool) -> I
         yield row
 
 
-def to_batch(rows: Sequence[Row], lengths: Lengths, *, pack: bool) -> dict[str, np.ndarray]:
-    """Packed rows have segment ids, and others have lengths. No token's id marks padding."""
+def to_batch(
+    rows: Sequence[Row], lengths: Lengths, *, pack: bool, with_lengths: bool = False
+) -> dict[str, np.ndarray]:
+    """Packed rows have segment ids. Others need `with_lengths` if id 0 may be a token.
+
+    They do not always get them, since a model may add to its rows, or expect only seqio's features.
+    """
     encoder = _Side([[example.inputs for example in row] for row in rows], lengths["inputs"])
     decoder = _Side([[example.targets for example in row] for row in rows], lengths["targets"])
     shifted = np.roll(decoder.tokens, 1, axis=1)
@@ -41,7 +46,7 @@ def to_batch(rows: Sequence[Row], lengths: Lengths, *, pack: bool) -> dict[str, 
         if pack:
             batch[f"{name}_segment_ids"] = side.segment_ids
             batch[f"{name}_positions"] = side.positions
-        else:
+        elif with_lengths:
             batch[f"{name}_lengths"] = side.lengths
     return batch
 

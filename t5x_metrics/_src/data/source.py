@@ -34,6 +34,10 @@ class Source(Protocol):
     def digest(self) -> str:
         """Differs if any example does."""
 
+    @property
+    def uses_id_0(self) -> bool:
+        """Whether any example has the id that fills a row's padding."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, number: int, /) -> Example: ...

@@ -39,6 +39,7 @@ class Tokenized:
         last = reader.num_record_batches - 1
         metadata = reader.get_batch_with_custom_metadata(last).custom_metadata
         self.digest: str = metadata["digest"].decode()
+        self.uses_id_0: bool = json.loads(metadata["uses_id_0"])
         self.notes = json.loads(metadata["notes"])
         self._parts = [reader.get_batch(number) for number in range(last)]
         self._size = sum(part.num_rows for part in self._parts)
@@ -95,16 +96,21 @@ def read_and_check(table: Table, reader: PairReader, vocabulary: Vocabulary) -> 
 
 def write_tokenized(path: os.PathLike[str], parts: Iterable[Part], eos_id: int, notes: Any) -> None:
     """`notes` are stored as JSON once `parts` is used up, so reading those may add to them."""
-    digest = hashlib.sha256()
+    digest, uses_id_0 = hashlib.sha256(), eos_id == 0
     with pa.ipc.new_file(os.fspath(path), _SCHEMA) as writer:
         for part in parts:
             inputs, targets, places = zip(*part.pairs, strict=True)
             sides = part.input_ids, part.target_ids
             content = [inputs, targets, *([[*ids, eos_id] for ids in side] for side in sides)]
+            uses_id_0 = uses_id_0 or any(0 in ids for side in sides for ids in side)
             digest.update(repr(content).encode())
             writer.write_batch(pa.record_batch([*content, *zip(*places, strict=True)], _SCHEMA))
         # The file's own metadata comes first, so an empty last part holds what is known last.
-        metadata = {"digest": digest.hexdigest(), "notes": json.dumps(notes)}
+        metadata = {
+            "digest": digest.hexdigest(),
+            "uses_id_0": json.dumps(uses_id_0),
+            "notes": json.dumps(notes),
+        }
         writer.write_batch(pa.record_batch([[]] * len(_SCHEMA), _SCHEMA), metadata)
 
 

@@ -42,4 +42,5 @@ class SourceFeatures:
         examples = [self._source[number].cut(lengths) for number in numbers.tolist()]
         if self._hide_targets:
             examples = [example._replace(targets=example.targets[:0]) for example in examples]
-        return to_batch([[example] for example in examples], lengths, pack=False)
+        rows = [[example] for example in examples]
+        return to_batch(rows, lengths, pack=False, with_lengths=self._source.uses_id_0)
