@@ -74,3 +74,13 @@ def test_vocabularies_that_cannot_be_used(tmp_path):
         file.write_bytes(file.read_bytes()[:50])
         with pytest.raises(ValueError, match=f"{file.name} .* again"):
             open_vocabulary(file)
+
+
+def test_a_subclass_of_seqios_vocabulary_is_used_as_it_is(tmp_path):
+    class Shouting(seqio.SentencePieceVocabulary):
+        def _decode(self, ids):
+            return super()._decode(ids).upper()
+
+    (tmp_path / "own.model").write_bytes(tiny_text.sentence_piece_model())
+    vocabulary = from_seqio(Shouting(str(tmp_path / "own.model")))
+    assert vocabulary.decode(vocabulary.encode("red cat")) == "RED CAT"

@@ -51,17 +51,18 @@ class SentencePiece(StoredVocabulary):
     Attributes:
       added: by its text, the id of each sentinel and added token, in the order of the ids.
       extra_ids: how many sentinels there are.
+      tokenizer, sp_model: as seqio's vocabulary has them, for a model that is given this one.
     """
 
     def __init__(self, model: bytes, added_tokens: bytes | None = None) -> None:
-        self._model, self._added_tokens = model, added_tokens
-        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
-        self._pieces = self._processor.get_piece_size()
-        self.pad_id, self.unk_id = 0, self._processor.unk_id()
-        self.bos_id = self._processor.bos_id()
+        self.sp_model, self._added_tokens = model, added_tokens
+        self.tokenizer = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self._pieces = self.tokenizer.get_piece_size()
+        self.pad_id, self.unk_id = 0, self.tokenizer.unk_id()
+        self.bos_id = self.tokenizer.bos_id()
         sentinels = {}
         for token in reversed(range(self._pieces)):
-            piece = self._processor.id_to_piece(token)
+            piece = self.tokenizer.id_to_piece(token)
             if not re.fullmatch(f"▁{SENTINEL}", piece):
                 break
             sentinels[piece.removeprefix("▁")] = token
@@ -83,8 +84,8 @@ class SentencePiece(StoredVocabulary):
     @property
     def files(self) -> dict[str, bytes]:
         if self._added_tokens is None or not self._beyond:
-            return {FILE: self._model}
-        return {FILE: self._model, ADDED_FILE: self._added_tokens}
+            return {FILE: self.sp_model}
+        return {FILE: self.sp_model, ADDED_FILE: self._added_tokens}
 
     @property
     def vocab_size(self) -> int:
@@ -92,17 +93,17 @@ class SentencePiece(StoredVocabulary):
 
     @property
     def eos_id(self) -> int | None:
-        token = self._processor.eos_id()
+        token = self.tokenizer.eos_id()
         return None if token < 0 else token
 
     def without_sentinels(self) -> bytes:
         """The model as transformers takes it, which adds the sentinels itself."""
-        proto = _PROTO.ModelProto.FromString(self._model)
+        proto = _PROTO.ModelProto.FromString(self.sp_model)
         del proto.pieces[self._pieces - self.extra_ids :]
         return proto.SerializeToString()
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        encoded = self._processor.encode(list(texts))
+        encoded = self.tokenizer.encode(list(texts))
         for index, text in enumerate(texts):
             if self.added and self._added_pattern.search(text):
                 encoded[index] = self._encode_around_added(text)
@@ -114,14 +115,14 @@ class SentencePiece(StoredVocabulary):
             if is_added:
                 parts += [self._beyond[token] for token in run]
             else:  # A model may have more rows than its vocabulary has pieces.
-                unknown = self._processor.unk_id()
+                unknown = self.tokenizer.unk_id()
                 known = [token if token < self._pieces else unknown for token in run]
-                parts.append(self._processor.decode(known))
+                parts.append(self.tokenizer.decode(known))
         return " ".join(parts)
 
     def _encode_around_added(self, text: str) -> list[int]:
         """As in transformers. SentencePiece alone would find a sentinel only after a space."""
         ids: list[int] = []
         for part in self._added_pattern.split(text):
-            ids += [self.added[part]] if part in self.added else self._processor.encode(part)
+            ids += [self.added[part]] if part in self.added else self.tokenizer.encode(part)
         return ids

@@ -51,15 +51,11 @@ def from_seqio(vocabulary: Vocabulary) -> Vocabulary:
     """Returns the form that can be stored, if there is one. Any other is usable as it is."""
     if isinstance(vocabulary, _FromOurs):
         return vocabulary.ours
-    if isinstance(vocabulary, seqio.SentencePieceVocabulary) and _encodes_as_usual(vocabulary):
+    # Not a user's subclass, which may encode or decode in its own way.
+    is_plain = type(vocabulary) in (seqio.SentencePieceVocabulary, _WithSentinels)
+    if is_plain and isinstance(vocabulary, seqio.SentencePieceVocabulary):
         return SentencePiece(vocabulary.sp_model)
     return vocabulary
-
-
-def _encodes_as_usual(vocabulary: seqio.SentencePieceVocabulary) -> bool:
-    """A subclass may not. gin's wrapper of the class is one that does."""
-    sample = " The 3 Wörter,\tand\n2 LINES. "
-    return list(vocabulary.encode(sample)) == vocabulary.tokenizer.encode(sample)
 
 
 def check_vocabulary(task: seqio.Task, model: Abilities) -> None:
