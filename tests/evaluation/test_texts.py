@@ -132,8 +132,12 @@ def test_a_subclass_that_predicts_in_its_own_way_is_obeyed(evaluator, rows):
     class Own(models.T5Model):
         predict_batch = Echo.predict_batch
 
-    run(evaluator(Own(CONFIG), max_decode_length=64), t5_state())
-    assert [row["prediction"] for row in rows()] == [text for text, _ in PAIRS]
+    def lowest(targets, predictions, aux_values):
+        return {"lowest": min(aux_values["scores"])}
+
+    for metrics in (["accuracy"], ["accuracy", lowest]):
+        run(evaluator(Own(CONFIG), metrics, batch_size=40, max_decode_length=48), t5_state())
+        assert [row["prediction"] for row in rows()] == [text for text, _ in PAIRS]
 
 
 def test_a_model_needs_only_what_the_metrics_read(evaluator, tmp_path):

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -38,10 +38,7 @@ class ModelPass:
         self._needs, self._decode_length = set(needs), decode_length
         self.predicts = bool(self._needs & _PREDICTED)
         self.scores = bool(self._needs & _SCORED)
-        self._predict = _predict_method(model, "aux" in needs) if self.predicts else None
-        self._score = _score_method(model, "intermediates" in needs) if self.scores else None
-        shares = self.predicts and self.scores and "intermediates" not in needs
-        self._both = model.predict_and_score_batch if shares else None
+        _require_methods(model, self._needs)
         self._has_run = False
         self._jitted = jax.jit(self._compute, out_shardings=placement.replicated)
 
@@ -76,41 +73,49 @@ class ModelPass:
             keywords = {name: value for name, value in offered.items() if name in taken}
             return method(params, *arguments, **keywords, **required)
 
-        outputs: Outputs = {}
-        if self._both:
-            results = call(self._both, batch, self._decode_length)
-            outputs["prediction"], outputs["aux"], outputs["score"] = results
-        if self._predict and not self._both:
-            result = call(self._predict, _with_room(batch, self._decode_length))
-            has_aux = isinstance(result, tuple)
-            outputs["prediction"], outputs["aux"] = result if has_aux else (result, {})
-        if self._score and "intermediates" in self._needs:
-            results = call(self._score, batch, return_intermediates=True)
-            outputs["score"], outputs["intermediates"] = results
-        elif self._score and not self._both:
-            outputs["score"] = call(self._score, batch)
-        if "aux" not in self._needs:
+        model, needs = self.model, self._needs
+        both = model.predict_and_score_batch
+        if both and self.predicts and self.scores and "intermediates" not in needs:
+            tokens, aux, scores = call(both, batch, self._decode_length)
+            outputs = {"prediction": tokens, "aux": aux, "score": scores}
+        else:
+            outputs = {}
+            if self.predicts:
+                outputs |= self._predict(call, _with_room(batch, self._decode_length))
+            if self.scores:
+                outputs |= self._score(call, batch)
+        if "aux" not in needs:
             outputs.pop("aux", None)
         return numbers, outputs
 
+    def _predict(self, call: Callable[..., Any], batch: Batch) -> Outputs:
+        plain, with_aux = self.model.predict_batch, self.model.predict_batch_with_aux
+        if plain and "aux" not in self._needs:
+            return {"prediction": call(plain, batch)}
+        tokens, aux = call(with_aux, batch)
+        if self.model.aux_is_apart:
+            tokens = call(plain, batch)
+        return {"prediction": tokens, "aux": aux}
 
-def _predict_method(model: Abilities, with_aux: bool) -> BatchMethod:
-    if model.predict_batch and not with_aux:
-        return model.predict_batch
-    if model.predict_batch_with_aux is None:
-        raise _lacks(model, "predict_batch_with_aux" if with_aux else "predict_batch")
-    return model.predict_batch_with_aux
+    def _score(self, call: Callable[..., Any], batch: Batch) -> Outputs:
+        if "intermediates" not in self._needs:
+            return {"score": call(self.model.score_batch, batch)}
+        scores, intermediates = call(self.model.score_batch, batch, return_intermediates=True)
+        return {"score": scores, "intermediates": intermediates}
 
 
-def _score_method(model: Abilities, with_intermediates: bool) -> BatchMethod:
-    method = model.score_batch
-    if with_intermediates and not (
-        method and "return_intermediates" in inspect.signature(method).parameters
+def _require_methods(model: Abilities, needs: Collection[str]) -> None:
+    score = model.score_batch
+    if "aux" in needs and not model.predict_batch_with_aux:
+        raise _lacks(model, "predict_batch_with_aux")
+    if "prediction" in needs and not (model.predict_batch or model.predict_batch_with_aux):
+        raise _lacks(model, "predict_batch")
+    if "intermediates" in needs and not (
+        score and "return_intermediates" in inspect.signature(score).parameters
     ):
         raise _lacks(model, "score_batch(return_intermediates=True)")
-    if method is None:
+    if "score" in needs and not score:
         raise _lacks(model, "score_batch")
-    return method
 
 
 def _lacks(model: Abilities, method: str) -> ValueError:

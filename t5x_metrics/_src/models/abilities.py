@@ -32,6 +32,7 @@ class Abilities:
     predict_batch_with_aux: BatchMethod | None
     score_batch: BatchMethod | None
     predict_and_score_batch: BatchMethod | None
+    aux_is_apart: bool  # A subclass has its own `predict_batch`, which the aux method passes by.
     feature_converter: type | None  # One of seqio's.
     input_vocabulary: Vocabulary | None
     output_vocabulary: Vocabulary | None
@@ -51,7 +52,8 @@ def abilities_of(model: Any) -> Abilities:
     def member(name: str) -> Any:
         return getattr(model, name, None)
 
-    both = None if _overrides_a_pass(model) else member("predict_and_score_batch")
+    shares = not _is_overridden(model, "predict_and_score_batch", by=_SEPARATE_PASSES)
+    aux_is_apart = _is_overridden(model, "predict_batch_with_aux", by=["predict_batch"])
     return Abilities(
         model=model,
         loss_normalizer=member("loss_normalizer"),
@@ -59,7 +61,8 @@ def abilities_of(model: Any) -> Abilities:
         predict_batch=member("predict_batch"),
         predict_batch_with_aux=member("predict_batch_with_aux"),
         score_batch=member("score_batch"),
-        predict_and_score_batch=both,
+        predict_and_score_batch=member("predict_and_score_batch") if shares else None,
+        aux_is_apart=aux_is_apart,
         feature_converter=member("FEATURE_CONVERTER_CLS"),
         input_vocabulary=member("input_vocabulary"),
         output_vocabulary=member("output_vocabulary"),
@@ -100,12 +103,12 @@ def _is_left_empty(model: object, name: str) -> bool:
     return value is None or (isinstance(value, tuple) and not value)
 
 
-def _overrides_a_pass(model: object) -> bool:
-    """Whether a subclass or a wrapper predicts or scores otherwise than the shared pass would."""
+def _is_overridden(model: object, method: str, by: Sequence[str]) -> bool:
+    """Whether a subclass or a wrapper of what defines `method` has its own of those others."""
     for owner in (model, *type(model).__mro__):
         members = getattr(owner, "__dict__", {})
-        if "predict_and_score_batch" in members:
+        if method in members:
             return False
-        if any(name in members for name in _SEPARATE_PASSES):
+        if any(name in members for name in by):
             return True
     return False
