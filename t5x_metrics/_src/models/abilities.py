@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -79,7 +81,10 @@ def fitted_to_data(
     output_vocabulary: Vocabulary | None,
     task_names: Sequence[str] = (),
 ) -> M:
-    """Returns a copy with what the model asks for, by having the attribute and leaving it empty."""
+    """Gives the model what it asks for, by having the attribute and leaving it empty.
+
+    It returns a copy, unless a copy's methods might go on using the original.
+    """
     offered = {
         "input_vocabulary": input_vocabulary,
         "output_vocabulary": output_vocabulary,
@@ -92,10 +97,21 @@ def fitted_to_data(
     }
     if not wanted:
         return model
-    fitted = copy.copy(model)
+    fitted = copy.copy(model) if _can_be_copied(model) else model
     for name, value in wanted.items():
         setattr(fitted, name, value)
     return fitted
+
+
+def _can_be_copied(model: object) -> bool:
+    """Not a wrapper, nor one that keeps a function such as `jax.jit(self.predict_batch)`."""
+
+    def is_function(value: object) -> bool:
+        is_wrapped = isinstance(value, functools.partial) or hasattr(value, "__wrapped__")
+        return inspect.isroutine(value) or is_wrapped
+
+    values = getattr(model, "__dict__", {}).values()
+    return not hasattr(type(model), "__getattr__") and not any(map(is_function, values))
 
 
 def _is_left_empty(model: object, name: str) -> bool:

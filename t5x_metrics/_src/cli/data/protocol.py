@@ -21,7 +21,7 @@ NO_INPUTS = "There are no inputs. Set INFER_FILE, or a seqio task's EVAL_SPLIT."
 class Data(Protocol):
     @property
     def model(self) -> Model:
-        """The user's, or a copy that has the data's vocabulary and task names."""
+        """With the data's vocabulary and task names, if it asks for them."""
 
     def train_batches(self, partitioner: Partitioner, num_microbatches: int) -> Iterable[Batch]: ...
 
