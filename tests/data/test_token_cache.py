@@ -104,3 +104,10 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
             tracemalloc.stop()
 
     assert peak(20_000) < peak(5_000) + 3e6  # The file grows by 15 MB.
+
+
+def test_a_silenced_first_reading_hides_no_warning_from_a_later_one(file, caplog):
+    with caplog.at_level(logging.ERROR):
+        read(file)
+    read(file)
+    assert "an empty target" in caplog.text

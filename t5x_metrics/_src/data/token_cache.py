@@ -12,6 +12,8 @@ from typing import Any
 
 import filelock
 import pyarrow as pa
+import sentencepiece
+import tokenizers
 
 from t5x_metrics._src.base.cache import cache_folder
 from t5x_metrics._src.data import files
@@ -54,7 +56,11 @@ def tokenize(table: Table, reader: PairReader, vocabulary: Vocabulary) -> Tokeni
 
 
 def _key(content: str, reader: PairReader, vocabulary: StoredVocabulary) -> str:
-    key = hashlib.sha256(f"{content} {reader.settings}".encode())
+    # An entry has only the messages that were logged as it was made.
+    readers = logging.getLogger(files.__name__)
+    levels = [readers.isEnabledFor(level) for level in (logging.INFO, logging.WARNING)]
+    versions = sentencepiece.__version__, tokenizers.__version__
+    key = hashlib.sha256(f"{content} {reader.settings} {levels} {versions}".encode())
     for name, file in sorted(vocabulary.files.items()):
         key.update(name.encode() + file)
     # With this folder's code, no entry outlives a change to how files are read or stored.
