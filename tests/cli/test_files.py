@@ -201,6 +201,7 @@ def test_a_binding_of_the_models_class_wins_over_its_macro(command, folder, tmp_
             "no SentencePiece model or tokenizer.json at absent.model",
         ),
         ("--gin.VOCABULARY=@seqio.ByteVocabulary()", "has room for 48"),
+        ("--gin.checkpoint_model.beam_size=2", "has no effect on a T5"),
         ("--gin.MAX_DECODE_LENGTH=0", "must be a whole number"),
     ],
 )

@@ -61,6 +61,12 @@ def _check_overridden(config: Bindings) -> None:
         configurable = selector.rsplit(".", 1)[-1]
         for argument in bindings:
             name = f"{configurable}.{argument}"
+            is_setting = configurable == "checkpoint_model" and argument != "checkpoint"
+            if is_setting and not repr(bindings[argument]).startswith("%"):
+                raise ValueError(
+                    f"Binding {name} has no effect on a T5. Set its macro, or bind it for the "
+                    "model's class."
+                )
             if name in _PASSED:
                 raise ValueError(f"Binding {name} has no effect. Set {_PASSED[name]} instead.")
 
