@@ -181,14 +181,10 @@ class SeqioEvaluator:
 
 
 def _for_model(task: seqio.Task, model: Abilities) -> seqio.Task:
-    """A task of texts asks for predictions and scores alike, which not every model offers."""
-    if not isinstance(task, TextTask):
-        return task
-    methods = {
-        "prediction": model.predict_batch or model.predict_batch_with_aux,
-        "score": model.score_batch,
-    }
-    return task.asking_only_for([field for field, method in methods.items() if method])
+    """A task of texts asks for predictions and scores alike, whatever its metrics."""
+    if isinstance(task, TextTask):
+        return task.asking_for_less(can_score=model.score_batch is not None)
+    return task
 
 
 def _needs_of(task: seqio.Task) -> frozenset[str]:

@@ -47,8 +47,11 @@ class TextTask(seqio.Task):
             shuffle_buffer_size=1,  # The source has shuffled already.
         )
 
-    def asking_only_for(self, offered: Collection[str]) -> seqio.Task:
-        """The same task, whose rows have of "prediction" and "score" those needed or offered."""
+    def asking_for_less(self, *, can_score: bool) -> seqio.Task:
+        """The same task, which predicts only if its metrics need that or there are none."""
+        offered = ["score"] if can_score else []
+        if not self._metrics:
+            offered.append("prediction")
         return seqio.Task(
             self.name,
             source=self.source,
