@@ -97,7 +97,7 @@ def test_no_file_or_folder_in_src_has_an_underscore():
     ("source", "names"),
     [
         ("trainer._window.close()", {"_window"}),
-        ("getattr(task, '_spools', None)", {"_spools"}),
+        ("getattr(task, '_texts', None)", {"_texts"}),
         ("from t5x_metrics._src.loop.run import _step, Run", {"_step"}),
         ("import jax._src.core", {"_src"}),
         ("class A:\n _x = 1\nclass B:\n def f(self, a): return a._x", {"_x"}),

@@ -15,7 +15,7 @@ import t5x_metrics as tm
 from t5x_metrics import models, tasks
 from t5x_metrics._src.evaluation.journal import Journal, Resume, Unfinished
 from t5x_metrics._src.evaluation.settings import Settings
-from t5x_metrics._src.evaluation.texts import TextEvaluator, TextTask
+from t5x_metrics._src.evaluation.texts import TextEvaluator, TextExamples
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.t5 import network
 from t5x_metrics._src.scoring.scorer import Scorer
@@ -45,7 +45,7 @@ def evaluator(tmp_path):
         examples = tiny_text.tokenized(tmp_path / f"{uuid.uuid4()}.arrow", pairs)
         lengths = options.pop("lengths", {})
         settings = Settings(batch_size, toy.mesh(devices).placement, lengths, **options)
-        task = TextTask("dev", examples, tiny_text.vocabulary(), settings)
+        task = TextExamples("dev", examples, tiny_text.vocabulary(), settings)
         folder = epath.Path(tmp_path)
         return TextEvaluator(task, Scorer(metrics), abilities_of(model), settings, folder)
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from t5x_metrics import models, tasks
 from t5x_metrics._src.interop.seqio import batches as seqio_batches
-from t5x_metrics._src.interop.seqio import packing, spool, text_tasks
+from t5x_metrics._src.interop.seqio import packing, stored_texts, text_tasks
 from t5x_metrics._src.interop.seqio import tensorflow as tf_data
 from tests import tiny_tasks
 
@@ -34,7 +34,7 @@ def sorted_file(tmp_path):
 @pytest.fixture
 def short_file(sorted_file, monkeypatch):
     """100 rows in 5 blocks, as a file of 40 MB has."""
-    monkeypatch.setattr(spool, "_BLOCK_BYTES", 200)
+    monkeypatch.setattr(stored_texts, "_BLOCK_BYTES", 200)
     sorted_file.write_text("".join(sorted_file.read_text().splitlines(keepends=True)[:101]))
     return sorted_file
 
@@ -45,7 +45,7 @@ def numbers(batches, count):
 
 @pytest.mark.parametrize("block_bytes", [2**23, 2000])
 def test_a_file_is_shuffled_whole_and_anew_in_each_epoch(sorted_file, monkeypatch, block_bytes):
-    monkeypatch.setattr(spool, "_BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(stored_texts, "_BLOCK_BYTES", block_bytes)
     source = tasks.file_task(tiny_tasks.VOCABULARY, train_file=sorted_file).source
 
     def two_epochs(shuffle):
@@ -82,8 +82,8 @@ def test_a_killed_run_would_leave_no_file(short_file, monkeypatch):
 
 
 def test_a_position_holds_no_rows():
-    spooled = spool.Spool((f"{i:0200}", "") for i in range(5000))  # 1 MB.
-    batches = tf_data.iterate(spooled.shuffled(0), None)
+    stored = stored_texts.StoredTexts((f"{i:0200}", "") for i in range(5000))  # 1 MB.
+    batches = tf_data.iterate(stored.shuffled(0), None)
     next(batches)
     assert sum(map(len, batches.get_state()["files"].values())) < 10_000
 
@@ -189,7 +189,7 @@ def test_an_empty_input_keeps_both_sides_in_step():
 
 
 def test_truncation_is_reported(sorted_file, monkeypatch, caplog):
-    monkeypatch.setattr(spool, "_BLOCK_BYTES", 15_000)
+    monkeypatch.setattr(stored_texts, "_BLOCK_BYTES", 15_000)
     with caplog.at_level(logging.INFO, "t5x_metrics"):
         task = tasks.file_task(tiny_tasks.VOCABULARY, train_file=sorted_file)
         tasks.train_batches(task, None, 2, {"inputs": 8, "targets": 8})
@@ -241,7 +241,7 @@ def test_a_position_in_other_data_is_refused(sorted_file):
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "_BLOCK_BYTES", 2**18)
+    monkeypatch.setattr(stored_texts, "_BLOCK_BYTES", 2**18)
     path = tmp_path / "a.csv"
     path.write_text("inputs,targets\n" + f"{'x' * 10_000},0\n" * 4000)  # 40 MB.
     tracemalloc.start()

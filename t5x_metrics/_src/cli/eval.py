@@ -80,8 +80,7 @@ def run_evaluation(
     unmeasured = {task: source for task, source in batches.items() if task not in measured}
     digests = evaluator.digests if evaluator else dict.fromkeys(batches, "")
     by_loss = LossEvaluator(abilities_of(opened.model), partitioner)
-    inference = _Resuming(evaluator) if evaluator else None
-    evaluations = Evaluations(by_loss, unmeasured, inference)
+    Evaluations(by_loss, unmeasured, None)  # Checks the names and kinds before they are used.
     states = StateFactory(opened.model, _first_batch(next(iter(batches.values()))), partitioner)
 
     with (
@@ -100,10 +99,11 @@ def run_evaluation(
             state = states.create(0, variables)
             del variables
             claim_output(folder, "eval", saved, weights, digests)
+            resume = Resume(unfinished, weights)
+            inference = _Resuming(evaluator, resume) if evaluator else None
+            evaluations = Evaluations(by_loss, unmeasured, inference)
             if last is None and jax.process_index() == 0:
                 _drop_rows(folder, evaluations, [each.step for each in checkpoints])
-            if inference:
-                inference.resume = Resume(unfinished, weights)
             results = by_collection(evaluations.run(state, saved.step, logs, interrupts.check))
             del state  # Before the next one takes its room on the devices.
             for collection, summary in results.items():
@@ -120,15 +120,15 @@ def run_evaluation(
 class _Resuming:
     """An evaluator that goes on from what an earlier start computed with the same weights."""
 
-    def __init__(self, evaluator: Evaluator) -> None:
+    def __init__(self, evaluator: Evaluator, resume: Resume) -> None:
         self._evaluator = evaluator
         self.task_names = evaluator.task_names
-        self.resume: Resume | None = None
+        self._resume = resume
 
     def __call__(
         self, train_state: TrainState, step: int, on_batch: Callable[[], None]
     ) -> dict[str, Summary]:
-        return self._evaluator(train_state, step, on_batch, self.resume)
+        return self._evaluator(train_state, step, on_batch, self._resume)
 
 
 def _find_checkpoints(checkpoint: str, mode: str) -> list[Checkpoint]:

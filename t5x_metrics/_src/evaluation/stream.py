@@ -51,17 +51,19 @@ class Stream:
     ) -> None:
         self._pass, self._features = model_pass, features
         self.size, self.digest = len(features.lengths), features.digest
-        sides = 0  # How many of the inputs and the targets decide a batch's shape.
+        # Of (inputs, targets), those whose lengths shape a batch. The others keep their limits.
+        trimmed = 0
         if trim:
-            sides = 2 if model_pass.scores else 1
-        lengths, limits = features.lengths[:, :sides], features.limits
+            trimmed = 2 if model_pass.scores else 1
+        lengths = features.lengths[:, :trimmed]
+        limits, fixed_widths = features.limits[:trimmed], features.limits[trimmed:]
         batch_size = self._round_up(batch_size)
         shapes = set() if shapes is None else shapes
         self._plan = []
-        for numbers, widths in plan_batches(lengths, limits[:sides], batch_size, shapes):
+        for numbers, widths in plan_batches(lengths, limits, batch_size, shapes):
             shapes.add(widths)
             rows = self._round_up(rows_that_fit(batch_size, widths))
-            self._plan.append(_Planned(numbers, widths + limits[sides:], rows))
+            self._plan.append(_Planned(numbers, widths + fixed_widths, rows))
 
     def first_batch(self) -> Batch:
         return self._features.batch(self._plan[0].numbers, self._plan[0].widths)

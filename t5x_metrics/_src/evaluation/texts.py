@@ -29,7 +29,7 @@ from t5x_metrics._src.scoring.scorer import Scorer
 from t5x_metrics._src.step.state import TrainState
 
 
-class TextTask:
+class TextExamples:
     """The examples that are evaluated, with the vocabulary that made them.
 
     Attributes:
@@ -68,7 +68,7 @@ class TextEvaluator:
 
     def __init__(
         self,
-        task: TextTask,
+        task: TextExamples,
         scorer: Scorer,
         model: Abilities,
         settings: Settings,
@@ -149,7 +149,7 @@ class TextEvaluator:
             yield row
 
 
-def text_predictor(task: TextTask, model: Abilities, settings: Settings) -> Predictor:
+def text_predictor(task: TextExamples, model: Abilities, settings: Settings) -> Predictor:
     require_memory({"inputs": task.sizes["inputs"]}, model, settings, task.name_of)
     inputs = task.limits["inputs"]
     limits = {"inputs": inputs, "targets": settings.decode_length(inputs)}

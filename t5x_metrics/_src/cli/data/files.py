@@ -17,7 +17,7 @@ from t5x_metrics._src.data.tokenized import Tokenized
 from t5x_metrics._src.data.vocabulary import agree, require_room
 from t5x_metrics._src.evaluation.predictor import Predictor
 from t5x_metrics._src.evaluation.settings import Settings
-from t5x_metrics._src.evaluation.texts import TextEvaluator, TextTask, text_predictor
+from t5x_metrics._src.evaluation.texts import TextEvaluator, TextExamples, text_predictor
 from t5x_metrics._src.loop.evaluations import EvalBatches
 from t5x_metrics._src.models.abilities import abilities_of, fitted_to_data
 from t5x_metrics._src.models.checkpoints import open_vocabulary
@@ -87,9 +87,9 @@ class Files:
         settings = evaluation_settings(self._config, partitioner, self._config.batch_size)
         return [text_predictor(self._task(settings), self._abilities, settings)]
 
-    def _task(self, settings: Settings) -> TextTask:
+    def _task(self, settings: Settings) -> TextExamples:
         name_of = self._files.tables[VALIDATION].name_of
-        return TextTask(
+        return TextExamples(
             self._files.name, self._read(VALIDATION), self._vocabulary, settings, name_of
         )
 

@@ -13,7 +13,7 @@ from t5x_metrics._src.data.files.splits import FileSplits
 from t5x_metrics._src.data.files.tables import File, Table
 from t5x_metrics._src.data.tokenized import read_and_check
 from t5x_metrics._src.interop.seqio.packing import CHUNK
-from t5x_metrics._src.interop.seqio.spool import Spool
+from t5x_metrics._src.interop.seqio.stored_texts import StoredTexts
 from t5x_metrics._src.scoring.metric_functions import MetricFn, check_targets, metric_fns
 
 _TEXTS_AT_ONCE = 1024
@@ -30,14 +30,14 @@ class TextTask(seqio.Task):
         metrics: Sequence[str | MetricFn],
         labels: Collection[str] = (),
     ) -> None:
-        self._spools = {split: Spool(pairs) for split, pairs in splits.items()}
+        self._texts = {split: StoredTexts(pairs) for split, pairs in splits.items()}
         if "validation" in splits and metrics:
-            blocks = self._spools["validation"].texts()
+            blocks = self._texts["validation"].texts()
             check_targets(metrics, [text.decode() for _, targets in blocks for text in targets])
         self._vocabulary = vocabulary
         self._counted: dict[str, source.LengthCounts] = {}
         self._metrics, self._labels = metrics, labels
-        sizes = {split: spool.size for split, spool in self._spools.items()}
+        sizes = {split: stored.size for split, stored in self._texts.items()}
         super().__init__(
             name,
             source=seqio.FunctionDataSource(self._dataset, list(splits), sizes),
@@ -70,7 +70,7 @@ class TextTask(seqio.Task):
             ends = tf.fill([CHUNK, 1], self._vocabulary.eos_id)
             return tf.concat([tokens, ends], axis=1).to_tensor(shape=[CHUNK, length])
 
-        examples = self._spools[split].shuffled(seed).shard(shard.num_shards, shard.index).repeat()
+        examples = self._texts[split].shuffled(seed).shard(shard.num_shards, shard.index).repeat()
         chunks = examples.batch(CHUNK, drop_remainder=True)
         return chunks.map(
             lambda x: {k: encode(x[k], lengths[k]) for k in source.FEATURES}
@@ -80,7 +80,7 @@ class TextTask(seqio.Task):
         return source.training_lengths(self._length_counts(split))
 
     def digest(self, split: str) -> str:
-        return self._spools[split].digest
+        return self._texts[split].digest
 
     def report_truncation(self, split: str, lengths: Mapping[str, int]) -> None:
         source.report_truncation(self._length_counts(split), lengths, split, self.name)
@@ -92,7 +92,7 @@ class TextTask(seqio.Task):
 
     def _lengths(self, split: str) -> Iterator[np.ndarray]:
         """Yields `[examples, 2]` counts of tokens, with the EOS."""
-        for block in self._spools[split].texts():
+        for block in self._texts[split].texts():
             inputs, _ = block
             for start in range(0, len(inputs), _TEXTS_AT_ONCE):
                 sides = [self._encode(texts[start : start + _TEXTS_AT_ONCE]) for texts in block]
@@ -117,8 +117,8 @@ class TextTask(seqio.Task):
         )
 
     def _dataset(self, split: str, shuffle_files: bool, seed: int | None = None) -> tf.data.Dataset:
-        spool = self._spools[split]
-        return spool.shuffled(seed) if shuffle_files else spool.in_order()
+        stored = self._texts[split]
+        return stored.shuffled(seed) if shuffle_files else stored.in_order()
 
 
 def file_task(

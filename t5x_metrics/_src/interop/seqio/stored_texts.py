@@ -1,7 +1,7 @@
 """Keeps examples on disk, where tf.data can read them in order or shuffled, a block at a time.
 
 A position in the dataset is a block's number, a seed and an offset. So it is small, and it holds
-in any process that has spooled the same examples.
+in any process that has stored the same examples.
 """
 
 import collections
@@ -19,7 +19,7 @@ _BLOCK_BYTES = 2**23
 _END = b"\xff"  # Follows each text. UTF-8 never has this byte.
 
 
-class Spool:
+class StoredTexts:
     def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
         self._ordered = _Blocks()
         self.size, digest, block = 0, hashlib.sha256(), bytearray()
