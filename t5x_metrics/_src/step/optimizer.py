@@ -1,6 +1,6 @@
 """What the step needs of an optimiser."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 
@@ -8,14 +8,15 @@ from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.step.state import TrainState
 
 
+class Update(NamedTuple):
+    state: TrainState  # One step on, with new parameters and optimiser state.
+    rate: jax.Array | None  # The learning rate that was applied, if it is known.
+
+
 class UpdateRule(Protocol):
     """Turns a gradient into the next state, inside the compiled step."""
 
-    def rate(self, step: jax.Array) -> jax.Array | None:
-        """The learning rate that `apply` uses after `step` steps, if it is known."""
-
-    def apply(self, state: TrainState, gradients: PyTree) -> TrainState:
-        """Returns the state one step on, with new parameters and optimiser state."""
+    def apply(self, state: TrainState, gradients: PyTree) -> Update: ...
 
 
 class Optimizer(UpdateRule, Protocol):
@@ -23,3 +24,6 @@ class Optimizer(UpdateRule, Protocol):
 
     def init(self, params: PyTree) -> PyTree:
         """Returns the optimiser's state at step 0."""
+
+    def check_restored(self, state: TrainState) -> None:
+        """Warns of settings that a checkpoint's state will override."""

@@ -69,11 +69,12 @@ def train_step(
             "Each microbatch would use its own count, which gives a wrong loss and gradient. "
             "Return the sum, and give the divisor as `loss_normalizer(batch)`."
         )
-    new = config.optimizer.apply(state, result.gradients).replace(flax_mutables=result.mutables)
+    new, rate = config.optimizer.apply(state, result.gradients)
+    new = new.replace(flax_mutables=result.mutables)
 
     metrics = throughput(batch, config.batch_sharding.mesh.size) | result.metrics
     metrics |= _flop_rates(result.flops, config)
-    if (rate := config.optimizer.rate(state.step)) is not None:
+    if rate is not None:
         metrics["learning_rate"] = Average.from_model_output(rate)
         metrics["learning_rate/current"] = LastValue.from_model_output(rate)
     if config.weight_metrics_computer is not None:
@@ -127,7 +128,12 @@ def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
 def target_weights(batch: Batch) -> jax.Array | None:
     """The weight of each target token, in a batch from one of seqio's feature converters."""
     weights = batch.get("decoder_loss_weights") if isinstance(batch, Mapping) else None
-    return None if weights is None else as_float(weights)
+    if weights is None:
+        return None
+    targets = batch.get("decoder_target_tokens")
+    if targets is not None and targets.shape == weights.shape and targets.dtype.kind == "i":
+        weights = jnp.where(targets < 0, 0, weights)  # As -100, which marks what is ignored.
+    return as_float(weights)
 
 
 def throughput(batch: Batch, num_devices: int) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from t5x_metrics._src.metrics.trees import MetricsMap
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.loss_calls import call_loss
 from t5x_metrics._src.step.gradients import divide_loss_terms, safe_divisor, with_loss
+from t5x_metrics._src.step.optimizer import Update
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.train_step import StepConfig, StepMetrics, train_step
 from t5x_metrics._src.step.weight_metrics import WeightMetrics
@@ -31,14 +32,12 @@ class StateOptimizer:
 
     learning_rate_fn: Callable[[jax.Array], Any]
 
-    def rate(self, step: jax.Array) -> jax.Array:
-        return as_float(self.learning_rate_fn(step))
-
-    def apply(self, state: TrainState, gradients: PyTree) -> TrainState:
+    def apply(self, state: TrainState, gradients: PyTree) -> Update:
         theirs = state.opt_state
         rate = self.learning_rate_fn(state.step)
         new = theirs.apply_gradient(gradients, rate).replace_flax_mutables(theirs.flax_mutables)
-        return state.replace(step=new.step, params=new.params, opt_state=new)
+        state = state.replace(step=new.step, params=new.params, opt_state=new)
+        return Update(state, as_float(rate))
 
 
 @dataclasses.dataclass(frozen=True)
