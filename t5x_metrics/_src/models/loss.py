@@ -12,7 +12,7 @@ from t5x_metrics._src.metrics.groups import by_group
 from t5x_metrics._src.metrics.losses import LossTerm
 from t5x_metrics._src.metrics.statistics import Average
 from t5x_metrics._src.metrics.sums import AveragePerStep
-from t5x_metrics._src.models.segments import segment_ids
+from t5x_metrics._src.models.segments import segment_ids, target_ids
 
 
 def cross_entropy(
@@ -21,7 +21,7 @@ def cross_entropy(
     """Returns each token's loss, and the log of its softmax's denominator.
 
     As in T5X, smoothing spreads its mass over the wrong tokens, and the smoothed targets'
-    entropy is subtracted so that the best loss is 0.
+    entropy is subtracted so that the best loss is 0. A target outside the vocabulary gives NaN.
     """
     log_z, expected = _log_z_and_target_logit(logits, targets)
     if not label_smoothing:
@@ -33,7 +33,9 @@ def cross_entropy(
 
 @jax.custom_jvp
 def _log_z_and_target_logit(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
-    chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+    chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1, wrap_negative_indices=False)[
+        ..., 0
+    ]
     return jax.nn.logsumexp(logits, axis=-1), chosen
 
 
@@ -56,7 +58,7 @@ def token_metrics(
     task_names: Sequence[str],
 ) -> dict[str, Any]:
     """Takes unweighted `[B, T]` losses. The trainer adds the rates and normalises loss terms."""
-    losses, labels = cross_entropies + z_losses, batch["decoder_target_tokens"]
+    losses, labels = cross_entropies + z_losses, target_ids(batch)
     metrics: dict[str, Any] = {
         "accuracy": Accuracy.from_model_output(logits=logits, labels=labels, mask=weights),
         "loss_per_nonpadding_target_token": Average.from_model_output(losses, weights=weights),

@@ -13,7 +13,12 @@ from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.models.decoding import beam_search, sample
 from t5x_metrics._src.models.loss import cross_entropy, token_metrics
-from t5x_metrics._src.models.segments import segment_ids, target_weights
+from t5x_metrics._src.models.segments import (
+    decoder_inputs,
+    encoder_inputs,
+    target_ids,
+    target_weights,
+)
 from t5x_metrics._src.models.t5.config import T5Config
 from t5x_metrics._src.models.t5.network import T5, Encoded
 from t5x_metrics._src.models.t5.products import BLOCK, on_cpu
@@ -105,7 +110,7 @@ class T5Model:
     ) -> tuple[jax.Array, dict[str, Any]]:
         """Returns the loss summed over target tokens, and T5X's standard metrics."""
         logits, weights = self._logits(params, batch, dropout_rng), target_weights(batch)
-        losses, log_z = cross_entropy(logits, batch["decoder_target_tokens"], self._label_smoothing)
+        losses, log_z = cross_entropy(logits, target_ids(batch), self._label_smoothing)
         z_losses = self._z_loss * jnp.square(log_z)
         metrics = token_metrics(batch, logits, weights, losses, z_losses, self.task_names)
         return metrics["loss"].total, metrics
@@ -145,7 +150,7 @@ class T5Model:
 
         It runs the encoder once for both.
         """
-        inputs = batch["decoder_input_tokens"]
+        inputs = decoder_inputs(batch)
         encoded = self._encode(params, batch, queries=length * self._beam_size + inputs.shape[1])
         tokens, aux = self._predict(params, encoded, length, example_ids)
         logits: Any = self._network.apply(
@@ -156,7 +161,7 @@ class T5Model:
     def _encode(self, params: PyTree, batch: _Batch, queries: int) -> Any:
         if "encoder_segment_ids" in batch:
             raise ValueError("Cannot decode a packed batch. Convert features with `pack=False`.")
-        inputs, segments = batch["encoder_input_tokens"], segment_ids(batch, "encoder")
+        inputs, segments = encoder_inputs(batch)
         return self._network.apply({"params": params}, inputs, segments, queries, method=T5.encode)
 
     def _predict(
@@ -184,18 +189,17 @@ class T5Model:
         return 1 if vocabulary is None or vocabulary.eos_id is None else vocabulary.eos_id
 
     def _logits(self, params: PyTree, batch: _Batch, dropout_rng: jax.Array | None) -> Any:
-        decoder_inputs = batch["decoder_input_tokens"]
+        inputs = decoder_inputs(batch)
         return self._network.apply(
             {"params": params},
-            batch["encoder_input_tokens"],
-            segment_ids(batch, "encoder"),
-            decoder_inputs,
+            *encoder_inputs(batch),
+            inputs,
             # Padding comes last, so the causal mask hides it from an unpacked row's tokens.
-            batch.get("decoder_segment_ids", jnp.ones(decoder_inputs.shape, jnp.int32)),
+            batch.get("decoder_segment_ids", jnp.ones(inputs.shape, jnp.int32)),
             rngs=None if dropout_rng is None else {"dropout": dropout_rng},
         )
 
 
 def _log_likelihoods(logits: jax.Array, batch: _Batch) -> jax.Array:
-    losses, _ = cross_entropy(logits, batch["decoder_target_tokens"])
+    losses, _ = cross_entropy(logits, target_ids(batch))
     return -(losses * target_weights(batch)).sum(axis=-1)
