@@ -16,13 +16,16 @@ from tests.processes import ROOT
 RELEASED = json.loads((ROOT / "tests/fixtures/interface-0.1.json").read_text())
 # MODEL is the checkpoint's model in these files, and may be built in any way that keeps a T5 a T5.
 MAY_BE_REBOUND = {"eval.gin: MODEL", "infer.gin: MODEL", "finetune.gin: MODEL"}
+# To correct a wrong result is no break: "min" kept the checkpoint with the worst accuracy.
+CORRECTED_DEFAULT = "keep_best_mode='min'", "keep_best_mode=None"
 TINY_T5, ERRANDS = "tests/fixtures/tiny-t5", "tests/fixtures/errands-dev.csv"
 
 
 @pytest.mark.parametrize("part", RELEASED)
 def test_the_released_interface_is_kept(part):
     released = {
-        name: "" if name in MAY_BE_REBOUND else text for name, text in RELEASED[part].items()
+        name: "" if name in MAY_BE_REBOUND else text.replace(*CORRECTED_DEFAULT)
+        for name, text in RELEASED[part].items()
     }
     problems = breaking_changes(released, interface.PARTS[part]())
     assert not problems, "\n".join(f"{name}: {problem}" for name, problem in problems.items())

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.loop.evaluations import COLLECTIONS
 from t5x_metrics._src.loop.hooks.base import ActionMode
+from t5x_metrics._src.loop.hooks.directions import choose_mode
 from t5x_metrics._src.loop.hooks.watching import (
     as_metric_name,
     read_scalar,
@@ -25,9 +26,10 @@ class BestBy:
     """
 
     def __init__(
-        self, watched: tuple[str, str], mode: str, tasks: Mapping[ActionMode, Sequence[str]]
+        self, watched: tuple[str, str], mode: str | None, tasks: Mapping[ActionMode, Sequence[str]]
     ) -> None:
         self._task, self._metric = as_metric_name("keep_best", watched)
+        mode = choose_mode("keep_best_mode", mode, self._metric)
         self._sign = sign_of("keep_best_mode", mode)
         self.name = f"{mode} {self._task}/{self._metric}"
         task_of = {TRAIN: TRAIN}

@@ -24,8 +24,10 @@ from t5x_metrics._src.models.checkpoints import description_files
 from t5x_metrics._src.runs.folder import including
 from t5x_metrics._src.runs.layout import TRAIN
 from t5x_metrics._src.runs.logs import RunLogs, Writers
+from t5x_metrics._src.sharding.placement import outside_users_mesh
 
 
+@outside_users_mesh
 def train(
     trainer: Trainer,
     batches: Iterable[Batch],
@@ -41,7 +43,7 @@ def train(
     checkpoint_period: int | None = None,
     keep_checkpoints: int | None = 3,
     keep_best: tuple[str, str] | None = None,
-    keep_best_mode: str = "min",
+    keep_best_mode: str | None = None,
     actions: Actions | None = None,
     writers: Writers | None = None,
     hparams: Mapping[str, Any] | None = None,
@@ -66,7 +68,7 @@ def train(
       checkpoint_period: steps between checkpoints.
       keep_checkpoints: how many of the latest to keep; `None` keeps all.
       keep_best: `(task, metric)`, by which one more checkpoint is kept.
-      keep_best_mode: "min" or "max".
+      keep_best_mode: "min" or "max". By default the metric's name decides.
       actions: lists of hooks by `ActionMode` or its name.
       writers: classes, built on each log folder, and objects, which get all logs. The run
         closes them. By default the terminal, TensorBoard and JSONL.

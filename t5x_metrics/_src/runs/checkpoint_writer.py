@@ -108,7 +108,7 @@ class CheckpointWriter:
             return {}
         best: dict[int, tuple[float, int]] = {}
         for step in saved_steps(self._directory):
-            score = self._scores(step).get(self._score_name, math.nan)
+            score = _score_named(self._score_name, self._scores(step))
             stretch = bisect.bisect_left(self._breaks, step)
             if not math.isnan(score):
                 best[stretch] = min((score, step), best.get(stretch, (score, step)))
@@ -175,3 +175,10 @@ def _failure(folder: epath.Path, error: BaseException) -> OSError:
         f"Saving {folder} failed: {error}. Earlier checkpoints are intact: remove the cause and "
         "start the run again."
     )
+
+
+def _score_named(name: str, scores: Mapping[str, float]) -> float:
+    """A score that was stored under the other mode, as `min dev/f1`, has the other sign."""
+    mode, _, metric = name.partition(" ")
+    other_mode = "min" if mode == "max" else "max"
+    return scores.get(name, -scores.get(f"{other_mode} {metric}", math.nan))

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import inspect
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import flax.linen as nn
 import jax
@@ -14,6 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from t5x_metrics._src.base.batches import batch_size
 from t5x_metrics._src.base.trees import Batch, PyTree, key_name
 
+P = ParamSpec("P")
+R = TypeVar("R")
 _logger = logging.getLogger(__name__)
 Rules = Sequence[tuple[str, str | None]]  # From a logical axis to a mesh axis, earlier ones first.
 
@@ -117,6 +120,19 @@ class Placement:
             for dim in sorted(range(len(shape)), key=lambda dim: -shape[dim]):
                 offer(dim, "data")
         return PartitionSpec(*(chosen.get(dim) for dim in range(len(shape))))
+
+
+def outside_users_mesh(function: Callable[P, R]) -> Callable[P, R]:
+    """Runs `function` without the caller's `jax.set_mesh`, which would claim our arrays too."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        with jax.set_mesh(None):
+            return function(*args, **kwargs)
+
+    # gin finds the names of positional arguments without following `__wrapped__`.
+    wrapped.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return wrapped
 
 
 def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:

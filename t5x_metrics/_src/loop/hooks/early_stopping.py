@@ -5,6 +5,7 @@ import math
 
 from t5x_metrics._src.base.arguments import require_count, require_number
 from t5x_metrics._src.loop.hooks.base import BaseAction, MetricsByTask
+from t5x_metrics._src.loop.hooks.directions import warn_if_reversed
 from t5x_metrics._src.loop.hooks.watching import as_metric_name, read_scalar, sign_of
 from t5x_metrics._src.step.state import TrainState
 
@@ -31,6 +32,7 @@ class EarlyStoppingAction(BaseAction):
     ) -> None:
         self.watches = as_metric_name("metric", metric)
         self._sign = sign_of("mode", mode)
+        warn_if_reversed("mode", mode, self.watches[1])
         require_count("patience", patience)
         require_number("atol", atol)
         require_number("rtol", rtol)
