@@ -1,9 +1,8 @@
 """What `train` does once gin has bound its arguments."""
 
+import ast
 import functools
-import json
 import logging
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -79,7 +78,7 @@ def run_training(
             initial_variables=initial_variables,
             eval_batches=eval_batches,
             inference_eval=evaluator,
-            hparams=_macros(config),
+            hparams=hyperparameters_of(config),
         )
     if evaluator and result.metrics:
         print_samples(folder, evaluator.task_names, int(result.train_state.step))
@@ -91,12 +90,20 @@ def _load(checkpoint: str) -> dict[str, Any]:
     return load_variables(checkpoint)
 
 
-def _macros(config: str) -> dict[str, Any]:
+def hyperparameters_of(config: str) -> dict[str, Any]:
     """The macros that are set, as hyperparameters."""
     macros: dict[str, Any] = {}
     for name, text in bindings_of(config).items():
         if "." in name or text == "None":
             continue
-        is_number = re.fullmatch(r"-?\d[\d.e+-]*", text)
-        macros[name] = json.loads(text) if is_number else text.strip("'")
+        macros[name] = _as_hyperparameter(text)
     return macros
+
+
+def _as_hyperparameter(text: str) -> Any:
+    """A number, a truth value or a string as itself, and anything else as it is written."""
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError):  # A reference, such as `@optax.adamw`.
+        return text
+    return value if isinstance(value, int | float | str) else text

@@ -5,25 +5,35 @@ from typing import Any
 
 from jax.extend import core
 
-# The makers' dense bfloat16 FLOP/s, by the start of `device_kind`; the first match counts.
+# The makers' dense bfloat16 FLOP/s of one JAX device, by its whole `device_kind`. A name that only
+# starts like one of these may be a smaller chip, or a MIG slice.
 _PEAK_FLOPS = {
-    "NVIDIA A100": 312e12,
+    "NVIDIA A100-PCIE-40GB": 312e12,
+    "NVIDIA A100-SXM4-40GB": 312e12,
+    "NVIDIA A100-SXM4-80GB": 312e12,
+    "NVIDIA A100 80GB PCIe": 312e12,
     "NVIDIA H100 80GB HBM3": 989e12,
+    "NVIDIA H100 NVL": 835e12,
     "NVIDIA H100 PCIe": 756e12,
-    "NVIDIA H200 NVL": 835e12,
     "NVIDIA H200": 989e12,
+    "NVIDIA H200 NVL": 835e12,
+    "NVIDIA L40S": 362e12,
+    "TPU v2": 46e12 / 2,  # Here, and on v3 and 7x, each of a chip's two cores is a device.
+    "TPU v3": 123e12 / 2,
     "TPU v4": 275e12,
+    "TPU v4 lite": 275e12 / 2,  # It has one of a v4's two cores.
     "TPU v5 lite": 197e12,
+    "TPU v5e": 197e12,
     "TPU v5": 459e12,
+    "TPU v5p": 459e12,
     "TPU v6 lite": 918e12,
+    "TPU v6e": 918e12,
+    "TPU7x": 2307e12 / 2,
 }
 
 
 def known_peak_flops(device: Any) -> float | None:
-    for kind, flops in _PEAK_FLOPS.items():
-        if device.device_kind.startswith(kind):
-            return flops
-    return None
+    return _PEAK_FLOPS.get(device.device_kind)
 
 
 def count_flops(jaxpr: core.Jaxpr) -> float:
