@@ -122,9 +122,9 @@ def _scalars(summary: Summary) -> dict[str, Any]:
 
 def _progress_note(summary: Summary) -> str:
     """What the progress bar shows of the latest window."""
-    parts = []
-    if "loss" in summary:
-        parts.append(f"loss {format_number(summary['loss'].value)}")
-    if "timing/steps_per_second" in summary:
-        parts.append(f"{format_number(summary['timing/steps_per_second'].value)} steps/s")
+    parts, numbers = [], _scalars(summary)
+    if "loss" in numbers:
+        parts.append(f"loss {format_number(numbers['loss'])}")
+    if "timing/steps_per_second" in numbers:
+        parts.append(f"{format_number(numbers['timing/steps_per_second'])} steps/s")
     return "  ".join(parts)

@@ -14,6 +14,7 @@ from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.protocol import Model, check_model
 from t5x_metrics._src.sharding.partitioner import Partitioner
+from t5x_metrics._src.sharding.placement import outside_users_mesh
 from t5x_metrics._src.step.flops import known_peak_flops
 from t5x_metrics._src.step.optax_optimizer import LearningRate, OptaxChoice, OptaxOptimizer
 from t5x_metrics._src.step.state import TrainState
@@ -92,23 +93,27 @@ class Trainer:
         """The current state. The next step donates its arrays, so copy what you want to keep."""
         return self.learner.state
 
+    @outside_users_mesh
     def initialize(self, batch: Batch, variables: Mapping[str, PyTree] | None = None) -> None:
         """Creates the state for batches like this one, from `{"params": ...}` or at random."""
         self.learner.trace(self.learner.shard(to_host(batch)))
         self.learner.create_state(variables)
 
+    @outside_users_mesh
     def step(self, batch: Batch) -> None:
         """Dispatches one step on this process's shard of a batch. It does not wait."""
         if not self.learner.has_state:
             self.initialize(batch)
         self.learner.advance(self.learner.shard(to_host(batch)))
 
+    @outside_users_mesh
     def summarize(self) -> concurrent.futures.Future[Summary]:
         """Ends the logging window. It does not wait; the future gives CLU values by tag."""
         if not self.learner.has_state or not self.learner.step.window.steps:
             raise ValueError("There is no step to summarise. Call `step` first.")
         return self.learner.step.window.close()
 
+    @outside_users_mesh
     def evaluate(self, batches: Iterable[Batch]) -> Summary:
         """Returns the metrics over all of `batches`, with `loss` per real token or example."""
         state = self.train_state

@@ -1,11 +1,13 @@
 """A checkpoint's arrays, stored by Orbax. Orbax is slow to import, so import this when needed."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Mapping
 from typing import Any
 
 import flax.traverse_util
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
@@ -25,7 +27,7 @@ class ArrayStore:
 
     def start_saving(self, checkpoint: epath.Path, tree: PyTree) -> None:
         """Returns once the arrays are off the devices."""
-        self._orbax.save(_state_path(checkpoint), args=ocp.args.PyTreeSave(_nest(by_name(tree))))
+        self._orbax.save(_state_path(checkpoint), args=ocp.args.PyTreeSave(_nest(_stored(tree))))
 
     def wait(self) -> None:
         self._orbax.wait_until_finished()
@@ -39,18 +41,33 @@ class ArrayStore:
 
 def restore(checkpoint: epath.Path, abstract: PyTree) -> PyTree:
     """Reads a tree straight into the structure and shardings of `abstract`, on every process."""
-    target = _nest(by_name(abstract))
+    target = _nest(_stored(abstract))
     args = ocp.args.PyTreeRestore(target, ocp.checkpoint_utils.construct_restore_args(target))
     arrays = by_name(ocp.PyTreeCheckpointer().restore(_state_path(checkpoint), args=args))
-    leaves = [arrays[name] for name in by_name(abstract)]
+    leaves = [
+        arrays[name] if x.size else jnp.zeros(x.shape, x.dtype, device=x.sharding)
+        for name, x in by_name(abstract).items()
+    ]
     return jax.tree.unflatten(jax.tree.structure(abstract), leaves)
 
 
-def read_to_host(checkpoint: epath.Path, names: Iterable[str]) -> dict[str, PyTree]:
-    """Returns the named arrays as nested dicts of NumPy arrays."""
+def read_to_host(checkpoint: epath.Path, described: Mapping[str, str]) -> dict[str, PyTree]:
+    """Takes types like `float32[2, 3]` by name, and returns nested dicts of NumPy arrays."""
+    empty = {}
+    for name, description in described.items():
+        dtype, bracket, sizes = description.partition("[")
+        if 0 in (shape := json.loads(bracket + sizes)):
+            empty[name] = np.zeros(shape, jnp.dtype(dtype))
+    names = [name for name in described if name not in empty]
     wanted = _nest(dict.fromkeys(names, ocp.RestoreArgs(restore_type=np.ndarray)))
     args = ocp.args.PyTreeRestore(wanted, restore_args=wanted, partial_restore=True)
-    return ocp.PyTreeCheckpointer().restore(_state_path(checkpoint), args=args)
+    stored = ocp.PyTreeCheckpointer().restore(_state_path(checkpoint), args=args)
+    return _nest(by_name(stored) | empty)
+
+
+def _stored(tree: PyTree) -> dict[str, Any]:
+    """Orbax refuses an array without elements. Its shape says all that there is to it."""
+    return {name: x for name, x in by_name(tree).items() if x.size}
 
 
 def _state_path(checkpoint: epath.Path) -> epath.Path:

@@ -62,7 +62,7 @@ def read_variables(checkpoint: epath.Path) -> dict[str, PyTree]:
         raise DamagedCheckpoint(f"{damage}. {_remedy(checkpoint)}") from None
     names = [name for name in header["arrays"] if name.split("/")[0] in ("params", "flax_mutables")]
     with _suspecting_damage(checkpoint, header):
-        state = read_to_host(checkpoint, names)
+        state = read_to_host(checkpoint, {name: header["arrays"][name] for name in names})
     return {"params": state["params"], **state.get("flax_mutables", {})}
 
 

@@ -40,7 +40,7 @@ class StateFactory:
 
         @jax.jit  # Traced once, for the shapes and for the values.
         def random_variables(rng: jax.Array) -> dict[str, PyTree]:
-            variables, found = _split_off_axes(model.get_initial_variables(rng, shapes, dtypes))
+            variables, found = _split_off_axes(_initial_variables(model, rng, shapes, dtypes))
             axes.update(found)
             return variables
 
@@ -95,6 +95,18 @@ class StateFactory:
             return next(found, self._partitioner.placement.replicated)
 
         return jax.tree.map_with_path(sharding, state.opt_state)
+
+
+def _initial_variables(model: Model, rng: jax.Array, shapes: PyTree, dtypes: PyTree) -> Any:
+    try:
+        return model.get_initial_variables(rng, shapes, dtypes)
+    except ValueError as error:
+        if "mesh" not in str(error):
+            raise
+    # Under a mesh, `nn.with_partitioning` takes its names for that mesh's axes. Without one it
+    # only records them, and our rules then map them as logical axes.
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return model.get_initial_variables(rng, shapes, dtypes)
 
 
 def _variables_of(state: TrainState) -> dict[str, PyTree]:

@@ -45,6 +45,8 @@ class WeightMetricsComputer:
         squares = {name: jnp.square(barrier(g)).sum() for name, g in gradients.items()}
         values = {"weight_gradient_norm": jnp.sqrt(sum(squares.values()))}
         for name, new in new_params.items():
+            if not new.size:  # It has no mean and no maximum.
+                continue
             old = old_params[name]
             relative = jnp.where(old == 0, 0, (barrier(new) - old) / jnp.where(old == 0, 1, old))
             values |= {

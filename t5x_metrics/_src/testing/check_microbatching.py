@@ -12,6 +12,7 @@ from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.protocol import Model, check_model
 from t5x_metrics._src.sharding.partitioner import Partitioner
+from t5x_metrics._src.sharding.placement import outside_users_mesh
 from t5x_metrics._src.step.gradients import BatchResult, accumulate_gradients
 from t5x_metrics._src.step.loss_form import ADVICE
 from t5x_metrics._src.step.state import TrainState
@@ -27,6 +28,7 @@ class _Results(NamedTuple):
     metrics: PyTree
 
 
+@outside_users_mesh
 def check_microbatching(
     model: Model, batch: Batch, num_microbatches: Sequence[int] | None = None, *, rtol: float = 1e-4
 ) -> None:
