@@ -22,6 +22,7 @@ from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.progress import Status
 from t5x_metrics._src.loop.run import Run
 from t5x_metrics._src.loop.saver import Saver
+from t5x_metrics._src.runs.arrays import ArrayStore
 from t5x_metrics._src.runs.checkpoint_writer import CheckpointWriter
 
 # The methods during which a run counts as doing each thing.
@@ -31,7 +32,7 @@ ACTIVITIES = {
     "looping": [(Run, "_loop")],
     "stepping": [(Learner, "advance")],
     "evaluating": [(Evaluations, "run")],
-    "saving": [(Saver, "save"), (CheckpointWriter, "_finish")],
+    "saving": [(Saver, "save"), (ArrayStore, "wait"), (CheckpointWriter, "_finish")],
 }
 SECONDS_UNTIL_STUCK = 240
 

@@ -54,9 +54,8 @@ class Reporter:
         while self._pending:
             self._pending.popleft().result()
 
-    def flush(self) -> None:
-        """Returns when the writers have stored all that was reported."""
-        self.wait()
+    def flush_writers(self) -> None:
+        """Returns when they have stored all that they were given. Any thread may call it."""
         self._logs.flush()
 
     def print_results(self) -> None:

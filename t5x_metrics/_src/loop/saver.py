@@ -132,9 +132,8 @@ class Saver:
             saved["first_format_version"] = self._first_format_version
             self._checkpoints.start(status.step, state, self._feed.get_position(), shard)
         finish_logging()
-        # A checkpoint must never be ahead of the logs, which a resume cannot write again.
-        self._reporter.flush()
-        self._checkpoints.commit(status.step, state, saved)
+        self._reporter.wait()
+        self._checkpoints.commit(status.step, state, saved, self._reporter.flush_writers)
 
     def save_after_failure(self) -> None:
         """Saves what it can, where no other process would have to join in."""

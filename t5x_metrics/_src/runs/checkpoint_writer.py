@@ -5,7 +5,7 @@ import concurrent.futures
 import json
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -71,14 +71,25 @@ class CheckpointWriter:
         except OSError as error:
             raise _failure(folder, error) from error
 
-    def commit(self, step: int, state: PyTree, progress: Mapping[str, Any]) -> None:
-        """Makes the checkpoint count, in the background, once its arrays are written."""
+    def commit(
+        self, step: int, state: PyTree, progress: Mapping[str, Any], flush_logs: Callable[[], None]
+    ) -> None:
+        """Makes the checkpoint count, in the background, once its arrays and the logs are written.
+
+        It must never be ahead of the logs, which a resume could not write again.
+        """
         header = {"format_version": FORMAT_VERSION, "step": step, "arrays": describe(state)}
         large_arrays: Arrays = {}
         fields = to_json(header | dict(progress), large_arrays)
         is_new = step != self._latest_step
         self._latest_step = step
-        self._commit = self._thread.submit(self._finish, step, fields, large_arrays, is_new)
+
+        def finish() -> None:
+            self._arrays.wait()
+            flush_logs()
+            self._finish(step, fields, large_arrays, is_new)
+
+        self._commit = self._thread.submit(finish)
 
     def check(self) -> None:
         """Raises if a background save has failed."""
@@ -130,16 +141,14 @@ class CheckpointWriter:
 
     def _finish(self, step: int, fields: dict[str, Any], arrays: Arrays, is_new: bool) -> None:
         folder = self._folder(step)
-        self._arrays.wait()
-        shares = self._checksums_of_arrays(folder) if is_new else None
+        if is_new:
+            of_arrays = self._checksums_of_arrays(folder)
         if jax.process_index() != 0:
             return
-        earlier = {} if is_new else read_header(folder)
-        if shares is None:  # Release 0.1 stored none.
-            shares = earlier.get("checksums") or _checksums_of_all_arrays(folder)
-            shares.pop(earlier.get("large_arrays", ""), None)
+        if not is_new:
+            of_arrays = _stored_checksums_of_arrays(folder)
         positions = [path.name for path in folder.iterdir() if path.name.startswith("data-")]
-        write_progress(folder, fields, arrays, checksums.compute(folder, positions) | shares)
+        write_progress(folder, fields, arrays, checksums.compute(folder, positions) | of_arrays)
         for old in self._expired():
             (old / PROGRESS).unlink()
             old.rmtree()
@@ -166,8 +175,11 @@ class CheckpointWriter:
         return [folder for folder in older if folder not in best]
 
 
-def _checksums_of_all_arrays(folder: epath.Path) -> Checksums:
-    return checksums.compute(folder, checksums.names_below(folder, STATE))
+def _stored_checksums_of_arrays(folder: epath.Path) -> Checksums:
+    stored = read_header(folder).get("checksums")
+    if stored is None:  # Release 0.1 stored none.
+        return checksums.compute(folder, checksums.names_below(folder, STATE))
+    return checksums.of_arrays(stored)
 
 
 def _failure(folder: epath.Path, error: BaseException) -> OSError:

@@ -53,9 +53,7 @@ def read_variables(checkpoint: epath.Path) -> dict[str, PyTree]:
 
     try:
         header = read_header(checkpoint)
-        stored = header.get("checksums", {})
-        of_arrays = {name: stored[name] for name in stored if name.startswith(f"{STATE}/")}
-        checksums.verify(checkpoint, of_arrays)
+        checksums.verify(checkpoint, checksums.of_arrays(header.get("checksums", {})))
     except DamagedCheckpoint as damage:
         if not (checkpoint / PROGRESS).exists():
             raise FileNotFoundError(f"The run has just removed {checkpoint}.") from None

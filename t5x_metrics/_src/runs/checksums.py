@@ -10,6 +10,8 @@ import jax
 from etils import epath
 
 from t5x_metrics._src.base.files import files_below
+from t5x_metrics._src.base.watchdog import note_progress
+from t5x_metrics._src.runs.layout import STATE
 
 Checksums = dict[str, str]  # By a file's path inside the checkpoint.
 _BYTES_AT_ONCE = 2**23
@@ -26,6 +28,10 @@ def checksum_of(content: bytes) -> str:
 
 def names_below(checkpoint: epath.Path, folder: str) -> list[str]:
     return [os.fspath(file.relative_to(checkpoint)) for file in files_below(checkpoint / folder)]
+
+
+def of_arrays(stored: Mapping[str, str]) -> Checksums:
+    return {name: checksum for name, checksum in stored.items() if name.startswith(f"{STATE}/")}
 
 
 def is_own_share(name: str) -> bool:
@@ -58,6 +64,7 @@ def _checksum_of_file(path: epath.Path) -> str | None:
         with path.open("rb") as file:
             while content := file.read(_BYTES_AT_ONCE):
                 crc = zlib.crc32(content, crc)
+                note_progress()
     except FileNotFoundError:
         return None
     return f"{crc:08x}"

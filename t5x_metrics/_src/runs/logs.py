@@ -66,10 +66,7 @@ class RunLogs:
             self._all().flush()
             delays = [lane.delay for lanes in self._by_collection.values() for lane in lanes]
         for delay in filter(None, delays):
-            raise OSError(
-                f"The logs cannot be written: {delay}. Earlier checkpoints are intact: remove "
-                "the cause and start the run again."
-            ) from delay
+            raise OSError(f"The logs cannot be written: {delay}") from delay
 
     def note_failure(self, error: BaseException) -> None:
         self._all().note_failure(error)
