@@ -169,6 +169,18 @@ def test_a_failed_background_save_is_loud_and_the_one_before_restores(tmp_path, 
     assert_same_run(regression(tmp_path, 10), tmp_path, unbroken)
 
 
+def test_a_failed_save_does_not_cost_the_steps_after_it(tmp_path):
+    class BlockNextCommit(tm.BaseAction):
+        def run(self, train_state, metrics_by_task):
+            (tmp_path / "checkpoints/1/.progress.json.partial").mkdir(parents=True, exist_ok=True)
+            return False
+
+    options = {"stats_period": 1, "checkpoint_period": 1, "actions": {"TRAIN": [BlockNextCommit()]}}
+    with pytest.raises(OSError, match=r"Saving .*1 failed"):
+        tm.train(sgd(Scale()), ONES, 5, model_dir=tmp_path, **options)
+    assert (tmp_path / "checkpoints/2/progress.json").exists()
+
+
 @pytest.mark.parametrize("shape", [(1, 2), (1, 1)])
 @pytest.mark.slow
 def test_saved_on_four_devices_it_restores_on_fewer(tmp_path, unbroken, shape):

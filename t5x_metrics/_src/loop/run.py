@@ -82,12 +82,7 @@ class Run:
             values = {name: clu.values.HyperParam(value) for name, value in hparams.items()}
             self.logs.write(TRAIN, 0, values)
             try:
-                self._loop()
-            except Interrupted:
-                if self.saver:
-                    self.saver.save()
-                _logger.warning("Interrupted at step %d. The same command resumes.", status.step)
-                raise
+                self._loop_until_interrupted()
             except Exception:
                 if self.saver:
                     self.saver.save_after_failure()
@@ -122,6 +117,16 @@ class Run:
         """One save may be under way as training comes to the next, which waits for it."""
         period = self.schedule.checkpoint_period or self.schedule.train_steps
         return min(saved_step + 2 * period, self.schedule.train_steps)
+
+    def _loop_until_interrupted(self) -> None:
+        try:
+            self._loop()
+        except Interrupted:
+            if self.saver:
+                self.saver.save()
+            step = self.progress.status.step
+            _logger.warning("Interrupted at step %d. The same command resumes.", step)
+            raise
 
     def _loop(self) -> None:
         status, window = self.progress.status, self.progress.window

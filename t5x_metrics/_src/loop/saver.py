@@ -113,10 +113,11 @@ class Saver:
         """
         if self._settled == self._progress.point:
             return
-        self._settled = self._progress.point
         status = self._progress.status
         state = self._learner.state
         with self._progress.window.paused("checkpoint"):
+            self._checkpoints.wait()  # If the last save has failed, this one may still be tried.
+            self._settled = self._progress.point
             if name := name_non_finite(state):
                 _logger.warning(
                     "Step %d is not saved, because %s is not finite.", status.step, name
