@@ -1,5 +1,6 @@
 """Pairs of texts with their tokens, in a memory-mapped Arrow file."""
 
+import bisect
 import hashlib
 import itertools
 import json
@@ -17,7 +18,7 @@ from t5x_metrics._src.data.files.vocabulary_check import VocabularyCheck
 from t5x_metrics._src.data.source import FEATURES, Example
 from t5x_metrics._src.data.vocabulary import Vocabulary, encode_batch
 
-_ROWS_IN_A_PART = 1024
+_ROWS_IN_A_PART, _CHARACTERS_IN_A_PART = 1024, 2**18  # Whichever comes first.
 _TEXTS = ("input_text", "target_text")
 _SCHEMA = pa.schema(
     [(name, pa.string()) for name in _TEXTS]
@@ -42,14 +43,14 @@ class Tokenized:
         self.uses_id_0: bool = json.loads(metadata["uses_id_0"])
         self.notes = json.loads(metadata["notes"])
         self._parts = [reader.get_batch(number) for number in range(last)]
-        self._size = sum(part.num_rows for part in self._parts)
+        self._starts = [0, *itertools.accumulate(part.num_rows for part in self._parts)]
         self._tokens = [[_Ragged(part[name]) for name in FEATURES] for part in self._parts]
 
     def __len__(self) -> int:
-        return self._size
+        return self._starts[-1]
 
     def __getitem__(self, number: int, /) -> Example:
-        part, row = divmod(number, _ROWS_IN_A_PART)
+        part, row = self._locate(number)
         inputs, targets = self._tokens[part]
         return Example(inputs[row], targets[row])
 
@@ -58,12 +59,16 @@ class Tokenized:
             yield np.stack([np.diff(feature.offsets) for feature in features], axis=1)
 
     def place(self, number: int) -> Place:
-        part, row = divmod(number, _ROWS_IN_A_PART)
+        part, row = self._locate(number)
         return Place(*(self._parts[part][name][row].as_py() for name in Place._fields))
 
     def texts(self) -> Iterator[tuple[str, str]]:
         for part in self._parts:
             yield from zip(*(part[name].to_pylist() for name in _TEXTS), strict=True)
+
+    def _locate(self, number: int) -> tuple[int, int]:
+        part = bisect.bisect_right(self._starts, number) - 1
+        return part, number - self._starts[part]
 
 
 class Part(NamedTuple):
@@ -75,10 +80,22 @@ class Part(NamedTuple):
 
 
 def encode_in_parts(pairs: Iterable[Pair], vocabulary: Vocabulary) -> Iterator[Part]:
-    remaining = iter(pairs)
-    while part := list(itertools.islice(remaining, _ROWS_IN_A_PART)):
+    for part in _in_parts(pairs):
         input_ids = encode_batch(vocabulary, [pair.input for pair in part])
         yield Part(part, input_ids, encode_batch(vocabulary, [pair.target for pair in part]))
+
+
+def _in_parts(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
+    part: list[Pair] = []
+    characters = 0
+    for pair in pairs:
+        part.append(pair)
+        characters += len(pair.input) + len(pair.target)
+        if len(part) == _ROWS_IN_A_PART or characters >= _CHARACTERS_IN_A_PART:
+            yield part
+            part, characters = [], 0
+    if part:
+        yield part
 
 
 def read_and_check(table: Table, reader: PairReader, vocabulary: Vocabulary) -> Iterator[Part]:
