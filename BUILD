@@ -61,6 +61,7 @@ py_test(
         ],
     ) + [
         "BUILD",
+        "CHANGELOG.md",
         "LICENSE",
         "README.md",
         "pyproject.toml",
