@@ -11,3 +11,18 @@ def slowly(value, rounds=500):
 
 
 slow_value = jax.jit(slowly)
+
+
+def assert_does_not_wait(action):
+    """Calls `action` with a value of 4 that the device is still computing, and returns that value.
+
+    A host that waits is never ahead of the device. One that does not is ahead once the work is long
+    enough, so on a busy machine this tries again with more.
+    """
+    for rounds in (200, 1000, 5000, 25_000):
+        with jax.numpy_dtype_promotion("standard"):
+            pending = slow_value(4.0, rounds)
+        action(pending)
+        if not pending.is_ready():
+            return pending
+    raise AssertionError("The host waited for the device.")

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import t5x_metrics as tm
-from tests.slow import slow_value
+from tests.slow import assert_does_not_wait
 
 pytestmark = pytest.mark.usefixtures("optimised")
 
@@ -257,10 +257,7 @@ def test_compute_does_not_queue_behind_other_device_work():
     classes = (tm.Sum, tm.Average, tm.Std, tm.Max, tm.Histogram, tm.LastValue, tm.Perplexity)
     acc = total_of([[cls.from_model_output(2.0) for cls in (*classes, tm.TimeRate)]])
     jax.block_until_ready(acc)
-    with jax.numpy_dtype_promotion("standard"):
-        pending = slow_value(1.0)
-    acc.compute_values(duration=1.0)
-    assert not pending.is_ready()
+    assert_does_not_wait(lambda _: acc.compute_values(duration=1.0))
 
 
 class Undecorated(clu.metrics.Metric):

@@ -8,7 +8,7 @@ import tensorboardX
 
 import t5x_metrics as tm
 from tests import logs
-from tests.slow import slow_value
+from tests.slow import assert_does_not_wait
 
 
 @pytest.mark.parametrize(
@@ -62,11 +62,14 @@ def test_a_bad_log_is_named_and_changes_nothing():
 
 @pytest.mark.slow
 def test_add_does_not_wait_and_survives_donation():
+    def add(pending):
+        aggregator.get_logs()  # Forgets an earlier try.
+        aggregator.add({"x": jnp.float32(2)})
+        aggregator.add({"x": pending})
+
     aggregator = tm.LogAggregator()
-    aggregator.add({"x": slow_value(2.0).block_until_ready()})  # Compiles.
-    pending = slow_value(4.0)
-    aggregator.add({"x": pending})
-    assert not pending.is_ready()
+    add(jnp.float32(4))  # Compiles.
+    pending = assert_does_not_wait(add)
     jax.jit(jnp.negative, donate_argnums=0)(pending)
     values = aggregator.get_logs()
     assert (values["aggregated/mean/x"], values["last/x"]) == (3, 4)
