@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
@@ -19,6 +20,7 @@ from t5x_metrics._src.metrics import wide
 from t5x_metrics._src.metrics.clu_internals import metrics_of
 from t5x_metrics._src.metrics.layout import FLOAT_SUMS, INTEGER_SUMS, Layout, Slot, layout_of
 from t5x_metrics._src.metrics.merge_analysis import merge_leaves
+from t5x_metrics._src.metrics.stacks import stack_values
 from t5x_metrics._src.metrics.trees import (
     flatten_values,
     is_metric_obj,
@@ -33,6 +35,7 @@ class Accumulator(flax.struct.PyTreeNode):
     State that merges by adding is exact to 2^63 if it is integer, and otherwise within 1e-6 of
     float64. Other state is merged by the metric's own `merge`. An Accumulator is an immutable
     pytree of a few arrays: pass it through a jitted step, donated, and read it once a window.
+    Stacked by `jax.vmap`, it gives one value for each entry.
 
     >>> from t5x_metrics import Sum
     >>> metrics = {"tokens": Sum.from_model_output(2**30)}
@@ -56,8 +59,15 @@ class Accumulator(flax.struct.PyTreeNode):
 
     def add(self, metrics: Any) -> Self:
         """Returns the Accumulator with one more optimiser step, its microbatches already merged."""
-        leaves = self._layout.flatten(metrics)
-        return _add(self, list(map(_fit_32_bits, self._layout.slots, leaves)))
+        stack = self._stack()
+        leaves = zip(self._layout.slots, self._layout.flatten(metrics, stack), strict=True)
+        add: Callable[..., Self] = _add
+        for _ in stack:
+            add = jax.vmap(add)
+        return add(self, [_fit_32_bits(slot, leaf, stack) for slot, leaf in leaves])
+
+    def _stack(self) -> tuple[int, ...]:
+        return self._steps.shape[:-2]
 
     def compute(self, num_steps: int | None = None, duration: float | None = None) -> Any:
         """Waits for the device, and returns the tree with NumPy values in place of metrics.
@@ -80,12 +90,13 @@ class _Limbs(NamedTuple):
     limbs: np.ndarray
 
 
-def _fit_32_bits(slot: Slot, leaf: Any) -> Any:
+def _fit_32_bits(slot: Slot, leaf: Any, stack: tuple[int, ...]) -> Any:
     """Keeps a host integer beyond 32 bits whole, where passing it to `jax.jit` would wrap it."""
     if not is_too_wide(leaf):
         return leaf
     if slot.buffer == INTEGER_SUMS:
-        return _Limbs(wide.host_to_limbs(np.asarray(leaf)))
+        limbs = wide.host_to_limbs(np.asarray(leaf)).reshape(2, *stack, -1)
+        return _Limbs(np.moveaxis(limbs, 0, -2))
     if slot.dtype.kind == "f":
         return np.asarray(leaf, np.float64)
     raise ValueError(f"{leaf} does not fit 32 bits, and its metric does not add. Use a float.")
@@ -162,7 +173,21 @@ def compute_on_host(
     read: Callable[[Any], Any] = lambda metric: metric.compute(),
 ) -> Any:
     """Fetches the accumulators, merges them in 64 bits and applies `read` to each metric."""
-    trees, step_counts = zip(*map(_fetch, accumulators), strict=True)
+    fetched = jax.device_get(accumulators)
+    stack = fetched[0]._stack()
+    # Entry by entry, so that it holds for a metric whose `compute` knows nothing of stacks.
+    entries = [jax.tree.map(operator.itemgetter(index), fetched) for index in np.ndindex(stack)]
+    values = [_compute_entry(entry, num_steps, duration, read) for entry in entries]
+    return stack_values(values, stack)
+
+
+def _compute_entry(
+    accumulators: list[Accumulator],
+    num_steps: int | None,
+    duration: float | None,
+    read: Callable[[Any], Any],
+) -> Any:
+    trees, step_counts = zip(*map(_widen, accumulators), strict=True)
     added = sum(step_counts)
     # Zeros say "no data" only in sums; any other metric has no value before its first step.
     unknown = [entry.key for entry in accumulators[0]._layout.entries if not entry.adds]
@@ -215,10 +240,10 @@ def _on_host() -> Iterator[None]:
         yield
 
 
-def _fetch(acc: Accumulator) -> tuple[Any, int]:
-    buffers, steps = jax.device_get((acc._buffers, acc._steps))
+def _widen(acc: Accumulator) -> tuple[Any, int]:
+    """The metrics of an Accumulator on the host, in 64 bits, and its number of steps."""
     widened = {}
-    for name, buffer in buffers.items():
+    for name, buffer in jax.tree.map(np.asarray, acc._buffers).items():
         if name == INTEGER_SUMS:
             widened[name] = wide.host_from_limbs(buffer)
         elif name == FLOAT_SUMS:
@@ -227,7 +252,9 @@ def _fetch(acc: Accumulator) -> tuple[Any, int]:
             widest = {"f": np.float64, "i": np.int64}.get(buffer.dtype.kind, buffer.dtype)
             widened[name] = buffer.astype(widest)
     leaves = [slot.read(widened) for slot in acc._layout.slots]
-    return acc._layout.treedef.unflatten(leaves), int(wide.host_from_limbs(steps)[0])
+    return acc._layout.treedef.unflatten(leaves), int(
+        wide.host_from_limbs(np.asarray(acc._steps))[0]
+    )
 
 
 def _to_numpy(value: Any, *, known: bool) -> Any:

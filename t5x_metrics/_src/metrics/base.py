@@ -2,14 +2,19 @@
 
 import dataclasses
 import functools
+import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, Self
 
 import clu.metrics
 import flax.struct
 import jax
 import jax.numpy as jnp
+
+from t5x_metrics._src.metrics import keywords
+from t5x_metrics._src.metrics.derived import derive
+from t5x_metrics._src.metrics.stacks import match_shapes
 
 
 def merged_by(merge: Callable[[Any, Any], Any], empty: float) -> Any:
@@ -46,6 +51,8 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
     """
 
     _forwarded: ClassVar[tuple[str, ...]] = ("mask", "weights")  # By `from_fun`.
+    _result_keyword: ClassVar[str | None] = None  # Under which it passes any result, mappings too.
+    _foreign_settings: ClassVar[Mapping[str, str]] = {}  # Keywords to warn of, with their remedies.
 
     @classmethod
     def empty(cls) -> Self:
@@ -55,34 +62,41 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
 
     def merge(self, other: Self) -> Self:
         """Returns the state of both metrics' data together."""
+        mine, theirs = self._match_shapes(other)
         merged = {}
         for field in _state_fields(self):
-            mine, theirs = getattr(self, field.name), getattr(other, field.name)
+            merge = field.metadata.get("merge", operator.add)
             try:
-                merge = functools.partial(_merge_leaf, field.metadata.get("merge", operator.add))
-                merged[field.name] = jax.tree.map(merge, mine, theirs)
+                with jax.numpy_dtype_promotion("standard"):
+                    merged[field.name] = jax.tree.map(merge, mine[field.name], theirs[field.name])
             except (TypeError, ValueError) as error:
                 name = f"{type(self).__name__}.{field.name}"
                 raise ValueError(f"Cannot merge `{name}`: {error}") from error
         return self.replace(**merged)
+
+    def _match_shapes(self, other: Self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Both metrics' state by field, with each pair of leaves in one shape."""
+        mine, theirs = {}, {}
+        for field in _state_fields(self):
+            name, start = f"{type(self).__name__}.{field.name}", field.metadata.get("empty", 0)
+            my_leaves, structure = jax.tree.flatten(getattr(self, field.name))
+            their_leaves, their_structure = jax.tree.flatten(getattr(other, field.name))
+            if len(my_leaves) != len(their_leaves):
+                raise ValueError(f"Cannot merge `{name}`: {structure} is not {their_structure}.")
+            leaves = zip(my_leaves, their_leaves, strict=True)
+            pairs = [match_shapes(name, *pair, start) for pair in leaves]
+            mine[field.name] = jax.tree.unflatten(structure, [pair[0] for pair in pairs])
+            theirs[field.name] = jax.tree.unflatten(their_structure, [pair[1] for pair in pairs])
+        return mine, theirs
 
     def reduce(self) -> Self:
         """Merges along the first axis of the state, as after `jax.lax.all_gather`."""
         return super().reduce() if jax.tree.leaves(self) else self
 
     @classmethod
-    @functools.cache  # One class per name, so that states from two calls are the same pytree.
     def from_output(cls, name: str) -> type[Self]:
         """Returns a subclass that measures the model output `name`, with its mask and weights."""
-
-        def pick(**outputs: Any) -> Any:
-            if name not in outputs:
-                raise ValueError(
-                    f"{cls.__name__} reads the output {name!r}, but was given {sorted(outputs)}."
-                )
-            return outputs[name]
-
-        return cls.from_fun(pick)
+        return cls.from_fun(_Output(name, cls.__name__))
 
     @classmethod
     def from_fun(cls, fun: Callable[..., Any]) -> type[Self]:
@@ -90,37 +104,84 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
 
         If `fun` returns a mapping, that is passed by keyword and may bring its own mask or weights.
         """
-        build = cls.from_model_output.__func__  # type: ignore[attr-defined]
+        return _measuring(cls, fun)
 
-        def from_model_output(subclass: type[Self], **outputs: Any) -> Self:
-            result = fun(**outputs)
-            forwarded = {key: outputs[key] for key in cls._forwarded if key in outputs}
-            if isinstance(result, Mapping):
-                return build(subclass, **(forwarded | dict(result)))
-            return build(subclass, result, **forwarded)
+    @classmethod
+    def _weights_meant(cls, mask: Any, weights: Any, others: Mapping[str, Any]) -> Any:
+        """Returns the weights, under any of their names, and warns of other keywords as meant."""
+        for name in keywords.SAMPLE_WEIGHTS:
+            if weights is None:
+                weights = others.get(name)
+        cls._warn_of_ignored(others, mask, weights)
+        return weights
 
-        return type(cls.__name__, (cls,), {"from_model_output": classmethod(from_model_output)})
+    @classmethod
+    def _warn_of_ignored(cls, ignored: Mapping[str, Any], mask: Any, weights: Any) -> None:
+        unset = [name for name, given in (("mask", mask), ("weights", weights)) if given is None]
+        given = [name for name, value in ignored.items() if value is not None]
+        settings = {**keywords.COMMON_SETTINGS, **cls._foreign_settings}
+        keywords.warn_of_ignored(cls.__name__, given, settings, unset)
 
 
-def variant(cls: Any, **settings: Any) -> Any:
-    """Returns the one subclass of `cls` that has these class attributes."""
-    return _subclass(cls, tuple(settings.items()))
+@dataclasses.dataclass(frozen=True)
+class _Output:
+    """Picks one output. Unlike a closure, it can be pickled and equals another of its name."""
+
+    name: str
+    metric_name: str
+
+    def __call__(self, **outputs: Any) -> Any:
+        if self.name not in outputs:
+            raise ValueError(
+                f"{self.metric_name} reads the output {self.name!r}, but was given "
+                f"{sorted(outputs)}."
+            )
+        return outputs[self.name]
 
 
-@functools.cache
-def _subclass(cls: Any, settings: tuple[tuple[str, Any], ...]) -> Any:
-    # In the name, because the Accumulator tells metrics apart by it.
-    shown = ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in settings)
-    return type(f"{cls.__name__}({shown})", (cls,), dict(settings))
+def _measuring(cls: Any, fun: Callable[..., Any]) -> Any:
+    """One class for each function, so that states from two calls are the same pytree."""
+    try:
+        hash(fun)
+    except TypeError:
+        return _new_measuring(cls, fun)
+    return _cached_measuring(cls, fun)
+
+
+def _new_measuring(cls: Any, fun: Callable[..., Any]) -> Any:
+    build = cls.from_model_output.__func__
+    read = {*cls._forwarded, *_outputs_read_by(fun)}
+
+    def from_model_output(subclass: Any, **outputs: Any) -> Any:
+        result = fun(**outputs)
+        args, named = [], {key: outputs[key] for key in cls._forwarded if key in outputs}
+        if cls._result_keyword:
+            named[cls._result_keyword] = result
+        elif isinstance(result, Mapping):
+            named.update(result)
+        else:
+            args.append(result)
+        # A scalar belongs to no example, so no mask or weights can have been meant for it.
+        if not jnp.isscalar(result):
+            dropped = {k: v for k, v in outputs.items() if k not in read and k not in named}
+            cls._warn_of_ignored(dropped, named.get("mask"), named.get("weights"))
+        return build(subclass, *args, **named)
+
+    attributes = {"from_model_output": classmethod(from_model_output)}
+    return derive(cls, cls.__name__, attributes, recipe=(_measuring, (cls, fun)))
+
+
+_cached_measuring = functools.cache(_new_measuring)
+
+
+def _outputs_read_by(fun: Callable[..., Any]) -> Collection[str]:
+    if isinstance(fun, _Output):
+        return [fun.name]
+    try:
+        return inspect.signature(fun).parameters.keys()
+    except ValueError:  # A built-in, such as `dict`.
+        return []
 
 
 def _state_fields(metric: Any) -> list[dataclasses.Field[Any]]:
     return [f for f in dataclasses.fields(metric) if f.metadata.get("pytree_node", True)]
-
-
-def _merge_leaf(merge: Callable[[Any, Any], Any], mine: Any, theirs: Any) -> Any:
-    # A scalar may meet an array, because `empty()` cannot know the shape.
-    if jnp.ndim(mine) and jnp.ndim(theirs) and jnp.shape(mine) != jnp.shape(theirs):
-        raise ValueError(f"the shapes {jnp.shape(mine)} and {jnp.shape(theirs)} differ.")
-    with jax.numpy_dtype_promotion("standard"):
-        return merge(mine, theirs)

@@ -1,13 +1,18 @@
 """Metrics of logits and labels."""
 
+import functools
+import logging
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import clu.values
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from t5x_metrics._src.base.dtypes import Values, as_float
-from t5x_metrics._src.metrics.base import Metric, variant
+from t5x_metrics._src.metrics.base import Metric
+from t5x_metrics._src.metrics.derived import variant
 from t5x_metrics._src.metrics.inputs import (
     as_labels,
     check_logits,
@@ -18,13 +23,28 @@ from t5x_metrics._src.metrics.inputs import (
 )
 from t5x_metrics._src.metrics.statistics import Average
 
+_logger = logging.getLogger(__name__)
+_LOGIT_SETTINGS = {
+    "threshold": "The largest logit wins, and a single one wins above 0. Shift the logits.",
+    "from_logits": "It always takes logits. Of probabilities `p`, pass the log of [1 - p, p].",
+}
+_TOP_K_SETTINGS = dict.fromkeys(["k", "top_k", "topk"], "Use `TopKAccuracy.with_k(k)`.")
+
 
 class Accuracy(Average):
     """The share of labels that have the largest logit. A tie goes to the lower class.
 
+    A single logit, in a last axis of size 1, stands for class 1 where it is above 0.
+
     >>> float(Accuracy.from_model_output(logits=[[0, 1], [1, 0]], labels=[1, 1]).compute())
     0.5
     """
+
+    _foreign_settings: ClassVar[Mapping[str, str]] = {
+        **_LOGIT_SETTINGS,
+        **_TOP_K_SETTINGS,
+        "average": "For averages over classes, use `ConfusionMatrix`.",
+    }
 
     @classmethod
     def from_model_output(  # type: ignore[override]
@@ -34,14 +54,13 @@ class Accuracy(Average):
         labels: Values,
         mask: Values | None = None,
         weights: Values | None = None,
-        **_: Any,
+        **others: Any,
     ) -> Self:
-        return super().from_model_output(cls._hits(*check_logits(logits, labels)), mask, weights)
-
-    @classmethod
-    def _hits(cls, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        weights = cls._weights_meant(mask, weights, others)
+        logits, labels = check_logits(logits, labels)
         beaten = _ahead_of(labels, logits).any(axis=-1)  # On a CPU, `argmax` is five times slower.
-        return ~beaten & ~jnp.isnan(_logit_of(labels, logits))
+        hits = ~beaten & ~jnp.isnan(_logit_of(labels, logits))
+        return super().from_model_output(hits, mask, weights)
 
 
 class TopKAccuracy(Accuracy):
@@ -57,14 +76,47 @@ class TopKAccuracy(Accuracy):
     @classmethod
     def with_k(cls, k: int) -> type[Self]:
         """Returns the metric class for another `k`."""
-        if k < 1:
-            raise ValueError(f"`k` must be at least 1, not {k}.")
-        return variant(cls, k=k)
+        return variant(cls, k=_check_k(k))
 
     @classmethod
-    def _hits(cls, logits: jax.Array, labels: jax.Array) -> jax.Array:
+    def from_model_output(  # type: ignore[override]
+        cls,
+        *,
+        logits: Values,
+        labels: Values,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        **others: Any,
+    ) -> Self:
+        k = cls.k
+        has_own_k = any("k" in vars(base) for base in cls.__mro__ if base is not TopKAccuracy)
+        for name in _TOP_K_SETTINGS:
+            given = others.get(name)
+            if isinstance(given, int | np.integer) and (given == k or not has_own_k):
+                k = _check_k(int(others.pop(name)))
+        weights = cls._weights_meant(mask, weights, others)
+        logits, labels = check_logits(logits, labels)
+        if k >= logits.shape[-1]:
+            _warn_of_large_k(k, logits.shape[-1])
         ahead = _ahead_of(labels, logits).sum(axis=-1)
-        return (ahead < cls.k) & ~jnp.isnan(_logit_of(labels, logits))
+        hits, weights = weigh((ahead < k) & ~jnp.isnan(_logit_of(labels, logits)), mask, weights)
+        return cls(total=(hits * weights).sum(), count=weights.sum())
+
+
+def _check_k(k: int) -> int:
+    if k < 1:
+        raise ValueError(f"`k` must be at least 1, not {k}.")
+    return k
+
+
+@functools.cache
+def _warn_of_large_k(k: int, classes: int) -> None:
+    _logger.warning(
+        "Every label is among the top %d of %d classes. Choose a smaller `k` with "
+        "`TopKAccuracy.with_k`.",
+        k,
+        classes,
+    )
 
 
 class Perplexity(Average):
@@ -73,6 +125,11 @@ class Perplexity(Average):
     >>> round(float(Perplexity.from_model_output(logits=[[0, 0, 0]], labels=[1]).compute()), 4)
     3.0
     """
+
+    _foreign_settings: ClassVar[Mapping[str, str]] = {
+        "from_logits": _LOGIT_SETTINGS["from_logits"],
+        "base": "It takes losses in nats. Multiply others by the log of their base.",
+    }
 
     @classmethod
     def from_model_output(
@@ -83,8 +140,9 @@ class Perplexity(Average):
         *,
         logits: Values | None = None,
         labels: Values | None = None,
-        **_: Any,
+        **others: Any,
     ) -> Self:
+        weights = cls._weights_meant(mask, weights, others)
         if values is None:
             if logits is None or labels is None:
                 raise ValueError("Perplexity needs per-token losses, or `logits` and `labels`.")
@@ -114,6 +172,15 @@ class ConfusionMatrix(Metric):
 
     matrix: jax.Array
     num_classes: ClassVar[int | None] = None
+    _foreign_settings: ClassVar[Mapping[str, str]] = {
+        **_LOGIT_SETTINGS,
+        **dict.fromkeys(
+            ["average", "pos_label"],
+            "Its scores are macro averages. Those of each class are `class_f1` and the like.",
+        ),
+        "normalize": "Divide the `matrix` that `compute` returns.",
+        "num_classes": "Use `ConfusionMatrix.with_classes(n)`.",
+    }
 
     @classmethod
     def with_classes(cls, num_classes: int) -> type[Self]:
@@ -136,9 +203,12 @@ class ConfusionMatrix(Metric):
         predictions: Values | None = None,
         mask: Values | None = None,
         weights: Values | None = None,
-        **_: Any,
+        **others: Any,
     ) -> Self:
-        size = cls.num_classes
+        size, given = cls.num_classes, others.get("num_classes")
+        if isinstance(given, int | np.integer) and given > 0 and size in (None, given):
+            size = int(others.pop("num_classes"))
+        weights = cls._weights_meant(mask, weights, others)
         if logits is not None:
             logits, labels = check_logits(logits, labels)
             predictions = jnp.where(jnp.isnan(logits).any(axis=-1), -1, logits.argmax(axis=-1))
@@ -161,29 +231,42 @@ class ConfusionMatrix(Metric):
         matrix = count_into(size * size, cells, kept)
         return cls(jnp.where(unmasked_invalid.any(), jnp.nan, matrix.reshape(size, size)))
 
+    def reduce(self) -> Self:
+        if jnp.ndim(self.matrix) == 2:
+            raise ValueError(
+                "Only a stacked ConfusionMatrix can be reduced, and this is one matrix."
+            )
+        return super().reduce()
+
     def compute(self) -> dict[str, jax.Array]:
-        matrix = library_for(self.matrix).atleast_2d(self.matrix)
-        right, true, predicted = matrix.diagonal(), matrix.sum(axis=1), matrix.sum(axis=0)
-        total = matrix.sum()
+        matrix = library_for(self.matrix).asarray(self.matrix)
+        if matrix.ndim < 2:  # `empty()`, which does not know the classes.
+            matrix = matrix[..., None, None]
+        right = matrix.diagonal(axis1=-2, axis2=-1)
+        true, predicted = matrix.sum(axis=-1), matrix.sum(axis=-2)
+        total = matrix.sum(axis=(-2, -1))
         by_class = {
             "precision": _ratio(right, predicted),
             "recall": _ratio(right, true),
             "f1": _ratio(2 * right, true + predicted),
         }
-        occurring = (true + predicted != 0).sum()
+        occurring = (true + predicted != 0).sum(axis=-1)
+        accuracy = divide(right.sum(axis=-1), total)
         # Shares, because the fourth power of a count overflows float32.
-        accuracy, true, predicted = (divide(x, total) for x in (right.sum(), true, predicted))
-        spread = (true * (1 - true)).sum() * (predicted * (1 - predicted)).sum()
+        true, predicted = divide(true, total[..., None]), divide(predicted, total[..., None])
+        spread = (true * (1 - true)).sum(axis=-1) * (predicted * (1 - predicted)).sum(axis=-1)
         return {
             "accuracy": accuracy,
-            "matthews": _ratio(accuracy - (true * predicted).sum(), spread**0.5),
-            **{name: divide(scores.sum(), occurring) for name, scores in by_class.items()},
+            "matthews": _ratio(accuracy - (true * predicted).sum(axis=-1), spread**0.5),
+            **{name: divide(scores.sum(axis=-1), occurring) for name, scores in by_class.items()},
             **{f"class_{name}": scores for name, scores in by_class.items()},
             "matrix": matrix,
         }
 
     def compute_value(self) -> clu.values.Value:
-        scalars: Any = {name: value for name, value in self.compute().items() if not value.ndim}
+        results = self.compute()
+        stack = results["accuracy"].shape
+        scalars: Any = {name: value for name, value in results.items() if value.shape == stack}
         return clu.values.Scalar(scalars)
 
 

@@ -1,36 +1,59 @@
 """Splits any metric by group, inside compiled code."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import clu.metrics
 import clu.values
+import flax.struct
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from t5x_metrics._src.base.dtypes import Values, as_array
-from t5x_metrics._src.metrics.base import Metric, variant
+from t5x_metrics._src.metrics import keywords
+from t5x_metrics._src.metrics.base import Metric
+from t5x_metrics._src.metrics.classification import ConfusionMatrix
 from t5x_metrics._src.metrics.clu_internals import merge_parts
+from t5x_metrics._src.metrics.derived import variant
 from t5x_metrics._src.metrics.inputs import as_labels, line_up
+from t5x_metrics._src.metrics.stacks import holds_only, shape_of, unlike_shapes
 
 
 class Grouped(Metric):
-    """One metric per group, stacked along the first axis of `metrics`. Made by `by_group`."""
+    """One metric per group. Made by `by_group`.
+
+    Attributes:
+      metrics: one metric, whose leaves are `[*stack, groups, ...]`. `jax.vmap` adds to `stack`.
+      rank: the most axes that a leaf has for one group. It says where the groups' axis is.
+    """
 
     metrics: Any
+    rank: int = flax.struct.field(pytree_node=False)
     metric_cls: ClassVar[Any]
     names: ClassVar[tuple[str, ...]]
     mask_argument: ClassVar[str]
     _forwarded = ("mask", "weights", "groups")
 
     @classmethod
+    def _of(cls, metrics: Any, stack: tuple[int, ...] = ()) -> Self:
+        return cls(metrics, rank=len(_longest_shape(metrics)) - len(stack) - 1)
+
+    @classmethod
     def empty(cls) -> Self:
-        return cls(jax.vmap(cls.metric_cls.empty, axis_size=len(cls.names))())
+        metrics = jax.vmap(cls.metric_cls.empty, axis_size=len(cls.names))()
+        if issubclass(cls.metric_cls, ConfusionMatrix):  # Its own may be a scalar for now.
+            return cls(metrics, rank=2)
+        return cls._of(metrics)
 
     @classmethod
     def from_model_output(cls, *args: Any, groups: Values, **outputs: Any) -> Self:
         ids = as_labels("groups", groups)
         mask = outputs.pop(cls.mask_argument, None)
+        if mask is None:  # The metric gets one below, so it could not tell.
+            keywords.warn_of_ignored(
+                cls.metric_cls.__name__, outputs.keys() - {"mask"}, {}, ["mask"]
+            )
         mask = jnp.ones_like(ids, bool) if mask is None else as_array(mask)
         shape = max(ids, mask, key=lambda array: (array.ndim, array.size)).shape
         ids = line_up("groups", ids, shape)
@@ -43,7 +66,7 @@ class Grouped(Metric):
             )
 
         indices = jnp.arange(len(cls.names), dtype=jnp.int32)
-        grouped = cls(jax.vmap(of_group)(indices))
+        grouped = cls._of(jax.vmap(of_group)(indices))
         try:
             jax.eval_shape(jax.vmap(of_group, out_axes=None), indices)
         except ValueError:  # The state differs between groups, as it should.
@@ -57,17 +80,51 @@ class Grouped(Metric):
     def merge(self, other: Self) -> Self:
         if self.names != other.names:
             raise ValueError(f"Cannot merge the groups {self.names} with {other.names}.")
-        return type(self)(jax.vmap(lambda a, b: a.merge(b))(self.metrics, other.metrics))
+        return self._merge_groups(other, lambda a, b: a.merge(b))
 
     def _reduce_merge(self, other: Self) -> Self:
-        return type(self)(jax.vmap(merge_parts)(self.metrics, other.metrics))
+        return self._merge_groups(other, merge_parts)
+
+    def _merge_groups(self, other: Self, merge: Callable[[Any, Any], Any]) -> Self:
+        stack, other_stack = self._stack(), other._stack()
+        if stack != other_stack:
+            if not stack and self._is_empty():
+                return type(self)(other.metrics, other.rank)
+            if not other_stack and other._is_empty():
+                return self
+            raise unlike_shapes(f"by_group({self.metric_cls.__name__})", stack, other_stack)
+        for _ in range(len(stack) + 1):
+            merge = jax.vmap(merge)
+        return self._of(merge(self.metrics, other.metrics), stack)
+
+    def reduce(self) -> Self:
+        if not self._stack():
+            raise ValueError("Only stacked state can be reduced. It would merge the groups here.")
+        return super().reduce()
+
+    def _stack(self) -> tuple[int, ...]:
+        shape = _longest_shape(self.metrics)
+        stack = shape[: -self.rank - 1]
+        if stack and shape[len(stack)] != len(self.names):
+            return ()  # Arrays were restored into an `empty()` that did not know their rank.
+        return stack
+
+    def _is_empty(self) -> bool:
+        with jax.ensure_compile_time_eval():
+            starts = jax.tree.leaves(self.metric_cls.empty())
+        leaves = jax.tree.leaves(self.metrics)
+        return len(leaves) == len(starts) and all(map(holds_only, leaves, map(np.asarray, starts)))
 
     def _by_name(self) -> dict[str, Any]:
-        # Steps and durations that were set from outside are scalars, shared by all groups.
-        return {
-            name: jax.tree.map(lambda x, i=i: x[i] if jnp.ndim(x) else x, self.metrics)
-            for i, name in enumerate(self.names)
-        }
+        before_groups = (slice(None),) * len(self._stack())
+
+        def of_group(index: int) -> Any:
+            # A duration that was set from outside is a scalar, shared by all groups.
+            return jax.tree.map(
+                lambda leaf: leaf[*before_groups, index] if shape_of(leaf) else leaf, self.metrics
+            )
+
+        return {name: of_group(index) for index, name in enumerate(self.names)}
 
     def compute(self) -> dict[str, Any]:
         return {name: metric.compute() for name, metric in self._by_name().items()}
@@ -75,6 +132,10 @@ class Grouped(Metric):
     def compute_value(self) -> clu.values.Value:
         parts: Any = {name: metric.compute_value() for name, metric in self._by_name().items()}
         return clu.values.Scalar(parts)
+
+
+def _longest_shape(tree: Any) -> tuple[int, ...]:
+    return max(map(shape_of, jax.tree.leaves(tree)), key=len, default=())
 
 
 def by_group(

@@ -1,7 +1,7 @@
 """A histogram that merges, with quantiles."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import clu.values
@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.dtypes import Values
-from t5x_metrics._src.metrics.base import Metric, merged_by, variant
+from t5x_metrics._src.metrics.base import Metric, merged_by
+from t5x_metrics._src.metrics.derived import variant
 from t5x_metrics._src.metrics.inputs import count_into, divide, library_for, weigh, whole
+from t5x_metrics._src.metrics.stacks import stack_values
 from t5x_metrics._src.metrics.statistics import Max, Min
 
 # Sixteen buckets to each doubling from 2^-32 to 2^32, on both sides of zero.
@@ -49,6 +51,10 @@ class Histogram(Metric):
     max: jax.Array = merged_by(jnp.maximum, empty=-jnp.inf)
     edges: ClassVar[tuple[float, ...] | None] = None
     quantiles: ClassVar[tuple[float, ...]] = (0.5, 0.9, 0.99)
+    _foreign_settings: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ["edges", "bins", "buckets", "num_buckets", "range", "quantiles", "percentiles"],
+        "Use `Histogram.with_buckets(edges, quantiles)`.",
+    )
 
     @classmethod
     def with_buckets(
@@ -73,8 +79,13 @@ class Histogram(Metric):
 
     @classmethod
     def from_model_output(
-        cls, values: Values, mask: Values | None = None, weights: Values | None = None, **_: Any
+        cls,
+        values: Values,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        **others: Any,
     ) -> Self:
+        weights = cls._weights_meant(mask, weights, others)
         values, kept = weigh(values, mask, weights)
         edges = jnp.asarray(cls._edges(), values.dtype)
         bucket = jnp.searchsorted(edges, whole(values).ravel(), side="right")
@@ -88,19 +99,24 @@ class Histogram(Metric):
     def _bounds(self) -> jax.Array:
         """The edges of all buckets, the open ones too, drawn in to the values seen."""
         edges = np.r_[-np.inf, self._edges(), np.inf].astype(self.min.dtype)
-        return library_for(self.min).clip(edges, self.min, self.max)
+        edges = np.broadcast_to(edges, self.min.shape + edges.shape)
+        return library_for(self.min).clip(edges, self.min[..., None], self.max[..., None])
 
     def quantile(self, q: float) -> jax.Array:
         """The value below which the fraction `q` of the weight lies, or NaN of no values."""
-        cumulative = self.counts.cumsum()
-        rank = q * cumulative[-1]
-        bucket = ((cumulative >= rank) & (self.counts > 0)).argmax()
+        cumulative = self.counts.cumsum(axis=-1)
+        rank = q * cumulative[..., -1]
+        bucket = ((cumulative >= rank[..., None]) & (self.counts > 0)).argmax(axis=-1)
+
+        def in_bucket(array: jax.Array) -> jax.Array:
+            return library_for(array).take_along_axis(array, bucket[..., None], axis=-1)[..., 0]
+
         bounds = self._bounds()
-        low, high = bounds[bucket], bounds[bucket + 1]
-        return high - (high - low) * divide(cumulative[bucket] - rank, self.counts[bucket])
+        low, high = in_bucket(bounds[..., :-1]), in_bucket(bounds[..., 1:])
+        return high - (high - low) * divide(in_bucket(cumulative) - rank, in_bucket(self.counts))
 
     def compute(self) -> dict[str, jax.Array]:
-        count = self.counts.sum()
+        count = self.counts.sum(axis=-1)
         mean = divide(self.total, count)
         quantiles = {f"p{100 * q:g}": self.quantile(q) for q in self.quantiles}
         return {"count": count, "mean": mean, "min": self.min, "max": self.max, **quantiles}
@@ -108,9 +124,16 @@ class Histogram(Metric):
     def compute_value(self) -> clu.values.Value:
         parts: Any = self.compute()
         counts, bounds = np.asarray(self.counts), np.asarray(self._bounds())
-        used = np.flatnonzero(counts)
-        if used.size and not np.isnan(bounds).any():
-            bounds = np.nan_to_num(bounds, neginf=self._edges()[0], posinf=self._edges()[-1])
-            start, stop = used[0], used[-1] + 1
-            parts[""] = Buckets(counts[start:stop], bounds[start : stop + 1])
+        stack = counts.shape[:-1]
+        entries = [self._used_buckets(counts[index], bounds[index]) for index in np.ndindex(stack)]
+        if any(entries):
+            parts[""] = stack_values(entries, stack)
         return clu.values.Scalar(parts)
+
+    def _used_buckets(self, counts: np.ndarray, bounds: np.ndarray) -> Buckets | None:
+        used = np.flatnonzero(counts)
+        if not used.size or np.isnan(bounds).any():
+            return None
+        bounds = np.nan_to_num(bounds, neginf=self._edges()[0], posinf=self._edges()[-1])
+        start, stop = used[0], used[-1] + 1
+        return Buckets(counts[start:stop], bounds[start : stop + 1])

@@ -65,13 +65,19 @@ def weigh(
 
 
 def check_logits(logits: Values, labels: Values) -> tuple[jax.Array, jax.Array]:
-    """Returns `[..., classes]` logits and `[...]` int32 labels."""
+    """Returns `[..., classes]` logits and `[...]` int32 labels.
+
+    A single logit is a binary classifier's: that of class 1, against 0 for class 0.
+    """
     logits, labels = as_array(logits), as_labels("labels", labels)
     if logits.ndim == 0 or logits.shape[:-1] != labels.shape:
         raise ValueError(
             f"`logits` of shape {logits.shape} do not fit `labels` of shape {labels.shape}. "
-            "Logits need the shape of the labels plus a last axis of classes."
+            "Logits need the shape of the labels plus a last axis of classes. For a binary "
+            "classifier with one logit, that axis has size 1."
         )
+    if logits.shape[-1] == 1:
+        logits = jnp.concat([jnp.zeros_like(logits), logits], axis=-1)
     return logits, labels
 
 

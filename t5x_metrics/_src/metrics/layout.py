@@ -12,6 +12,7 @@ import numpy as np
 
 from t5x_metrics._src.base.trees import key_name
 from t5x_metrics._src.metrics.merge_analysis import analyse_merge
+from t5x_metrics._src.metrics.stacks import shape_of
 from t5x_metrics._src.metrics.trees import is_metric_obj
 
 # The buffers of state that adds. Any other state is in a buffer named after its dtype.
@@ -62,8 +63,8 @@ class Layout:
     def slots(self) -> list[Slot]:
         return [slot for entry in self.entries for slot in entry.slots]
 
-    def flatten(self, metrics: Any) -> list[Any]:
-        """Returns the leaves of `metrics`, after checking that they fit."""
+    def flatten(self, metrics: Any, stack: tuple[int, ...] = ()) -> list[Any]:
+        """Returns the leaves of `metrics`, after checking that they fit, stacked as `stack`."""
         leaves, treedef = jax.tree.flatten(metrics)
         # JAX's `==` takes two dataclasses with equally many fields as equal; its hash does not.
         if treedef != self.treedef or hash(treedef) != hash(self.treedef):
@@ -71,7 +72,7 @@ class Layout:
         remaining = iter(leaves)
         for entry in self.entries:
             for slot in entry.slots:
-                _check_leaf(entry.key, slot, next(remaining))
+                _check_leaf(entry.key, slot, next(remaining), stack)
         return leaves
 
     def _check_same_metrics(self, metrics: Any) -> None:
@@ -142,13 +143,9 @@ def _abstract(key: str, metric: Any) -> tuple[Any, tuple[jax.ShapeDtypeStruct, .
     if leaves and leaves[0] is metric:
         raise _uncompilable(key, "it is no pytree; decorate it with `@flax.struct.dataclass`.")
     try:
-        return treedef, tuple(jax.ShapeDtypeStruct(_shape(x), _dtype(x)) for x in leaves)
+        return treedef, tuple(jax.ShapeDtypeStruct(shape_of(x), _dtype(x)) for x in leaves)
     except TypeError as error:
         raise _uncompilable(key, "its state holds something that is no number.") from error
-
-
-def _shape(leaf: Any) -> tuple[int, ...]:
-    return getattr(leaf, "shape", ())
 
 
 def _dtype(leaf: Any) -> np.dtype:
@@ -160,10 +157,16 @@ def _dtype(leaf: Any) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-def _check_leaf(key: str, slot: Slot, leaf: Any) -> None:
-    if _shape(leaf) != slot.shape:
+def _check_leaf(key: str, slot: Slot, leaf: Any, stack: tuple[int, ...]) -> None:
+    if stack and shape_of(leaf) != stack + slot.shape:
         raise ValueError(
-            f"Metric {key!r} has state of shape {_shape(leaf)}, but had {slot.shape} when the "
+            f"Metric {key!r} has state of shape {shape_of(leaf)}, and an Accumulator that is "
+            f"stacked as {stack} needs {stack + slot.shape}. Give each entry its own metrics, or "
+            "call `add` inside `jax.vmap`."
+        )
+    if shape_of(leaf) != stack + slot.shape:
+        raise ValueError(
+            f"Metric {key!r} has state of shape {shape_of(leaf)}, but had {slot.shape} when the "
             "Accumulator was created. Reduce over the batch in `from_model_output`, and create "
             "the Accumulator from a real step's metrics."
         )

@@ -2,8 +2,8 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Self
 
 import clu.values
 import flax.struct
@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.dtypes import as_float
+from t5x_metrics._src.metrics import keywords
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.inputs import as_result, divide
+from t5x_metrics._src.metrics.stacks import unlike_shapes
 from t5x_metrics._src.metrics.sums import AveragePerStep
 
 
@@ -51,21 +53,21 @@ class AuxLosses(Metric):
 
     totals: dict[str, jax.Array]
     counts: dict[str, jax.Array]
+    _result_keyword: ClassVar[str | None] = "aux_losses"
 
     @classmethod
     def empty(cls) -> Self:
         return cls(totals={}, counts={})
 
     @classmethod
-    def from_model_output(cls, aux_losses: Any, **_: Any) -> Self:
+    def from_model_output(cls, aux_losses: Any, **others: Any) -> Self:
         """Takes any pytree or dataclass of losses. An array counts as its mean."""
-        totals = {name: as_float(loss).mean() for name, loss in cls.as_logs(aux_losses).items()}
+        totals = {}
+        for name, loss in cls.as_logs(aux_losses).items():
+            remedy = "An array counts as its plain mean, so reduce the loss with it first."
+            keywords.warn_of_unapplied_mask(cls.__name__, others, loss, remedy)
+            totals[name] = as_float(loss).mean()
         return cls(totals=totals, counts={name: jnp.ones_like(v) for name, v in totals.items()})
-
-    @classmethod
-    def from_fun(cls, fun: Callable[..., Any]) -> type[Self]:
-        """Returns a subclass that measures the losses that `fun(**outputs)` returns."""
-        return super().from_fun(lambda **outputs: {"aux_losses": fun(**outputs)})
 
     @staticmethod
     def as_logs(tree: Any) -> dict[str, Any]:
@@ -81,6 +83,10 @@ class AuxLosses(Metric):
         return logs
 
     def merge(self, other: Self) -> Self:
+        # Every count has the shape of the stack, whichever losses each side has.
+        shapes = dict.fromkeys(map(jnp.shape, [*self.counts.values(), *other.counts.values()]))
+        if len(shapes) > 1:
+            raise unlike_shapes(f"{type(self).__name__}.counts", *list(shapes)[:2])
         return self.replace(
             totals=_add_by_name(self.totals, other.totals),
             counts=_add_by_name(self.counts, other.counts),

@@ -3,6 +3,7 @@
 from typing import Any
 
 import clu.metrics
+import jax
 
 from t5x_metrics._src.metrics.accumulator import Accumulator, compute_on_host
 from t5x_metrics._src.metrics.layout import Layout, layout_of
@@ -54,6 +55,11 @@ class Running:
         return metric.compute()
 
     def _add(self, metric: Any) -> None:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(metric)):
+            raise ValueError(
+                "A Running changes in place, which cannot be done inside `jax.jit` or `jax.vmap`. "
+                "Pass an `Accumulator` in and out of that function instead."
+            )
         layout = None
         if self._uncompiled is None:
             try:

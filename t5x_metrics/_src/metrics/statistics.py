@@ -1,7 +1,8 @@
 """Averages, spread, extremes and the latest value."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from t5x_metrics._src.base.dtypes import Values, as_float
 from t5x_metrics._src.metrics.base import Metric, merged_by
 from t5x_metrics._src.metrics.inputs import as_result, divide, weigh
+from t5x_metrics._src.metrics.stacks import along_leading_axes
 from t5x_metrics._src.metrics.sums import Scalar
 from t5x_metrics._src.metrics.wide import add_compensated
 
@@ -25,13 +27,18 @@ class Average(Metric):
 
     @classmethod
     def from_model_output(
-        cls, values: Values, mask: Values | None = None, weights: Values | None = None, **_: Any
+        cls,
+        values: Values,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        **others: Any,
     ) -> Self:
+        weights = cls._weights_meant(mask, weights, others)
         values, weights = weigh(values, mask, weights)
         return cls(total=(values * weights).sum(), count=weights.sum())
 
     def compute(self) -> jax.Array:
-        return divide(self.total, self.count)
+        return divide(self.total, along_leading_axes(self.count, self.total))
 
 
 class Std(Metric):
@@ -48,6 +55,9 @@ class Std(Metric):
     mean: jax.Array
     squared_deviations: jax.Array
     residuals: jax.Array
+    _foreign_settings: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ["ddof", "correction", "unbiased"], "It is the population's, which divides by the count."
+    )
 
     @classmethod
     def empty(cls) -> Self:
@@ -55,8 +65,13 @@ class Std(Metric):
 
     @classmethod
     def from_model_output(
-        cls, values: Values, mask: Values | None = None, weights: Values | None = None, **_: Any
+        cls,
+        values: Values,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        **others: Any,
     ) -> Self:
+        weights = cls._weights_meant(mask, weights, others)
         values, weights = weigh(values, mask, weights)
         count = weights.sum()
         shares = weights / jnp.where(count == 0, 1, count)
@@ -67,25 +82,28 @@ class Std(Metric):
         return cls(count, mean, (weights * deviations**2).sum(), residuals)
 
     def merge(self, other: Self) -> Self:
+        mine, theirs = self._match_shapes(other)
         # Chan's formula moves the mean from the heavier side, where the step is smallest.
-        swap = other.count > self.count
-        heavy, light = _select(swap, other, self), _select(swap, self, other)
+        swap = theirs["count"] > mine["count"]
+        heavy = self.replace(**_select(swap, theirs, mine))
+        light = self.replace(**_select(swap, mine, theirs))
         count = heavy.count + light.count
         share = light.count / jnp.where(count == 0, 1, count)
-        gap = (light.mean - heavy.mean) + (light.residuals[1] - heavy.residuals[1])
+        gap = (light.mean - heavy.mean) + (light.residuals[..., 1] - heavy.residuals[..., 1])
         spread = light.squared_deviations + gap * share * gap * heavy.count
         state, residuals = add_compensated(
-            jnp.stack([heavy.count, heavy.mean, heavy.squared_deviations]),
-            heavy.residuals + light.residuals.at[1].set(0),
-            jnp.stack([light.count, gap * share, spread]),
+            jnp.stack([heavy.count, heavy.mean, heavy.squared_deviations], axis=-1),
+            heavy.residuals + light.residuals.at[..., 1].set(0),
+            jnp.stack([light.count, gap * share, spread], axis=-1),
         )
+        count, mean, squared_deviations = jnp.unstack(state, axis=-1)
         return self.replace(
-            count=state[0], mean=state[1], squared_deviations=state[2], residuals=residuals
+            count=count, mean=mean, squared_deviations=squared_deviations, residuals=residuals
         )
 
     def compute(self) -> jax.Array:
-        spread = self.squared_deviations + self.residuals[2]
-        return divide(spread, self.count + self.residuals[0]) ** 0.5
+        spread = self.squared_deviations + self.residuals[..., 2]
+        return divide(spread, self.count + self.residuals[..., 0]) ** 0.5
 
 
 class Min(Metric):
@@ -99,8 +117,13 @@ class Min(Metric):
 
     @classmethod
     def from_model_output(
-        cls, values: Values, mask: Values | None = None, weights: Values | None = None, **_: Any
+        cls,
+        values: Values,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        **others: Any,
     ) -> Self:
+        weights = cls._weights_meant(mask, weights, others)
         values, weights = weigh(values, mask, weights)
         return cls(values.min(where=weights != 0, initial=jnp.inf))
 
@@ -119,8 +142,13 @@ class Max(Metric):
 
     @classmethod
     def from_model_output(
-        cls, values: Values, mask: Values | None = None, weights: Values | None = None, **_: Any
+        cls,
+        values: Values,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        **others: Any,
     ) -> Self:
+        weights = cls._weights_meant(mask, weights, others)
         values, weights = weigh(values, mask, weights)
         return cls(values.max(where=weights != 0, initial=-jnp.inf))
 
@@ -159,26 +187,36 @@ class LastValue(Metric):
 
     @classmethod
     def from_model_output(
-        cls, value: Values, mask: Values | None = None, weights: Values | None = None, **_: Any
+        cls,
+        value: Values,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        **others: Any,
     ) -> Self:
+        weights = cls._weights_meant(mask, weights, others)
         mean = Average.from_model_output(value, mask, weights)
         return cls(total=mean.total, count=mean.count)
 
     def merge(self, other: Self) -> Self:
+        mine, theirs = self._match_shapes(other)
         with jax.numpy_dtype_promotion("standard"):
-            return _select(other.count != 0, self.replace(**vars(other)), self)
+            latest = _select(theirs["count"] != 0, theirs, mine)
+        return self.replace(**(vars(other) | latest))
 
     def _reduce_merge(self, other: Self) -> Self:
         return Metric.merge(self, other)
 
     @property
     def value(self) -> jax.Array:
-        return divide(self.total, self.count)
+        return divide(self.total, along_leading_axes(self.count, self.total))
 
     def compute(self) -> jax.Array:
         return self.value
 
 
-def _select(condition: Any, if_true: Any, if_false: Any) -> Any:
-    chosen = {k: jnp.where(condition, v, getattr(if_false, k)) for k, v in vars(if_true).items()}
-    return if_true.replace(**chosen)
+def _select(condition: Any, if_true: dict[str, Any], if_false: dict[str, Any]) -> dict[str, Any]:
+    """Chooses between two states by field, for each entry of a stack."""
+    return {
+        name: jnp.where(along_leading_axes(condition, value), value, if_false[name])
+        for name, value in if_true.items()
+    }

@@ -1,16 +1,23 @@
 """T5X's sum, step and time metrics."""
 
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.dtypes import Values, as_array, as_float
+from t5x_metrics._src.metrics import keywords
 from t5x_metrics._src.metrics.base import Metric
-from t5x_metrics._src.metrics.inputs import as_result, divide, weigh
+from t5x_metrics._src.metrics.inputs import as_result, divide, library_for, weigh
+from t5x_metrics._src.metrics.stacks import along_leading_axes, shape_of
 
 Scalar = int | float | np.number | np.ndarray | jax.Array
+_STEP_SETTINGS = {"num_steps": "Call `replace_steps`, or pass it to `Accumulator.compute`."}
+_TIME_SETTINGS = dict.fromkeys(
+    ["duration", "seconds"], "Call `replace_duration`, or pass `duration` to `Accumulator.compute`."
+)
 
 
 class Sum(Metric):
@@ -27,8 +34,13 @@ class Sum(Metric):
 
     @classmethod
     def from_model_output(
-        cls, values: Values, mask: Values | None = None, weights: Values | None = None, **_: Any
+        cls,
+        values: Values,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        **others: Any,
     ) -> Self:
+        weights = cls._weights_meant(mask, weights, others)
         array = as_array(values)
         floats, kept = weigh(array, mask, weights)
         if weights is not None or jnp.issubdtype(array.dtype, jnp.inexact) or _may_wrap(values):
@@ -56,9 +68,13 @@ class Step(Metric):
     """
 
     steps: Scalar | None = 1
+    _foreign_settings: ClassVar[Mapping[str, str]] = _STEP_SETTINGS
 
     def replace_steps(self, steps: Scalar) -> Self:
         """Returns a copy that covers `steps` optimiser steps."""
+        stack = shape_of(self.steps)
+        if stack and steps is not None and not shape_of(steps):  # Each entry keeps its own.
+            steps = library_for(self.steps, steps).broadcast_to(steps, stack)
         return self.replace(steps=steps)
 
     def compute(self) -> jax.Array:
@@ -81,14 +97,19 @@ class AveragePerStep(Step):
         steps: Scalar | None = 1,
         mask: Values | None = None,
         weights: Values | None = None,
-        **_: Any,
+        **others: Any,
     ) -> Self:
+        weights = cls._weights_meant(mask, weights, others)
+        if steps is not None and np.ndim(steps):
+            remedy = "That second argument is one number. Pass a mask as `mask=`."
+            keywords.warn_once(cls.__name__, "steps", remedy)
+            steps = 1
         values, weights = weigh(values, mask, weights)
         return cls(steps=_as_count(steps), total=(values * weights).sum())
 
     def compute(self) -> jax.Array:
         total = _required(self, "total", "Pass `total`, or use `from_model_output`.")
-        return divide(total, super().compute())
+        return divide(total, along_leading_axes(super().compute(), total))
 
 
 class Time(Metric):
@@ -99,13 +120,15 @@ class Time(Metric):
     """
 
     duration: Scalar | None = None
+    _foreign_settings: ClassVar[Mapping[str, str]] = _TIME_SETTINGS
 
     @classmethod
     def empty(cls) -> Self:
         return super().empty().replace(duration=None)
 
     @classmethod
-    def from_model_output(cls, *_args: Any, **_: Any) -> Self:
+    def from_model_output(cls, *_args: Any, **others: Any) -> Self:
+        keywords.warn_of_ignored(cls.__name__, others, _TIME_SETTINGS)
         return cls()
 
     def merge(self, other: Self) -> Self:
@@ -132,8 +155,11 @@ class TimeRate(Time):
     numerator: Scalar | None = None
 
     @classmethod
-    def from_model_output(cls, numerator: Values, **_: Any) -> Self:  # type: ignore[override]
-        return cls(numerator=as_float(numerator))
+    def from_model_output(cls, numerator: Values, **others: Any) -> Self:  # type: ignore[override]
+        amount = as_float(numerator)
+        keywords.warn_of_ignored(cls.__name__, others, _TIME_SETTINGS)
+        keywords.warn_of_unapplied_mask(cls.__name__, others, amount, "Sum the numerator with it.")
+        return cls(numerator=amount)
 
     def merge(self, other: Self) -> Self:
         if self.duration is not None or other.duration is not None:
@@ -155,7 +181,7 @@ class TimeRate(Time):
 
     def compute(self) -> jax.Array:
         numerator = _required(self, "numerator", "Pass `numerator`, or use `from_model_output`.")
-        return divide(numerator, super().compute())
+        return divide(numerator, along_leading_axes(super().compute(), numerator))
 
 
 class StepsPerTime(Step, Time):
@@ -166,7 +192,8 @@ class StepsPerTime(Step, Time):
     """
 
     @classmethod
-    def from_model_output(cls, steps: Scalar | None = 1, **_: Any) -> Self:  # type: ignore[override]
+    def from_model_output(cls, steps: Scalar | None = 1, **others: Any) -> Self:  # type: ignore[override]
+        keywords.warn_of_ignored(cls.__name__, others, _STEP_SETTINGS | _TIME_SETTINGS)
         return cls(steps=_as_count(steps))
 
     def compute(self) -> jax.Array:

@@ -1,0 +1,87 @@
+"""State that is stacked along leading axes, as by `jax.vmap`. Each entry is a metric of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import clu.values
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def shape_of(leaf: Any) -> tuple[int, ...]:
+    return getattr(leaf, "shape", ())
+
+
+def along_leading_axes(array: Any, like: Any) -> Any:
+    """Lines one number an entry up with the entries of `like`, where each of those is an array."""
+    shape, wider = shape_of(array), shape_of(like)
+    if not shape or shape != wider[: len(shape)]:
+        return array
+    return array.reshape(shape + (1,) * (len(wider) - len(shape)))
+
+
+def match_shapes(name: str, mine: Any, theirs: Any, start: float = 0) -> tuple[Any, Any]:
+    """Returns two leaves that are about to merge, in one shape.
+
+    Only state that is still at its `start` may gain axes, because `empty()` cannot know them.
+    Anything else would be counted once in every entry.
+    """
+    my_shape, their_shape = jnp.shape(mine), jnp.shape(theirs)
+    if my_shape == their_shape:
+        return mine, theirs
+    if len(my_shape) < len(their_shape) and _may_be_empty(mine, start):
+        return _spread(mine, start, their_shape), theirs
+    if len(their_shape) < len(my_shape) and _may_be_empty(theirs, start):
+        return mine, _spread(theirs, start, my_shape)
+    raise unlike_shapes(name, my_shape, their_shape)
+
+
+def unlike_shapes(name: str, mine: tuple[int, ...], theirs: tuple[int, ...]) -> ValueError:
+    return ValueError(  # It starts as CLU's does.
+        f"Expected same shape to merge `{name}`, not {mine} and {theirs}. If one side is stacked, "
+        "call its `reduce()`, or stack the other alike, as with `jax.vmap(cls.empty, axis_size=n)`."
+    )
+
+
+def holds_only(leaf: Any, start: Any) -> bool:
+    """False for a traced leaf, whose value is unknown."""
+    return not isinstance(leaf, jax.core.Tracer) and bool((np.asarray(leaf) == start).all())
+
+
+def _may_be_empty(leaf: Any, start: float) -> bool:
+    is_traced_scalar = isinstance(leaf, jax.core.Tracer) and not leaf.shape
+    return is_traced_scalar or holds_only(leaf, start)
+
+
+def _spread(leaf: Any, start: float, shape: tuple[int, ...]) -> jax.Array:
+    if not isinstance(leaf, jax.core.Tracer):
+        return jnp.full_like(leaf, start, shape=shape)
+    if jnp.issubdtype(leaf.dtype, jnp.inexact):  # Compiled code cannot raise.
+        leaf = jnp.where(leaf == start, leaf, jnp.nan)
+    return jnp.broadcast_to(leaf, shape)
+
+
+def stack_values(entries: Sequence[Any], stack: tuple[int, ...]) -> Any:
+    """Joins the values of a stack's entries, given in row-major order, as `jax.vmap` would.
+
+    What is no number, such as a text or a histogram, becomes nested lists.
+    """
+
+    def join(*leaves: Any) -> Any:
+        if all(leaf is None for leaf in leaves):
+            return None
+        if all(isinstance(leaf, clu.values.Scalar) for leaf in leaves):
+            return clu.values.Scalar(stack_values([leaf.value for leaf in leaves], stack))
+        if all(
+            isinstance(leaf, np.ndarray | np.number | np.bool_ | int | float) for leaf in leaves
+        ):
+            return np.stack(leaves).reshape(stack + np.shape(leaves[0]))
+        return np.fromiter(leaves, object).reshape(stack).tolist()
+
+    if not stack:
+        return entries[0]
+    if all(type(entry) is dict for entry in entries):  # An entry with no data may lack a part.
+        keys = dict.fromkeys(key for entry in entries for key in entry)
+        return {key: stack_values([entry.get(key) for entry in entries], stack) for key in keys}
+    return jax.tree.map(join, *entries, is_leaf=lambda node: node is None)
