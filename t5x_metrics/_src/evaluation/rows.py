@@ -10,6 +10,7 @@ from etils import epath
 
 from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.json_lines import keep_rows
+from t5x_metrics._src.base.watchdog import note_progress
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.writers.jsonl import spell_non_finite
@@ -24,6 +25,7 @@ def write_rows(path: epath.Path, rows: Iterable[Row]) -> None:
     with partial.open("wb") as file:
         for row in rows:
             file.write(_line(row))
+            note_progress()
     partial.replace(path)
 
 

@@ -3,6 +3,8 @@
 import functools
 import pathlib
 
+from t5x_metrics._src.base.watchdog import busy
+
 # Enough to know a model and its vocabulary. Weights are fetched when they are read.
 _SMALL_FILES = [
     "added_tokens.json",
@@ -40,7 +42,8 @@ def download(name: str, file: str) -> None:
 
     repository, _, _ = name.partition("@")
     try:
-        huggingface_hub.hf_hub_download(repository, file, revision=snapshot(name).name)
+        with busy():
+            huggingface_hub.hf_hub_download(repository, file, revision=snapshot(name).name)
     except errors.RemoteEntryNotFoundError:
         return
     except errors.GatedRepoError as error:
