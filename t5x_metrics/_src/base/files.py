@@ -2,11 +2,16 @@
 
 import contextlib
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 
 from etils import epath
 
 from t5x_metrics._src.base.appending import Appender, NotWrittenYet
+from t5x_metrics._src.base.watchdog import busy
+
+_BYTES_AT_ONCE = 2**24
 
 
 def is_local(path: epath.PathLike) -> bool:
@@ -20,6 +25,19 @@ def files_below(path: epath.Path) -> Iterator[epath.Path]:
             yield from files_below(child)
     elif path.exists():
         yield path
+
+
+@contextlib.contextmanager
+def local_copy(path: epath.Path) -> Iterator[str]:
+    """For a library that reads only local files. A local file is not copied."""
+    if is_local(path):
+        yield os.fspath(path)
+        return
+    with tempfile.NamedTemporaryFile() as copy:
+        with busy(), path.open("rb") as source:
+            shutil.copyfileobj(source, copy, _BYTES_AT_ONCE)
+        copy.flush()
+        yield copy.name
 
 
 def write_atomically(path: epath.Path, content: bytes) -> None:
@@ -54,6 +72,7 @@ class LogFile:
         self._path = path
         # Objects cannot be appended to, so a remote file is kept here and uploaded whole.
         self._remote: bytearray | None = None
+        self._needs_upload = False
         if is_local(path):
             self._local = Appender(path)
         else:
@@ -65,6 +84,7 @@ class LogFile:
             self._local.append(content, replacing=replacing)
         else:
             self._remote[len(self._remote) - replacing :] = content
+            self._needs_upload = True
 
     def is_as_left(self) -> bool:
         """Whether nothing else has changed the file since the last `append`."""
@@ -74,7 +94,10 @@ class LogFile:
         if self._remote is None:
             self._local.flush()
             return
+        if not self._needs_upload:
+            return
         try:
             self._path.write_bytes(bytes(self._remote))
         except Exception as error:  # Each bucket's client has its own.
             raise NotWrittenYet(f"{self._path}: {error}") from error
+        self._needs_upload = False

@@ -77,6 +77,24 @@ class _Buckets(backend._FileSystemSpecBackend):
         # Other tools mark a folder with an empty object, which is listed inside it with no name.
         return [name for name in super().listdir(path) if name]
 
+    # fsspec's `rm` and `mv` read a name as a glob: removing `run[1]` would remove `run1`.
+    def rmtree(self, path: epath.PathLike) -> None:
+        files = self.fs(path)
+        names = files.find(os.fspath(path))
+        if not names:
+            raise FileNotFoundError(path)
+        for name in names:
+            files.rm_file(name)
+
+    def remove(self, path: epath.PathLike) -> None:
+        self.fs(path).rm_file(os.fspath(path))
+
+    def replace(self, path: epath.PathLike, dst: epath.PathLike) -> None:
+        _pace.wait_for(os.fspath(dst))
+        self.fs(path).cp_file(os.fspath(path), os.fspath(dst))
+        _pace.note_write(os.fspath(dst))
+        self.remove(path)
+
 
 class _Pace:
     """Keeps a second between the end of one write to an object and the start of the next."""
@@ -110,7 +128,10 @@ class _RemotePath(gpath.PosixGPath):
         """The object appears whole or not at all."""
         name = os.fspath(self)
         _pace.wait_for(name)
-        _buckets.fs(name).pipe_file(name, data)
+        try:
+            _buckets.fs(name).pipe_file(name, data)
+        except FileNotFoundError as error:  # Its message is only the request's address.
+            raise FileNotFoundError(f"Cannot write {name}: there is no such bucket.") from error
         _pace.note_write(name)
         return len(data)
 

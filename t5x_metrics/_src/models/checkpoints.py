@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 from etils import epath
 
-from t5x_metrics._src.base.files import is_local
+from t5x_metrics._src.base.files import local_copy
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabularies.loading import vocabulary_file, vocabulary_from
@@ -123,10 +123,8 @@ class _SafetensorsCheckpoint(Checkpoint):
                 f"{self.name} lacks model.safetensors or one of its shards. If it has only "
                 "pytorch_model.bin, save it again with transformers' `save_pretrained`."
             )
-        if not is_local(path):
-            raise ValueError(f"Safetensors are read from local files only. Copy {self.name} here.")
         try:
-            with safetensors.safe_open(os.fspath(path), "np") as opened:
+            with local_copy(path) as copy, safetensors.safe_open(copy, "np") as opened:
                 return {name: opened.get_tensor(name) for name in list(opened.keys())}
         except safetensors.SafetensorError as error:
             message = f"{path} is damaged or incomplete ({error}). Fetch it again."

@@ -53,7 +53,7 @@ class RunLogs:
             write_values(MultiWriter(self._shared), step, tagged)
             # Not waited for. A remote file shows nothing until it is flushed.
             for lane in self._lanes_of(collection):
-                lane.submit("flush")
+                lane.flush_soon()
 
     def writer(self, collection: str) -> MultiWriter:
         """The writers of one collection's folder, for code that calls a writer itself."""

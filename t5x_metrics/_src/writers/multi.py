@@ -2,9 +2,10 @@
 
 import collections
 import concurrent.futures
+import functools
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -36,18 +37,32 @@ class Lane:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, self.name)
         self._pending: collections.deque[concurrent.futures.Future[None]] = collections.deque()
         self._closed = False
+        self._latest_flush: object = None
         self._lock = threading.Lock()
 
     def submit(self, method: str, *args: Any, **kwargs: Any) -> None:
+        self._enqueue(functools.partial(self._call, method, args, kwargs))
+
+    def flush_soon(self) -> None:
+        """A later request replaces one that still waits: a flush to a bucket may take a second."""
+        request = self._latest_flush = object()
+
+        def flush_if_latest() -> None:
+            if request is self._latest_flush:
+                self._call("flush", (), {})
+
+        self._enqueue(flush_if_latest)
+
+    def _enqueue(self, call: Callable[[], None]) -> None:
         if jax.process_index() != 0:
             return
         with self._lock:
             if self._closed:
                 raise ValueError(f"{self.name} is closed. Create a new writer.")
             try:
-                self._pending.append(self._thread.submit(self._call, method, args, kwargs))
+                self._pending.append(self._thread.submit(call))
             except RuntimeError:  # Python is exiting, and has drained its threads.
-                self._call(method, args, kwargs)
+                call()
             while self._pending and (self._pending[0].done() or len(self._pending) > _MAX_PENDING):
                 self._pending.popleft().result()
 
