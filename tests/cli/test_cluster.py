@@ -169,6 +169,11 @@ def test_open_mpi_launches_two_processes_that_equal_one(tmp_path, one_process):
     assert_same_values(tmp_path, one_process)
 
 
+def test_a_cluster_that_is_not_there_is_named(tmp_path):
+    printed = processes.run(job(tmp_path, "--cluster=ompi"), status=1)
+    assert "Start the command with `srun` or `mpirun`" in printed
+
+
 def test_seqio_on_two_processes_that_slurm_describes(command, tmp_path):
     address = f"127.0.0.1:{processes.free_port()}"
     flags = [*COMMAND, "train", "--gin_file=tests/tiny.gin", f"--gin.MODEL_DIR={tmp_path}/run"]

@@ -12,6 +12,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.trees import PyTree, by_name
 from t5x_metrics._src.runs.layout import STATE
 
@@ -22,8 +23,11 @@ _BARRIER_MILLISECONDS = 1_200_000
 class ArrayStore:
     """Saves sharded pytrees. Every process calls each method."""
 
-    def __init__(self) -> None:
-        self._orbax = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+    def __init__(self, directory: epath.Path) -> None:
+        # With its usual limit on the bytes in flight, Orbax rewrites one manifest many times a
+        # second, which a bucket refuses. With none, it commits all arrays at once.
+        unlimited = None if is_local(directory) else ocp.BasePyTreeCheckpointHandler()
+        self._orbax = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler(handler_impl=unlimited))
 
     def start_saving(self, checkpoint: epath.Path, tree: PyTree) -> None:
         """Returns once the arrays are off the devices."""

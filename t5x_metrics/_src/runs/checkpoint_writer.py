@@ -41,7 +41,7 @@ class CheckpointWriter:
         self._directory = directory
         self._keep = keep
         self._score_name = score_name
-        self._arrays = ArrayStore()
+        self._arrays = ArrayStore(directory)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "Checkpoints")
         self._commit: concurrent.futures.Future[None] | None = None
         self._latest_step: int | None = None
