@@ -29,7 +29,7 @@ class Grouped(Metric):
     """
 
     metrics: Any
-    rank: int = flax.struct.field(pytree_node=False)
+    rank: int = flax.struct.field(pytree_node=False, default=0)
     metric_cls: ClassVar[Any]
     names: ClassVar[tuple[str, ...]]
     mask_argument: ClassVar[str]
