@@ -2,8 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
 
 import jax
 from etils import epath
@@ -28,7 +27,7 @@ from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.checkpoints import Checkpoint, all_steps_of
 from t5x_metrics._src.models.protocol import Model
-from t5x_metrics._src.runs.logs import RunLogs
+from t5x_metrics._src.runs.logs import RunLogs, Writers
 from t5x_metrics._src.runs.rollback import drop_steps
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.step.state import TrainState
@@ -44,9 +43,9 @@ def run_evaluation(
     data: DataConfig,
     *,
     partitioner: Partitioner | None = None,
-    writers: Sequence[Any] | None = None,
+    writers: Writers | None = None,
     checkpoint_mode: str = "latest",
-) -> dict[str, Any]:
+) -> dict[str, Summary]:
     """The `eval` command: a task's metrics, or the model's loss where a task has none.
 
     With `checkpoint_mode="all"` it evaluates each checkpoint of a run, in order. Returns the last

@@ -1,7 +1,7 @@
 """The data macros."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from t5x_metrics._src.base.arguments import require_count
@@ -28,7 +28,7 @@ class DataConfig:
     input_template: str = "{inputs}"
     target_template: str | None = "{targets}"
     labels: Mapping[Any, str] | None = None
-    metrics: Sequence[Any] | None = ("accuracy",)
+    metrics: Sequence[str | Callable[..., dict[str, Any]]] | None = ("accuracy",)
     vocabulary: Vocabulary | str | None = None
     train_batches: Iterable[Any] | None = None
     eval_batches: Mapping[str, Any] | None = None
