@@ -223,6 +223,7 @@ def test_each_loss_term_keeps_its_own_form():
     [
         (lambda x, m: x.sum() + x.mean(), None, "neither a sum nor a mean"),
         (lambda x, m: jnp.sqrt((x**2).mean()), None, "neither a sum nor a mean"),
+        (lambda x, m: (x @ x.T * jnp.eye(len(x))).sum(1).mean(), None, "neither a sum nor a mean"),
         (lambda x, m: x.max(), None, "neither a sum nor a mean"),
         (lambda x, m: x.sum() * jnp.exp(-jnp.log(m.sum())), None, "neither a sum nor a mean"),
         (lambda x, m: x.mean(), lambda batch: len(batch["x"]), "divides it again"),

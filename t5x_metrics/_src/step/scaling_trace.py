@@ -160,6 +160,8 @@ class _Reader:
         may_reduce = self.has_two_sizes or shrinks or name.startswith("reduce_")
         if may_reduce and self._reduces_rows(small.outvars[0], degree):
             total = scaling.over_rows(result, degree)
+            if name == "reduce_sum" and _degree_of_size(small.outvars[0], large.outvars[0]) > 0:
+                total = total.replace(low=result.low)  # Of pairs of rows, it may pick just one.
             return scaling.function_of([total]) if name in _EXTREMES else total
         if name in _LAYERS:  # What was divided by a count before them is an input, not a loss.
             result = result.replace(counts=frozenset())
