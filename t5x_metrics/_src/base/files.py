@@ -5,10 +5,12 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 from etils import epath
 
 from t5x_metrics._src.base.appending import Appender, NotWrittenYet
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.watchdog import busy
 
 _BYTES_AT_ONCE = 2**24
@@ -77,6 +79,13 @@ class LogFile:
             self._local = Appender(path)
         else:
             self._remote = bytearray(path.read_bytes() if path.exists() else b"")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Opens the file anew, since release 0.1 pickled other attributes."""
+        LogFile.__init__(self, to_path(state["_path"]))
+        vars(self).update(
+            {name: state[name] for name in vars(self) if name != "_path" and name in state}
+        )
 
     def append(self, content: bytes, *, replacing: int = 0) -> None:
         """Adds `content` in place of the last `replacing` bytes."""
