@@ -46,8 +46,10 @@ def test_each_public_name_has_an_example(layer):
 @pytest.mark.online  # pip fetches setuptools to build it.
 def test_the_wheel_holds_every_module_and_gin_file(tmp_path):
     source = tmp_path / "source"
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__", "bazel-*")
-    shutil.copytree(ROOT, source, ignore=ignored)
+    for name in ("t5x_metrics", "configs"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("LICENSE", "README.md", "pyproject.toml", "setup.py"):
+        shutil.copy(ROOT / name, source)
     processes.run([sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, source])
     (wheel,) = tmp_path.glob("*.whl")
     expected = {f"t5x_metrics/configs/{path.name}" for path in ROOT.glob("configs/*.*")}
