@@ -105,6 +105,7 @@ class Harness:
         self._draw = random.Random(flags.seed)
         self._run, self._log = folder / "disk/run", folder / "run.log"
         self.counts = collections.Counter()
+        self.resumes = 0
 
     def complete_a_run(self, unbroken):
         live = TensorBoard(self._run, purges=True)
@@ -114,6 +115,7 @@ class Harness:
         require_same(results_of(self._run, self._folder / "arrays"), unbroken, "The run")
         events = {name: value for name, value in unbroken.items() if "TensorBoard" in name}
         require_same(live.values(), events, "A TensorBoard that ran all along")
+        self.resumes += self._log.read_text(errors="replace").count("Resuming from step")
         shutil.rmtree(self._run)
 
     def _start_and_break(self):
@@ -230,6 +232,7 @@ def break_runs(folder, flags):
             raise
         finally:
             print_counts(harness.counts)
+    print(f"{harness.resumes} starts resumed from a checkpoint.")
     print(f"{faults} faults changed none of {len(unbroken)} arrays, curves and files.")
 
 
