@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import signal
 import tempfile
 
 import hypothesis
@@ -30,6 +31,10 @@ os.environ["XDG_CACHE_HOME"] = _cache.name
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # Else it is the user's, or the first process's.
     os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(_cache.name, "jax")
     os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)  # With a limit, JAX locks it.
+
+# Under nohup, the commands that the tests start would inherit an ignored SIGHUP, and respect that.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 hypothesis.settings.register_profile(
     "seeded",
