@@ -29,8 +29,12 @@ def sample(
     length: int,
     eos_id: int,
     temperature: float,
+    first_logits: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Draws each row with its own key. At temperature 0 it takes the likeliest token."""
+    """Draws each row with its own key. At temperature 0 it takes the likeliest token.
+
+    If `first_logits` are known already, the cache must hold position 0.
+    """
 
     def any_unfinished(samples: _Samples) -> jax.Array:
         return (samples.position < length) & ~samples.ended.all()
@@ -41,8 +45,11 @@ def sample(
         return jax.random.categorical(jax.random.fold_in(key, position), logits / temperature)
 
     def extend(samples: _Samples) -> _Samples:
+        last_tokens = samples.tokens[:, samples.position]
+        return add_token(samples, *next_logits(last_tokens, samples.position, samples.cache))
+
+    def add_token(samples: _Samples, logits: jax.Array, cache: Any) -> _Samples:
         position, ended = samples.position, samples.ended
-        logits, cache = next_logits(samples.tokens[:, position], position, samples.cache)
         chosen = jax.vmap(choose, (0, 0, None))(keys, logits, position).astype(jnp.int32)
         score = _pick(logits, chosen) - jax.nn.logsumexp(logits, axis=-1)
         return _Samples(
@@ -61,6 +68,8 @@ def sample(
         ended=jnp.zeros(size, bool),
         cache=cache,
     )
+    if first_logits is not None:
+        start = add_token(start, first_logits, cache)
     samples = jax.lax.while_loop(any_unfinished, extend, start)
     return samples.tokens[:, 1:], samples.scores
 

@@ -3,7 +3,7 @@
 import functools
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,13 @@ from t5x_metrics._src.models.t5.products import BLOCK, on_cpu
 
 _Batch = Mapping[str, jax.Array]
 _REAL_TOKENS, _ALL_TOKENS = "NUM_REAL_TARGET_TOKENS", "NUM_TOTAL_TARGET_TOKENS"
+
+
+class _FirstStep(NamedTuple):
+    """What the decoder gives for the start token, which scoring computes anyway."""
+
+    logits: jax.Array
+    cache: PyTree
 
 
 class T5Model:
@@ -148,14 +155,16 @@ class T5Model:
     ) -> tuple[jax.Array, dict[str, jax.Array], jax.Array]:
         """Returns predictions of up to `length` tokens, their aux values and the targets' scores.
 
-        It runs the encoder once for both.
+        It runs the encoder once for both, and the decoder's start token too.
         """
         inputs = decoder_inputs(batch)
         encoded = self._encode(params, batch, queries=length * self._beam_size + inputs.shape[1])
-        tokens, aux = self._predict(params, encoded, length, example_ids)
-        logits: Any = self._network.apply(
+        decoded: Any = self._network.apply(
             {"params": params}, encoded, inputs, jnp.ones_like(inputs), method=T5.decode
         )
+        logits, cache = decoded
+        first = _FirstStep(logits[:, 0], jax.tree.map(lambda x: x[:, :, :1], cache))
+        tokens, aux = self._predict(params, encoded, length, example_ids, first)
         return tokens, aux, _log_likelihoods(logits, batch)
 
     def _encode(self, params: PyTree, batch: _Batch, queries: int) -> Any:
@@ -165,7 +174,12 @@ class T5Model:
         return self._network.apply({"params": params}, inputs, segments, queries, method=T5.encode)
 
     def _predict(
-        self, params: PyTree, encoded: Encoded, length: int, example_ids: jax.Array | None
+        self,
+        params: PyTree,
+        encoded: Encoded,
+        length: int,
+        example_ids: jax.Array | None,
+        first: _FirstStep | None = None,
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         size, beams = len(encoded.segments), self._beam_size
         apply, variables = self._network.apply, {"params": params}
@@ -181,7 +195,13 @@ class T5Model:
         else:
             key_of = functools.partial(jax.random.fold_in, jax.random.key(self._sampling_seed))
             keys = jax.vmap(key_of)(jnp.arange(size) if example_ids is None else example_ids)
-            tokens, scores = sample(next_logits, cache, keys, length, eos_id, self._temperature)
+            first_logits = None
+            if first is not None:
+                first_logits = first.logits
+                cache = jax.tree.map(lambda room, x: room.at[:, :, :1].set(x), cache, first.cache)
+            tokens, scores = sample(
+                next_logits, cache, keys, length, eos_id, self._temperature, first_logits
+            )
         return tokens, {"scores": scores}
 
     def _eos_id(self) -> int:

@@ -150,7 +150,8 @@ class T5(Layer):
     ) -> jax.Array:
         """Returns float32 logits, `[B, target length, vocabulary]`."""
         encoded = self.encode(inputs, input_segments)
-        return self.decode(encoded, decoder_inputs, decoder_segments)
+        logits, _ = self.decode(encoded, decoder_inputs, decoder_segments)
+        return logits
 
     def encode(self, inputs: jax.Array, segments: jax.Array, queries: float = math.inf) -> Encoded:
         """`queries` is at most how many of the decoder's positions will read each row."""
@@ -160,16 +161,18 @@ class T5(Layer):
             return Encoded([states] * self.config.num_decoder_layers, segments)
         return Encoded(self.decoder.read(states), segments)
 
-    def decode(self, encoded: Encoded, inputs: jax.Array, segments: jax.Array) -> jax.Array:
-        """Returns the logits after each of the decoder's `inputs`."""
+    def decode(
+        self, encoded: Encoded, inputs: jax.Array, segments: jax.Array
+    ) -> tuple[jax.Array, list[KeysAndValues]]:
+        """Returns the logits after each of the decoder's `inputs`, and their keys and values."""
         causal = self.decoder.causal_bias(inputs.shape[1])
         context = Context(
             encoded=encoded.by_layer,
             self_bias=causal + _same_segment_bias(segments, segments),
             cross_bias=_same_segment_bias(segments, encoded.segments),
         )
-        states, _ = self.decoder(self.token_embedder(inputs), context)
-        return self._logits(states)
+        states, caches = self.decoder(self.token_embedder(inputs), context)
+        return self._logits(states), caches
 
     def start_decoding(
         self, encoded: Encoded, length: int, beams: int
