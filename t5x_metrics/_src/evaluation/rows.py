@@ -13,6 +13,7 @@ from t5x_metrics._src.base.json_lines import keep_rows
 from t5x_metrics._src.base.watchdog import note_progress
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.scoring.grouping import Grouping
 from t5x_metrics._src.writers.jsonl import spell_non_finite
 
 Row = dict[str, Any]
@@ -29,13 +30,14 @@ def write_rows(path: epath.Path, rows: Iterable[Row]) -> None:
     partial.replace(path)
 
 
-def write_metrics(path: epath.Path, step: int, summary: Summary) -> None:
-    """A step that is evaluated again keeps one line."""
+def write_metrics(path: epath.Path, step: int, summary: Summary, grouping: Grouping) -> None:
+    """A step that is evaluated again keeps one line. `grouping` is the scorer's."""
     storable = clu.values.Scalar | clu.values.Text | clu.values.Summary
     values = {tag: value.value for tag, value in summary.items() if isinstance(value, storable)}
     others = keep_rows(path, lambda logged: logged != step)
     if summary:
-        write_atomically(path, b"".join([*others, _line({"step": step, **values})]))
+        row = {"step": step, **values, **grouping.to_fields()}
+        write_atomically(path, b"".join([*others, _line(row)]))
 
 
 def decode_prediction(vocabulary: Vocabulary, tokens: np.ndarray) -> Any:

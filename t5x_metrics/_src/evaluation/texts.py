@@ -123,7 +123,8 @@ class TextEvaluator:
                 return {}
             write_rows(path, self._rows(outputs))
         summary = self._scorer.score(read_rows(path))
-        write_metrics(self._output_dir / INFERENCE_EVAL / f"{name}{SEQIO_METRICS}", step, summary)
+        log = self._output_dir / INFERENCE_EVAL / f"{name}{SEQIO_METRICS}"
+        write_metrics(log, step, summary, self._scorer.grouping)
         return {name: summary}
 
     def _rows(self, journal: Journal) -> Iterator[Row]:

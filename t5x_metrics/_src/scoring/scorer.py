@@ -8,6 +8,7 @@ from typing import Any
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.scoring import bootstrap, table
 from t5x_metrics._src.scoring.estimates import to_tags
+from t5x_metrics._src.scoring.grouping import Grouping
 from t5x_metrics._src.scoring.own_functions import Columns, MetricFn, needs_of, with_intervals
 from t5x_metrics._src.scoring.tally import Tally
 from t5x_metrics._src.scoring.text_metric import Misfits
@@ -25,8 +26,10 @@ class Scorer:
       metrics: names from `table.py`, or functions with one of seqio's three signatures.
       labels: predictions that are none of these, nor any target, are counted as `invalid_labels`.
         That alone does not make the scorer need predictions.
+      slice_by, cluster_by, id_column: see `Grouping`.
 
     Attributes:
+      grouping: those three. Each row must have `grouping.columns` under its `columns`.
       needs: of "prediction", "aux" and "score", those that the metrics read.
       named: the metrics that were given by name.
       functions: the others, which now return intervals too.
@@ -39,7 +42,16 @@ class Scorer:
     {'accuracy': 50.0, 'accuracy/ci95_low': 35.0, 'accuracy/ci95_high': 65.0}
     """
 
-    def __init__(self, metrics: Metrics, labels: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        metrics: Metrics,
+        labels: Collection[str] = (),
+        *,
+        slice_by: Sequence[str] = (),
+        cluster_by: str | None = None,
+        id_column: str | None = None,
+    ) -> None:
+        self.grouping = Grouping(slice_by, cluster_by, id_column)
         chosen = [metrics] if isinstance(metrics, str) else metrics
         self.named = table.select(metric for metric in chosen if not callable(metric))
         own = dict.fromkeys(metric for metric in chosen if callable(metric))
