@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from typing import Any
 
 
@@ -14,6 +15,15 @@ def require_number(name: str, value: Any, below: float = math.inf) -> None:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) < below:
         limit = "" if below == math.inf else f" and below {below:g}"
         raise ValueError(f"`{name}` must be a number, at least 0{limit}, not {value!r}.")
+
+
+def require_pattern(name: str, value: Any) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"`{name}` must be a regular expression, such as 'a|b', not {value!r}.")
+    try:
+        re.compile(value)
+    except re.error as error:
+        raise ValueError(f"`{name}` is no regular expression: {value!r} has {error}.") from None
 
 
 def require_instance(name: str, value: Any, cls: type) -> None:

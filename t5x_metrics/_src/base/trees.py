@@ -1,5 +1,6 @@
 """Pytrees, and the names of their leaves."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,3 +16,19 @@ def key_name(path: tuple[Any, ...]) -> str:
 
 def by_name(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
     return {key_name(path): x for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_leaf)}
+
+
+def matching(pattern: str | None, tree: PyTree) -> PyTree:
+    """Puts `None` for each leaf in whose name `pattern` is not found. No pattern keeps them all."""
+    if pattern is None:
+        return tree
+    return jax.tree.map_with_path(
+        lambda path, leaf: leaf if re.search(pattern, key_name(path)) else None, tree
+    )
+
+
+def filled_from(whole: PyTree, part: PyTree) -> PyTree:
+    """Returns `part` with what `whole` has in the place of each `None`."""
+    return jax.tree.map(
+        lambda own, other: other if own is None else own, part, whole, is_leaf=lambda x: x is None
+    )

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Mapping
 
 import jax
 
-from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.base.trees import Batch, PyTree, matching
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.sharding.partitioner import Partitioner
@@ -16,6 +17,8 @@ from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.state_factory import StateFactory
 from t5x_metrics._src.step.train_step import StepConfig, train_step
 from t5x_metrics._src.step.weight_metrics import WeightMetrics
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,6 +32,7 @@ class Learner:
     seed: int
     weight_metrics_computer: WeightMetrics | None
     peak_flops: float | None
+    new_parameters: str | None
 
     def __post_init__(self) -> None:
         self.evaluator = LossEvaluator(self.model, self.partitioner)
@@ -55,7 +59,14 @@ class Learner:
     def trace(self, batch: Batch, *, skip_non_finite: bool = False) -> None:
         """Builds `states` and `step` for global batches like this one, without compiling."""
         placement = self.partitioner.placement
-        self.states = StateFactory(self.model.model, batch, self.partitioner, self.optimizer)
+        self.states = StateFactory(
+            self.model.model,
+            batch,
+            self.partitioner,
+            self.optimizer,
+            trainable=self.model.trainable,
+            new_parameters=self.new_parameters,
+        )
         config = StepConfig(
             model=self.model,
             optimizer=self.optimizer,
@@ -68,6 +79,9 @@ class Learner:
             skip_non_finite=skip_non_finite,
         )
         abstract = self.states.abstract
+        if self.model.trainable is not None:
+            trained = matching(self.model.trainable, abstract.params)
+            _logger.info("Training %s of %s parameters.", _count(trained), _count(abstract.params))
         self.step: CompiledStep[TrainState] = CompiledStep(
             functools.partial(train_step, config),
             MeshCompiler(placement, abstract),
@@ -81,6 +95,10 @@ class Learner:
     def advance(self, batch: Batch) -> None:
         """Dispatches one step on a global batch."""
         self.state = self.step(self.state, batch)
+
+
+def _count(params: PyTree) -> str:
+    return f"{sum(param.size for param in jax.tree.leaves(params)):,}"
 
 
 def _dropout_key(seed: int, step: jax.Array) -> jax.Array:

@@ -1,12 +1,18 @@
 """The public face of a `Learner`: its checked settings, and steps for a loop of one's own."""
 
 import concurrent.futures
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import final
 
 import optax
 
-from t5x_metrics._src.base.arguments import require_count, require_instance, require_number
+from t5x_metrics._src.base.arguments import (
+    require_count,
+    require_instance,
+    require_number,
+    require_pattern,
+)
 from t5x_metrics._src.base.batches import to_host
 from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.loop.learner import Learner
@@ -38,6 +44,10 @@ class Trainer:
       seed: of the initial parameters and of dropout.
       weight_metrics_computer: adds statistics of each parameter.
       peak_flops: one device's FLOP/s, for utilisation; known for common GPUs and TPUs.
+      trainable: a regular expression, searched for in names like `encoder/layer_0/kernel`. The
+        other parameters are frozen. By default the model's own `trainable`, or else all.
+      new_parameters: a regular expression for the parameters that initial variables may lack, or
+        have in another shape. Those are initialised as in a new model.
 
     >>> import numpy as np
     >>> class Scale:
@@ -64,6 +74,8 @@ class Trainer:
         seed: int = 0,
         weight_metrics_computer: WeightMetricsComputer | None = None,
         peak_flops: float | None = None,
+        trainable: str | None = None,
+        new_parameters: str | None = None,
     ) -> None:
         check_model(model)
         self.model = model
@@ -78,14 +90,21 @@ class Trainer:
             )
         if peak_flops is not None:
             require_number("peak_flops", peak_flops)
+        if new_parameters is not None:
+            require_pattern("new_parameters", new_parameters)
+        abilities = abilities_of(model)
+        if trainable is not None:
+            require_pattern("trainable", trainable)
+            abilities = dataclasses.replace(abilities, trainable=trainable)
         self.learner = Learner(
-            model=abilities_of(model),
+            model=abilities,
             optimizer=OptaxOptimizer(optimizer, learning_rate, max_grad_norm),
             partitioner=self.partitioner,
             num_microbatches=self.num_microbatches,
             seed=seed,
             weight_metrics_computer=weight_metrics_computer,
             peak_flops=peak_flops or known_peak_flops(self.partitioner.mesh.devices.flat[0]),
+            new_parameters=new_parameters,
         )
 
     @property

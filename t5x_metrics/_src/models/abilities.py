@@ -42,6 +42,8 @@ class Abilities:
     num_heads: int | None  # Of its attention.
     task_names: tuple[str, ...]
     takes_any_layout: bool
+    trainable: str | None  # A regular expression on parameter names, as is the next.
+    new_parameters: str | None
 
     @property
     def name(self) -> str:
@@ -53,6 +55,11 @@ def abilities_of(model: Any) -> Abilities:
 
     def member(name: str) -> Any:
         return getattr(model, name, None)
+
+    def pattern(name: str) -> str | None:
+        """Other libraries' models have such names too, as in `trainable = True`."""
+        value = member(name)
+        return value if isinstance(value, str) else None
 
     shares = not _is_overridden(model, "predict_and_score_batch", by=_SEPARATE_PASSES)
     aux_is_apart = _is_overridden(model, "predict_batch_with_aux", by=["predict_batch"])
@@ -72,6 +79,8 @@ def abilities_of(model: Any) -> Abilities:
         num_heads=getattr(member("config"), "num_heads", None),
         task_names=tuple(member("task_names") or ()),
         takes_any_layout=bool(member("takes_any_layout")),
+        trainable=pattern("trainable"),
+        new_parameters=pattern("new_parameters"),
     )
 
 

@@ -20,6 +20,8 @@ class Model(Protocol):
       `FEATURE_CONVERTER_CLS`, `input_vocabulary`, `output_vocabulary`, `task_names`: for seqio.
       `takes_any_layout`: true if an encoder-decoder's results depend on neither the length of
         its rows nor their packing, which makes evaluation much faster.
+      `trainable`: a regular expression, the default of the `Trainer`'s argument of that name.
+      `new_parameters`: a regular expression for parameters that any checkpoint may lack.
 
     >>> import jax.numpy as jnp
     >>> class Scale:

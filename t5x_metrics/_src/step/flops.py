@@ -1,9 +1,13 @@
 """Counts a model's useful arithmetic, and knows what common accelerators can do."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax.extend import core
+
+from t5x_metrics._src.base.trees import PyTree
 
 # The makers' dense bfloat16 FLOP/s of one JAX device, by its whole `device_kind`. A name that only
 # starts like one of these may be a smaller chip, or a MIG slice.
@@ -39,6 +43,11 @@ def known_peak_flops(device: Any) -> float | None:
 def count_flops(jaxpr: core.Jaxpr) -> float:
     """Two for each multiply-add of a matrix product or convolution. A `while` body counts once."""
     return sum(map(_flops_of, jaxpr.eqns), start=0.0)
+
+
+def flops_with_gradient(loss: Callable[[PyTree], jax.Array], params: PyTree) -> float:
+    """Counts the forward derivative, which has the backward one's products and no recomputation."""
+    return count_flops(jax.make_jaxpr(lambda x: jax.jvp(loss, (x,), (x,)))(params).jaxpr)
 
 
 def _flops_of(equation: Any) -> float:

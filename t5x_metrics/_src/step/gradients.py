@@ -9,18 +9,18 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from t5x_metrics._src.base.dtypes import widen_half
-from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.base.trees import Batch, PyTree, filled_from, matching
 from t5x_metrics._src.metrics.losses import AuxLosses, LossTerm
 from t5x_metrics._src.metrics.sums import AveragePerStep
 from t5x_metrics._src.metrics.trees import is_metric_obj, is_step_metric, merge_parts_of_batch
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.loss_calls import call_loss, loss_divisor
-from t5x_metrics._src.step.flops import count_flops
+from t5x_metrics._src.step.flops import count_flops, flops_with_gradient
 from t5x_metrics._src.step.loss_form import LossOutputs, read_loss_form
 
 
 class BatchResult(NamedTuple):
-    gradients: PyTree  # Float32.
+    gradients: PyTree  # Float32, and `None` for a frozen parameter.
     objective: jax.Array  # What was differentiated: the normalised loss plus auxiliary losses.
     metrics: dict[str, Any]
     mutables: PyTree
@@ -51,6 +51,7 @@ def accumulate_gradients(
 
     A loss that is a mean over rows is averaged over the microbatches instead.
     """
+    trained = matching(model.trainable, params)
 
     @jax.jit  # The model is traced once, for its FLOPs, its shapes and its gradient.
     def forward(params: PyTree, part: Batch, mutables: PyTree, key: jax.Array) -> LossOutputs:
@@ -74,15 +75,15 @@ def accumulate_gradients(
             mean = form if form.is_mean else None
 
     def objective_of(
-        params: PyTree, part: Batch, mutables: PyTree, key: jax.Array
+        trained: PyTree, part: Batch, mutables: PyTree, key: jax.Array
     ) -> tuple[jax.Array, LossOutputs]:
-        outputs = forward(params, part, mutables, key)
+        outputs = forward(filled_from(params, trained), part, mutables, key)
         loss = outputs.loss / (num_microbatches if mean else divisor)
         return loss + _auxiliary_loss(outputs.metrics) / num_microbatches, outputs
 
     def backward(mutables: PyTree, part: Batch, key: jax.Array) -> _Totals:
         differentiate = jax.value_and_grad(objective_of, has_aux=True)
-        (objective, outputs), gradients = differentiate(params, part, mutables, key)
+        (objective, outputs), gradients = differentiate(trained, part, mutables, key)
         return _Totals(widen_half(gradients), objective, outputs.metrics, outputs.mutables)
 
     if num_microbatches == 1:
@@ -93,12 +94,21 @@ def accumulate_gradients(
             parts = jax.lax.with_sharding_constraint(parts, by_row)
         objective, outputs = jax.eval_shape(objective_of, *arguments)
         start = _Totals(
-            gradients=_zeros(jax.eval_shape(widen_half, params)),
+            gradients=_zeros(jax.eval_shape(widen_half, trained)),
             objective=_zeros(objective),
             metrics=_zeros(jax.eval_shape(merge_parts_of_batch, outputs.metrics, outputs.metrics)),
             mutables=mutables,
         )
-        totals = _add_microbatches(backward, start, parts, keys, param_shardings)
+        totals = _add_microbatches(
+            backward, start, parts, keys, matching(model.trainable, param_shardings)
+        )
+
+    # By convention the backward pass counts as two forward passes, and recomputation as none.
+    flops = 3 * count_flops(traced.jaxpr.jaxpr)
+    if model.trainable is not None:
+        flops = flops_with_gradient(
+            lambda x: forward(filled_from(params, x), *arguments[1:]).loss, trained
+        )
 
     metrics = mean.weigh_means(totals.metrics, 1 / num_microbatches) if mean else totals.metrics
     return BatchResult(
@@ -106,8 +116,7 @@ def accumulate_gradients(
         objective=totals.objective,
         metrics=divide_loss_terms(metrics, divisor),
         mutables=totals.mutables,
-        # By convention the backward pass counts as two forward passes, and recomputation as none.
-        flops=3 * num_microbatches * count_flops(traced.jaxpr.jaxpr),
+        flops=num_microbatches * flops,
         divides_by_count=divides_by_count,
     )
 

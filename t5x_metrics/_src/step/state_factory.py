@@ -1,6 +1,8 @@
 """Creates a train state directly on the devices that will hold it."""
 
-from collections.abc import Mapping
+import logging
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flax.core
@@ -10,16 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.same_arrays import check_same_arrays
-from t5x_metrics._src.base.trees import Batch, PyTree, by_name
+from t5x_metrics._src.base.trees import Batch, PyTree, by_name, filled_from, matching
+from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.optimizer import Optimizer
 from t5x_metrics._src.step.state import TrainState
 
+_logger = logging.getLogger(__name__)
+_MOST_SHOWN = 4
+_Shapes = Mapping[str, tuple[int, ...]]  # By name.
+
 
 class StateFactory:
     """Knows the shapes and shardings of a model's state, and creates it.
+
+    `trainable` and `new_parameters` are as for the `Trainer`.
 
     Attributes:
       abstract: the state as `jax.ShapeDtypeStruct`s with shardings.
@@ -31,7 +40,13 @@ class StateFactory:
         batch: Batch,
         partitioner: Partitioner,
         optimizer: Optimizer | None = None,
+        *,
+        trainable: str | None = None,
+        new_parameters: str | None = None,
     ) -> None:
+        self._trainable = trainable
+        self._replaceable = new_parameters
+        self._may_be_absent = [new_parameters, abilities_of(model).new_parameters]
         self._partitioner = partitioner
         self._optimizer = optimizer
         shapes = jax.tree.map(lambda x: x.shape, batch)
@@ -57,16 +72,17 @@ class StateFactory:
         )
 
     def create(self, seed: int, variables: Mapping[str, PyTree] | None = None) -> TrainState:
-        """Returns the state at step 0: `variables`, and random values for other collections."""
+        """Returns the state at step 0: `variables`, and random values for what they lack."""
         abstract = _variables_of(self.abstract)
         if variables is not None and "params" not in variables:
             raise ValueError("Initial variables must be a dict like `{'params': ...}`.")
         given = {
-            name: _place(name, flax.core.meta.unbox(tree), abstract[name])
+            name: self._place(name, flax.core.meta.unbox(tree), abstract[name])
             for name, tree in (variables or {}).items()
             if name in abstract
         }
-        if self._optimizer is None and given.keys() == abstract.keys():  # Nothing to compile.
+        is_whole = by_name(given).keys() == by_name(abstract).keys() and len(given) == len(abstract)
+        if self._optimizer is None and is_whole:  # Nothing to compile.
             zero = put(np.int32(0), self._partitioner.placement.replicated)
             return TrainState(zero, given.pop("params"), None, given, zero)
         with self._partitioner.placement.tracing():
@@ -76,10 +92,55 @@ class StateFactory:
             return create(seed, given)
 
     def _create(self, seed: Any, given: dict[str, PyTree]) -> TrainState:
-        variables = {**self._random_variables(jax.random.PRNGKey(seed)), **given}
+        # Compiling drops the random values that are not used.
+        random = self._random_variables(jax.random.PRNGKey(seed))
+        variables = {name: filled_from(tree, given.get(name)) for name, tree in random.items()}
         params = variables.pop("params")
-        opt_state = self._optimizer.init(params) if self._optimizer else None
+        _require_match("`trainable` (TRAINABLE)", self._trainable, params)
+        _require_match("`new_parameters` (NEW_PARAMETERS)", self._replaceable, params)
+        trained = matching(self._trainable, params)
+        opt_state = self._optimizer.init(trained) if self._optimizer else None
         return TrainState(jnp.int32(0), params, opt_state, variables, jnp.int32(0))
+
+    def _place(self, collection: str, given: PyTree, abstract: PyTree) -> PyTree:
+        """Returns the arrays on the devices, with `None` for those that are to be initialised."""
+        found, needed = by_name(given), by_name(abstract)
+        keys = {k for k, x in needed.items() if jnp.issubdtype(x.dtype, jax.dtypes.prng_key)}
+        for name in keys & {k for k, x in found.items() if isinstance(x, np.ndarray)}:
+            found[name] = jax.random.wrap_key_data(found[name])  # As a checkpoint stores a key.
+        usable = self._usable(
+            collection,
+            {name: np.shape(x) for name, x in found.items()},
+            {name: x.shape for name, x in needed.items()},
+        )
+
+        def place(name: str, like: jax.ShapeDtypeStruct) -> jax.Array | None:
+            if name not in usable:
+                return None
+            if name in keys:
+                return jax.device_put(found[name], like.sharding, may_alias=False)
+            return put(np.asarray(found[name], like.dtype), like.sharding)
+
+        placed = [place(name, like) for name, like in needed.items()]
+        return jax.tree.unflatten(jax.tree.structure(abstract), placed)
+
+    def _usable(self, collection: str, found: _Shapes, needed: _Shapes) -> set[str]:
+        """Names what to take from a checkpoint. It raises if more differs than is allowed to."""
+        unfit = [name for name in found if found[name] != needed.get(name)]
+        unused = [name for name in unfit if _matches(name, [self._replaceable])]
+        usable = found.keys() - unused
+        new = [n for n in needed if n not in usable and _matches(n, self._may_be_absent)]
+        check_same_arrays(
+            {f"{collection}/{name}": found[name] for name in usable},
+            {f"{collection}/{name}": needed[name] for name in needed.keys() - new},
+            "The initial checkpoint does not fit the model. Use the model that it was saved from, "
+            "or name what is to start anew in `new_parameters` (NEW_PARAMETERS).",
+        )
+        if unused:
+            _logger.info("Not taken from the checkpoint's %s: %s.", collection, _some_of(unused))
+        if new:
+            _logger.info("Newly initialised %s: %s.", collection, _some_of(new))
+        return usable
 
     def _follow_params(self, state: TrainState, shardings: PyTree) -> PyTree:
         """Shards each optimiser array like the parameter whose path and shape it has."""
@@ -113,23 +174,24 @@ def _variables_of(state: TrainState) -> dict[str, PyTree]:
     return {"params": state.params, **state.flax_mutables}
 
 
-def _place(collection: str, given: PyTree, abstract: PyTree) -> PyTree:
-    found, needed = by_name({collection: given}), by_name({collection: abstract})
-    keys = {k for k, x in needed.items() if jnp.issubdtype(x.dtype, jax.dtypes.prng_key)}
-    for name in keys & {k for k, x in found.items() if isinstance(x, np.ndarray)}:
-        found[name] = jax.random.wrap_key_data(found[name])  # As a checkpoint stores a key.
-    check_same_arrays(
-        {name: np.shape(x) for name, x in found.items()},
-        {name: x.shape for name, x in needed.items()},
-        "The initial checkpoint does not fit the model. Use the model that it was saved from.",
-    )
-    placed = [
-        jax.device_put(found[name], x.sharding, may_alias=False)
-        if name in keys
-        else put(np.asarray(found[name], x.dtype), x.sharding)
-        for name, x in needed.items()
-    ]
-    return jax.tree.unflatten(jax.tree.structure(abstract), placed)
+def _matches(name: str, patterns: Sequence[str | None]) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns if pattern is not None)
+
+
+def _require_match(setting: str, pattern: str | None, params: PyTree) -> None:
+    if pattern is not None and not jax.tree.leaves(matching(pattern, params)):
+        raise ValueError(
+            f"{setting} is {pattern!r}, which is found in no parameter's name. The names are "
+            f"{_some_of(list(by_name(params)))}."
+        )
+
+
+def _some_of(names: Sequence[str]) -> str:
+    """Spread over all, since neighbours are much alike."""
+    if len(names) <= _MOST_SHOWN:
+        return ", ".join(names)
+    shown = [names[index] for index in np.linspace(0, len(names) - 1, _MOST_SHOWN, dtype=int)]
+    return f"{', '.join(shown)} and {len(names) - _MOST_SHOWN} more"
 
 
 def _split_off_axes(variables: Any) -> tuple[dict[str, PyTree], dict[str, Any]]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from t5x_metrics._src.base.batches import batch_size
 from t5x_metrics._src.base.dtypes import as_float
-from t5x_metrics._src.base.trees import Batch, PyTree, by_name
+from t5x_metrics._src.base.trees import Batch, PyTree, by_name, filled_from, matching
 from t5x_metrics._src.metrics.statistics import Average, LastValue
 from t5x_metrics._src.metrics.sums import StepsPerTime, Sum, Time, TimeRate
 from t5x_metrics._src.models.abilities import Abilities
@@ -69,7 +69,9 @@ def train_step(
             "Each microbatch would use its own count, which gives a wrong loss and gradient. "
             "Return the sum, and give the divisor as `loss_normalizer(batch)`."
         )
-    new, rate = config.optimizer.apply(state, result.gradients)
+    # Frozen parameters pass the rest of the step by, and so stay in their donated buffers.
+    old = state.replace(params=matching(config.model.trainable, state.params))
+    new, rate = config.optimizer.apply(old, result.gradients)
     new = new.replace(flax_mutables=result.mutables)
 
     metrics = throughput(batch, config.batch_sharding.mesh.size) | result.metrics
@@ -78,9 +80,10 @@ def train_step(
         metrics["learning_rate"] = Average.from_model_output(rate)
         metrics["learning_rate/current"] = LastValue.from_model_output(rate)
     if config.weight_metrics_computer is not None:
-        metrics |= config.weight_metrics_computer.compute_metrics(result.gradients, state, new)
+        metrics |= config.weight_metrics_computer.compute_metrics(result.gradients, old, new)
 
-    new, non_finite = _check_finite(state, new, result, skip=config.skip_non_finite)
+    new, non_finite = _check_finite(old, new, result, skip=config.skip_non_finite)
+    new = new.replace(params=filled_from(state.params, new.params))
     work = {tag: metric for tag, metric in metrics.items() if tag.startswith(_WORK_PREFIXES)}
     results = {tag: metric for tag, metric in metrics.items() if tag not in work}
     work["total"] = _amounts(metrics)

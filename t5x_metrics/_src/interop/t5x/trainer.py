@@ -173,8 +173,14 @@ class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
 def _step_config(parts: internals.TrainerParts, skip_non_finite: bool) -> StepConfig:
     mesh = parts.partitioner.mesh
     computer = parts.weight_metrics_computer
+    model = abilities_of(parts.model)
+    if model.trainable is not None:
+        raise ValueError(
+            f"{model.name} has `trainable`, but T5X's optimiser updates every parameter. Freeze "
+            "with T5X's `MultiOptimizer`, or train with `t5x-metrics train`."
+        )
     return StepConfig(
-        model=abilities_of(parts.model),
+        model=model,
         optimizer=StateOptimizer(parts.learning_rate_fn),
         num_microbatches=parts.num_microbatches or 1,
         rng_at=parts.rng_at,
