@@ -8,6 +8,7 @@ import numpy as np
 
 from benchmarks.timing import race, show
 from t5x_metrics._src.data.batches import TrainBatches
+from t5x_metrics._src.data.packing import EncoderDecoder
 from t5x_metrics._src.data.source import Example
 
 LENGTHS, ROWS, BATCHES = {"inputs": 128, "targets": 24}, 32, 30
@@ -25,14 +26,15 @@ class Sentences(list):
 
 def main():
     source = Sentences()
-    shuffled = grain.MapDataset.source(source).shuffle(0).repeat().map(Example._asdict)
+    shuffled = grain.MapDataset.source(source).shuffle(0).repeat()
+    shuffled = shuffled.map(lambda example: {name: getattr(example, name) for name in LENGTHS})
     packed = grain.experimental.FirstFitPackIterDataset(
         shuffled.to_iter_dataset(grain.ReadOptions(0, 0)),
         length_struct=LENGTHS,
         num_packing_bins=ROWS,
     )
     iterators = {
-        "ours": (TrainBatches(source, LENGTHS, ROWS), "encoder_segment_ids"),
+        "ours": (TrainBatches(source, EncoderDecoder(LENGTHS), ROWS), "encoder_segment_ids"),
         "Grain": (iter(packed.batch(ROWS)), "inputs_segment_ids"),
     }
     counts = {name: [] for name in iterators}

@@ -37,6 +37,7 @@ def measure(path):
     from t5x_metrics._src.data.batches import TrainBatches
     from t5x_metrics._src.data.files.pairs import PairReader
     from t5x_metrics._src.data.files.tables import Table
+    from t5x_metrics._src.data.packing import EncoderDecoder
     from t5x_metrics._src.data.token_cache import tokenize
     from t5x_metrics._src.models.checkpoints import open_vocabulary
 
@@ -46,7 +47,7 @@ def measure(path):
         start = time.process_time()
         examples = tokenize(Table(file), PairReader("{inputs}", "{targets}"), vocabulary)
         lengths = source.training_lengths(source.count_lengths(examples.lengths()))
-        next(TrainBatches(examples, lengths, 32))
+        next(TrainBatches(examples, EncoderDecoder(lengths), 32))
         return time.process_time() - start
 
     write(path.with_stem("warm_up"), 100)

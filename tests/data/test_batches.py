@@ -7,12 +7,13 @@ import seqio
 import tensorflow as tf
 
 from t5x_metrics._src.data.batches import TrainBatches, batches_in_order
-from t5x_metrics._src.data.packing import fill_rows, to_batch
+from t5x_metrics._src.data.packing import EncoderDecoder
 from t5x_metrics._src.data.source import count_lengths, report_truncation, training_lengths
 from t5x_metrics._src.loop.feed import Feed
 from tests import tiny_text
 
 LENGTHS = {"inputs": 40, "targets": 16}
+PACKED, UNPACKED = EncoderDecoder(LENGTHS), EncoderDecoder(LENGTHS, pack=False)
 
 
 class Numbers:
@@ -51,8 +52,8 @@ def test_the_rows_are_those_that_seqio_makes(tokenized, pack):
     groups = (
         [source[n] for n in range(start, min(start + 24, 1500))] for start in range(0, 1500, 24)
     )
-    rows = [row for group in groups for row in fill_rows(group, lengths, pack=pack)]
-    ours = to_batch(rows, lengths, pack=pack)
+    layout = EncoderDecoder(lengths, pack)
+    ours = layout.to_batch([row for group in groups for row in layout.fill_rows(group)])
     assert (len(theirs["encoder_input_tokens"]) < 1400) == pack
     for name, array in theirs.items():
         if name == "decoder_input_tokens":  # seqio also shifts the EOS into the padding.
@@ -63,12 +64,13 @@ def test_the_rows_are_those_that_seqio_makes(tokenized, pack):
 def test_id_0_is_a_token(tokenized):
     source = tokenized([("0 5 0", "0"), ("", "7 0")], Numbers())
     lengths, end = {"inputs": 6, "targets": 6}, Numbers.eos_id
-    (packed,) = batches_in_order(source, 2, lengths, 4, shard=(0, 1), pack=True)
+    (packed,) = batches_in_order(source, 2, EncoderDecoder(lengths), 4, shard=(0, 1))
     assert packed["encoder_segment_ids"].tolist() == [[1, 1, 1, 1, 2, 0]]
     assert packed["decoder_target_tokens"].tolist() == [[0, end, 7, 0, end, 0]]
     assert packed["decoder_loss_weights"].tolist() == [[1, 1, 1, 1, 1, 0]]
     assert packed["decoder_positions"].tolist() == [[0, 1, 0, 1, 2, 0]]
-    (alone,) = batches_in_order(source, 2, lengths, 4, shard=(0, 1), pack=False)
+    unpacked = EncoderDecoder(lengths, pack=False, with_lengths=source.uses_id_0)
+    (alone,) = batches_in_order(source, 2, unpacked, 4, shard=(0, 1))
     assert (alone["encoder_lengths"].tolist(), alone["decoder_lengths"].tolist()) == (
         [4, 1],
         [2, 3],
@@ -77,22 +79,22 @@ def test_id_0_is_a_token(tokenized):
 
 def test_a_sorted_file_is_shuffled_whole_and_anew_in_each_epoch(tokenized):
     source = numbered(tokenized, 3000)
-    batches = TrainBatches(source, LENGTHS, 100, pack=False)
+    batches = TrainBatches(source, UNPACKED, 100)
     first, second = examples_of(batches, 30), examples_of(batches, 30)
     assert sorted(first) == sorted(second) == list(range(3000))
     assert abs(np.corrcoef([first, second, range(3000)])[np.triu_indices(3, 1)]).max() < 0.08
-    assert examples_of(TrainBatches(source, LENGTHS, 100, pack=False, seed=1), 1) != first[:100]
+    assert examples_of(TrainBatches(source, UNPACKED, 100, seed=1), 1) != first[:100]
 
 
 def test_grain_shuffles_as_it_did_for_stored_runs(tokenized):
-    batches = TrainBatches(numbered(tokenized, 6), LENGTHS, 12, pack=False, seed=3)
+    batches = TrainBatches(numbered(tokenized, 6), UNPACKED, 12, seed=3)
     assert examples_of(batches, 1) == [4, 3, 0, 1, 2, 5, 5, 0, 4, 3, 2, 1]
 
 
 def test_the_batches_do_not_depend_on_the_number_of_processes(tokenized):
     source = tokenized(tiny_text.pairs(50))
-    whole = TrainBatches(source, LENGTHS, 6)
-    shards = [TrainBatches(source, LENGTHS, 6, shard=(index, 3)) for index in range(3)]
+    whole = TrainBatches(source, PACKED, 6)
+    shards = [TrainBatches(source, PACKED, 6, shard=(index, 3)) for index in range(3)]
     for _ in range(12):
         parts = [next(shard) for shard in shards]
         for name, array in next(whole).items():
@@ -101,7 +103,7 @@ def test_the_batches_do_not_depend_on_the_number_of_processes(tokenized):
 
 def test_a_shard_of_the_last_batch_may_be_empty(tokenized):
     source = numbered(tokenized, 5)
-    shards = [batches_in_order(source, 5, LENGTHS, 4, shard=(i, 2), pack=False) for i in (0, 1)]
+    shards = [batches_in_order(source, 5, UNPACKED, 4, shard=(i, 2)) for i in (0, 1)]
     found = [[batch["encoder_input_tokens"][:, 0].tolist() for batch in shard] for shard in shards]
     assert found == [[[0, 1], []], [[2, 3], [4]]]
 
@@ -111,7 +113,7 @@ def test_a_position_is_small_though_batches_were_read_ahead(tokenized, steps):
     source = tokenized(tiny_text.pairs(50))
 
     def feed():
-        return Feed(TrainBatches(source, LENGTHS, 4), lambda batch: batch)
+        return Feed(TrainBatches(source, PACKED, 4), lambda batch: batch)
 
     def take(running):
         batch = running.peek()
@@ -133,9 +135,9 @@ def test_a_position_is_small_though_batches_were_read_ahead(tokenized, steps):
 
 def test_a_position_in_other_data_or_another_order_is_refused(tokenized):
     pairs = tiny_text.pairs(50)
-    state = TrainBatches(tokenized(pairs), LENGTHS, 4).get_state()
-    edited = TrainBatches(tokenized([*pairs[:-1], ("cat", "dog")]), LENGTHS, 4)
-    for other in (edited, TrainBatches(tokenized(pairs), LENGTHS, 4, seed=1)):
+    state = TrainBatches(tokenized(pairs), PACKED, 4).get_state()
+    edited = TrainBatches(tokenized([*pairs[:-1], ("cat", "dog")]), PACKED, 4)
+    for other in (edited, TrainBatches(tokenized(pairs), PACKED, 4, seed=1)):
         with pytest.raises(ValueError, match="has changed"):
             other.set_state(state)
 

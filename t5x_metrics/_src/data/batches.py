@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from t5x_metrics._src.data.packing import Row, fill_rows, to_batch
-from t5x_metrics._src.data.source import Lengths, Source
+from t5x_metrics._src.data.packing import Layout, Row
+from t5x_metrics._src.data.source import Source
 
 Shard = tuple[int, int]  # This process's index, and the count.
 
@@ -25,18 +25,16 @@ class TrainBatches:
     def __init__(
         self,
         source: Source,
-        lengths: Lengths,
+        layout: Layout,
         batch_size: int,
         *,
         shard: Shard = (0, 1),
-        pack: bool = True,
         seed: int = 0,
     ) -> None:
         import grain  # Only training pays for its import.
 
         self._shuffled = grain.MapDataset.source(source).shuffle(seed % 2**32).repeat()
-        self._lengths, self._batch_size, self._shard, self._pack = lengths, batch_size, shard, pack
-        self._with_lengths = source.uses_id_0
+        self._layout, self._batch_size, self._shard = layout, batch_size, shard
         # The start of the order is in here, in case another release of Grain shuffles otherwise.
         start = [self._shuffled[number].inputs.tolist() for number in range(16)]
         self._fingerprint = hashlib.sha256(repr((source.digest, seed, start)).encode()).hexdigest()
@@ -48,12 +46,7 @@ class TrainBatches:
     def __next__(self) -> dict[str, np.ndarray]:
         rows = list(itertools.islice(self._rows, self._batch_size))
         self._used += sum(map(len, rows))
-        return to_batch(
-            _own_rows(rows, self._shard),
-            self._lengths,
-            pack=self._pack,
-            with_lengths=self._with_lengths,
-        )
+        return self._layout.to_batch(_own_rows(rows, self._shard))
 
     def get_state(self) -> dict[str, Any]:
         return {"fingerprint": self._fingerprint, "examples": self._used}
@@ -66,16 +59,16 @@ class TrainBatches:
     def _go_to(self, used: int) -> None:
         self._used = used
         examples: Any = map(self._shuffled.__getitem__, itertools.count(used))
-        self._rows = fill_rows(examples, self._lengths, pack=self._pack)
+        self._rows = self._layout.fill_rows(examples)
 
 
 def batches_in_order(
-    source: Source, size: int, lengths: Lengths, batch_size: int, *, shard: Shard, pack: bool
+    source: Source, size: int, layout: Layout, batch_size: int, *, shard: Shard
 ) -> Iterator[dict[str, np.ndarray]]:
     """Yields the first `size` examples once. The last batch may be short, and a shard empty."""
-    remaining = fill_rows(map(source.__getitem__, range(size)), lengths, pack=pack)
+    remaining = layout.fill_rows(map(source.__getitem__, range(size)))
     while rows := list(itertools.islice(remaining, batch_size)):
-        yield to_batch(_own_rows(rows, shard), lengths, pack=pack, with_lengths=source.uses_id_0)
+        yield layout.to_batch(_own_rows(rows, shard))
 
 
 def _own_rows(rows: Sequence[Row], shard: Shard) -> Sequence[Row]:

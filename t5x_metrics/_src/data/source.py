@@ -18,13 +18,11 @@ LengthCounts = Mapping[str, collections.Counter[int]]  # By feature, the example
 
 
 class Example(NamedTuple):
-    """Token ids that end in EOS. Any id may be a real token: there is no padding here."""
+    """Token ids. Any id may be a real token: there is no padding here."""
 
     inputs: np.ndarray
-    targets: np.ndarray
-
-    def cut(self, lengths: Lengths) -> "Example":
-        return Example(_cut(self.inputs, lengths["inputs"]), _cut(self.targets, lengths["targets"]))
+    targets: np.ndarray  # The last one ends the text, as EOS does.
+    trained_inputs: np.ndarray = np.zeros(0, np.int32)  # Where a chat's earlier replies are.
 
 
 class Source(Protocol):
@@ -96,8 +94,3 @@ def check_lengths(lengths: object, features: Iterable[str], *, complete: bool) -
         raise ValueError(f"TASK_FEATURE_LENGTHS must be like {example}, not {lengths!r}.")
     for feature, length in lengths.items():
         require_count(f"TASK_FEATURE_LENGTHS[{feature!r}]", length)
-
-
-def _cut(tokens: np.ndarray, limit: int) -> np.ndarray:
-    """Keeps the start, and the EOS."""
-    return tokens if len(tokens) <= limit else np.append(tokens[: limit - 1], tokens[-1])

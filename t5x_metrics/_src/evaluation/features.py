@@ -4,7 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
-from t5x_metrics._src.data.packing import to_batch
+from t5x_metrics._src.data.packing import EncoderDecoder
 from t5x_metrics._src.data.source import FEATURES, Lengths, Source
 from t5x_metrics._src.evaluation.shapes import Widths
 
@@ -39,8 +39,8 @@ class SourceFeatures:
 
     def batch(self, numbers: np.ndarray, widths: Widths) -> dict[str, np.ndarray]:
         lengths = dict(zip(FEATURES, widths, strict=True))
-        examples = [self._source[number].cut(lengths) for number in numbers.tolist()]
+        layout = EncoderDecoder(lengths, pack=False, with_lengths=self._source.uses_id_0)
+        examples = [layout.cut(self._source[number]) for number in numbers.tolist()]
         if self._hide_targets:
             examples = [example._replace(targets=example.targets[:0]) for example in examples]
-        rows = [[example] for example in examples]
-        return to_batch(rows, lengths, pack=False, with_lengths=self._source.uses_id_0)
+        return layout.to_batch([[example] for example in examples])

@@ -11,6 +11,7 @@ from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.data.batches import batches_in_order
 from t5x_metrics._src.data.files.splits import VALIDATION
 from t5x_metrics._src.data.files.tables import Place
+from t5x_metrics._src.data.packing import EncoderDecoder
 from t5x_metrics._src.data.source import FEATURES, check_lengths, count_lengths, report_truncation
 from t5x_metrics._src.data.tokenized import Tokenized
 from t5x_metrics._src.data.vocabulary import Vocabulary
@@ -102,10 +103,9 @@ class TextEvaluator:
             batches_in_order,
             task.examples,
             len(task.lengths),
-            lengths,
+            EncoderDecoder(lengths, model.takes_any_layout, task.examples.uses_id_0),
             settings.loss_batch_size(task.limits),
             shard=settings.placement.data_shard,
-            pack=model.takes_any_layout,
         )
         self.loss_batches = {task.name: batches}
 
@@ -131,7 +131,7 @@ class TextEvaluator:
         task = self._task
         for number, (texts, outputs) in enumerate(zip(task.texts(), journal, strict=True)):
             input_text, target = texts
-            tokens = task.examples[number].cut(task.limits)
+            tokens = EncoderDecoder(task.limits).cut(task.examples[number])
             example = {
                 "inputs_pretokenized": input_text,
                 "inputs": tokens.inputs,

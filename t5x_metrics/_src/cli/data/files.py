@@ -12,6 +12,7 @@ from t5x_metrics._src.data import source
 from t5x_metrics._src.data.batches import TrainBatches
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.splits import TRAIN, VALIDATION, FileSplits
+from t5x_metrics._src.data.packing import EncoderDecoder
 from t5x_metrics._src.data.token_cache import tokenize
 from t5x_metrics._src.data.tokenized import Tokenized
 from t5x_metrics._src.data.vocabulary import agree, require_room
@@ -64,10 +65,9 @@ class Files:
         source.report_truncation(counts, lengths, TRAIN, self._files.name)
         return TrainBatches(
             examples,
-            lengths,
+            EncoderDecoder(lengths, config.pack, examples.uses_id_0),
             config.batch_size,
             shard=partitioner.data_shard,
-            pack=config.pack,
             seed=config.random_seed,
         )
 
