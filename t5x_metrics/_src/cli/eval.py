@@ -19,13 +19,14 @@ from t5x_metrics._src.cli.results import claim_output, open_on_all_processes, re
 from t5x_metrics._src.cli.samples import print_samples
 from t5x_metrics._src.cli.templates_note import note_other_templates
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
-from t5x_metrics._src.evaluation.journal import Resume, Unfinished, weights_digest
+from t5x_metrics._src.evaluation.journal import Resume, Unfinished
 from t5x_metrics._src.evaluation.protocols import Evaluator
 from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations, by_collection
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.checkpoints import Checkpoint, all_steps_of
+from t5x_metrics._src.models.digest import weights_digest
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.runs.logs import RunLogs, Writers
 from t5x_metrics._src.runs.rollback import drop_steps
@@ -94,7 +95,7 @@ def run_evaluation(
             if variables is None:
                 _logger.warning("The run has removed %s, which is skipped.", saved.name)
                 continue
-            weights = weights_digest(variables)
+            weights = weights_digest(variables, on_all_processes=True)
             state = states.create(0, variables)
             del variables
             claim_output(folder, "eval", saved, weights, digests)

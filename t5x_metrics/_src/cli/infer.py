@@ -8,7 +8,8 @@ from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.opening import open_data
 from t5x_metrics._src.cli.results import claim_output, open_on_all_processes, read_unless_removed
 from t5x_metrics._src.cli.templates_note import note_other_templates
-from t5x_metrics._src.evaluation.journal import Resume, Unfinished, weights_digest
+from t5x_metrics._src.evaluation.journal import Resume, Unfinished
+from t5x_metrics._src.models.digest import weights_digest
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.step.state_factory import StateFactory
@@ -50,7 +51,7 @@ def run_inference(
     variables = read_unless_removed(saved)
     if variables is None:
         raise ValueError(f"The run has removed {saved.name}. Start again, to take its latest.")
-    weights = weights_digest(variables)
+    weights = weights_digest(variables, on_all_processes=True)
     state = states.create(0, variables)
     del variables
     digests = {each.name: each.stream.digest for each in predictors}

@@ -52,7 +52,7 @@ def read_unless_removed(checkpoint: Checkpoint) -> dict[str, PyTree] | None:
     """A live run removes its old checkpoints, perhaps while they are read. All processes agree."""
     _logger.info("Loading %s.", checkpoint.name)
     try:
-        variables = checkpoint.variables()
+        variables = checkpoint.lazy_variables()
     except Exception:
         if not checkpoint.is_removed():
             raise

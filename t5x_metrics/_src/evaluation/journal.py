@@ -20,7 +20,6 @@ from etils import epath
 from t5x_metrics._src.base.cache import cache_folder
 from t5x_metrics._src.base.encoding import decode, encode
 from t5x_metrics._src.base.files import is_local
-from t5x_metrics._src.base.trees import PyTree, by_name
 from t5x_metrics._src.evaluation.model_pass import Outputs
 from t5x_metrics._src.runs.layout import UNFINISHED
 from t5x_metrics._src.runs.stamp import FORMAT_VERSION
@@ -133,14 +132,6 @@ class Resume(NamedTuple):
 
     unfinished: Unfinished
     weights: str
-
-
-def weights_digest(variables: PyTree) -> str:
-    checksums = {
-        name: zlib.crc32(np.ravel(array, order="K").view(np.uint8).data)
-        for name, array in by_name(variables).items()
-    }
-    return hashlib.sha256(repr(checksums).encode()).hexdigest()
 
 
 def _local_folder(output_dir: epath.Path) -> pathlib.Path:

@@ -9,11 +9,11 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
-import safetensors
 from etils import epath
 
-from t5x_metrics._src.base.files import local_copy
+from t5x_metrics._src.base.lazy_arrays import LazyArray
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabularies.loading import vocabulary_file, vocabulary_from
@@ -23,6 +23,7 @@ from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.families import FAMILIES, family_described_by, family_of
 from t5x_metrics._src.models.family import Description, Family
 from t5x_metrics._src.models.t5 import t5x_checkpoints
+from t5x_metrics._src.models.tensor_files import open_tensors
 from t5x_metrics._src.runs.checkpoints import read_variables, saved_steps
 from t5x_metrics._src.runs.folder import CHECKPOINTS, find_checkpoint
 
@@ -46,8 +47,12 @@ class Checkpoint(abc.ABC):
     folder: epath.Path
 
     @abc.abstractmethod
+    def lazy_variables(self) -> dict[str, PyTree]:
+        """Returns `{"params": ...}` and any mutable collections, with tensors left in files."""
+
     def variables(self) -> dict[str, PyTree]:
-        """Returns `{"params": ...}` and any mutable collections, as NumPy arrays."""
+        """The same, as NumPy arrays."""
+        return jax.tree.map(np.asarray, self.lazy_variables())
 
     @property
     def origin(self) -> str:
@@ -87,7 +92,7 @@ class _RunCheckpoint(Checkpoint):
     def is_removed(self) -> bool:
         return self.step not in saved_steps(to_path(self.name).parent)
 
-    def variables(self) -> dict[str, PyTree]:
+    def lazy_variables(self) -> dict[str, PyTree]:
         return read_variables(to_path(self.name))
 
 
@@ -100,41 +105,36 @@ class _T5XCheckpoint(Checkpoint):
         stored = super().description()
         return stored or FAMILIES["t5"].write_config(t5x_checkpoints.read_config(self.name))
 
-    def variables(self) -> dict[str, PyTree]:
+    def lazy_variables(self) -> dict[str, PyTree]:
         return {"params": t5x_checkpoints.read_params(self.name)}
 
 
 class _SafetensorsCheckpoint(Checkpoint):
-    def variables(self) -> dict[str, PyTree]:
+    def lazy_variables(self) -> dict[str, PyTree]:
         config = self.config()
         files = ["model.safetensors"]
         index = self.folder / "model.safetensors.index.json"
         if index.exists() and not (self.folder / files[0]).exists():
             files = sorted(set(json.loads(index.read_text())["weight_map"].values()))
-        tensors: dict[str, np.ndarray] = {}
+        tensors: dict[str, LazyArray] = {}
         for file in files:
-            tensors |= self.read_tensors(file)
+            tensors |= open_tensors(self.path_of(file))
         return {"params": self.family().params_from_tensors(tensors, config)}
 
-    def read_tensors(self, file: str) -> dict[str, np.ndarray]:
+    def path_of(self, file: str) -> epath.Path:
         path = self.folder / file
         if not path.exists():
             raise ValueError(
                 f"{self.name} lacks model.safetensors or one of its shards. If it has only "
                 "pytorch_model.bin, save it again with transformers' `save_pretrained`."
             )
-        try:
-            with local_copy(path) as copy, safetensors.safe_open(copy, "np") as opened:
-                return {name: opened.get_tensor(name) for name in list(opened.keys())}
-        except safetensors.SafetensorError as error:
-            message = f"{path} is damaged or incomplete ({error}). Fetch it again."
-            raise ValueError(message) from error
+        return path
 
 
 class _HubCheckpoint(_SafetensorsCheckpoint):
-    def read_tensors(self, file: str) -> dict[str, np.ndarray]:
+    def path_of(self, file: str) -> epath.Path:
         hub.download(self.name, file)
-        return super().read_tensors(file)
+        return super().path_of(file)
 
 
 def open_checkpoint(path: epath.PathLike) -> Checkpoint:

@@ -6,11 +6,12 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from t5x_metrics._src.base.lazy_arrays import Array
 from t5x_metrics._src.base.trees import PyTree
 
 Config = TypeVar("Config")
 Description = Mapping[str, Any]  # The content of a Hugging Face `config.json`.
-Tensors = Mapping[str, np.ndarray]  # Those of its safetensors files, by name.
+Tensors = Mapping[str, Array]  # Those of its safetensors files, by name.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Family(Generic[Config]):
         takes the keywords that `pretrained.gin` binds.
       read_config: raises for a description that the model would not obey.
       write_config: its inverse, with `model_type` and whatever else transformers needs.
-      params_from_tensors: raises for a missing tensor.
+      params_from_tensors: raises for a missing tensor. It keeps them lazy: see `LazyArray`.
       tensors_from_params: its inverse.
     """
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from t5x_metrics._src.base.batches import batch_size
+from t5x_metrics._src.base.lazy_arrays import LazyArray
 from t5x_metrics._src.base.trees import Batch, PyTree, key_name
 
 P = ParamSpec("P")
@@ -135,7 +136,27 @@ def outside_users_mesh(function: Callable[P, R]) -> Callable[P, R]:
     return wrapped
 
 
-def put(array: Any, sharding: jax.sharding.Sharding) -> jax.Array:
-    """Places an array that every process holds whole, with no traffic between processes."""
-    host = np.asarray(array)
-    return jax.make_array_from_callback(host.shape, sharding, lambda index: np.array(host[index]))
+def put(array: Any, sharding: jax.sharding.Sharding, dtype: Any = None) -> jax.Array:
+    """Places an array that every process has whole, with no traffic between processes.
+
+    Of a `LazyArray`, a process reads the smallest box that holds its own devices' shards.
+    """
+    shape = np.shape(array)
+    starts = [0] * len(shape)
+    if isinstance(array, LazyArray):
+        indices: Any = sharding.addressable_devices_indices_map(shape).values()
+        bounds = np.array([_bounds(index, shape) for index in indices])  # [device, axis, 2]
+        starts, stops = bounds[..., 0].min(axis=0).tolist(), bounds[..., 1].max(axis=0).tolist()
+        array = array.read(tuple(map(slice, starts, stops)))
+    held = np.asarray(array)
+
+    def shard(index: Any) -> np.ndarray:
+        pairs = zip(_bounds(index, shape), starts, strict=True)
+        box = tuple(slice(begin - start, end - start) for (begin, end), start in pairs)
+        return np.array(held[box], dtype)
+
+    return jax.make_array_from_callback(shape, sharding, shard)
+
+
+def _bounds(index: Sequence[slice], shape: Sequence[int]) -> list[tuple[int, int]]:
+    return [part.indices(size)[:2] for part, size in zip(index, shape, strict=True)]

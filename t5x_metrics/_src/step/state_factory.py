@@ -119,7 +119,7 @@ class StateFactory:
                 return None
             if name in keys:
                 return jax.device_put(found[name], like.sharding, may_alias=False)
-            return put(np.asarray(found[name], like.dtype), like.sharding)
+            return put(found[name], like.sharding, like.dtype)
 
         placed = [place(name, like) for name, like in needed.items()]
         return jax.tree.unflatten(jax.tree.structure(abstract), placed)

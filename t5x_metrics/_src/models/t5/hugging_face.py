@@ -8,7 +8,8 @@ from typing import Any
 import flax.traverse_util
 import numpy as np
 
-from t5x_metrics._src.models.family import Description, Family
+from t5x_metrics._src.base.lazy_arrays import Array
+from t5x_metrics._src.models.family import Description, Family, Tensors
 from t5x_metrics._src.models.t5.config import T5Config
 from t5x_metrics._src.models.t5.model import T5Model
 
@@ -112,11 +113,11 @@ def write_config(config: T5Config) -> dict[str, Any]:
     }
 
 
-def params_from_tensors(tensors: Mapping[str, np.ndarray], config: T5Config) -> dict[str, Any]:
+def params_from_tensors(tensors: Tensors, config: T5Config) -> dict[str, Any]:
     """Leaves out tensors that T5 never uses, such as t5-small's cross-attention bias."""
     head, shared = tensors.get("lm_head.weight"), tensors.get("shared.weight")
-    has_own_head = head is not None and shared is not None and not np.array_equal(head, shared)
-    if config.logits_via_embedding and has_own_head:
+    has_both = head is not None and shared is not None
+    if config.logits_via_embedding and has_both and not np.array_equal(head, shared):
         raise ValueError(
             "The checkpoint has an output head of its own, but its config.json ties it to the "
             "embedding. Set `tie_word_embeddings` there to false."
@@ -152,7 +153,7 @@ def tensors_from_params(params: Mapping[str, Any], config: T5Config) -> dict[str
     }
 
 
-def _transposed(ours: str, array: np.ndarray) -> np.ndarray:
+def _transposed(ours: str, array: Array) -> Array:
     """PyTorch keeps a matrix as [out, in], and position biases as [buckets, heads]."""
     return array if ours == "token_embedder/embedding" else array.T
 

@@ -1,0 +1,84 @@
+"""Opens a safetensors file, on a disk or in a bucket, and reads only the parts that are asked for.
+
+The file is the length of a JSON header, that header, and then the tensors' bytes. Its own library
+reads only local files.
+"""
+
+import functools
+import json
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from t5x_metrics._src.base.files import is_local
+from t5x_metrics._src.base.lazy_arrays import Box, LazyArray
+from t5x_metrics._src.base.watchdog import busy, note_progress
+
+_LENGTH_BYTES = 8
+_LONGEST_HEADER = 100_000_000  # The format's own limit.
+_TYPES = {
+    "BF16": jnp.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F64": np.float64,
+    "I32": np.int32,
+    "I64": np.int64,
+    "U8": np.uint8,
+    "BOOL": np.bool_,
+}
+
+
+def open_tensors(path: epath.Path) -> dict[str, LazyArray]:
+    entries, start = _read_header(path)
+    tensors = {}
+    for name, entry in entries.items():
+        if entry["dtype"] not in _TYPES:
+            raise ValueError(
+                f"{path} holds {name} as {entry['dtype']}. Quantised weights do not load: use the "
+                "model in bfloat16, float16 or float32."
+            )
+        shape, dtype = tuple(entry["shape"]), np.dtype(_TYPES[entry["dtype"]])
+        begin, end = entry["data_offsets"]
+        if end - begin != math.prod(shape) * dtype.itemsize:
+            raise _damaged(path, f"{name} has not the size of its shape")
+        read = functools.partial(_read, path, start + begin, shape, dtype)
+        tensors[name] = LazyArray(shape, dtype, read)
+    return tensors
+
+
+def _read_header(path: epath.Path) -> tuple[dict[str, Any], int]:
+    """Returns each tensor's entry, and the place in the file from which its offsets count."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        header = file.read(length) if length <= _LONGEST_HEADER else b""
+    try:
+        entries = json.loads(header)
+        entries.pop("__metadata__", None)
+        size = max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+    except (ValueError, TypeError, KeyError) as error:
+        raise _damaged(path, "its header cannot be read") from error
+    start = _LENGTH_BYTES + length
+    if (found := path.stat().length) != start + size:
+        raise _damaged(path, f"it has {found} bytes, not {start + size}")
+    return entries, start
+
+
+def _read(
+    path: epath.Path, offset: int, shape: tuple[int, ...], dtype: np.dtype, box: Box
+) -> np.ndarray:
+    note_progress()
+    if is_local(path):  # The map ends here, so its pages do not stay with the process.
+        return np.array(np.memmap(str(path), dtype, "r", offset, shape)[box])
+    # A request gives one range of bytes, so whole rows are read.
+    rows, row_bytes = box[0], math.prod(shape[1:]) * dtype.itemsize
+    with busy(), path.open("rb") as file:
+        file.seek(offset + rows.start * row_bytes)
+        content = file.read((rows.stop - rows.start) * row_bytes)
+    return np.array(np.frombuffer(content, dtype).reshape(-1, *shape[1:])[:, *box[1:]])
+
+
+def _damaged(path: epath.Path, reason: str) -> ValueError:
+    return ValueError(f"{path} is damaged or incomplete: {reason}. Fetch it again.")
