@@ -1,5 +1,6 @@
 """Batches as pytrees of arrays: their size, shapes and rows."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -27,14 +28,13 @@ def to_host(batch: Batch) -> Batch:
 
 
 def batch_size(batch: Batch) -> int:
-    leading = {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}
-    if len(leading) != 1 or leading == {()}:
+    leading = {leaf.shape[0] for leaf in jax.tree.leaves(batch) if leaf.shape}
+    if len(leading) != 1:
         shapes = {key_name(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(batch)}
         raise ValueError(
             f"A batch's arrays must share their first axis, the examples, but are {shapes}."
         )
-    (size,) = leading.pop()
-    return size
+    return leading.pop()
 
 
 def signature(batch: Batch) -> Any:
@@ -44,4 +44,9 @@ def signature(batch: Batch) -> Any:
 
 
 def take_rows(batch: Batch, start: int, stop: int) -> Batch:
-    return jax.tree.map(lambda leaf: leaf[start:stop], batch)
+    return map_rows(lambda leaf: leaf[start:stop], batch)
+
+
+def map_rows(function: Callable[[Any], Any], batch: Batch) -> Batch:
+    """Applies `function` to the arrays that have rows. A scalar holds for any part of a batch."""
+    return jax.tree.map(lambda leaf: function(leaf) if leaf.shape else leaf, batch)

@@ -31,11 +31,11 @@ def eval_step(model: Abilities, state: TrainState, batch: Batch) -> dict[str, An
     """Returns a batch's metrics in a form whose merge does not depend on the batch size."""
 
     @jax.jit
-    def forward(params: PyTree, batch: Batch, mutables: PyTree) -> LossOutputs:
-        loss, metrics, _ = call_loss(model, params, batch, None, mutables)
+    def forward(params: PyTree, batch: Batch, mutables: PyTree, step: jax.Array) -> LossOutputs:
+        loss, metrics, _ = call_loss(model, params, batch, None, mutables, step=step)
         return LossOutputs(loss, with_loss(metrics, loss), None)
 
-    arguments = state.params, batch, state.flax_mutables
+    arguments = state.params, batch, state.flax_mutables, state.step
     metrics, rows = forward(*arguments).metrics, batch_size(batch)
     has_normalizer = loss_divisor(model, batch) is not None
     form = read_loss_form(forward, *arguments, has_normalizer=has_normalizer)

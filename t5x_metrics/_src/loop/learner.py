@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 import jax
 
-from t5x_metrics._src.base.trees import Batch, PyTree, matching
+from t5x_metrics._src.base.processes import gather
+from t5x_metrics._src.base.trees import Batch, PyTree, by_name, matching
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.sharding.partitioner import Partitioner
@@ -58,6 +59,7 @@ class Learner:
 
     def trace(self, batch: Batch, *, skip_non_finite: bool = False) -> None:
         """Builds `states` and `step` for global batches like this one, without compiling."""
+        _check_scalars(batch)
         placement = self.partitioner.placement
         self.states = StateFactory(
             self.model.model,
@@ -95,6 +97,16 @@ class Learner:
     def advance(self, batch: Batch) -> None:
         """Dispatches one step on a global batch."""
         self.state = self.step(self.state, batch)
+
+
+def _check_scalars(batch: Batch) -> None:
+    """Each process gives its devices their copy of a scalar, and no later code compares them."""
+    for name, leaf in by_name(batch).items():
+        if not leaf.shape and len(values := set(gather(str(leaf.addressable_data(0))))) > 1:
+            raise ValueError(
+                f"The batch's scalar {name!r} differs between processes: {sorted(values)}. A "
+                "scalar holds for the whole batch. Make it the same, or give it a value a row."
+            )
 
 
 def _count(params: PyTree) -> str:

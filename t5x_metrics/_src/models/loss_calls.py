@@ -21,23 +21,32 @@ def call_loss(
     batch: Batch,
     rng: jax.Array | None,
     mutables: Mapping[str, PyTree],
+    /,
+    **offered: Any,
 ) -> tuple[jax.Array, dict[str, Any], dict[str, PyTree]]:
-    """Returns the summed loss, the metrics and the new mutables. No `rng` means evaluation."""
+    """Returns the summed loss, the metrics and the new mutables. No `rng` means evaluation.
+
+    The method gets those of the `offered` keywords, such as `step`, that it has arguments for.
+    """
     args: tuple[Any, ...] = (params, batch, rng)
     method: Callable[..., Any] = model.model.loss_fn
     name = "loss_fn"
     if rng is None and model.eval_fn:
         name, method, args = "eval_fn", model.eval_fn, (params, batch)
+    signature = inspect.signature(method)
+    further = list(signature.parameters)[len(args) :]
+    keywords = {key: value for key, value in offered.items() if key in further}
     if mutables:
         args += (mutables,)
         try:
-            inspect.signature(method).bind(*args)
+            signature.bind(*args, **keywords)
         except TypeError:
             raise TypeError(
                 f"The model has the mutable collections {list(mutables)}, but `{name}` takes no "
-                "argument for them. Add one, or leave them out in `get_initial_variables`."
+                "argument for them. Add one, before any such as `step`, or leave them out in "
+                "`get_initial_variables`."
             ) from None
-    result = method(*args)
+    result = method(*args, **keywords)
     if not (isinstance(result, tuple) and len(result) == 2):
         raise TypeError(f"`{name}` must return `(loss, metrics)`; the metrics may be `{{}}`.")
     loss, metrics = result

@@ -44,7 +44,7 @@ class Model(Protocol):
         """Returns the loss, summed over examples, and a dict of metrics.
 
         With mutable collections it takes them as a fourth argument, and returns
-        `(loss, (metrics, collections))`.
+        `(loss, (metrics, collections))`. An argument `step` gets the number of steps taken.
         """
 
 

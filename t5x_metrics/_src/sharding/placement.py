@@ -66,12 +66,14 @@ class Placement:
         """Builds the global batch from this process's NumPy shard of it."""
         size = batch_size(batch) * self.data_shard[1]
         self.check_batch_size(size, num_microbatches)
-        return jax.tree.map(
-            lambda x: jax.make_array_from_process_local_data(
-                self.batch_sharding, x, (size, *x.shape[1:])
-            ),
-            batch,
-        )
+
+        def place(x: np.ndarray) -> jax.Array:
+            if not x.shape:
+                return put(x, self.replicated)
+            shape = size, *x.shape[1:]
+            return jax.make_array_from_process_local_data(self.batch_sharding, x, shape)
+
+        return jax.tree.map(place, batch)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:

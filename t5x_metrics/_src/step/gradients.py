@@ -43,6 +43,7 @@ def accumulate_gradients(
     mutables: PyTree,
     batch: Batch,
     rng: jax.Array,
+    step: jax.Array,
     num_microbatches: int,
     batch_sharding: NamedSharding | None = None,
     param_shardings: PyTree = None,
@@ -54,13 +55,15 @@ def accumulate_gradients(
     trained = matching(model.trainable, params)
 
     @jax.jit  # The model is traced once, for its FLOPs, its shapes and its gradient.
-    def forward(params: PyTree, part: Batch, mutables: PyTree, key: jax.Array) -> LossOutputs:
-        loss, metrics, mutables = call_loss(model, params, part, key, mutables)
+    def forward(
+        params: PyTree, part: Batch, mutables: PyTree, key: jax.Array, step: jax.Array
+    ) -> LossOutputs:
+        loss, metrics, mutables = call_loss(model, params, part, key, mutables, step=step)
         return LossOutputs(loss, with_loss(metrics, loss), mutables)
 
     keys = rng[None] if num_microbatches == 1 else jax.random.split(rng, num_microbatches)
     parts = jax.tree.map(functools.partial(_split, count=num_microbatches), batch)
-    arguments = params, jax.tree.map(lambda x: x[0], parts), mutables, keys[0]
+    arguments = params, jax.tree.map(lambda x: x[0], parts), mutables, keys[0], step
     traced = forward.trace(*arguments)
     divisor = safe_divisor(model, batch)
 
@@ -75,15 +78,15 @@ def accumulate_gradients(
             mean = form if form.is_mean else None
 
     def objective_of(
-        trained: PyTree, part: Batch, mutables: PyTree, key: jax.Array
+        trained: PyTree, part: Batch, mutables: PyTree, key: jax.Array, step: jax.Array
     ) -> tuple[jax.Array, LossOutputs]:
-        outputs = forward(filled_from(params, trained), part, mutables, key)
+        outputs = forward(filled_from(params, trained), part, mutables, key, step)
         loss = outputs.loss / (num_microbatches if mean else divisor)
         return loss + _auxiliary_loss(outputs.metrics) / num_microbatches, outputs
 
     def backward(mutables: PyTree, part: Batch, key: jax.Array) -> _Totals:
         differentiate = jax.value_and_grad(objective_of, has_aux=True)
-        (objective, outputs), gradients = differentiate(trained, part, mutables, key)
+        (objective, outputs), gradients = differentiate(trained, part, mutables, key, step)
         return _Totals(widen_half(gradients), objective, outputs.metrics, outputs.mutables)
 
     if num_microbatches == 1:
@@ -91,7 +94,9 @@ def accumulate_gradients(
     else:
         if batch_sharding is not None:
             by_row = NamedSharding(batch_sharding.mesh, PartitionSpec(None, *batch_sharding.spec))
-            parts = jax.lax.with_sharding_constraint(parts, by_row)
+            parts = jax.tree.map(
+                lambda x: jax.lax.with_sharding_constraint(x, by_row) if x.ndim > 1 else x, parts
+            )
         objective, outputs = jax.eval_shape(objective_of, *arguments)
         start = _Totals(
             gradients=_zeros(jax.eval_shape(widen_half, trained)),
@@ -187,4 +192,6 @@ def _zeros(shapes: PyTree) -> PyTree:
 
 def _split(array: jax.Array, count: int) -> jax.Array:
     """Deals rows out in turn, so that each microbatch has some on every device already."""
+    if not array.shape:
+        return jnp.broadcast_to(array, count)
     return array.reshape(-1, count, *array.shape[1:]).swapaxes(0, 1)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from t5x_metrics._src.base.batches import map_rows
 from t5x_metrics._src.base.dtypes import as_float
 from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.base.warn_once import warn_once
@@ -84,7 +85,7 @@ class LossForm:
         if place is None:
             return None
         copies = self._traced.copies
-        repeated = jax.tree.map(lambda x: jnp.concat([x] * copies), batch)
+        repeated = map_rows(lambda x: jnp.concat([x] * copies), batch)
         count = value_at(place, self._traced.jaxpr, jax.tree.leaves((params, repeated, others)))
         return as_float(count).reshape(()) / copies
 
@@ -115,7 +116,7 @@ def read_loss_form(
     """Reads the traces of `forward(params, batch, *others)`, which returns `LossOutputs`."""
     inputs = [
         *[Scaling(of_params=True)] * len(jax.tree.leaves(params)),
-        *[Scaling(of_rows=True)] * len(jax.tree.leaves(batch)),
+        *[Scaling(of_rows=bool(x.shape)) for x in jax.tree.leaves(batch)],
         *[Scaling()] * len(jax.tree.leaves(others)),
     ]
     own = forward.trace(params, batch, *others)
@@ -127,7 +128,7 @@ def read_loss_form(
     def trace(copies: int) -> core.ClosedJaxpr:
         if copies == 1:
             return own.jaxpr
-        shapes = jax.tree.map(
+        shapes = map_rows(
             lambda x: jax.ShapeDtypeStruct((copies * len(x), *x.shape[1:]), x.dtype), batch
         )
         return forward.trace(params, shapes, *others).jaxpr

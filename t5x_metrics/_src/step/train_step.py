@@ -59,6 +59,7 @@ def train_step(
         state.flax_mutables,
         batch,
         config.rng_at(state.step),
+        state.step,
         config.num_microbatches,
         config.batch_sharding,
         config.param_shardings,

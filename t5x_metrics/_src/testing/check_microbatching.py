@@ -64,7 +64,9 @@ def check_microbatching(
 
     @functools.partial(jax.jit, static_argnums=0)
     def differentiate(count: int, state: TrainState, batch: Batch, rng: jax.Array) -> BatchResult:
-        return accumulate_gradients(abilities, state.params, state.flax_mutables, batch, rng, count)
+        return accumulate_gradients(
+            abilities, state.params, state.flax_mutables, batch, rng, state.step, count
+        )
 
     def results(count: int, seed: int = 0) -> _Results:
         with partitioner.placement.tracing():

@@ -69,5 +69,5 @@ def t5x_train_step(
 def t5x_eval_step(model: Abilities, state: Any, batch: Batch) -> dict[str, Any]:
     """As in T5X, and unlike in our trainer, `loss` is a batch's, to be averaged over batches."""
     mutables = flax.core.unfreeze(state.flax_mutables)
-    loss, metrics, _ = call_loss(model, state.params, batch, None, mutables)
+    loss, metrics, _ = call_loss(model, state.params, batch, None, mutables, step=state.step)
     return divide_loss_terms(with_loss(metrics, loss), safe_divisor(model, batch))
