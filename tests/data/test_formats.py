@@ -208,12 +208,13 @@ BAD_FILES = [
     ("a.csv", HEAD + '"' + ("x" * 999 + "\n") * 1100, {}, "line 2: .*limit.*open quote"),
     ("a.parquet", parquet(text=["a", LONG], label=[0, 1]), {}, "row 2: .*limit"),
     ("a.parquet", parquet(text=["a", "b"], label=[0.5, None]), {}, "row 2: 'label' is NaN"),
-    ("a.parquet", parquet(text=["a"], y=[0]), {}, r"a.parquet: .*there are \['text', 'y'\]"),
+    ("a.parquet", parquet(text=["a"], y=[0]), {}, r"row 1: .*there are \['text', 'y'\]"),
     ("a.parquet", PARQUET[:-9], {}, "cannot be read as Parquet"),
     ("a.jsonl", '{"text": "a", "label": 0}\n{"text"\n', {}, "line 2: not JSON"),
     ("a.jsonl", '{"text": null, "label": 0}\n', {}, "line 1: 'text' is null"),
     ("a.jsonl", '{"text": "\\ud83d", "label": 0}\n', {}, "line 1: .*half of a character"),
-    ("a.xlsx", "", {}, "Cannot tell the format"),
+    ("a.xlsx", "", {}, "cannot be read as a workbook"),
+    ("a.pdf", "", {}, "Cannot tell the format"),
 ]
 
 

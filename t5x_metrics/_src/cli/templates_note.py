@@ -25,5 +25,6 @@ def note_other_templates(checkpoint: str, data: DataConfig) -> None:
             then = ast.literal_eval(bindings[macro])
         except (KeyError, ValueError, SyntaxError):  # It was set by a reference.
             continue
-        if now and then and without_columns(now) != without_columns(then):
+        are_texts = isinstance(now, str) and isinstance(then, str)
+        if are_texts and without_columns(now) != without_columns(then):
             _logger.warning("%s is %r, but the run trained on %r.", macro, now, then)

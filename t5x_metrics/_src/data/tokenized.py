@@ -116,7 +116,8 @@ def write_tokenized(path: os.PathLike[str], parts: Iterable[Part], eos_id: int, 
     digest, uses_id_0 = hashlib.sha256(), eos_id == 0
     with pa.ipc.new_file(os.fspath(path), _SCHEMA) as writer:
         for part in parts:
-            inputs, targets, places = zip(*part.pairs, strict=True)
+            texts = ((pair.input, pair.target, pair.place) for pair in part.pairs)
+            inputs, targets, places = zip(*texts, strict=True)
             sides = part.input_ids, part.target_ids
             content = [inputs, targets, *([[*ids, eos_id] for ids in side] for side in sides)]
             uses_id_0 = uses_id_0 or any(0 in ids for side in sides for ids in side)

@@ -5,7 +5,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from t5x_metrics._src.base.arguments import require_count
+from t5x_metrics._src.data.files.pairs import PairReader
+from t5x_metrics._src.data.files.splits import task_name
+from t5x_metrics._src.data.files.tables import File, Table
 from t5x_metrics._src.data.vocabulary import Vocabulary
+
+_FILE_SETTINGS = """
+    columns records encoding input_template target_template labels choices right_choice messages
+    prediction_template extract id_column slice_by cluster_by metrics
+""".split()  # noqa: SIM905
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,11 +31,21 @@ class DataConfig:
     use_cached_tasks: bool = False
     eval_split: str | None = "validation"
     train_file: str | Sequence[str] | None = None
-    eval_file: str | Sequence[str] | None = None
+    eval_file: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = None
     columns: Sequence[str] | None = None
+    records: str | None = None
+    encoding: str | None = None
     input_template: str = "{inputs}"
-    target_template: str | None = "{targets}"
+    target_template: str | Sequence[str] | None = "{targets}"
     labels: Mapping[Any, str] | None = None
+    choices: str | Sequence[str] | None = None
+    right_choice: str | None = None
+    messages: str | None = None
+    prediction_template: str | None = None
+    extract: str | None = None
+    id_column: str | None = None
+    slice_by: str | Sequence[str] | None = None
+    cluster_by: str | None = None
     metrics: Sequence[str | Callable[..., dict[str, Any]]] | None = ("accuracy",)
     vocabulary: Vocabulary | str | None = None
     train_batches: Iterable[Any] | None = None
@@ -62,10 +80,52 @@ class DataConfig:
                 choices = "INFER_FILE; MIXTURE_OR_TASK_NAME"
             raise ValueError(f"{problem}. Set one of: {choices}.")
 
+    @property
+    def eval_files(self) -> dict[str, File]:
+        """The files to evaluate, by the names of their tasks."""
+        if not isinstance(self.eval_file, Mapping):
+            file = self.eval_file
+            return {task_name(Table(file).stem): file} if file else {}
+        files = {task_name(str(name)): file for name, file in self.eval_file.items()}
+        if len(files) < len(self.eval_file):
+            raise ValueError(
+                f"The tasks in EVAL_FILE, {list(self.eval_file)}, would be logged as "
+                f"{list(files)}. Give them names that differ in a letter or digit."
+            )
+        return dict(files)
+
+    @property
+    def slice_columns(self) -> list[str]:
+        """`slice_by`, which may be one name, as a list."""
+        return [self.slice_by] if isinstance(self.slice_by, str) else list(self.slice_by or ())
+
+    def pair_reader(self) -> PairReader:
+        """What reads the files as these settings say."""
+        named = [self.id_column, *self.slice_columns, self.cluster_by]
+        return PairReader(
+            self.input_template,
+            self.target_template,
+            self.labels,
+            self.columns,
+            records=self.records,
+            encoding=self.encoding,
+            choices=self.choices,
+            right_choice=self.right_choice,
+            messages=self.messages,
+            prediction_template=self.prediction_template,
+            named_columns=[name for name in named if name is not None],
+        )
+
     def _check_file_settings(self) -> None:
+        for name in ("id_column", "cluster_by", "messages"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise ValueError(f"{name.upper()} must be the name of a column, not {value!r}.")
+        is_list = isinstance(self.slice_by, str | list | tuple | None)
+        if not is_list or not all(isinstance(name, str) for name in self.slice_columns):
+            raise ValueError(f"SLICE_BY must be a list like ['topic'], not {self.slice_by!r}.")
         if self.train_file or self.eval_file:
             return
-        for name in ("columns", "input_template", "target_template", "labels", "metrics"):
+        for name in _FILE_SETTINGS:
             default = getattr(DataConfig, name)
             as_list = list(default or ())  # As a gin file spells it.
             if getattr(self, name) not in (None, default, as_list):

@@ -10,7 +10,6 @@ from t5x_metrics._src.cli.data.protocol import NO_INPUTS, NO_TRAINING_DATA, eval
 from t5x_metrics._src.cli.data.vocabulary import NO_VOCABULARY, choose_vocabulary, stored_form
 from t5x_metrics._src.data import source
 from t5x_metrics._src.data.batches import TrainBatches
-from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.splits import TRAIN, VALIDATION, FileSplits
 from t5x_metrics._src.data.packing import EncoderDecoder
 from t5x_metrics._src.data.token_cache import tokenize
@@ -45,9 +44,7 @@ class Files:
                 )
         if config.task_feature_lengths is not None:
             source.check_lengths(config.task_feature_lengths, source.FEATURES, complete=False)
-        reader = PairReader(
-            config.input_template, config.target_template, config.labels, config.columns
-        )
+        reader = config.pair_reader()
         self._scorer = Scorer(config.metrics or (), reader.label_words)
         self._files = FileSplits(config.train_file, config.eval_file, reader)
         self._evaluates = bool(config.eval_file and config.eval_split)

@@ -5,15 +5,15 @@ import csv
 import functools
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from etils import epath
 
 from t5x_metrics._src.data.files import quoting
-from t5x_metrics._src.data.files.format import Columns, Format, Record
+from t5x_metrics._src.data.files.fields import bare, find_column, matches
+from t5x_metrics._src.data.files.format import Format, Layout, Record, Wanted
 from t5x_metrics._src.data.files.lines import Line, fault, read_lines
-from t5x_metrics._src.data.files.templates import bare, find_column, matches
 
 _logger = logging.getLogger(__name__)
 _TOP_LINES = 50  # That are not blank. The header is among them.
@@ -27,24 +27,27 @@ class _Header(NamedTuple):
     separator: str
 
 
-def _rows(path: epath.Path, columns: Columns, *, is_tsv: bool) -> Iterator[Record]:
-    filled = (line for line in read_lines(path, is_table=True) if line[1].strip())
+def _rows(path: epath.Path, layout: Layout, wanted: Wanted, *, is_tsv: bool) -> Iterator[Record]:
+    lines = functools.partial(read_lines, path, layout.encoding, is_table=True)
+    filled = (line for line in lines() if line[1].strip())
     top = list(itertools.islice(filled, _TOP_LINES))
     if not top:
         return
     separators = "\t,;|" if is_tsv else ",;\t|"
-    header = _find_header(path, top, separators, columns.wanted, columns.given)
+    header = _find_header(path, top, separators, wanted.names, layout.columns)
     names, width = header.names, len(header.names)
     try:
         advice = _NO_HEADER if header.line else ""
-        places = {name: names.index(find_column(name, names, advice)) for name in columns.wanted}
+        for name in wanted.names:
+            find_column(name, names, advice)
     except ValueError as error:
         raise fault(path, header.line or top[0][0], str(error)) from None
     _check_title(path, [line for line in top if line[0] < header.line], header)
 
     bare_names = sorted(map(bare, names))
     blank, warned = 0, False
-    for line, fields, texts in _records(path, header, is_tsv, dict(top).get(header.line, "")):
+    header_text = dict(top).get(header.line, "")
+    for line, fields, texts in _records(path, lines, header, is_tsv, header_text):
         if line == header.line:
             continue
         if not "".join(fields).strip():
@@ -76,7 +79,7 @@ def _rows(path: epath.Path, columns: Columns, *, is_tsv: bool) -> Iterator[Recor
                 line,
                 len(texts),
             )
-        yield line, {name: fields[place] for name, place in places.items()}
+        yield line, dict(zip(names, fields, strict=True))
     if blank:
         _logger.info("Skipped %d blank row(s) of %s.", blank, path)
 
@@ -95,10 +98,14 @@ def _may_hold_rows(field: str, separator: str) -> bool:
 
 
 def _records(
-    path: epath.Path, header: _Header, is_tsv: bool, header_text: str
+    path: epath.Path,
+    all_lines: Callable[[], Iterator[Line]],
+    header: _Header,
+    is_tsv: bool,
+    header_text: str,
 ) -> Iterator[quoting.Record]:
     def lines() -> Iterator[Line]:
-        return (line for line in read_lines(path, is_table=True) if line[0] >= header.line)
+        return (line for line in all_lines() if line[0] >= header.line)
 
     may_be_raw = is_tsv and header.separator == "\t" and not header_text.startswith('"')
     if may_be_raw and not quoting.tsv_is_quoted(path, lines(), len(header.names)):

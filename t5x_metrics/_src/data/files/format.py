@@ -9,15 +9,26 @@ from etils import epath
 Record = tuple[int, Mapping[str, Any]]  # Where it starts, from 1, and its values by column.
 
 
-class Columns(NamedTuple):
-    wanted: Sequence[str]  # As the templates spell them. A reader may leave the others out.
-    given: Sequence[str] | None  # The user's names for the columns of a file with no header.
+class Layout(NamedTuple):
+    """What the user says of a file, since the file cannot."""
+
+    columns: Sequence[str] | None = None  # The names of the columns, if it has no header.
+    records: str | None = None  # The path to the rows of a nested document.
+    encoding: str | None = None
+
+
+class Wanted(NamedTuple):
+    """The fields to read. A format may give others too."""
+
+    names: Sequence[str]  # As the templates spell them.
+    and_others: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Format:
     """Reads a file's records as a stream. It raises a `ValueError` rather than drop one."""
 
-    records: Callable[[epath.Path, Columns], Iterator[Record]]
+    records: Callable[[epath.Path, Layout, Wanted], Iterator[Record]]
     unit: str = "line"  # What the number of a record counts.
     takes_column_names: bool = False
+    is_nested: bool = False  # Whether RECORDS applies to it.

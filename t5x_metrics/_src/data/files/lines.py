@@ -5,7 +5,7 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from etils import epath
 
@@ -20,26 +20,37 @@ def fault(path: object, line: int, cause: str) -> ValueError:
     return ValueError(f"{path}, line {line}: {cause}")
 
 
-def read_lines(path: epath.Path, *, is_table: bool = False) -> Iterator[Line]:
+def read_lines(path: epath.Path, encoding: str | None, *, is_table: bool = False) -> Iterator[Line]:
     """Only LF and CRLF end a line, unless the file ends its lines in CR, as Macs used to."""
     number, rest, end = 0, "", ""
-    try:
-        for text in _decoded_chunks(path):
-            end = end or _line_end(text, is_table)
-            if bad := _NOT_TEXT.search(text):
-                line_of_bad = number + text.count(end, 0, bad.start()) + 1
-                cause = "this is not UTF-8" if bad[0] != "\0" else "a NUL byte is not text"
-                raise fault(path, line_of_bad, f"{cause}. Save the file as UTF-8 text.")
-            *lines, rest = (rest + text).split(end)
-            for line in lines:
-                number += 1
-                yield number, _trimmed(path, number, line)
-            _trimmed(path, number + 1, rest)  # Refuses a long line without waiting for its end.
-    except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
-        cause = f"the file is cut short or damaged at or after this line ({error}). Copy it again."
-        raise fault(path, number + 1, cause) from error
+    for text in read_chunks(path, encoding):
+        end = end or _line_end(text, is_table)
+        *lines, rest = (rest + text).split(end)
+        for line in lines:
+            number += 1
+            yield number, _trimmed(path, number, line)
+        _trimmed(path, number + 1, rest)  # Refuses a long line without waiting for its end.
     if rest:
         yield number + 1, _trimmed(path, number + 1, rest)
+
+
+def read_chunks(path: epath.Path, encoding: str | None) -> Generator[str, None, None]:
+    """A file that shows itself to be Unicode, as by a byte-order mark, is read so."""
+    line, end = 1, ""
+    try:
+        for text in _decoded_chunks(path, encoding):
+            end = end or _line_end(text, is_table=False)
+            if bad := _NOT_TEXT.search(text):
+                cause = f"this is not {encoding or 'UTF-8'}"
+                if bad[0] == "\0":
+                    cause = "a NUL byte is not text"
+                advice = "Save it as UTF-8 text, or set ENCODING to its own, such as 'cp1252'."
+                raise fault(path, line + text.count(end, 0, bad.start()), f"{cause}. {advice}")
+            line += text.count(end)
+            yield text
+    except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
+        cause = f"the file is cut short or damaged at or after this line ({error}). Copy it again."
+        raise fault(path, line, cause) from error
 
 
 def _line_end(start: str, is_table: bool) -> str:
@@ -55,7 +66,7 @@ def _trimmed(path: epath.Path, number: int, line: str) -> str:
     return line
 
 
-def _decoded_chunks(path: epath.Path) -> Iterator[str]:
+def _decoded_chunks(path: epath.Path, given: str | None) -> Iterator[str]:
     with path.open("rb") as file:
         # By content: browsers unpack a download and leave its name.
         is_gzip = file.read(2) == b"\x1f\x8b"
@@ -64,6 +75,8 @@ def _decoded_chunks(path: epath.Path) -> Iterator[str]:
         chunk = stream.read(_CHUNK_BYTES)
         encoding = json.detect_encoding(chunk)  # UTF-8, -16 or -32, with or without a mark.
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+        if given and encoding == "utf-8":  # Which it says of any bytes that are not the others.
+            encoding = given
         decoder = codecs.getincrementaldecoder(encoding)(errors)
         while chunk:
             yield decoder.decode(chunk)

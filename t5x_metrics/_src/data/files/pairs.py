@@ -1,20 +1,62 @@
 """Turns a table's rows into pairs of input and target texts."""
 
+import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
-from t5x_metrics._src.data.files.format import Columns
-from t5x_metrics._src.data.files.tables import Place, Table
-from t5x_metrics._src.data.files.templates import Template
+from t5x_metrics._src.data.files import answers, fields, json_files
+from t5x_metrics._src.data.files.format import Layout, Wanted
+from t5x_metrics._src.data.files.lines import ROW_LIMIT, TOO_LONG
+from t5x_metrics._src.data.files.tables import File, Place, Table
+from t5x_metrics._src.data.files.templates import Template, Templates
+from t5x_metrics._src.data.files.values import shown, to_json
 
 _logger = logging.getLogger(__name__)
 
 
-class Pair(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Pair:
+    """An example's texts.
+
+    Attributes:
+      references: all of them, where the target is a list. `target` is then the first.
+      choices: `target` is then the right one.
+      right_choice: its index. It is None without choices, or without targets.
+      messages: all the turns. `target` is the last if that is the assistant's, and `input` is the
+        others, in a form to be read.
+      columns: the record's other fields as JSON values, if the reader was asked for them.
+      prediction: what PREDICTION_TEMPLATE gives.
+    """
+
     input: str
     target: str
     place: Place
+    references: tuple[str, ...] = ()
+    choices: tuple[str, ...] = ()
+    right_choice: int | None = None
+    messages: tuple[dict[str, str], ...] = ()
+    columns: dict[str, Any] = dataclasses.field(default_factory=dict)
+    prediction: str | None = None
+
+
+def text_fields(pair: Pair) -> dict[str, Any]:
+    """What the file gives of an example's row."""
+    row: dict[str, Any] = {
+        "input": {"inputs_pretokenized": pair.input, "targets_pretokenized": pair.target},
+        "target": list(pair.references) or pair.target,
+    }
+    if pair.columns:
+        row["columns"] = pair.columns
+    if pair.choices:
+        row["choices"] = list(pair.choices)
+    if pair.right_choice is not None:
+        row["right_choice"] = pair.right_choice
+    if pair.messages:
+        row["messages"] = list(pair.messages)
+    if pair.prediction is not None:
+        row["output"] = row["prediction"] = pair.prediction
+    return row
 
 
 class Finding:
@@ -35,38 +77,93 @@ class Finding:
 
 
 class PairReader:
-    """Checks its settings at once, and each row as it is read."""
+    """Checks its settings at once, and each row as it is read. Each argument is a macro's.
+
+    `target_template=None` reads no targets, by `right_choice` either. `named_columns` are those of
+    ID_COLUMN, SLICE_BY and CLUSTER_BY.
+
+    Attributes:
+      settings: differs if any does.
+      label_words: the targets that the settings allow, if they say.
+    """
 
     def __init__(
         self,
         input_template: str,
-        target_template: str | None,
+        target_template: str | Sequence[str] | None,
         labels: Mapping[Any, str] | None = None,
         columns: Sequence[str] | None = None,
+        *,
+        records: str | None = None,
+        encoding: str | None = None,
+        choices: str | Sequence[str] | None = None,
+        right_choice: str | None = None,
+        messages: str | None = None,
+        prediction_template: str | None = None,
+        named_columns: Sequence[str] = (),
     ) -> None:
-        self._input = Template("INPUT_TEMPLATE", input_template)
-        has_targets = target_template is not None
-        self._target = Template("TARGET_TEMPLATE", target_template) if has_targets else None
-        if labels is not None and not isinstance(labels, Mapping):
-            raise ValueError(f"LABELS must be a dict like {{'0': 'negative'}}, not {labels!r}.")
-        are_names = isinstance(columns, list | tuple) and {*map(type, columns)} == {str}
-        if columns is not None and not are_names:
-            raise ValueError(f"COLUMNS must be a list like ['text', 'label'], not {columns!r}.")
-        self._labels = _by_spelling(labels or {})
-        self.columns = columns
-        wanted = self._input.columns + (self._target.columns if self._target else [])
-        self.wanted = list(dict.fromkeys(wanted))
-        self.settings = repr((input_template, target_template, self._labels, columns))
-        self.label_words = [str(word) for word in (labels or {}).values()]
+        self._layout = _checked(Layout(columns, records, encoding))
+        self._labels = answers.Labels(labels)
+        self._has_targets = target_template is not None
+        self._named_columns = list(named_columns)
+        self._messages = messages and messages.removeprefix("{").removesuffix("}")
+        if right_choice is not None and choices is None:
+            raise ValueError("RIGHT_CHOICE is an index into CHOICES, which is not set.")
+        if messages and (choices is not None or labels):
+            raise ValueError(
+                "With MESSAGES, the target is the last turn. Unset CHOICES and LABELS."
+            )
 
-    def read(self, table: Table) -> Iterator[Pair]:
+        text = "" if messages else input_template
+        self._input = Template("INPUT_TEMPLATE", text, may_be_constant=text == "")
+        self._target = self._choices = self._prediction = None
+        if self._has_targets and not messages and right_choice is None:
+            self._target = Templates("TARGET_TEMPLATE", target_template)
+        if choices is not None:
+            right = right_choice if self._has_targets else None
+            self._choices = answers.Choices(choices, right, self._labels)
+        if prediction_template is not None:
+            self._prediction = Template("PREDICTION_TEMPLATE", prediction_template)
+
+        parts = self._input, self._target, self._choices, self._prediction
+        wanted = [column for part in parts if part for column in part.columns]
+        self._wanted = [self._messages, *wanted] if self._messages else wanted
+        if not self._wanted:
+            raise ValueError("INPUT_TEMPLATE names no column. Put one in braces, like '{text}'.")
+        self.label_words = list(self._choices.fixed) if self._choices else self._labels.words
+        templates = input_template, target_template, choices, right_choice, prediction_template
+        self.settings = repr((templates, labels, self._layout, messages, self._named_columns))
+
+    def open(self, file: File) -> Table:
+        """The file as COLUMNS, RECORDS and ENCODING describe it."""
+        return Table(file, self._layout)
+
+    def check_tables(self, tables: Collection[Table]) -> None:
+        formats = [table.format for table in tables]
+        if self._layout.columns and not any(format.takes_column_names for format in formats):
+            raise ValueError(
+                "COLUMNS applies to TSV and CSV files and workbooks, and there is none. Unset it."
+            )
+        has_nested = any(format.is_nested or format is json_files.DOCUMENT for format in formats)
+        if self._layout.records and not has_nested:
+            raise ValueError(
+                "RECORDS applies to JSON, Parquet and Arrow files, and there is none. Unset it."
+            )
+        for table in tables:
+            table.warn_if_shards_are_paired(self._wanted)
+
+    def read(self, table: Table, *, keep_columns: bool = False) -> Iterator[Pair]:
+        """With `keep_columns`, each pair has its `columns`, and the named ones must be there."""
         count = 0
         empty_inputs = {name: Finding() for name in self._input.columns}
         empty_targets = Finding()
-        for place, row in table.rows(Columns(self.wanted, self.columns)):
+        names = self._wanted + self._named_columns if keep_columns else self._wanted
+        for place, record in table.rows(Wanted(list(dict.fromkeys(names)), keep_columns)):
             try:
-                pair = Pair(self._input.fill(row), self._target_of(row), place)
-                (pair.input + pair.target).encode()
+                texts = self._input.texts(record)
+                pair = self._pair(record, texts, place)
+                if keep_columns:
+                    pair.columns = self._columns(record)
             except UnicodeEncodeError as error:  # JSON can spell half of an emoji.
                 half = error.object[error.start]
                 raise table.fault(place, f"{half!r} is half of a character. Remove it.") from None
@@ -74,9 +171,9 @@ class PairReader:
                 raise table.fault(place, error) from None
             count += 1
             for name, finding in empty_inputs.items():
-                if not row[name].strip():
+                if not texts[name].strip():
                     finding.add(place)
-            if self._target and not pair.target:
+            if self._has_targets and not pair.target:
                 empty_targets.add(place)
             yield pair
         if not count:
@@ -84,24 +181,70 @@ class PairReader:
         _logger.info("Read %d rows from %s.", count, table)
         for name, finding in empty_inputs.items():
             finding.warn(table, f"whose input column {name!r} is empty.")
-        empty_targets.warn(table, "that have an empty target.")
+        if self._messages:
+            empty_targets.warn(table, "that do not end in a reply of the assistant's.")
+        else:
+            empty_targets.warn(table, "that have an empty target.")
 
-    def _target_of(self, row: Mapping[str, str]) -> str:
-        if self._target is None:
-            return ""
-        target = self._target.fill(row).strip()
-        if self._labels and target not in self._labels:
+    def _pair(self, record: Mapping[str, Any], texts: Mapping[str, str], place: Place) -> Pair:
+        pair = Pair(str(self._input.fill(texts)), "", place)
+        if self._messages:
+            pair.messages = before = answers.turns_of(record, self._messages)
+            if before[-1]["role"] == "assistant":
+                before, pair.target = before[:-1], before[-1]["content"]
+            pair.input = "\n".join(f"{turn['role']}: {turn['content']}" for turn in before)
+        if self._target:
+            filled = self._target.fill_each(record)
+            if isinstance(filled, str):
+                pair.target = self._labels(filled)
+            else:
+                pair.references = answers.references_of(filled, self._labels)
+                pair.target = pair.references[0]
+        if self._choices:
+            if len(pair.references) > 1:
+                raise ValueError("the target is a list, but only one of the CHOICES can be right.")
+            pair.choices, pair.references = self._choices.texts(record), ()
+            if self._has_targets:
+                pair.right_choice = self._choices.right(record, pair.choices, pair.target)
+                pair.target = pair.choices[pair.right_choice]
+        if self._prediction:
+            pair.prediction = str(self._prediction.fill(self._prediction.texts(record)))
+
+        rest = "".join(pair.references or pair.choices or [pair.target])
+        if len("".join(texts.values()) or pair.input) + len(rest) > ROW_LIMIT:
+            raise ValueError(f"{TOO_LONG} Shorten or split it.")
+        (pair.input + rest).encode()
+        return pair
+
+    def _columns(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that no template takes whole, and the named ones as the settings spell them."""
+        own = fields.own_fields(record)
+        steps = [fields.first_step(name, own) for name in self._wanted]
+        taken = {step[0] for step in steps if step and not step[1]}
+        columns = {name: to_json(value) for name, value in own.items() if name not in taken}
+        for name in self._named_columns:
+            value = fields.find(record, name)
+            if isinstance(value, list | dict):
+                raise ValueError(
+                    f"{name!r} is {shown(value)}; ID_COLUMN, SLICE_BY and CLUSTER_BY take text or "
+                    "a number."
+                )
+            columns[name] = to_json(value)
+        return columns
+
+
+def _checked(layout: Layout) -> Layout:
+    columns, records, encoding = layout
+    are_names = isinstance(columns, list | tuple) and {*map(type, columns)} == {str}
+    if columns is not None and not are_names:
+        raise ValueError(f"COLUMNS must be a list like ['text', 'label'], not {columns!r}.")
+    if records is not None and not isinstance(records, str):
+        raise ValueError(f"RECORDS must be a path like 'data[].qas[]', not {records!r}.")
+    if encoding is not None:
+        try:
+            "a".encode(encoding)
+        except (LookupError, TypeError):
             raise ValueError(
-                f"the target {target[:80]!r} is not among the LABELS {list(self._labels)}."
-            )
-        return self._labels.get(target, target)
-
-
-def _by_spelling(labels: Mapping[Any, str]) -> dict[str, str]:
-    """A boolean is `true` in JSON, `True` from pandas and `TRUE` from a spreadsheet."""
-    spelt = {str(label): str(word) for label, word in labels.items()}
-    for label, word in labels.items():
-        if isinstance(label, bool):
-            spelt.setdefault(str(label).lower(), str(word))
-            spelt.setdefault(str(label).upper(), str(word))
-    return spelt
+                f"ENCODING must be one of Python's, such as 'cp1252', not {encoding!r}."
+            ) from None
+    return layout

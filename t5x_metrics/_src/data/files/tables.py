@@ -1,38 +1,36 @@
-"""Streams the records of a user's file, in any of the formats, as texts by column."""
+"""Streams the records of a user's file, in any of the formats."""
 
-import fnmatch
+import functools
 import hashlib
-import json
 import logging
-import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.data.files import delimited, jsonl, parquet, text
-from t5x_metrics._src.data.files.format import Columns, Format
-from t5x_metrics._src.data.files.lines import ROW_LIMIT, TOO_LONG
-from t5x_metrics._src.data.files.templates import find_column, matches
+from t5x_metrics._src.data.files import arrow, delimited, json_files, text, workbooks
+from t5x_metrics._src.data.files.fields import matches, rows_at
+from t5x_metrics._src.data.files.format import Format, Layout, Wanted
+from t5x_metrics._src.data.files.shards import WILDCARD, find_shards, suffix_of, without_gz
 
 _logger = logging.getLogger(__name__)
-_WILDCARD = re.compile(r"[*?]|\[[^]]+\]")
 File: TypeAlias = epath.PathLike | Sequence[epath.PathLike]
 
 FORMATS: dict[str, Format] = {
     ".tsv": delimited.TSV,
     ".csv": delimited.CSV,
-    ".jsonl": jsonl.JSONL,
-    ".ndjson": jsonl.JSONL,
-    ".json": jsonl.JSONL,
+    ".jsonl": json_files.JSONL,
+    ".ndjson": json_files.JSONL,
+    ".json": json_files.JSONL,  # Or a document.
     ".txt": text.TEXT,
-    ".parquet": parquet.PARQUET,
+    ".parquet": arrow.PARQUET,
+    ".arrow": arrow.ARROW,
+    ".xlsx": workbooks.WORKBOOK,
+    ".xls": workbooks.WORKBOOK,
+    ".ods": workbooks.WORKBOOK,
 }
-
-
 _LIST_IS_A_PAIR = (
     "A list of files is a pair of line-aligned text files, [inputs, targets]. A glob such as "
     "'part-*{suffix}' reads shards."
@@ -47,35 +45,45 @@ class Place(NamedTuple):
 
 
 class Table:
-    """A file, the shards that a glob matches, or a pair of line-aligned files."""
+    """A file, the shards of a folder or a glob, or a pair of line-aligned files."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, layout: Layout | None = None) -> None:
+        self._layout = layout or Layout()
         self._is_pair = isinstance(file, list | tuple)
         given: Any = file if self._is_pair else [file]
         self._given = [to_path(path) for path in given]
-        self.paths = self._given if self._is_pair else _expand(self._given[0])
-        suffixes = [_without_gz(path).suffix.lower() for path in self.paths]
+        self.paths = self._given if self._is_pair else find_shards(self._given[0], FORMATS)
+        suffixes = [suffix_of(path) for path in self.paths]
         are_texts = all(FORMATS.get(suffix, text.TEXT) is text.TEXT for suffix in suffixes)
         if self._is_pair and not (len(self.paths) == 2 and are_texts):
             rule = _LIST_IS_A_PAIR.format(suffix="".join(suffixes[:1]))
             raise ValueError(f"Cannot read {list(map(str, self.paths))}. {rule}")
+        if not self.paths:
+            raise ValueError(f"{self} has no examples.")
         for path in self.paths:
             if not path.exists() or path.is_dir():
                 raise FileNotFoundError(f"There is no file {path}. Check the path.")
-        self.stem = _without_gz(self._given[0]).stem
-        if self.paths != self._given:
-            self.stem = _WILDCARD.sub("", self.stem).strip("-_.") or self.paths[0].parent.name
+        self.stem = without_gz(self._given[0]).stem
+        if self._given[0].is_dir():
+            self.stem = self._given[0].name or self._given[0].resolve().name
+        elif self.paths != self._given:
+            self.stem = WILDCARD.sub("", self.stem).strip("-_.") or self.paths[0].parent.name
         self._suffix = ".txt" if self._is_pair else suffixes[0]
         if not self._is_pair and len(set(suffixes)) > 1:
             raise ValueError(
-                f"{self} matches files of the kinds {sorted(set(suffixes))}. Choose one."
+                f"{self} has files of the kinds {sorted(set(suffixes))}. Choose one with a glob."
             )
         if self._suffix not in FORMATS:
             raise ValueError(
                 f"Cannot tell the format of {self}. Name it one of {', '.join(FORMATS)}, "
                 "with .gz after that if it is compressed text."
             )
-        self.format = FORMATS[self._suffix]
+
+    @functools.cached_property
+    def format(self) -> Format:
+        if self._suffix == ".json" and json_files.is_document(self.paths[0], self._layout):
+            return json_files.DOCUMENT
+        return FORMATS[self._suffix]
 
     def __str__(self) -> str:
         return " and ".join(map(str, self._given))
@@ -113,51 +121,22 @@ class Table:
             return
         _logger.warning("%s %s", sign, _LIST_IS_A_PAIR.format(suffix=".txt"))
 
-    def rows(self, columns: Columns) -> Iterator[tuple[Place, dict[str, str]]]:
-        """Yields where each record is, and the text of its wanted columns."""
+    def rows(self, wanted: Wanted) -> Iterator[tuple[Place, Mapping[str, Any]]]:
+        """Yields where each record is, and its fields."""
+        layout = self._layout
         if self._is_pair:
-            shards = [text.aligned_records(*self.paths)]
+            inputs, targets = self.paths
+            shards = [text.aligned_records(inputs, targets, layout)]
         else:
-            shards = [self.format.records(path, columns) for path in self.paths]
+            shards = [self.format.records(path, layout, wanted) for path in self.paths]
         for shard, records in enumerate(shards):
             for number, record in records:
                 place = Place(shard, number)
+                if not (layout.records and self.format.is_nested):
+                    yield place, record
+                    continue
                 try:
-                    texts = {name: _text_of(record, name) for name in columns.wanted}
+                    rows = list(rows_at(record, layout.records))
                 except ValueError as error:
                     raise self.fault(place, error) from None
-                if sum(map(len, texts.values())) > ROW_LIMIT:
-                    raise self.fault(place, f"{TOO_LONG} Shorten or split it.")
-                yield place, texts
-
-
-def _expand(path: epath.Path) -> list[epath.Path]:
-    """A file that has the very name wins. Shards come in the order of their numbers."""
-    if path.exists() or not _WILDCARD.search(path.name):
-        return [path]
-    found = path.parent.iterdir() if path.parent.is_dir() else []
-    shards = [
-        each
-        for each in found
-        if fnmatch.fnmatchcase(each.name, path.name) and not each.name.startswith(".")
-    ]
-    if not shards:
-        raise FileNotFoundError(f"There is no file that matches {path}. Check the path.")
-    return sorted(shards, key=lambda each: re.sub(r"\d+", lambda n: n[0].zfill(20), each.name))
-
-
-def _without_gz(path: epath.Path) -> epath.Path:
-    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
-
-
-def _text_of(record: Mapping[str, Any], column: str) -> str:
-    value = record[column if column in record else find_column(column, record)]
-    if isinstance(value, str):
-        return value
-    is_nan = isinstance(value, float | np.floating) and math.isnan(value)
-    if value is None or is_nan or isinstance(value, list | dict):
-        shown = "NaN" if is_nan else json.dumps(value, default=str)[:40]
-        raise ValueError(f"{column!r} is {shown}; it must be text or a number.")
-    if isinstance(value, bytes):
-        return value.decode()
-    return json.dumps(value) if isinstance(value, bool) else str(value)
+                yield from ((place, row) for row in rows)

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from t5x_metrics._src.data.files.format import Columns, Format, Record
+from t5x_metrics._src.data.files.format import Format, Layout, Record, Wanted
 from t5x_metrics._src.data.files.lines import fault, read_lines
 
 
-def aligned_records(inputs: epath.Path, targets: epath.Path) -> Iterator[Record]:
+def aligned_records(inputs: epath.Path, targets: epath.Path, layout: Layout) -> Iterator[Record]:
     """Pairs each line of one file with the same line of the other."""
-    lines = itertools.zip_longest(read_lines(inputs), read_lines(targets))
+    lines = itertools.zip_longest(
+        *(read_lines(path, layout.encoding) for path in (inputs, targets))
+    )
     for number, (input_line, target_line) in enumerate(lines, 1):
         if input_line is None or target_line is None:
             shorter, longer = (inputs, targets) if input_line is None else (targets, inputs)
@@ -25,8 +27,8 @@ def aligned_records(inputs: epath.Path, targets: epath.Path) -> Iterator[Record]
         yield number, {"inputs": input_line[1], "targets": target_line[1]}
 
 
-def _records(path: epath.Path, columns: Columns) -> Iterator[Record]:
-    return ((number, {"inputs": text}) for number, text in read_lines(path))
+def _records(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Record]:
+    return ((number, {"inputs": text}) for number, text in read_lines(path, layout.encoding))
 
 
 TEXT = Format(_records)

@@ -22,7 +22,11 @@ _PACKAGE = pathlib.Path(__file__).parents[3]
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 # Shipped files include each other by this prefix, which no file of the user's can shadow.
 _SHIPPED_PREFIX = "t5x_metrics/configs/"
-_TEXT_MACRO = re.compile(r"[A-Z_]+_(DIR|PATH|FILE|TEMPLATE|NAME|SPLIT)|VOCABULARY")
+_TEXT_MACRO = re.compile(r"[A-Z_]+_(DIR|PATH|FILE|NAME|SPLIT)|VOCABULARY")
+_PATTERN_MACRO = re.compile(
+    r"[A-Z_]+_TEMPLATE|RECORDS|ENCODING|CHOICES|RIGHT_CHOICE|MESSAGES|EXTRACT|ID_COLUMN|CLUSTER_BY"
+)
+_TEMPLATE_LISTS = ("TARGET_TEMPLATE", "CHOICES")
 HEADER = "# Written by t5x-metrics. Modules and gin files were looked for in: "
 _module_folders: list[str] = []
 
@@ -62,17 +66,24 @@ def flag_to_binding(name: str, value: str) -> str:
     """Turns `--gin.NAME=value` into a binding, quoting a value that is plain text."""
     if re.fullmatch(r"[@%][\w./]+(\(\))?|None", value):
         return f"{name} = {value}"
-    if name.endswith("_FILE") and isinstance(paths := _literal(value), list | tuple):
-        return f"{name} = {[os.path.expanduser(str(path)) for path in paths]!r}"
+    if name.endswith("_FILE") and isinstance(paths := _literal(value), list | tuple | dict):
+        return f"{name} = {_expand_user(paths)!r}"
+    if name.endswith("_FILE") and re.fullmatch(r"\{.*:.*\}", value):
+        raise ValueError(
+            f"The names and paths in --gin.{name}={value} lack their quotes, which a shell "
+            f"""removes. Write --gin.{name}='{{"a": "a.csv", "b": "b.csv"}}'."""
+        )
+    if name in _TEMPLATE_LISTS and isinstance(texts := _literal(value), list):
+        return f"{name} = {texts!r}"
     if name.endswith("_FILE") and re.fullmatch(r"\[.*,.*\]", value):
         raise ValueError(
             f"The paths in --gin.{name}={value} lack their quotes, which a shell removes. "
             f"""Write --gin.{name}='["a.en", "a.de"]'."""
         )
-    if _TEXT_MACRO.fullmatch(name):
+    if _TEXT_MACRO.fullmatch(name) or _PATTERN_MACRO.fullmatch(name):
         is_quoted = re.fullmatch(r"""(["'])(?:\\.|(?!\1).)*\1""", value)
         text = _literal(value) if is_quoted and isinstance(_literal(value), str) else value
-        if not name.endswith("TEMPLATE"):
+        if _TEXT_MACRO.fullmatch(name):
             text = os.path.expanduser(text)  # A shell leaves a `~` after `=` alone.
         return f"{name} = {text!r}"
     if re.fullmatch(r"[\w./]+\(\)", value):
@@ -81,6 +92,14 @@ def flag_to_binding(name: str, value: str) -> str:
         return f"{name} = {value.title()}"
     is_gin = _literal(value) is not None or value.startswith(("[", "{", "("))
     return f"{name} = {value if is_gin else repr(value)}"
+
+
+def _expand_user(paths: Any) -> Any:
+    if isinstance(paths, dict):
+        return {name: _expand_user(file) for name, file in paths.items()}
+    if isinstance(paths, list | tuple):
+        return [_expand_user(path) for path in paths]
+    return os.path.expanduser(str(paths))
 
 
 def _literal(text: str) -> Any:

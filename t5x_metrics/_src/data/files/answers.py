@@ -1,0 +1,117 @@
+"""What a record holds beside its input: a target, references, choices or a conversation."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from t5x_metrics._src.data.files.fields import find
+from t5x_metrics._src.data.files.templates import Template, Templates
+from t5x_metrics._src.data.files.values import ClassLabel, Number, shown
+
+
+class Labels:
+    """Replaces a target by its entry in LABELS, if there are any."""
+
+    def __init__(self, labels: Mapping[Any, str] | None) -> None:
+        if labels is not None and not isinstance(labels, Mapping):
+            raise ValueError(f"LABELS must be a dict like {{'0': 'negative'}}, not {labels!r}.")
+        labels = labels or {}
+        self.words = [str(word) for word in labels.values()]
+        self._by_spelling = dict(zip(map(str, labels), self.words, strict=True))
+        # A boolean is `true` in JSON, `True` from pandas and `TRUE` from a spreadsheet.
+        for label, word in labels.items():
+            if isinstance(label, bool):
+                self._by_spelling.setdefault(str(label).lower(), str(word))
+                self._by_spelling.setdefault(str(label).upper(), str(word))
+
+    def __call__(self, text: str) -> str:
+        known = self._by_spelling
+        if known and isinstance(text, ClassLabel) and not known.keys() <= set(text.names):
+            text = str(text.number)
+        label = str(text).strip()
+        if known and label not in known:
+            raise ValueError(f"the target {label[:80]!r} is not among the LABELS {list(known)}.")
+        return known.get(label, label)
+
+
+def references_of(texts: list[str], labels: Labels) -> tuple[str, ...]:
+    """Blank ones stand for none, as in a table's unused columns. None at all is one empty text."""
+    return tuple(labels(text) for text in texts if text.strip()) or ("",)
+
+
+class Choices:
+    """CHOICES, and which of them is right."""
+
+    def __init__(self, choices: Any, right_choice: str | None, labels: Labels) -> None:
+        self._choices = Templates("CHOICES", choices, may_be_constant=True)
+        self._right = None if right_choice is None else Template("RIGHT_CHOICE", right_choice)
+        self._labels = labels
+        self._uses_letters: bool | None = None
+        self.columns = self._choices.columns + (self._right.columns if self._right else [])
+        self.fixed = () if self._choices.columns else self.texts({})
+
+    def texts(self, record: Mapping[str, Any]) -> tuple[str, ...]:
+        filled = self._choices.fill_each(record)
+        if isinstance(filled, str):
+            raise ValueError(
+                f"CHOICES gives the one text {filled[:60]!r}. It must name a list, or be a list of "
+                "templates such as ['{a}', '{b}']."
+            )
+        texts = [str(text).strip() for text in filled]
+        while texts and not texts[-1]:  # A table's unused columns.
+            texts.pop()
+        if not texts or "" in texts:
+            raise ValueError(f"a choice is empty in {shown(filled)}, so it has no likelihood.")
+        return tuple(texts)
+
+    def right(self, record: Mapping[str, Any], texts: tuple[str, ...], target: str) -> int:
+        """By RIGHT_CHOICE, or else the one that is the target."""
+        if self._right is None:
+            if target not in texts:
+                raise ValueError(
+                    f"the target {target[:80]!r} is not among the CHOICES {shown(list(texts))}. "
+                    "Set RIGHT_CHOICE for an index, or LABELS for other words."
+                )
+            return texts.index(target)
+        given = self._right.fill(self._right.texts(record))
+        if isinstance(given, ClassLabel) and not self._labels.words:
+            given = str(given.number)
+        index = self._index(self._labels(given))
+        if index >= len(texts):
+            raise ValueError(
+                f"RIGHT_CHOICE gives {given!r}, but there are {len(texts)} choices, counted from "
+                "0. If the file counts from 1, set LABELS to {1: 0, 2: 1, ...}."
+            )
+        return index
+
+    def _index(self, text: str) -> int:
+        is_letter = bool(re.fullmatch("[A-Za-z]", text))
+        if not (is_letter or re.fullmatch(r"\d+(\.0)?", text)):
+            raise ValueError(
+                f"RIGHT_CHOICE gives {text[:80]!r}, which is no index from 0 and no letter. If it "
+                "is the right choice's text, name it in TARGET_TEMPLATE instead."
+            )
+        if self._uses_letters not in (None, is_letter):  # Such numbers count from 1.
+            raise ValueError(
+                "RIGHT_CHOICE gives both letters and numbers. Set LABELS to each one's index, as "
+                "in {'A': 0, '1': 0, ...}."
+            )
+        self._uses_letters = is_letter
+        return ord(text.upper()) - ord("A") if is_letter else int(float(text))
+
+
+def turns_of(record: Mapping[str, Any], column: str) -> tuple[dict[str, str], ...]:
+    turns = find(record, column)
+    if not isinstance(turns, list) or not turns:
+        raise ValueError(f"MESSAGES must name a list of turns, and {column!r} is {shown(turns)}.")
+    checked = []
+    for number, turn in enumerate(turns, 1):
+        fields = turn if isinstance(turn, dict) else {}
+        role, content = fields.get("role"), fields.get("content")
+        if not isinstance(role, str) or isinstance(role, Number) or not isinstance(content, str):
+            raise ValueError(
+                f"turn {number} of {column!r} is {shown(turn)}. Give each a `role` and a `content`"
+                " that are text."
+            )
+        checked.append({"role": role, "content": str(content)})
+    return tuple(checked)

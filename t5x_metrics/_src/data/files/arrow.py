@@ -1,0 +1,98 @@
+"""Parquet, and the Arrow files of Hugging Face's `save_to_disk`, some rows at a time."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+from etils import epath
+
+from t5x_metrics._src.data.files.fields import first_step
+from t5x_metrics._src.data.files.format import Format, Layout, Record, Wanted
+from t5x_metrics._src.data.files.values import ClassLabel
+
+_ROWS_AT_ONCE = 256
+
+
+def _parquet(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Record]:
+    import pyarrow.parquet
+
+    try:
+        with path.open("rb") as stream:
+            # Without a buffer it reads a row group at a time, which may be the whole file.
+            file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            names = _names_to_read(path, file.schema_arrow, layout, wanted)
+            batches = file.iter_batches(_ROWS_AT_ONCE, columns=names, use_threads=False)
+            yield from _records(batches, names, classes={})
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(f"{path} cannot be read as Parquet ({error}). Write it again.") from error
+
+
+def _arrow(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Record]:
+    try:
+        with path.open("rb") as stream:
+            is_stream = stream.read(6) != b"ARROW1"
+            stream.seek(0)
+            if is_stream:
+                file = batches = pa.ipc.open_stream(stream)
+            else:
+                file = pa.ipc.open_file(stream)
+                batches = map(file.get_batch, range(file.num_record_batches))
+            names = _names_to_read(path, file.schema, layout, wanted)
+            yield from _records(batches, names, _class_names(file.schema))
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(f"{path} cannot be read as Arrow ({error}). Write it again.") from error
+
+
+def _names_to_read(
+    path: epath.Path, schema: pa.Schema, layout: Layout, wanted: Wanted
+) -> list[str]:
+    try:
+        steps = [first_step(name, schema.names) for name in wanted.names]
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    if layout.records or None in steps:  # The error then shows a whole record.
+        return schema.names
+    names = [step[0] for step in steps if step]
+    if wanted.and_others:  # But for images and sounds.
+        names += [field.name for field in schema if "binary" not in str(field.type)]
+    return [name for name in schema.names if name in names]
+
+
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    description = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = description.get("info", {}).get("features", {})
+    return {
+        column: feature["names"]
+        for column, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    }
+
+
+def _records(
+    batches: Iterable[pa.RecordBatch], names: list[str], classes: Mapping[str, Sequence[str]]
+) -> Iterator[Record]:
+    numbers = itertools.count(1)
+    for batch in batches:
+        for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
+            rows = batch.slice(start, _ROWS_AT_ONCE)
+            columns = [_values(rows[name], classes.get(name)) for name in names]
+            for values in zip(*columns, strict=True):
+                yield next(numbers), dict(zip(names, values, strict=True))
+
+
+def _values(column: pa.Array, class_names: Sequence[str] | None) -> Iterable[Any]:
+    if class_names:  # A row without a label has -1.
+        numbers = column.to_pylist()
+        return [None if n is None or n < 0 else ClassLabel(n, class_names) for n in numbers]
+    if pa.types.is_floating(column.type):  # As a Python float, 3.8 would be 3.799999952316284.
+        return column.to_numpy(zero_copy_only=False)
+    try:
+        return column.to_pylist(maps_as_pydicts="strict")
+    except ValueError:  # Python's times have no nanoseconds.
+        return column.cast(pa.string()).to_pylist()
+
+
+PARQUET = Format(_parquet, unit="row", is_nested=True)
+ARROW = Format(_arrow, unit="row", is_nested=True)

@@ -1,0 +1,162 @@
+"""Finds a record's field by its name, or by a path such as `answers[].text`."""
+
+import collections
+import functools
+import itertools
+import re
+import unicodedata
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from t5x_metrics._src.data.files.values import shown
+
+_INDEX = re.compile(r"\[(-?\d*)\]\.?")
+_MOST_SHOWN = 40
+
+
+class _NoSuchField(LookupError):
+    """Its argument, if it has one, says how the path fails."""
+
+
+def matches(name: str, columns: Collection[str]) -> list[str]:
+    """The columns that `name` may mean. Case, spaces and punctuation count only to break a tie."""
+    exact = [column for column in columns if column == name]
+    return exact or [column for column in columns if bare(column) == bare(name)]
+
+
+@functools.lru_cache(maxsize=1024)  # Each line of a JSONL file names its columns again.
+def bare(column: str) -> str:
+    column = unicodedata.normalize("NFKC", column).casefold()
+    return re.sub(r"[\W_]", "", column) or column
+
+
+def find_column(name: str, columns: Collection[str], advice: str = "") -> str:
+    """Among the names in a header, where no field has fields of its own."""
+    found = _one_match(name, columns)
+    if found is None:
+        raise _missing(name, list(columns), advice)
+    return found
+
+
+def first_step(path: str, columns: Collection[str]) -> tuple[str, str] | None:
+    """The column that `path` starts with, and the rest of it. The longest name wins."""
+    if path in columns:
+        return path, ""
+    head = path.partition("[")[0]
+    ends = [len(head), *(end for end in reversed(range(len(head))) if head[end] == ".")]
+    if head != path and "[]" not in path:
+        ends.insert(0, len(path))
+    for end in ends:
+        if (column := _one_match(path[:end], columns)) is not None:
+            return column, path[end:].removeprefix(".")
+    return None
+
+
+def find(record: Mapping[str, Any], path: str) -> Any:
+    """A path with `[]` in it gives one flat list.
+
+    >>> record = {"answers": [{"text": "Paris"}, {"text": "paris"}]}
+    >>> find(record, "answers[0].text"), find(record, "answers[].text")
+    ('Paris', ['Paris', 'paris'])
+    """
+    if path in record:
+        return record[path]
+    try:
+        return _follow(record, path)
+    except _NoSuchField as error:
+        fields = _paths_in(record)
+        advice = "".join(f" {reason}" for reason in error.args)
+        below = [field for field in fields if f"].{bare(path)}" in field.casefold()]
+        if below:
+            rows = below[0].rpartition(".")[0]
+            advice += f" If each of {rows!r} is a row, set RECORDS to that."
+        raise _missing(path, fields, advice) from None
+
+
+def _follow(value: Any, path: str) -> Any:
+    if not path:
+        return value
+    if index := _INDEX.match(path):
+        rest = path[index.end() :]
+        if not isinstance(value, list):
+            raise _NoSuchField(f"{shown(value)} is no list.")
+        if not index[1]:
+            found = [_follow(item, rest) for item in value]
+            return list(itertools.chain.from_iterable(found)) if "[]" in rest else found
+        if not -len(value) <= int(index[1]) < len(value):
+            raise _NoSuchField(f"The list has {len(value)} item(s).")
+        return _follow(value[int(index[1])], rest)
+    step = first_step(path, value) if isinstance(value, Mapping) else None
+    if step is None:
+        raise _NoSuchField
+    column, rest = step
+    return _follow(value[column], rest)
+
+
+def rows_at(document: Any, path: str) -> Iterator[Mapping[str, Any]]:
+    """The objects that RECORDS leads to, each with the fields of those around it.
+
+    >>> document = {"title": "Paris", "qas": [{"id": 1}, {"id": 2}]}
+    >>> [dict(row) for row in rows_at(document, "qas[]")]
+    [{'title': 'Paris', 'id': 1}, {'title': 'Paris', 'id': 2}]
+    """
+
+    def descend(value: Any, rest: str, outer: dict[str, Any]) -> Iterator[Mapping[str, Any]]:
+        if rest.startswith("[]") or (not rest and isinstance(value, list)):
+            if not isinstance(value, list | dict):
+                raise ValueError(f"RECORDS is {path!r}, but {shown(value)} is no list.")
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from descend(item, rest.removeprefix("[]").removeprefix("."), outer)
+        elif not rest:
+            if not isinstance(value, dict):
+                raise ValueError(f"a row must be an object with fields, not {shown(value)}.")
+            yield _with_outer(value, outer)
+        elif isinstance(value, dict) and (step := first_step(rest, value)):
+            column, below = step
+            beside = {name: field for name, field in value.items() if name != column}
+            yield from descend(value[column], below, outer | beside)
+        else:
+            raise ValueError(
+                f"RECORDS is {path!r}, but there is no {rest!r} among {_paths_in(value)}. "
+                "Write [] after each list, as in 'data[].paragraphs[].qas[]'."
+            )
+
+    return descend(document, path, {})
+
+
+def _with_outer(row: dict[str, Any], outer: dict[str, Any]) -> Mapping[str, Any]:
+    plain = {name: value for name, value in outer.items() if not isinstance(value, list | dict)}
+    return collections.ChainMap(plain | row, outer) if outer else row
+
+
+def own_fields(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Without the lists and objects around a row, which may hold the rest of the document."""
+    return record.maps[0] if isinstance(record, collections.ChainMap) else record
+
+
+def _one_match(name: str, columns: Collection[str]) -> str | None:
+    found = matches(name, columns)
+    if len(found) > 1:
+        raise ValueError(f"two columns are named {name!r}: {found}. Rename one.")
+    return found[0] if found else None
+
+
+def _paths_in(value: Any) -> list[str]:
+    def leaves(value: Any, path: str) -> Iterator[str]:
+        if isinstance(value, Mapping) and value:
+            for name, field in value.items():
+                yield from leaves(field, f"{path}.{name}" if path else name)
+        elif isinstance(value, list):
+            yield from leaves(value[0] if value else None, f"{path}[]")
+        else:
+            yield path
+
+    return list(itertools.islice(leaves(value, ""), _MOST_SHOWN))
+
+
+def _missing(name: str, fields: list[str], advice: str) -> ValueError:
+    listed = [field[:80] for field in fields[:_MOST_SHOWN]]
+    return ValueError(
+        f"the settings name the column {name!r}, but there are {listed}. Name these in "
+        f"INPUT_TEMPLATE, TARGET_TEMPLATE and any other macro that names columns.{advice}"
+    )

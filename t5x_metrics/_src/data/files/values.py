@@ -1,0 +1,67 @@
+"""A field's value, as the text of a template or as JSON in an example's row."""
+
+import decimal
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+class Number(str):
+    """A number in a JSON file, as it was typed."""
+
+
+class ClassLabel(str):
+    """The name of a class in a Hugging Face data set, which stores its number."""
+
+    number: int
+    names: Sequence[str]
+
+    def __new__(cls, number: int, names: Sequence[str]) -> "ClassLabel":
+        label = super().__new__(cls, names[number])
+        label.number, label.names = number, names
+        return label
+
+
+def text_of(value: Any, name: str) -> str:
+    if isinstance(value, str):
+        return value
+    is_nan = isinstance(value, float | np.floating) and math.isnan(value)
+    if value is None or is_nan or isinstance(value, list | dict):
+        hint = " Add [0] for a list's first item." if isinstance(value, list) else ""
+        spelt = "NaN" if is_nan else shown(value)
+        raise ValueError(f"{name!r} is {spelt}; it must be text or a number.{hint}")
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, decimal.Decimal):
+        return format(value, "f")
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def to_json(value: Any) -> Any:
+    """A number that JSON would spell otherwise, such as the id 1.10, stays text."""
+    if isinstance(value, dict):
+        return {str(name): to_json(field) for name, field in value.items()}
+    if isinstance(value, list):
+        return [to_json(item) for item in value]
+    if isinstance(value, Number | decimal.Decimal | float | np.floating):
+        return _number_or_text(str(value))
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if value is None or isinstance(value, int) else str(value)
+
+
+def _number_or_text(text: str) -> int | float | str | None:
+    if text == "nan":
+        return None
+    try:
+        number = int(text) if text.lstrip("-").isdigit() else float(text)
+    except ValueError:  # Python refuses an integer of thousands of digits.
+        return text
+    return number if repr(number) == text and abs(number) != math.inf else text
+
+
+def shown(value: Any) -> str:
+    return json.dumps(to_json(value))[:60]
