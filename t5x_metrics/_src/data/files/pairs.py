@@ -1,6 +1,8 @@
 """Turns a table's rows into pairs of input and target texts."""
 
 import dataclasses
+import hashlib
+import json
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -26,6 +28,7 @@ class Pair:
       messages: all the turns. `target` is the last if that is the assistant's, and `input` is the
         others, in a form to be read.
       columns: the record's other fields as JSON values, if the reader was asked for them.
+      record_digest: then also of all its fields. It pairs examples whatever the templates.
       prediction: what PREDICTION_TEMPLATE gives.
     """
 
@@ -38,6 +41,7 @@ class Pair:
     messages: tuple[dict[str, str], ...] = ()
     columns: dict[str, Any] = dataclasses.field(default_factory=dict)
     prediction: str | None = None
+    record_digest: str | None = None
 
 
 def text_fields(pair: Pair) -> dict[str, Any]:
@@ -48,6 +52,8 @@ def text_fields(pair: Pair) -> dict[str, Any]:
     }
     if pair.columns:
         row["columns"] = pair.columns
+    if pair.record_digest:
+        row["record_digest"] = pair.record_digest
     if pair.choices:
         row["choices"] = list(pair.choices)
     if pair.right_choice is not None:
@@ -164,6 +170,7 @@ class PairReader:
                 pair = self._pair(record, texts, place)
                 if keep_columns:
                     pair.columns = self._columns(record)
+                    pair.record_digest = _digest(record)
             except UnicodeEncodeError as error:  # JSON can spell half of an emoji.
                 half = error.object[error.start]
                 raise table.fault(place, f"{half!r} is half of a character. Remove it.") from None
@@ -231,6 +238,11 @@ class PairReader:
                 )
             columns[name] = to_json(value)
         return columns
+
+
+def _digest(record: Mapping[str, Any]) -> str:
+    text = json.dumps(to_json(dict(fields.own_fields(record))), sort_keys=True)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 def _checked(layout: Layout) -> Layout:
