@@ -75,6 +75,44 @@ def test_early_stopping_across_a_restart_and_a_relaunch(tmp_path):
     assert (relaunched.train_state.step, relaunched.stopped_by) == (8, "EarlyStoppingAction")
 
 
+@pytest.mark.parametrize(
+    ("options", "values", "stops_at"),
+    [
+        ({}, [1, 3, 2, 1.5, 0], 3),  # Each improves on the one before, but not on the best.
+        ({}, [3, 3, 3, 2, 2, 2, 2], 6),
+        ({"patience": 1}, [3, 2, 2], 2),
+        ({"atol": 1}, [5, 4.5, 4.2, 3.9, 3.5, 3.2, 3], 6),  # Small gains add up.
+        ({"mode": "max"}, [1, 2, 3, 1, 2, 2.5], 5),
+        ({}, [math.nan, math.nan, 5, math.nan, -math.inf, 5], 5),
+        ({}, [math.nan] * 3, 2),
+    ],
+)
+def test_early_stopping_against_the_best_with_a_restart_at_every_value(options, values, stops_at):
+    options = {"mode": "min", "patience": 3, "against": "best", **options}
+    state, stops = [], []
+    for value in values:
+        hook = tm.EarlyStoppingAction(("dev", "score"), **options)
+        hook.set_state(state)
+        stops.append(hook.run(None, {"dev": {"score": clu.values.Scalar(value)}}))
+        state = decode(encode(hook.get_state()))
+    assert stops.index(True) == stops_at
+
+
+def test_a_hook_logs_to_the_runs_writers(tmp_path):
+    class LogWeight(tm.BaseAction):
+        def run(self, train_state, metrics_by_task, writer):
+            (task,) = metrics_by_task
+            writer.write_scalars(train_state.step, {f"w/{task}": train_state.params["w"]})
+
+    options = {"stats_period": 2, "eval_batches": DEV, "model_dir": tmp_path / "run"}
+    options["writers"] = [tm.JsonlWriter, tm.JsonlWriter(tmp_path / "train")]
+    actions = {"TRAIN": [LogWeight()], "TRAIN_EVAL": [LogWeight()]}
+    tm.train(sgd(Scale(), 1.0), ONES, 3, actions=actions, **options)
+    for folder in (tmp_path, tmp_path / "run"):
+        found = [(row["loss"], row["w/train"], row.get("w/dev")) for row in logs.rows(folder)]
+        assert found == [(0.5, -1, None), (-1, -2, -2)]
+
+
 def test_terminate_on_nan():
     batches, actions = (
         [batch_of(1)] * 2 + [batch_of(np.inf)] * 8,

@@ -197,8 +197,7 @@ class Run:
 
     def _end_window(self) -> None:
         window = self.progress.window
-        summary = window.close()
-        self.reporter.report_window(self.progress.status.step, summary)
+        summary = self.reporter.report_window(self.progress.status.step, window.close())
         if not self.progress.hooks.uses(ActionMode.TRAIN):
             return
         with window.paused():
@@ -225,7 +224,8 @@ class Run:
         status.evaluated_step = step
 
     def _run_hooks(self, metrics: Mapping[ActionMode, MetricsByTask]) -> None:
-        if stop := self.progress.hooks.run(self.learner.state, metrics):
+        writer = self.logs.training_writer()
+        if stop := self.progress.hooks.run(self.learner.state, metrics, writer):
             self.progress.status.stopped_by = stop.hook_name
             self.progress.status.diverged = stop.diverged
 

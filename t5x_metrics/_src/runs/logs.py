@@ -60,6 +60,11 @@ class RunLogs:
         with self._lock:
             return MultiWriter(self._lanes_of(collection))
 
+    def training_writer(self) -> MultiWriter:
+        """All the writers that get the training metrics."""
+        with self._lock:
+            return MultiWriter([*self._lanes_of(TRAIN), *self._shared])
+
     def flush(self) -> None:
         """Raises if the run's own folder still lacks something, as it does on a full disk."""
         with self._lock:

@@ -29,7 +29,8 @@ class BaseAction(abc.ABC):
 
     A hook with state adds `get_state()` and `set_state(state)`, and is checkpointed. The state
     may hold numbers, strings, bytes, arrays, lists, tuples and dicts. A hook that sets
-    `watches = (task, metric)` has that name checked before training starts.
+    `watches = (task, metric)` has that name checked before training starts. If `run` has an
+    argument `writer`, it gets one that logs to the run's writers, beside the training metrics.
 
     >>> class StopWhenGood(BaseAction):
     ...     def run(self, train_state, metrics_by_task):

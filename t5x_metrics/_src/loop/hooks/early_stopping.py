@@ -11,16 +11,20 @@ from t5x_metrics._src.step.state import TrainState
 
 
 class EarlyStoppingAction(BaseAction):
-    """Stops when `patience` values in a row hold no improvement from one to the next.
+    """Stops when a metric has not improved for `patience` values.
 
-    As in T5X, each value is compared with the one before it, not with the best so far. It
-    improves if it is better by more than `atol + rtol * abs(previous)`. NaN never improves.
+    A value improves on another if it is better by more than `atol + rtol * abs(other)`. NaN never
+    improves. With `against="previous"`, as in T5X, it stops when `patience` values in a row hold
+    no improvement from one to the next. With `against="best"` it stops after `patience` values
+    that do not improve on the best so far.
 
     >>> import clu.values
     >>> hook = EarlyStoppingAction(("dev", "loss"), "min", patience=2)
     >>> [hook.run(None, {"dev": {"loss": clu.values.Scalar(x)}}) for x in (3.0, 2.0, 2.5)]
     [False, False, True]
     """
+
+    _against = "previous"  # For a hook that release 0.1 pickled.
 
     def __init__(
         self,
@@ -29,6 +33,8 @@ class EarlyStoppingAction(BaseAction):
         patience: int = 3,
         atol: float = 0.0,
         rtol: float = 0.0,
+        *,
+        against: str = "previous",
     ) -> None:
         self.watches = as_metric_name("metric", metric)
         self._sign = sign_of("mode", mode)
@@ -36,6 +42,9 @@ class EarlyStoppingAction(BaseAction):
         require_count("patience", patience)
         require_number("atol", atol)
         require_number("rtol", rtol)
+        if against not in ("previous", "best"):
+            raise ValueError(f"`against` must be 'previous' or 'best', not {against!r}.")
+        self._against = against
         self._patience = patience
         self._atol = atol
         self._rtol = rtol
@@ -43,6 +52,10 @@ class EarlyStoppingAction(BaseAction):
 
     def run(self, train_state: TrainState, metrics_by_task: MetricsByTask) -> bool:
         value = read_scalar(type(self).__name__, metrics_by_task, *self.watches)
+        if self._against == "best":
+            self._history = self._since_the_best([*self._history, value])
+            has_best = math.isfinite(self._history[0])
+            return len(self._history) - has_best >= self._patience
         self._history = [*self._history, value][-self._patience :]
         pairs = itertools.pairwise(self._history)
         improved = any(self._improves(previous, current) for previous, current in pairs)
@@ -53,6 +66,14 @@ class EarlyStoppingAction(BaseAction):
 
     def set_state(self, state: list[float]) -> None:
         self._history = list(state)
+
+    def _since_the_best(self, values: list[float]) -> list[float]:
+        """The last value that improved on all before it, and those after it."""
+        best = 0
+        for index, value in enumerate(values):
+            if math.isfinite(value) and self._improves(values[best], value):
+                best = index
+        return values[best:]
 
     def _improves(self, previous: float, current: float) -> bool:
         if not math.isfinite(previous):

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from t5x_metrics._src.loop.hooks.base import (
 )
 from t5x_metrics._src.loop.hooks.watching import require_watched
 from t5x_metrics._src.step.state import TrainState
+from t5x_metrics._src.writers.writer import Writer
 
 Pause = Callable[[], contextlib.AbstractContextManager[None]]  # Lets the dispatched steps finish.
 
@@ -68,7 +70,9 @@ class Hooks:
                 if (tags := tags_by_task[task]) is not None:
                     require_watched(watcher, "metric", metric, tags)
 
-    def run(self, state: TrainState, metrics: Mapping[ActionMode, MetricsByTask]) -> Stop | None:
+    def run(
+        self, state: TrainState, metrics: Mapping[ActionMode, MetricsByTask], writer: Writer
+    ) -> Stop | None:
         """Runs every hook of these modes, and reports the first that asks to stop."""
         hooks = [(hook, mode) for mode in metrics for hook in self._by_mode[mode]]
         if not hooks:
@@ -77,7 +81,9 @@ class Hooks:
         def run_all() -> Stop | None:
             before = encode(self.get_state())
             try:
-                stopping = [hook for hook, mode in hooks if hook.run(state, metrics[mode])]
+                stopping = [
+                    hook for hook, mode in hooks if _run(hook, state, metrics[mode], writer)
+                ]
             except Exception:  # A resumed run will show them these metrics again.
                 self.set_state(decode(before))
                 raise
@@ -150,6 +156,13 @@ def bound_hooks(actions: Actions | None) -> list[tuple[ActionMode, Hook]]:
 
 def acts_on_steps(hook_or_class: object) -> bool:
     return isinstance(hook_or_class, ActsOnSteps) and hook_or_class.acts_on_steps
+
+
+def _run(hook: Hook, state: TrainState, metrics: MetricsByTask, writer: Writer) -> bool:
+    run: Callable[..., bool] = hook.run
+    if "writer" in inspect.signature(run).parameters:
+        return run(state, metrics, writer=writer)
+    return run(state, metrics)
 
 
 def _check_hook(mode: ActionMode, hook: object) -> None:
