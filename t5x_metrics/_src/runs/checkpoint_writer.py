@@ -1,10 +1,8 @@
 """Saves checkpoints in the background, and removes those that are no longer wanted."""
 
-import bisect
 import concurrent.futures
 import json
 import logging
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +18,7 @@ from t5x_metrics._src.runs.aside import Aside
 from t5x_metrics._src.runs.checkpoints import describe, position_file, saved_steps, step_folders
 from t5x_metrics._src.runs.checksums import Checksums, DamagedCheckpoint
 from t5x_metrics._src.runs.layout import STATE
+from t5x_metrics._src.runs.named_steps import best_between_breaks
 from t5x_metrics._src.runs.progress_file import PROGRESS, read_header, write_progress
 from t5x_metrics._src.runs.stamp import FORMAT_VERSION
 
@@ -79,6 +78,7 @@ class CheckpointWriter:
         It must never be ahead of the logs, which a resume could not write again.
         """
         header = {"format_version": FORMAT_VERSION, "step": step, "arrays": describe(state)}
+        header["score_breaks"] = self._breaks
         large_arrays: Arrays = {}
         fields = to_json(header | dict(progress), large_arrays)
         is_new = step != self._latest_step
@@ -117,13 +117,9 @@ class CheckpointWriter:
         """By the number of breaks before it, the earliest with the lowest score but NaN."""
         if self._score_name is None or jax.process_index() != 0:
             return {}
-        best: dict[int, tuple[float, int]] = {}
-        for step in saved_steps(self._directory):
-            score = _score_named(self._score_name, self._scores(step))
-            stretch = bisect.bisect_left(self._breaks, step)
-            if not math.isnan(score):
-                best[stretch] = min((score, step), best.get(stretch, (score, step)))
-        return {stretch: self._folder(step) for stretch, (_, step) in best.items()}
+        scores = {step: self._scores(step) for step in saved_steps(self._directory)}
+        best = best_between_breaks(scores, self._score_name, self._breaks)
+        return {stretch: self._folder(step) for stretch, step in best.items()}
 
     def _scores(self, step: int) -> dict[str, float]:
         folder = self._folder(step)
@@ -187,10 +183,3 @@ def _failure(folder: epath.Path, error: BaseException) -> OSError:
         f"Saving {folder} failed: {error}. Earlier checkpoints are intact: remove the cause and "
         "start the run again."
     )
-
-
-def _score_named(name: str, scores: Mapping[str, float]) -> float:
-    """A score that was stored under the other mode, as `min dev/f1`, has the other sign."""
-    mode, _, metric = name.partition(" ")
-    other_mode = "min" if mode == "max" else "max"
-    return scores.get(name, -scores.get(f"{other_mode} {metric}", math.nan))

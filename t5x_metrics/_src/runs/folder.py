@@ -16,6 +16,7 @@ from t5x_metrics._src.runs.checkpoints import saved_steps
 from t5x_metrics._src.runs.checksums import DamagedCheckpoint
 from t5x_metrics._src.runs.config import CONFIG, ConfigChanges, compare_configs
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
+from t5x_metrics._src.runs.named_steps import folder_and_step
 from t5x_metrics._src.runs.progress_file import read_header
 from t5x_metrics._src.runs.stamp import (
     FORMAT_VERSION,
@@ -143,7 +144,10 @@ def keep_config(folder: epath.Path, until: int) -> None:
 
 
 def find_checkpoint(path: epath.PathLike) -> epath.Path | None:
-    """Takes a run's folder, its `checkpoints` or one step there, and returns one checkpoint."""
+    """Takes a run's folder, its `checkpoints`, one step there, `RUN@100` or `RUN@best`."""
+    run, step = folder_and_step(path)
+    if step is not None:
+        return _checkpoint_at(run, step)
     folder = to_path(os.path.realpath(path) if os.path.islink(path) else path)
     if folder.name.isdigit() and int(folder.name) in saved_steps(folder.parent):
         return folder
@@ -155,3 +159,12 @@ def find_checkpoint(path: epath.PathLike) -> epath.Path | None:
     if folder.parent.name == CHECKPOINTS and (steps := saved_steps(folder.parent)):
         raise ValueError(f"There is no checkpoint {folder}. The saved steps are {steps}.")
     return None
+
+
+def _checkpoint_at(run: epath.Path, step: int) -> epath.Path:
+    latest = find_checkpoint(run)
+    if latest is None:
+        raise ValueError(f"`@{step}` names a step of a t5x_metrics run, and {run} is none.")
+    if step not in (steps := saved_steps(latest.parent)):
+        raise ValueError(f"{run} has no checkpoint of step {step}. The saved steps are {steps}.")
+    return latest.parent / str(step)

@@ -2,14 +2,12 @@
 
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from etils import epath
 
 from t5x_metrics._src.base.json_lines import is_number, read_rows, read_scalars
-from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.runs.config import CONFIG, bindings_of
 from t5x_metrics._src.runs.layout import (
     INFERENCE_EVAL,
@@ -19,6 +17,7 @@ from t5x_metrics._src.runs.layout import (
     TRAINING_EVAL,
     examples_file,
 )
+from t5x_metrics._src.runs.named_steps import folder_and_step
 from t5x_metrics._src.runs.stamp import check_stamp, is_training_run
 
 ByStep = dict[int, dict[str, float]]
@@ -45,7 +44,7 @@ class Run:
 
     def __init__(self, path: epath.PathLike) -> None:
         self.name = os.fspath(path)
-        self.folder, named_step = _folder_and_step(self.name)
+        self.folder, named_step = folder_and_step(self.name)
         _require_run(self.folder)
         self.losses = _read_tasks(self.folder / TRAINING_EVAL)
         self.inferences = _read_tasks(self.folder / INFERENCE_EVAL)
@@ -73,13 +72,6 @@ class Run:
     def bindings(self) -> dict[str, str]:
         config = self.folder / CONFIG
         return bindings_of(config.read_text()) if config.exists() else {}
-
-
-def _folder_and_step(name: str) -> tuple[epath.Path, int | None]:
-    match = re.fullmatch(r"(?P<folder>.+)@(?P<step>\d+)", name)
-    if match is None or to_path(name).exists():  # A folder's own name may end so.
-        return to_path(name), None
-    return to_path(match["folder"]), int(match["step"])
 
 
 def _require_run(folder: epath.Path) -> None:
