@@ -17,6 +17,7 @@ from t5x_metrics._src.cli.cluster import join_processes, watching_for_a_stall
 from t5x_metrics._src.interop.gin import files as gin_files
 from t5x_metrics._src.interop.gin.checks import check_config
 from t5x_metrics._src.interop.gin.internals import MACRO, unevaluated_bindings
+from t5x_metrics._src.interop.gin.training_macros import settle_training_macros
 from t5x_metrics._src.models.checkpoints import resuming
 from t5x_metrics._src.sharding.devices import announce_devices
 
@@ -55,6 +56,7 @@ def _resuming_if_training(command: str) -> contextlib.AbstractContextManager[Non
 def _configure(flags: argparse.Namespace, bindings: Sequence[str]) -> Callable[[], object]:
     search_paths = [path for paths in flags.gin_search_paths for path in paths.split(",")]
     gin_files.parse(flags.gin_file, search_paths, bindings)
+    settle_training_macros()
     command = getattr(cli, _FUNCTIONS[flags.command])
     flagged = [binding.partition("=")[0].strip() for binding in bindings]
     check_config(command, f"{flags.command}.gin", flagged)

@@ -14,6 +14,7 @@ from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.step.compiled import CompiledStep, MeshCompiler
 from t5x_metrics._src.step.optimizer import Optimizer
+from t5x_metrics._src.step.schedules import NamedSchedule
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.state_factory import StateFactory
 from t5x_metrics._src.step.train_step import StepConfig, train_step
@@ -26,6 +27,8 @@ _logger = logging.getLogger(__name__)
 class Learner:
     """What a `Trainer` hands to the loop. Call `trace`, give it a state, and then `advance`."""
 
+    arguments: Mapping[str, object]  # The `Trainer`'s, for the run's record.
+    rate_schedule: NamedSchedule | None  # The optimiser's, which may need the run's length.
     model: Abilities
     optimizer: Optimizer
     partitioner: Partitioner

@@ -108,6 +108,8 @@ def train(
     feed = Feed(batches, learner.shard)
     logs = RunLogs(model_dir, writers)
 
+    if learner.rate_schedule:
+        learner.rate_schedule.fit_to(train_steps)
     learner.trace(feed.peek(), skip_non_finite=hooks.skips_non_finite)
     check_watched_names(learner, evaluations, hooks, best)
     feed.check(learner.partitioner.data_shard, will_save=model_dir is not None)

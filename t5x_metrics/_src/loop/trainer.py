@@ -23,7 +23,9 @@ from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import outside_users_mesh
 from t5x_metrics._src.step.flops import known_peak_flops
 from t5x_metrics._src.step.optax_optimizer import LearningRate, OptaxChoice, OptaxOptimizer
+from t5x_metrics._src.step.schedules import NamedSchedule
 from t5x_metrics._src.step.state import TrainState
+from t5x_metrics._src.step.weight_decay import with_weight_decay
 from t5x_metrics._src.step.weight_metrics import WeightMetricsComputer
 
 
@@ -38,6 +40,9 @@ class Trainer:
       optimizer: an optax function that takes `learning_rate`. A ready
         `optax.GradientTransformation` works too, but its rate cannot be logged.
       learning_rate: a number, or a schedule: a function of the number of steps taken.
+      warmup_steps: in which the rate rises from 0; a number below 1 is a share of the run.
+      lr_schedule: after the warm-up, "constant", "linear" or "cosine" down to 0, or "rsqrt".
+      weight_decay: replaces the optimiser's own, and spares norms and biases.
       max_grad_norm: clips the whole batch's gradient to this global norm.
       num_microbatches: how many parts of a batch to differentiate in turn, to save memory.
       partitioner: by default data parallelism over all devices.
@@ -68,6 +73,9 @@ class Trainer:
         *,
         optimizer: OptaxChoice = optax.adamw,
         learning_rate: LearningRate | None = None,
+        warmup_steps: float | None = None,
+        lr_schedule: str | None = None,
+        weight_decay: float | None = None,
         max_grad_norm: float | None = None,
         num_microbatches: int | None = 1,
         partitioner: Partitioner | None = None,
@@ -77,6 +85,7 @@ class Trainer:
         trainable: str | None = None,
         new_parameters: str | None = None,
     ) -> None:
+        arguments = {name: value for name, value in locals().items() if name != "self"}
         check_model(model)
         self.model = model
         self.partitioner = Partitioner() if partitioner is None else partitioner
@@ -96,7 +105,14 @@ class Trainer:
         if trainable is not None:
             require_pattern("trainable", trainable)
             abilities = dataclasses.replace(abilities, trainable=trainable)
+        schedule = None
+        if warmup_steps is not None or lr_schedule is not None:
+            learning_rate = schedule = NamedSchedule(learning_rate, lr_schedule, warmup_steps)
+        if weight_decay is not None:
+            optimizer = with_weight_decay(optimizer, weight_decay)
         self.learner = Learner(
+            arguments=arguments,
+            rate_schedule=schedule,
             model=abilities,
             optimizer=OptaxOptimizer(optimizer, learning_rate, max_grad_norm),
             partitioner=self.partitioner,
