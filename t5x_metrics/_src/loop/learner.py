@@ -6,12 +6,15 @@ import logging
 from collections.abc import Mapping
 
 import jax
+from etils import epath
 
 from t5x_metrics._src.base.processes import gather
 from t5x_metrics._src.base.trees import Batch, PyTree, by_name, matching
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.runs.checkpoints import holds_average, read_state
 from t5x_metrics._src.sharding.partitioner import Partitioner
+from t5x_metrics._src.step.averaging import WeightAverage
 from t5x_metrics._src.step.compiled import CompiledStep, MeshCompiler
 from t5x_metrics._src.step.optimizer import Optimizer
 from t5x_metrics._src.step.schedules import NamedSchedule
@@ -37,6 +40,7 @@ class Learner:
     weight_metrics_computer: WeightMetrics | None
     peak_flops: float | None
     new_parameters: str | None
+    ema_decay: float | None
 
     def __post_init__(self) -> None:
         self.evaluator = LossEvaluator(self.model, self.partitioner)
@@ -82,8 +86,9 @@ class Learner:
             batch_sharding=placement.batch_sharding,
             param_shardings=self.states.shardings.params,
             skip_non_finite=skip_non_finite,
+            ema_decay=self.ema_decay,
         )
-        abstract = self.states.abstract
+        abstract = self.abstract
         if self.model.trainable is not None:
             trained = matching(self.model.trainable, abstract.params)
             _logger.info("Training %s of %s parameters.", _count(trained), _count(abstract.params))
@@ -95,7 +100,47 @@ class Learner:
         )
 
     def create_state(self, variables: Mapping[str, PyTree] | None) -> None:
-        self.state = jax.block_until_ready(self.states.create(self.seed, variables))
+        state = self.states.create(self.seed, variables)
+        if self.ema_decay is not None:
+            state = self._start_average(state)
+        self.state = jax.block_until_ready(state)
+
+    def restore_state(self, checkpoint: epath.Path) -> None:
+        """Averaging may have been switched on or off since the checkpoint was saved."""
+        was_averaged = holds_average(checkpoint)
+        state = read_state(checkpoint, self._abstract(with_average=was_averaged))
+        if was_averaged and self.ema_decay is None:
+            _logger.warning(
+                "The run has averaged weights, and now no `ema_decay` (EMA_DECAY). Any further "
+                "evaluations and checkpoints have the trained weights alone."
+            )
+            state = state.replace(ema=None)
+        elif self.ema_decay is not None and not was_averaged:
+            _logger.info("The weights are averaged from here on.")
+            state = self._start_average(state)
+        self.state = state
+
+    @property
+    def abstract(self) -> TrainState:
+        """The state as `jax.ShapeDtypeStruct`s with shardings."""
+        return self._abstract(with_average=self.ema_decay is not None)
+
+    def _abstract(self, *, with_average: bool) -> TrainState:
+        state = self.states.abstract
+        if not with_average:
+            return state
+        trained = matching(self.model.trainable, state.params)
+        average = jax.tree.map(
+            lambda x, like: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=like.sharding),
+            jax.eval_shape(WeightAverage.start, trained),
+            WeightAverage(trained, state.step),
+        )
+        return state.replace(ema=average)
+
+    def _start_average(self, state: TrainState) -> TrainState:
+        shardings = jax.tree.map(lambda x: x.sharding, self.abstract.ema)
+        start = jax.jit(WeightAverage.start, out_shardings=shardings)
+        return state.replace(ema=start(matching(self.model.trainable, state.params)))
 
     def advance(self, batch: Batch) -> None:
         """Dispatches one step on a global batch."""

@@ -213,7 +213,7 @@ class Run:
         step = status.step
         with self.progress.window.paused("evaluate"):
             self.reporter.wait()  # So that lines print in order.
-            state = self.learner.state
+            state = self.learner.state.averaged()
             results = self.evaluations.run(state, step, self.logs, self.interrupts.check)
             for collection, summary in by_collection(results).items():
                 self.reporter.remember(collection, step, summary)

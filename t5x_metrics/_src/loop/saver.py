@@ -63,7 +63,7 @@ class Saver:
         if found is None:
             return None
         checkpoint = self._directory / str(found.step)
-        self._learner.state = checkpoints.read_state(checkpoint, self._learner.states.abstract)
+        self._learner.restore_state(checkpoint)
         saved = read_progress(checkpoint)
         self._progress.set_state(saved)
         changed_after = self._progress.evaluation_data.changed_after

@@ -53,6 +53,8 @@ class Trainer:
         other parameters are frozen. By default the model's own `trainable`, or else all.
       new_parameters: a regular expression for the parameters that initial variables may lack, or
         have in another shape. Those are initialised as in a new model.
+      ema_decay: keeps a moving average of the trained parameters, with this decay a step, such
+        as 0.999. Evaluation and export use it, and `train_state.averaged()` gives it.
 
     >>> import numpy as np
     >>> class Scale:
@@ -84,6 +86,7 @@ class Trainer:
         peak_flops: float | None = None,
         trainable: str | None = None,
         new_parameters: str | None = None,
+        ema_decay: float | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         check_model(model)
@@ -101,6 +104,10 @@ class Trainer:
             require_number("peak_flops", peak_flops)
         if new_parameters is not None:
             require_pattern("new_parameters", new_parameters)
+        if ema_decay is not None:
+            require_number("ema_decay", ema_decay, below=1)
+        if ema_decay == 0:
+            raise ValueError("`ema_decay=0` would average nothing. Give one like 0.999, or `None`.")
         abilities = abilities_of(model)
         if trainable is not None:
             require_pattern("trainable", trainable)
@@ -121,6 +128,7 @@ class Trainer:
             weight_metrics_computer=weight_metrics_computer,
             peak_flops=peak_flops or known_peak_flops(self.partitioner.mesh.devices.flat[0]),
             new_parameters=new_parameters,
+            ema_decay=ema_decay,
         )
 
     @property
@@ -151,6 +159,6 @@ class Trainer:
     @outside_users_mesh
     def evaluate(self, batches: Iterable[Batch]) -> Summary:
         """Returns the metrics over all of `batches`, with `loss` per real token or example."""
-        state = self.train_state
+        state = self.train_state.averaged()
         with self.learner.step.window.paused("evaluate"):
             return self.learner.evaluator.evaluate(state, batches, lambda rows: None)

@@ -18,7 +18,7 @@ def check_watched_names(
         hooks.check(ActionMode.TRAIN, tags_by_collection)
     if best or hooks.uses(ActionMode.TRAIN_EVAL):
         tags_by_task = {
-            task: evaluations.loss_tags(learner.states.abstract, task)
+            task: evaluations.loss_tags(learner.abstract, task)
             for task in evaluations.tasks[ActionMode.TRAIN_EVAL]
         }
         hooks.check(ActionMode.TRAIN_EVAL, tags_by_task)

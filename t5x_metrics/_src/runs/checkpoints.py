@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import flax.traverse_util
 import jax
 from etils import epath
 
@@ -18,6 +19,8 @@ from t5x_metrics._src.runs import checksums
 from t5x_metrics._src.runs.checksums import DamagedCheckpoint
 from t5x_metrics._src.runs.layout import STATE
 from t5x_metrics._src.runs.progress_file import PROGRESS, read_header
+
+_AVERAGE = "ema/"  # Before the name of a parameter, it names its average.
 
 
 class Found(NamedTuple):
@@ -48,7 +51,10 @@ def describe(state: PyTree) -> dict[str, str]:
 
 
 def read_variables(checkpoint: epath.Path) -> dict[str, PyTree]:
-    """Returns the parameters and mutable collections as nested dicts on the host."""
+    """Returns the parameters and mutable collections as nested dicts on the host.
+
+    Where the run has averaged a parameter, it gives that average.
+    """
     from t5x_metrics._src.runs.arrays import read_to_host
 
     try:
@@ -59,9 +65,16 @@ def read_variables(checkpoint: epath.Path) -> dict[str, PyTree]:
             raise FileNotFoundError(f"The run has just removed {checkpoint}.") from None
         raise DamagedCheckpoint(f"{damage}. {_remedy(checkpoint)}") from None
     names = [name for name in header["arrays"] if name.split("/")[0] in ("params", "flax_mutables")]
+    names = [_AVERAGE + name if _AVERAGE + name in header["arrays"] else name for name in names]
     with _suspecting_damage(checkpoint, header):
-        state = read_to_host(checkpoint, {name: header["arrays"][name] for name in names})
+        stored = read_to_host(checkpoint, {name: header["arrays"][name] for name in names})
+    arrays = {name.removeprefix(_AVERAGE): array for name, array in by_name(stored).items()}
+    state = flax.traverse_util.unflatten_dict(arrays, sep="/")
     return {"params": state["params"], **state.get("flax_mutables", {})}
+
+
+def holds_average(checkpoint: epath.Path) -> bool:
+    return any(name.startswith(_AVERAGE) for name in read_header(checkpoint)["arrays"])
 
 
 def find_sound(directory: epath.Path) -> Found | None:

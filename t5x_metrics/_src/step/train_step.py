@@ -35,6 +35,7 @@ class StepConfig:
     batch_sharding: jax.sharding.NamedSharding
     param_shardings: PyTree
     skip_non_finite: bool
+    ema_decay: float | None = None
 
 
 class StepMetrics(NamedTuple):
@@ -74,6 +75,8 @@ def train_step(
     old = state.replace(params=matching(config.model.trainable, state.params))
     new, rate = config.optimizer.apply(old, result.gradients)
     new = new.replace(flax_mutables=result.mutables)
+    if old.ema is not None and config.ema_decay is not None:
+        new = new.replace(ema=old.ema.add(new.params, config.ema_decay))
 
     metrics = throughput(batch, config.batch_sharding.mesh.size) | result.metrics
     metrics |= _flop_rates(result.flops, config)
@@ -101,10 +104,11 @@ def _check_finite(
     if skip:
         parameter = first_bad_parameter(result.gradients, new.params)
         is_bad |= (parameter >= 0) | went_bad(old.flax_mutables, new.flax_mutables)
-        in_a_row = old.skipped_in_a_row + 1
-        skipped = TrainState(new.step, old.params, old.opt_state, old.flax_mutables, in_a_row)
-        taken = TrainState(new.step, new.params, new.opt_state, new.flax_mutables, jnp.int32(0))
-        new = select(is_bad, skipped, taken)
+        kept = select(is_bad, old, new)
+        in_a_row = jnp.where(is_bad, old.skipped_in_a_row + 1, 0)
+        new = TrainState(
+            new.step, kept.params, kept.opt_state, kept.flax_mutables, in_a_row, kept.ema
+        )
     non_finite = NonFiniteSteps(
         count=is_bad.astype(jnp.int32),
         first_step=new.step,
