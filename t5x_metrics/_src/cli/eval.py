@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Collection, Iterable
 
 import jax
+import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.arguments import require_instance
@@ -31,6 +32,7 @@ from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.runs.logs import RunLogs, Writers
 from t5x_metrics._src.runs.rollback import drop_steps
 from t5x_metrics._src.sharding.partitioner import Partitioner
+from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.state_factory import StateFactory
 
@@ -96,7 +98,8 @@ def run_evaluation(
                 _logger.warning("The run has removed %s, which is skipped.", saved.name)
                 continue
             weights = weights_digest(variables, on_all_processes=True)
-            state = states.create(0, variables)
+            step = put(np.int32(saved.step), partitioner.placement.replicated)
+            state = states.create(0, variables).replace(step=step)
             del variables
             claim_output(folder, "eval", saved, weights, digests)
             resume = Resume(unfinished, weights)
