@@ -63,13 +63,13 @@ class OptaxOptimizer:
     def init(self, params: PyTree) -> PyTree:
         return self._with_rate(self._rate(jnp.int32(0))).init(widen_half(params))
 
-    def apply(self, state: TrainState, gradients: PyTree) -> Update:
+    def apply(self, state: TrainState, gradients: PyTree, loss: jax.Array) -> Update:
         if self.max_grad_norm is not None:
             clip = optax.clip_by_global_norm(self.max_grad_norm)
             gradients, _ = clip.update(gradients, optax.EmptyState())
         rate, wide = self._rate(state.step), widen_half(state.params)
         update = jax.jit(self._update, inline=True)  # Traced once, to be read and to be run.
-        arguments = rate, gradients, state.opt_state, wide
+        arguments = rate, gradients, state.opt_state, wide, loss
         updates, opt_state = update(*arguments)
 
         jaxpr = update.trace(*arguments).jaxpr.jaxpr
@@ -96,7 +96,9 @@ class OptaxOptimizer:
             return (widened + update).astype(param.dtype)
 
         params = jax.tree.map(add_update, state.params, wide, updates)
-        return Update(state.replace(step=state.step + 1, params=params, opt_state=opt_state), rate)
+        plateaus = nodes_of(optax.contrib.ReduceLROnPlateauState, opt_state)
+        new = state.replace(step=state.step + 1, params=params, opt_state=opt_state)
+        return Update(new, rate, tuple(plateau.scale for plateau in plateaus))
 
     def check_restored(self, state: TrainState) -> None:
         """A built optimiser's injected settings are its state, which a hook may have changed."""
@@ -116,12 +118,22 @@ class OptaxOptimizer:
                     )
 
     def _update(
-        self, rate: jax.Array | None, gradients: PyTree, opt_state: PyTree, params: PyTree
+        self,
+        rate: jax.Array | None,
+        gradients: PyTree,
+        opt_state: PyTree,
+        params: PyTree,
+        loss: jax.Array,
     ) -> tuple[PyTree, PyTree]:
         optimizer = self._with_rate(rate)
         if rate is not None and injected_settings(opt_state):
             # `inject_hyperparams` reads its settings from the state, where step 0 put them.
             opt_state = with_settings_of(optimizer.init(params), opt_state)
+        try:
+            return optimizer.update(gradients, opt_state, params, value=loss)
+        except TypeError as error:  # A chain's signature does not say what its members take.
+            if "unexpected keyword argument 'value'" not in str(error):
+                raise
         return optimizer.update(gradients, opt_state, params)
 
     def _with_rate(self, rate: jax.Array | None) -> optax.GradientTransformation:

@@ -11,12 +11,13 @@ from t5x_metrics._src.step.state import TrainState
 class Update(NamedTuple):
     state: TrainState  # One step on, with new parameters and optimiser state.
     rate: jax.Array | None  # The learning rate that was applied, if it is known.
+    plateau_scales: tuple[jax.Array, ...] = ()  # What each `reduce_on_plateau` multiplied by.
 
 
 class UpdateRule(Protocol):
     """Turns a gradient into the next state, inside the compiled step."""
 
-    def apply(self, state: TrainState, gradients: PyTree) -> Update: ...
+    def apply(self, state: TrainState, gradients: PyTree, loss: jax.Array) -> Update: ...
 
 
 class Optimizer(UpdateRule, Protocol):

@@ -15,7 +15,7 @@ from t5x_metrics._src.metrics.sums import StepsPerTime, Sum, Time, TimeRate
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.step.gradients import BatchResult, accumulate_gradients
 from t5x_metrics._src.step.non_finite import NonFiniteSteps, first_bad_parameter, went_bad
-from t5x_metrics._src.step.optimizer import UpdateRule
+from t5x_metrics._src.step.optimizer import Update, UpdateRule
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.weight_metrics import WeightMetrics
 
@@ -73,16 +73,13 @@ def train_step(
         )
     # Frozen parameters pass the rest of the step by, and so stay in their donated buffers.
     old = state.replace(params=matching(config.model.trainable, state.params))
-    new, rate = config.optimizer.apply(old, result.gradients)
-    new = new.replace(flax_mutables=result.mutables)
+    update = config.optimizer.apply(old, result.gradients, result.objective)
+    new = update.state.replace(flax_mutables=result.mutables)
     if old.ema is not None and config.ema_decay is not None:
         new = new.replace(ema=old.ema.add(new.params, config.ema_decay))
 
     metrics = throughput(batch, config.batch_sharding.mesh.size) | result.metrics
-    metrics |= _flop_rates(result.flops, config)
-    if rate is not None:
-        metrics["learning_rate"] = Average.from_model_output(rate)
-        metrics["learning_rate/current"] = LastValue.from_model_output(rate)
+    metrics |= _flop_rates(result.flops, config) | _learning_rates(update)
     if config.weight_metrics_computer is not None:
         metrics |= config.weight_metrics_computer.compute_metrics(result.gradients, old, new)
 
@@ -158,6 +155,17 @@ def throughput(batch: Batch, num_devices: int) -> dict[str, Any]:
         metrics[f"timing/{name}_per_second"] = TimeRate.from_model_output(amount)
         per_core = as_float(amount) / num_devices
         metrics[f"timing/{name}_per_second_per_core"] = TimeRate.from_model_output(per_core)
+    return metrics
+
+
+def _learning_rates(update: Update) -> dict[str, Any]:
+    metrics: dict[str, Any] = {}
+    if update.rate is not None:
+        metrics["learning_rate"] = Average.from_model_output(update.rate)
+        metrics["learning_rate/current"] = LastValue.from_model_output(update.rate)
+    for number, scale in enumerate(update.plateau_scales, start=1):
+        suffix = "" if number == 1 else f"_{number}"
+        metrics[f"learning_rate/plateau_scale{suffix}"] = LastValue.from_model_output(scale)
     return metrics
 
 

@@ -32,7 +32,7 @@ class StateOptimizer:
 
     learning_rate_fn: Callable[[jax.Array], Any]
 
-    def apply(self, state: TrainState, gradients: PyTree) -> Update:
+    def apply(self, state: TrainState, gradients: PyTree, loss: jax.Array) -> Update:
         theirs = state.opt_state
         rate = self.learning_rate_fn(state.step)
         new = theirs.apply_gradient(gradients, rate).replace_flax_mutables(theirs.flax_mutables)
