@@ -1,11 +1,12 @@
 """Both kinds of evaluation, over all of a run's tasks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
+from t5x_metrics._src.loop.function_eval import FunctionEval
 from t5x_metrics._src.loop.hooks.base import ActionMode
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
@@ -35,7 +36,10 @@ class Evaluations:
     """Evaluates a state by loss and by inference. It is false if it has no task."""
 
     def __init__(
-        self, loss: LossEvaluator, batches: EvalBatches | None, inference: InferenceEval | None
+        self,
+        loss: LossEvaluator,
+        batches: EvalBatches | None,
+        inference: InferenceEval | Callable[..., Any] | None,
     ) -> None:
         batches = batches or {}
         if not isinstance(batches, Mapping):
@@ -44,15 +48,16 @@ class Evaluations:
             _check_task(task, source)
         self._loss = loss
         self._batches = dict(batches)
-        self._inference = inference
+        self._inference = _as_inference_eval(inference)
+        self.has_unnamed_tasks = isinstance(self._inference, FunctionEval)
         self.digests: Mapping[str, str] = getattr(inference, "digests", {})
         self.tasks = {
             ActionMode.TRAIN_EVAL: list(self._batches),
-            ActionMode.INFER_EVAL: list(inference.task_names) if inference else [],
+            ActionMode.INFER_EVAL: list(self._inference.task_names) if self._inference else [],
         }
 
     def __bool__(self) -> bool:
-        return any(self.tasks.values())
+        return any(self.tasks.values()) or self.has_unnamed_tasks
 
     def loss_tags(self, state: TrainState, task: str) -> list[str]:
         return self._loss.tags(state, self._read(task))
@@ -63,6 +68,9 @@ class Evaluations:
         """Evaluates and logs. `check` is called between batches, and may raise."""
         losses = {task: self._evaluate_loss(state, task, check) for task in self._batches}
         inferences = self._inference(state, step, check) if self._inference else {}
+        if self.has_unnamed_tasks:
+            for task in inferences:
+                _check_name(task)
         results = {ActionMode.TRAIN_EVAL: losses, ActionMode.INFER_EVAL: inferences}
         for collection, summary in by_collection(results).items():
             logs.write(collection, step, summary)
@@ -82,9 +90,17 @@ class Evaluations:
         return source() if callable(source) else source
 
 
-def _check_task(task: str, source: object) -> None:
+def _as_inference_eval(given: Any) -> InferenceEval | None:
+    return given if not given or hasattr(given, "task_names") else FunctionEval(given)
+
+
+def _check_name(task: str) -> None:
     if task in (TRAIN, "", ".", "..") or "/" in task:
         raise ValueError(f"{task!r} cannot name an evaluation task. Use one like 'dev'.")
+
+
+def _check_task(task: str, source: object) -> None:
+    _check_name(task)
     gives_batches = callable(source) or isinstance(source, Iterable)
     if not gives_batches or isinstance(source, Iterator | Mapping | str):
         raise TypeError(

@@ -1,10 +1,9 @@
 """Which metric ranks a run's checkpoints."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from t5x_metrics._src.base.processes import on_first_process
-from t5x_metrics._src.loop.evaluations import COLLECTIONS
-from t5x_metrics._src.loop.hooks.base import ActionMode
+from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations
 from t5x_metrics._src.loop.hooks.directions import choose_mode
 from t5x_metrics._src.loop.hooks.watching import (
     as_metric_name,
@@ -13,7 +12,7 @@ from t5x_metrics._src.loop.hooks.watching import (
     sign_of,
 )
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.runs.layout import TRAIN
+from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN
 
 _WATCHER = "`keep_best`"
 Latest = Mapping[str, tuple[int, Summary]]  # By collection, the latest summary with its step.
@@ -26,15 +25,18 @@ class BestBy:
     """
 
     def __init__(
-        self, watched: tuple[str, str], mode: str | None, tasks: Mapping[ActionMode, Sequence[str]]
+        self, watched: tuple[str, str], mode: str | None, evaluations: Evaluations
     ) -> None:
         self._task, self._metric = as_metric_name("keep_best", watched)
         mode = choose_mode("keep_best_mode", mode, self._metric)
         self._sign = sign_of("keep_best_mode", mode)
         self.name = f"{mode} {self._task}/{self._metric}"
         task_of = {TRAIN: TRAIN}
-        for kind, names in tasks.items():
+        for kind, names in evaluations.tasks.items():
             task_of |= {f"{COLLECTIONS[kind]}/{name}": name for name in names}
+        name = self._task.removeprefix(f"{INFERENCE_EVAL}/")
+        if evaluations.has_unnamed_tasks and name != TRAIN and "/" not in name:
+            task_of[f"{INFERENCE_EVAL}/{name}"] = name
         self._collections = [
             collection for collection, task in task_of.items() if self._task in (collection, task)
         ]
@@ -60,6 +62,9 @@ class BestBy:
             if measured_at == step:
                 values |= summary
         if not values:
+            if not self.ranks_by_training:  # A function has not returned that task.
+                known = [collection.rpartition("/")[2] for collection in latest]
+                require_watched(_WATCHER, "task", self.task, known)
             return {}
         value = read_scalar(_WATCHER, {self._task: values}, self._task, self._metric)
         return {self.name: self._sign * value}

@@ -1,6 +1,6 @@
 """Checks the arguments of a whole training run, and wires its parts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from etils import epath
@@ -39,7 +39,7 @@ def train(
     eval_period: int | None = None,
     eval_at_start: bool = False,
     eval_batches: EvalBatches | None = None,
-    inference_eval: InferenceEval | None = None,
+    inference_eval: InferenceEval | Callable[..., Any] | None = None,
     checkpoint_period: int | None = None,
     keep_checkpoints: int | None = 3,
     keep_best: tuple[str, str] | None = None,
@@ -64,7 +64,8 @@ def train(
       eval_period: steps between evaluations.
       eval_at_start: also evaluate at step 0, without running hooks.
       eval_batches: by task, a list of batches or a function that returns them.
-      inference_eval: measures predictions, as `tasks.TaskEvaluator` does.
+      inference_eval: measures predictions, as `tasks.TaskEvaluator` does. Or a function of
+        `train_state`, and perhaps `step`, that returns numbers by name, or such dicts by task.
       checkpoint_period: steps between checkpoints.
       keep_checkpoints: how many of the latest to keep; `None` keeps all.
       keep_best: `(task, metric)`, by which one more checkpoint is kept.
@@ -104,7 +105,7 @@ def train(
         )
     evaluations = Evaluations(learner.evaluator, eval_batches, inference_eval)
     hooks = Hooks(actions)
-    best = None if keep_best is None else BestBy(keep_best, keep_best_mode, evaluations.tasks)
+    best = None if keep_best is None else BestBy(keep_best, keep_best_mode, evaluations)
     feed = Feed(batches, learner.shard)
     logs = RunLogs(model_dir, writers)
 

@@ -1,0 +1,58 @@
+"""A plain function as a run's `inference_eval`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from t5x_metrics._src.metrics.trees import Summary, flatten_values, is_metric_obj
+from t5x_metrics._src.step.state import TrainState
+
+_ONLY_TASK = "eval"
+
+
+class FunctionEval:
+    """Calls `function(train_state)`, with `step` and `on_batch` if it requires more arguments.
+
+    It returns values by name, or such dicts by task. So its tasks are known only once it has run.
+    """
+
+    task_names = ()
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        signature = inspect.signature(function)
+        for count in (1, 2, 3):
+            try:
+                signature.bind(*range(count))
+            except TypeError:
+                continue
+            self._num_arguments = count
+            return
+        raise TypeError(
+            "`inference_eval` must take `(train_state)`, `(train_state, step)` or "
+            f"`(train_state, step, on_batch)`, but takes `{signature}`."
+        )
+
+    def __call__(
+        self, train_state: TrainState, step: int, on_batch: Callable[[], None]
+    ) -> dict[str, Summary]:
+        arguments = train_state, step, on_batch
+        results = self._function(*arguments[: self._num_arguments])
+        if jax.process_index() != 0:
+            return {}
+        if not isinstance(results, Mapping):
+            raise TypeError(
+                f"`inference_eval` returned a {type(results).__name__}. Return a dict, such as "
+                "{'accuracy': 0.9}, or by task {'dev': {'accuracy': 0.9}}."
+            )
+        if not all(isinstance(values, Mapping) for values in results.values()):
+            results = {_ONLY_TASK: results}
+        return {task: _summary_of(values) for task, values in results.items()}
+
+
+def _summary_of(values: Mapping[str, Any]) -> Summary:
+    return flatten_values(
+        {tag: x.compute_value() if is_metric_obj(x) else x for tag, x in values.items()}
+    )
