@@ -6,6 +6,7 @@ from sacrebleu.significance import PairedTest
 
 from t5x_metrics._src.scoring import bootstrap, table
 from tests.text import simulation
+from tests.text.rows import rows_of
 
 
 @pytest.mark.slow
@@ -67,5 +68,7 @@ def test_bleu_against_sacrebleus_paired_tests():
     ],
 )
 def test_no_interval_where_it_would_mislead(name, targets, predictions, has_one):
-    found = bootstrap.interval(table.find(name).measure(targets, predictions), len(targets))
+    found = bootstrap.interval(
+        table.find(name).measure(rows_of(targets, predictions)), len(targets)
+    )
     assert np.isfinite(found).tolist() == [has_one] * 2

@@ -12,10 +12,11 @@ from sklearn import metrics as sklearn
 
 from t5x_metrics._src.scoring import table
 from tests.text import simulation
+from tests.text.rows import rows_of
 
 
 def value(name, targets, predictions):
-    return table.find(name).measure(targets, predictions)(np.ones(len(targets)))
+    return table.find(name).measure(rows_of(targets, predictions))(np.ones(len(targets)))
 
 
 def rouge(kind):
@@ -49,7 +50,7 @@ def test_equals_the_library_on_the_examples_and_on_a_resample(name):
     if kind != "numbers":  # Empty texts, no valid labels, and a label that the resample lacks.
         targets += ["", "", "Rare_one, isn't it?", "label 1"]
         predictions += ["", "Rare_one, isn't it?", "rare one", ""]
-    measure = table.find(name).measure(targets, predictions)
+    measure = table.find(name).measure(rows_of(targets, predictions))
     resample = rng.poisson(1, len(targets)) * (np.arange(len(targets)) != 62)
     for counts in (np.ones(len(targets), int), resample):
         expected = reference(*(np.repeat(x, counts).tolist() for x in (targets, predictions)))

@@ -15,6 +15,7 @@ from t5x_metrics._src.scoring.estimates import Estimate, Interval, from_tags, to
 from t5x_metrics._src.scoring.metric_functions import metric_fns
 from t5x_metrics._src.scoring.scorer import Scorer
 from tests import processes
+from tests.text.rows import rows_of
 from tests.text.test_metric_fns import PREDICTIONS, SCORES, TARGETS, evaluate
 
 
@@ -164,8 +165,13 @@ def test_scoring_imports_only_the_libraries_that_it_uses():
 def test_the_direction_prefers_right_answers(name):
     metric = table.find(name)
     targets = ["1", "2", "3"] if name in ("pearson", "spearman") else ["1 2", "3 4 5 6 7", "8"]
-    outputs = {"prediction": (targets, targets[1:] + targets[:1]), "score": ([-1] * 3, [-9] * 3)}
-    right, wrong = (metric.measure(targets, given)(np.ones(3)) for given in outputs[metric.needs])
+    if name == "numeric_accuracy":
+        targets = ["1", "2", "3"]
+    shared = {"choices": ["a", "b"], "right_choice": 0, "scored_tokens": 2}
+    good = shared | {"score": -1, "is_greedy": True, "choice_scores": [-1, -2]}
+    bad = shared | {"score": -9, "is_greedy": False, "choice_scores": [-2, -1]}
+    right = metric.measure(good | row for row in rows_of(targets, targets))(np.ones(3))
+    wrong = metric.measure(bad | row for row in rows_of(targets, [*targets[1:], "0"]))(np.ones(3))
     assert right > wrong if metric.higher_is_better else right < wrong
 
 

@@ -61,11 +61,13 @@ def measure_again(tag: str, runs: Sequence[Logged]) -> Measure:
     if not all(math.isfinite(run.value) for run in runs):
         raise NotMeasurable("The value is not finite.")
     examples = [example for run in runs for example in run.examples]
-    outputs = [getattr(example, metric.needs) for example in examples]
-    if not outputs or None in outputs:
-        raise NotMeasurable(f"There are no example rows with a {metric.needs}.")
+    for field in metric.fields:
+        if not examples or any(getattr(example, field, None) is None for example in examples):
+            raise NotMeasurable(f"There are no example rows with a {field}.")
     try:
-        measure = metric.measure([example.target for example in examples], outputs)
+        measure = metric.measure(
+            {field: getattr(example, field) for field in metric.fields} for example in examples
+        )
     except ValueError:
         raise NotMeasurable(_OWN_DEFINITION) from None
 

@@ -7,7 +7,7 @@ import numpy as np
 from t5x_metrics._src.scoring.bootstrap import Measure, totals_of
 from t5x_metrics._src.scoring.labels import squeeze
 from t5x_metrics._src.scoring.scripts import needs_spaces
-from t5x_metrics._src.scoring.text_metric import Misfits, TargetCheck, TextMetric
+from t5x_metrics._src.scoring.text_metric import Misfits, TargetCheck, TextMetric, of_one_reference
 
 
 def _rate(edits: np.ndarray) -> Measure:
@@ -40,10 +40,11 @@ def _metric(name: str, *, of_words: bool) -> TextMetric:
         checks.append(needs_spaces(name, instead="`cer`"))
     return TextMetric(
         needs="prediction",
-        row_statistics=edits,
+        row_statistics=of_one_reference(edits),
         reducer=_rate,
         higher_is_better=False,
         target_checks=checks,
+        takes_references=False,
     )
 
 

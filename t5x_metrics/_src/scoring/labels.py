@@ -7,7 +7,18 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from t5x_metrics._src.scoring.bootstrap import Measure, dot
-from t5x_metrics._src.scoring.text_metric import Invalid, Misfits, TargetCheck, TextMetric, mean
+from t5x_metrics._src.scoring.text_metric import (
+    Invalid,
+    Misfits,
+    Reducer,
+    Row,
+    TargetCheck,
+    TextMetric,
+    best_of_references,
+    mean,
+    of_one_reference,
+    references,
+)
 
 
 def squeeze(text: str) -> str:
@@ -31,8 +42,15 @@ def _is_no_label(fingerprints: np.ndarray, labels: Collection[str]) -> np.ndarra
     return ~np.isin(predictions, valid)
 
 
-def _is_right(target: str, prediction: str) -> list[float]:
-    return [100 * (squeeze(target) == squeeze(prediction))]
+def _nearest_fingerprints(row: Row) -> list[float]:
+    """Of several references, the one that was predicted stands for the target."""
+    targets, prediction = references(row), row["prediction"]
+    right = [target for target in targets if _is_right(target, prediction)]
+    return _fingerprints((right or targets)[0], prediction)
+
+
+def _is_right(target: str, prediction: str) -> bool:
+    return squeeze(target) == squeeze(prediction)
 
 
 def _macro_f1(fingerprints: np.ndarray) -> Measure:
@@ -91,16 +109,27 @@ def _binary_f1(statistics: np.ndarray) -> Measure:
 INVALID_LABELS = Invalid(
     tag="invalid_labels",
     warning="%d prediction(s) are no label%s. Each counts as wrong.",
-    row_statistics=_fingerprints,
+    row_statistics=_nearest_fingerprints,
     find=_is_no_label,
 )
-ACCURACY = TextMetric("prediction", _is_right, mean, higher_is_better=True)
-MACRO_F1 = TextMetric(
-    "prediction", _fingerprints, _macro_f1, higher_is_better=True, invalid=INVALID_LABELS
+
+
+def _of_labels(reducer: Reducer) -> TextMetric:
+    return TextMetric(
+        needs="prediction",
+        row_statistics=of_one_reference(_fingerprints),
+        reducer=reducer,
+        higher_is_better=True,
+        invalid=INVALID_LABELS,
+        takes_references=False,
+    )
+
+
+ACCURACY = TextMetric(
+    "prediction", best_of_references(_is_right), mean, higher_is_better=True, is_proportion=True
 )
-MATTHEWS = TextMetric(
-    "prediction", _fingerprints, _matthews, higher_is_better=True, invalid=INVALID_LABELS
-)
+MACRO_F1 = _of_labels(_macro_f1)
+MATTHEWS = _of_labels(_matthews)
 
 
 def f1_of(label: str) -> TextMetric:
@@ -119,9 +148,10 @@ def f1_of(label: str) -> TextMetric:
 
     return TextMetric(
         needs="prediction",
-        row_statistics=lambda target, prediction: [is_label(target), is_label(prediction)],
+        row_statistics=of_one_reference(lambda *texts: [is_label(text) for text in texts]),
         reducer=_binary_f1,
         higher_is_better=True,
         target_checks=[TargetCheck(is_label, require_label)],
         invalid=INVALID_LABELS,
+        takes_references=False,
     )

@@ -1,10 +1,77 @@
-"""Metrics of the score: the log-likelihood that the model gives to an example's target."""
+"""Metrics of the log-likelihoods that a model gives, as lm-evaluation-harness defines them."""
 
-from t5x_metrics._src.scoring.text_metric import TextMetric, mean
+import math
+from collections.abc import Callable
 
-LOG_LIKELIHOOD = TextMetric(
+import numpy as np
+
+from t5x_metrics._src.scoring.bootstrap import Measure, totals_of
+from t5x_metrics._src.scoring.text_metric import Reducer, Row, TextMetric, mean, references
+
+
+def _of_loss_per_unit(function: Callable[[float], float]) -> Reducer:
+    """Units are summed over the whole set, so a long target weighs more than a short one."""
+
+    def reducer(statistics: np.ndarray) -> Measure:
+        totals = totals_of(statistics)
+
+        def measure(counts: np.ndarray) -> float:
+            score, units = totals(counts)
+            with np.errstate(over="ignore"):
+                return float(function(-score / units)) if units else math.nan
+
+        return measure
+
+    return reducer
+
+
+def _score_and_bytes(row: Row) -> list[float]:
+    # EXTRACT shortens the target, but the model scored all of it.
+    text = row.get("input", {}).get("targets_pretokenized", references(row)[0])
+    return [float(row["score"]), len(text.encode())]
+
+
+def _is_right_per_character(row: Row) -> list[float]:
+    choices = row["choices"]
+    scores = np.array([float(score) for score in row["choice_scores"]])
+    if np.isnan(scores).any():
+        return [math.nan]
+    likeliest = np.argmax(scores / [len(choice) for choice in choices])
+    return [100 * (choices[likeliest] == choices[row["right_choice"]])]
+
+
+LOG_LIKELIHOOD = TextMetric("score", lambda row: [float(row["score"])], mean, higher_is_better=True)
+PERPLEXITY = TextMetric(
     needs="score",
-    row_statistics=lambda target, score: [float(score)],
+    row_statistics=lambda row: [float(row["score"]), row["scored_tokens"]],
+    reducer=_of_loss_per_unit(np.exp),
+    higher_is_better=False,
+    also_reads=["scored_tokens"],
+)
+EXAMPLE_PERPLEXITY = TextMetric(
+    needs="score",
+    row_statistics=lambda row: [float(row["score"]), 1],
+    reducer=_of_loss_per_unit(np.exp),
+    higher_is_better=False,
+)
+BITS_PER_BYTE = TextMetric(
+    needs="score",
+    row_statistics=_score_and_bytes,
+    reducer=_of_loss_per_unit(lambda nats: nats / math.log(2)),
+    higher_is_better=False,
+)
+GREEDY_ACCURACY = TextMetric(
+    needs="is_greedy",
+    row_statistics=lambda row: [100 * row["is_greedy"]],
     reducer=mean,
     higher_is_better=True,
+    is_proportion=True,
+)
+ACCURACY_NORM = TextMetric(
+    needs="choice_scores",
+    row_statistics=_is_right_per_character,
+    reducer=mean,
+    higher_is_better=True,
+    is_proportion=True,
+    also_reads=["choices", "right_choice"],
 )

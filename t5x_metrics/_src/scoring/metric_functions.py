@@ -19,6 +19,12 @@ def metric_fns(
     With `labels`, predictions that are none of them are counted, whatever the metrics.
     """
     scorer = Scorer(metrics)
+    for name, metric in scorer.named.items():
+        if lacking := set(metric.fields) - {"target", *_FIELDS}:
+            raise ValueError(
+                f"`{name}` reads {sorted(lacking)}, which seqio's evaluator does not give. Choose "
+                "other metrics, or evaluate the file with `t5x-metrics eval`."
+            )
 
     def measure(field: str, targets: Sequence[str], outputs: Iterable[Any]) -> dict[str, float]:
         readers = {name: metric for name, metric in scorer.named.items() if metric.needs == field}

@@ -1,12 +1,44 @@
-"""Correlations of numbers that are written as text, by SciPy's definitions."""
+"""Numbers that are written as text: their equality, and their correlations as SciPy has them."""
 
+import decimal
+import functools
 import math
+import re
 from collections.abc import Callable
 
 import numpy as np
 
 from t5x_metrics._src.scoring.bootstrap import Measure, dot
-from t5x_metrics._src.scoring.text_metric import Invalid, Misfits, Reducer, TargetCheck, TextMetric
+from t5x_metrics._src.scoring.text_metric import (
+    Invalid,
+    Misfits,
+    Reducer,
+    TargetCheck,
+    TextMetric,
+    best_of_references,
+    mean,
+    of_one_reference,
+)
+
+# A comma only sets thousands apart, since 1,5 and 15 are different answers.
+_AMOUNT = re.compile(
+    r"([-+]?)[$€£]?((?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,4})?)\.?"
+)
+
+
+def _amount(text: str) -> decimal.Decimal | None:
+    """A number as an answer gives it, with all its digits.
+
+    >>> _amount("$1,000.") == _amount("1000.0"), _amount("1,5")
+    (True, None)
+    """
+    found = _AMOUNT.fullmatch(text.strip().replace("\N{MINUS SIGN}", "-"))
+    return decimal.Decimal(found[1] + found[2].replace(",", "")) if found else None
+
+
+def _is_same_amount(target: str, prediction: str) -> bool:
+    amount = _amount(prediction)
+    return amount is not None and amount == _amount(target)
 
 
 def _number(text: str) -> float:
@@ -22,12 +54,12 @@ def _numbers(target: str, prediction: str) -> list[float]:
     return [_number(target), _number(prediction)]
 
 
-def _require_numbers(misfits: Misfits) -> None:
+def _require_numbers(need: str, misfits: Misfits) -> None:
     if misfits.number:
         raise ValueError(
-            f"`pearson` and `spearman` need numbers, and {misfits.number} of {misfits.total} "
-            f"targets are none, such as {misfits.examples[0][:60]!r}. Mend TARGET_TEMPLATE or "
-            "those rows, or choose other METRICS."
+            f"{need} numbers, and {misfits.number} of {misfits.total} targets are none, such as "
+            f"{misfits.examples[0][:60]!r}. Mend TARGET_TEMPLATE, EXTRACT or those rows, or choose "
+            "other METRICS."
         )
 
 
@@ -76,11 +108,14 @@ def _correlation(x: np.ndarray, y: np.ndarray, counts: np.ndarray) -> float:
     return 100 * dot(weights, a * b) / math.sqrt(dot(weights, a**2) * dot(weights, b**2))
 
 
-_ARE_NUMBERS = TargetCheck(lambda target: not math.isnan(_number(target)), _require_numbers)
+_ARE_NUMBERS = TargetCheck(
+    lambda target: not math.isnan(_number(target)),
+    functools.partial(_require_numbers, "`pearson` and `spearman` need"),
+)
 _INVALID_NUMBERS = Invalid(
     tag="invalid_numbers",
     warning="%d prediction(s) are no number%s. Each counts as the mean target.",
-    row_statistics=lambda target, prediction: [_number(prediction)],
+    row_statistics=lambda row: [_number(row["prediction"])],
     find=lambda numbers, labels: np.isnan(numbers[:, 0]),
 )
 
@@ -88,13 +123,35 @@ _INVALID_NUMBERS = Invalid(
 def _metric(reducer: Reducer) -> TextMetric:
     return TextMetric(
         needs="prediction",
-        row_statistics=_numbers,
+        row_statistics=of_one_reference(_numbers),
         reducer=reducer,
         higher_is_better=True,
         target_checks=[_ARE_NUMBERS],
         invalid=_INVALID_NUMBERS,
+        takes_references=False,
     )
 
 
 PEARSON = _metric(_pearson)
 SPEARMAN = _metric(_spearman)
+NUMERIC_ACCURACY = TextMetric(
+    needs="prediction",
+    row_statistics=best_of_references(_is_same_amount),
+    reducer=mean,
+    higher_is_better=True,
+    target_checks=[
+        TargetCheck(
+            lambda target: _amount(target) is not None,
+            functools.partial(_require_numbers, "`numeric_accuracy` needs"),
+        )
+    ],
+    invalid=Invalid(
+        tag="invalid_answers",
+        warning="%d prediction(s) are no number%s. Each counts as wrong.",
+        row_statistics=lambda row: [
+            row.get("matched", True) and _amount(row["prediction"]) is None
+        ],
+        find=lambda is_invalid, labels: is_invalid[:, 0] == 1,
+    ),
+    is_proportion=True,
+)

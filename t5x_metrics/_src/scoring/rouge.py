@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import regex
 
 from t5x_metrics._src.scoring.scripts import UNSPACED, warn_unless
-from t5x_metrics._src.scoring.text_metric import TextMetric, mean
+from t5x_metrics._src.scoring.text_metric import TextMetric, best_of_references, mean
 
 if TYPE_CHECKING:
     from rouge_score.rouge_scorer import RougeScorer
@@ -30,8 +30,8 @@ def _scorer(kind: str) -> "RougeScorer":
 
 
 def _metric(kind: str, fewest_tokens: int) -> TextMetric:
-    def f_measure(target: str, prediction: str) -> list[float]:
-        return [100 * _scorer(kind).score(target, prediction)[kind].fmeasure]
+    def f_measure(target: str, prediction: str) -> float:
+        return _scorer(kind).score(target, prediction)[kind].fmeasure
 
     has_tokens = warn_unless(
         lambda target: len(_tokenize(target)) >= fewest_tokens,
@@ -40,10 +40,15 @@ def _metric(kind: str, fewest_tokens: int) -> TextMetric:
         remedy="Even a right prediction scores 0 there. `chrf` and `accuracy` take any text.",
     )
     return TextMetric(
-        "prediction", f_measure, mean, higher_is_better=True, target_checks=[has_tokens]
+        "prediction",
+        best_of_references(f_measure),
+        mean,
+        higher_is_better=True,
+        target_checks=[has_tokens],
     )
 
 
 ROUGE_1 = _metric("rouge1", fewest_tokens=1)
 ROUGE_2 = _metric("rouge2", fewest_tokens=2)
 ROUGE_L = _metric("rougeL", fewest_tokens=1)
+ROUGE_LSUM = _metric("rougeLsum", fewest_tokens=1)

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from t5x_metrics._src.metrics.trees import Summary
@@ -11,7 +11,7 @@ from t5x_metrics._src.scoring.estimates import to_tags
 from t5x_metrics._src.scoring.grouping import Grouping
 from t5x_metrics._src.scoring.own_functions import Columns, MetricFn, needs_of, with_intervals
 from t5x_metrics._src.scoring.tally import Tally
-from t5x_metrics._src.scoring.text_metric import Misfits
+from t5x_metrics._src.scoring.text_metric import Misfits, Target, references
 from t5x_metrics._src.scoring.values import to_clu
 
 _logger = logging.getLogger(__name__)
@@ -30,7 +30,8 @@ class Scorer:
 
     Attributes:
       grouping: those three. Each row must have `grouping.columns` under its `columns`.
-      needs: of "prediction", "aux" and "score", those that the metrics read.
+      needs: of "prediction", "aux", "score", "is_greedy" and "choice_scores", those that the
+        metrics read.
       named: the metrics that were given by name.
       functions: the others, which now return intervals too.
 
@@ -61,15 +62,16 @@ class Scorer:
         self._labels = labels
         self._warn_once = functools.cache(_logger.warning)
 
-    def check_targets(self, targets: Iterable[str]) -> None:
+    def check_targets(self, targets: Iterable[Target]) -> None:
         """Says before training what would else show only at the first evaluation."""
         checks = [check for metric in self.named.values() for check in metric.target_checks]
-        if not checks:
+        single = [name for name, metric in self.named.items() if not metric.takes_references]
+        if not checks and not single:
             return
         total = 0
         refused = [0] * len(checks)
         examples: list[list[str]] = [[] for _ in checks]
-        for target in targets:
+        for target in _each_reference(targets, single):
             total += 1
             for index, check in enumerate(checks):
                 if check.accepts(target):
@@ -84,7 +86,8 @@ class Scorer:
         """Takes rows as they are read from an evaluation's file, in one pass."""
         tally = Tally(self.named, self._labels)
         columns = Columns(self._function_needs)
-        fields = ["target", *sorted(self.needs - {"aux"})]
+        read = self.needs.union(*(metric.also_reads for metric in self.named.values()))
+        fields = ["target", *sorted(read - {"aux"})]
         for number, row in enumerate(rows, 1):
             for field in fields:
                 if field not in row:
@@ -106,3 +109,15 @@ class Scorer:
     def warn_if_few(self, size: int) -> None:
         if size < bootstrap.FEW_EXAMPLES:
             self._warn_once("With only %d evaluation example(s), intervals are too narrow.", size)
+
+
+def _each_reference(targets: Iterable[Target], single: Sequence[str]) -> Iterator[str]:
+    """Refuses several references if there are metrics, named in `single`, that take one."""
+    for target in targets:
+        texts = references({"target": target})
+        if single and len(texts) > 1:
+            raise ValueError(
+                f"`{single[0]}` takes one reference, and a target is {list(texts)}. Add [0] to the "
+                "list in TARGET_TEMPLATE, or choose other METRICS."
+            )
+        yield from texts

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from t5x_metrics._src.scoring import (
     error_rates,
+    extraction,
     labels,
     likelihood,
     numbers,
@@ -17,6 +18,9 @@ from t5x_metrics._src.scoring.text_metric import TextMetric
 # A metric's name is also its tag.
 TEXT_METRICS: dict[str, TextMetric] = {
     "accuracy": labels.ACCURACY,
+    "accuracy_norm": likelihood.ACCURACY_NORM,
+    "greedy_accuracy": likelihood.GREEDY_ACCURACY,
+    "numeric_accuracy": numbers.NUMERIC_ACCURACY,
     "f1": labels.MACRO_F1,
     "matthews": labels.MATTHEWS,
     "pearson": numbers.PEARSON,
@@ -28,9 +32,13 @@ TEXT_METRICS: dict[str, TextMetric] = {
     "rouge1": rouge.ROUGE_1,
     "rouge2": rouge.ROUGE_2,
     "rougeL": rouge.ROUGE_L,
+    "rougeLsum": rouge.ROUGE_LSUM,
     "wer": error_rates.WER,
     "cer": error_rates.CER,
     "log_likelihood": likelihood.LOG_LIKELIHOOD,
+    "perplexity": likelihood.PERPLEXITY,
+    "example_perplexity": likelihood.EXAMPLE_PERPLEXITY,
+    "bits_per_byte": likelihood.BITS_PER_BYTE,
 }
 # Those that are named with an argument, as in `f1/yes` and `bleu/zh`.
 _WITH_ARGUMENT: dict[str, Callable[[str], TextMetric | None]] = {
@@ -62,7 +70,8 @@ def select(names: Iterable[object]) -> dict[str, TextMetric]:
 
 
 def is_invalid_count(tag: str) -> bool:
-    return any(metric.invalid and metric.invalid.tag == tag for metric in TEXT_METRICS.values())
+    kinds = [extraction.NO_MATCH, *(metric.invalid for metric in TEXT_METRICS.values())]
+    return any(kind and kind.tag == tag for kind in kinds)
 
 
 def _unknown(name: object) -> ValueError:

@@ -8,6 +8,7 @@ import numpy as np
 
 from t5x_metrics._src.scoring import bootstrap
 from t5x_metrics._src.scoring.estimates import Estimate
+from t5x_metrics._src.scoring.extraction import NO_MATCH
 from t5x_metrics._src.scoring.labels import INVALID_LABELS
 from t5x_metrics._src.scoring.text_metric import Invalid, PackedStatistics, TextMetric
 
@@ -25,7 +26,7 @@ class Tally:
         self._statistics = {
             name: PackedStatistics(metric.row_statistics) for name, metric in metrics.items()
         }
-        kinds = [INVALID_LABELS] if labels else []
+        kinds = [NO_MATCH, INVALID_LABELS] if labels else [NO_MATCH]
         kinds += [metric.invalid for metric in metrics.values() if metric.invalid]
         self._invalid = {kind: PackedStatistics(kind.row_statistics) for kind in kinds}
         # Only the last row settles what is invalid, so the first distinct predictions are kept
@@ -34,13 +35,14 @@ class Tally:
         self.size = 0
 
     def add(self, row: Mapping[str, Any]) -> None:
-        for name, metric in self._metrics.items():
-            self._statistics[name].add(row["target"], row[metric.needs])
-        if self._invalid and "prediction" in row:
-            for statistics in self._invalid.values():
-                statistics.add(row["target"], row["prediction"])
-            if len(self._quotes) < _MOST_QUOTES:
-                self._quotes.setdefault(row["prediction"][:_QUOTE_LENGTH], self.size)
+        for statistics in self._statistics.values():
+            statistics.add(row)
+        for kind, statistics in self._invalid.items():
+            if kind.needs in row:
+                statistics.add(row)
+        if "prediction" in row and len(self._quotes) < _MOST_QUOTES:
+            text = row["prediction"] if row.get("matched", True) else row["output"]
+            self._quotes.setdefault(str(text)[:_QUOTE_LENGTH], self.size)
         self.size += 1
 
     def estimates(self) -> dict[str, Estimate]:

@@ -2,15 +2,17 @@
 
 import array
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from t5x_metrics._src.scoring.bootstrap import Measure, mean_of
 
-# From an example's target, and its prediction or score, to the same count of numbers each time.
-RowStatistics = Callable[[str, Any], Sequence[float]]
+Row = Mapping[str, Any]  # An example's, as an evaluation writes it.
+Target = str | Sequence[str]  # Or several references.
+# From a row to the same count of numbers each time.
+RowStatistics = Callable[[Row], Sequence[float]]
 # From the statistics of all examples, [examples, numbers], to the metric on any resample of them.
 Reducer = Callable[[np.ndarray], Measure]
 
@@ -43,12 +45,44 @@ class Invalid(NamedTuple):
       warning: formats the count, and words that quote one such prediction.
       row_statistics: as a metric's.
       find: from those statistics and the task's labels, to whether each example is invalid.
+      needs: the field without which there is nothing to count.
     """
 
     tag: str
     warning: str
     row_statistics: RowStatistics
     find: Callable[[np.ndarray, Collection[str]], np.ndarray]
+    needs: str = "prediction"
+
+
+def references(row: Row) -> Sequence[str]:
+    target = row["target"]
+    return [target] if isinstance(target, str) else target
+
+
+def best_of_references(
+    merit: Callable[[str, str], float], of: Callable[[Row], Sequence[str]] = references
+) -> RowStatistics:
+    """In percent, of a `merit(reference, prediction)` from 0 to 1."""
+
+    def statistics(row: Row) -> list[float]:
+        if not row.get("matched", True):  # Wrong even where the reference is empty.
+            return [0]
+        return [100 * max(merit(reference, row["prediction"]) for reference in of(row))]
+
+    return statistics
+
+
+def of_one_reference(statistics: Callable[[str, str], Sequence[float]]) -> RowStatistics:
+    """Of a function of a target and a prediction."""
+
+    def of_row(row: Row) -> Sequence[float]:
+        targets = references(row)
+        if len(targets) > 1:
+            raise ValueError(f"A metric takes one reference, and an example has {targets!r}.")
+        return statistics(targets[0], row["prediction"])
+
+    return of_row
 
 
 def mean(statistics: np.ndarray) -> Measure:
@@ -61,34 +95,46 @@ class TextMetric:
     """A metric of example rows. Shares are in percent, as T5's are.
 
     Attributes:
-      needs: the field of a row that it reads, beside the target.
+      needs: what the model must give for it, as the field of a row.
       row_statistics: all that it keeps of an example.
       reducer: makes the metric from those.
       higher_is_better: its direction.
       target_checks: judge the targets before any training.
       invalid: the predictions to count as unreadable.
+      is_proportion: whether it is the mean of a row statistic that is 0 or 100.
+      takes_references: whether a target may be several.
+      also_reads: the other fields that a row must have, beside its target.
 
     >>> too_long = TextMetric(
     ...     needs="prediction",
-    ...     row_statistics=lambda target, prediction: [100 * (len(prediction) > len(target))],
+    ...     row_statistics=lambda row: [100 * (len(row["prediction"]) > len(row["target"]))],
     ...     reducer=mean,
     ...     higher_is_better=False,
     ... )
-    >>> too_long.measure(["yes", "no"], ["yes", "maybe"])(np.ones(2))
+    >>> rows = [{"target": "yes", "prediction": "yes"}, {"target": "no", "prediction": "maybe"}]
+    >>> too_long.measure(rows)(np.ones(2))
     50.0
     """
 
-    needs: Literal["prediction", "score"]
+    needs: Literal["prediction", "score", "is_greedy", "choice_scores"]
     row_statistics: RowStatistics
     reducer: Reducer
     higher_is_better: bool
     target_checks: Sequence[TargetCheck] = ()
     invalid: Invalid | None = None
+    is_proportion: bool = False
+    takes_references: bool = True
+    also_reads: Sequence[str] = ()
 
-    def measure(self, targets: Iterable[str], outputs: Iterable[Any]) -> Measure:
+    @property
+    def fields(self) -> list[str]:
+        """All that a row must have."""
+        return ["target", self.needs, *self.also_reads]
+
+    def measure(self, rows: Iterable[Row]) -> Measure:
         statistics = PackedStatistics(self.row_statistics)
-        for target, output in zip(targets, outputs, strict=True):
-            statistics.add(target, output)
+        for row in rows:
+            statistics.add(row)
         return self.reducer(statistics.to_array())
 
 
@@ -100,8 +146,8 @@ class PackedStatistics:
         self._numbers = array.array("d")
         self.size = 0
 
-    def add(self, target: str, output: Any) -> None:
-        self._numbers.extend(self._row_statistics(target, output))
+    def add(self, row: Row) -> None:
+        self._numbers.extend(self._row_statistics(row))
         self.size += 1
 
     def to_array(self) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 
 from t5x_metrics._src.scoring import scripts
 from t5x_metrics._src.scoring.bootstrap import Measure, totals_of
-from t5x_metrics._src.scoring.text_metric import Misfits, TargetCheck, TextMetric
+from t5x_metrics._src.scoring.text_metric import Misfits, Row, TargetCheck, TextMetric, references
 
 if TYPE_CHECKING:
     import sacrebleu
@@ -58,8 +58,9 @@ def _chrf() -> "Metric":
 
 
 def _metric(scorer: Callable[[], "Metric"], checks: Sequence[TargetCheck] = ()) -> TextMetric:
-    def ngram_counts(target: str, prediction: str) -> list[float]:
-        (statistics,) = scorer()._extract_corpus_statistics([prediction], [[target]])
+    def ngram_counts(row: Row) -> list[float]:
+        streams = [[reference] for reference in references(row)]
+        (statistics,) = scorer()._extract_corpus_statistics([row["prediction"]], streams)
         return statistics
 
     def corpus_score(statistics: np.ndarray) -> Measure:

@@ -1,0 +1,65 @@
+"""EXTRACT: the answer in a longer text."""
+
+import re
+from typing import Any
+
+from t5x_metrics._src.scoring.text_metric import Invalid, Row, Target
+
+NO_MATCH = Invalid(
+    tag="invalid_extractions",
+    warning="%d prediction(s) have no match of EXTRACT%s. Each counts as wrong.",
+    row_statistics=lambda row: [row["matched"]],
+    find=lambda matched, labels: matched[:, 0] == 0,
+    needs="matched",
+)
+
+
+class Extractor:
+    """Takes a pattern's last match: the first of its groups that took part, or else all of it.
+
+    Without a pattern it changes nothing.
+
+    >>> Extractor("A: (.*)")({"target": "2 + 2 = 4. A: 4", "prediction": "A: 5\\nNo, A: 4"})
+    {'target': '4', 'prediction': '4', 'output': 'A: 5\\nNo, A: 4', 'matched': True}
+    """
+
+    def __init__(self, pattern: str | None) -> None:
+        try:
+            self._pattern = None if pattern is None else re.compile(pattern)
+        except (re.error, TypeError) as error:
+            raise ValueError(
+                f"EXTRACT must be a regular expression such as 'Answer: (.*)', not {pattern!r}: "
+                f"{error}."
+            ) from None
+
+    def __call__(self, row: Row) -> dict[str, Any]:
+        """The row as it is scored. `output` keeps the whole prediction."""
+        extracted = dict(row)
+        if self._pattern is None:
+            return extracted
+        if "target" in row:
+            extracted["target"] = self.target(row["target"])
+        if "prediction" in row:
+            answer = self._last_match(row["prediction"])
+            extracted.setdefault("output", row["prediction"])
+            extracted["prediction"] = answer or ""
+            extracted["matched"] = answer is not None
+        return extracted
+
+    def target(self, target: Target) -> Target:
+        """A target that has no match is the answer itself."""
+        if not isinstance(target, str):
+            return [self._answer_in(reference) for reference in target]
+        return self._answer_in(target)
+
+    def _answer_in(self, target: str) -> str:
+        answer = self._last_match(target)
+        return target if answer is None else answer
+
+    def _last_match(self, text: str) -> str | None:
+        # A pattern such as `\d*` also matches the nothing at the text's end.
+        matches = [m for m in self._pattern.finditer(text) if m[0]] if self._pattern else []
+        if not matches:
+            return None
+        groups = [group for group in matches[-1].groups() if group is not None]
+        return (groups[0] if groups else matches[-1][0]).strip()
