@@ -7,7 +7,7 @@ import scipy.special
 import scipy.stats
 
 from t5x_metrics import models
-from tests.models.test_t5 import params_of
+from tests.models.test_t5 import logits_of, params_of
 
 SIZE, LENGTH = 5, 4
 CONFIG = models.T5Config(SIZE, 16, 2, 4, 24, num_encoder_layers=1, num_decoder_layers=2)
@@ -37,7 +37,7 @@ def logits():
         "encoder_input_tokens": INPUTS.repeat(len(PADDED), axis=0),
         "decoder_input_tokens": np.tile(np.pad(PADDED, [(0, 0), (1, 0)])[:, :-1], (len(INPUTS), 1)),
     }
-    flat = jax.jit(models.T5Model(CONFIG)._logits)(params_of(CONFIG), batch, None)
+    flat = logits_of(models.T5Model(CONFIG))(params_of(CONFIG), batch)
     return np.asarray(flat, np.float64).reshape(len(INPUTS), -1, LENGTH, SIZE)
 
 

@@ -29,6 +29,14 @@ def params_of(config):
     ]
 
 
+def logits_of(model):
+    def logits(params, batch):
+        head, states = model._read(params, batch)
+        return head(states)
+
+    return jax.jit(logits)
+
+
 def batch_of(rows, length=8):
     """Each row is a list of indices into EXAMPLES. Any row with several makes the batch packed."""
 
@@ -66,7 +74,7 @@ def test_loss_and_metrics_match_numpy():
     model = models.T5Model(V1_1, z_loss=0.01, label_smoothing=0.1)
     loss, metrics = jax.jit(model.loss_fn)(params_of(V1_1), PACKED, None)
     real = PACKED["decoder_loss_weights"] > 0
-    logits = np.asarray(jax.jit(model._logits)(params_of(V1_1), PACKED, None), np.float64)[real]
+    logits = np.asarray(logits_of(model)(params_of(V1_1), PACKED), np.float64)[real]
     labels = PACKED["decoder_target_tokens"][real]
     smoothed = np.where(np.eye(12)[labels], 0.9, 0.1 / 11)
     divergence = scipy.special.rel_entr(smoothed, scipy.special.softmax(logits, axis=-1)).sum()
@@ -124,9 +132,9 @@ def test_cached_decoding_equals_decoding_from_scratch(config):
     batch = {"encoder_input_tokens": inputs, "decoder_input_tokens": prefix[:, :-1]}
     tokens, aux = jax.device_get(jax.jit(model.predict_batch_with_aux)(params, batch))
 
-    full, ended, scores = jax.jit(model._logits), np.zeros(16, bool), np.zeros(16)
+    full, ended, scores = logits_of(model), np.zeros(16, bool), np.zeros(16)
     for position in range(40):
-        logits = np.asarray(full(params, batch | {"decoder_input_tokens": prefix[:, :-1]}, None))
+        logits = np.asarray(full(params, batch | {"decoder_input_tokens": prefix[:, :-1]}))
         prefix[:, position + 1] = np.where(ended, 0, logits[:, position].argmax(-1))
         scores += np.where(
             ended, 0, scipy.special.log_softmax(logits[:, position], axis=-1).max(-1)

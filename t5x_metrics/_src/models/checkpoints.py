@@ -21,7 +21,7 @@ from t5x_metrics._src.data.vocabulary import StoredVocabulary, files_of
 from t5x_metrics._src.models import hub
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.families import FAMILIES, family_described_by, family_of
-from t5x_metrics._src.models.family import Description, Family
+from t5x_metrics._src.models.family import GENERATION, Description, Family
 from t5x_metrics._src.models.t5 import t5x_checkpoints
 from t5x_metrics._src.models.tensor_files import open_tensors
 from t5x_metrics._src.runs.checkpoints import read_variables, saved_steps
@@ -63,11 +63,7 @@ class Checkpoint(abc.ABC):
         return False
 
     def description(self) -> Description | None:
-        path = self.folder / DESCRIPTION_FILE
-        try:
-            return json.loads(path.read_bytes()) if path.exists() else None
-        except ValueError as error:
-            raise ValueError(f"{path} is no whole JSON file. Copy it again.") from error
+        return _read_json(self.folder / DESCRIPTION_FILE)
 
     def family(self) -> Family[Any]:
         """One that does not say is taken for a T5, whose sizes a gin file may give."""
@@ -81,7 +77,15 @@ class Checkpoint(abc.ABC):
                 f"{self.name} does not describe its model: it has no {DESCRIPTION_FILE}. Check "
                 "the path, or bind MODEL to the model that was trained there."
             )
-        return family_described_by(description).read_config(description)
+        generation = _read_json(self.folder / f"{GENERATION}.json") or {}
+        return family_described_by(description).read_config({**description, GENERATION: generation})
+
+
+def _read_json(path: epath.Path) -> Description | None:
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else None
+    except ValueError as error:
+        raise ValueError(f"{path} is no whole JSON file. Copy it again.") from error
 
 
 class _RunCheckpoint(Checkpoint):

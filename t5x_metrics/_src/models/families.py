@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from t5x_metrics._src.models.decoder.config import FAMILY_NAMES
+from t5x_metrics._src.models.decoder.hugging_face import DECODER_FAMILY
 from t5x_metrics._src.models.family import Description, Family
 from t5x_metrics._src.models.t5.hugging_face import T5_FAMILY
 
 FAMILIES: dict[str, Family[Any]] = {
     "t5": T5_FAMILY,
     "mt5": T5_FAMILY,
+    **dict.fromkeys(FAMILY_NAMES, DECODER_FAMILY),
 }
 
 

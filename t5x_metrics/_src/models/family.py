@@ -11,6 +11,7 @@ from t5x_metrics._src.base.trees import PyTree
 
 Config = TypeVar("Config")
 Description = Mapping[str, Any]  # The content of a Hugging Face `config.json`.
+GENERATION = "generation_config"  # The key under which it has its `generation_config.json`.
 Tensors = Mapping[str, Array]  # Those of its safetensors files, by name.
 
 

@@ -9,6 +9,7 @@ from t5x_metrics._src.base.watchdog import busy
 _SMALL_FILES = [
     "added_tokens.json",
     "config.json",
+    "generation_config.json",
     "model.safetensors.index.json",
     "spiece.model",
     "tokenizer.json",

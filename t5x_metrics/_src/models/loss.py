@@ -1,18 +1,103 @@
 """Cross-entropy over tokens, and the metrics that T5X logs beside it."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from t5x_metrics._src.metrics.classification import Accuracy
+from t5x_metrics._src.base.arguments import require_number
 from t5x_metrics._src.metrics.groups import by_group
 from t5x_metrics._src.metrics.losses import LossTerm
 from t5x_metrics._src.metrics.statistics import Average
 from t5x_metrics._src.metrics.sums import AveragePerStep
-from t5x_metrics._src.models.segments import segment_ids, target_ids
+from t5x_metrics._src.models.chunks import map_wanted
+from t5x_metrics._src.models.segments import segment_ids, target_ids, target_weights
+
+REAL_TOKENS, _ALL_TOKENS = "NUM_REAL_TARGET_TOKENS", "NUM_TOTAL_TARGET_TOKENS"
+Head = Callable[[jax.Array], jax.Array]  # From `[B, T, E]` states to float32 logits.
+_Batch = Mapping[str, jax.Array]
+
+
+@dataclasses.dataclass
+class TokenLoss:
+    """A language model's loss. `T5Model` describes the settings."""
+
+    z_loss: float
+    label_smoothing: float
+    factor: Any
+
+    def __post_init__(self) -> None:
+        require_number("z_loss", self.z_loss)
+        require_number("label_smoothing", self.label_smoothing, below=1)
+        given = self.factor
+        self.factor = given.upper() if isinstance(given, str) else given
+        is_constant = isinstance(given, numbers.Real) and float(given) > 0
+        if not is_constant and self.factor not in (None, REAL_TOKENS, _ALL_TOKENS):
+            raise ValueError(
+                f"`loss_normalizing_factor` must be None, a positive number, {REAL_TOKENS!r} or "
+                f"{_ALL_TOKENS!r}, not {given!r}."
+            )
+
+    def __call__(
+        self, head: Head, states: jax.Array, batch: _Batch, task_names: Sequence[str]
+    ) -> tuple[jax.Array, dict[str, Any]]:
+        weights = target_weights(batch)
+        tokens = _per_token(head, states, target_ids(batch), weights != 0, self.label_smoothing)
+        z_losses = self.z_loss * jnp.square(tokens.log_z)
+        metrics = token_metrics(
+            batch, tokens.is_correct, weights, tokens.losses, z_losses, task_names
+        )
+        return metrics["loss"].total, metrics
+
+    def normalizer(self, batch: _Batch) -> Any:
+        if self.factor == REAL_TOKENS:
+            return target_weights(batch).sum()
+        return batch["decoder_target_tokens"].size if self.factor == _ALL_TOKENS else self.factor
+
+
+def log_likelihoods(head: Head, states: jax.Array, batch: _Batch) -> jax.Array:
+    """Of each row's weighted targets."""
+    weights = target_weights(batch)
+    tokens = _per_token(head, states, target_ids(batch), weights != 0)
+    return -(tokens.losses * weights).sum(axis=-1)
+
+
+def token_scores(head: Head, states: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Log-probabilities, and whether each is the highest. A negative target gets 0 and false."""
+    is_token = jnp.asarray(targets) >= 0
+    tokens = _per_token(head, states, jnp.maximum(targets, 0), is_token)
+    return jnp.where(is_token, -tokens.losses, 0), is_token & tokens.is_correct
+
+
+class _PerToken(NamedTuple):
+    losses: jax.Array
+    log_z: jax.Array
+    is_correct: jax.Array
+
+
+def _per_token(
+    head: Head, states: jax.Array, targets: jax.Array, wanted: jax.Array, smoothing: float = 0.0
+) -> _PerToken:
+    def of_chunk(states: jax.Array, targets: jax.Array) -> _PerToken:
+        logits = head(states)
+        return _PerToken(*cross_entropy(logits, targets, smoothing), _is_highest(logits, targets))
+
+    vocab_size = jax.eval_shape(head, states).shape[-1]
+    return map_wanted(of_chunk, (states, targets), wanted, vocab_size)
+
+
+def _is_highest(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """`argmax == targets`, which on a CPU would be five times slower."""
+    targets = targets[..., None]
+    own = jnp.take_along_axis(logits, targets, axis=-1)
+    ids = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+    is_behind = jnp.where(ids < targets, logits < own, logits <= own)
+    return is_behind.all(axis=-1)
 
 
 def cross_entropy(
@@ -50,17 +135,17 @@ def _in_one_pass(primals: Any, tangents: Any) -> Any:
 
 
 def token_metrics(
-    batch: Mapping[str, jax.Array],
-    logits: jax.Array,
+    batch: _Batch,
+    is_correct: jax.Array,
     weights: jax.Array,
     cross_entropies: jax.Array,
     z_losses: jax.Array,
     task_names: Sequence[str],
 ) -> dict[str, Any]:
     """Takes unweighted `[B, T]` losses. The trainer adds the rates and normalises loss terms."""
-    losses, labels = cross_entropies + z_losses, target_ids(batch)
+    losses = cross_entropies + z_losses
     metrics: dict[str, Any] = {
-        "accuracy": Accuracy.from_model_output(logits=logits, labels=labels, mask=weights),
+        "accuracy": Average.from_model_output(is_correct, mask=weights),
         "loss_per_nonpadding_target_token": Average.from_model_output(losses, weights=weights),
         "non_padding_fraction/loss_weights": Average.from_model_output(weights != 0),
     }
@@ -73,19 +158,17 @@ def token_metrics(
         metrics[f"{name}_per_all_target_tokens"] = Average.from_model_output(term * weights)
 
     real = []
-    for side in ("encoder", "decoder"):
+    for side in ("encoder", "decoder") if "encoder_input_tokens" in batch else ("decoder",):
         segments = segment_ids(batch, side)
         real.append(Average.from_model_output(segments != 0))
         metrics[f"non_padding_fraction/{side}"] = real[-1]
         examples = AveragePerStep.from_model_output(segments.max(axis=1))
         metrics[f"effective_batch_size/{side}"] = examples
-    metrics["non_padding_fraction/overall"] = real[0].merge(real[1])
+    metrics["non_padding_fraction/overall"] = functools.reduce(Average.merge, real)
 
     if task_names and "decoder_task_ids" in batch:
         tasks, per_task = batch["decoder_task_ids"], by_group(Average, task_names)
-        counted = by_group(Accuracy, task_names).from_model_output(
-            logits=logits, labels=labels, mask=weights, groups=tasks
-        )
+        counted = per_task.from_model_output(is_correct, mask=weights, groups=tasks)
         tokens = counted.metrics.count
         metrics["per_task"] = {
             "loss": per_task.from_model_output(losses, weights=weights, groups=tasks),

@@ -1,20 +1,9 @@
 """The shape of a T5 network."""
 
 import dataclasses
-import functools
-from typing import Any
-
-import jax
 
 from t5x_metrics._src.base.arguments import require_count
-
-ACTIVATIONS: dict[str, Any] = {
-    "relu": jax.nn.relu,
-    "gelu": jax.nn.gelu,
-    "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "silu": jax.nn.silu,
-    "linear": lambda x: x,
-}
+from t5x_metrics._src.models.activations import ACTIVATIONS
 
 
 @dataclasses.dataclass(frozen=True)

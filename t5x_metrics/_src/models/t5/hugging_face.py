@@ -9,6 +9,7 @@ import flax.traverse_util
 import numpy as np
 
 from t5x_metrics._src.base.lazy_arrays import Array
+from t5x_metrics._src.models.activations import OURS_BY_THEIRS, their_name
 from t5x_metrics._src.models.family import Description, Family, Tensors
 from t5x_metrics._src.models.t5.config import T5Config
 from t5x_metrics._src.models.t5.model import T5Model
@@ -33,15 +34,6 @@ _ALIASES = {
     "head_dim": "d_kv",
 }
 _FIXED = {"decoder_start_token_id": 0, "is_encoder_decoder": True, "quantization_config": None}
-_ACTIVATIONS = {  # Ours, by transformers' names.
-    "relu": "relu",
-    "gelu": "exact_gelu",
-    "gelu_new": "gelu",
-    "gelu_pytorch_tanh": "gelu",
-    "silu": "silu",
-    "swish": "silu",
-    "linear": "linear",
-}
 # Copies of the embedding, and a bias that t5-small's file has and no T5 reads.
 _UNUSED = re.compile(r"lm_head\.|shared\.|\w+\.embed_tokens\.|.*EncDecAttention\.relative")
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "out": "o"}
@@ -85,17 +77,15 @@ def _read_activations(description: Description) -> tuple[str, ...]:
     projection = description.get("feed_forward_proj", "relu")
     default = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
     name = description.get("dense_act_fn", default)
-    if name not in _ACTIVATIONS:
+    if name not in OURS_BY_THEIRS:
         key = "dense_act_fn" if "dense_act_fn" in description else "feed_forward_proj"
         raise ValueError(f"T5 with `{key}` {description[key]!r} is not supported.")
     is_gated = description.get("is_gated_act", projection.startswith("gated-"))
-    return (_ACTIVATIONS[name], "linear") if is_gated else (_ACTIVATIONS[name],)
+    return (OURS_BY_THEIRS[name], "linear") if is_gated else (OURS_BY_THEIRS[name],)
 
 
 def write_config(config: T5Config) -> dict[str, Any]:
-    activation = next(
-        name for name, ours in _ACTIVATIONS.items() if ours == config.mlp_activations[0]
-    )
+    activation = their_name(config.mlp_activations[0])
     is_gated = len(config.mlp_activations) == 2
     projection = f"gated-{activation.removesuffix('_new')}" if is_gated else activation
     return {

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.models.t5.config import ACTIVATIONS, T5Config
-from t5x_metrics._src.models.t5.products import (
+from t5x_metrics._src.models.activations import ACTIVATIONS
+from t5x_metrics._src.models.products import (
     BLOCK,
     as_rows,
     attend_up_to,
@@ -22,6 +22,7 @@ from t5x_metrics._src.models.t5.products import (
     times_transposed,
     weighted_values,
 )
+from t5x_metrics._src.models.t5.config import T5Config
 
 KeysAndValues = tuple[jax.Array, jax.Array]  # Each [B, H, K, D].
 
@@ -36,15 +37,20 @@ class Layer(nn.Module):
         return cls(self.config, self.dtype, self.dropout_rate, *args, **kwargs)
 
     @nn.nowrap
-    def repeated(self, layer: "Layer", *args: Any, method: Any = None) -> Any:
+    def repeated(self, layer: "Layer", *args: Any, method: Any = None, remat: bool = False) -> Any:
         """Calls one of a stack of equal layers, which is traced once for all of them if it can be.
 
         With dropout it cannot, since each layer's keys come from its name.
         """
-        if self.is_initializing() or (self.dropout_rate and self.has_rng("dropout")):
-            return layer(*args) if method is None else method(layer, *args)
+        method = method or type(layer).__call__
+        if self.is_initializing():
+            return method(layer, *args)
+        if self.dropout_rate and self.has_rng("dropout"):
+            call = nn.remat(lambda layer, *args: method(layer, *args)) if remat else method
+            return call(layer, *args)
         nameless = type(layer)(self.config, self.dtype, self.dropout_rate, parent=None)
-        return _apply(nameless, method, layer.variables, *args)
+        apply = functools.partial(_apply, nameless, method)
+        return (jax.checkpoint(apply) if remat else apply)(layer.variables, *args)
 
     @nn.nowrap
     def weight(self, name: str, stddev: float, **sizes_by_axis: int) -> jax.Array:

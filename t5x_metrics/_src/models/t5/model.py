@@ -1,30 +1,25 @@
 """T5 under the trainer's model protocol."""
 
 import functools
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from t5x_metrics._src.base.arguments import require_count, require_instance, require_number
+from t5x_metrics._src.base.arguments import require_instance, require_number
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabulary import Vocabulary
-from t5x_metrics._src.models.decoding import beam_search, sample
-from t5x_metrics._src.models.loss import cross_entropy, token_metrics
-from t5x_metrics._src.models.segments import (
-    decoder_inputs,
-    encoder_inputs,
-    target_ids,
-    target_weights,
-)
+from t5x_metrics._src.models.decoding import Decoding, Ending
+from t5x_metrics._src.models.loss import REAL_TOKENS, Head, TokenLoss, log_likelihoods, token_scores
+from t5x_metrics._src.models.products import BLOCK, on_cpu
+from t5x_metrics._src.models.segments import decoder_inputs, encoder_inputs
+from t5x_metrics._src.models.settings import activation_dtype, require_remat
+from t5x_metrics._src.models.stopping import stop_table, stop_texts
 from t5x_metrics._src.models.t5.config import T5Config
 from t5x_metrics._src.models.t5.network import T5, Encoded
-from t5x_metrics._src.models.t5.products import BLOCK, on_cpu
 
 _Batch = Mapping[str, jax.Array]
-_REAL_TOKENS, _ALL_TOKENS = "NUM_REAL_TARGET_TOKENS", "NUM_TOTAL_TARGET_TOKENS"
 
 
 class _FirstStep(NamedTuple):
@@ -51,6 +46,10 @@ class T5Model:
       length_penalty: the search maximises `log-likelihood / tokens ** length_penalty`.
       temperature: above 0, predictions are sampled from the logits divided by it.
       sampling_seed: with an example's number, it decides that example's sample.
+      top_k: samples come from the likeliest so many tokens.
+      top_p: and of those, from the fewest that have this share of the probability.
+      stop: texts that end a prediction. Its tokens may go on; the commands cut the text.
+      remat: recompute each layer's activations in the backward pass, to save memory.
 
     >>> model = T5Model(T5Config(8, 4, 1, 4, 4, num_encoder_layers=1, num_decoder_layers=1))
     >>> params = jax.jit(model.get_initial_variables)(jax.random.key(0))["params"]
@@ -71,40 +70,29 @@ class T5Model:
         dropout_rate: float = 0.0,
         z_loss: float = 0.0,
         label_smoothing: float = 0.0,
-        loss_normalizing_factor: float | str | None = _REAL_TOKENS,
+        loss_normalizing_factor: float | str | None = REAL_TOKENS,
         task_names: Sequence[str] = (),
         beam_size: int = 1,
         length_penalty: float = 1.0,
         temperature: float = 0.0,
         sampling_seed: int = 0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop: Sequence[str] = (),
+        remat: bool = False,
     ) -> None:
-        require_count("beam_size", beam_size)
-        require_number("length_penalty", length_penalty)
-        require_number("temperature", temperature)
-        require_count("sampling_seed", sampling_seed, least=0)
-        if beam_size > 1 and temperature:
-            raise ValueError("Beam search does not sample. Set BEAM_SIZE or TEMPERATURE, not both.")
         require_instance("config", config, T5Config)
         require_number("dropout_rate", dropout_rate, below=1)
-        require_number("z_loss", z_loss)
-        require_number("label_smoothing", label_smoothing, below=1)
-        if dtype not in ("float32", "bfloat16", jnp.float32, jnp.bfloat16):
-            raise ValueError(f"`dtype` must be 'float32' or 'bfloat16', not {dtype!r}.")
-        factor: Any = loss_normalizing_factor
-        factor = factor.upper() if isinstance(factor, str) else factor
-        is_constant = isinstance(factor, numbers.Real) and float(factor) > 0
-        if not is_constant and factor not in (None, _REAL_TOKENS, _ALL_TOKENS):
-            raise ValueError(
-                f"`loss_normalizing_factor` must be None, a positive number, {_REAL_TOKENS!r} or "
-                f"{_ALL_TOKENS!r}, not {loss_normalizing_factor!r}."
-            )
+        require_remat(remat)
         self.config = config
         self.input_vocabulary = self.output_vocabulary = vocabulary
         self.task_names = tuple(task_names)
-        self._network = T5(config, jnp.dtype(dtype), dropout_rate)
-        self._z_loss, self._label_smoothing, self._factor = z_loss, label_smoothing, factor
-        self._beam_size, self._length_penalty = beam_size, length_penalty
-        self._temperature, self._sampling_seed = temperature, sampling_seed
+        self.stop = stop_texts(stop)
+        self._network = T5(config, activation_dtype(dtype), dropout_rate, remat)
+        self._loss = TokenLoss(z_loss, label_smoothing, loss_normalizing_factor)
+        self._decoding = Decoding(
+            beam_size, length_penalty, temperature, sampling_seed, top_k, top_p
+        )
 
     def get_initial_variables(
         self, rng: jax.Array, input_shapes: PyTree = None, input_types: PyTree = None
@@ -116,21 +104,22 @@ class T5Model:
         self, params: PyTree, batch: _Batch, dropout_rng: jax.Array | None
     ) -> tuple[jax.Array, dict[str, Any]]:
         """Returns the loss summed over target tokens, and T5X's standard metrics."""
-        logits, weights = self._logits(params, batch, dropout_rng), target_weights(batch)
-        losses, log_z = cross_entropy(logits, target_ids(batch), self._label_smoothing)
-        z_losses = self._z_loss * jnp.square(log_z)
-        metrics = token_metrics(batch, logits, weights, losses, z_losses, self.task_names)
-        return metrics["loss"].total, metrics
+        return self._loss(*self._read(params, batch, dropout_rng), batch, self.task_names)
 
     def loss_normalizer(self, batch: _Batch) -> Any:
         """Returns the divisor of a whole batch's loss."""
-        if self._factor == _REAL_TOKENS:
-            return target_weights(batch).sum()
-        return batch["decoder_target_tokens"].size if self._factor == _ALL_TOKENS else self._factor
+        return self._loss.normalizer(batch)
 
     def score_batch(self, params: PyTree, batch: _Batch) -> jax.Array:
         """Returns each row's log-likelihood of its targets."""
-        return _log_likelihoods(self._logits(params, batch, None), batch)
+        return log_likelihoods(*self._read(params, batch), batch)
+
+    def score_tokens(self, params: PyTree, batch: _Batch) -> tuple[jax.Array, jax.Array]:
+        """Returns each target's log-probability, and whether greedy decoding would write it.
+
+        They are `[rows, width]`, whatever the weights.
+        """
+        return token_scores(*self._read(params, batch), batch["decoder_target_tokens"])
 
     def predict_batch(
         self, params: PyTree, batch: _Batch, example_ids: jax.Array | None = None
@@ -147,7 +136,7 @@ class T5Model:
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         """Returns the predictions, and their log-likelihoods as `scores`."""
         length = batch["decoder_input_tokens"].shape[1]
-        encoded = self._encode(params, batch, queries=length * self._beam_size)
+        encoded = self._encode(params, batch, queries=length * self._decoding.beam_size)
         return self._predict(params, encoded, length, example_ids)
 
     def predict_and_score_batch(
@@ -158,14 +147,17 @@ class T5Model:
         It runs the encoder once for both, and the decoder's start token too.
         """
         inputs = decoder_inputs(batch)
-        encoded = self._encode(params, batch, queries=length * self._beam_size + inputs.shape[1])
+        encoded = self._encode(
+            params, batch, queries=length * self._decoding.beam_size + inputs.shape[1]
+        )
         decoded: Any = self._network.apply(
             {"params": params}, encoded, inputs, jnp.ones_like(inputs), method=T5.decode
         )
-        logits, cache = decoded
-        first = _FirstStep(logits[:, 0], jax.tree.map(lambda x: x[:, :, :1], cache))
+        states, cache = decoded
+        head = self._head(params)
+        first = _FirstStep(head(states[:, :1])[:, 0], jax.tree.map(lambda x: x[:, :, :1], cache))
         tokens, aux = self._predict(params, encoded, length, example_ids, first)
-        return tokens, aux, _log_likelihoods(logits, batch)
+        return tokens, aux, log_likelihoods(head, states, batch)
 
     def _encode(self, params: PyTree, batch: _Batch, queries: int) -> Any:
         if "encoder_segment_ids" in batch:
@@ -181,45 +173,45 @@ class T5Model:
         example_ids: jax.Array | None,
         first: _FirstStep | None = None,
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
-        size, beams = len(encoded.segments), self._beam_size
+        size, beams = len(encoded.segments), self._decoding.beam_size
         apply, variables = self._network.apply, {"params": params}
         context, cache = apply(variables, encoded, length, beams, method=T5.start_decoding)
         if length > 2 * BLOCK and on_cpu():  # Long enough to repay a transposed copy.
             decoder = jax.tree.map(lambda x: x.T.astype(self._network.dtype), params["decoder"])
             variables["transposed"] = {"decoder": decoder}
         next_logits: Any = functools.partial(apply, variables, context, method=T5.decode_token)
-        eos_id = self._eos_id()
-        if beams > 1:
-            penalty = self._length_penalty
-            tokens, scores = beam_search(next_logits, cache, (size, beams), length, eos_id, penalty)
-        else:
-            key_of = functools.partial(jax.random.fold_in, jax.random.key(self._sampling_seed))
-            keys = jax.vmap(key_of)(jnp.arange(size) if example_ids is None else example_ids)
-            first_logits = None
-            if first is not None:
-                first_logits = first.logits
-                cache = jax.tree.map(lambda room, x: room.at[:, :, :1].set(x), cache, first.cache)
-            tokens, scores = sample(
-                next_logits, cache, keys, length, eos_id, self._temperature, first_logits
-            )
+        first_logits = None
+        if first is not None and beams == 1:
+            first_logits = first.logits
+            cache = jax.tree.map(lambda room, x: room.at[:, :, :1].set(x), cache, first.cache)
+        stops = stop_table(self.output_vocabulary, self.stop, self.config.vocab_size)
+        tokens, scores = self._decoding.run(
+            next_logits,
+            cache,
+            Ending(length, (self._eos_id(),), stops),
+            jnp.arange(size) if example_ids is None else example_ids,
+            first_logits,
+        )
         return tokens, {"scores": scores}
 
     def _eos_id(self) -> int:
         vocabulary = self.output_vocabulary
         return 1 if vocabulary is None or vocabulary.eos_id is None else vocabulary.eos_id
 
-    def _logits(self, params: PyTree, batch: _Batch, dropout_rng: jax.Array | None) -> Any:
+    def _read(
+        self, params: PyTree, batch: _Batch, rng: jax.Array | None = None
+    ) -> tuple[Head, jax.Array]:
         inputs = decoder_inputs(batch)
-        return self._network.apply(
-            {"params": params},
-            *encoder_inputs(batch),
-            inputs,
-            # Padding comes last, so the causal mask hides it from an unpacked row's tokens.
-            batch.get("decoder_segment_ids", jnp.ones(inputs.shape, jnp.int32)),
-            rngs=None if dropout_rng is None else {"dropout": dropout_rng},
-        )
+        # Padding comes last, so the causal mask hides it from an unpacked row's tokens.
+        segments = batch.get("decoder_segment_ids", jnp.ones(inputs.shape, jnp.int32))
 
+        def read(network: T5) -> jax.Array:
+            states, _ = network.decode(network.encode(*encoder_inputs(batch)), inputs, segments)
+            return states
 
-def _log_likelihoods(logits: jax.Array, batch: _Batch) -> jax.Array:
-    losses, _ = cross_entropy(logits, target_ids(batch))
-    return -(losses * target_weights(batch)).sum(axis=-1)
+        rngs = None if rng is None else {"dropout": rng}
+        states: Any = self._network.apply({"params": params}, rngs=rngs, method=read)
+        return self._head(params), states
+
+    def _head(self, params: PyTree) -> Any:
+        return functools.partial(self._network.apply, {"params": params}, method=T5.logits)

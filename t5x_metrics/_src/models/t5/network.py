@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from t5x_metrics._src.models.products import BLOCK
 from t5x_metrics._src.models.t5.layers import (
     Attention,
     Dense,
@@ -16,7 +17,6 @@ from t5x_metrics._src.models.t5.layers import (
     RelativePositionBias,
     RMSNorm,
 )
-from t5x_metrics._src.models.t5.products import BLOCK
 
 _MASKED = -1e10  # Finite, so that a row of padding gives no NaN.
 Memory = KeysAndValues | jax.Array  # Or the encoder's states themselves.
@@ -88,6 +88,8 @@ class DecoderLayer(Layer):
 
 
 class Encoder(Layer):
+    remat: bool
+
     def setup(self) -> None:
         self.relpos_bias = self.child(RelativePositionBias, bidirectional=True)
         self.layers = [self.child(EncoderLayer) for _ in range(self.config.num_encoder_layers)]
@@ -97,11 +99,13 @@ class Encoder(Layer):
         bias = self.relpos_bias(x.shape[1]) + _same_segment_bias(segments, segments)
         x = self.dropout(x)
         for layer in self.layers:
-            x = self.repeated(layer, x, bias)
+            x = self.repeated(layer, x, bias, remat=self.remat)
         return self.dropout(self.encoder_norm(x))
 
 
 class Decoder(Layer):
+    remat: bool
+
     def setup(self) -> None:
         self.relpos_bias = self.child(RelativePositionBias, bidirectional=False)
         self.layers = [self.child(DecoderLayer) for _ in range(self.config.num_decoder_layers)]
@@ -125,10 +129,8 @@ class Decoder(Layer):
         updated = []
         for i, layer in enumerate(self.layers):
             cache = caches[i] if caches else None
-            encoded = context.encoded[i]
-            x, cache = self.repeated(
-                layer, x, context.self_bias, encoded, context.cross_bias, cache, position
-            )
+            reads = context.self_bias, context.encoded[i], context.cross_bias
+            x, cache = self.repeated(layer, x, *reads, cache, position, remat=self.remat)
             updated.append(cache)
         return self.dropout(self.decoder_norm(x)), updated
 
@@ -136,10 +138,12 @@ class Decoder(Layer):
 class T5(Layer):
     """Segment ids number the examples in a row from 1, and 0 is padding."""
 
+    remat: bool = False
+
     def setup(self) -> None:
         self.token_embedder = self.child(Embedding)
-        self.encoder = self.child(Encoder)
-        self.decoder = self.child(Decoder)
+        self.encoder = self.child(Encoder, self.remat)
+        self.decoder = self.child(Decoder, self.remat)
 
     def __call__(
         self,
@@ -150,8 +154,8 @@ class T5(Layer):
     ) -> jax.Array:
         """Returns float32 logits, `[B, target length, vocabulary]`."""
         encoded = self.encode(inputs, input_segments)
-        logits, _ = self.decode(encoded, decoder_inputs, decoder_segments)
-        return logits
+        states, _ = self.decode(encoded, decoder_inputs, decoder_segments)
+        return self.logits(states)
 
     def encode(self, inputs: jax.Array, segments: jax.Array, queries: float = math.inf) -> Encoded:
         """`queries` is at most how many of the decoder's positions will read each row."""
@@ -164,15 +168,14 @@ class T5(Layer):
     def decode(
         self, encoded: Encoded, inputs: jax.Array, segments: jax.Array
     ) -> tuple[jax.Array, list[KeysAndValues]]:
-        """Returns the logits after each of the decoder's `inputs`, and their keys and values."""
+        """Returns the states after each of the decoder's `inputs`, and their keys and values."""
         causal = self.decoder.causal_bias(inputs.shape[1])
         context = Context(
             encoded=encoded.by_layer,
             self_bias=causal + _same_segment_bias(segments, segments),
             cross_bias=_same_segment_bias(segments, encoded.segments),
         )
-        states, caches = self.decoder(self.token_embedder(inputs), context)
-        return self._logits(states), caches
+        return self.decoder(self.token_embedder(inputs), context)
 
     def start_decoding(
         self, encoded: Encoded, length: int, beams: int
@@ -195,9 +198,9 @@ class T5(Layer):
         row = jax.lax.dynamic_slice_in_dim(context.self_bias, position, 1, axis=2)
         embedded = self.token_embedder(tokens[:, None])
         x, caches = self.decoder(embedded, context._replace(self_bias=row), caches, position)
-        return self._logits(x)[:, 0], caches
+        return self.logits(x)[:, 0], caches
 
-    def _logits(self, x: jax.Array) -> jax.Array:
+    def logits(self, x: jax.Array) -> jax.Array:
         if self.config.logits_via_embedding:
             return self.token_embedder.logits(x)
         return self.decoder.logits_dense(x, jnp.float32)

@@ -1,4 +1,4 @@
-"""T5's matrix products, in the forms that XLA runs fastest. `make bench` measures them."""
+"""Matrix products, in the forms that XLA runs fastest. `make bench` measures them."""
 
 from typing import Any
 

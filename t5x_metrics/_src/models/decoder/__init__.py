@@ -1,0 +1,1 @@
+"""Decoder-only models: one network, configured by family."""

@@ -1,0 +1,258 @@
+"""A decoder-only model under the trainer's model protocol."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from t5x_metrics._src.base.arguments import require_count, require_instance, require_number
+from t5x_metrics._src.base.trees import PyTree
+from t5x_metrics._src.data.vocabulary import Vocabulary
+from t5x_metrics._src.models.decoder.config import DecoderConfig
+from t5x_metrics._src.models.decoder.network import Cache, Layout, Network
+from t5x_metrics._src.models.decoder.parameters import initial_params
+from t5x_metrics._src.models.decoding import Decoding, Ending
+from t5x_metrics._src.models.loss import REAL_TOKENS, Head, TokenLoss, log_likelihoods, token_scores
+from t5x_metrics._src.models.segments import segment_ids, target_weights
+from t5x_metrics._src.models.settings import activation_dtype, require_remat
+from t5x_metrics._src.models.stopping import stop_table, stop_texts
+
+_Batch = Mapping[str, jax.Array]
+
+
+class DecoderModel:
+    """GPT-2, Llama, Qwen 2 or 3, or Gemma 3, on batches that are packed or not.
+
+    A row's `decoder_input_tokens` are tokens 0 to n-1 of a text, its `decoder_target_tokens` are
+    tokens 1 to n, and `decoder_loss_weights` weigh those. Padding comes last, and may hold any id.
+    Packed rows have `decoder_segment_ids` and `decoder_positions`. With `decoder_branch_ids` and
+    positions, a token sees only the earlier tokens of branch 0 and of its own.
+
+    Args:
+      config: the network's family and sizes.
+      vocabulary: for text tasks. Its EOS ends every prediction.
+      dropout_rate: of embeddings, attention weights and residuals; by default the config's rates.
+
+    The other arguments are those of `T5Model`.
+
+    >>> model = DecoderModel(DecoderConfig(vocab_size=8, emb_dim=4, num_layers=1, mlp_dim=4))
+    >>> params = jax.eval_shape(model.get_initial_variables, jax.random.key(0))["params"]
+    >>> batch = {"decoder_input_tokens": jnp.array([[5, 6, 0]])}
+    >>> batch["decoder_prompt_lengths"] = jnp.array([2])
+    >>> jax.eval_shape(functools.partial(model.predict_batch, length=4), params, batch).shape
+    (1, 4)
+    """
+
+    takes_any_layout = True
+    is_decoder_only = True
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        vocabulary: Vocabulary | None = None,
+        *,
+        dtype: Any = "float32",
+        dropout_rate: float | None = None,
+        z_loss: float = 0.0,
+        label_smoothing: float = 0.0,
+        loss_normalizing_factor: float | str | None = REAL_TOKENS,
+        task_names: Sequence[str] = (),
+        beam_size: int = 1,
+        length_penalty: float = 1.0,
+        temperature: float = 0.0,
+        sampling_seed: int = 0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop: Sequence[str] = (),
+        remat: bool = False,
+    ) -> None:
+        require_instance("config", config, DecoderConfig)
+        require_remat(remat)
+        self.config = config
+        self.input_vocabulary = self.output_vocabulary = vocabulary
+        self.task_names = tuple(task_names)
+        self.stop = stop_texts(stop)
+        if dropout_rate is not None:
+            require_number("dropout_rate", dropout_rate, below=1)
+            config = dataclasses.replace(
+                config,
+                embedding_dropout=dropout_rate,
+                attention_dropout=dropout_rate,
+                residual_dropout=dropout_rate,
+            )
+        self._network = Network(config, activation_dtype(dtype), remat)
+        self._loss = TokenLoss(z_loss, label_smoothing, loss_normalizing_factor)
+        self._decoding = Decoding(
+            beam_size, length_penalty, temperature, sampling_seed, top_k, top_p
+        )
+
+    def get_initial_variables(
+        self, rng: jax.Array, input_shapes: PyTree = None, input_types: PyTree = None
+    ) -> Mapping[str, PyTree]:
+        """Returns random parameters, boxed with their logical axes."""
+        return {"params": initial_params(self.config, rng)}
+
+    def loss_fn(
+        self, params: PyTree, batch: _Batch, dropout_rng: jax.Array | None
+    ) -> tuple[jax.Array, dict[str, Any]]:
+        """Returns the loss summed over target tokens, and T5X's standard metrics."""
+        batch = _with_segments(batch)
+        return self._loss(*self._read(params, batch, dropout_rng), batch, self.task_names)
+
+    def loss_normalizer(self, batch: _Batch) -> Any:
+        """Returns the divisor of a whole batch's loss."""
+        return self._loss.normalizer(_with_segments(batch))
+
+    def score_batch(self, params: PyTree, batch: _Batch) -> jax.Array:
+        """Returns each row's log-likelihood of its weighted targets."""
+        batch = _with_segments(batch)
+        return log_likelihoods(*self._read(params, batch), batch)
+
+    def score_tokens(self, params: PyTree, batch: _Batch) -> tuple[jax.Array, jax.Array]:
+        """Returns each target's log-probability, and whether greedy decoding would write it.
+
+        They are `[rows, width]`, whatever the weights. If the batch has `[rows, k]`
+        `decoder_scored_positions`, logits are computed only in those columns.
+        """
+        head, states = self._read(params, batch)
+        targets = batch["decoder_target_tokens"]
+        if "decoder_scored_positions" in batch:
+            columns = batch["decoder_scored_positions"]
+            states = jnp.take_along_axis(states, columns[..., None], axis=1)
+            targets = jnp.take_along_axis(targets, columns, axis=1)
+        return token_scores(head, states, targets)
+
+    def predict_batch(
+        self,
+        params: PyTree,
+        batch: _Batch,
+        example_ids: jax.Array | None = None,
+        length: int | None = None,
+    ) -> jax.Array:
+        """Returns the `[rows, length]` tokens that follow each unpacked row's prompt.
+
+        The prompt is the first `decoder_prompt_lengths` of `decoder_input_tokens`, whose width is
+        the default `length`. `example_ids` seed each row's sample, and are by default the rows'
+        numbers.
+        """
+        tokens, _ = self.predict_batch_with_aux(params, batch, example_ids, length)
+        return tokens
+
+    def predict_batch_with_aux(
+        self,
+        params: PyTree,
+        batch: _Batch,
+        example_ids: jax.Array | None = None,
+        length: int | None = None,
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """Returns the predictions, and their log-likelihoods as `scores`."""
+        if "decoder_prompt_lengths" not in batch:
+            raise ValueError("To decode, give the batch `decoder_prompt_lengths`, one a row.")
+        params, network = _unboxed(params), self._network
+        size, width = batch["decoder_input_tokens"].shape
+        length = width if length is None else length
+        require_count("length", length)
+        prompt_lengths = jnp.asarray(batch["decoder_prompt_lengths"])
+        prompts, layout = self._inputs(
+            {
+                "decoder_input_tokens": batch["decoder_input_tokens"],
+                "decoder_segment_ids": jnp.arange(width)[None] < prompt_lengths[:, None],
+            }
+        )
+        cache = network.empty_cache(size, width + length)
+        states, cache = network.states(params, prompts, layout, cache=cache)
+        first_logits = network.logits(params, states[jnp.arange(size), prompt_lengths - 1])
+
+        repeat = functools.partial(jnp.repeat, repeats=self._decoding.beam_size, axis=0)
+        next_logits = functools.partial(self._next_logits, params, repeat(prompt_lengths), width)
+        tokens, scores = self._decoding.run(
+            next_logits,
+            jax.tree.map(repeat, cache),
+            self._ending(prompt_lengths, length),
+            jnp.arange(size) if example_ids is None else example_ids,
+            first_logits,
+        )
+        return tokens, {"scores": scores}
+
+    def _next_logits(
+        self,
+        params: PyTree,
+        prompt_lengths: jax.Array,
+        width: int,
+        tokens: jax.Array,
+        count: jax.Array,
+        cache: Cache,
+    ) -> tuple[jax.Array, Cache]:
+        """Reads each row's `count`th new token. In the cache, they follow the padded prompts."""
+        slot, slots = width + count - 1, jnp.arange(cache[0].shape[3])[None]
+        lengths = prompt_lengths[:, None]
+        layout = Layout(
+            positions=jnp.minimum(lengths + count, self.config.max_length) - 1,
+            key_positions=jnp.where(slots < width, slots, slots - width + lengths),
+            visible=((slots < lengths) | ((width <= slots) & (slots <= slot)))[:, None],
+            first_slot=slot,
+        )
+        states, cache = self._network.states(params, tokens[:, None], layout, cache=cache)
+        return self._network.logits(params, states[:, 0]), cache
+
+    def _ending(self, prompt_lengths: jax.Array, length: int) -> Ending:
+        config, vocabulary = self.config, self.output_vocabulary
+        own = () if vocabulary is None or vocabulary.eos_id is None else (vocabulary.eos_id,)
+        # The last token is never read, so it needs no position.
+        limits = jnp.clip(config.max_length - prompt_lengths + 1, 1, length)
+        stops = stop_table(vocabulary, self.stop, config.vocab_size)
+        return Ending(length, own + config.eos_ids, stops, limits)
+
+    def _read(
+        self, params: PyTree, batch: _Batch, rng: jax.Array | None = None
+    ) -> tuple[Head, jax.Array]:
+        params = _unboxed(params)
+        states, _ = self._network.states(params, *self._inputs(batch), rng)
+        return functools.partial(self._network.logits, params), states
+
+    def _inputs(self, batch: _Batch) -> tuple[jax.Array, Layout]:
+        tokens = jnp.maximum(batch["decoder_input_tokens"], 0)
+        width, context = tokens.shape[1], self.config.max_length
+        is_one_text = "decoder_segment_ids" not in batch and "decoder_positions" not in batch
+        if self.config.is_gpt2 and is_one_text and width > context:
+            raise ValueError(
+                f"The rows have {width} tokens, but this model has only {context} positions. "
+                "Shorten them."
+            )
+        segments = jnp.asarray(batch.get("decoder_segment_ids", jnp.ones_like(tokens)))
+        visible = jnp.tri(width, dtype=bool)[None] & (segments[:, :, None] == segments[:, None, :])
+        if "decoder_branch_ids" in batch:
+            if "decoder_positions" not in batch:
+                raise ValueError("A batch with `decoder_branch_ids` needs `decoder_positions`.")
+            branches = batch["decoder_branch_ids"]
+            visible &= (branches[:, None, :] == 0) | (branches[:, :, None] == branches[:, None, :])
+        positions = batch.get("decoder_positions", visible.sum(axis=2) - 1)
+        positions = jnp.where(segments == 0, 0, positions)
+        return jnp.where(segments == 0, 0, tokens), Layout(positions, positions, visible)
+
+
+def _with_segments(batch: _Batch) -> _Batch:
+    """No id means padding, so a row without a length ends with its last weighted token."""
+    if "decoder_segment_ids" in batch or "decoder_lengths" in batch:
+        segments = segment_ids(batch, "decoder")
+    elif "decoder_loss_weights" in batch:
+        is_weighted = (target_weights(batch) != 0).astype(jnp.int32)
+        segments = jax.lax.cummax(is_weighted, axis=1, reverse=True)
+    else:
+        raise ValueError(
+            "No id means padding to a decoder-only model. Give the batch `decoder_loss_weights`."
+        )
+    return {**batch, "decoder_segment_ids": segments}
+
+
+def _unboxed(params: PyTree) -> PyTree:
+    """Flax's own unboxing would take the logical axes for mesh axes."""
+    return jax.tree.map(
+        lambda x: jnp.asarray(x.value if isinstance(x, nn.Partitioned) else x),
+        params,
+        is_leaf=lambda x: isinstance(x, nn.Partitioned),
+    )

@@ -1,0 +1,191 @@
+"""The decoder-only network, as functions of its parameters. One layer is scanned over the depth.
+
+Shapes: B batch, T tokens, K keys, E embedding, G heads of keys and values, D head size.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_metrics._src.base.trees import PyTree
+from t5x_metrics._src.models.activations import ACTIVATIONS
+from t5x_metrics._src.models.decoder.attention import attend
+from t5x_metrics._src.models.decoder.config import DecoderConfig
+from t5x_metrics._src.models.decoder.rope import rotate
+from t5x_metrics._src.models.dense import dense
+
+Cache = tuple[jax.Array, jax.Array]  # Keys and values, each [B, layers, G, K, D].
+
+
+class Layout(NamedTuple):
+    """Where a pass's tokens are, and which keys they may see."""
+
+    positions: jax.Array  # [B, T]
+    key_positions: jax.Array  # [B, K]
+    visible: jax.Array  # [B, T, K], before any sliding window.
+    first_slot: Any = 0  # Where the tokens go in the cache, if there is one.
+
+
+class _View(NamedTuple):
+    """A layout as one layer has it."""
+
+    visible: jax.Array
+    rotation: jax.Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    config: DecoderConfig
+    dtype: Any
+    remat: bool
+
+    def states(
+        self,
+        params: PyTree,
+        tokens: jax.Array,
+        layout: Layout,
+        rng: jax.Array | None = None,
+        cache: Cache | None = None,
+    ) -> tuple[jax.Array, Any]:
+        """Returns the `[B, T, E]` inputs of the output head, and the cache with these tokens."""
+        config = self.config
+        full, sliding = self._views(layout)
+        is_sliding = np.isin(np.arange(config.num_layers), config.sliding_layers)
+
+        def run_layer(carried: Any, of_layer: Any) -> tuple[Any, None]:
+            layer_params, number, slides = of_layer
+            view = full
+            if config.sliding_layers:
+                view = jax.tree.map(functools.partial(jnp.where, slides), sliding, full)
+            x, cache = carried
+            layer_rng = _fold(rng, number + 1)
+            return self._layer(layer_params, x, view, number, layer_rng, cache, layout), None
+
+        x = self._embed(params, tokens, layout.positions)
+        x = _dropout(x, config.embedding_dropout, _fold(rng, 0))
+        step = jax.checkpoint(run_layer, prevent_cse=False) if self.remat else run_layer
+        by_layer = params["layers"], jnp.arange(config.num_layers), is_sliding
+        (x, cache), _ = jax.lax.scan(step, (x, cache), by_layer)
+        return self._norm(params["final_norm"], x), cache
+
+    def logits(self, params: PyTree, states: jax.Array) -> jax.Array:
+        head = dict(params.get("logits_dense", {}))
+        if self.config.logits_via_embedding:
+            head["kernel"] = params["token_embedder"]["embedding"].T
+        logits, cap = dense(head, states, jnp.float32), self.config.logit_cap
+        return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+    def empty_cache(self, size: int, length: int) -> Cache:
+        config = self.config
+        shape = size, config.num_layers, config.num_kv_heads, length, config.head_dim
+        return jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)
+
+    def _embed(self, params: PyTree, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+        """An unknown id or position gives NaN."""
+        config = self.config
+        x = jnp.take(params["token_embedder"]["embedding"], tokens, axis=0).astype(self.dtype)
+        if config.is_gpt2:
+            table = params["position_embedder"]["embedding"]
+            return x + jnp.take(table, positions, axis=0).astype(self.dtype)
+        if config.pad_id is not None:
+            x = jnp.where(tokens[..., None] == config.pad_id, jax.lax.stop_gradient(x), x)
+        return x * math.sqrt(config.emb_dim) if config.is_gemma else x
+
+    def _views(self, layout: Layout) -> tuple[_View, _View]:
+        """That of layers which see everything, and that of the sliding ones."""
+        config, positions = self.config, layout.positions
+        rotation = None if config.is_gpt2 else config.rope.rotation(positions, config.head_dim)
+        full = _View(layout.visible, rotation)
+        if not config.sliding_layers:
+            return full, full
+        if rotation is not None and config.sliding_rope:
+            rotation = config.sliding_rope.rotation(positions, config.head_dim)
+        is_near = positions[:, :, None] - layout.key_positions[:, None, :] < config.sliding_window
+        return full, _View(layout.visible & is_near, rotation)
+
+    def _layer(
+        self,
+        params: PyTree,
+        x: jax.Array,
+        view: _View,
+        number: jax.Array,
+        rng: jax.Array | None,
+        cache: Cache | None,
+        layout: Layout,
+    ) -> tuple[jax.Array, Any]:
+        config = self.config
+
+        def residual(y: jax.Array, norm: str, stream: int) -> jax.Array:
+            y = self._norm(params[norm], y) if norm in params else y
+            return _dropout(y, config.residual_dropout, _fold(rng, stream))
+
+        normed = self._norm(params["pre_attention_norm"], x)
+        queries, keys, values = self._heads(params["attention"], normed, view.rotation, number)
+        if cache is not None:
+            start = 0, number, 0, layout.first_slot, 0
+            cache = (
+                jax.lax.dynamic_update_slice(cache[0], keys[:, None], start),
+                jax.lax.dynamic_update_slice(cache[1], values[:, None], start),
+            )
+            if view.visible.shape[2] > x.shape[1]:  # Else the tokens see only each other.
+                keys, values = cache[0][:, number], cache[1][:, number]
+        dropout = functools.partial(_dropout, rate=config.attention_dropout, rng=_fold(rng, 0))
+        mixed = attend(queries, keys, values, view.visible, dropout)
+        mixed = mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1)
+        x += residual(dense(params["attention"]["out"], mixed), "post_attention_norm", stream=1)
+        normed = self._norm(params["pre_mlp_norm"], x)
+        return x + residual(self._mlp(params["mlp"], normed), "post_mlp_norm", stream=2), cache
+
+    def _heads(
+        self, params: PyTree, x: jax.Array, rotation: jax.Array | None, number: jax.Array
+    ) -> list[jax.Array]:
+        """Returns the scaled queries, the keys and the values, each `[B, heads, T, D]`."""
+        config = self.config
+        if config.is_gpt2:
+            ends = np.cumsum([config.num_heads, config.num_kv_heads]) * config.head_dim
+            joined = jnp.split(dense(params["query_key_value"], x), ends, axis=-1)
+        else:
+            joined = [dense(params[name], x) for name in ("query", "key", "value")]
+        queries, keys, values = (y.reshape(*x.shape[:2], -1, config.head_dim) for y in joined)
+        if "query_norm" in params:
+            queries = self._norm(params["query_norm"], queries)
+            keys = self._norm(params["key_norm"], keys)
+        if rotation is not None:
+            queries, keys = rotate(queries, rotation), rotate(keys, rotation)
+        queries *= (config.attention_divisor or config.head_dim) ** -0.5
+        if config.scale_by_depth:
+            queries /= (number + 1).astype(self.dtype)
+        return [y.swapaxes(1, 2) for y in (queries, keys, values)]
+
+    def _mlp(self, params: PyTree, x: jax.Array) -> jax.Array:
+        activation, up = ACTIVATIONS[self.config.activation], dense(params["up"], x)
+        hidden = activation(dense(params["gate"], x)) * up if "gate" in params else activation(up)
+        return dense(params["down"], hidden)
+
+    def _norm(self, params: PyTree, x: jax.Array) -> jax.Array:
+        """LayerNorm if it has a bias, and else RMSNorm."""
+
+        def broadcast(name: str) -> jax.Array:
+            return jnp.broadcast_to(params[name].astype(jnp.float32), x.shape)
+
+        y = x.astype(jnp.float32)
+        if "bias" in params:
+            y -= y.mean(axis=-1, keepdims=True)
+        y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.config.epsilon)
+        y *= 1 + broadcast("scale") if self.config.is_gemma else broadcast("scale")
+        return (y + broadcast("bias") if "bias" in params else y).astype(self.dtype)
+
+
+def _fold(rng: jax.Array | None, number: Any) -> jax.Array | None:
+    return None if rng is None else jax.random.fold_in(rng, number)
+
+
+def _dropout(x: jax.Array, rate: float, rng: jax.Array | None) -> jax.Array:
+    if not rate or rng is None:
+        return x
+    return jnp.where(jax.random.bernoulli(rng, 1 - rate, x.shape), x / (1 - rate), 0)

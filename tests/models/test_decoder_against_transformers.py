@@ -1,0 +1,142 @@
+"""Every decoder family against transformers: tiny random models, and two real ones."""
+
+import functools
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from t5x_metrics import models
+from t5x_metrics._src.models.decoder.hugging_face import read_config, write_config
+from t5x_metrics._src.models.decoder.tensors import tensors_from_params
+from tests import tiny_decoder
+from tests.peers import import_peer
+
+pytestmark = pytest.mark.slow
+transformers, torch = import_peer("transformers"), import_peer("torch")
+
+LLAMA_3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True, "n_inner": 24},
+    "llama": {"rope_scaling": LLAMA_3, "head_dim": 8, "attention_bias": True, "mlp_bias": True},
+    "qwen2": {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}, "pad_token_id": 7},
+    "qwen3": {},
+    "gemma3_text": {
+        "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+        "rope_local_base_freq": 30.0,
+        "final_logit_softcapping": 3.0,
+    },
+}
+TEXTS = [[7, 0, *np.random.default_rng(n).integers(0, 256, n).tolist()] for n in (14, 3, 9)]
+
+
+def load(path):
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    params = jax.tree.map(np.float32, models.load_variables(path)["params"])
+    return models.load_config(path), params, theirs
+
+
+def padded(rows, fill=0):
+    width = max(map(len, rows))
+    return np.array([[*row, *[fill] * (width - len(row))] for row in rows])
+
+
+def check_logits_loss_and_gradient(config, params, theirs, texts, tolerance):
+    model, tokens, mask = models.DecoderModel(config), padded(texts), padded(texts, -1) >= 0
+    batch = {
+        "decoder_input_tokens": tokens[:, :-1],
+        "decoder_target_tokens": tokens[:, 1:],
+        "decoder_loss_weights": mask[:, 1:],
+    }
+
+    def loss_and_logits(params):
+        head, states = model._read(params, batch)
+        return model.loss_fn(params, batch, None)[0] / model.loss_normalizer(batch), head(states)
+
+    (loss, logits), gradient = jax.jit(jax.value_and_grad(loss_and_logits, has_aux=True))(params)
+    output = theirs(torch.tensor(tokens), labels=torch.tensor(np.where(mask, tokens, -100)))
+    output.loss.backward()
+    expected = output.logits.detach().numpy()[:, :-1][mask[:, 1:]]
+    np.testing.assert_allclose(logits[mask[:, 1:]], expected, atol=tolerance * abs(expected).max())
+    assert loss == pytest.approx(output.loss.item(), rel=tolerance)
+    ours = tensors_from_params(gradient, config)
+    expected = {name: param.grad.numpy() for name, param in theirs.named_parameters()}
+    assert ours.keys() == expected.keys()
+    for name, value in expected.items():  # A key's bias has no gradient but for rounding.
+        limit = 10 * tolerance * abs(value).max() + 1e-8
+        np.testing.assert_allclose(ours[name], value, atol=limit, err_msg=name)
+
+
+def check_decoding(config, params, theirs, prompts, length, beams=1):
+    """Ours decodes them together, and theirs one at a time."""
+    batch = {
+        "decoder_input_tokens": padded(prompts),
+        "decoder_prompt_lengths": np.array(list(map(len, prompts))),
+    }
+    model = models.DecoderModel(config, beam_size=beams)
+    ours = jax.jit(functools.partial(model.predict_batch, length=length))(params, batch)
+    for prompt, row in zip(prompts, ours.tolist(), strict=True):
+        ids = torch.tensor([prompt])
+        output = theirs.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=length,
+            do_sample=False,
+            num_beams=beams,
+            eos_token_id=list(config.eos_ids),
+        )
+        new = output[0, len(prompt) :].tolist()
+        new = [config.eos_ids[0] if token in config.eos_ids else token for token in new]
+        assert row == new + [0] * (length - len(new))
+
+
+@pytest.mark.parametrize("family", VARIANTS)
+def test_a_tiny_model_equals_theirs(tmp_path, family):
+    config, params, theirs = load(
+        tiny_decoder.write_checkpoint(tmp_path, family, **VARIANTS[family])
+    )
+    check_logits_loss_and_gradient(config, params, theirs, TEXTS, tolerance=1e-5)
+    check_decoding(config, params, theirs, TEXTS, length=12)
+
+    tokens = torch.tensor(TEXTS[:1])
+    (tmp_path / "config.json").write_text(json.dumps(write_config(config)))
+    rewritten = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(rewritten(tokens).logits, theirs(tokens).logits)
+    theirs.save_pretrained(tmp_path / "saved")
+    assert models.load_config(tmp_path / "saved") == config
+    jax.tree.map(
+        np.testing.assert_array_equal, models.load_variables(tmp_path / "saved")["params"], params
+    )
+
+
+@pytest.mark.parametrize("family", VARIANTS)
+def test_a_missing_key_has_their_default(family):
+    theirs = transformers.AutoConfig.for_model(family).to_dict()
+    assert read_config({"model_type": family}) == read_config(theirs)
+
+
+def test_beam_search_equals_theirs(tmp_path):
+    config, params, theirs = load(tiny_decoder.write_checkpoint(tmp_path, "qwen3"))
+    check_decoding(config, params, theirs, TEXTS, length=8, beams=3)
+
+
+@pytest.mark.online
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_real_model_equals_theirs_on_real_text(name, optimised):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    texts = ["It was the best of times, it was the worst of times, it", "The capital of Peru is"]
+    if tokenizer.chat_template:
+        turns = [{"role": "user", "content": "What is the capital of Peru?"}]
+        texts[1] = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+    ids = tokenizer(texts)["input_ids"]
+    config, params, theirs = load(name)
+    check_logits_loss_and_gradient(config, params, theirs, ids, tolerance=1e-4)
+    check_decoding(config, params, theirs, ids, length=16)
