@@ -5,8 +5,13 @@ from typing import Any
 import gin
 
 from t5x_metrics._src.cli.arguments import require_path
+from t5x_metrics._src.interop.gin.files import is_set_by_user
+from t5x_metrics._src.interop.gin.internals import MACRO, unevaluated_bindings
 from t5x_metrics._src.models.checkpoints import open_described
 from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.models.t5.model import T5Model
+
+_T5_DROPOUT_RATE = 0.1  # As in t5.gin.
 
 
 def checkpoint_model(checkpoint: str, **settings: Any) -> Model:
@@ -23,6 +28,10 @@ def checkpoint_model(checkpoint: str, **settings: Any) -> Model:
     require_path("The checkpoint", checkpoint)
     opened = open_described(checkpoint)
     model_class = opened.family().model
+    if model_class is not T5Model and _has_t5s_dropout_rate():
+        settings.pop("dropout_rate", None)
+        with gin.unlock_config():  # So that the run's config.gin repeats the run.
+            gin.parse_config("DROPOUT_RATE = None")
     try:
         settings |= gin.get_bindings(model_class)
     except ValueError as error:
@@ -31,3 +40,8 @@ def checkpoint_model(checkpoint: str, **settings: Any) -> Model:
     if "config" not in settings:
         settings["config"] = opened.config()
     return model_class(**settings)
+
+
+def _has_t5s_dropout_rate() -> bool:
+    rate = unevaluated_bindings().get(("DROPOUT_RATE", MACRO), {}).get("value")
+    return rate == _T5_DROPOUT_RATE and not is_set_by_user("DROPOUT_RATE")

@@ -8,7 +8,7 @@ import pathlib
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import IO, Any
 
 import gin
 from etils import epath
@@ -29,6 +29,7 @@ _PATTERN_MACRO = re.compile(
 _TEMPLATE_LISTS = ("TARGET_TEMPLATE", "CHOICES")
 HEADER = "# Written by t5x-metrics. Modules and gin files were looked for in: "
 _module_folders: list[str] = []
+_own_texts: list[str] = []  # The user's gin files and bindings.
 
 
 def parse(files: Sequence[str], search_paths: Sequence[str], bindings: Sequence[str]) -> None:
@@ -43,9 +44,17 @@ def parse(files: Sequence[str], search_paths: Sequence[str], bindings: Sequence[
     folders = [folder for folder in dict.fromkeys(folders) if folder != str(CONFIGS)]
     _module_folders[:] = dict.fromkeys(os.path.abspath(f) for f in folders if is_local(f))
     sys.path += _module_folders
+    _own_texts[:] = bindings
+
+    def open_file(name: str) -> IO[str]:
+        path = _locate(folders, name)
+        if path.parent != to_path(CONFIGS):
+            _own_texts.append(path.read_text())
+        return path.open()
+
     try:
         # gin's own readers log errors, and crash on a folder that is no package.
-        with internals.reading_files_with(lambda name: _locate(folders, name).open()):
+        with internals.reading_files_with(open_file):
             for name in files:
                 gin.parse_config_file(name)
             for binding in bindings:
@@ -55,6 +64,11 @@ def parse(files: Sequence[str], search_paths: Sequence[str], bindings: Sequence[
             "A gin file includes itself. To include the shipped file of the same name, write "
             f"`include '{_SHIPPED_PREFIX}<name>'`."
         ) from None
+
+
+def is_set_by_user(macro: str) -> bool:
+    """Whether `parse` met it outside the shipped files."""
+    return any(re.search(rf"^\s*{macro}\s*=", text, re.MULTILINE) for text in _own_texts)
 
 
 def config_text() -> str:
