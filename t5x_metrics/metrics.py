@@ -5,6 +5,9 @@ from etils import epy
 with epy.lazy_api_imports(globals()):
     from t5x_metrics._src.metrics.accumulator import Accumulator
     from t5x_metrics._src.metrics.base import Metric, merged_by
+    from t5x_metrics._src.metrics.binary import BinaryClassification
+    from t5x_metrics._src.metrics.bits_per_byte import BitsPerByte
+    from t5x_metrics._src.metrics.calibration import Calibration
     from t5x_metrics._src.metrics.classification import (
         Accuracy,
         ConfusionMatrix,
@@ -15,6 +18,8 @@ with epy.lazy_api_imports(globals()):
     from t5x_metrics._src.metrics.histogram import Histogram
     from t5x_metrics._src.metrics.inputs import weigh
     from t5x_metrics._src.metrics.losses import AuxLosses, LossTerm, Named
+    from t5x_metrics._src.metrics.moving_average import MovingAverage
+    from t5x_metrics._src.metrics.regression import Regression
     from t5x_metrics._src.metrics.running import Running
     from t5x_metrics._src.metrics.statistics import Average, LastValue, Max, Min, Std
     from t5x_metrics._src.metrics.sums import (
@@ -42,6 +47,9 @@ __all__ = [
     "AuxLosses",
     "Average",
     "AveragePerStep",
+    "BinaryClassification",
+    "BitsPerByte",
+    "Calibration",
     "ConfusionMatrix",
     "Histogram",
     "LastValue",
@@ -50,8 +58,10 @@ __all__ = [
     "Metric",
     "MetricsMap",
     "Min",
+    "MovingAverage",
     "Named",
     "Perplexity",
+    "Regression",
     "Running",
     "Scalar",
     "Std",

@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 
 import t5x_metrics as tm
 from t5x_metrics.testing import check_metric
+from tests.metrics import references
 
 ROWS, CLASSES, STEPS, SECONDS = 12, 4, 3, 2.0
 GROUPS = ("a", "b")
+UNITLESS = ("ConfusionMatrix", "Regression", "BinaryClassification", "multilabel", "Calibration")
 
 
 def average(x, w):
@@ -59,6 +61,18 @@ def grouped(d, w):
     return {k: average(d["values"][m], w[m]) if m.any() else np.nan for k, m in members.items()}
 
 
+def as_regression(values, others, **_):
+    return {"predictions": others, "labels": values}
+
+
+def as_binary(values, labels, **_):
+    return {"logits": values, "labels": labels % 2}
+
+
+def as_multilabel(logits, tags, **_):
+    return {"logits": logits, "labels": tags}
+
+
 VALUES, LOGITS = ["values"], ["logits", "labels"]
 CASES = {
     "Sum": (tm.Sum, VALUES, lambda d, w: d["values"] @ w),
@@ -79,6 +93,36 @@ CASES = {
     "Perplexity": (tm.Perplexity, LOGITS, perplexity),
     "ConfusionMatrix": (tm.ConfusionMatrix, LOGITS, confusion),
     "Histogram": (tm.Histogram.with_buckets(quantiles=[0, 1]), VALUES, histogram),
+    "Regression": (
+        tm.Regression.from_fun(as_regression),
+        ["values", "others"],
+        lambda d, w: references.regression(d["others"], d["values"], w),
+    ),
+    "BinaryClassification": (
+        tm.BinaryClassification.with_bins(32).from_fun(as_binary),
+        ["values", "labels"],
+        lambda d, w: references.binary(d["values"], d["labels"] % 2, w),
+    ),
+    "multilabel": (
+        tm.BinaryClassification.with_labels(CLASSES).with_bins(128).from_fun(as_multilabel),
+        ["logits", "tags"],
+        lambda d, w: references.multilabel(d["logits"], d["tags"], w),
+    ),
+    "Calibration": (
+        tm.Calibration,
+        LOGITS,
+        lambda d, w: references.calibration(d["logits"], d["labels"], w),
+    ),
+    "BitsPerByte": (
+        tm.BitsPerByte,
+        ["values", "num_bytes"],
+        lambda d, w: d["values"] @ w / (d["num_bytes"] @ w) / np.log(2),
+    ),
+    "MovingAverage": (
+        tm.MovingAverage.with_decay(0.7),
+        VALUES,
+        lambda d, w: average(d["values"], w * 0.7 ** (STEPS - 1 - d["step"])),
+    ),
     "by_group": (tm.by_group(tm.Average, GROUPS), ["values", "groups"], grouped),
 }
 
@@ -91,6 +135,10 @@ def draw(seed, scale=1.0, offset=0.0):
         "labels": rng.integers(CLASSES, size=ROWS),
         "groups": rng.integers(-1, len(GROUPS), size=ROWS),
         "weights": rng.uniform(0.1, 3, ROWS).astype(np.float32),
+        "others": (scale * (offset + rng.normal(size=ROWS))).astype(np.float32),
+        "tags": rng.integers(2, size=(ROWS, CLASSES)),
+        "num_bytes": rng.integers(1, 9, size=ROWS),
+        "step": np.arange(ROWS) // (ROWS // STEPS),
     }
 
 
@@ -99,7 +147,12 @@ def compiled(cls):
     return jax.jit(cls.from_model_output)
 
 
-@pytest.mark.parametrize("name", CASES)
+SLOW = ("Regression", "BinaryClassification", "multilabel", "Calibration")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CASES]
+)
 @given(
     seed=st.integers(0, 2**32 - 1),
     scale=st.sampled_from([1e-4, 1.0, 1e6]),
@@ -124,7 +177,7 @@ def test_matches_its_reference(name, seed, scale, offset, mask, weighted):
         expected = reference(kept, kept["weights"] if weighted else np.ones(mask.sum()))
     for actual in (accumulated.compute(), merged.compute()):
         close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=2e-6 * min(scale, 1))
-        if name == "ConfusionMatrix":
+        if name in UNITLESS:
             close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=2e-6)
         jax.tree.map(close, actual, expected)
 

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import clu.values
@@ -12,6 +12,7 @@ import numpy as np
 
 from t5x_metrics._src.base.dtypes import Values, as_float
 from t5x_metrics._src.metrics.base import Metric
+from t5x_metrics._src.metrics.class_scores import count_and_names, for_writers, ratio_or_zero
 from t5x_metrics._src.metrics.derived import variant
 from t5x_metrics._src.metrics.inputs import (
     as_labels,
@@ -172,6 +173,7 @@ class ConfusionMatrix(Metric):
 
     matrix: jax.Array
     num_classes: ClassVar[int | None] = None
+    names: ClassVar[tuple[str, ...]] = ()
     _foreign_settings: ClassVar[Mapping[str, str]] = {
         **_LOGIT_SETTINGS,
         **dict.fromkeys(
@@ -183,11 +185,15 @@ class ConfusionMatrix(Metric):
     }
 
     @classmethod
-    def with_classes(cls, num_classes: int) -> type[Self]:
-        """Returns the metric class for the classes `0 .. num_classes - 1`."""
-        if num_classes < 1:
-            raise ValueError(f"`num_classes` must be at least 1, not {num_classes}.")
-        return variant(cls, num_classes=num_classes)
+    def with_classes(cls, num_classes: int | Sequence[Any]) -> type[Self]:
+        """Returns the metric class for the classes `0 .. num_classes - 1`.
+
+        Given the classes' names in place of their number, writers log each one's scores too.
+        """
+        count, names = count_and_names("num_classes", num_classes)
+        if names:
+            return variant(cls, num_classes=count, names=names)
+        return variant(cls, num_classes=count)
 
     @classmethod
     def empty(cls) -> Self:
@@ -246,9 +252,9 @@ class ConfusionMatrix(Metric):
         true, predicted = matrix.sum(axis=-1), matrix.sum(axis=-2)
         total = matrix.sum(axis=(-2, -1))
         by_class = {
-            "precision": _ratio(right, predicted),
-            "recall": _ratio(right, true),
-            "f1": _ratio(2 * right, true + predicted),
+            "precision": ratio_or_zero(right, predicted),
+            "recall": ratio_or_zero(right, true),
+            "f1": ratio_or_zero(2 * right, true + predicted),
         }
         occurring = (true + predicted != 0).sum(axis=-1)
         accuracy = divide(right.sum(axis=-1), total)
@@ -257,7 +263,7 @@ class ConfusionMatrix(Metric):
         spread = (true * (1 - true)).sum(axis=-1) * (predicted * (1 - predicted)).sum(axis=-1)
         return {
             "accuracy": accuracy,
-            "matthews": _ratio(accuracy - (true * predicted).sum(axis=-1), spread**0.5),
+            "matthews": ratio_or_zero(accuracy - (true * predicted).sum(axis=-1), spread**0.5),
             **{name: divide(scores.sum(axis=-1), occurring) for name, scores in by_class.items()},
             **{f"class_{name}": scores for name, scores in by_class.items()},
             "matrix": matrix,
@@ -265,9 +271,8 @@ class ConfusionMatrix(Metric):
 
     def compute_value(self) -> clu.values.Value:
         results = self.compute()
-        stack = results["accuracy"].shape
-        scalars: Any = {name: value for name, value in results.items() if value.shape == stack}
-        return clu.values.Scalar(scalars)
+        del results["matrix"]
+        return for_writers(results, "class_", self.names)
 
 
 def _ahead_of(labels: jax.Array, logits: jax.Array) -> jax.Array:
@@ -284,7 +289,3 @@ def _logit_of(labels: jax.Array, logits: jax.Array) -> jax.Array:
     """Each label's own logit, or NaN for a label that is no class."""
     own = jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]
     return jnp.where((labels >= 0) & (labels < logits.shape[-1]), as_float(own), jnp.nan)
-
-
-def _ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
-    return library_for(numerator).where(denominator == 0, 0, divide(numerator, denominator))

@@ -74,11 +74,27 @@ def check_logits(logits: Values, labels: Values) -> tuple[jax.Array, jax.Array]:
         raise ValueError(
             f"`logits` of shape {logits.shape} do not fit `labels` of shape {labels.shape}. "
             "Logits need the shape of the labels plus a last axis of classes. For a binary "
-            "classifier with one logit, that axis has size 1."
+            "classifier with one logit, that axis has size 1, or use `BinaryClassification`."
         )
     if logits.shape[-1] == 1:
         logits = jnp.concat([jnp.zeros_like(logits), logits], axis=-1)
     return logits, labels
+
+
+def one_per_label(
+    name: str, values: Values, labels: Values, advice: str = ""
+) -> tuple[jax.Array, jax.Array]:
+    """Returns both in the labels' shape. Either may have one more last axis, of size 1."""
+    values, labels = as_array(values), as_array(labels)
+    if values.shape not in (labels.shape, (*labels.shape, 1)) and labels.shape != (
+        *values.shape,
+        1,
+    ):
+        raise ValueError(
+            f"`{name}` of shape {values.shape} do not fit `labels` of shape {labels.shape}. "
+            f"Give one for each label. {advice}".strip()
+        )
+    return values.reshape(labels.shape), labels
 
 
 def as_labels(name: str, labels: Values) -> jax.Array:

@@ -7,7 +7,7 @@ from t5x_metrics._src.scoring import table
 
 _logger = logging.getLogger(__name__)
 _WORDS = {
-    "min": "loss perplexity ppl nll error mse mae rmse wer cer",
+    "min": "loss perplexity ppl nll error mse mae rmse wer cer brier ece bits bpb",
     "max": "accuracy acc auc auroc aucroc aucpr precision recall f1 r2 iou dice em bleu chrf rouge "
     "rouge1 rouge2 rougel rougelsum pearson spearman matthews likelihood reward mrr ndcg",
 }
@@ -16,6 +16,7 @@ _MODE_OF_WORD = {word: mode for mode, words in _WORDS.items() for word in words.
 _CHANGES_MEANING = {
     *("neg", "negative", "negated", "minus", "inv", "inverse", "not"),
     *("gap", "drop", "diff", "delta", "gain", "reduction", "std", "stderr", "var", "variance"),
+    "bound",
 }
 
 

@@ -1,0 +1,213 @@
+"""Scores of a binary or multilabel classifier."""
+
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import clu.values
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_metrics._src.base.arguments import require_count
+from t5x_metrics._src.base.dtypes import Values, as_float
+from t5x_metrics._src.metrics import ranking
+from t5x_metrics._src.metrics.base import Metric
+from t5x_metrics._src.metrics.class_scores import count_and_names, for_writers, ratio_or_zero
+from t5x_metrics._src.metrics.derived import variant
+from t5x_metrics._src.metrics.inputs import divide, library_for, one_per_label, weigh, whole
+
+_logger = logging.getLogger(__name__)
+_TOLERANCE = 1e-3
+
+
+class BinaryClassification(Metric):
+    """Scores of one logit or probability an example, against labels of 0 and 1.
+
+    `compute` returns `accuracy`, `precision`, `recall`, `f1`, `auroc`, `average_precision`,
+    `brier` and `log_loss`, as scikit-learn defines them. A logit above 0, or a probability above
+    0.5, predicts 1. A NaN, another label or a probability outside 0 to 1 makes the results NaN.
+
+    AUROC and average precision come from bins that follow the scores. `auroc_bound` and
+    `average_precision_bound` are the most that each can be off, and one above 0.001 is warned of.
+
+    >>> metric = BinaryClassification.from_model_output(logits=[-2, 1, 3], labels=[0, 0, 1])
+    >>> float(metric.compute()["precision"]), float(metric.compute()["auroc"])
+    (0.5, 1.0)
+    """
+
+    # With `with_labels`, each field has a row for each label, and a last one for all together.
+    sums: dict[str, jax.Array]
+    ranked: ranking.Ranking
+    num_labels: ClassVar[int | None] = None
+    names: ClassVar[tuple[str, ...]] = ()
+    num_bins: ClassVar[int] = 8192
+    _foreign_settings: ClassVar[Mapping[str, str]] = {
+        "threshold": "A logit above 0 predicts 1. Subtract the threshold's logit from the logits.",
+        "from_logits": "Pass either `logits` or `probabilities`.",
+        "pos_label": "Pass `labels == that_label`.",
+        **dict.fromkeys(
+            ["num_labels", "num_classes", "multi_label", "average"],
+            "`BinaryClassification.with_labels(n)` gives micro and macro averages.",
+        ),
+        **dict.fromkeys(
+            ["thresholds", "num_thresholds", "bins", "num_bins"],
+            "Use `BinaryClassification.with_bins(n)`.",
+        ),
+    }
+
+    @classmethod
+    def with_labels(cls, num_labels: int | Sequence[Any]) -> type[Self]:
+        """Returns the multilabel class, whose inputs have a last axis of `num_labels`.
+
+        It gives each score three times, as `micro_f1`, `macro_f1` and the vector `class_f1`.
+        Given the labels' names in place of their number, writers log the vectors too.
+        """
+        count, names = count_and_names("num_labels", num_labels)
+        return variant(cls, num_labels=count, names=names)
+
+    @classmethod
+    def with_bins(cls, num_bins: int) -> type[Self]:
+        """Returns the metric class with more bins, for tighter bounds, or fewer, for speed."""
+        require_count("num_bins", num_bins, least=8)
+        return variant(cls, num_bins=int(num_bins))
+
+    @classmethod
+    def empty(cls) -> Self:
+        rows = (cls.num_labels + 1,) if cls.num_labels else ()
+        nothing = jnp.zeros((*rows, 0), jnp.float32)
+        sums = _sums(nothing, nothing > 0, nothing, ranking.LOGITS)
+        return cls(sums, ranking.Ranking.of_nothing(rows, cls.num_bins))
+
+    @classmethod
+    def from_model_output(
+        cls,
+        *,
+        labels: Values,
+        logits: Values | None = None,
+        probabilities: Values | None = None,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        **others: Any,
+    ) -> Self:
+        weights = cls._weights_meant(mask, weights, others)
+        name, kind, given = "logits", ranking.LOGITS, logits
+        if logits is None:
+            name, kind, given = "probabilities", ranking.PROBABILITIES, probabilities
+        if given is None:
+            raise ValueError("BinaryClassification needs `logits` or `probabilities`.")
+        advice = "Of two classes' logits, pass `logits[..., 1] - logits[..., 0]`."
+        scores, labels = one_per_label(name, given, labels, advice)
+        if cls.num_labels and labels.shape[-1:] != (cls.num_labels,):
+            raise ValueError(
+                f"`{name}` and `labels` need a last axis of {cls.num_labels} labels, each 0 or 1, "
+                f"but have the shape {labels.shape}."
+            )
+        scores, weights = weigh(scores, mask, weights)
+        arrays = [whole(array) for array in (scores, as_float(labels), weights)]
+        measure = functools.partial(_measure, kind=kind, bins=cls.num_bins)
+        together = measure(*[array.ravel() for array in arrays])
+        if not cls.num_labels:
+            return cls(*together)
+        apart = jax.vmap(measure)(*[array.reshape(-1, cls.num_labels).T for array in arrays])
+        return cls(
+            *jax.tree.map(lambda rows, last: jnp.concat([rows, last[None]]), apart, together)
+        )
+
+    def merge(self, other: Self) -> Self:
+        if (self.num_labels, self.num_bins) != (other.num_labels, other.num_bins):
+            raise ValueError(f"Cannot merge {type(self).__name__} with {type(other).__name__}.")
+        summed = Metric.merge(self.replace(ranked=None), other.replace(ranked=None))
+        return summed.replace(ranked=self.ranked.merge(other.ranked))
+
+    def compute(self) -> dict[str, jax.Array]:
+        sums = self.sums
+        xp = library_for(sums["weight"])
+        scores = {
+            "accuracy": divide(sums["right"], sums["weight"]),
+            "precision": ratio_or_zero(sums["true_positive"], sums["predicted"]),
+            "recall": ratio_or_zero(sums["true_positive"], sums["positive"]),
+            "f1": ratio_or_zero(2 * sums["true_positive"], sums["predicted"] + sums["positive"]),
+            "brier": divide(sums["squared_error"], sums["weight"]),
+            "log_loss": divide(sums["log_loss"], sums["weight"]),
+            **self.ranked.compute(),
+        }
+        is_valid = sums["weight"] > 0  # Neither empty nor NaN.
+        scores = {name: xp.where(is_valid, score, xp.nan) for name, score in scores.items()}
+        if self.num_labels:
+            scores = _averages(scores)
+        for name, bound in scores.items():
+            is_known = name.endswith("_bound") and not isinstance(bound, jax.core.Tracer)
+            if (
+                is_known
+                and not name.startswith("class_")
+                and (np.asarray(bound) > _TOLERANCE).any()
+            ):
+                _warn_of_bound(name, self.num_bins)
+        return scores
+
+    def compute_value(self) -> clu.values.Value:
+        return for_writers(self.compute(), "class_", self.names)
+
+
+@functools.partial(jax.jit, static_argnames=("kind", "bins"))
+def _measure(
+    scores: jax.Array, labels: jax.Array, weights: jax.Array, kind: int, bins: int
+) -> tuple[dict[str, jax.Array], ranking.Ranking]:
+    is_valid = ~jnp.isnan(scores) & ((labels == 0) | (labels == 1))
+    if kind == ranking.PROBABILITIES:
+        is_valid &= (scores >= 0) & (scores <= 1)
+    sums = _sums(scores, labels == 1, weights, kind)
+    sums["weight"] = jnp.where((is_valid | (weights == 0)).all(), sums["weight"], jnp.nan)
+    return sums, ranking.rank(scores, labels == 1, jnp.where(is_valid, weights, 0), kind, bins)
+
+
+def _sums(
+    scores: jax.Array, is_positive: jax.Array, weights: jax.Array, kind: int
+) -> dict[str, jax.Array]:
+    if kind == ranking.LOGITS:
+        is_predicted = scores > 0
+        against = jnp.where(is_positive, -scores, scores)
+        error, loss = jax.nn.sigmoid(against), jax.nn.softplus(against)
+    else:
+        is_predicted = scores > 0.5
+        epsilon = float(
+            jnp.finfo(scores.dtype).eps
+        )  # As in scikit-learn, 0 and 1 cost no infinity.
+        clipped = scores.clip(epsilon, 1 - epsilon)
+        error = jnp.where(is_positive, 1 - scores, scores)
+        loss = -jnp.where(is_positive, jnp.log(clipped), jnp.log1p(-clipped))
+    terms = {
+        "weight": jnp.ones_like(weights),
+        "right": is_predicted == is_positive,
+        "positive": is_positive,
+        "predicted": is_predicted,
+        "true_positive": is_predicted & is_positive,
+        "squared_error": error**2,
+        "log_loss": loss,
+    }
+    return {name: (term.astype(weights.dtype) * weights).sum(-1) for name, term in terms.items()}
+
+
+def _averages(scores: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """A macro average is over the labels that have the score, and NaN after bad input."""
+    averages = {}
+    for name, rows in scores.items():
+        xp = library_for(rows)
+        by_label = rows[..., :-1]
+        macro = divide(xp.nansum(by_label, axis=-1), (~xp.isnan(by_label)).sum(axis=-1))
+        averages[f"micro_{name}"] = rows[..., -1]
+        averages[f"macro_{name}"] = xp.where(xp.isnan(rows[..., -1]), xp.nan, macro)
+        averages[f"class_{name}"] = by_label
+    return averages
+
+
+@functools.cache
+def _warn_of_bound(name: str, num_bins: int) -> None:
+    _logger.warning(
+        "The `%s` of BinaryClassification may be off by more than %g, since %d bins are too few "
+        "for these scores. `%s` says by how much. Use `with_bins(%d)`, or for the exact value a "
+        "`CollectingMetric` in evaluation.",
+        *(name.removesuffix("_bound"), _TOLERANCE, num_bins, name, 4 * num_bins),
+    )

@@ -1,0 +1,94 @@
+"""Whether a classifier is right as often as it is confident."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import clu.values
+import jax
+import jax.numpy as jnp
+
+from t5x_metrics._src.base.arguments import require_count
+from t5x_metrics._src.base.dtypes import Values, as_float
+from t5x_metrics._src.metrics.base import Metric
+from t5x_metrics._src.metrics.class_scores import for_writers
+from t5x_metrics._src.metrics.derived import variant
+from t5x_metrics._src.metrics.inputs import check_logits, count_into, divide, weigh
+
+
+class Calibration(Metric):
+    """The expected calibration error of the likeliest class, and the reliability curve.
+
+    Confidences fall into 15 bins of equal width, each with its upper edge. `compute` returns
+    `ece`, the weighted mean of `|accuracy - confidence|` over the bins, and the vectors
+    `bin_confidence`, `bin_accuracy` and `bin_share`. A NaN logit or a label that is no class
+    makes the results NaN.
+
+    >>> metric = Calibration.from_model_output(logits=jnp.log(jnp.array([[1, 3]])), labels=[1])
+    >>> round(float(metric.compute()["ece"]), 4)
+    0.25
+    """
+
+    count: jax.Array
+    weights: jax.Array  # `[bins]`, as are the two below.
+    confidences: jax.Array
+    hits: jax.Array
+    num_bins: ClassVar[int] = 15
+    log_curve: ClassVar[bool] = False
+    _foreign_settings: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(["bins", "n_bins", "num_bins"], "Use `Calibration.with_bins(n)`."),
+        **dict.fromkeys(["norm", "strategy"], "It takes absolute gaps, in bins of equal width."),
+        "from_logits": "It always takes logits. Of probabilities, pass their log.",
+        "temperature": "Divide the logits by it.",
+    }
+
+    @classmethod
+    def with_bins(cls, num_bins: int = 15, *, log_curve: bool = False) -> type[Self]:
+        """Returns the metric class for other bins. With `log_curve`, writers log each bin too."""
+        require_count("num_bins", num_bins)
+        return variant(cls, num_bins=int(num_bins), log_curve=log_curve)
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(jnp.float32(0), *jnp.zeros((3, cls.num_bins), jnp.float32))
+
+    @classmethod
+    def from_model_output(
+        cls,
+        *,
+        logits: Values,
+        labels: Values,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        **others: Any,
+    ) -> Self:
+        weights = cls._weights_meant(mask, weights, others)
+        logits, labels = check_logits(as_float(logits), labels)
+        largest = logits.max(axis=-1, keepdims=True)
+        # Compared, so that an infinite logit is a certainty and no NaN.
+        confidence = 1 / jnp.exp(jnp.where(logits >= largest, 0, logits - largest)).sum(axis=-1)
+        is_class = (labels >= 0) & (labels < logits.shape[-1])
+        confidence, kept = weigh(jnp.where(is_class, confidence, jnp.nan), mask, weights)
+        kept = jnp.where(jnp.isnan(confidence), jnp.nan, kept)
+        is_hit = logits.argmax(axis=-1).astype(jnp.int32) == labels
+        index = (jnp.ceil(confidence * cls.num_bins).astype(jnp.int32) - 1).clip(
+            0, cls.num_bins - 1
+        )
+        return cls(
+            count=kept.sum(),
+            weights=count_into(cls.num_bins, index, kept),
+            confidences=count_into(cls.num_bins, index, kept * confidence),
+            hits=count_into(cls.num_bins, index, jnp.where(is_hit, kept, 0)),
+        )
+
+    def compute(self) -> dict[str, jax.Array]:
+        return {
+            "ece": divide(abs(self.hits - self.confidences).sum(axis=-1), self.count),
+            "bin_confidence": divide(self.confidences, self.weights),
+            "bin_accuracy": divide(self.hits, self.weights),
+            "bin_share": divide(self.weights, self.count[..., None]),
+        }
+
+    def compute_value(self) -> clu.values.Value:
+        digits = len(str(self.num_bins)) + 1
+        edges = [f"{(index + 1) / self.num_bins:.{digits}f}" for index in range(self.num_bins)]
+        return for_writers(self.compute(), "bin_", edges if self.log_curve else ())

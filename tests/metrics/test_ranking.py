@@ -1,0 +1,110 @@
+"""AUROC and average precision on scores that fixed bins get wrong."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+import sklearn.metrics as sk
+
+import t5x_metrics as tm
+
+pytestmark = pytest.mark.slow
+REFERENCES = {"auroc": sk.roc_auc_score, "average_precision": sk.average_precision_score}
+Coarse = tm.BinaryClassification.with_bins(32)
+LOGITS = {
+    "1e-6": lambda x: 1e-6 * x,
+    "1e6": lambda x: 1e6 * x,
+    "20 ± 0.5": lambda x: 20 + 0.5 * x,
+    "all scales at once": lambda x: np.sign(x) * 10 ** (3 * np.abs(x) - 6),
+    "outliers": lambda x: np.where(x < -3, -1e9, np.where(x > 5, np.inf, 20 + 0.5 * x)),
+    "ties": lambda x: x.round(),
+    "ties among others": lambda x: np.where(abs(x - 1) < 0.3, 1, x),
+}
+PROBABILITIES = {
+    "near 1": lambda x: scipy.special.expit(9 + 1.5 * x),
+    "near 0": lambda x: scipy.special.expit(-30 + 5 * x),
+    "near a half": lambda x: scipy.special.expit(1e-6 * x),
+    "saturated": lambda x: scipy.special.expit(20 * x),
+}
+
+
+@functools.cache
+def compiled(cls):
+    return jax.jit(lambda acc, outputs: acc.add(cls.from_model_output(**outputs)))
+
+
+def accumulate(cls, steps, **outputs):
+    batches = [{key: x[i::steps] for key, x in outputs.items()} for i in range(steps)]
+    empty = tm.Accumulator.create(jax.eval_shape(cls.from_model_output, **batches[0]))
+    return functools.reduce(compiled(cls), batches, empty).compute()
+
+
+@pytest.mark.parametrize(("rate", "shift"), [(0.5, 1.0), (0.01, 2.5), (0.0002, 3.5)])
+@pytest.mark.parametrize("name", LOGITS | PROBABILITIES)
+def test_both_hold_to_a_thousandth_and_say_so(name, rate, shift):
+    rng = np.random.default_rng(0)
+    labels = rng.random(60_000) < rate
+    scores = (LOGITS | PROBABILITIES)[name](rng.normal(size=len(labels)) + shift * labels)
+    scores = scores.astype(np.float32)
+    kind = "logits" if name in LOGITS else "probabilities"
+    results = accumulate(tm.BinaryClassification, 3, labels=labels, **{kind: scores})
+    for key, reference in REFERENCES.items():
+        error = abs(results[key] - reference(labels, np.nan_to_num(scores, posinf=1e30)))
+        assert error - 1e-7 <= results[f"{key}_bound"] < 1e-3
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_too_few_bins_give_a_true_bound_and_the_same_value_in_any_order(seed):
+    rng = np.random.default_rng(seed)
+    logits = rng.standard_cauchy(600).round(seed + 1).astype(np.float32) + seed % 3 * 20
+    # Labels that turn on the order inside the bins, which the state cannot see.
+    labels = logits % 2.0 ** (seed % 4 - 2) < 2.0 ** (seed % 4 - 3)
+    outputs = {"logits": logits, "labels": labels, "weights": rng.random(600, np.float32)}
+    results = accumulate(Coarse, 6, **outputs)
+    for key, reference in REFERENCES.items():
+        right = reference(labels, logits, sample_weight=outputs["weights"])
+        assert abs(results[key] - right) <= results[f"{key}_bound"]
+    order = logits.argsort().reshape(6, -1).T.ravel()  # Each step has a range of its own.
+    for steps in (1, 6):
+        other = accumulate(Coarse, steps, **{key: x[order] for key, x in outputs.items()})
+        assert other == pytest.approx(results, rel=1e-5)
+
+
+def test_a_bound_above_a_thousandth_is_warned_of_once(caplog):
+    logits = np.arange(100, dtype=np.float32)
+    metric = tm.BinaryClassification.with_bins(9).from_model_output(
+        logits=logits, labels=logits % 2
+    )
+    assert metric.compute()["auroc_bound"] == metric.compute()["auroc_bound"] > 1e-3
+    assert len(caplog.messages) == 2
+    assert "`auroc` of BinaryClassification may be off" in caplog.messages[0]
+    assert "with_bins(36)" in caplog.messages[0]
+
+
+@pytest.mark.usefixtures("optimised")
+def test_a_bin_goes_on_counting_beyond_float32():
+    def step(labels, weights):
+        return Coarse.from_model_output(logits=[1.0, 0.0], labels=labels, weights=weights)
+
+    @jax.jit
+    def run():
+        first = step([1, 0], [2.0**24, 2.0**24])
+        light = step([1, 1], [1.0, 0.0])
+        acc = tm.Accumulator.create(first).add(step([1, 1], [0.0, 2.0**24])).add(first)
+        return jax.lax.fori_loop(0, 10**5, lambda _, acc: acc.add(light), acc)
+
+    above = (2**24 + 10**5) / (2**25 + 10**5)
+    assert run().compute()["auroc"] == pytest.approx(above + (1 - above) / 2, abs=1e-7)
+
+
+def test_logits_and_probabilities_are_not_ranked_together():
+    outputs = {"labels": [0, 1]}
+    logits = Coarse.from_model_output(logits=[-1.0, 1.0], **outputs)
+    probabilities = Coarse.from_model_output(probabilities=[0.0, 0.75], **outputs)
+    expected = sk.log_loss([0, 1], np.float32([0.0, 0.75])), sk.brier_score_loss([0, 1], [0, 0.75])
+    results = probabilities.compute()
+    assert (results["log_loss"], results["brier"]) == pytest.approx(expected)
+    mixed = logits.merge(probabilities).compute()
+    assert (mixed["accuracy"], np.isnan(mixed["auroc"])) == (1, True)
