@@ -5,6 +5,8 @@ import os
 import pathlib
 import threading
 
+import clu.metrics
+import flax.struct
 import jax
 import numpy as np
 
@@ -12,8 +14,23 @@ import t5x_metrics as tm
 from tests import toy
 
 
+@flax.struct.dataclass
+class Median(clu.metrics.CollectingMetric.from_outputs(["x"])):
+    def compute(self):
+        return np.median(super().compute()["x"])
+
+
+class Model(toy.Regression):
+    def loss_fn(self, params, batch, dropout_rng, state):
+        loss, (metrics, state) = super().loss_fn(params, batch, dropout_rng, state)
+        if dropout_rng is None:
+            metrics["median"] = Median.from_model_output(x=batch["x"][:, 0])
+            metrics["scaled"] = tm.Sum.from_model_output(batch["x"][:, 0] * batch["scale"])
+        return loss, (metrics, state)
+
+
 def model():
-    return toy.Regression(dropout=0.25)
+    return Model(dropout=0.25)
 
 
 def train_batches(partitioner):
@@ -35,9 +52,12 @@ def batches_that_hang(partitioner):
 
 def shards(partitioner, *rows_by_shard, batch_size=2):
     index, count = partitioner.data_shard
-    own = rows_by_shard[index] if count == 2 else [x for rows in rows_by_shard for x in rows]
-    for start in range(0, len(own), batch_size):
-        yield {"x": np.repeat(np.float32(own[start : start + batch_size])[:, None], 4, axis=1)}
+    for shard in [index] if count == 2 else [0, 1]:
+        own = rows_by_shard[shard]
+        for start in range(0, len(own), batch_size):
+            x = np.repeat(np.float32(own[start : start + batch_size])[:, None], 4, axis=1)
+            # A scalar that differs between the processes in their first batch alone.
+            yield {"x": x, "scale": np.float32(shard if start == 0 else 0)}
 
 
 def one_empty(partitioner):
@@ -45,7 +65,7 @@ def one_empty(partitioner):
 
 
 def uneven(partitioner):
-    return shards(partitioner, [1, 2, 3], [4, 5, 6, 7, 8, 9, 10, 11])
+    return shards(partitioner, [1, 2, 3, 12, 13], [4, 5, 6, 7, 8, 9, 10, 11])
 
 
 def long(partitioner, endless_marker=None):

@@ -74,6 +74,8 @@ def test_empty_shards_loss_saver_and_who_writes(tmp_path, one_process):
     assert_same_values(run, one_process)
     (row,) = logs.rows(run, "training_eval/one_empty")
     assert (row["mean"], row["count"] / 4) == (3, 3)  # Each example has four elements.
+    (uneven,) = logs.rows(run, "training_eval/uneven")
+    assert (row["median"], uneven["median"], uneven["scaled"]) == (2, 7, 4 + 5)
     assert len(list(run.glob("train/events*"))) == 1
     assert ["step 5" in text for text in printed] == [True, False]
     mean = (3 + 1e-12) / 2

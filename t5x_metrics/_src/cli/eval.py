@@ -81,7 +81,7 @@ def run_evaluation(
     measured = evaluator.task_names if evaluator else []
     unmeasured = {task: source for task, source in batches.items() if task not in measured}
     digests = evaluator.digests if evaluator else dict.fromkeys(batches, "")
-    by_loss = LossEvaluator(abilities_of(opened.model), partitioner)
+    by_loss = LossEvaluator(abilities_of(opened.model), partitioner, data.random_seed)
     Evaluations(by_loss, unmeasured, None)  # Checks the names and kinds before they are used.
     states = StateFactory(opened.model, _first_batch(next(iter(batches.values()))), partitioner)
 

@@ -59,7 +59,7 @@ class Evaluations:
     def __bool__(self) -> bool:
         return any(self.tasks.values()) or self.has_unnamed_tasks
 
-    def loss_tags(self, state: TrainState, task: str) -> list[str]:
+    def loss_tags(self, state: TrainState, task: str) -> list[str] | None:
         return self._loss.tags(state, self._read(task))
 
     def run(

@@ -43,7 +43,7 @@ class Learner:
     ema_decay: float | None
 
     def __post_init__(self) -> None:
-        self.evaluator = LossEvaluator(self.model, self.partitioner)
+        self.evaluator = LossEvaluator(self.model, self.partitioner, self.seed)
         self._state: TrainState | None = None
 
     @property

@@ -23,7 +23,8 @@ def check_watched_names(
         }
         hooks.check(ActionMode.TRAIN_EVAL, tags_by_task)
         for task, tags in tags_by_task.items():
-            tags_by_collection[f"{TRAINING_EVAL}/{task}"] = tags
+            if tags is not None:
+                tags_by_collection[f"{TRAINING_EVAL}/{task}"] = tags
     if not evaluations.has_unnamed_tasks:
         hooks.check(ActionMode.INFER_EVAL, dict.fromkeys(evaluations.tasks[ActionMode.INFER_EVAL]))
     if best:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from t5x_metrics._src.base.dtypes import as_float, widen_half
 from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.metrics.clu_internals import metrics_of
+from t5x_metrics._src.metrics.collecting import split_collecting
 from t5x_metrics._src.metrics.layout import layout_of
 from t5x_metrics._src.models.abilities import Abilities
 
@@ -57,7 +58,11 @@ def call_loss(
         metrics, updated = metrics
     elif mutables and name == "loss_fn":
         raise TypeError("With mutable state, `loss_fn` must return `(loss, (metrics, state))`.")
-    return as_float(loss), _check_metrics(metrics), _update_mutables(mutables, updated)
+    return (
+        as_float(loss),
+        _check_metrics(metrics, rng is not None),
+        _update_mutables(mutables, updated),
+    )
 
 
 def loss_divisor(model: Abilities, batch: Batch) -> jax.Array | None:
@@ -67,12 +72,19 @@ def loss_divisor(model: Abilities, batch: Batch) -> jax.Array | None:
     return None if divisor is None else as_float(divisor)
 
 
-def _check_metrics(metrics: Any) -> dict[str, Any]:
+def _check_metrics(metrics: Any, is_training: bool) -> dict[str, Any]:
     if isinstance(metrics, clu.metrics.Collection):
         metrics = metrics_of(metrics)
     if not isinstance(metrics, Mapping):
         raise TypeError(f"Metrics must be a dict or a Collection, not a {type(metrics).__name__}.")
-    layout_of(dict(metrics))  # Names any metric that cannot be compiled.
+    compiled, collecting = split_collecting(metrics)
+    if collecting and is_training:
+        raise ValueError(
+            f"Metric {next(iter(collecting))!r} is a CollectingMetric, whose state grows with the "
+            "data, so it cannot be compiled into the training step. Return it only in evaluation: "
+            "from `eval_fn`, or from `loss_fn` where `dropout_rng` is None."
+        )
+    layout_of(compiled)  # Names any metric that cannot be compiled.
     return widen_half(dict(metrics))
 
 
