@@ -96,4 +96,6 @@ def _open_task(config: DataConfig, vocabulary: Vocabulary | None) -> registry.Ta
         labels=config.labels,
         metrics=config.metrics or (),
         columns=config.columns,
+        records=config.records,
+        encoding=config.encoding,
     )

@@ -89,9 +89,11 @@ def _values(column: pa.Array, class_names: Sequence[str] | None) -> Iterable[Any
     if pa.types.is_floating(column.type):  # As a Python float, 3.8 would be 3.799999952316284.
         return column.to_numpy(zero_copy_only=False)
     try:
-        return column.to_pylist(maps_as_pydicts="strict")
-    except ValueError:  # Python's times have no nanoseconds.
-        return column.cast(pa.string()).to_pylist()
+        return column.to_pylist(maps_as_pydicts="lossy")
+    except (ValueError, OverflowError):  # Python's times have no nanoseconds, and end in 9999.
+        if pa.types.is_temporal(column.type):
+            return column.cast(pa.string()).to_pylist()
+        return [None] * len(column)  # Which is refused if a template names it.
 
 
 PARQUET = Format(_parquet, unit="row", is_nested=True)

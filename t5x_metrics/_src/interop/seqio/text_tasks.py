@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from t5x_metrics._src.data import source
 from t5x_metrics._src.data.files.pairs import PairReader
-from t5x_metrics._src.data.files.splits import FileSplits
+from t5x_metrics._src.data.files.splits import VALIDATION, FileSplits
 from t5x_metrics._src.data.files.tables import File, Table
 from t5x_metrics._src.data.tokenized import read_and_check
 from t5x_metrics._src.interop.seqio.packing import CHUNK
@@ -131,11 +131,14 @@ def file_task(
     labels: Mapping[Any, str] | None = None,
     metrics: Sequence[str | MetricFn] = ("accuracy",),
     columns: Sequence[str] | None = None,
+    records: str | None = None,
+    encoding: str | None = None,
 ) -> seqio.Task:
     """Makes a task from files, named after `eval_file` or else `train_file`.
 
-    A file is TSV, CSV, JSONL, Parquet, a `.txt` file of inputs, or a pair of line-aligned text
-    files `[inputs, targets]`. Every row is checked here, and none is held in memory.
+    A file is TSV, CSV, JSON, JSONL, Parquet, a workbook, a `.txt` file of inputs, a folder or glob
+    of shards, or a pair of line-aligned text files `[inputs, targets]`. Every row is checked here,
+    and none is held in memory.
 
     Args:
       vocabulary: tokenises both inputs and targets.
@@ -146,6 +149,8 @@ def file_task(
       labels: replaces each filled-in target by its entry here.
       metrics: names such as "accuracy", "f1" and "bleu", or seqio metric functions.
       columns: the column names of TSV and CSV files that have no header.
+      records: the path to the rows of a JSON document, such as "data[].paragraphs[].qas[]".
+      encoding: of text files that are not Unicode.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -155,13 +160,19 @@ def file_task(
     >>> task.name, task.splits
     ('dev', ('validation',))
     """
-    reader = PairReader(input_template, target_template, labels, columns)
+    reader = PairReader(
+        input_template, target_template, labels, columns, records=records, encoding=encoding
+    )
     metric_fns(metrics)  # A misspelt name should not wait for a long read.
     files = FileSplits(train_file, eval_file, reader)
 
-    def texts(table: Table) -> Iterator[tuple[str, str]]:
+    def texts(split: str, table: Table) -> Iterator[tuple[str, str]]:
         for part in read_and_check(table, reader, vocabulary):
-            yield from ((pair.input, pair.target) for pair in part.pairs)
+            for pair in part.pairs:
+                if split == VALIDATION and len(pair.references) > 1:
+                    cause = "a seqio task takes one reference. Add [0] to the target's list."
+                    raise table.fault(pair.place, cause)
+                yield pair.input, pair.target
 
-    splits = {split: texts(table) for split, table in files.tables.items()}
+    splits = {split: texts(split, table) for split, table in files.tables.items()}
     return TextTask(files.name, splits, vocabulary, metrics, reader.label_words)
