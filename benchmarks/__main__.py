@@ -15,6 +15,7 @@ NAMES = [
     "loop",
     "decode",
     "reading",
+    "scoring",
     "packing",
     "commands",
 ]

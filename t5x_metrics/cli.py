@@ -8,6 +8,7 @@ with epy.lazy_api_imports(globals()):
     from t5x_metrics._src.cli.eval import run_evaluation
     from t5x_metrics._src.cli.infer import run_inference
     from t5x_metrics._src.cli.main import main
+    from t5x_metrics._src.cli.score import run_scoring
     from t5x_metrics._src.cli.train import run_training
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "main",
     "run_evaluation",
     "run_inference",
+    "run_scoring",
     "run_training",
 ]

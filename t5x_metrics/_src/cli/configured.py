@@ -21,13 +21,18 @@ from t5x_metrics._src.interop.gin.training_macros import settle_training_macros
 from t5x_metrics._src.models.checkpoints import resuming
 from t5x_metrics._src.sharding.devices import announce_devices
 
-_FUNCTIONS = {"train": "run_training", "eval": "run_evaluation", "infer": "run_inference"}
+_FUNCTIONS = {
+    "train": "run_training",
+    "eval": "run_evaluation",
+    "infer": "run_inference",
+    "score": "run_scoring",
+}
 _CACHE_BYTES = 2**30
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 
 
 def run(flags: argparse.Namespace) -> None:
-    bindings = flags.gin_bindings + [gin_files.flag_to_binding(*pair) for pair in flags.overrides]
+    bindings = _bindings(flags)
     # These come first: a module that gin imports may already use the devices.
     if flags.deterministic:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
@@ -44,6 +49,14 @@ def run(flags: argparse.Namespace) -> None:
             "Training ended on values that are not finite. Check the data at the step named "
             "above, or start a new MODEL_DIR from this run with a lower LEARNING_RATE."
         )
+
+
+def run_without_a_model(flags: argparse.Namespace) -> None:
+    _configure(flags, _bindings(flags))()
+
+
+def _bindings(flags: argparse.Namespace) -> list[str]:
+    return flags.gin_bindings + [gin_files.flag_to_binding(*pair) for pair in flags.overrides]
 
 
 def _resuming_if_training(command: str) -> contextlib.AbstractContextManager[None]:

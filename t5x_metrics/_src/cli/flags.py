@@ -24,8 +24,12 @@ def _add_gin_flags(parser: argparse.ArgumentParser) -> None:
         ("--gin_bindings", "BINDING", "a line of gin"),
     ]:
         add(flag, action="append", default=[], metavar=metavar, help=f"{text} (repeatable)")
+
+
+def _add_model_flags(parser: argparse.ArgumentParser) -> None:
+    _add_gin_flags(parser)
     repeatable = "on GPUs, give the same bits in every run, at some cost in speed"
-    add("--deterministic", action="store_true", help=repeatable)
+    parser.add_argument("--deterministic", action="store_true", help=repeatable)
     _add_process_flags(parser)
 
 
@@ -74,11 +78,16 @@ def _add_report_flags(parser: argparse.ArgumentParser) -> None:
 
 COMMANDS = {
     "train": Command(
-        "train a model, or resume the run in MODEL_DIR", _add_gin_flags, "configured:run"
+        "train a model, or resume the run in MODEL_DIR", _add_model_flags, "configured:run"
     ),
-    "eval": Command("evaluate a checkpoint, or all of a run's", _add_gin_flags, "configured:run"),
+    "eval": Command("evaluate a checkpoint, or all of a run's", _add_model_flags, "configured:run"),
     "infer": Command(
-        "write predictions for inputs that have no targets", _add_gin_flags, "configured:run"
+        "write predictions for inputs that have no targets", _add_model_flags, "configured:run"
+    ),
+    "score": Command(
+        "measure predictions that were made anywhere, with no model",
+        _add_gin_flags,
+        "configured:run_without_a_model",
     ),
     "export": Command("write a model as a Hugging Face folder", _add_export_flags, "export:run"),
     "compare": Command(
@@ -111,7 +120,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser, arguments = make_parser(), list(argv)
     command = COMMANDS.get(arguments[0]) if arguments else None
     overrides: list[tuple[str, str]] = []
-    if command and command.add_flags is _add_gin_flags:
+    if command and command.add_flags in (_add_gin_flags, _add_model_flags):
         arguments, overrides = _split_off_overrides(parser, arguments)
     return parser.parse_args(arguments, argparse.Namespace(overrides=overrides))
 

@@ -28,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = command_line.parse(sys.argv[1:] if argv is None else argv)
     if argv is None:  # The process is ours alone.
         _collect_garbage_rarely()
+        if flags.command == "score":  # A run may be training on this machine's accelerators.
+            os.environ["JAX_PLATFORMS"] = "cpu"
     with guarded_outputs() as output_is_closed, listening(_acknowledge_ctrl_c):
         status = _run(flags)
     if status == 0 and output_is_closed():

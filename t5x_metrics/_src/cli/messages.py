@@ -36,7 +36,7 @@ def printing_notes() -> Iterator[None]:
 
 def announce(flags: argparse.Namespace) -> None:
     """Says something before the libraries load, unless another process may be the one to speak."""
-    is_first = hasattr(flags, "gin_file") and not flags.multiprocess and not flags.process_index
+    is_first = hasattr(flags, "multiprocess") and not flags.multiprocess and not flags.process_index
     if is_first:
         print(f"Starting {flags.command}: loading JAX and the config.", flush=True)
 

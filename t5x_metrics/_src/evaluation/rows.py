@@ -20,12 +20,21 @@ Row = dict[str, Any]
 
 
 def write_rows(path: epath.Path, rows: Iterable[Row]) -> None:
+    _write_lines(path, map(_line, rows))
+
+
+def copy_rows(source: epath.Path, path: epath.Path) -> None:
+    with source.open("rb") as lines:
+        _write_lines(path, lines)
+
+
+def _write_lines(path: epath.Path, lines: Iterable[bytes]) -> None:
     """The file gets its name when it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as file:
-        for row in rows:
-            file.write(_line(row))
+        for line in lines:
+            file.write(line)
             note_progress()
     partial.replace(path)
 

@@ -12,7 +12,7 @@ from t5x_metrics._src.data.vocabulary import Vocabulary
 
 _FILE_SETTINGS = """
     columns records encoding input_template target_template labels choices right_choice messages
-    prediction_template extract id_column slice_by cluster_by metrics
+    extract id_column slice_by cluster_by metrics
 """.split()  # noqa: SIM905
 
 
@@ -66,6 +66,8 @@ class DataConfig:
                 raise ValueError(
                     f"{name.upper()} must be True or False, not {getattr(self, name)!r}."
                 )
+        if self.prediction_template is not None and not self.eval_file:
+            raise ValueError("Set EVAL_FILE to the file that holds the predictions.")
         self._check_file_settings()
         sources = {
             "MIXTURE_OR_TASK_NAME": self.mixture_or_task_name,

@@ -1,0 +1,122 @@
+"""What `score` does once gin has bound its arguments."""
+
+import hashlib
+import itertools
+import pathlib
+import tempfile
+from collections.abc import Iterator
+
+from etils import epath
+
+from t5x_metrics._src.base.arguments import require_instance
+from t5x_metrics._src.base.console import progress
+from t5x_metrics._src.base.json_lines import read_rows
+from t5x_metrics._src.base.paths import to_path
+from t5x_metrics._src.cli.arguments import output_folder
+from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.cli.samples import print_samples
+from t5x_metrics._src.data.files.pairs import PairReader, text_fields
+from t5x_metrics._src.data.files.tables import Table
+from t5x_metrics._src.evaluation.rows import Row, copy_rows, write_metrics, write_rows
+from t5x_metrics._src.interop.gin.files import config_text
+from t5x_metrics._src.loop.reporter import Reporter
+from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS, examples_file
+from t5x_metrics._src.runs.logs import RunLogs, Writers
+from t5x_metrics._src.runs.results import Subject, claim_for
+from t5x_metrics._src.runs.rollback import drop_steps
+from t5x_metrics._src.scoring.extraction import Extractor
+from t5x_metrics._src.scoring.scorer import Scorer
+
+_STEP = 0  # That of any model that no run of ours has trained.
+_ORIGIN = "predictions in files"
+
+
+def run_scoring(
+    output_dir: str, data: DataConfig, *, writers: Writers | None = None
+) -> dict[str, Summary]:
+    """The `score` command: the metrics of predictions that a file holds. It loads no model.
+
+    It writes the folder that `run_evaluation` would, and returns the values by collection.
+
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     file = pathlib.Path(folder, "dev.csv")
+    ...     _ = file.write_text("label,guess\\n" + "yes,yes\\nno,yes\\n" * 20)
+    ...     templates = {"target_template": "{label}", "prediction_template": "{guess}"}
+    ...     data = DataConfig(eval_file=file, input_template="", **templates)
+    ...     run_scoring(f"{folder}/out", data, writers=[])["inference_eval/dev"]["accuracy"]
+    Scalar(value=50.0)
+    """
+    require_instance("data", data, DataConfig)
+    folder = output_folder("EVAL_OUTPUT_DIR", output_dir)
+    if not data.eval_file or data.prediction_template is None or data.target_template is None:
+        raise ValueError("`score` needs EVAL_FILE, PREDICTION_TEMPLATE and TARGET_TEMPLATE.")
+    reader, extractor = data.pair_reader(), Extractor(data.extract)
+    scorer = _scorer(data, reader)
+    tables = {task: reader.open(file) for task, file in data.eval_files.items()}
+    reader.check_tables(tables.values())
+    limit = data.eval_steps and data.eval_steps * data.batch_size
+
+    # The folder is left as it is until every file has been scored.
+    with tempfile.TemporaryDirectory() as scratch:
+        staged = {task: pathlib.Path(scratch, f"{task}.jsonl") for task in tables}
+        summaries = {}
+        for task, table in tables.items():
+            path = to_path(staged[task])
+            write_rows(path, map(extractor, itertools.islice(_rows(reader, table), limit)))
+            scorer.check_targets(row["target"] for row in read_rows(path))
+            summaries[task] = scorer.score(read_rows(path))
+        digests = {f"eval/{task}": _digest(path) for task, path in staged.items()}
+        claim_for(folder, Subject(_ORIGIN, {}, {}, digests), "eval", config_text())
+        for task, path in staged.items():
+            copy_rows(to_path(path), examples_file(folder, task, _STEP))
+    return _log(folder, summaries, scorer, writers)
+
+
+def _scorer(data: DataConfig, reader: PairReader) -> Scorer:
+    scorer = Scorer(
+        data.metrics or (),
+        reader.label_words,
+        slice_by=data.slice_columns,
+        cluster_by=data.cluster_by,
+        id_column=data.id_column,
+    )
+    if not scorer.needs:
+        raise ValueError("METRICS is empty. Name some, such as ['accuracy'].")
+    if scorer.needs != {"prediction"}:
+        names = [name for name, metric in scorer.named.items() if metric.needs != "prediction"]
+        which = f"`{names[0]}`" if names else "A function"
+        raise ValueError(
+            f"{which} in METRICS needs a model, and `score` has only texts. Remove it, or use "
+            "`eval`."
+        )
+    return scorer
+
+
+def _rows(reader: PairReader, table: Table) -> Iterator[Row]:
+    with progress(f"reading {table.paths[0].name}", None) as update:
+        for count, pair in enumerate(reader.read(table, keep_columns=True), 1):
+            yield text_fields(pair)
+            update(count)
+
+
+def _digest(path: pathlib.Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _log(
+    folder: epath.Path, summaries: dict[str, Summary], scorer: Scorer, writers: Writers | None
+) -> dict[str, Summary]:
+    results = {f"{INFERENCE_EVAL}/{task}": summary for task, summary in summaries.items()}
+    with RunLogs(folder, writers) as logs:
+        reporter = Reporter(logs)
+        for collection, summary in results.items():
+            write_metrics(folder / f"{collection}{SEQIO_METRICS}", _STEP, summary, scorer.grouping)
+            drop_steps(folder / collection, [_STEP])
+            logs.write(collection, _STEP, summary)
+            reporter.remember(collection, _STEP, summary)
+    if writers is None or writers:
+        reporter.print_results()
+        print_samples(folder, list(summaries), _STEP)
+    return results
