@@ -11,6 +11,7 @@ with epy.lazy_api_imports(globals()):
     from t5x_metrics._src.loop.hooks.terminate_on_nan import TerminateOnNanAction
     from t5x_metrics._src.loop.run import TrainResult
     from t5x_metrics._src.loop.trainer import Trainer
+    from t5x_metrics._src.models.nnx import NnxModel
     from t5x_metrics._src.models.protocol import Model
     from t5x_metrics._src.sharding.partitioner import Partitioner
     from t5x_metrics._src.step.state import TrainState
@@ -21,6 +22,7 @@ __all__ = [
     "BaseAction",
     "EarlyStoppingAction",
     "Model",
+    "NnxModel",
     "NonFiniteGuard",
     "Partitioner",
     "ProfilerAction",

@@ -1,0 +1,201 @@
+"""The model protocol for a Flax NNX module."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import flax.traverse_util
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from t5x_metrics._src.base.trees import Batch, PyTree, by_name
+
+_PARAMS, _STATE = "params", "state"  # Collections. The second has all but parameters and RNGs.
+
+
+class _HasVariables(Protocol):
+    """A train state."""
+
+    @property
+    def params(self) -> PyTree: ...
+
+    @property
+    def flax_mutables(self) -> Mapping[str, PyTree]: ...
+
+
+class _Array(NamedTuple):
+    """One array of a module."""
+
+    name: str  # With its collection, as in `params/linear/kernel`.
+    value: Any
+    owner: Any  # Its `nnx.Variable`, if it has one.
+
+
+class NnxModel:
+    """Trains an NNX module, with its state, RNG streams and partitioning.
+
+    Each `nnx.Param` is a parameter, named like `layers/0/kernel`. Other variables, such as
+    BatchNorm's statistics, are the mutable collection `state`. The module is in `train()` mode in
+    training and `eval()` mode otherwise, and its RNG streams are seeded anew for each microbatch.
+
+    Args:
+      make_module: takes `rngs`, an `nnx.Rngs`, and returns the module.
+      loss_fn: takes the module and a batch, and `step`, `rngs` and `training` if it has such
+        arguments. It returns the loss, or `(loss, metrics)`.
+      loss_normalizer: takes a batch, and returns the divisor of a summed loss.
+
+    >>> def loss_fn(module, batch):
+    ...     return ((module(batch["x"]) - batch["y"]) ** 2).mean()
+    >>> model = NnxModel(lambda rngs: nnx.Linear(2, 1, rngs=rngs), loss_fn)
+    """
+
+    def __init__(
+        self,
+        make_module: Callable[..., nnx.Module],
+        loss_fn: Callable[..., Any],
+        *,
+        loss_normalizer: Callable[[Batch], jax.typing.ArrayLike] | None = None,
+    ) -> None:
+        if isinstance(make_module, nnx.Module) or not callable(make_module):
+            raise TypeError(
+                "`make_module` must build the module, as `lambda rngs: Network(rngs)` does. To "
+                "start from a module's weights, pass `model.variables(module)` to `train` as "
+                "`initial_variables`."
+            )
+        self._make_module, self._loss_fn = make_module, loss_fn
+        self.loss_normalizer = loss_normalizer
+        self._graph, self._shapes = jax.eval_shape(lambda: nnx.split(self._new(jax.random.key(0))))
+
+    def module(self, trained: _HasVariables | Mapping[str, PyTree]) -> Any:
+        """Returns the module in `eval()` mode, from a train state or from `load_variables`."""
+        if not isinstance(trained, Mapping):
+            trained = {_PARAMS: trained.params, **trained.flax_mutables}
+        module = self._merge(jax.tree.map(jnp.asarray, dict(trained)), jax.random.key(0))
+        module.eval()
+        return module
+
+    def variables(self, module: nnx.Module) -> dict[str, PyTree]:
+        """Returns a module's parameters and state, for `train`'s `initial_variables`."""
+        arrays = _arrays(nnx.state(module))
+        return _nest({x.name: x.value for x in arrays if not isinstance(x.owner, nnx.RngState)})
+
+    def get_initial_variables(
+        self, rng: jax.Array, input_shapes: PyTree, input_types: PyTree
+    ) -> dict[str, PyTree]:
+        variables = self.variables(self._new(rng))
+        axes = _nest({x.name: names for x in _arrays(self._shapes) if (names := _axes_of(x))})
+        return variables | {f"{collection}_axes": tree for collection, tree in axes.items()}
+
+    def loss_fn(
+        self,
+        params: PyTree,
+        batch: Batch,
+        dropout_rng: jax.Array | None,
+        mutables: Mapping[str, PyTree] | None = None,
+        step: jax.typing.ArrayLike = 0,
+    ) -> tuple[jax.Array, PyTree]:
+        if dropout_rng is None:
+            return self.eval_fn(params, batch, mutables, step)
+        return self._run(params, batch, mutables, step, dropout_rng, is_training=True)
+
+    def eval_fn(
+        self,
+        params: PyTree,
+        batch: Batch,
+        mutables: Mapping[str, PyTree] | None = None,
+        step: jax.typing.ArrayLike = 0,
+        rng: jax.Array | None = None,
+    ) -> tuple[jax.Array, PyTree]:
+        rng = jax.random.key(0) if rng is None else rng
+        return self._run(params, batch, mutables, step, rng, is_training=False)
+
+    def _run(
+        self,
+        params: PyTree,
+        batch: Batch,
+        mutables: Mapping[str, PyTree] | None,
+        step: jax.typing.ArrayLike,
+        rng: jax.Array,
+        *,
+        is_training: bool,
+    ) -> tuple[jax.Array, PyTree]:
+        for_module, for_loss = jax.random.split(_typed(rng))
+        module = self._merge({_PARAMS: params, **(mutables or {})}, for_module)
+        if is_training:
+            module.train()
+        else:
+            module.eval()
+        offered = {"step": step, "rngs": nnx.Rngs(for_loss), "training": is_training}
+        taken = inspect.signature(self._loss_fn).parameters
+        result = self._loss_fn(module, batch, **{k: v for k, v in offered.items() if k in taken})
+        loss, metrics = result if isinstance(result, tuple) else (result, {})
+        if not (mutables and is_training):
+            return loss, metrics
+        nnx.pop(module, nnx.Intermediate)
+        return loss, (metrics, {_STATE: self.variables(module)[_STATE]})
+
+    def _new(self, rng: jax.Array) -> nnx.Module:
+        rngs = nnx.Rngs(_typed(rng))
+        with nnx.use_eager_sharding(False):  # Its axes may be logical ones, which the mesh lacks.
+            try:
+                module = self._make_module(rngs=rngs)
+            except TypeError as error:  # A module class has no signature to read.
+                if "unexpected keyword argument 'rngs'" not in str(error):
+                    raise
+                module = self._make_module(rngs)
+        if not isinstance(module, nnx.Module):
+            raise TypeError(f"`make_module` returned a {type(module).__name__}, no `nnx.Module`.")
+        nnx.pop(module, nnx.Intermediate)
+        _mark_arrays_as_data(module)
+        return module
+
+    def _merge(self, variables: Mapping[str, PyTree], rng: jax.Array) -> Any:
+        given = by_name(variables)
+
+        def value_of(index: int, array: _Array) -> Any:
+            if isinstance(array.owner, nnx.RngKey):
+                return jax.random.split(jax.random.fold_in(rng, index), array.value.shape)
+            if isinstance(array.owner, nnx.RngState):  # The stream's count.
+                return jnp.zeros(array.value.shape, array.value.dtype)
+            if array.name not in given:
+                raise ValueError(f"The module has {array.name}, which these variables lack.")
+            return given[array.name]
+
+        values = [value_of(index, array) for index, array in enumerate(_arrays(self._shapes))]
+        return nnx.merge(self._graph, jax.tree.unflatten(jax.tree.structure(self._shapes), values))
+
+
+def _mark_arrays_as_data(module: nnx.Module) -> None:
+    """NNX takes a bare array that was made under `jit`, such as a table of positions, as static."""
+    for _path, member in nnx.iter_modules(module):
+        for name, value in list(vars(member).items()):
+            if isinstance(value, jax.Array):
+                setattr(member, name, nnx.data(value))
+
+
+def _arrays(state: nnx.State[Any, Any]) -> Iterator[_Array]:
+    """In the order of the state's leaves."""
+    for path, owner in by_name(state, lambda node: isinstance(node, nnx.Variable)).items():
+        name = f"{_PARAMS if isinstance(owner, nnx.Param) else _STATE}/{path}"
+        values = jax.tree.leaves(owner)
+        for index, value in enumerate(values):
+            yield _Array(name if len(values) == 1 else f"{name}/{index}", value, owner)
+
+
+def _axes_of(array: _Array) -> tuple[Any, ...]:
+    """The names that `nnx.with_partitioning` gave to its axes."""
+    metadata = array.owner.get_metadata() if isinstance(array.owner, nnx.Variable) else {}
+    if not (sharding := metadata.get("out_sharding")):
+        return ()
+    rules = dict(metadata.get("sharding_rules") or ())
+    names = tuple(rules.get(name, name) for name in getattr(sharding, "spec", sharding))
+    return names + (None,) * (array.value.ndim - len(names))
+
+
+def _typed(rng: jax.Array) -> jax.Array:
+    return rng if jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(rng)
+
+
+def _nest(named: Mapping[str, Any]) -> dict[str, PyTree]:
+    return flax.traverse_util.unflatten_dict(dict(named), sep="/")
