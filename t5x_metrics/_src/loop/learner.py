@@ -41,6 +41,7 @@ class Learner:
     peak_flops: float | None
     new_parameters: str | None
     ema_decay: float | None
+    gradient_noise: bool
 
     def __post_init__(self) -> None:
         self.evaluator = LossEvaluator(self.model, self.partitioner, self.seed)
@@ -87,6 +88,7 @@ class Learner:
             param_shardings=self.states.shardings.params,
             skip_non_finite=skip_non_finite,
             ema_decay=self.ema_decay,
+            gradient_noise=self.gradient_noise,
         )
         abstract = self.abstract
         if self.model.trainable is not None:

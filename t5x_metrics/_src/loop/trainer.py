@@ -55,6 +55,7 @@ class Trainer:
         have in another shape. Those are initialised as in a new model.
       ema_decay: keeps a moving average of the trained parameters, with this decay a step, such
         as 0.999. Evaluation and export use it, and `train_state.averaged()` gives it.
+      gradient_noise: logs `gradient_noise/scale`, a guide to the batch size, from microbatches.
 
     >>> import numpy as np
     >>> class Scale:
@@ -87,6 +88,7 @@ class Trainer:
         trainable: str | None = None,
         new_parameters: str | None = None,
         ema_decay: float | None = None,
+        gradient_noise: bool = False,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
         check_model(model)
@@ -108,6 +110,11 @@ class Trainer:
             require_number("ema_decay", ema_decay, below=1)
         if ema_decay == 0:
             raise ValueError("`ema_decay=0` would average nothing. Give one like 0.999, or `None`.")
+        if gradient_noise and self.num_microbatches == 1:
+            raise ValueError(
+                "`gradient_noise` compares the gradients of microbatches. Set `num_microbatches` "
+                "(NUM_MICROBATCHES) to 2 or more."
+            )
         abilities = abilities_of(model)
         if trainable is not None:
             require_pattern("trainable", trainable)
@@ -129,6 +136,7 @@ class Trainer:
             peak_flops=peak_flops or known_peak_flops(self.partitioner.mesh.devices.flat[0]),
             new_parameters=new_parameters,
             ema_decay=ema_decay,
+            gradient_noise=gradient_noise,
         )
 
     @property

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from t5x_metrics._src.base.batches import batch_size
 from t5x_metrics._src.base.dtypes import widen_half
 from t5x_metrics._src.base.trees import Batch, PyTree, filled_from, matching
 from t5x_metrics._src.metrics.losses import AuxLosses, LossTerm
@@ -16,6 +17,7 @@ from t5x_metrics._src.metrics.trees import is_metric_obj, is_step_metric, merge_
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.loss_calls import call_loss, loss_divisor
 from t5x_metrics._src.step.flops import count_flops, flops_with_gradient
+from t5x_metrics._src.step.gradient_noise import GradientNoise, Products, count_examples
 from t5x_metrics._src.step.loss_form import LossOutputs, read_loss_form
 
 
@@ -26,6 +28,7 @@ class BatchResult(NamedTuple):
     mutables: PyTree
     flops: float  # Of the model's forward and backward pass.
     divides_by_count: bool  # Each of several microbatches divided its loss by a count of its own.
+    noise: GradientNoise | None
 
 
 class _Totals(NamedTuple):
@@ -47,6 +50,8 @@ def accumulate_gradients(
     num_microbatches: int,
     batch_sharding: NamedSharding | None = None,
     param_shardings: PyTree = None,
+    *,
+    measure_noise: bool = False,
 ) -> BatchResult:
     """Differentiates `sum(loss) / loss_normalizer(batch) + mean(auxiliary losses)`.
 
@@ -89,6 +94,7 @@ def accumulate_gradients(
         (objective, outputs), gradients = differentiate(trained, part, mutables, key, step)
         return _Totals(widen_half(gradients), objective, outputs.metrics, outputs.mutables)
 
+    noise = None
     if num_microbatches == 1:
         totals = backward(mutables, batch, keys[0])
     else:
@@ -104,9 +110,13 @@ def accumulate_gradients(
             metrics=_zeros(jax.eval_shape(merge_parts_of_batch, outputs.metrics, outputs.metrics)),
             mutables=mutables,
         )
-        totals = _add_microbatches(
-            backward, start, parts, keys, matching(model.trainable, param_shardings)
+        totals, products = _add_microbatches(
+            backward, start, parts, keys, matching(model.trainable, param_shardings), measure_noise
         )
+        if products is not None:
+            counts = jax.vmap(functools.partial(_count, model))(parts)
+            whole = batch_size(batch) if mean else divisor
+            noise = GradientNoise.of_step(products, whole, counts, count_examples(batch))
 
     # By convention the backward pass counts as two forward passes, and recomputation as none.
     flops = 3 * count_flops(traced.jaxpr.jaxpr)
@@ -123,6 +133,7 @@ def accumulate_gradients(
         mutables=totals.mutables,
         flops=num_microbatches * flops,
         divides_by_count=divides_by_count,
+        noise=noise,
     )
 
 
@@ -132,12 +143,16 @@ def _add_microbatches(
     parts: Batch,
     keys: jax.Array,
     param_shardings: PyTree,
-) -> _Totals:
+    measure_noise: bool,
+) -> tuple[_Totals, Products | None]:
     """Scans over the first axis of `parts` and `keys`."""
 
-    def add(totals: _Totals, inputs: tuple[jax.Array, Batch, jax.Array]) -> tuple[_Totals, None]:
+    def add(
+        totals: _Totals, inputs: tuple[jax.Array, Batch, jax.Array]
+    ) -> tuple[_Totals, Products | None]:
         index, part, key = inputs
         new = backward(totals.mutables, part, key)
+        products = Products.of(new.gradients, totals.gradients) if measure_noise else None
         gradients = jax.tree.map(jnp.add, totals.gradients, new.gradients)
         objective = totals.objective + new.objective
         if param_shardings is not None:
@@ -148,10 +163,15 @@ def _add_microbatches(
             new.metrics,
             merge_parts_of_batch(totals.metrics, new.metrics),
         )
-        return _Totals(gradients, objective, metrics, new.mutables), None
+        return _Totals(gradients, objective, metrics, new.mutables), products
 
-    totals, _ = jax.lax.scan(add, start, (jnp.arange(len(keys)), parts, keys))
-    return totals
+    return jax.lax.scan(add, start, (jnp.arange(len(keys)), parts, keys))
+
+
+def _count(model: Abilities, part: Batch) -> jax.Array:
+    """What a microbatch adds to the divisor of the loss."""
+    divisor = loss_divisor(model, part)
+    return jnp.float32(batch_size(part)) if divisor is None else divisor
 
 
 def safe_divisor(model: Abilities, batch: Batch) -> jax.Array:

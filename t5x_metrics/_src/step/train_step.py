@@ -36,6 +36,7 @@ class StepConfig:
     param_shardings: PyTree
     skip_non_finite: bool
     ema_decay: float | None = None
+    gradient_noise: bool = False
 
 
 class StepMetrics(NamedTuple):
@@ -64,6 +65,7 @@ def train_step(
         config.num_microbatches,
         config.batch_sharding,
         config.param_shardings,
+        measure_noise=config.gradient_noise,
     )
     if result.divides_by_count:
         raise ValueError(
@@ -80,6 +82,8 @@ def train_step(
 
     metrics = throughput(batch, config.batch_sharding.mesh.size) | result.metrics
     metrics |= _flop_rates(result.flops, config) | _learning_rates(update)
+    if result.noise is not None:
+        metrics["gradient_noise"] = result.noise
     if config.weight_metrics_computer is not None:
         metrics |= config.weight_metrics_computer.compute_metrics(result.gradients, old, new)
 
