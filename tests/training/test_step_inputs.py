@@ -31,6 +31,14 @@ def test_the_step_and_a_scalar_reach_every_microbatch_and_device(microbatches, r
     assert trainer.evaluate([{"x": X, "strength": 1.0}])["step"].value == 2
 
 
+@pytest.mark.slow
+def test_a_scalar_as_the_divisor_leaves_evaluation_independent_of_the_mesh():
+    model = toy.Scale(normalizer=lambda batch: batch["count"])
+    trainer = toy.sgd(model, partitioner=toy.mesh(2))
+    assert toy.run(trainer, {"x": X, "count": 4})["loss"] == X.sum() / 4
+    assert trainer.evaluate([{"x": X[:3], "count": 3}])["loss"].value == X[:3].mean()
+
+
 def test_the_step_comes_after_mutable_collections():
     class Ordered(toy.Regression):
         def loss_fn(self, params, batch, dropout_rng, step, state):

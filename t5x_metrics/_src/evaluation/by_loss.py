@@ -66,11 +66,14 @@ def eval_step(model: Abilities, state: TrainState, batch: Batch, rng: jax.Array)
 
 
 def _real_count(model: Abilities, batch: Batch) -> jax.Array:
-    """What the loss of a whole set is divided by. A constant divisor counts nothing."""
+    """What the loss of a whole set is divided by.
+
+    A constant divisor counts nothing. Nor does a scalar of the batch, which each part repeats.
+    """
     jaxpr = jax.make_jaxpr(functools.partial(loss_divisor, model))(batch).jaxpr
     used = {id(var) for var in (*jaxpr.outvars, *(v for eq in jaxpr.eqns for v in eq.invars))}
     divisor, weights = loss_divisor(model, batch), target_weights(batch)
-    if divisor is not None and any(id(var) in used for var in jaxpr.invars):
+    if divisor is not None and any(id(var) in used for var in jaxpr.invars if var.aval.shape):
         return divisor
     if weights is not None:
         return weights.sum()
