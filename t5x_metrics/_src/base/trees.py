@@ -1,7 +1,7 @@
 """Pytrees, and the names of their leaves."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
@@ -25,6 +25,11 @@ def matching(pattern: str | None, tree: PyTree) -> PyTree:
     return jax.tree.map_with_path(
         lambda path, leaf: leaf if re.search(pattern, key_name(path)) else None, tree
     )
+
+
+def without(names: Container[str], tree: PyTree) -> PyTree:
+    """Puts `None` for each leaf that has one of the names."""
+    return jax.tree.map_with_path(lambda path, x: None if key_name(path) in names else x, tree)
 
 
 def filled_from(whole: PyTree, part: PyTree) -> PyTree:

@@ -93,7 +93,7 @@ def run_evaluation(
         reporter = Reporter(logs)
         last = None
         for saved in checkpoints:
-            variables = read_unless_removed(saved)
+            variables = read_unless_removed(saved, opened.model)
             if variables is None:
                 _logger.warning("The run has removed %s, which is skipped.", saved.name)
                 continue

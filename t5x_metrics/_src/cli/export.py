@@ -8,7 +8,7 @@ from t5x_metrics._src.models.export import export
 
 
 def run(flags: argparse.Namespace) -> None:
-    files = export(flags.checkpoint, flags.output, flags.vocabulary)
+    files = export(flags.checkpoint, flags.output, flags.vocabulary, adapter=flags.adapter)
     print_line(f"Wrote {', '.join(files)} to {flags.output}.")
     if sentence_piece.FILE not in files and tokenizer_json.FILE not in files:
         print_line("It has no tokeniser: the checkpoint has none, and --vocabulary is not set.")

@@ -62,6 +62,8 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
     add("--output", required=True, metavar="DIR", help="a new or empty folder")
     vocabulary = "a SentencePiece model or a tokenizer.json (default: the checkpoint's)"
     add("--vocabulary", metavar="PATH", help=vocabulary)
+    adapter = "write a LoRA run's adapters alone, for peft (default: merge them)"
+    add("--adapter", action="store_true", help=adapter)
 
 
 def _add_compare_flags(parser: argparse.ArgumentParser) -> None:

@@ -48,7 +48,7 @@ def run_inference(
     note_other_templates(checkpoint, data)
     predictors = opened.predictors(partitioner)
     states = StateFactory(opened.model, predictors[0].stream.first_batch(), partitioner)
-    variables = read_unless_removed(saved)
+    variables = read_unless_removed(saved, opened.model)
     if variables is None:
         raise ValueError(f"The run has removed {saved.name}. Start again, to take its latest.")
     weights = weights_digest(variables, on_all_processes=True)

@@ -11,7 +11,9 @@ from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.processes import gather, on_first_process
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.interop.gin.files import CONFIGS, config_text
+from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.checkpoints import Checkpoint, open_checkpoint
+from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.runs.config import bindings_of
 from t5x_metrics._src.runs.results import Subject, claim_for
 
@@ -48,13 +50,16 @@ def claim_output(
     on_first_process(lambda: claim_for(folder, subject, command, config))
 
 
-def read_unless_removed(checkpoint: Checkpoint) -> dict[str, PyTree] | None:
+def read_unless_removed(checkpoint: Checkpoint, model: Model) -> dict[str, PyTree] | None:
     """A live run removes its old checkpoints, perhaps while they are read. All processes agree."""
     _logger.info("Loading %s.", checkpoint.name)
     try:
-        variables = checkpoint.lazy_variables()
+        weights = checkpoint.weights()
     except Exception:
         if not checkpoint.is_removed():
             raise
-        variables = None
-    return None if any(gather(variables is None)) else variables
+        weights = None
+    if any(gather(weights is None)) or weights is None:
+        return None
+    weights.require_fit(abilities_of(model).lora)
+    return weights.variables(on_all_processes=True)

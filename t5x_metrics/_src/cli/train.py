@@ -1,8 +1,7 @@
 """What `train` does once gin has bound its arguments."""
 
 import ast
-import functools
-import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +13,13 @@ from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.opening import open_data
 from t5x_metrics._src.cli.samples import print_samples
 from t5x_metrics._src.interop.gin.files import config_text
+from t5x_metrics._src.loop.origin import NamedCheckpoint
 from t5x_metrics._src.loop.run import TrainResult
 from t5x_metrics._src.loop.trainer import Trainer
-from t5x_metrics._src.models.checkpoints import load_variables, resuming
+from t5x_metrics._src.models.checkpoints import resuming
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.runs.config import bindings_of
-
-_logger = logging.getLogger(__name__)
 
 
 def run_training(
@@ -37,7 +35,7 @@ def run_training(
 
     `train.gin` binds `train_fn` to `training.train`, and `trainer_cls` to `training.Trainer`.
 
-    >>> import tempfile, numpy as np
+    >>> import functools, tempfile, numpy as np
     >>> from t5x_metrics import train
     >>> class Scale:
     ...     def get_initial_variables(self, rng, input_shapes, input_types):
@@ -65,9 +63,9 @@ def run_training(
     eval_batch_size = max(1, data.batch_size // trainer.num_microbatches)
     folder = to_path(model_dir)
     eval_batches, evaluator = opened.evaluation(trainer.partitioner, eval_batch_size, folder)
-    initial_variables = None
-    if initial_checkpoint:
-        initial_variables = functools.partial(_load, initial_checkpoint)
+    initial_variables = (
+        NamedCheckpoint(os.fspath(initial_checkpoint)) if initial_checkpoint else None
+    )
 
     config = config_text()
     with run_folder.including({run_folder.CONFIG: config.encode()}):
@@ -83,11 +81,6 @@ def run_training(
     if evaluator and result.metrics:
         print_samples(folder, evaluator.task_names, int(result.train_state.step))
     return result
-
-
-def _load(checkpoint: str) -> dict[str, Any]:
-    _logger.info("Loading %s.", checkpoint)
-    return load_variables(checkpoint)
 
 
 def hyperparameters_of(config: str) -> dict[str, Any]:

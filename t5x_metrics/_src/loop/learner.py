@@ -8,12 +8,14 @@ from collections.abc import Mapping
 import jax
 from etils import epath
 
+from t5x_metrics._src.base.lazy_arrays import Array
 from t5x_metrics._src.base.processes import gather
-from t5x_metrics._src.base.trees import Batch, PyTree, by_name, matching
+from t5x_metrics._src.base.trees import Batch, PyTree, by_name, matching, without
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.runs.checkpoints import holds_average, read_state
 from t5x_metrics._src.sharding.partitioner import Partitioner
+from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.averaging import WeightAverage
 from t5x_metrics._src.step.compiled import CompiledStep, MeshCompiler
 from t5x_metrics._src.step.optimizer import Optimizer
@@ -107,10 +109,22 @@ class Learner:
             state = self._start_average(state)
         self.state = jax.block_until_ready(state)
 
-    def restore_state(self, checkpoint: epath.Path) -> None:
-        """Averaging may have been switched on or off since the checkpoint was saved."""
+    def restore_state(self, checkpoint: epath.Path, base: Mapping[str, Array]) -> None:
+        """`base` has the parameters that the checkpoint only refers to, by name.
+
+        Averaging may have been switched on or off since the checkpoint was saved.
+        """
         was_averaged = holds_average(checkpoint)
-        state = read_state(checkpoint, self._abstract(with_average=was_averaged))
+        abstract = self._abstract(with_average=was_averaged)
+        state = read_state(checkpoint, abstract.replace(params=without(base, abstract.params)))
+        stored = by_name(state.params)
+        params = [
+            put(base[name], like.sharding) if name in base else stored[name]
+            for name, like in by_name(abstract.params).items()
+        ]
+        state = state.replace(
+            params=jax.tree.unflatten(jax.tree.structure(abstract.params), params)
+        )
         if was_averaged and self.ema_decay is None:
             _logger.warning(
                 "The run has averaged weights, and now no `ema_decay` (EMA_DECAY). Any further "

@@ -30,7 +30,7 @@ from t5x_metrics._src.step.non_finite import name_non_finite
 from t5x_metrics._src.step.state import TrainState
 
 _logger = logging.getLogger(__name__)
-InitialVariables = Mapping[str, PyTree] | Callable[[], Mapping[str, PyTree]]
+_LoadVariables = Callable[[], Mapping[str, PyTree] | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,9 +69,7 @@ class Run:
     saver: Saver | None  # If the run has a folder.
     interrupts: Interrupts = dataclasses.field(default_factory=Interrupts)
 
-    def execute(
-        self, variables: InitialVariables | None, hparams: Mapping[str, Any]
-    ) -> TrainResult:
+    def execute(self, variables: _LoadVariables, hparams: Mapping[str, Any]) -> TrainResult:
         status = self.progress.status
         with contextlib.ExitStack() as stack:
             if self.saver:
@@ -92,13 +90,13 @@ class Run:
         metrics = {name: summary for name, (_, summary) in self.reporter.latest.items()}
         return TrainResult(state, metrics, status.stopped_by, diverged)
 
-    def _start(self, variables: InitialVariables | None) -> None:
+    def _start(self, variables: _LoadVariables) -> None:
         """Restores or creates the state. The folder is changed last, when nothing can refuse."""
         if self.saver and (found := self.saver.restore(self.schedule.train_steps)):
             self.learner.optimizer.check_restored(self.learner.state)
             self._prepare_to_resume(self.saver, found)
             return
-        self.learner.create_state(variables() if callable(variables) else variables)
+        self.learner.create_state(variables())
         if self.saver:
             self.saver.prepare_new_run()
 

@@ -11,6 +11,7 @@ from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.loop.feed import Feed
 from t5x_metrics._src.loop.keep_best import BestBy
 from t5x_metrics._src.loop.learner import Learner
+from t5x_metrics._src.loop.origin import Origin
 from t5x_metrics._src.loop.progress import Progress
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.runs import checkpoints, starting
@@ -37,6 +38,7 @@ class Saver:
         progress: Progress,
         feed: Feed,
         reporter: Reporter,
+        origin: Origin,
     ) -> None:
         self._folder = folder
         self._best = best
@@ -44,6 +46,7 @@ class Saver:
         self._progress = progress
         self._feed = feed
         self._reporter = reporter
+        self._origin = origin
         score_name = best.name if best else None
         self._directory = folder / run_folder.CHECKPOINTS
         self._checkpoints = CheckpointWriter(self._directory, keep, score_name)
@@ -63,7 +66,7 @@ class Saver:
         if found is None:
             return None
         checkpoint = self._directory / str(found.step)
-        self._learner.restore_state(checkpoint)
+        self._learner.restore_state(checkpoint, self._origin.base_of(checkpoint))
         saved = read_progress(checkpoint)
         self._progress.set_state(saved)
         changed_after = self._progress.evaluation_data.changed_after
@@ -85,6 +88,7 @@ class Saver:
         def prepare() -> None:
             self._checkpoints.remove_unfinished()  # First, as the disk may be full.
             starting.prepare_new_run(self._folder)
+            self._origin.write_files(self._folder)
 
         on_first_process(prepare)
 
@@ -98,6 +102,7 @@ class Saver:
         def prepare() -> None:
             self._checkpoints.remove_unfinished()
             starting.prepare_resumed_run(self._folder, resumption)
+            self._origin.write_files(self._folder)
             if last_summary > 0:
                 warn_of_gaps(self._folder, TRAIN, last_summary)
             if status.evaluated_step is not None:
@@ -128,7 +133,8 @@ class Saver:
                 status.scores |= self._best.scores(status.step, self._reporter.latest)
             shard = self._feed.shard_of_position(self._learner.partitioner.data_shard)
             _, num_shards = shard
-            saved = self._progress.get_state()
+            state, references = self._origin.to_save(state, self._folder)
+            saved = self._progress.get_state() | references
             saved["data_shards"] = num_shards
             saved["first_format_version"] = self._first_format_version
             self._checkpoints.start(status.step, state, self._feed.get_position(), shard)

@@ -13,9 +13,10 @@ from t5x_metrics._src.loop.feed import Feed
 from t5x_metrics._src.loop.hooks.base import Actions
 from t5x_metrics._src.loop.hooks.runner import Hooks
 from t5x_metrics._src.loop.keep_best import BestBy
+from t5x_metrics._src.loop.origin import InitialVariables, Origin
 from t5x_metrics._src.loop.progress import EvaluationData, Progress, Status
 from t5x_metrics._src.loop.reporter import Reporter
-from t5x_metrics._src.loop.run import InitialVariables, Run, TrainResult
+from t5x_metrics._src.loop.run import Run, TrainResult
 from t5x_metrics._src.loop.saver import Saver
 from t5x_metrics._src.loop.schedule import Schedule
 from t5x_metrics._src.loop.trainer import Trainer
@@ -59,7 +60,8 @@ def train(
         calls the iterator's `set_state` if it has that and `get_state`, and else skips ahead.
       train_steps: the step to end at.
       model_dir: the run's folder. Without one, nothing is written to disk.
-      initial_variables: `{"params": ...}` for step 0, or a function that loads them.
+      initial_variables: `{"params": ...}` for step 0, a function that loads them, or the name of a
+        checkpoint, which is read a shard at a time and which a LoRA run can refer to.
       stats_period: steps in a logging window.
       eval_period: steps between evaluations.
       eval_at_start: also evaluate at step 0, without running hooks.
@@ -117,13 +119,14 @@ def train(
 
     progress = Progress(Status(), hooks, learner.step.window, EvaluationData(evaluations.digests))
     reporter = Reporter(logs)
+    origin = Origin(initial_variables, learner)
     saver = None
     if model_dir is not None:
         folder = to_path(model_dir)
-        saver = Saver(folder, keep_checkpoints, best, learner, progress, feed, reporter)
+        saver = Saver(folder, keep_checkpoints, best, learner, progress, feed, reporter, origin)
     run = Run(learner, schedule, progress, feed, evaluations, best, logs, reporter, saver)
     with including(description_files(trainer.model)):
-        result = run.execute(initial_variables, hparams or {})
+        result = run.execute(origin.variables, hparams or {})
 
     if writers is None or writers:
         reporter.print_results()

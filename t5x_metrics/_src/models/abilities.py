@@ -11,6 +11,7 @@ import jax
 
 from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.data.vocabulary import Vocabulary
+from t5x_metrics._src.models.lora import Lora, lora_of
 from t5x_metrics._src.models.protocol import Model
 
 M = TypeVar("M")
@@ -44,6 +45,7 @@ class Abilities:
     takes_any_layout: bool
     trainable: str | None  # A regular expression on parameter names, as is the next.
     new_parameters: str | None
+    lora: Lora | None
 
     @property
     def name(self) -> str:
@@ -81,6 +83,7 @@ def abilities_of(model: Any) -> Abilities:
         takes_any_layout=bool(member("takes_any_layout")),
         trainable=pattern("trainable"),
         new_parameters=pattern("new_parameters"),
+        lora=lora_of(member("config")),
     )
 
 

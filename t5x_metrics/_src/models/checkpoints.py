@@ -22,13 +22,16 @@ from t5x_metrics._src.models import hub
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.families import FAMILIES, family_described_by, family_of
 from t5x_metrics._src.models.family import GENERATION, Description, Family
+from t5x_metrics._src.models.lora import Lora, lora_of
+from t5x_metrics._src.models.lora_base import OWN_COPY, PLACE_FILE, Base, Weights
 from t5x_metrics._src.models.t5 import t5x_checkpoints
 from t5x_metrics._src.models.tensor_files import open_tensors
 from t5x_metrics._src.runs.checkpoints import read_variables, saved_steps
 from t5x_metrics._src.runs.folder import CHECKPOINTS, find_checkpoint
+from t5x_metrics._src.runs.progress_file import read_header
 
-DESCRIPTION_FILE = "config.json"
-_RUN_SUBFOLDER = "model"
+DESCRIPTION_FILE, GENERATION_FILE = "config.json", "generation_config.json"
+RUN_SUBFOLDER = "model"
 _resumed_run = contextvars.ContextVar[epath.Path | None]("resumed_run", default=None)
 
 
@@ -47,8 +50,12 @@ class Checkpoint(abc.ABC):
     folder: epath.Path
 
     @abc.abstractmethod
+    def weights(self) -> Weights:
+        """Opens them. Tensors stay in their files, and a LoRA run's base is not touched yet."""
+
     def lazy_variables(self) -> dict[str, PyTree]:
         """Returns `{"params": ...}` and any mutable collections, with tensors left in files."""
+        return self.weights().variables(on_all_processes=False)
 
     def variables(self) -> dict[str, PyTree]:
         """The same, as NumPy arrays."""
@@ -58,6 +65,11 @@ class Checkpoint(abc.ABC):
     def origin(self) -> str:
         """The same for all the steps of a run."""
         return self.name
+
+    @property
+    def lasting_name(self) -> str | None:
+        """Opens the same weights later and from anywhere. A run's step, which expires, has none."""
+        return None
 
     def is_removed(self) -> bool:
         return False
@@ -77,8 +89,11 @@ class Checkpoint(abc.ABC):
                 f"{self.name} does not describe its model: it has no {DESCRIPTION_FILE}. Check "
                 "the path, or bind MODEL to the model that was trained there."
             )
-        generation = _read_json(self.folder / f"{GENERATION}.json") or {}
-        return family_described_by(description).read_config({**description, GENERATION: generation})
+        generation = _read_json(self.folder / GENERATION_FILE) or {}
+        config = self.family().read_config({**description, GENERATION: generation})
+        if "lora" in description:
+            return dataclasses.replace(config, lora=Lora(**description["lora"]))
+        return config
 
 
 def _read_json(path: epath.Path) -> Description | None:
@@ -96,8 +111,9 @@ class _RunCheckpoint(Checkpoint):
     def is_removed(self) -> bool:
         return self.step not in saved_steps(to_path(self.name).parent)
 
-    def lazy_variables(self) -> dict[str, PyTree]:
-        return read_variables(to_path(self.name))
+    def weights(self) -> Weights:
+        checkpoint = to_path(self.name)
+        return Weights(read_variables(checkpoint), *lora_and_base(checkpoint))
 
 
 class _T5XCheckpoint(Checkpoint):
@@ -109,12 +125,16 @@ class _T5XCheckpoint(Checkpoint):
         stored = super().description()
         return stored or FAMILIES["t5"].write_config(t5x_checkpoints.read_config(self.name))
 
-    def lazy_variables(self) -> dict[str, PyTree]:
-        return {"params": t5x_checkpoints.read_params(self.name)}
+    def weights(self) -> Weights:
+        return Weights({"params": t5x_checkpoints.read_params(self.name)})
 
 
 class _SafetensorsCheckpoint(Checkpoint):
-    def lazy_variables(self) -> dict[str, PyTree]:
+    @property
+    def lasting_name(self) -> str:
+        return os.fspath(self.folder.resolve())
+
+    def weights(self) -> Weights:
         config = self.config()
         files = ["model.safetensors"]
         index = self.folder / "model.safetensors.index.json"
@@ -123,7 +143,7 @@ class _SafetensorsCheckpoint(Checkpoint):
         tensors: dict[str, LazyArray] = {}
         for file in files:
             tensors |= open_tensors(self.path_of(file))
-        return {"params": self.family().params_from_tensors(tensors, config)}
+        return Weights({"params": self.family().params_from_tensors(tensors, config)})
 
     def path_of(self, file: str) -> epath.Path:
         path = self.folder / file
@@ -136,6 +156,10 @@ class _SafetensorsCheckpoint(Checkpoint):
 
 
 class _HubCheckpoint(_SafetensorsCheckpoint):
+    @property
+    def lasting_name(self) -> str:
+        return hub.pinned(self.name)
+
     def path_of(self, file: str) -> epath.Path:
         hub.download(self.name, file)
         return super().path_of(file)
@@ -145,13 +169,37 @@ def open_checkpoint(path: epath.PathLike) -> Checkpoint:
     """A run's folder means its latest checkpoint. It reads no weights."""
     name, folder = os.fspath(path), to_path(path)
     if saved := find_checkpoint(folder):
-        run = saved.resolve().parent.parent
-        return _RunCheckpoint(os.fspath(saved), int(saved.name), run / _RUN_SUBFOLDER)
+        return _RunCheckpoint(os.fspath(saved), int(saved.name), _run_of(saved) / RUN_SUBFOLDER)
     if found := t5x_checkpoints.find_step(folder):
         return _T5XCheckpoint(os.fspath(found.folder), found.step, folder)
     if folder.exists():
         return _SafetensorsCheckpoint(name, 0, folder)
     return _HubCheckpoint(name, 0, to_path(hub.snapshot(name)))
+
+
+def lora_and_base(checkpoint: epath.Path) -> tuple[Lora | None, Base | None]:
+    """Takes the folder of one of our checkpoints."""
+    header = read_header(checkpoint)
+    lora = Lora(**header["lora"]) if "lora" in header else None
+    if "base" not in header:
+        return lora, None
+    place_file = _run_of(checkpoint) / RUN_SUBFOLDER / PLACE_FILE
+    place = header["base"]["place"]
+    if place and place_file.exists():
+        place = place_file.read_text().strip() or place
+    base = Base(
+        place,
+        header["base"]["checksum"],
+        header["base"]["types"],
+        own_copy=checkpoint.resolve().parent / OWN_COPY / "0",
+        place_file=place_file,
+        open_params=lambda name: open_checkpoint(name).weights().stored["params"],
+    )
+    return lora, base
+
+
+def _run_of(checkpoint: epath.Path) -> epath.Path:
+    return checkpoint.resolve().parent.parent
 
 
 def all_steps_of(checkpoint: Checkpoint) -> list[Checkpoint]:
@@ -182,13 +230,16 @@ def open_described(path: epath.PathLike) -> Checkpoint:
     run = _resumed_run.get()
     if run is None:
         return open_checkpoint(path)
+    own = open_checkpoint(run)
+    if "lora" in (own.description() or {}):  # Its base is pinned, and `path` may have moved on.
+        return own
     with contextlib.suppress(ValueError):
         opened = open_checkpoint(path)
         if isinstance(opened, _T5XCheckpoint) or opened.description() is not None:
             return opened
         if vocabulary_file(opened.folder) is not None:
             return opened
-    return open_checkpoint(run)
+    return own
 
 
 def find_vocabulary_file(path: epath.PathLike) -> epath.Path | None:
@@ -198,7 +249,7 @@ def find_vocabulary_file(path: epath.PathLike) -> epath.Path | None:
         if file.exists():
             return file
         run = _resumed_run.get()
-        return None if run is None else vocabulary_file(run / _RUN_SUBFOLDER)
+        return None if run is None else vocabulary_file(run / RUN_SUBFOLDER)
     return vocabulary_file(open_described(path).folder)
 
 
@@ -220,8 +271,11 @@ def description_files(model: Any) -> dict[str, bytes]:
     """The files by which a run's folder says what model its checkpoints hold."""
     files = files_of(abilities_of(model).output_vocabulary)
     if family := family_of(model):
-        files[DESCRIPTION_FILE] = json.dumps(family.write_config(model.config), indent=2).encode()
-    return {f"{_RUN_SUBFOLDER}/{name}": content for name, content in files.items()}
+        description = family.write_config(model.config)
+        if lora := lora_of(model.config):
+            description["lora"] = dataclasses.asdict(lora)
+        files[DESCRIPTION_FILE] = json.dumps(description, indent=2).encode()
+    return {f"{RUN_SUBFOLDER}/{name}": content for name, content in files.items()}
 
 
 def load_config(checkpoint: epath.PathLike) -> Any:
@@ -243,7 +297,7 @@ def load_variables(checkpoint: epath.PathLike) -> dict[str, Any]:
     """Returns `{"params": ...}` as NumPy arrays, with a run's mutable collections if it has any.
 
     A run may be of any model. Its folder means its latest checkpoint, and
-    `<run>/checkpoints/<step>` that step.
+    `<run>/checkpoints/<step>` that step. A LoRA run gives its base with the adapters.
 
     >>> load_variables("google-t5/t5-small")["params"]["token_embedder"]["embedding"].shape
     (32128, 512)

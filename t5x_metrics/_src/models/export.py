@@ -1,6 +1,7 @@
 """Writes a model as a Hugging Face folder."""
 
 import json
+import logging
 import os
 import pathlib
 import tempfile
@@ -13,21 +14,30 @@ from etils import epath
 from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.data.vocabularies.loading import vocabulary_file, vocabulary_from
+from t5x_metrics._src.data.vocabulary import StoredVocabulary
+from t5x_metrics._src.models import lora_export
 from t5x_metrics._src.models.checkpoints import (
     DESCRIPTION_FILE,
+    GENERATION_FILE,
+    Checkpoint,
     open_checkpoint,
     require_vocabulary_file,
 )
 from t5x_metrics._src.models.export_vocabulary import vocabulary_files
+from t5x_metrics._src.models.lora import lora_of
 
-_WEIGHTS = "model.safetensors"
+_logger = logging.getLogger(__name__)
 _METADATA = {"format": "pt"}
 _Files = dict[str, bytes]
 _Tensors = dict[str, np.ndarray]
 
 
 def export(
-    checkpoint: epath.PathLike, output: epath.PathLike, vocabulary: epath.PathLike | None = None
+    checkpoint: epath.PathLike,
+    output: epath.PathLike,
+    vocabulary: epath.PathLike | None = None,
+    *,
+    adapter: bool = False,
 ) -> list[str]:
     """Writes the model at `checkpoint` for transformers' `from_pretrained`, and names the files.
 
@@ -37,6 +47,7 @@ def export(
         `config.json` comes last.
       vocabulary: a SentencePiece `.model` file, a `tokenizer.json` or a checkpoint; by default
         its own. If it has none, no tokeniser is written.
+      adapter: write a LoRA run's adapters alone, for peft. Otherwise they are merged.
 
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     export("google-t5/t5-small", folder)[:3]
@@ -46,44 +57,78 @@ def export(
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"{output} exists and is no empty folder. Export to a new one.")
     opened = open_checkpoint(checkpoint)
-    family, config = opened.family(), opened.config()
-    description = family.write_config(config)
-    files: dict[str, bytes] = {}
     source = require_vocabulary_file(vocabulary) if vocabulary else vocabulary_file(opened.folder)
-    if source is not None:
-        tokens = vocabulary_from(source)
-        files = vocabulary_files(tokens)
-        description["eos_token_id"] = tokens.eos_id
-    token_ids = {key: value for key, value in description.items() if key.endswith("_token_id")}
-    files[DESCRIPTION_FILE] = _json(description)
-    files["generation_config.json"] = _json(token_ids)
-    tensors = family.tensors_from_params(opened.variables()["params"], config)
-    if is_local(folder):
-        _write_folder(pathlib.Path(folder).resolve(), files, tensors)
+    tokens = None if source is None else vocabulary_from(source)
+    files = {} if tokens is None else vocabulary_files(tokens)
+    if adapter:
+        weights_file = "adapter_model.safetensors"
+        descriptions, tensors = _adapter(opened)
     else:
-        _upload(folder, files, tensors)
-    return sorted([*files, _WEIGHTS])
+        weights_file = "model.safetensors"
+        descriptions, tensors = _whole_model(opened, tokens, has_other_vocabulary=bool(vocabulary))
+    files |= descriptions
+    if is_local(folder):
+        _write_folder(pathlib.Path(folder).resolve(), files, weights_file, tensors)
+    else:  # A bucket has no folder to rename, but none loads without its description, the last.
+        (folder / weights_file).write_bytes(safetensors.numpy.save(tensors, metadata=_METADATA))
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+    return sorted([*files, weights_file])
 
 
-def _write_folder(folder: pathlib.Path, files: _Files, tensors: _Tensors) -> None:
+def _whole_model(
+    opened: Checkpoint, tokens: StoredVocabulary | None, has_other_vocabulary: bool
+) -> tuple[_Files, _Tensors]:
+    family, config = opened.family(), opened.config()
+    if lora_of(config):
+        params, config = lora_export.merged(opened.lazy_variables()["params"], config, family)
+    else:
+        params = opened.variables()["params"]
+    description = family.write_config(config)
+    if tokens is not None:
+        description["eos_token_id"] = tokens.eos_id
+    generation = {key: value for key, value in description.items() if key.endswith("_token_id")}
+    if (path := opened.folder / GENERATION_FILE).exists():
+        own = json.loads(path.read_bytes())
+        generation = own | generation if has_other_vocabulary else generation | own
+    files = {GENERATION_FILE: _json(generation), DESCRIPTION_FILE: _json(description)}
+    return files, family.tensors_from_params(params, config)
+
+
+def _adapter(opened: Checkpoint) -> tuple[_Files, _Tensors]:
+    family, config = opened.family(), opened.config()
+    lora = lora_of(config)
+    if lora is None:
+        raise ValueError(
+            f"{opened.name} has no adapters, as it is no run with LORA_RANK. Export it without "
+            "`adapter` (--adapter)."
+        )
+    weights, matrices = opened.weights(), family.matrices(config)
+    tensors = lora_export.peft_tensors(weights.stored["params"], lora.choose(matrices))
+    place = weights.base.place if weights.base else None
+    if place is None:
+        _logger.warning(
+            "The run started from no Hugging Face model, so the adapter names no base. Load it "
+            "onto an export of the checkpoint that the run started from."
+        )
+    (architecture,) = family.write_config(config)["architectures"]
+    settings = lora_export.peft_config(lora, matrices, place, architecture)
+    return {"adapter_config.json": _json(settings)}, tensors
+
+
+def _write_folder(
+    folder: pathlib.Path, files: _Files, weights_file: str, tensors: _Tensors
+) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         partial = pathlib.Path(scratch, "model")
         partial.mkdir()
         for name, content in files.items():
             (partial / name).write_bytes(content)
-        weights = partial / _WEIGHTS
+        weights = partial / weights_file
         safetensors.numpy.save_file(tensors, weights, metadata=_METADATA)
-        weights.chmod((partial / "config.json").stat().st_mode)  # Else only its owner reads it.
+        weights.chmod((partial / next(iter(files))).stat().st_mode)  # Else only its owner reads it.
         os.replace(partial, folder)
-
-
-def _upload(folder: epath.Path, files: _Files, tensors: _Tensors) -> None:
-    """A bucket has no folder to rename, but without its description none loads as a model."""
-    (folder / _WEIGHTS).write_bytes(safetensors.numpy.save(tensors, metadata=_METADATA))
-    others = [name for name in files if name != DESCRIPTION_FILE]
-    for name in [*others, DESCRIPTION_FILE]:
-        (folder / name).write_bytes(files[name])
 
 
 def _json(value: Any) -> bytes:

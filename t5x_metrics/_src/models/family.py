@@ -1,13 +1,14 @@
 """What a family of models is. `families.FAMILIES` lists them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from t5x_metrics._src.base.lazy_arrays import Array
 from t5x_metrics._src.base.trees import PyTree
+from t5x_metrics._src.models.lora import Matrix
 
 Config = TypeVar("Config")
 Description = Mapping[str, Any]  # The content of a Hugging Face `config.json`.
@@ -26,6 +27,8 @@ class Family(Generic[Config]):
       write_config: its inverse, with `model_type` and whatever else transformers needs.
       params_from_tensors: raises for a missing tensor. It keeps them lazy: see `LazyArray`.
       tensors_from_params: its inverse.
+      matrices: those that may get an adapter, if the config has a field `lora`.
+      untied: the config of the same model with an output head of its own.
     """
 
     model: type
@@ -33,3 +36,5 @@ class Family(Generic[Config]):
     write_config: Callable[[Config], dict[str, Any]]
     params_from_tensors: Callable[[Tensors, Config], PyTree]
     tensors_from_params: Callable[[PyTree, Config], dict[str, np.ndarray]]
+    matrices: Callable[[Config], Sequence[Matrix]] = lambda config: ()
+    untied: Callable[[Config], Config] = lambda config: config

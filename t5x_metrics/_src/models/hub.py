@@ -36,6 +36,12 @@ def snapshot(name: str) -> pathlib.Path:
     return pathlib.Path(folder)
 
 
+def pinned(name: str) -> str:
+    """The name with the commit that it stands for."""
+    repository, _, _ = name.partition("@")
+    return f"{repository}@{snapshot(name).name}"
+
+
 def download(name: str, file: str) -> None:
     """Adds a file to the snapshot's folder, if the model has it."""
     import huggingface_hub

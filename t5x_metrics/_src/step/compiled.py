@@ -108,6 +108,8 @@ class MeshCompiler:
     ) -> jax.stages.Compiled:
         state_shardings = jax.tree.map(lambda array: array.sharding, self.abstract)
         outputs = state_shardings, self.replicated, self.replicated
+        # A LoRA model's frozen parameters have the types that they were loaded in.
+        abstract = jax.tree.map(lambda like, x: like.update(dtype=x.dtype), self.abstract, state)
         with self.placement.tracing():
             jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=outputs)
-            return jitted.lower(self.abstract, window, batch).compile()
+            return jitted.lower(abstract, window, batch).compile()

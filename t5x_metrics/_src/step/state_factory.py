@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.same_arrays import check_same_arrays
-from t5x_metrics._src.base.trees import Batch, PyTree, by_name, filled_from, matching
+from t5x_metrics._src.base.trees import Batch, PyTree, by_name, filled_from, key_name, matching
 from t5x_metrics._src.models.abilities import abilities_of
+from t5x_metrics._src.models.lora import ADAPTERS
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
@@ -45,6 +46,9 @@ class StateFactory:
         new_parameters: str | None = None,
     ) -> None:
         self._trainable = trainable
+        self._lora = abilities_of(model).lora
+        # In evaluation, a checkpoint gives its base in the type of training.
+        self._base_dtype = self._lora.base_dtype if self._lora and optimizer else None
         self._replaceable = new_parameters
         self._may_be_absent = [new_parameters, abilities_of(model).new_parameters]
         self._partitioner = partitioner
@@ -57,6 +61,8 @@ class StateFactory:
         def random_variables(rng: jax.Array) -> dict[str, PyTree]:
             variables, found = _split_off_axes(_initial_variables(model, rng, shapes, dtypes))
             axes.update(found)
+            if self._base_dtype:
+                variables["params"] = jax.tree.map_with_path(self._cast_base, variables["params"])
             return variables
 
         self._random_variables = random_variables
@@ -119,10 +125,20 @@ class StateFactory:
                 return None
             if name in keys:
                 return jax.device_put(found[name], like.sharding, may_alias=False)
+            keeps_type = self._is_base(name) and not self._base_dtype
+            if keeps_type and found[name].dtype in (jnp.bfloat16, jnp.float16):
+                return put(found[name], like.sharding)
             return put(found[name], like.sharding, like.dtype)
 
         placed = [place(name, like) for name, like in needed.items()]
         return jax.tree.unflatten(jax.tree.structure(abstract), placed)
+
+    def _is_base(self, name: str) -> bool:
+        """Whether it is one of a LoRA model's frozen parameters."""
+        return self._lora is not None and not _matches(name, [self._trainable, ADAPTERS])
+
+    def _cast_base(self, path: tuple[Any, ...], param: jax.Array) -> jax.Array:
+        return param.astype(self._base_dtype) if self._is_base(key_name(path)) else param
 
     def _usable(self, collection: str, found: _Shapes, needed: _Shapes) -> set[str]:
         """Names what to take from a checkpoint. It raises if more differs than is allowed to."""

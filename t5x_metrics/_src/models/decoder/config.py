@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from t5x_metrics._src.base.arguments import require_count, require_number
 from t5x_metrics._src.models.activations import ACTIVATIONS
 from t5x_metrics._src.models.decoder.rope import Rope
+from t5x_metrics._src.models.lora import Lora
 
 FAMILY_NAMES = ("gpt2", "llama", "qwen2", "qwen3", "gemma3_text")
 
@@ -27,6 +28,7 @@ class DecoderConfig:
       logit_cap: logits become `cap * tanh(logits / cap)`.
       eos_ids: all the ids that end a text.
       pad_id: marks nothing in a batch. As in transformers, reading it trains no embedding.
+      lora: set by `DecoderModel`'s arguments, and by `load_config` of a LoRA run.
 
     >>> DecoderConfig("qwen3", num_layers=2, sliding_layers=[0], sliding_window=64).sliding_layers
     (0,)
@@ -60,6 +62,7 @@ class DecoderConfig:
     eos_ids: tuple[int, ...] = ()
     bos_id: int | None = None
     pad_id: int | None = None
+    lora: Lora | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(DecoderConfig):

@@ -8,7 +8,11 @@ from t5x_metrics._src.models.activations import OURS_BY_THEIRS, their_name
 from t5x_metrics._src.models.decoder.config import DecoderConfig
 from t5x_metrics._src.models.decoder.model import DecoderModel
 from t5x_metrics._src.models.decoder.rope import Rope
-from t5x_metrics._src.models.decoder.tensors import params_from_tensors, tensors_from_params
+from t5x_metrics._src.models.decoder.tensors import (
+    matrices,
+    params_from_tensors,
+    tensors_from_params,
+)
 from t5x_metrics._src.models.family import GENERATION, Description, Family
 
 # By our field: Hugging Face's key, and transformers' default for it.
@@ -174,7 +178,7 @@ def write_config(config: DecoderConfig) -> dict[str, Any]:
             del description["rope_scaling"]
             ropes = {_FULL: config.rope.write(), _SLIDING: sliding_rope.write()}
             description["rope_parameters"] = ropes
-    _require_all_written(config, read_config(description))
+    _require_all_written(dataclasses.replace(config, lora=None), read_config(description))
     return description
 
 
@@ -244,5 +248,11 @@ def _refusal(description: Description, key: str) -> ValueError:
 
 
 DECODER_FAMILY = Family(
-    DecoderModel, read_config, write_config, params_from_tensors, tensors_from_params
+    DecoderModel,
+    read_config,
+    write_config,
+    params_from_tensors,
+    tensors_from_params,
+    matrices,
+    untied=lambda config: dataclasses.replace(config, logits_via_embedding=False),
 )

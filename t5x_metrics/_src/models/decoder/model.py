@@ -15,7 +15,9 @@ from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.models.decoder.config import DecoderConfig
 from t5x_metrics._src.models.decoder.network import Cache, Layout, Network
 from t5x_metrics._src.models.decoder.parameters import initial_params
+from t5x_metrics._src.models.decoder.tensors import matrices
 from t5x_metrics._src.models.decoding import Decoding, Ending
+from t5x_metrics._src.models.lora import ADAPTERS, add_adapters, with_lora
 from t5x_metrics._src.models.loss import REAL_TOKENS, Head, TokenLoss, log_likelihoods, token_scores
 from t5x_metrics._src.models.segments import segment_ids, target_weights
 from t5x_metrics._src.models.settings import activation_dtype, require_remat
@@ -69,9 +71,22 @@ class DecoderModel:
         top_p: float | None = None,
         stop: Sequence[str] = (),
         remat: bool = False,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        lora_targets: Sequence[str] | None = None,
+        lora_base_dtype: str | None = None,
     ) -> None:
         require_instance("config", config, DecoderConfig)
         require_remat(remat)
+        config = with_lora(
+            config,
+            rank=lora_rank,
+            alpha=lora_alpha,
+            targets=lora_targets,
+            base_dtype=lora_base_dtype,
+        )
+        self._adapted = config.lora.choose(matrices(config)) if config.lora else []
+        self.trainable = self.new_parameters = ADAPTERS if config.lora else None
         self.config = config
         self.input_vocabulary = self.output_vocabulary = vocabulary
         self.task_names = tuple(task_names)
@@ -94,7 +109,10 @@ class DecoderModel:
         self, rng: jax.Array, input_shapes: PyTree = None, input_types: PyTree = None
     ) -> Mapping[str, PyTree]:
         """Returns random parameters, boxed with their logical axes."""
-        return {"params": initial_params(self.config, rng)}
+        params = initial_params(self.config, rng)
+        if lora := self.config.lora:
+            params = add_adapters(params, rng, lora.rank, self._adapted)
+        return {"params": params}
 
     def loss_fn(
         self, params: PyTree, batch: _Batch, dropout_rng: jax.Array | None

@@ -77,7 +77,7 @@ class Network:
         head = dict(params.get("logits_dense", {}))
         if self.config.logits_via_embedding:
             head["kernel"] = params["token_embedder"]["embedding"].T
-        logits, cap = dense(head, states, jnp.float32), self.config.logit_cap
+        logits, cap = self._dense(head, states, jnp.float32), self.config.logit_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
     def empty_cache(self, size: int, length: int) -> Cache:
@@ -137,7 +137,9 @@ class Network:
         dropout = functools.partial(_dropout, rate=config.attention_dropout, rng=_fold(rng, 0))
         mixed = attend(queries, keys, values, view.visible, dropout)
         mixed = mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1)
-        x += residual(dense(params["attention"]["out"], mixed), "post_attention_norm", stream=1)
+        x += residual(
+            self._dense(params["attention"]["out"], mixed), "post_attention_norm", stream=1
+        )
         normed = self._norm(params["pre_mlp_norm"], x)
         return x + residual(self._mlp(params["mlp"], normed), "post_mlp_norm", stream=2), cache
 
@@ -148,9 +150,9 @@ class Network:
         config = self.config
         if config.is_gpt2:
             ends = np.cumsum([config.num_heads, config.num_kv_heads]) * config.head_dim
-            joined = jnp.split(dense(params["query_key_value"], x), ends, axis=-1)
+            joined = jnp.split(self._dense(params["query_key_value"], x), ends, axis=-1)
         else:
-            joined = [dense(params[name], x) for name in ("query", "key", "value")]
+            joined = [self._dense(params[name], x) for name in ("query", "key", "value")]
         queries, keys, values = (y.reshape(*x.shape[:2], -1, config.head_dim) for y in joined)
         if "query_norm" in params:
             queries = self._norm(params["query_norm"], queries)
@@ -163,9 +165,14 @@ class Network:
         return [y.swapaxes(1, 2) for y in (queries, keys, values)]
 
     def _mlp(self, params: PyTree, x: jax.Array) -> jax.Array:
-        activation, up = ACTIVATIONS[self.config.activation], dense(params["up"], x)
-        hidden = activation(dense(params["gate"], x)) * up if "gate" in params else activation(up)
-        return dense(params["down"], hidden)
+        activation, up = ACTIVATIONS[self.config.activation], self._dense(params["up"], x)
+        hidden = (
+            activation(self._dense(params["gate"], x)) * up if "gate" in params else activation(up)
+        )
+        return self._dense(params["down"], hidden)
+
+    def _dense(self, params: PyTree, x: jax.Array, result_type: Any = None) -> jax.Array:
+        return dense(params, x, result_type, self.config.lora)
 
     def _norm(self, params: PyTree, x: jax.Array) -> jax.Array:
         """LayerNorm if it has a bias, and else RMSNorm."""

@@ -12,6 +12,7 @@ from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.models.decoder.config import DecoderConfig
 from t5x_metrics._src.models.decoder.parameters import axes_by_name
 from t5x_metrics._src.models.family import Tensors
+from t5x_metrics._src.models.lora import HEAD, Matrix
 
 _logger = logging.getLogger(__name__)
 _GPT2 = {
@@ -107,6 +108,17 @@ def tensors_from_params(params: PyTree, config: DecoderConfig) -> dict[str, np.n
         for name, part in zip(_names(ours, config), parts, strict=True):
             tensors[name] = np.ascontiguousarray(part.T if _is_transposed(ours, config) else part)
     return tensors
+
+
+def matrices(config: DecoderConfig) -> list[Matrix]:
+    found = []
+    for ours in axes_by_name(config):
+        if ours.endswith("/kernel"):
+            modules = tuple(name.removesuffix(".weight") for name in _names(ours, config))
+            found.append(Matrix(ours.removesuffix("/kernel"), modules))
+    if config.logits_via_embedding:
+        found.append(Matrix("logits_dense", (HEAD,), tied_to="token_embedder/embedding"))
+    return found
 
 
 def _names(ours: str, config: DecoderConfig) -> list[str]:

@@ -4,13 +4,15 @@ import dataclasses
 
 from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.models.activations import ACTIVATIONS
+from t5x_metrics._src.models.lora import Lora
 
 
 @dataclasses.dataclass(frozen=True)
 class T5Config:
     """Sizes under T5X's names. The defaults are T5 1.1 small.
 
-    T5 1.0 has `mlp_activations=("relu",)` and `logits_via_embedding=True`.
+    T5 1.0 has `mlp_activations=("relu",)` and `logits_via_embedding=True`. `lora` is set by
+    `T5Model`'s arguments, and by `load_config` of a LoRA run.
 
     >>> T5Config(num_encoder_layers=2).mlp_activations
     ('gelu', 'linear')
@@ -28,6 +30,7 @@ class T5Config:
     num_buckets: int = 32
     max_distance: int = 128
     epsilon: float = 1e-6
+    lora: Lora | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(T5Config):

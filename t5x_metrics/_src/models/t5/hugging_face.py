@@ -1,8 +1,9 @@
 """The T5 family: maps between Hugging Face's config and tensors, and ours."""
 
+import dataclasses
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import flax.traverse_util
@@ -13,6 +14,7 @@ from t5x_metrics._src.models.activations import OURS_BY_THEIRS, their_name
 from t5x_metrics._src.models.family import Description, Family, Tensors
 from t5x_metrics._src.models.t5.config import T5Config
 from t5x_metrics._src.models.t5.model import T5Model
+from t5x_metrics._src.models.t5.names import matrices, tensor_names
 
 _logger = logging.getLogger(__name__)
 # Our field, Hugging Face's key and its default.
@@ -36,19 +38,6 @@ _ALIASES = {
 _FIXED = {"decoder_start_token_id": 0, "is_encoder_decoder": True, "quantization_config": None}
 # Copies of the embedding, and a bias that t5-small's file has and no T5 reads.
 _UNUSED = re.compile(r"lm_head\.|shared\.|\w+\.embed_tokens\.|.*EncDecAttention\.relative")
-_PROJECTIONS = {"query": "q", "key": "k", "value": "v", "out": "o"}
-# Each block's sublayers, in order: (our norm, our layer, their layer).
-_SUBLAYERS = {
-    "encoder": [
-        ("pre_attention_layer_norm", "attention", "SelfAttention"),
-        ("pre_mlp_layer_norm", "mlp", "DenseReluDense"),
-    ],
-    "decoder": [
-        ("pre_self_attention_layer_norm", "self_attention", "SelfAttention"),
-        ("pre_cross_attention_layer_norm", "encoder_decoder_attention", "EncDecAttention"),
-        ("pre_mlp_layer_norm", "mlp", "DenseReluDense"),
-    ],
-}
 
 
 def read_config(description: Description) -> T5Config:
@@ -113,7 +102,7 @@ def params_from_tensors(tensors: Tensors, config: T5Config) -> dict[str, Any]:
             "embedding. Set `tie_word_embeddings` there to false."
         )
     params, used = {}, set()
-    for ours, candidates in _names(config):
+    for ours, candidates in tensor_names(config):
         name = next((f"{c}.weight" for c in candidates if f"{c}.weight" in tensors), None)
         if name is None:
             raise ValueError(
@@ -134,7 +123,7 @@ def params_from_tensors(tensors: Tensors, config: T5Config) -> dict[str, Any]:
 
 def tensors_from_params(params: Mapping[str, Any], config: T5Config) -> dict[str, np.ndarray]:
     flat = flax.traverse_util.flatten_dict(dict(params), sep="/")
-    names = {ours: candidates[0] for ours, candidates in _names(config)}
+    names = {ours: candidates[0] for ours, candidates in tensor_names(config)}
     if odd := sorted(set(flat) ^ set(names)):
         raise ValueError(f"The checkpoint is no plain T5: it has or lacks the parameter {odd[0]}.")
     return {
@@ -148,27 +137,12 @@ def _transposed(ours: str, array: Array) -> Array:
     return array if ours == "token_embedder/embedding" else array.T
 
 
-def _names(config: T5Config) -> Iterator[tuple[str, list[str]]]:
-    yield "token_embedder/embedding", ["shared", "encoder.embed_tokens", "decoder.embed_tokens"]
-    if not config.logits_via_embedding:
-        # transformers drops the head from its file if it shares the embedding's storage.
-        yield "decoder/logits_dense/kernel", ["lm_head", "shared"]
-    mlp = ["wi", "wo"] if len(config.mlp_activations) == 1 else ["wi_0", "wi_1", "wo"]
-    depths = {"encoder": config.num_encoder_layers, "decoder": config.num_decoder_layers}
-    for side, depth in depths.items():
-        bias = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias"
-        yield f"{side}/relpos_bias/rel_embedding", [bias]
-        yield f"{side}/{side}_norm/scale", [f"{side}.final_layer_norm"]
-        for block in range(depth):
-            for index, (norm, layer, their_layer) in enumerate(_SUBLAYERS[side]):
-                ours, theirs = f"{side}/layers_{block}", f"{side}.block.{block}.layer.{index}"
-                yield f"{ours}/{norm}/scale", [f"{theirs}.layer_norm"]
-                matrices = {name: name for name in mlp} if layer == "mlp" else _PROJECTIONS
-                for matrix, their_matrix in matrices.items():
-                    yield (
-                        f"{ours}/{layer}/{matrix}/kernel",
-                        [f"{theirs}.{their_layer}.{their_matrix}"],
-                    )
-
-
-T5_FAMILY = Family(T5Model, read_config, write_config, params_from_tensors, tensors_from_params)
+T5_FAMILY = Family(
+    T5Model,
+    read_config,
+    write_config,
+    params_from_tensors,
+    tensors_from_params,
+    matrices,
+    untied=lambda config: dataclasses.replace(config, logits_via_embedding=False),
+)

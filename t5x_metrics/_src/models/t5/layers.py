@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.models.activations import ACTIVATIONS
+from t5x_metrics._src.models.lora import adapted
 from t5x_metrics._src.models.products import (
     BLOCK,
     as_rows,
@@ -87,7 +88,11 @@ class Dense(Layer):
             y = times_transposed(as_rows(x), self.get_variable("transposed", "kernel"), result_type)
         else:
             y = jnp.dot(as_rows(x), kernel.astype(self.dtype), preferred_element_type=result_type)
-        return y.reshape(*x.shape[:-1], -1)
+        return self.adapted(y.reshape(*x.shape[:-1], -1), x)
+
+    def adapted(self, y: jax.Array, x: jax.Array) -> jax.Array:
+        own = self.variables.get("params", {})
+        return adapted(as_rows(y), as_rows(x), own, self.config.lora).reshape(y.shape)
 
 
 class RMSNorm(Layer):

@@ -11,12 +11,14 @@ from t5x_metrics._src.base.arguments import require_instance, require_number
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.models.decoding import Decoding, Ending
+from t5x_metrics._src.models.lora import ADAPTERS, add_adapters, with_lora
 from t5x_metrics._src.models.loss import REAL_TOKENS, Head, TokenLoss, log_likelihoods, token_scores
 from t5x_metrics._src.models.products import BLOCK, on_cpu
 from t5x_metrics._src.models.segments import decoder_inputs, encoder_inputs
 from t5x_metrics._src.models.settings import activation_dtype, require_remat
 from t5x_metrics._src.models.stopping import stop_table, stop_texts
 from t5x_metrics._src.models.t5.config import T5Config
+from t5x_metrics._src.models.t5.names import matrices
 from t5x_metrics._src.models.t5.network import T5, Encoded
 
 _Batch = Mapping[str, jax.Array]
@@ -50,6 +52,10 @@ class T5Model:
       top_p: and of those, from the fewest that have this share of the probability.
       stop: texts that end a prediction. Its tokens may go on; the commands cut the text.
       remat: recompute each layer's activations in the backward pass, to save memory.
+      lora_rank: adds adapters of this rank, and trains them alone.
+      lora_alpha: they are multiplied by `lora_alpha / lora_rank`, by default 1.
+      lora_targets: the matrices that get one, by default all in attention and the MLPs.
+      lora_base_dtype: of the frozen parameters, by default the type that they are loaded in.
 
     >>> model = T5Model(T5Config(8, 4, 1, 4, 4, num_encoder_layers=1, num_decoder_layers=1))
     >>> params = jax.jit(model.get_initial_variables)(jax.random.key(0))["params"]
@@ -80,10 +86,23 @@ class T5Model:
         top_p: float | None = None,
         stop: Sequence[str] = (),
         remat: bool = False,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        lora_targets: Sequence[str] | None = None,
+        lora_base_dtype: str | None = None,
     ) -> None:
         require_instance("config", config, T5Config)
         require_number("dropout_rate", dropout_rate, below=1)
         require_remat(remat)
+        config = with_lora(
+            config,
+            rank=lora_rank,
+            alpha=lora_alpha,
+            targets=lora_targets,
+            base_dtype=lora_base_dtype,
+        )
+        self._adapted = config.lora.choose(matrices(config)) if config.lora else []
+        self.trainable = self.new_parameters = ADAPTERS if config.lora else None
         self.config = config
         self.input_vocabulary = self.output_vocabulary = vocabulary
         self.task_names = tuple(task_names)
@@ -98,7 +117,10 @@ class T5Model:
         self, rng: jax.Array, input_shapes: PyTree = None, input_types: PyTree = None
     ) -> Mapping[str, PyTree]:
         """Returns random parameters, boxed with their logical axes."""
-        return self._network.init({"params": rng}, *[jnp.ones((1, 1), jnp.int32)] * 4)
+        variables = self._network.init({"params": rng}, *[jnp.ones((1, 1), jnp.int32)] * 4)
+        if lora := self.config.lora:
+            return {"params": add_adapters(variables["params"], rng, lora.rank, self._adapted)}
+        return variables
 
     def loss_fn(
         self, params: PyTree, batch: _Batch, dropout_rng: jax.Array | None

@@ -161,7 +161,8 @@ class T5(Layer):
         """`queries` is at most how many of the decoder's positions will read each row."""
         states = self.encoder(self.token_embedder(inputs), segments)
         length, head_dim = inputs.shape[1], self.config.head_dim
-        if queries * (head_dim + length) < length * head_dim:  # The multiplications of each way.
+        is_less_work = queries * (head_dim + length) < length * head_dim  # In multiplications.
+        if is_less_work and self.config.lora is None:  # That way reads the kernels alone.
             return Encoded([states] * self.config.num_decoder_layers, segments)
         return Encoded(self.decoder.read(states), segments)
 
@@ -202,7 +203,8 @@ class T5(Layer):
 
     def logits(self, x: jax.Array) -> jax.Array:
         if self.config.logits_via_embedding:
-            return self.token_embedder.logits(x)
+            logits = self.token_embedder.logits(x)
+            return self.decoder.logits_dense.adapted(logits, x / math.sqrt(x.shape[-1]))
         return self.decoder.logits_dense(x, jnp.float32)
 
 

@@ -1,0 +1,171 @@
+"""Where a run's parameters come from, and so which of them its checkpoints need not hold."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+from etils import epath
+
+from t5x_metrics._src.base.files import write_atomically
+from t5x_metrics._src.base.lazy_arrays import Array
+from t5x_metrics._src.base.processes import on_first_process
+from t5x_metrics._src.base.same_arrays import check_same_arrays
+from t5x_metrics._src.base.trees import PyTree, by_name, matching, without
+from t5x_metrics._src.loop.learner import Learner
+from t5x_metrics._src.models.checkpoints import (
+    GENERATION_FILE,
+    RUN_SUBFOLDER,
+    load_variables,
+    lora_and_base,
+    open_checkpoint,
+)
+from t5x_metrics._src.models.digest import weights_digest
+from t5x_metrics._src.models.lora import ADAPTERS, require_same
+from t5x_metrics._src.models.lora_base import OWN_COPY, PLACE_FILE, Base, checksum_of_copy
+from t5x_metrics._src.runs.aside import Aside
+from t5x_metrics._src.runs.checkpoint_writer import CheckpointWriter
+from t5x_metrics._src.runs.folder import CHECKPOINTS
+from t5x_metrics._src.step.state import TrainState
+
+_logger = logging.getLogger(__name__)
+Variables = Mapping[str, PyTree]
+InitialVariables = Variables | Callable[[], Variables] | epath.PathLike
+
+
+@dataclasses.dataclass(frozen=True)
+class NamedCheckpoint:
+    """A checkpoint's name for `train`, which a user's own `train_fn` can call as a function."""
+
+    name: str
+
+    def __fspath__(self) -> str:
+        return self.name
+
+    def __call__(self) -> Variables:
+        return load_variables(self.name)
+
+
+class Origin:
+    """Opens a run's initial variables, and keeps a LoRA run's base out of its checkpoints.
+
+    A base in Hugging Face's format is referred to. Any other is saved once, beside the
+    checkpoints: arrays have no place to refer to, and a run removes its old steps.
+    Every process calls each method but `write_files`.
+    """
+
+    def __init__(self, initial: InitialVariables | None, learner: Learner) -> None:
+        self._initial: Any = initial
+        self._name = os.fspath(initial) if isinstance(initial, str | os.PathLike) else None
+        self._learner = learner
+        self._lora = learner.model.lora
+        self._generation_config: bytes | None = None
+        self._base_names: Collection[str] = ()
+        self._place: str | None = None
+        self._checksum: str | None = None  # Unknown until an own copy is written.
+
+    def variables(self) -> Variables | None:
+        """For a run that starts anew."""
+        frozen = self._frozen()
+        self._base_names = frozen.keys()
+        if self._name is None:
+            return self._initial() if callable(self._initial) else self._initial
+        _logger.info("Loading %s.", self._name)
+        checkpoint = open_checkpoint(self._name)
+        weights = checkpoint.weights()
+        weights.require_fit(self._lora)
+        variables = weights.variables(on_all_processes=True)
+        if (path := checkpoint.folder / GENERATION_FILE).exists():
+            self._generation_config = path.read_bytes()
+        self._place = weights.base.place if weights.base else checkpoint.lasting_name
+        if self._lora and self._place:
+            base = {
+                name: array
+                for name, array in by_name(variables["params"]).items()
+                if name in frozen and array.shape == frozen[name].shape
+                if weights.base is None or name in weights.base.types
+            }
+            self._base_names = base.keys()
+            self._checksum = weights_digest(base, on_all_processes=True)
+        return variables
+
+    def base_of(self, checkpoint: epath.Path) -> dict[str, Array]:
+        """For a run that resumes: the parameters that its checkpoint refers to, by name."""
+        lora, base = lora_and_base(checkpoint)
+        require_same(lora, self._lora)
+        if base is None:
+            return {}
+        params = self._open_base(base)
+        self._base_names, self._checksum = params.keys(), base.checksum
+        frozen = self._frozen()
+        check_same_arrays(
+            {name: array.shape for name, array in params.items()},
+            {name: like.shape for name, like in frozen.items() if name in params},
+            f"Cannot resume from {checkpoint}: the frozen parameters have changed. Restore the "
+            "model's settings and TRAINABLE, or use a new MODEL_DIR.",
+        )
+        return params
+
+    def write_files(self, folder: epath.Path) -> None:
+        """On process 0, once the run has started or resumed in `folder`."""
+        if self._generation_config:
+            write_atomically(folder / RUN_SUBFOLDER / GENERATION_FILE, self._generation_config)
+        if self._lora and self._place:
+            write_atomically(folder / RUN_SUBFOLDER / PLACE_FILE, f"{self._place}\n".encode())
+
+    def to_save(self, state: TrainState, folder: epath.Path) -> tuple[TrainState, dict[str, Any]]:
+        """Returns what a checkpoint holds of the state, and its fields that refer to the rest."""
+        if self._lora is None:
+            return state, {}
+        own = without(self._base_names, state.params)
+        base = without(by_name(own), state.params)
+        if self._checksum is None and self._base_names:
+            self._checksum = self._write_own_copy({"params": base}, folder)
+        fields: dict[str, Any] = {"lora": dataclasses.asdict(self._lora)}
+        if self._base_names:  # Else TRAINABLE has left nothing frozen.
+            types = {name: str(array.dtype) for name, array in by_name(base).items()}
+            fields["base"] = {"place": self._place, "checksum": self._checksum, "types": types}
+        return state.replace(params=own), fields
+
+    def _frozen(self) -> dict[str, jax.ShapeDtypeStruct]:
+        if self._lora is None:
+            return {}
+        params = self._learner.states.abstract.params
+        trained = by_name(matching(self._learner.model.trainable, params))
+        return {
+            name: like
+            for name, like in by_name(params).items()
+            if name not in trained and not re.search(ADAPTERS, name)
+        }
+
+    def _open_base(self, base: Base) -> dict[str, Array]:
+        """If the base has moved, the initial checkpoint may name its new place."""
+        try:
+            self._place = base.place
+            return base.params(on_all_processes=True)
+        except ValueError:
+            if base.place and self._name:
+                with contextlib.suppress(ValueError):
+                    if place := open_checkpoint(self._name).lasting_name:
+                        self._place = place
+                        return dataclasses.replace(base, place=place).params(on_all_processes=True)
+            raise
+
+    def _write_own_copy(self, variables: Variables, folder: epath.Path) -> str:
+        directory = folder / CHECKPOINTS / OWN_COPY
+        _logger.info("Saving the frozen base model once, in %s.", directory)
+        writer = CheckpointWriter(directory, keep=None, score_name=None)
+
+        def make_room() -> None:
+            writer.remove_unfinished()
+            Aside(folder).move(directory / "0")  # An earlier run's, whose steps may be elsewhere.
+
+        on_first_process(make_room)
+        writer.start(0, variables, position=None, shard=(0, 1))
+        writer.commit(0, variables, progress={}, flush_logs=lambda: None)
+        writer.wait()
+        return on_first_process(lambda: checksum_of_copy(directory / "0"))

@@ -1,0 +1,185 @@
+"""Low-rank adaptation: a frozen matrix `kernel` acts as `kernel + alpha / rank * a @ b`.
+
+The factors are the parameters `lora_a` and `lora_b`, beside the kernel.
+"""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import flax.linen as nn
+import flax.traverse_util
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_metrics._src.base.arguments import require_count, require_number
+from t5x_metrics._src.base.trees import PyTree
+
+Config = TypeVar("Config")
+FACTOR_A, FACTOR_B = "lora_a", "lora_b"
+ADAPTERS = r"(^|/)lora_[ab]$"  # Finds them among parameters' names.
+HEAD = "lm_head"  # Hugging Face's name for the output head.
+_ALL_BUT_THE_HEAD = "all-linear"
+
+
+class Matrix(NamedTuple):
+    """A matrix that may get an adapter.
+
+    Attributes:
+      name: its parameters are `<name>/kernel` and the two factors.
+      modules: Hugging Face's names for it, one for each layer if its kernel is a stack.
+      tied_to: the embedding that an output head uses in place of a kernel.
+      input_scale: what such a head multiplies its input by.
+    """
+
+    name: str
+    modules: tuple[str, ...]
+    tied_to: str | None = None
+    input_scale: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Lora:
+    """A model's `lora_*` arguments. Its config holds them, and so a run's description does."""
+
+    rank: int
+    alpha: float
+    targets: tuple[str, ...] = (_ALL_BUT_THE_HEAD,)
+    base_dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        require_count("lora_rank", self.rank)
+        require_number("lora_alpha", self.alpha)
+        if not self.alpha:
+            raise ValueError(f"With {_named('alpha')} at 0, the adapters would learn nothing.")
+        targets = [self.targets] if isinstance(self.targets, str) else self.targets
+        is_list = isinstance(targets, list | tuple | set) and len(targets) > 0
+        if not is_list or not all(isinstance(target, str) for target in targets):
+            raise ValueError(f"{_named('targets')} must be a list of names, not {self.targets!r}.")
+        if self.base_dtype not in (None, "bfloat16", "float32"):
+            raise ValueError(
+                f"{_named('base_dtype')} must be 'bfloat16', 'float32' or None, not "
+                f"{self.base_dtype!r}."
+            )
+        # As JSON gives them back, so that a stored one equals this.
+        object.__setattr__(self, "rank", int(self.rank))
+        object.__setattr__(self, "alpha", float(self.alpha))
+        object.__setattr__(self, "targets", tuple(sorted(set(targets))))
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def choose(self, matrices: Sequence[Matrix]) -> list[Matrix]:
+        """Returns those that the targets name."""
+        chosen = {matrix for target in self.targets for matrix in _named_by(target, matrices)}
+        return [matrix for matrix in matrices if matrix in chosen]
+
+
+def with_lora(config: Config, **arguments: Any) -> Config:
+    """Adds the `Lora` fields that are not `None` to a config, which may have them already."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if not given:
+        return config
+    if trained := lora_of(config):
+        require_same(trained, dataclasses.replace(trained, **given))
+        return config
+    if "rank" not in given:
+        raise ValueError(f"{_named(next(iter(given)))} has no effect without {_named('rank')}.")
+    given.setdefault("alpha", given["rank"])
+    return dataclasses.replace(config, lora=Lora(**given))  # type: ignore[type-var]
+
+
+def lora_of(config: object) -> Lora | None:
+    lora = getattr(config, "lora", None)
+    return lora if isinstance(lora, Lora) else None
+
+
+def require_same(trained: Lora | None, wanted: Lora | None) -> None:
+    """Other settings would make another model of a checkpoint's adapters."""
+    before = dataclasses.asdict(trained) if trained else {}
+    now = dataclasses.asdict(wanted) if wanted else {}
+    for field in dataclasses.fields(Lora):
+        if before.get(field.name) != now.get(field.name):
+            raise ValueError(
+                f"The checkpoint was trained with {_named(field.name)} = "
+                f"{before.get(field.name)!r}, and this model has {now.get(field.name)!r}. Keep its "
+                "settings, which `load_config` gives. For others, export it and start a new run "
+                "from that folder."
+            )
+
+
+def add_adapters(params: PyTree, rng: jax.Array, rank: int, chosen: Sequence[Matrix]) -> PyTree:
+    """Takes boxed parameters. As in peft, `a` is uniform within `inputs ** -0.5`, and `b` is 0."""
+    flat: dict[Any, Any] = flax.traverse_util.flatten_dict(params, sep="/")
+    kernels = [_shape_and_axes(flat, matrix) for matrix in chosen]
+    sizes = [math.prod(shape[:-1]) * rank for shape, _ in kernels]
+    # One draw for all, which compiles far faster than one for each.
+    drawn = jax.random.uniform(jax.random.fold_in(rng, 1), (sum(sizes),), minval=-1.0)
+    draws = jnp.split(drawn, np.cumsum(sizes)[:-1])
+    for matrix, (shape, axes), draw in zip(chosen, kernels, draws, strict=True):
+        *layers, inputs, outputs = shape
+        a = draw.reshape(*layers, inputs, rank) / math.sqrt(inputs)
+        b = jnp.zeros((*layers, rank, outputs))
+        flat[f"{matrix.name}/{FACTOR_A}"] = nn.Partitioned(a, (*axes[:-1], None))
+        flat[f"{matrix.name}/{FACTOR_B}"] = nn.Partitioned(b, (*axes[:-2], None, axes[-1]))
+    return flax.traverse_util.unflatten_dict(flat, sep="/")
+
+
+def adapted(y: jax.Array, x: jax.Array, own: Mapping[str, Any], lora: Lora | None) -> jax.Array:
+    """Takes `y = x @ kernel`, and adds the adapter's part if the matrix's parameters have one."""
+    if FACTOR_A not in own:
+        return y
+    if lora is None:
+        raise ValueError(
+            "The parameters have LoRA adapters, and the model has none. Build it from "
+            "`load_config` of their run."
+        )
+    factors = own[FACTOR_A], own[FACTOR_B]
+    a, b = (jnp.asarray(f.value if isinstance(f, nn.Partitioned) else f, x.dtype) for f in factors)
+    narrow = lora.scale * jnp.dot(x, a, preferred_element_type=jnp.float32)
+    return y + jnp.dot(narrow.astype(x.dtype), b, preferred_element_type=y.dtype)
+
+
+def _shape_and_axes(flat: Mapping[str, Any], matrix: Matrix) -> tuple[tuple[int, ...], Any]:
+    if matrix.tied_to:
+        embedding = flat[matrix.tied_to]
+        return embedding.value.shape[::-1], embedding.names[::-1]
+    kernel = flat[f"{matrix.name}/kernel"]
+    return kernel.value.shape, kernel.names
+
+
+def _named_by(target: str, matrices: Sequence[Matrix]) -> list[Matrix]:
+    """A target is a regular expression for the last parts of a name, ours or Hugging Face's."""
+    if target == _ALL_BUT_THE_HEAD:
+        return [matrix for matrix in matrices if matrix.modules != (HEAD,)]
+    try:
+        pattern = re.compile(f"(?:.*[./])?(?:{target})")
+    except re.error as error:
+        raise ValueError(
+            f"{target!r} in {_named('targets')} is no regular expression: {error.msg}."
+        ) from error
+    found = []
+    for matrix in matrices:
+        layers = [pattern.fullmatch(module) for module in matrix.modules]
+        if all(layers) or pattern.fullmatch(matrix.name):
+            found.append(matrix)
+        elif any(layers):
+            raise ValueError(
+                f"{target!r} in {_named('targets')} names only some layers. This model's layers "
+                "all have the same adapters: leave out the layer's number."
+            )
+    if not found:
+        names = dict.fromkeys(matrix.modules[0].rpartition(".")[2] for matrix in matrices)
+        raise ValueError(
+            f"{target!r} in {_named('targets')} names no matrix of this model. Use "
+            f"{', '.join(names)} or {_ALL_BUT_THE_HEAD}."
+        )
+    return found
+
+
+def _named(field: str) -> str:
+    return f"`lora_{field}` (LORA_{field.upper()})"
