@@ -65,7 +65,7 @@ def _document(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Reco
             for row in rows(part):
                 count += 1
                 yield count, row
-    except ijson.JSONError:
+    except (ijson.JSONError, UnicodeDecodeError):
         # Python's parser takes the NaN that Python writes, and says where a fault is.
         text = "".join(read_chunks(path, layout.encoding))
         whole = _decode(path, text, None, "Mend it, or copy the file again.")
