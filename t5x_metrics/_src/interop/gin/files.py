@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import json
+import logging
 import os
 import pathlib
 import re
@@ -17,6 +18,7 @@ from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.interop.gin import internals
 
+_logger = logging.getLogger(__name__)
 _PACKAGE = pathlib.Path(__file__).parents[3]
 # A wheel has the gin files inside the package, and a checkout beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -88,6 +90,8 @@ def flag_to_binding(name: str, value: str) -> str:
             f"""removes. Write --gin.{name}='{{"a": "a.csv", "b": "b.csv"}}'."""
         )
     if name in _TEMPLATE_LISTS and isinstance(texts := _literal(value), list):
+        if name == "TARGET_TEMPLATE":  # Release 0.1 took it for the text of one target.
+            _logger.info("%s lists references. Put it in quotes to mean one text.", name)
         return f"{name} = {texts!r}"
     if name.endswith("_FILE") and re.fullmatch(r"\[.*,.*\]", value):
         raise ValueError(
