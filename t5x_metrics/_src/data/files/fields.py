@@ -69,7 +69,7 @@ def find(record: Mapping[str, Any], path: str) -> Any:
         below = [field for field in fields if f"].{bare(path)}" in field.casefold()]
         if below:
             rows = below[0].rpartition(".")[0]
-            advice += f" If each of {rows!r} is a row, set RECORDS to that."
+            advice += f" If each of {rows!r} is a row, RECORDS must end in that."
         raise _missing(path, fields, advice) from None
 
 

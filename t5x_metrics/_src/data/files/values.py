@@ -30,14 +30,23 @@ def text_of(value: Any, name: str) -> str:
         return value
     is_nan = isinstance(value, float | np.floating) and math.isnan(value)
     if value is None or is_nan or isinstance(value, list | dict):
-        hint = " Add [0] for a list's first item." if isinstance(value, list) else ""
         spelt = "NaN" if is_nan else shown(value)
-        raise ValueError(f"{name!r} is {spelt}; it must be text or a number.{hint}")
+        raise ValueError(f"{name!r} is {spelt}; it must be text or a number.{_advice(value, name)}")
     if isinstance(value, bytes):
         return value.decode()
     if isinstance(value, decimal.Decimal):
         return format(value, "f")
     return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def _advice(value: Any, name: str) -> str:
+    if isinstance(value, list):
+        return " Add [0] for its first item. If it is a whole column, write an object for each row."
+    if not isinstance(value, dict):
+        return ""
+    if "0" in value:
+        return " If pandas wrote the file, give it orient='records'."
+    return f" Name one of its fields: {[f'{name}.{field}' for field in value][:20]}."
 
 
 def to_json(value: Any) -> Any:
