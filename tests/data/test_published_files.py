@@ -273,6 +273,9 @@ MISTAKES = [
     ([0], RIGHT | {"choices": ["{c}", "{a}"]}, "a choice is empty"),
     ([0], {"right_choice": "{label}"}, "CHOICES, which is not set"),
     ([0], {"input_template": "{options}"}, r"Add \[0\]"),
+    ([{"en": "a"}], {}, r"one of its fields: \['label.en'\]"),
+    ([{"0": "a", "1": "b"}], {}, "orient='records'"),
+    ([1], {"prediction_template": "{label}", "labels": {1: 0, 2: 1}}, "a key or a value of LABELS"),
     ([0], {"input_template": "{options[2]}"}, "The list has 2 item"),
     ([0], {"slice_by": ["options"]}, "take text or a number"),
     ([0], {"encoding": "ansi-ish"}, "ENCODING must be"),
@@ -286,6 +289,17 @@ def test_mistakes(write, labels, settings, message):
     file = write("a.jsonl", jsonl(*(QUESTION | {"label": label} for label in labels)))
     with pytest.raises(ValueError, match=message):
         texts(file, **settings)
+
+
+def test_labels_apply_to_a_classifiers_predictions(write):
+    file = write("a.csv", "text,label,guess\na,0,0\nb,1,yes\nc,1, 0\nd,0,2\n")
+    pairs = read(file, **FLAT, prediction_template="{guess}", labels={0: "no", 1: "yes"})
+    assert [pair.prediction for pair in pairs] == ["no", "yes", "no", "2"]
+
+
+def test_half_a_character_in_a_document(write):
+    with pytest.raises(ValueError, match=r"a\.json, record 1: .* is half of a character"):
+        texts(write("a.json", r'[{"text": "\ude00", "label": 0}]'))
 
 
 def test_a_document_that_is_cut_short(write):

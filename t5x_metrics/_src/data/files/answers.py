@@ -33,6 +33,17 @@ class Labels:
             raise ValueError(f"the target {label[:80]!r} is not among the LABELS {list(known)}.")
         return known.get(label, label)
 
+    def of_prediction(self, text: str) -> str:
+        """A classifier predicts the file's own labels, and a language model their words."""
+        label = text.strip()
+        word = self._by_spelling.get(label, label)
+        if word != label and label in self.words:
+            raise ValueError(
+                f"the prediction {text!r} may be a key or a value of LABELS. Unset LABELS, or "
+                "give it other values."
+            )
+        return text if word == label else word
+
 
 def references_of(texts: list[str], labels: Labels) -> tuple[str, ...]:
     """Blank ones stand for none, as in a table's unused columns. None at all is one empty text."""

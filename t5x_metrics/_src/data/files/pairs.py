@@ -215,7 +215,8 @@ class PairReader:
                 pair.right_choice = self._choices.right(record, pair.choices, pair.target)
                 pair.target = pair.choices[pair.right_choice]
         if self._prediction:
-            pair.prediction = str(self._prediction.fill(self._prediction.texts(record)))
+            prediction = str(self._prediction.fill(self._prediction.texts(record)))
+            pair.prediction = self._labels.of_prediction(prediction)
 
         rest = "".join(pair.references or pair.choices or [pair.target])
         if len("".join(texts.values()) or pair.input) + len(rest) > ROW_LIMIT:
