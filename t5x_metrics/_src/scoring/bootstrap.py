@@ -1,4 +1,4 @@
-"""Seeded intervals and paired tests over examples.
+"""Seeded percentile intervals over examples.
 
 A metric comes here as a `Measure`: its value when example `i` is taken `counts[i]` times. So text
 is tokenised once, and a resample is one vector of counts.
@@ -14,8 +14,8 @@ from t5x_metrics._src.scoring.estimates import Estimate, Interval
 Measure = Callable[[np.ndarray], float]
 RESAMPLES = 1000
 FEW_EXAMPLES = 30  # Below this, a percentile interval is clearly too narrow.
+SEED = 0
 _TAIL = 0.025
-_SEED = 0
 
 
 def dot(a: np.ndarray, b: np.ndarray) -> float:
@@ -27,9 +27,14 @@ def dot(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.einsum("i,i", a, b))
 
 
-def mean_of(values: npt.ArrayLike) -> Measure:
-    array = np.asarray(values, np.float64)
-    return lambda counts: float(dot(counts, array) / counts.sum())
+class Mean:
+    """The measure of an average. Its `values` let statistics take shortcuts."""
+
+    def __init__(self, values: npt.ArrayLike) -> None:
+        self.values = np.asarray(values, np.float64)
+
+    def __call__(self, counts: np.ndarray) -> float:
+        return float(dot(counts, self.values) / counts.sum())
 
 
 def totals_of(statistics: np.ndarray) -> Callable[[np.ndarray], list[float]]:
@@ -40,9 +45,27 @@ def totals_of(statistics: np.ndarray) -> Callable[[np.ndarray], list[float]]:
 
 def resamples(size: int) -> Iterator[np.ndarray]:
     """The same for every metric and step, so that a resumed run logs what an unbroken one does."""
-    rng = np.random.default_rng(_SEED)
+    rng = np.random.default_rng(SEED)
     for _ in range(RESAMPLES):
         yield np.bincount(rng.integers(size, size=size), minlength=size).astype(np.float64)
+
+
+def interval_of(values: npt.ArrayLike) -> Interval:
+    """From a metric's resampled values. One without width would claim certainty: it is dropped.
+
+    Leaves out undefined values, unless they are enough to fill a tail.
+    """
+    array = np.asarray(values, np.float64)
+    defined = array[np.isfinite(array)]
+    if len(defined) < (1 - _TAIL) * len(array):
+        return Interval()
+    found = Interval(*np.quantile(defined, [_TAIL, 1 - _TAIL]).tolist())
+    return found if found.has_width else Interval()
+
+
+def interval(measure: Measure, size: int) -> Interval:
+    with np.errstate(invalid="ignore"):
+        return interval_of([measure(counts) for counts in resamples(size)])
 
 
 def percentiles(values: npt.ArrayLike) -> Interval:
@@ -52,17 +75,6 @@ def percentiles(values: npt.ArrayLike) -> Interval:
     if len(defined) < (1 - _TAIL) * len(array):
         return Interval()
     return Interval(*np.quantile(defined, [_TAIL, 1 - _TAIL]).tolist())
-
-
-def interval_of(values: npt.ArrayLike) -> Interval:
-    """From a metric's resampled values. One without width would claim certainty: it is dropped."""
-    found = percentiles(values)
-    return found if found.has_width else Interval()
-
-
-def interval(measure: Measure, size: int) -> Interval:
-    with np.errstate(invalid="ignore"):
-        return interval_of([measure(counts) for counts in resamples(size)])
 
 
 def estimate(measure: Measure, size: int) -> Estimate:
@@ -92,7 +104,7 @@ def paired_p_value(both: Measure, size: int) -> float:
 
     # Ties count, whatever rounding does to them, and so does a gap that is undefined.
     threshold = gap(np.zeros(size, bool)) * (1 - 1e-9) - 1e-12
-    rng = np.random.default_rng(_SEED)
+    rng = np.random.default_rng(SEED)
     trials = 9999 if size <= 10_000 else 999
     smaller = sum(gap(rng.random(size) < 0.5) < threshold for _ in range(trials))
     return (trials - smaller + 1) / (trials + 1)

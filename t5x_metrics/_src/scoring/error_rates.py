@@ -45,6 +45,7 @@ def _metric(name: str, *, of_words: bool) -> TextMetric:
         higher_is_better=False,
         target_checks=checks,
         takes_references=False,
+        bounds=(0, math.inf),
     )
 
 

@@ -1,14 +1,19 @@
 """A value with its interval, and the tags under which the two are logged.
 
 Logs, hooks and `TrainResult.metrics` hold an interval as two more tags, `x/ci95_low` and
-`x/ci95_high`. That format is released, and only this module writes or parses it.
+`x/ci95_high`. That format is released, and only this module writes or parses it. The same goes for
+a slice's tag, `x/<column>=<value>`.
 """
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 _LOW, _HIGH = "/ci95_low", "/ci95_high"
+EXAMPLES = "examples"  # In place of a metric in a slice's tag, for its count.
+_READS_AS_SUFFIX = re.compile(r"/(ci95_low|ci95_high|stderr)/*\Z")
+_SLICE = re.compile(r"/[^/=]*=.*", re.DOTALL)
 
 
 class Interval(NamedTuple):
@@ -31,6 +36,34 @@ class Estimate(NamedTuple):
 
     value: float
     interval: Interval | None = None
+
+
+class Slice(NamedTuple):
+    """The examples that have one value in a column."""
+
+    column: str
+    value: str
+
+    def __str__(self) -> str:
+        return f"{self.column}={self.value}"
+
+    def tag(self, metric: str) -> str:
+        """A value that would read as another slice's interval gets one more slash.
+
+        >>> Slice("url", "a/b").tag("f1"), Slice("url", "a/ci95_low").tag("f1")
+        ('f1/url=a/b', 'f1/url=a/ci95_low/')
+        """
+        tag = f"{metric}/{self}".encode(errors="backslashreplace").decode()
+        return f"{tag}/" if _READS_AS_SUFFIX.search(tag) else tag
+
+
+def without_slice(tag: str) -> str:
+    """The metric in a tag, as far as its spelling tells.
+
+    >>> without_slice("bleu/zh/topic=loss/gain"), without_slice("bleu/zh")
+    ('bleu/zh', 'bleu/zh')
+    """
+    return _SLICE.sub("", tag)
 
 
 def to_tags(estimates: Mapping[str, Estimate]) -> dict[str, float]:

@@ -1,10 +1,21 @@
 """The columns by which an evaluation's examples are sliced, clustered and paired."""
 
+import array
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-GROUPING = "grouping"  # Its key in a row of `<task>-metrics.jsonl`.
+import numpy as np
+
+from t5x_metrics._src.scoring.clusters import Clusters
+from t5x_metrics._src.scoring.estimates import Slice
+
+_logger = logging.getLogger(__name__)
+_GROUPING = "grouping"  # Its key in a row of `<task>-metrics.jsonl`.
+_MOST_SLICES = 1000  # Of one column. Each adds tags to every log.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +47,107 @@ class Grouping:
         names = [*self.slice_by, self.cluster_by, self.id_column]
         return [name for name in dict.fromkeys(names) if name is not None]
 
+    def is_slice(self, tag: str) -> bool:
+        return any(f"/{column}=" in tag for column in self.slice_by)
+
     def to_fields(self) -> dict[str, Any]:
         """What is stored beside the metrics, for `compare` and `report`."""
-        return {GROUPING: dataclasses.asdict(self)} if self.columns else {}
+        return {_GROUPING: dataclasses.asdict(self)} if self.columns else {}
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> "Grouping":
+        stored = fields.get(_GROUPING)
+        if not isinstance(stored, dict):  # A metric may have that name.
+            return cls()
+        return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})
+
+
+class Subset(NamedTuple):
+    """The examples of a slice, or all of them if `slice` is `None`."""
+
+    slice: Slice | None
+    rows: np.ndarray
+    clusters: Clusters
+
+    @classmethod
+    def plain(cls, size: int) -> "Subset":
+        return cls(None, np.arange(size), Clusters(np.arange(size)))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether these are all examples, each on its own."""
+        return self.slice is None and self.clusters.are_single
+
+    def tag(self, metric: str) -> str:
+        return metric if self.slice is None else self.slice.tag(metric)
+
+
+class Groups:
+    """Each example's slices and cluster, at 8 bytes each."""
+
+    def __init__(self, grouping: Grouping) -> None:
+        self._cluster_by = grouping.cluster_by
+        self._cluster_keys = array.array("q")
+        self._numbers: dict[str, dict[str, int]] = {name: {} for name in grouping.slice_by}
+        self._slices = {name: array.array("q") for name in grouping.slice_by}
+        self._size = 0
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        self._size += 1
+        if self._cluster_by is not None:
+            self._cluster_keys.append(fingerprint(self._text(row, "CLUSTER_BY", self._cluster_by)))
+        for column, numbers in self._numbers.items():
+            text = self._text(row, "SLICE_BY", column)
+            self._slices[column].append(numbers.setdefault(text, len(numbers)))
+
+    def subsets(self) -> Iterator[Subset]:
+        """All examples, and then each column's slices by their value."""
+        everything = np.arange(self._size)
+        keys = everything if self._cluster_by is None else np.array(self._cluster_keys)
+        yield Subset(None, everything, Clusters(keys))
+        for column, numbers in self._numbers.items():
+            slices = np.array(self._slices[column])
+            sizes = np.bincount(slices)
+            in_order, ends = np.argsort(slices, kind="stable"), sizes.cumsum()
+            # A slice that is one cluster speaks of that cluster alone, whose examples are drawn.
+            own_keys = everything if column == self._cluster_by else keys
+            for value in _values_to_show(column, list(numbers), sizes):
+                number = numbers[value]
+                rows = in_order[ends[number] - sizes[number] : ends[number]]
+                yield Subset(Slice(column, value), rows, Clusters(own_keys[rows]))
+
+    def _text(self, row: Mapping[str, Any], macro: str, column: str) -> str:
+        columns = row.get("columns", {})
+        if column not in columns:
+            raise ValueError(
+                f"{macro} names the column {column!r}, which example {self._size} lacks. "
+                f"It has: {', '.join(map(repr, columns)) or 'none'}."
+            )
+        return as_text(columns[column])
+
+
+def as_text(value: Any) -> str:
+    """A text as it is, and a number, a list or a dict as JSON."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def fingerprint(text: str) -> int:
+    """Stands for a text in 64 bits, so that none is kept."""
+    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
+
+
+def _values_to_show(column: str, values: list[str], sizes: np.ndarray) -> list[str]:
+    if len(values) > _MOST_SLICES:
+        _logger.warning(
+            "SLICE_BY: %r has %d values, and only the %d commonest get a slice.",
+            column,
+            len(values),
+            _MOST_SLICES,
+        )
+        values = [values[number] for number in np.argsort(-sizes, kind="stable")[:_MOST_SLICES]]
+    if all(value.isdecimal() for value in values):
+        return sorted(values, key=lambda digits: (len(digits), digits))
+    return sorted(values)

@@ -114,7 +114,7 @@ INVALID_LABELS = Invalid(
 )
 
 
-def _of_labels(reducer: Reducer) -> TextMetric:
+def _of_labels(reducer: Reducer, least: float = 0) -> TextMetric:
     return TextMetric(
         needs="prediction",
         row_statistics=of_one_reference(_fingerprints),
@@ -122,6 +122,7 @@ def _of_labels(reducer: Reducer) -> TextMetric:
         higher_is_better=True,
         invalid=INVALID_LABELS,
         takes_references=False,
+        bounds=(least, 100),
     )
 
 
@@ -129,7 +130,7 @@ ACCURACY = TextMetric(
     "prediction", best_of_references(_is_right), mean, higher_is_better=True, is_proportion=True
 )
 MACRO_F1 = _of_labels(_macro_f1)
-MATTHEWS = _of_labels(_matthews)
+MATTHEWS = _of_labels(_matthews, least=-100)
 
 
 def f1_of(label: str) -> TextMetric:

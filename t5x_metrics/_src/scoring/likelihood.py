@@ -40,12 +40,15 @@ def _is_right_per_character(row: Row) -> list[float]:
     return [100 * (choices[likeliest] == choices[row["right_choice"]])]
 
 
-LOG_LIKELIHOOD = TextMetric("score", lambda row: [float(row["score"])], mean, higher_is_better=True)
+LOG_LIKELIHOOD = TextMetric(
+    "score", lambda row: [float(row["score"])], mean, higher_is_better=True, bounds=(-math.inf, 0)
+)
 PERPLEXITY = TextMetric(
     needs="score",
     row_statistics=lambda row: [float(row["score"]), row["scored_tokens"]],
     reducer=_of_loss_per_unit(np.exp),
     higher_is_better=False,
+    bounds=(1, math.inf),
     also_reads=["scored_tokens"],
 )
 EXAMPLE_PERPLEXITY = TextMetric(
@@ -53,12 +56,14 @@ EXAMPLE_PERPLEXITY = TextMetric(
     row_statistics=lambda row: [float(row["score"]), 1],
     reducer=_of_loss_per_unit(np.exp),
     higher_is_better=False,
+    bounds=(1, math.inf),
 )
 BITS_PER_BYTE = TextMetric(
     needs="score",
     row_statistics=_score_and_bytes,
     reducer=_of_loss_per_unit(lambda nats: nats / math.log(2)),
     higher_is_better=False,
+    bounds=(0, math.inf),
 )
 GREEDY_ACCURACY = TextMetric(
     needs="is_greedy",

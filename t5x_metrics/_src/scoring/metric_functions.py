@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from t5x_metrics._src.scoring.estimates import to_tags
+from t5x_metrics._src.scoring.grouping import Subset
 from t5x_metrics._src.scoring.own_functions import MetricFn
 from t5x_metrics._src.scoring.scorer import Metrics, Scorer
 from t5x_metrics._src.scoring.tally import Tally
@@ -31,7 +32,7 @@ def metric_fns(
         tally = Tally(readers, labels)
         for target, output in zip(targets, outputs, strict=True):
             tally.add({"target": target, field: output})
-        return to_tags(tally.estimates())
+        return to_tags(tally.estimates(Subset.plain(tally.size)))
 
     # seqio predicts or scores only for a function that asks, by the names of its parameters.
     # They measure all the names, since seqio decodes the predictions anew for each function.
@@ -44,7 +45,7 @@ def metric_fns(
 
     by_field: dict[str, MetricFn] = {"prediction": of_predictions, "score": of_scores}
     asked = [by_field[field] for field in _FIELDS if field in scorer.needs or field in offered]
-    return [*asked, *scorer.functions]
+    return [*asked, *(function.for_seqio() for function in scorer.functions)]
 
 
 def check_targets(metrics: Metrics, targets: Iterable[str]) -> None:

@@ -129,6 +129,7 @@ def _metric(reducer: Reducer) -> TextMetric:
         target_checks=[_ARE_NUMBERS],
         invalid=_INVALID_NUMBERS,
         takes_references=False,
+        bounds=(-100, 100),
     )
 
 

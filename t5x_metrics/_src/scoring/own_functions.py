@@ -6,7 +6,7 @@ import logging
 import math
 import time
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ import numpy as np
 from t5x_metrics._src.base.json_lines import is_number
 from t5x_metrics._src.scoring import bootstrap
 from t5x_metrics._src.scoring.estimates import Estimate, Interval, from_tags, to_tags
+from t5x_metrics._src.scoring.grouping import Subset
+from t5x_metrics._src.scoring.intervals import widened
 
 _logger = logging.getLogger(__name__)
 _SECONDS_TO_MENTION = 60
@@ -92,85 +94,108 @@ def _to_array(values: list[Any]) -> np.ndarray:
     return narrow if np.array_equal(narrow, array, equal_nan=True) else array
 
 
-def with_intervals(function: MetricFn) -> MetricFn:
+class OwnMetric:
     """Adds an interval to each number that `function` returns, by calling it on each resample.
 
     Unless `function.intervals` is false. How long it takes decides nothing, since a run would
-    then log other values on a busier machine.
+    then log other values on a busier machine. It may be a median, on which a jackknife fails.
     """
-    signature = inspect.signature(function)
-    warn_once = functools.cache(_logger.warning)
 
-    @functools.wraps(function)  # seqio reads the names of the parameters.
-    def measured(*args: Any, **kwargs: Any) -> dict[str, Any]:
-        arguments = signature.bind(*args, **kwargs).arguments
-        results = dict(function(*args, **kwargs))
-        values = {
-            tag: estimate.value
-            for tag, estimate in from_tags(_scalars(results)).items()
-            if estimate.interval is None  # A function's own intervals stay.
-        }
-        intervals = {}
-        if getattr(function, "intervals", True):
-            intervals = _intervals(values, function, arguments, warn_once)
-        estimates = {
-            tag: Estimate(value, intervals.get(tag, Interval())) for tag, value in values.items()
-        }
-        for tag, value in to_tags(estimates).items():
+    def __init__(self, function: MetricFn) -> None:
+        self.needs = needs_of(function)
+        self._function = function
+        self._warn_once = functools.cache(_logger.warning)
+
+    def for_seqio(self) -> MetricFn:
+        signature = inspect.signature(self._function)
+
+        @functools.wraps(self._function)  # seqio reads the names of the parameters.
+        def measured(*args: Any, **kwargs: Any) -> dict[str, Any]:
+            arguments = signature.bind(*args, **kwargs).arguments
+            results, _ = self.measure(arguments, [Subset.plain(len(arguments["targets"]))])
+            return results
+
+        return measured
+
+    def measure(
+        self, arguments: Mapping[str, Any], subsets: Sequence[Subset]
+    ) -> tuple[dict[str, Any], list[dict[str, Estimate]]]:
+        """All results on the first subset, which is all examples, and the numbers on each other."""
+        results = dict(self._function(**arguments))
+        by_subset = [from_tags(_scalars(results))]
+        by_subset += [from_tags(self._call_on(arguments, subset.rows)) for subset in subsets[1:]]
+        # A function's own intervals stay.
+        values = {tag: value for tag, (value, own) in by_subset[0].items() if own is None}
+        tags = []
+        if getattr(self._function, "intervals", True):
+            tags = self._can_be_resampled(values, arguments, subsets)
+
+        for subset, estimates in zip(subsets, by_subset, strict=True):
+            intervals = self._intervals(tags, estimates, arguments, subset) if tags else {}
+            for tag, (value, own) in estimates.items():
+                estimates[tag] = Estimate(value, own or intervals.get(tag, Interval()))
+        for tag, value in to_tags(by_subset[0]).items():
             results.setdefault(tag, value)
-        return results
+        return results, by_subset[1:]
 
-    return measured
+    def _can_be_resampled(
+        self, values: Mapping[str, float], arguments: Mapping[str, Any], subsets: Sequence[Subset]
+    ) -> list[str]:
+        # A function that looks things up by position would get a wrong interval without a sign.
+        rng = np.random.default_rng(0)
+        start = time.perf_counter()
+        shuffled = [self._call_on(arguments, rng.permutation(subset.rows)) for subset in subsets]
+        seconds = (time.perf_counter() - start) * bootstrap.RESAMPLES
+        tags = []
+        for tag, value in values.items():
+            if not math.isfinite(value):
+                continue
+            if math.isclose(value, shuffled[0].get(tag, math.nan), rel_tol=1e-4, abs_tol=1e-9):
+                tags.append(tag)
+            else:
+                self._warn_once(
+                    "`%s` gets no interval: it depends on the order of the examples.", tag
+                )
+        if tags and seconds > _SECONDS_TO_MENTION:
+            name = getattr(self._function, "__name__", "function")
+            self._warn_once(
+                f"The intervals of {', '.join(tags)} take {bootstrap.RESAMPLES * len(subsets)} "
+                f"calls, about {seconds / 60:.0f} minute(s) at each evaluation. To go without "
+                f"them, set `{name}.intervals = False` below the function."
+            )
+        return tags
 
+    def _intervals(
+        self,
+        tags: Sequence[str],
+        estimates: Mapping[str, Estimate],
+        arguments: Mapping[str, Any],
+        subset: Subset,
+    ) -> dict[str, Interval]:
+        clusters = subset.clusters
+        draws: dict[str, list[float]] = {tag: [] for tag in tags if tag in estimates}
+        if clusters.count < 2 or not draws:
+            return {}
+        for counts in bootstrap.resamples(clusters.count):
+            rows = np.repeat(subset.rows, counts.astype(int)[clusters.ids])
+            results = self._call_on(arguments, rows)
+            for tag, drawn in draws.items():
+                drawn.append(results.get(tag, math.nan))
+        intervals = {tag: bootstrap.interval_of(drawn) for tag, drawn in draws.items()}
+        if subset.is_plain:
+            return intervals
+        return {tag: widened(estimates[tag].value, intervals[tag], clusters) for tag in intervals}
 
-def _intervals(
-    values: Mapping[str, float],
-    function: MetricFn,
-    arguments: Mapping[str, Any],
-    warn: Callable[..., None],
-) -> dict[str, Interval]:
-    size = len(arguments["targets"])
-    # A function that looks things up by position would get a wrong interval without a sign.
-    start = time.perf_counter()
-    shuffled = _call_on(function, arguments, np.random.default_rng(0).permutation(size))
-    seconds = time.perf_counter() - start
-    resampled: dict[str, list[float]] = {}
-    for tag, value in values.items():
-        if not math.isfinite(value):
-            continue
-        if math.isclose(value, shuffled.get(tag, math.nan), rel_tol=1e-4, abs_tol=1e-9):
-            resampled[tag] = []
-        else:
-            warn("`%s` gets no interval: it depends on the order of the examples.", tag)
-    if not resampled:
-        return {}
-
-    if seconds * bootstrap.RESAMPLES > _SECONDS_TO_MENTION:
-        name = getattr(function, "__name__", "function")
-        warn(
-            f"The intervals of {', '.join(resampled)} take {bootstrap.RESAMPLES} calls, about "
-            f"{seconds * bootstrap.RESAMPLES / 60:.0f} minute(s) at each evaluation. To go "
-            f"without them, set `{name}.intervals = False` below the function."
-        )
-    for counts in bootstrap.resamples(size):
-        results = _call_on(function, arguments, np.repeat(np.arange(size), counts.astype(int)))
-        for tag, draws in resampled.items():
-            draws.append(results.get(tag, math.nan))
-    return {tag: bootstrap.interval_of(draws) for tag, draws in resampled.items()}
-
-
-def _call_on(
-    function: MetricFn, arguments: Mapping[str, Any], indices: np.ndarray
-) -> dict[str, float]:
-    try:
-        taken = {
-            name: _take(value, indices) if name in _BY_EXAMPLE else value
-            for name, value in arguments.items()
-        }
-        with warnings.catch_warnings(action="ignore"):
-            return _scalars(function(**taken))
-    except Exception:  # Such as an AUC on a resample with one class: it is undefined there.
-        return {}
+    def _call_on(self, arguments: Mapping[str, Any], rows: np.ndarray) -> dict[str, float]:
+        try:
+            taken = {
+                name: _take(value, rows) if name in _BY_EXAMPLE else value
+                for name, value in arguments.items()
+            }
+            with warnings.catch_warnings(action="ignore"):
+                return _scalars(self._function(**taken))
+        except Exception:  # Such as an AUC on examples of one class: it is undefined there.
+            return {}
 
 
 def _take(values: Any, indices: np.ndarray) -> Any:

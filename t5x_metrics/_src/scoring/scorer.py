@@ -7,9 +7,9 @@ from typing import Any
 
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.scoring import bootstrap, table
-from t5x_metrics._src.scoring.estimates import to_tags
-from t5x_metrics._src.scoring.grouping import Grouping
-from t5x_metrics._src.scoring.own_functions import Columns, MetricFn, needs_of, with_intervals
+from t5x_metrics._src.scoring.estimates import EXAMPLES, Estimate, to_tags
+from t5x_metrics._src.scoring.grouping import Grouping, Groups, Subset
+from t5x_metrics._src.scoring.own_functions import Columns, MetricFn, OwnMetric
 from t5x_metrics._src.scoring.tally import Tally
 from t5x_metrics._src.scoring.text_metric import Misfits, Target, references
 from t5x_metrics._src.scoring.values import to_clu
@@ -33,14 +33,14 @@ class Scorer:
       needs: of "prediction", "aux", "score", "is_greedy" and "choice_scores", those that the
         metrics read.
       named: the metrics that were given by name.
-      functions: the others, which now return intervals too.
+      functions: the others.
 
     >>> scorer = Scorer("accuracy")
     >>> scorer.needs
     frozenset({'prediction'})
     >>> rows = ({"target": "yes", "prediction": answer} for answer in ["yes", "no"] * 20)
-    >>> {tag: scalar.value for tag, scalar in scorer.score(rows).items()}
-    {'accuracy': 50.0, 'accuracy/ci95_low': 35.0, 'accuracy/ci95_high': 65.0}
+    >>> {tag: round(scalar.value) for tag, scalar in scorer.score(rows).items()}
+    {'accuracy': 50, 'accuracy/ci95_low': 35, 'accuracy/ci95_high': 65}
     """
 
     def __init__(
@@ -56,8 +56,8 @@ class Scorer:
         chosen = [metrics] if isinstance(metrics, str) else metrics
         self.named = table.select(metric for metric in chosen if not callable(metric))
         own = dict.fromkeys(metric for metric in chosen if callable(metric))
-        self.functions = [with_intervals(function) for function in own]
-        self._function_needs = frozenset[str]().union(*map(needs_of, own))
+        self.functions = [OwnMetric(function) for function in own]
+        self._function_needs = frozenset[str]().union(*(each.needs for each in self.functions))
         self.needs = self._function_needs.union(metric.needs for metric in self.named.values())
         self._labels = labels
         self._warn_once = functools.cache(_logger.warning)
@@ -86,6 +86,7 @@ class Scorer:
         """Takes rows as they are read from an evaluation's file, in one pass."""
         tally = Tally(self.named, self._labels)
         columns = Columns(self._function_needs)
+        groups = Groups(self.grouping)
         read = self.needs.union(*(metric.also_reads for metric in self.named.values()))
         fields = ["target", *sorted(read - {"aux"})]
         for number, row in enumerate(rows, 1):
@@ -94,21 +95,47 @@ class Scorer:
                     raise ValueError(f"The metrics need `{field}`, and example {number} has none.")
             tally.add(row)
             columns.add(row)
+            groups.add(row)
         if not tally.size:
             raise ValueError("There are no examples to score.")
-        self.warn_if_few(tally.size)
+        everything, *slices = groups.subsets()
+        if everything.is_plain:
+            self.warn_if_few(tally.size)
 
-        values: dict[str, Any] = to_tags(tally.estimates())
+        values: dict[str, Any] = to_tags(tally.estimates(everything))
+        by_slice = [tally.estimates(subset) for subset in slices]
         for function in self.functions:
-            for tag, value in function(**columns.arguments(needs_of(function))).items():
-                if tag in values:
-                    raise ValueError(f"Two metrics would be logged as {tag!r}. Rename one of them.")
-                values[tag] = value
+            results, own = function.measure(
+                columns.arguments(function.needs), [everything, *slices]
+            )
+            _add(values, results)
+            for estimates, more in zip(by_slice, own, strict=True):
+                estimates.update(more)
+        for subset, estimates in zip(slices, by_slice, strict=True):
+            _add(values, _of_slice(subset, estimates))
+            _add(values, _of_slice(subset, {EXAMPLES: Estimate(len(subset.rows))}))
         return {tag: to_clu(value) for tag, value in values.items()}
 
     def warn_if_few(self, size: int) -> None:
-        if size < bootstrap.FEW_EXAMPLES:
-            self._warn_once("With only %d evaluation example(s), intervals are too narrow.", size)
+        """A proportion's interval holds on any number of examples."""
+        are_proportions = all(metric.is_proportion for metric in self.named.values())
+        if size < bootstrap.FEW_EXAMPLES and (self.functions or not are_proportions):
+            self._warn_once(
+                "With only %d evaluation example(s), intervals may be too narrow, except those of "
+                "accuracies.",
+                size,
+            )
+
+
+def _of_slice(subset: Subset, estimates: Mapping[str, Estimate]) -> dict[str, float]:
+    return to_tags({subset.tag(name): estimate for name, estimate in estimates.items()})
+
+
+def _add(values: dict[str, Any], more: Mapping[str, Any]) -> None:
+    for tag, value in more.items():
+        if tag in values:
+            raise ValueError(f"Two metrics would be logged as {tag!r}. Rename one of them.")
+        values[tag] = value
 
 
 def _each_reference(targets: Iterable[Target], single: Sequence[str]) -> Iterator[str]:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from t5x_metrics._src.scoring import bootstrap
+from t5x_metrics._src.scoring import intervals
 from t5x_metrics._src.scoring.estimates import Estimate
 from t5x_metrics._src.scoring.extraction import NO_MATCH
+from t5x_metrics._src.scoring.grouping import Subset
 from t5x_metrics._src.scoring.labels import INVALID_LABELS
 from t5x_metrics._src.scoring.text_metric import Invalid, PackedStatistics, TextMetric
 
@@ -45,12 +46,14 @@ class Tally:
             self._quotes.setdefault(str(text)[:_QUOTE_LENGTH], self.size)
         self.size += 1
 
-    def estimates(self) -> dict[str, Estimate]:
-        """The metrics, and then the counts of invalid predictions if the rows had predictions."""
-        found = {}
-        for name, metric in self._metrics.items():
-            measure = metric.reducer(self._statistics[name].to_array())
-            found[name] = bootstrap.estimate(measure, self.size)
+    def estimates(self, subset: Subset) -> dict[str, Estimate]:
+        """The metrics and, on all examples, the counts of invalid predictions if there are any."""
+        found = {
+            name: intervals.estimate(metric, self._statistics[name].to_array(), subset)
+            for name, metric in self._metrics.items()
+        }
+        if subset.slice is not None:
+            return found
         for kind, statistics in self._invalid.items():
             if statistics.size == self.size:
                 found[kind.tag] = Estimate(self._count(kind, statistics.to_array()))

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from t5x_metrics._src.scoring.bootstrap import Measure, mean_of
+from t5x_metrics._src.scoring.bootstrap import Mean, Measure
 
 Row = Mapping[str, Any]  # An example's, as an evaluation writes it.
 Target = str | Sequence[str]  # Or several references.
@@ -87,7 +87,7 @@ def of_one_reference(statistics: Callable[[str, str], Sequence[float]]) -> RowSt
 
 def mean(statistics: np.ndarray) -> Measure:
     """The reducer of a metric that averages one number for each example."""
-    return mean_of(statistics[:, 0])
+    return Mean(statistics[:, 0])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,6 +104,7 @@ class TextMetric:
       is_proportion: whether it is the mean of a row statistic that is 0 or 100.
       takes_references: whether a target may be several.
       also_reads: the other fields that a row must have, beside its target.
+      bounds: its least and its greatest possible value, which an interval does not pass.
 
     >>> too_long = TextMetric(
     ...     needs="prediction",
@@ -125,6 +126,7 @@ class TextMetric:
     is_proportion: bool = False
     takes_references: bool = True
     also_reads: Sequence[str] = ()
+    bounds: tuple[float, float] = (0, 100)
 
     @property
     def fields(self) -> list[str]:

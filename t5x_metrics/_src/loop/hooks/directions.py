@@ -4,6 +4,7 @@ import logging
 import re
 
 from t5x_metrics._src.scoring import table
+from t5x_metrics._src.scoring.estimates import without_slice
 
 _logger = logging.getLogger(__name__)
 _WORDS = {
@@ -26,6 +27,7 @@ def known_mode(metric: str) -> str | None:
     >>> [known_mode(tag) for tag in ("wer", "per_task/accuracy/de", "neg_loss", "score")]
     ['min', 'max', None, None]
     """
+    metric = without_slice(metric)  # Its value may be any word.
     if text_metric := table.find(metric):
         return "max" if text_metric.higher_is_better else "min"
     words = set(re.findall(r"[a-z0-9]+", metric.lower()))

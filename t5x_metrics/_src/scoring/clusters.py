@@ -1,0 +1,94 @@
+"""Examples that are resampled together, and the jackknife over them.
+
+With few or uneven clusters a percentile bootstrap is far too narrow. The jackknife's variance with
+Student's t is not (MacKinnon, Nielsen and Webb 2023), and it takes one call for each cluster.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from t5x_metrics._src.scoring.bootstrap import SEED, Mean, Measure, dot
+
+_MOST_CALLS = 500  # Of a measure. More clusters are left out in as many random groups.
+
+
+class Clusters:
+    """Takes a number for each example, which those of one cluster share.
+
+    Attributes:
+      ids: each example's cluster, counted from 0.
+      sizes: each cluster's examples.
+    """
+
+    def __init__(self, keys: np.ndarray) -> None:
+        self.ids = np.unique_inverse(keys).inverse_indices
+        self.sizes = np.bincount(self.ids)
+        self.count, self.examples = len(self.sizes), len(keys)
+
+    @property
+    def are_single(self) -> bool:
+        return self.count == self.examples
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.ids, values)
+
+    def degrees_of_freedom(self) -> float:
+        """Bell and McCaffrey's, for a mean: one less than `count`, and fewer if they are uneven."""
+        if self.count < 2:
+            return math.nan
+        shares = self.sizes / self.examples
+        leverages = shares**2 / (1 - shares)
+        return float(1 / (dot(shares, shares) + leverages.sum() ** 2 - dot(leverages, leverages)))
+
+
+class Jackknife(NamedTuple):
+    """A metric's value, and how far it moves without each cluster.
+
+    The moves are scaled so that their squares add up to the variance. Those of a sum or a
+    difference of metrics are the sum or difference of theirs.
+    """
+
+    value: float
+    moves: np.ndarray
+    degrees_of_freedom: float
+
+    @property
+    def variance(self) -> float:
+        return dot(self.moves, self.moves)
+
+
+def jackknife(measure: Measure, clusters: Clusters) -> Jackknife:
+    """The variance is NaN with one cluster, or if the metric is undefined without one of them."""
+    value = measure(np.ones(clusters.examples))
+    if clusters.count < 2 or not math.isfinite(value):
+        return Jackknife(value, np.full(1, math.nan), math.nan)
+    if isinstance(measure, Mean):
+        moves = clusters.sums(value - measure.values) / (clusters.examples - clusters.sizes)
+    else:
+        if clusters.count > _MOST_CALLS:
+            groups = np.random.default_rng(SEED).permutation(clusters.count) % _MOST_CALLS
+            clusters = Clusters(groups[clusters.ids])
+        others = (
+            (clusters.ids != left_out).astype(np.float64) for left_out in range(clusters.count)
+        )
+        moves = np.array([measure(counts) - value for counts in others])
+    scale = math.sqrt(1 - 1 / clusters.count)
+    return Jackknife(value, scale * moves, clusters.degrees_of_freedom())
+
+
+def effective_count(amounts: np.ndarray) -> float:
+    """Kish's: as many equal amounts would be as concentrated as these.
+
+    >>> effective_count(np.array([5, 5, 5, 0])), effective_count(np.array([3, 1]))
+    (3.0, 1.6)
+    """
+    return float(amounts.sum()) ** 2 / dot(amounts, amounts) if amounts.any() else 0.0
+
+
+def critical_value(degrees_of_freedom: float, level: float = 0.05) -> float:
+    """Student's t, two-sided."""
+    import scipy.special
+
+    return -float(scipy.special.stdtrit(degrees_of_freedom, level / 2))

@@ -1,0 +1,101 @@
+"""The 95% interval of one metric on one set of examples."""
+
+import math
+
+import numpy as np
+
+from t5x_metrics._src.scoring import bootstrap
+from t5x_metrics._src.scoring.bootstrap import Mean, Measure
+from t5x_metrics._src.scoring.clusters import Clusters, critical_value, effective_count, jackknife
+from t5x_metrics._src.scoring.estimates import Estimate, Interval
+from t5x_metrics._src.scoring.grouping import Subset
+from t5x_metrics._src.scoring.text_metric import TextMetric
+
+_NORMAL = 1.959963984540054  # The normal distribution's critical value.
+_FEW_CASES = 3  # Up to here Wilson's bound is too high (Brown, Cai and DasGupta 2001).
+
+
+def estimate(metric: TextMetric, statistics: np.ndarray, subset: Subset) -> Estimate:
+    """Takes the row statistics of all examples, `[examples, numbers]`."""
+    measure = metric.reducer(statistics[subset.rows])
+    clusters, size = subset.clusters, len(subset.rows)
+    value = measure(np.ones(size))
+    if metric.is_proportion and clusters.are_single:
+        return Estimate(value, _scaled(proportion_interval(value / 100, size), 0, 100))
+    # Release 0.1 logged these, and a run of it that resumes goes on with the same.
+    if subset.is_plain and isinstance(measure, Mean):
+        interval = bootstrap.interval(measure, size)
+        if interval.is_defined:
+            return Estimate(value, interval)
+    return Estimate(value, _by_jackknife(metric, measure, clusters))
+
+
+def proportion_interval(share: float, size: float) -> Interval:
+    """Wilson's, but Clopper and Pearson's on a side with very few cases. `size` may be a fraction.
+
+    >>> [round(end, 3) for end in proportion_interval(1.0, 20)]
+    [0.839, 1.0]
+    """
+    return Interval(_lower_bound(share, size), 1 - _lower_bound(1 - share, size))
+
+
+def widened(value: float, percentiles: Interval, clusters: Clusters) -> Interval:
+    """Stretches a bootstrap's interval by as much as Student's is wider, for so few clusters."""
+    freedom = clusters.degrees_of_freedom()
+    factor = critical_value(freedom) / _NORMAL * math.sqrt(1 + 1 / freedom)
+    return Interval(*(value + factor * (end - value) for end in percentiles))
+
+
+def _lower_bound(share: float, size: float) -> float:
+    import scipy.special
+
+    cases = share * size
+    if cases <= 0:
+        return 0.0
+    spread = _NORMAL * math.sqrt(cases * (1 - share) + _NORMAL**2 / 4)
+    wilson = (cases + _NORMAL**2 / 2 - spread) / (size + _NORMAL**2)
+    if round(cases, 9) > _FEW_CASES:
+        return wilson
+    return min(wilson, float(scipy.special.betaincinv(cases, size - cases + 1, 0.025)))
+
+
+def _by_jackknife(metric: TextMetric, measure: Measure, clusters: Clusters) -> Interval:
+    """Leans away from the metric's bounds, as its errors do, and so never passes one."""
+    found = jackknife(measure, clusters)
+    value, (least, most) = found.value, metric.bounds
+    reach = critical_value(found.degrees_of_freedom) * math.sqrt(found.variance)
+    symmetric = Interval(value - reach, value + reach)
+    span = most - least
+    if math.isfinite(span) and math.isfinite(value):
+        share = min(max((value - least) / span, 0.0), 1.0)
+        # As many coin flips would be as uncertain (Korn and Graubard 1998).
+        size = share * (1 - share) * (_NORMAL * span / reach) ** 2 if symmetric.has_width else 0.0
+        if isinstance(measure, Mean):
+            shares = (measure.values - least) / span
+            size = _size_for_mean(size, shares, clusters, metric.is_proportion)
+        return _scaled(proportion_interval(share, size), least, most) if size else Interval()
+    if not symmetric.has_width:
+        return Interval()
+    bound = least if math.isfinite(least) else most
+    if not math.isfinite(bound) or not least < value < most:
+        return symmetric
+    distance = value - bound
+    factor = math.exp(min(reach / abs(distance), 700))  # A larger power would overflow.
+    return Interval(*sorted([bound + distance / factor, bound + distance * factor]))
+
+
+def _size_for_mean(size: float, shares: np.ndarray, clusters: Clusters, is_binary: bool) -> float:
+    """Moves `size` towards the worst case, in which each cluster is all right or all wrong.
+
+    Near 0% or 100%, few clusters have the rarer outcome, and their spread shows little.
+    """
+    worst = effective_count(clusters.sizes)
+    size = max(size, worst)
+    if is_binary:
+        size = min(size, clusters.examples)
+    evidence = min(effective_count(clusters.sums(part)) for part in (shares, 1 - shares))
+    return float(size * (worst / size) ** (1 / (1 + evidence)))
+
+
+def _scaled(shares: Interval, least: float, most: float) -> Interval:
+    return Interval(*(least + (most - least) * share for share in shares))
