@@ -7,16 +7,17 @@ from types import SimpleNamespace
 import clu.values
 import numpy as np
 import pytest
+import scipy.stats
 import seqio
 
+from benchmarks import made_up
 from t5x_metrics import TerminalWriter
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.runs.logs import RunLogs
 from t5x_metrics._src.scoring import own_functions
 from t5x_metrics._src.scoring.metric_functions import check_targets, metric_fns
-from tests.text import simulation
 
-TARGETS, PREDICTIONS, _ = simulation.labels(np.random.default_rng(0), 40)
+TARGETS, PREDICTIONS, _ = made_up.labels(np.random.default_rng(0), 40)
 SCORES = -np.arange(40, dtype=np.float32)
 
 
@@ -51,7 +52,8 @@ def test_own_functions_get_the_intervals_of_ours():
 
     values = evaluate(metric_fns(["accuracy", "log_likelihood", exact, mean, aux]))
     assert values["accuracy/ci95_low"] < values["accuracy"] < values["accuracy/ci95_high"]
-    assert ends(values, "exact") == pytest.approx(ends(values, "accuracy"))
+    binomial = 2.5 * scipy.stats.binom(40, values["accuracy"] / 100).ppf([0.025, 0.975])
+    assert ends(values, "exact") == pytest.approx(binomial.tolist(), abs=2.6)  # One example.
     for tag in ("mean", "aux"):
         assert ends(values, tag) == pytest.approx(ends(values, "log_likelihood"))
     assert [tag for tag in values if "first" in tag] == ["first"]

@@ -10,8 +10,8 @@ import scipy.stats
 from rouge_score import rouge_scorer
 from sklearn import metrics as sklearn
 
+from benchmarks import made_up
 from t5x_metrics._src.scoring import table
-from tests.text import simulation
 from tests.text.rows import rows_of
 
 
@@ -46,7 +46,7 @@ REFERENCES = {
 @pytest.mark.parametrize("name", REFERENCES)
 def test_equals_the_library_on_the_examples_and_on_a_resample(name):
     rng, (kind, reference) = np.random.default_rng(0), REFERENCES[name]
-    targets, predictions, _ = getattr(simulation, kind)(rng, 60)
+    targets, predictions, _ = getattr(made_up, kind)(rng, 60)
     if kind != "numbers":  # Empty texts, no valid labels, and a label that the resample lacks.
         targets += ["", "", "Rare_one, isn't it?", "label 1"]
         predictions += ["", "Rare_one, isn't it?", "rare one", ""]
