@@ -18,6 +18,7 @@ from t5x_metrics._src.writers.format import (
     format_estimate,
     format_number,
     is_headline,
+    name_in_table,
 )
 
 T = TypeVar("T")
@@ -65,8 +66,9 @@ class Reporter:
         for collection, (step, summary) in [*self.latest.items(), *self._first.items()]:
             shows_all = collection.startswith(INFERENCE_EVAL)
             for tag, estimate in from_tags(_scalars(summary)).items():
+                name = name_in_table(tag, of_answers=shows_all, beside=summary)
                 if shows_all or is_headline(tag):
-                    results[collection, tag][step] = format_estimate(estimate)
+                    results[collection, name][step] = format_estimate(estimate)
                     shown.append(estimate)
         steps = sorted({step for by_step in results.values() for step in by_step})
         rows = [

@@ -1,12 +1,13 @@
 """Numbers and estimates as short text."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import SupportsFloat
 
-from t5x_metrics._src.scoring.estimates import Estimate, Interval
+from t5x_metrics._src.scoring.estimates import Estimate, Interval, without_slice
 
 _DETAILS = re.compile(r".*/.*|.*_per_.*_tokens?|z_loss|cross_ent_loss")
+_BESIDE_TOKEN_ACCURACY = "loss_per_nonpadding_target_token"
 
 
 def format_number(value: SupportsFloat) -> str:
@@ -31,10 +32,23 @@ def explain_intervals(estimates: Iterable[Estimate]) -> list[str]:
     intervals = [estimate.interval for estimate in estimates if estimate.interval is not None]
     lines = []
     if intervals:
-        lines.append("In brackets: the 95% bootstrap interval over examples.")
+        lines.append("In brackets: the 95% interval over examples.")
     if not all(interval.is_defined for interval in intervals):
         lines.append("Where all examples score alike there is none, yet the value is not certain.")
     return lines
+
+
+def name_in_table(tag: str, *, of_answers: bool, beside: Collection[str] = ()) -> str:
+    """Tells the two `accuracy` tags apart. That of a model without tokens keeps its name.
+
+    >>> name_in_table("accuracy/lang=de", of_answers=True)
+    'answer accuracy/lang=de'
+    """
+    if without_slice(tag) != "accuracy":
+        return tag
+    if of_answers:
+        return f"answer {tag}"
+    return f"token {tag}" if _BESIDE_TOKEN_ACCURACY in beside else tag
 
 
 def is_headline(tag: str) -> bool:
