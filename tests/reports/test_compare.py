@@ -37,8 +37,7 @@ def test_on_the_files_that_seqio_writes(tmp_path):
     )
     assert "same on every resample" in results["log_likelihood"]["note"]
     assert "task's own function" in results["exact"]["note"]
-    assert "Trust p" in results["f1"]["note"]
-    assert "only 4 example(s)" in compare(tmp_path, tmp_path)["notes"][0]
+    assert "no difference can be significant" in results["f1"]["note"]
 
 
 def test_the_table_and_the_json(tmp_path, capsys):
@@ -54,13 +53,15 @@ def test_the_table_and_the_json(tmp_path, capsys):
         75,
         15,
     ]
-    binomial = 2.5 * scipy.stats.binom(40, 6 / 40).ppf([0.025, 0.975])
-    assert accuracy["interval"] == pytest.approx(binomial, abs=2.5)
+    students = scipy.stats.ttest_1samp([100] * 6 + [0] * 34, 0).confidence_interval()
+    assert accuracy["interval"] == pytest.approx(students, abs=1.25)  # Half an example.
     assert accuracy["p_value"] == pytest.approx(2 / 2**6, abs=0.006)
     assert (pearson["a"], pearson["p_value"], extra["b"]) == ("NaN", None, None)
+    command("compare", a, "--json", b)
+    assert json.loads(capsys.readouterr().out) == printed
     command("compare", a, b)
     table = capsys.readouterr().out
-    assert re.search(r"accuracy +60 +75 +\+15 +\[5, 27.5\] +0.03", table)
+    assert re.search(r"accuracy +60 +75 +\+15 +\[2.362, 27.64\] +0.03", table)
     assert "extra: Only one of the runs logged it." in table
 
 

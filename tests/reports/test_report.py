@@ -46,10 +46,10 @@ def test_two_runs(tmp_path):
     command("report", tmp_path / "a", tmp_path / "<b>", "--output", tmp_path / "new/report.html")
     page = Page(tmp_path / "new/report.html")
 
-    # One interval is logged, and the other comes from the rows: binomial, to within an example.
+    # One interval is logged, and the other comes from the rows: Wilson's.
     ends = re.search(r"accuracy 50 \[1, 99\] 75 \[(\S+), (\S+)\]", page.text).groups()
-    assert list(map(float, ends)) == pytest.approx([60, 87.5], abs=2.5)
-    assert re.search(r"<i> accuracy \+25 \[12.5, \S+\] 0.00", page.text)
+    assert list(map(float, ends)) == pytest.approx([59.81, 85.81])
+    assert re.search(r"<i> answer accuracy \+25 \[\S+, \S+\] 0.00", page.text)
     assert (
         "steps 6.0 s (60%) waiting for data 2.0 s (20%) compiling 0.0 s (0%) evaluating 2.0 s"
         in page.text
@@ -69,8 +69,8 @@ def test_runs_that_lack_a_part_or_share_no_examples(tmp_path):
     write_report([*runs, tmp_path / "loss", tmp_path / "new"], tmp_path / "report.html")
     text = Page(tmp_path / "report.html").text
     for expected in [
-        "accuracy 100 [no interval]",
-        "intervals are too narrow",
+        "answer accuracy 100 [70.09, 100]",
+        "intervals may be too narrow",
         "Every prediction is right.",
         "evaluated on different examples",
         "loss (loss evaluation) 1.25",

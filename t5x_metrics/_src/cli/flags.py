@@ -67,13 +67,20 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_compare_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--json] A B\n       %(prog)s [--json] A [A ...] --vs B [B ...]"
     parser.add_argument("a", metavar="A", help=_RUN)
-    parser.add_argument("b", metavar="B", help="likewise; differences are B - A")
+    second = parser.add_argument("b", metavar="B", help="likewise; differences are B - A")
+    second.required = False  # With `nargs="?"`, argparse would refuse `A --json B`.
+    parser.add_argument("more", nargs="*", default=[], help=argparse.SUPPRESS)
+    seeds = "the seeds of B, with those of A before it"
+    parser.add_argument("--vs", nargs="+", action="append", default=[], metavar="B", help=seeds)
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
 
 
 def _add_report_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help=_RUN)
+    seeds = "the seeds of another setting, with those of the first before it; may be repeated"
+    parser.add_argument("--vs", nargs="+", action="append", default=[], metavar="RUN", help=seeds)
     output = "the file to write (default: report.html)"
     parser.add_argument("--output", default="report.html", metavar="FILE", help=output)
 
@@ -93,7 +100,7 @@ COMMANDS = {
     ),
     "export": Command("write a model as a Hugging Face folder", _add_export_flags, "export:run"),
     "compare": Command(
-        "test the differences between two runs on the same examples",
+        "test how two runs, or two sets of seeds, differ on the same examples",
         _add_compare_flags,
         "reports:compare",
     ),

@@ -2,25 +2,41 @@
 
 import argparse
 import json
+from collections.abc import Sequence
 
 from t5x_metrics import reports
 from t5x_metrics._src.base.console import format_table, printable
 from t5x_metrics._src.base.json_lines import spell_non_finite
-from t5x_metrics._src.reports.tables import COMPARISON_COLUMNS, comparison_notes, comparison_rows
+from t5x_metrics._src.reports.tables import COMPARISON_COLUMNS, comparison_notes, comparison_row
 
 
 def compare(flags: argparse.Namespace) -> None:
-    comparison = reports.compare(flags.a, flags.b)
+    runs = [run for run in (flags.a, flags.b, *flags.more) if run is not None]
+    sides = _settings(runs, flags.vs)
+    if len(sides) != 2:
+        raise ValueError(
+            "`compare` takes two runs, as in `compare A B`, or the seeds of two settings, as in "
+            "`compare A1 A2 --vs B1 B2`."
+        )
+    comparison = reports.compare(*sides)
     if flags.json:
         print(json.dumps(spell_non_finite(comparison), indent=2, allow_nan=False))
         return
-    lines = [f"{k.upper()}: {comparison[k]['run']}, step {comparison[k]['step']}" for k in "ab"]
-    lines += ["", format_table(COMPARISON_COLUMNS, comparison_rows(comparison)), ""]
-    sizes = {result["task"]: result["examples"] for result in comparison["results"]}
-    lines.append(f"Paired examples: {', '.join(f'{n} of {task}' for task, n in sizes.items())}.")
+    lines = [
+        f"{side.upper()}: {run['run']}, step {run['step']}"
+        for side in "ab"
+        for run in comparison[side].get("seeds", [comparison[side]])
+    ]
+    rows = [comparison_row(result) for result in comparison["results"]]
+    lines += ["", format_table(COMPARISON_COLUMNS, rows), ""]
     print(printable("\n".join([*lines, *comparison_notes(comparison)])))
 
 
 def report(flags: argparse.Namespace) -> None:
-    reports.write_report(flags.runs, flags.output)
+    reports.write_report(_settings(flags.runs, flags.vs), flags.output)
     print(printable(f"The report is in {flags.output}."))
+
+
+def _settings(runs: list[str], others: list[list[str]]) -> Sequence[str | list[str]]:
+    """Each a run or, with `--vs`, a list of seeds."""
+    return [runs, *others] if others else runs

@@ -1,31 +1,31 @@
-"""The paired comparison of two runs."""
+"""The paired comparison of two runs, or of several seeds of two settings."""
 
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+import math
+import os
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
+import numpy as np
 from etils import epath
 
-from t5x_metrics._src.reports.examples import Logged, NotMeasurable, measure_again, paired
-from t5x_metrics._src.runs.reading import Example, Run
-from t5x_metrics._src.scoring import bootstrap, table
-from t5x_metrics._src.scoring.estimates import Estimate, Interval, from_tags
+from t5x_metrics._src.reports.evaluations import NotMeasurable, System
+from t5x_metrics._src.reports.pairing import Paired
+from t5x_metrics._src.runs.reading import Run
+from t5x_metrics._src.scoring import paired, table
+from t5x_metrics._src.scoring.grouping import Subset
+from t5x_metrics._src.scoring.text_metric import TextMetric
 
 FORMAT_VERSION = 1
+Seeds = epath.PathLike | Sequence[epath.PathLike]  # One run, or several of one setting.
+Result = dict[str, Any]
 
 
-class _Difference(NamedTuple):
-    """B - A, as far as it is known. The note says why it is not, or how to read it."""
-
-    estimate: Estimate | None = None
-    p_value: float | None = None
-    note: str | None = None
-
-
-def compare(a: epath.PathLike, b: epath.PathLike) -> dict[str, Any]:
-    """Pairs two runs' examples, and tests B - A for each task and metric.
+def compare(a: Seeds, b: Seeds) -> dict[str, Any]:
+    """Pairs two runs' examples, and tests B - A for each task, metric and slice.
 
     A run is a `MODEL_DIR` or an `EVAL_OUTPUT_DIR`, at its last evaluated step; `runs/a@100` names
-    another. Runs on different examples are a `ValueError`.
+    another. A list of runs stands for the seeds of one setting, and the test then covers the seed
+    too. Runs on different examples are a `ValueError`.
 
     >>> import json, pathlib, tempfile
     >>> def evaluated(folder, right):
@@ -37,60 +37,129 @@ def compare(a: epath.PathLike, b: epath.PathLike) -> dict[str, Any]:
     ...     return folder
     >>> with tempfile.TemporaryDirectory() as a, tempfile.TemporaryDirectory() as b:
     ...     (result,) = compare(evaluated(a, 70), evaluated(b, 80))["results"]
-    >>> result["difference"], result["interval"], result["p_value"] < 0.01
-    (10.0, [4.0, 16.0], True)
+    >>> result["difference"], [round(end) for end in result["interval"]], result["p_value"] < 0.01
+    (10.0, [4, 16], True)
     """
-    return compare_runs(Run(a), Run(b))
+    return Comparison(System(open_runs(a)), System(open_runs(b))).to_json()
 
 
-def compare_runs(a: Run, b: Run) -> dict[str, Any]:
-    for run in (a, b):
-        if not run.inferences:
+def open_runs(paths: Seeds) -> list[Run]:
+    return [Run(paths)] if isinstance(paths, str | os.PathLike) else [Run(path) for path in paths]
+
+
+class Comparison:
+    """Pairs the examples at once.
+
+    Attributes:
+      paired: by A's name of each shared task, A's evaluations followed by B's.
+    """
+
+    def __init__(self, a: System, b: System) -> None:
+        for run in [*a.runs, *b.runs]:
+            if not run.inferences:
+                raise ValueError(
+                    f"{run.name} has no inference evaluation, so no examples to pair. Run "
+                    "`t5x-metrics eval` on its checkpoint, and compare the EVAL_OUTPUT_DIR."
+                )
+        self._a, self._b = a, b
+        self._tasks = _paired_tasks(a.tasks, b.tasks)
+        if not self._tasks:
             raise ValueError(
-                f"{run.name} has no inference evaluation, so no examples to pair. Run "
-                "`t5x-metrics eval` on its checkpoint, and compare the EVAL_OUTPUT_DIR."
+                f"The runs share no task: {a.name} has {a.tasks}, and {b.name} has {b.tasks}. "
+                "Evaluate both on the same data."
             )
-    in_a, in_b = a.at_step(a.inferences), b.at_step(b.inferences)
-    tasks = _paired_tasks(in_a, in_b)
-    if not tasks:
-        raise ValueError(
-            f"The runs share no task: {a.name} has {list(in_a)}, and {b.name} has {list(in_b)}. "
-            "Evaluate both on the same data."
-        )
-    notes = [f"Only {a.name} has the task {task}." for task in in_a if task not in tasks]
-    notes += [f"Only {b.name} has the task {task}." for task in in_b if task not in tasks.values()]
+        self.paired = {
+            task: Paired([*a.evaluations(task), *b.evaluations(in_b)])
+            for task, in_b in self._tasks.items()
+        }
 
-    results = []
-    for task_a, task_b in tasks.items():
-        examples_a, examples_b = _paired_examples(a, task_a, b, task_b)
-        if len(examples_a) < bootstrap.FEW_EXAMPLES:
-            notes.append(
-                f"{task_a} has only {len(examples_a)} example(s), so its intervals are too narrow. "
-                "Its p-values hold."
-            )
-        for tag in from_tags(in_a[task_a] | in_b[task_b]):
-            value_a, value_b = in_a[task_a].get(tag), in_b[task_b].get(tag)
-            if value_a is None or value_b is None:
-                difference = _Difference(note="Only one of the runs logged it.")
-            else:
-                difference = _test(tag, Logged(value_a, examples_a), Logged(value_b, examples_b))
-            results.append(
-                {
-                    "task": task_a,
-                    "metric": tag,
-                    "examples": len(examples_a),
-                    "a": value_a,
-                    "b": value_b,
-                    **_to_json(difference),
-                }
-            )
-    return {
-        "format_version": FORMAT_VERSION,
-        "a": {"run": str(a.folder), "step": a.step},
-        "b": {"run": str(b.folder), "step": b.step},
-        "results": results,
-        "notes": notes,
-    }
+    def to_json(self) -> dict[str, Any]:
+        results = [result for task in self._tasks for result in self._results(task)]
+        tested = [result for result in results if result["p_value"] is not None]
+        adjusted = paired.holm([result["p_value"] for result in tested])
+        for result, p_value in zip(tested, adjusted, strict=True):
+            result["adjusted_p_value"] = p_value
+        return {
+            "format_version": FORMAT_VERSION,
+            "a": _describe(self._a),
+            "b": _describe(self._b),
+            "results": results,
+            "notes": self._notes(),
+        }
+
+    def _results(self, task: str) -> Iterator[Result]:
+        """All examples come first, and then each slice."""
+        pairs = self.paired[task]
+        tags = dict.fromkeys(tag for evaluation in pairs.evaluations for tag in evaluation.tags)
+        measured, excuses = {}, {}
+        for tag in tags:
+            if None in self._logged(task, tag):
+                excuses[tag] = "Only one of the runs logged it."
+            elif not table.is_invalid_count(tag):  # A count needs no interval, and no excuse.
+                try:
+                    measured[tag] = pairs.measured(tag)
+                except NotMeasurable as reason:
+                    excuses[tag] = f"No interval or test. {reason}"
+
+        for subset in pairs.subsets:
+            for tag in tags:
+                result = self._untested(task, tag, subset, excuses.get(tag))
+                if tag in measured:
+                    result |= self._test(*measured[tag], subset)
+                if None not in (result["a"], result["b"]):
+                    result["difference"] = result["b"] - result["a"]
+                if subset.slice is None or result["difference"] is not None:
+                    yield result
+
+    def _logged(self, task: str, tag: str) -> tuple[float | None, float | None]:
+        return self._a.mean(task, tag), self._b.mean(self._tasks[task], tag)
+
+    def _untested(self, task: str, metric: str, subset: Subset, note: str | None) -> Result:
+        tag = subset.tag(metric)
+        a, b = self._logged(task, tag)
+        return {
+            "task": task,
+            "metric": tag,
+            "slice": None if subset.slice is None else subset.slice._asdict(),
+            "examples": subset.clusters.examples,
+            "clusters": None if subset.clusters.are_single else subset.clusters.count,
+            "a": a,
+            "b": b,
+            **dict.fromkeys(
+                ["difference", "interval", "p_value", "adjusted_p_value", "detectable"]
+            ),
+            "note": note,
+        }
+
+    def _test(self, metric: TextMetric, statistics: list[np.ndarray], subset: Subset) -> Result:
+        own = [run[subset.rows] for run in statistics]
+        a, b = own[: len(self._a.runs)], own[len(self._a.runs) :]
+        ones = np.ones(len(subset.rows))
+        mean_a, mean_b = (sum(metric.reducer(run)(ones) for run in s) / len(s) for s in (a, b))
+        if not math.isfinite(mean_b - mean_a):
+            return {"a": mean_a, "b": mean_b, "note": "No interval or test. It is undefined here."}
+        found = paired.difference(metric, a, b, subset.clusters, is_slice=subset.slice is not None)
+        return {
+            "a": mean_a,
+            "b": mean_b,
+            "interval": list(found.interval) if found.interval.is_defined else None,
+            "p_value": None if math.isnan(found.p_value) else found.p_value,
+            "detectable": None if math.isnan(found.detectable) else found.detectable,
+            "note": _caveat(found),
+        }
+
+    def _notes(self) -> list[str]:
+        notes = []
+        for system, shared in [(self._a, list(self._tasks)), (self._b, self._tasks.values())]:
+            for run in system.runs:
+                own = [task for task in run.at_step(run.inferences) if task not in shared]
+                notes += [f"Only {run.name} has the task {task}." for task in own]
+        for pairs in self.paired.values():
+            notes += pairs.notes
+        fewer, more = sorted([self._a, self._b], key=lambda system: len(system.runs))
+        if len(fewer.runs) == 1 < len(more.runs):
+            notes.append(f"{fewer.name} is one seed, and is taken to vary as the others do.")
+        return notes
 
 
 def _paired_tasks(in_a: Collection[str], in_b: Collection[str]) -> dict[str, str]:
@@ -100,57 +169,21 @@ def _paired_tasks(in_a: Collection[str], in_b: Collection[str]) -> dict[str, str
     return {task: task for task in in_a if task in in_b}
 
 
-def _paired_examples(
-    a: Run, task_a: str, b: Run, task_b: str
-) -> tuple[Sequence[Example], Sequence[Example]]:
-    examples_a, examples_b = _required_examples(a, task_a), _required_examples(b, task_b)
-    try:
-        return examples_a, paired(examples_a, examples_b)
-    except ValueError as error:
-        raise ValueError(
-            f"{a.name} and {b.name} were evaluated on different examples of {task_a}: {error}. "
-            "Evaluate both, to the end, with the same data, templates, LABELS and EVAL_STEPS."
-        ) from None
+def _describe(system: System) -> dict[str, Any]:
+    runs = [{"run": str(run.folder), "step": run.step} for run in system.runs]
+    return runs[0] if len(runs) == 1 else {**runs[0], "seeds": runs}
 
 
-def _required_examples(run: Run, task: str) -> list[Example]:
-    examples = run.examples(task)
-    if not examples:
-        raise ValueError(
-            f"{run.name} has no example rows of {task} at step {run.step}, so nothing to pair. "
-            "Let that evaluation finish, or run `t5x-metrics eval` on the checkpoint."
-        )
-    return examples
-
-
-def _test(tag: str, a: Logged, b: Logged) -> _Difference:
-    value = b.value - a.value
-    if table.is_invalid_count(tag):  # A count needs no interval, and no excuse.
-        return _Difference(Estimate(value))
-    try:
-        both = measure_again(tag, [a, b])
-    except NotMeasurable as reason:
-        return _Difference(Estimate(value), note=f"No interval or test. {reason}")
-    interval = bootstrap.paired_interval(both, len(a.examples))
-    p_value = bootstrap.paired_p_value(both, len(a.examples))
-    return _Difference(Estimate(value, interval), p_value, _caveat(interval, p_value))
-
-
-def _to_json(difference: _Difference) -> dict[str, Any]:
-    value, interval = difference.estimate or (None, None)
-    return {
-        "difference": value,
-        "interval": list(interval) if interval is not None and interval.is_defined else None,
-        "p_value": difference.p_value,
-        "note": difference.note,
-    }
-
-
-def _caveat(interval: Interval, p_value: float) -> str | None:
+def _caveat(found: paired.Difference) -> str | None:
+    interval = found.interval
     if not interval.is_defined:
-        return "No interval. The metric is undefined on too many resamples."
+        return (
+            "No interval. There is one example or cluster, or the metric is undefined without one."
+        )
     if not interval.has_width:
         return "The difference is the same on every resample; on other examples it may not be."
-    if p_value > 0.05 and not interval.low <= 0 <= interval.high:
-        return "The interval leaves out 0, yet p is above 0.05. Trust p: few examples may differ."
+    if math.isnan(found.detectable):
+        return "With so few examples or clusters, no difference can be significant."
+    if found.p_value > paired.LEVEL and not interval.low <= 0 <= interval.high:
+        return "The interval leaves out 0, yet p is above 0.05. Trust p."
     return None

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from t5x_metrics._src.runs.reading import Run
-from t5x_metrics._src.scoring.estimates import from_tags
-from t5x_metrics._src.writers.format import is_headline
+from t5x_metrics._src.scoring.estimates import from_tags, without_slice
+from t5x_metrics._src.writers.format import is_headline, name_in_table
 
 MOST_POINTS = 400
 _PER_PARAMETER = re.compile(r"weight_\w+/")
@@ -20,13 +20,14 @@ _SHOWN_FIRST = ("loss", "accuracy", "learning_rate", "timing/steps_per_second")
 
 
 class Curve(NamedTuple):
-    """A line with a band: its interval, or the range of the values that each point stands for."""
+    """A line with a band: its interval, or the range of the seeds or points that it averages."""
 
     steps: np.ndarray
     values: np.ndarray
     low: np.ndarray
     high: np.ndarray
     not_finite: np.ndarray  # Steps.
+    best_step: int | None = None
 
 
 class _Series(NamedTuple):
@@ -38,12 +39,12 @@ class _Series(NamedTuple):
     high: np.ndarray
 
 
-def training_curves(run: Run) -> tuple[dict[str, Curve], dict[str, float]]:
-    """Returns the curves by tag, and seconds by activity, from one pass over the log."""
-    series = _series(run.training_log())
+def training_curves(*seeds: Run) -> tuple[dict[str, Curve], dict[str, float]]:
+    """Returns the curves by tag, and seconds by activity, from one pass over each log."""
+    by_seed = [_series(run.training_log()) for run in seeds]
 
     def total(tag: str) -> float:
-        return float(np.nansum(series[tag].values)) if tag in series else 0.0
+        return sum(float(np.nansum(series[tag].values)) for series in by_seed if tag in series)
 
     waiting = total("timing/data_seconds")
     seconds = {
@@ -53,22 +54,50 @@ def training_curves(run: Run) -> tuple[dict[str, Curve], dict[str, float]]:
         "evaluating": total("timing/evaluate_seconds"),
         "saving": total("timing/checkpoint_seconds"),
     }
-    return {tag: _thinned(points) for tag, points in series.items()}, seconds
+    return _curves(by_seed), seconds
 
 
-def evaluation_curves(run: Run) -> dict[str, Curve]:
+def evaluation_curves(*seeds: Run) -> dict[str, Curve]:
     """By title, for the tasks that were evaluated more than once."""
-    curves = {}
+    return _curves([_evaluation_series(run) for run in seeds])
+
+
+def _evaluation_series(run: Run) -> dict[str, _Series]:
+    titled = {}
     for task, by_step in run.inferences.items():
         if len(by_step) > 1:
             for tag, points in _series(by_step.items()).items():
-                curves[f"{task}: {tag}"] = _thinned(points)
+                if tag == without_slice(tag):
+                    titled[f"{task}: {name_in_table(tag, of_answers=True)}"] = points
     for task, by_step in run.losses.items():
         if len(by_step) > 1:
-            for tag, points in _series(by_step.items()).items():
-                if is_headline(tag):
-                    curves[f"{task}: {tag} (loss evaluation)"] = _thinned(points)
+            series = _series(by_step.items())
+            for tag in filter(is_headline, series):
+                name = name_in_table(tag, of_answers=False, beside=series)
+                titled[f"{task}: {name} (loss evaluation)"] = series[tag]
+    return titled
+
+
+def _curves(by_seed: Sequence[Mapping[str, _Series]]) -> dict[str, Curve]:
+    curves = {}
+    for tag in by_seed[0]:
+        if all(tag in own for own in by_seed):
+            series = _over_seeds([own[tag] for own in by_seed])
+            if len(series.steps):
+                curves[tag] = _thinned(series)
     return curves
+
+
+def _over_seeds(seeds: Sequence[_Series]) -> _Series:
+    """Their mean and range, at the steps that all have logged, so that no seed's end is a jump."""
+    if len(seeds) == 1:
+        return seeds[0]
+    steps = functools.reduce(np.intersect1d, [seed.steps for seed in seeds])
+    values = np.array(
+        [seed.values[np.intersect1d(seed.steps, steps, return_indices=True)[1]] for seed in seeds]
+    )
+    with np.errstate(invalid="ignore"):
+        return _Series(steps, values.mean(axis=0), values.min(axis=0), values.max(axis=0))
 
 
 def by_importance(tags: Sequence[str]) -> tuple[list[str], list[str]]:

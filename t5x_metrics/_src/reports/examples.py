@@ -1,99 +1,116 @@
-"""An evaluation's example rows: pairing them, measuring them again, and finding the worst."""
+"""The examples that a report shows: the worst, and those on which two runs disagree."""
 
-import collections
+import contextlib
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from t5x_metrics._src.reports.evaluations import Evaluation, NotMeasurable
+from t5x_metrics._src.reports.pairing import Paired
 from t5x_metrics._src.runs.reading import Example
-from t5x_metrics._src.scoring import table
-from t5x_metrics._src.scoring.bootstrap import Measure
+from t5x_metrics._src.scoring.bootstrap import SEED, Mean
 from t5x_metrics._src.scoring.labels import squeeze
 from t5x_metrics._src.scoring.squad import word_f1
+from t5x_metrics._src.scoring.text_metric import TextMetric
+from t5x_metrics._src.writers.format import name_in_table
 
-_WORST = 10
-_OWN_DEFINITION = (
-    "The example rows do not give the logged value, so the task defines it its own way."
-)
-
-
-class Logged(NamedTuple):
-    """A value that a run logged, and the examples that it should come from."""
-
-    value: float
-    examples: Sequence[Example]
+_MOST_SHOWN = 10
 
 
-class NotMeasurable(Exception):
-    """Says why a logged value cannot be resampled."""
+class Wins(NamedTuple):
+    """The examples on which one run does better, and some of them in A and in B."""
+
+    number: int
+    shown: list[tuple[Example, Example]]
 
 
-def paired(first: Sequence[Example], second: Sequence[Example]) -> list[Example]:
-    """Returns `second` in the order of `first`, or raises a `ValueError` with what differs."""
-    if len(first) != len(second):
-        raise ValueError(f"the first has {len(first)} and the second {len(second)}")
-    unpaired = collections.defaultdict(list)
-    for example in reversed(second):  # So that `pop` takes repeated examples in their order.
-        unpaired[example.input, example.target].append(example)
-    ordered = []
-    for number, example in enumerate(first, 1):
-        partners = unpaired[example.input, example.target]
-        if not partners:
-            raise ValueError(
-                f"the second lacks example {number} of the first, with the input "
-                f"{example.input[:60]!r} and the target {example.target[:60]!r}"
-            )
-        ordered.append(partners.pop())
-    return ordered
+class Disagreements(NamedTuple):
+    judged_by: str
+    of_a: Wins
+    of_b: Wins
 
 
-def measure_again(tag: str, runs: Sequence[Logged]) -> Measure:
-    """Measures the examples of all `runs` in a row, if that gives each run's logged value.
-
-    A name alone proves nothing: a seqio task may have its own `bleu` or `f1`.
-    """
-    metric = table.find(tag)
-    if metric is None:
-        raise NotMeasurable("It comes from the task's own function, which a folder does not hold.")
-    if not all(math.isfinite(run.value) for run in runs):
-        raise NotMeasurable("The value is not finite.")
-    examples = [example for run in runs for example in run.examples]
-    for field in metric.fields:
-        if not examples or any(getattr(example, field, None) is None for example in examples):
-            raise NotMeasurable(f"There are no example rows with a {field}.")
-    try:
-        measure = metric.measure(
-            {field: getattr(example, field) for field in metric.fields} for example in examples
-        )
-    except ValueError:
-        raise NotMeasurable(_OWN_DEFINITION) from None
-
-    run_of_example = np.repeat(np.arange(len(runs)), [len(run.examples) for run in runs])
-    for index, run in enumerate(runs):
-        value = measure((run_of_example == index).astype(np.float64))
-        if not math.isclose(value, run.value, rel_tol=1e-6, abs_tol=1e-9):
-            raise NotMeasurable(_OWN_DEFINITION)
-    return measure
-
-
-def worst(examples: Sequence[Example]) -> list[Example]:
+def worst(evaluation: Evaluation) -> list[Example]:
     """The wrong predictions that share the fewest words with their target; ties go by score.
 
     Without predictions, those are the lowest scores.
     """
-    wrong = [example for example in examples if not _is_right(example)]
-    distinct = dict.fromkeys(wrong)
-    return heapq.nsmallest(_WORST, distinct, key=_merit)
+    means = _means(evaluation).values()
+    outcomes = next((values for metric, values in means if metric.is_proportion), None)
+
+    def distinct_wrong() -> Iterator[Example]:
+        seen = set()
+        for number, row in enumerate(evaluation.rows()):
+            example = Example.of(row)
+            is_right = _is_a_reference(example) if outcomes is None else outcomes[number] > 0
+            key = hash((example.input, example.target, example.prediction))
+            if not is_right and key not in seen:
+                seen.add(key)
+                yield example
+
+    return heapq.nsmallest(_MOST_SHOWN, distinct_wrong(), key=_merit)
 
 
-def _is_right(example: Example) -> bool:
-    return example.prediction is not None and squeeze(example.prediction) == squeeze(example.target)
+def disagreements(pairs: Paired, b_index: int) -> Disagreements:
+    """Of the first evaluation, which is A, and another. The widest gaps are shown."""
+    a, b, order = pairs.evaluations[0], pairs.evaluations[b_index], pairs.orders[b_index]
+    judged_by, (merits_a, merits_b) = _merits([a, b])
+    gains = merits_b[order] - merits_a
+    # Ties are drawn by lot, since a file's first rows are often all of one kind.
+    lots = np.random.default_rng(SEED).random(len(gains))
+
+    def wins(margins: np.ndarray) -> Wins:
+        number = int(np.count_nonzero(margins > 0))
+        widest = np.lexsort([lots, -margins])[: min(number, _MOST_SHOWN)]
+        in_a, in_b = a.examples(widest.tolist()), b.examples(order[widest].tolist())
+        return Wins(number, [(in_a[row], in_b[order[row]]) for row in widest])
+
+    return Disagreements(judged_by, wins(-gains), wins(gains))
+
+
+def _merits(evaluations: Sequence[Evaluation]) -> tuple[str, list[np.ndarray]]:
+    """What judges single examples in all, and its value for each, higher being better."""
+    means = [_means(evaluation) for evaluation in evaluations]
+    for tag, (metric, _) in means[0].items():
+        if all(tag in own for own in means):
+            sign = 1 if metric.higher_is_better else -1
+            return name_in_table(tag, of_answers=True), [sign * own[tag][1] for own in means]
+    predicted = all("prediction" in next(evaluation.rows()) for evaluation in evaluations)
+    part = 0 if predicted else 1
+    merits = [
+        np.fromiter((_merit(Example.of(row))[part] for row in evaluation.rows()), np.float64)
+        for evaluation in evaluations
+    ]
+    return "the words shared with the target" if predicted else "the score", merits
+
+
+def _means(evaluation: Evaluation) -> dict[str, tuple[TextMetric, np.ndarray]]:
+    """The logged metrics that have a value for each example: right or wrong first, scores last."""
+    means = {}
+    for tag in evaluation.tags:
+        with contextlib.suppress(NotMeasurable):
+            metric, statistics = evaluation.measured(tag)
+            if isinstance(measure := metric.reducer(statistics), Mean):
+                means[tag] = metric, measure.values
+
+    def rank(tag: str) -> tuple[bool, bool]:
+        metric, _ = means[tag]
+        return not metric.is_proportion, metric.needs == "score"
+
+    return {tag: means[tag] for tag in sorted(means, key=rank)}
+
+
+def _is_a_reference(example: Example) -> bool:
+    references = map(squeeze, example.references)
+    return example.prediction is not None and squeeze(example.prediction) in references
 
 
 def _merit(example: Example) -> tuple[float, float]:
-    overlap = 0.0 if example.prediction is None else word_f1(example.target, example.prediction)
+    overlap = 0.0
+    if example.prediction is not None:
+        overlap = max(word_f1(reference, example.prediction) for reference in example.references)
     score = 0.0 if example.score is None else example.score
     return overlap, -math.inf if math.isnan(score) else score

@@ -2,6 +2,7 @@
 
 import importlib.resources
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,21 +12,28 @@ from t5x_metrics._src.base.console import printable
 from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.reports import curves, tables
+from t5x_metrics._src.reports.best import best_step
 from t5x_metrics._src.reports.charts import COLORS, chart
-from t5x_metrics._src.reports.compare import compare_runs
+from t5x_metrics._src.reports.compare import Comparison, Seeds, open_runs
 from t5x_metrics._src.reports.curves import Curve
+from t5x_metrics._src.reports.evaluations import System
+from t5x_metrics._src.reports.examples import Disagreements, disagreements
 from t5x_metrics._src.reports.results import results_by_task
 from t5x_metrics._src.runs.reading import Run
-from t5x_metrics._src.scoring.bootstrap import FEW_EXAMPLES
-from t5x_metrics._src.writers.format import format_interval, format_number
+from t5x_metrics._src.scoring.grouping import as_text
+from t5x_metrics._src.writers.format import format_interval, format_number, name_in_table
 
+_SEED = re.compile(r"RANDOM_SEED|.*[._]seed")
+_FOLDER = re.compile(r"\w+_DIR|.*\.\w+_dir")
 _MOST_CHARTS = 24  # In each group.
-_CurvesByRun = Mapping[int, Mapping[str, Curve]]  # Runs go by their index in the report.
+_CurvesByRun = Mapping[int, Mapping[str, Curve]]  # Systems go by their index in the report.
 
 
 class _Comparison(NamedTuple):
     rows: list[tables.ComparisonRow]
+    slices: list[tables.ComparisonRow]  # The lowest p-values first.
     notes: list[str]
+    disagreements: dict[str, Disagreements]
 
 
 class _Charts(NamedTuple):
@@ -34,15 +42,18 @@ class _Charts(NamedTuple):
 
 
 class _Configs(NamedTuple):
-    """The runs that have a config, the bindings that differ among them, and the rest."""
+    """The systems that have a config, the bindings that differ among them, and the rest."""
 
-    runs: list[int]
+    systems: list[int]
     different: dict[str, list[str]]
     shared: dict[str, str]
 
 
-def write_report(runs: Sequence[epath.PathLike] | epath.PathLike, output: epath.PathLike) -> None:
+def write_report(runs: Sequence[Seeds] | epath.PathLike, output: epath.PathLike) -> None:
     """Writes one HTML file that needs no network and no script. Runs are named as for `compare`.
+
+    A list among `runs` holds the seeds of one setting, which are shown as one. So are runs whose
+    configs differ only in their seed.
 
     >>> import pathlib, tempfile
     >>> from t5x_metrics import JsonlWriter
@@ -52,37 +63,71 @@ def write_report(runs: Sequence[epath.PathLike] | epath.PathLike, output: epath.
     ...     pathlib.Path(run, "report.html").read_text()[:15]
     '<!doctype html>'
     """
-    paths = [runs] if isinstance(runs, str | os.PathLike) else runs
-    opened = [Run(path) for path in paths]
-    if not opened:
+    systems = _systems([runs] if isinstance(runs, str | os.PathLike) else runs)
+    if not systems:
         raise ValueError("A report needs at least one run.")
     if to_path(output).is_dir():
         raise ValueError(f"{output} is a folder. Name a file, such as report.html.")
 
-    training, evaluation, seconds = {}, {}, {}
-    for index, run in enumerate(opened):
-        if any(run.folder == earlier.folder for earlier in opened[:index]):
+    training, evaluation, seconds, best = {}, {}, {}, {}
+    for index, system in enumerate(systems):
+        if any(_folders(system) == _folders(earlier) for earlier in systems[:index]):
             continue  # Two steps of one run share its curves.
-        training[index], seconds[index] = curves.training_curves(run)
-        evaluation[index] = curves.evaluation_curves(run)
-    main_tags, detail_tags = curves.by_importance(_all_keys(training.values()))
+        training[index], seconds[index] = curves.training_curves(*system.runs)
+        evaluation[index] = curves.evaluation_curves(*system.runs)
+        best[index] = {run: found for run in system.runs if (found := best_step(run))}
+        if len(system.runs) == 1 and (found := best[index].get(system.runs[0])):
+            for title, curve in evaluation[index].items():
+                evaluation[index][title] = curve._replace(best_step=found.step)
+    training_tags = _all_keys(training.values())
+    main_tags, detail_tags = curves.by_importance(training_tags)
 
-    colors = [COLORS[index % len(COLORS)] for index in range(len(opened))]
-    baseline, *others = opened
+    colors = [COLORS[index % len(COLORS)] for index in range(len(systems))]
+    baseline, *others = systems
     page = _render(
-        runs=opened,
+        systems=systems,
         colors=colors,
-        tasks=results_by_task(opened),
-        comparisons=[_comparison(baseline, run) for run in others],
-        training=_charts(main_tags, training, colors),
+        tasks=results_by_task(systems),
+        best={index: by_run for index, by_run in best.items() if by_run},
+        comparisons=[_comparison(baseline, system) for system in others],
+        training=_charts(main_tags, training, colors, beside=training_tags),
         details=_charts(detail_tags, training, colors),
         evaluation=_charts(_all_keys(evaluation.values()), evaluation, colors),
         seconds={index: spent for index, spent in seconds.items() if any(spent.values())},
-        configs=_configs(opened),
-        few_examples=FEW_EXAMPLES,
+        configs=_configs(systems),
         most_points=curves.MOST_POINTS,
     )
     write_atomically(to_path(output), page.encode(errors="backslashreplace"))
+
+
+def _systems(named: Sequence[Seeds]) -> list[System]:
+    groups: list[list[Run]] = []
+    may_grow: list[list[Run]] = []
+    for paths in named:
+        runs = open_runs(paths)
+        if not isinstance(paths, str | os.PathLike):
+            groups.append(runs)
+        elif seeds := next((group for group in may_grow if _is_another_seed(runs[0], group)), None):
+            seeds += runs
+        else:
+            groups.append(runs)
+            may_grow.append(runs)
+    return [System(runs) for runs in groups]
+
+
+def _is_another_seed(run: Run, seeds: Sequence[Run]) -> bool:
+    own = run.bindings()
+    for seed in seeds:
+        other = seed.bindings()
+        keys = [key for key in own | other if own.get(key) != other.get(key)]
+        keys = [key for key in keys if not _FOLDER.fullmatch(key)]
+        if not keys or not all(map(_SEED.fullmatch, keys)):
+            return False
+    return True
+
+
+def _folders(system: System) -> list[epath.Path]:
+    return [run.folder for run in system.runs]
 
 
 def _render(**content: Any) -> str:
@@ -92,7 +137,11 @@ def _render(**content: Any) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(
-        number=format_number, interval=format_interval, printable=printable, duration=_duration
+        number=format_number,
+        interval=format_interval,
+        printable=printable,
+        duration=_duration,
+        shorten=_shorten,
     )
     template = importlib.resources.files(__package__).joinpath("report.html").read_text("utf-8")
     return environment.from_string(template).render(content)
@@ -103,23 +152,42 @@ def _all_keys(mappings: Iterable[Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(key for mapping in mappings for key in mapping))
 
 
-def _comparison(a: Run, b: Run) -> _Comparison:
+def _comparison(a: System, b: System) -> _Comparison:
     try:
-        comparison = compare_runs(a, b)
+        comparison = Comparison(a, b)
     except ValueError as reason:
-        return _Comparison(rows=[], notes=[f"Not compared. {reason}"])
-    return _Comparison(tables.comparison_rows(comparison), tables.comparison_notes(comparison))
+        return _Comparison([], [], [f"Not compared. {reason}"], {})
+    found = comparison.to_json()
+    whole = [result for result in found["results"] if result["slice"] is None]
+    slices = [result for result in found["results"] if result["slice"] is not None]
+    slices.sort(key=lambda result: 1 if result["p_value"] is None else result["p_value"])
+
+    def row(result: Mapping[str, Any]) -> tables.ComparisonRow:
+        name = name_in_table(result["metric"], of_answers=True)
+        return tables.comparison_row(result)._replace(metric=name)
+
+    return _Comparison(
+        rows=list(map(row, whole)),
+        slices=list(map(row, slices)),
+        notes=tables.comparison_notes(found),
+        disagreements={
+            task: disagreements(pairs, len(a.runs)) for task, pairs in comparison.paired.items()
+        },
+    )
 
 
-def _charts(tags: list[str], by_run: _CurvesByRun, colors: Sequence[str]) -> _Charts:
+def _charts(
+    tags: list[str], by_run: _CurvesByRun, colors: Sequence[str], beside: Sequence[str] = ()
+) -> _Charts:
     images = {}
     for tag in tags[:_MOST_CHARTS]:
-        images[tag] = chart([(colors[run], own[tag]) for run, own in by_run.items() if tag in own])
+        drawn = [(colors[run], own[tag]) for run, own in by_run.items() if tag in own]
+        images[name_in_table(tag, of_answers=False, beside=beside)] = chart(drawn)
     return _Charts(images, left_out=tags[_MOST_CHARTS:])
 
 
-def _configs(runs: Sequence[Run]) -> _Configs:
-    every = {index: run.bindings() for index, run in enumerate(runs)}
+def _configs(systems: Sequence[System]) -> _Configs:
+    every = {index: _bindings(system) for index, system in enumerate(systems)}
     by_run = {index: bindings for index, bindings in every.items() if bindings}
     different, shared = {}, {}
     macros_first = sorted(_all_keys(by_run.values()), key=lambda key: ("." in key, key))
@@ -130,6 +198,21 @@ def _configs(runs: Sequence[Run]) -> _Configs:
         else:
             shared[key] = texts[0]
     return _Configs(list(by_run), different, shared)
+
+
+def _bindings(system: System) -> dict[str, str]:
+    """Where the seeds differ, each of their values."""
+    by_seed = [run.bindings() for run in system.runs]
+    return {
+        key: " | ".join(dict.fromkeys(bindings.get(key, "unset") for bindings in by_seed))
+        for key in _all_keys(by_seed)
+    }
+
+
+def _shorten(value: Any, length: int) -> str:
+    """Keeps both ends, since a prompt's question and a solution's answer come last."""
+    text = printable(as_text(value))
+    return text if len(text) <= length else f"{text[: length // 2]} […] {text[-length // 2 :]}"
 
 
 def _duration(seconds: float) -> str:

@@ -5,10 +5,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from t5x_metrics._src.scoring import table
-from t5x_metrics._src.scoring.estimates import Interval
+from t5x_metrics._src.scoring.estimates import Interval, without_slice
 from t5x_metrics._src.writers.format import format_interval, format_number
 
-COMPARISON_COLUMNS = ["task", "metric", "A", "B", "B - A", "95% interval", "p"]
+COMPARISON_COLUMNS = [
+    *("task", "metric", "A", "B", "B - A", "95% interval"),
+    *("p", "adjusted p", "detectable", "examples"),
+]
+_MOST_SUBJECTS = 6  # Of a note.
 
 
 class ComparisonRow(NamedTuple):
@@ -21,32 +25,13 @@ class ComparisonRow(NamedTuple):
     difference: str
     interval: str
     p_value: str
+    adjusted_p_value: str
+    detectable: str
+    examples: str
 
 
-def comparison_rows(comparison: Mapping[str, Any]) -> list[ComparisonRow]:
-    return [_row(result) for result in comparison["results"]]
-
-
-def comparison_notes(comparison: Mapping[str, Any]) -> list[str]:
-    """Each note once, after the metrics that it is about."""
-    subjects_by_note = collections.defaultdict(list)
-    for result in comparison["results"]:
-        subject = f"{result['task']} {result['metric']}"
-        if result["note"]:
-            subjects_by_note[result["note"]].append(subject)
-        if is_lower_better(result["metric"]):
-            subjects_by_note["Lower is better."].append(subject)
-    notes = [f"{', '.join(subjects)}: {note}" for note, subjects in subjects_by_note.items()]
-    return comparison["notes"] + notes
-
-
-def is_lower_better(tag: str) -> bool:
-    metric = table.find(tag)
-    return metric is not None and not metric.higher_is_better
-
-
-def _row(result: Mapping[str, Any]) -> ComparisonRow:
-    difference, interval, p_value = result["difference"], result["interval"], result["p_value"]
+def comparison_row(result: Mapping[str, Any]) -> ComparisonRow:
+    difference, interval, clusters = result["difference"], result["interval"], result["clusters"]
     return ComparisonRow(
         task=result["task"],
         metric=result["metric"],
@@ -54,8 +39,54 @@ def _row(result: Mapping[str, Any]) -> ComparisonRow:
         b="" if result["b"] is None else format_number(result["b"]),
         difference="" if difference is None else _signed(difference),
         interval="" if interval is None else format_interval(Interval(*interval)),
-        p_value="" if p_value is None else f"{p_value:.4f}",
+        p_value=_probability(result["p_value"]),
+        adjusted_p_value=_probability(result["adjusted_p_value"]),
+        detectable="" if result["detectable"] is None else format_number(result["detectable"]),
+        examples=str(result["examples"]) + (f" in {clusters} cluster(s)" if clusters else ""),
     )
+
+
+def comparison_notes(comparison: Mapping[str, Any]) -> list[str]:
+    """Each note once, after the metrics that it is about, and then how to read the table."""
+    subjects_by_note = collections.defaultdict(list)
+    for result in comparison["results"]:
+        subject = f"{result['task']} {result['metric']}"
+        if result["note"]:
+            subjects_by_note[result["note"]].append(subject)
+        if result["slice"] is None and is_lower_better(result["metric"]):
+            subjects_by_note["Lower is better."].append(subject)
+    notes = [f"{_listed(subjects)}: {note}" for note, subjects in subjects_by_note.items()]
+    return comparison["notes"] + notes + _legend(comparison)
+
+
+def is_lower_better(tag: str) -> bool:
+    metric = table.find(tag) or table.find(without_slice(tag))
+    return metric is not None and not metric.higher_is_better
+
+
+def _legend(comparison: Mapping[str, Any]) -> list[str]:
+    tests = sum(result["p_value"] is not None for result in comparison["results"])
+    if not tests:
+        return []
+    covers = "the choice of examples, but not of the training seed"
+    if "seeds" in comparison["a"] or "seeds" in comparison["b"]:
+        covers = "the choice of examples and of seeds"
+    return [
+        f"Intervals and p cover {covers}.",
+        f"Adjusted p allows for making {tests} test(s), by Holm's method.",
+        "Detectable is the true difference that would give p below 0.05 four times in five.",
+    ]
+
+
+def _listed(subjects: list[str]) -> str:
+    shown, more = ", ".join(subjects[:_MOST_SUBJECTS]), len(subjects) - _MOST_SUBJECTS
+    return f"{shown} and {more} more" if more > 0 else shown
+
+
+def _probability(p_value: float | None) -> str:
+    if p_value is None:
+        return ""
+    return "<0.0001" if p_value < 0.0001 else f"{p_value:.4f}"
 
 
 def _signed(number: float) -> str:

@@ -6,10 +6,16 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from etils import epath
 
 from t5x_metrics._src.base.paths import to_path
+
+
+class Best(NamedTuple):
+    step: int
+    score_name: str  # As in `max dev/accuracy`.
 
 
 def folder_and_step(path: epath.PathLike) -> tuple[epath.Path, int | None]:
@@ -19,7 +25,7 @@ def folder_and_step(path: epath.PathLike) -> tuple[epath.Path, int | None]:
     if match is None or to_path(name).exists() or not to_path(match["run"]).exists():
         return to_path(name), None
     run = to_path(match["run"])
-    return run, _best_step(run) if match["step"] == "best" else int(match["step"])
+    return run, best_checkpoint(run).step if match["step"] == "best" else int(match["step"])
 
 
 def best_between_breaks(
@@ -42,7 +48,7 @@ def _score_named(name: str, scores: Mapping[str, float]) -> float:
     return scores.get(name, -scores.get(f"{other_mode} {metric}", math.nan))
 
 
-def _best_step(run: epath.Path) -> int:
+def best_checkpoint(run: epath.Path) -> Best:
     """By the score that ranked a checkpoint most recently."""
     # These import JAX, which reading a run's logs does without.
     from t5x_metrics._src.runs.checkpoints import saved_steps
@@ -66,4 +72,4 @@ def _best_step(run: epath.Path) -> int:
     best = best_between_breaks(scores, name, breaks).get(len(breaks))
     if best is None:
         raise ValueError(f"{run} has no best checkpoint: its scores by {name} are all NaN.")
-    return best
+    return Best(best, name)

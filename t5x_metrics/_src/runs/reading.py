@@ -1,8 +1,7 @@
 """Reads a run's folder, which may be live or killed, and changes nothing in it."""
 
-import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -19,17 +18,41 @@ from t5x_metrics._src.runs.layout import (
 )
 from t5x_metrics._src.runs.named_steps import folder_and_step
 from t5x_metrics._src.runs.stamp import check_stamp, is_training_run
+from t5x_metrics._src.scoring.grouping import Grouping, as_text
+from t5x_metrics._src.scoring.text_metric import Row, references
 
 ByStep = dict[int, dict[str, float]]
 
 
 class Example(NamedTuple):
-    """A row of an evaluation. It lacks the prediction or the score if no metric needed that."""
+    """A row as texts. It lacks the prediction or the score if no metric needed that.
+
+    Attributes:
+      output: the model's whole text, if the prediction is only a part of it.
+    """
 
     input: str
-    target: str
+    references: Sequence[str]
     prediction: str | None
+    output: str | None
     score: float | None
+    columns: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, row: Row) -> "Example":
+        prediction, output = row.get("prediction"), row.get("output")
+        return cls(
+            input=_input(row.get("input", {})),
+            references=references(row),
+            prediction=prediction,
+            output=output if isinstance(output, str) and output != prediction else None,
+            score=float(row["score"]) if is_number(row.get("score")) else None,
+            columns=row.get("columns", {}),
+        )
+
+    @property
+    def target(self) -> str:
+        return " | ".join(self.references)
 
 
 class Run:
@@ -59,12 +82,19 @@ class Run:
     def at_step(self, by_task: Mapping[str, ByStep]) -> dict[str, dict[str, float]]:
         return {task: rows[self.step] for task, rows in by_task.items() if self.step in rows}
 
-    def examples(self, task: str) -> list[Example]:
-        """The rows of a task's inference evaluation at this step, if there are any."""
-        if self.step is None:
-            return []
-        path = examples_file(self.folder, task, self.step)
-        return [_example(row) for row in read_rows(path, is_finished=True)]
+    def is_same_run(self, other: "Run") -> bool:
+        return os.path.realpath(self.folder) == os.path.realpath(other.folder)
+
+    def rows(self, task: str) -> Iterator[Row]:
+        """Those of a task's inference evaluation at this step, if there are any."""
+        if self.step is not None:
+            path = examples_file(self.folder, task, self.step)
+            yield from map(_with_texts, read_rows(path, is_finished=True))
+
+    def grouping(self, task: str) -> Grouping:
+        log = read_rows(self.folder / INFERENCE_EVAL / f"{task}{SEQIO_METRICS}")
+        by_step = {row["step"]: Grouping.from_fields(row) for row in log}
+        return by_step.get(self.step, Grouping())
 
     def training_log(self) -> Iterator[tuple[int, dict[str, float]]]:
         return read_scalars(self.folder / TRAIN / METRICS)
@@ -99,24 +129,19 @@ def _read_tasks(folder: epath.Path) -> dict[str, ByStep]:
     return tasks
 
 
-def _example(row: Mapping[str, Any]) -> Example:
-    return Example(
-        input=_input(row.get("input", {})),
-        target=_text(row.get("target")),
-        prediction=_text(row["prediction"]) if "prediction" in row else None,
-        score=float(row["score"]) if is_number(row.get("score")) else None,
-    )
+def _with_texts(row: dict[str, Any]) -> Row:
+    """A postprocessor may have made a number, a list or a dict of a text."""
+    target = row.get("target")
+    if not (isinstance(target, list) and {*map(type, target)} == {str}):
+        row["target"] = as_text(target)
+    if "prediction" in row:
+        row["prediction"] = as_text(row["prediction"])
+    return row
 
 
 def _input(features: Mapping[str, Any]) -> str:
     """The text if the task kept it, since token ids differ between vocabularies."""
     if "inputs_pretokenized" in features:
-        return _text(features["inputs_pretokenized"])
-    return _text({name: ids for name, ids in features.items() if not name.startswith("targets")})
-
-
-def _text(value: Any) -> str:
-    """A postprocessor may have made a number, a list or a dict of it."""
-    if isinstance(value, str):
-        return value
-    return json.dumps(value, ensure_ascii=False, sort_keys=True)
+        return as_text(features["inputs_pretokenized"])
+    inputs = {name: ids for name, ids in features.items() if not name.startswith("targets")}
+    return as_text(inputs) if inputs else ""

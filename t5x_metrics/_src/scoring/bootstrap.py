@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import numpy.typing as npt
 
-from t5x_metrics._src.scoring.estimates import Estimate, Interval
+from t5x_metrics._src.scoring.estimates import Interval
 
 Measure = Callable[[np.ndarray], float]
 RESAMPLES = 1000
@@ -66,45 +66,3 @@ def interval_of(values: npt.ArrayLike) -> Interval:
 def interval(measure: Measure, size: int) -> Interval:
     with np.errstate(invalid="ignore"):
         return interval_of([measure(counts) for counts in resamples(size)])
-
-
-def percentiles(values: npt.ArrayLike) -> Interval:
-    """Leaves out undefined values, unless they are enough to fill a tail."""
-    array = np.asarray(values, np.float64)
-    defined = array[np.isfinite(array)]
-    if len(defined) < (1 - _TAIL) * len(array):
-        return Interval()
-    return Interval(*np.quantile(defined, [_TAIL, 1 - _TAIL]).tolist())
-
-
-def estimate(measure: Measure, size: int) -> Estimate:
-    return Estimate(measure(np.ones(size)), interval(measure, size))
-
-
-def paired_interval(both: Measure, size: int) -> Interval:
-    """Of B - A, where `both` measures A's `size` examples followed by B's."""
-    none = np.zeros(size)
-    differences = []
-    for counts in resamples(size):
-        a = both(np.concatenate([counts, none]))
-        b = both(np.concatenate([none, counts]))
-        differences.append(b - a)
-    return percentiles(differences)
-
-
-def paired_p_value(both: Measure, size: int) -> float:
-    """How often swapping A's and B's outputs at random gives as large a difference, either way.
-
-    Unlike a p-value from the bootstrap, it holds its level on any number of examples.
-    """
-
-    def gap(swapped: np.ndarray) -> float:
-        counts = np.concatenate([swapped, ~swapped], dtype=np.float64)
-        return abs(both(counts) - both(1 - counts))
-
-    # Ties count, whatever rounding does to them, and so does a gap that is undefined.
-    threshold = gap(np.zeros(size, bool)) * (1 - 1e-9) - 1e-12
-    rng = np.random.default_rng(SEED)
-    trials = 9999 if size <= 10_000 else 999
-    smaller = sum(gap(rng.random(size) < 0.5) < threshold for _ in range(trials))
-    return (trials - smaller + 1) / (trials + 1)

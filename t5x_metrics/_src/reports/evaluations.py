@@ -1,0 +1,132 @@
+"""Evaluations, read back as a few numbers for each example. Texts stay on disk."""
+
+import array
+import functools
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import numpy as np
+
+from t5x_metrics._src.runs.reading import Example, Run
+from t5x_metrics._src.scoring import table
+from t5x_metrics._src.scoring.estimates import from_tags
+from t5x_metrics._src.scoring.grouping import Groups, Subset, as_text, fingerprint
+from t5x_metrics._src.scoring.text_metric import PackedStatistics, Row, TextMetric
+
+_OWN_DEFINITION = (
+    "The example rows do not give the logged value, so the task defines it its own way."
+)
+
+
+class NotMeasurable(Exception):
+    """Says why a logged value cannot be resampled."""
+
+
+class Evaluation:
+    """One task of a run, at the run's step.
+
+    Attributes:
+      logged: every estimate by its tag.
+      tags: those that are of no slice.
+      inputs, targets: a fingerprint of each example's, or 0 for an empty input.
+      records: likewise of its record in the file, or 0 if the row does not say.
+    """
+
+    def __init__(self, run: Run, task: str) -> None:
+        self.run, self.task = run, task
+        self.grouping = run.grouping(task)
+        self.logged = from_tags(run.at_step(run.inferences)[task])
+        self.tags = [tag for tag in self.logged if not self.grouping.is_slice(tag)]
+        self._metrics = {tag: found for tag in self.tags if (found := table.find(tag))}
+        self._statistics = {
+            tag: PackedStatistics(metric.row_statistics) for tag, metric in self._metrics.items()
+        }
+
+        keys = array.array("q")
+        for row in self.rows():
+            example = Example.of(row)
+            texts = example.input, as_text(row["target"]), row.get("record_digest", "")
+            keys.extend(fingerprint(text) if text else 0 for text in texts)
+            self._add_statistics(row)
+        self.inputs, self.targets, self.records = np.array(keys).reshape(-1, 3).T
+        self.size = len(self.inputs)
+
+    def rows(self) -> Iterator[Row]:
+        return self.run.rows(self.task)
+
+    def examples(self, numbers: Collection[int]) -> dict[int, Example]:
+        rows = itertools.islice(self.rows(), max(numbers, default=-1) + 1)
+        return {number: Example.of(row) for number, row in enumerate(rows) if number in numbers}
+
+    def fingerprints(self, text_of: Callable[[Row], str]) -> np.ndarray:
+        return np.fromiter((fingerprint(text_of(row)) for row in self.rows()), np.int64)
+
+    @functools.cached_property
+    def columns(self) -> set[str]:
+        """The names of the first example's."""
+        return set(next(self.rows(), {}).get("columns", ()))
+
+    @functools.cached_property
+    def subsets(self) -> list[Subset]:
+        groups = Groups(self.grouping)
+        for row in self.rows() if self.grouping.columns else itertools.repeat({}, self.size):
+            groups.add(row)
+        return list(groups.subsets())
+
+    def measured(self, tag: str) -> tuple[TextMetric, np.ndarray]:
+        """The metric of that name with its row statistics, if they give the logged value.
+
+        A name alone proves nothing: a seqio task may have its own `bleu` or `f1`.
+        """
+        if tag not in self._metrics:
+            raise NotMeasurable(
+                "It comes from the task's own function, which a folder does not hold."
+            )
+        metric, logged = self._metrics[tag], self.logged[tag].value
+        if not math.isfinite(logged):
+            raise NotMeasurable("The value is not finite.")
+        if not self.size or tag not in self._statistics:
+            raise NotMeasurable("There are no example rows that it can read.")
+        statistics = self._statistics[tag].to_array()
+        try:
+            value = metric.reducer(statistics)(np.ones(self.size))
+        except ValueError:
+            raise NotMeasurable(_OWN_DEFINITION) from None
+        if not math.isclose(value, logged, rel_tol=1e-6, abs_tol=1e-9):
+            raise NotMeasurable(_OWN_DEFINITION)
+        return metric, statistics
+
+    def _add_statistics(self, row: Row) -> None:
+        for tag, statistics in list(self._statistics.items()):
+            try:
+                statistics.add(row)
+            except (KeyError, TypeError, ValueError):
+                del self._statistics[tag]
+
+
+class System:
+    """One run, or several seeds of one setting."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        if not runs:
+            raise ValueError("A list of seeds needs at least one run.")
+        for first, second in itertools.combinations(runs, 2):
+            if first.is_same_run(second):
+                raise ValueError(
+                    f"{first.name} and {second.name} are one run, and cannot count as two seeds."
+                )
+        self.runs = runs
+        self.name = ", ".join(run.name for run in runs)
+        by_run = [run.at_step(run.inferences) for run in runs]
+        self.tasks = [task for task in by_run[0] if all(task in own for own in by_run)]
+        self._read = functools.cache(Evaluation)
+
+    def evaluations(self, task: str) -> list[Evaluation]:
+        return [self._read(run, task) for run in self.runs]
+
+    def mean(self, task: str, tag: str) -> float | None:
+        """Of the logged values, if each run has one."""
+        logged = [evaluation.logged.get(tag) for evaluation in self.evaluations(task)]
+        values = [estimate.value for estimate in logged if estimate is not None]
+        return sum(values) / len(values) if len(values) == len(logged) else None

@@ -1,0 +1,191 @@
+"""Finds each example of one evaluation in the others, or says why they are different examples."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from t5x_metrics._src.reports.evaluations import Evaluation
+from t5x_metrics._src.runs.reading import Example
+from t5x_metrics._src.scoring.grouping import Subset, as_text
+from t5x_metrics._src.scoring.text_metric import Row, TextMetric
+
+
+class Paired:
+    """Evaluations on the same examples, which are numbered as in the first.
+
+    Attributes:
+      orders: for each evaluation, the row of each example.
+      notes: what a reader should know of the pairing.
+    """
+
+    def __init__(self, evaluations: Sequence[Evaluation]) -> None:
+        for evaluation in evaluations:
+            _require_rows(evaluation)
+        self.evaluations = evaluations
+        first, *others = evaluations
+        self.orders = [np.arange(first.size)]
+        self.notes: list[str] = []
+        for other in others:
+            try:
+                order, basis = _pair(first, other)
+            except _Unpaired as reason:
+                raise ValueError(
+                    f"{first.run.name} and {other.run.name} were evaluated on different examples "
+                    f"of {first.task}: {reason}. Evaluate both, to the end, on the same file with "
+                    "the same EVAL_STEPS, or set ID_COLUMN to a column that names each example."
+                ) from None
+            self.orders.append(order)
+            self.notes += _notes(first, other, order, basis)
+        self.subsets = self._subsets()
+
+    def measured(self, tag: str) -> tuple[TextMetric, list[np.ndarray]]:
+        """As an evaluation's, with the row statistics of each."""
+        found = [evaluation.measured(tag) for evaluation in self.evaluations]
+        metric = found[0][0]
+        return metric, [own[order] for (_, own), order in zip(found, self.orders, strict=True)]
+
+    def _subsets(self) -> list[Subset]:
+        """By one evaluation's settings. Clusters come first, as a test without them is wrong."""
+        settings = [(each.grouping.cluster_by, each.grouping.slice_by) for each in self.evaluations]
+        chosen = max(
+            range(len(settings)), key=lambda i: (bool(settings[i][0]), len(settings[i][1]))
+        )
+        source = self.evaluations[chosen]
+        if len(set(settings)) > 1:
+            self.notes.append(f"{source.task} is sliced and clustered as in {source.run.name}.")
+        example_of_row = np.argsort(self.orders[chosen])
+        return [subset._replace(rows=example_of_row[subset.rows]) for subset in source.subsets]
+
+
+class _Unpaired(Exception):
+    """Says what differs."""
+
+
+def _require_rows(evaluation: Evaluation) -> None:
+    if not evaluation.size:
+        run = evaluation.run
+        raise ValueError(
+            f"{run.name} has no example rows of {evaluation.task} at step {run.step}, so nothing "
+            "to pair. Let that evaluation finish, or run `t5x-metrics eval` on the checkpoint."
+        )
+
+
+def _pair(first: Evaluation, second: Evaluation) -> tuple[np.ndarray, str]:
+    """Returns the second's row for each of the first's, and what that rests on."""
+    if first.size != second.size:
+        raise _Unpaired(f"the first has {first.size} and the second {second.size}")
+    first_id, second_id = first.grouping.id_column, second.grouping.id_column
+    first_id, second_id = first_id or second_id, second_id or first_id
+    if first_id and second_id and first_id in first.columns and second_id in second.columns:
+        return _by_id(first, first_id, second, second_id), f"the column {first_id!r}"
+    if not (first.inputs.any() and second.inputs.any()):
+        return _without_inputs(first, second)
+    if first.records.all() and (order := _match(first.records, second.records)) is not None:
+        return order, "their records in the file"
+    texts = [_with_target(each.inputs, each) for each in (first, second)]
+    if (order := _match(*texts)) is not None:
+        return order, "their inputs and targets"
+    if (order := _match(_without_template(first), _without_template(second))) is not None:
+        return order, "their targets, and their inputs without the words that all inputs have"
+    raise _Unpaired(f"the second lacks {_name_one(first, _first_unmatched(*texts))}")
+
+
+def _by_id(first: Evaluation, first_id: str, second: Evaluation, second_id: str) -> np.ndarray:
+    ids = _ids(first, first_id), _ids(second, second_id)
+    order = _match(*ids)
+    if order is None:
+        number = _first_unmatched(*ids)
+        value = first.examples([number])[number].columns.get(first_id)
+        raise _Unpaired(f"the second has no example whose {second_id!r} is {value!r}")
+    # Two files may well number their rows alike. One record has two targets under other LABELS.
+    is_same_record = (first.records != 0) & (first.records == second.records[order])
+    differs = (first.targets != second.targets[order]) & ~is_same_record
+    if differs.any():
+        example = _name_one(first, int(differs.argmax()))
+        raise _Unpaired(f"under the same {first_id!r}, the second has another target for {example}")
+    return order
+
+
+def _ids(evaluation: Evaluation, column: str) -> np.ndarray:
+    ids = evaluation.fingerprints(lambda row: as_text(row["columns"].get(column)))
+    found = np.unique_all(ids)
+    if len(found.values) < len(ids):
+        number = int(found.indices[found.counts.argmax()])
+        value = evaluation.examples([number])[number].columns.get(column)
+        raise ValueError(
+            f"ID_COLUMN {column!r} is {value!r} in {found.counts.max()} examples of "
+            f"{evaluation.run.name}. Name a column that differs in every row, or unset it."
+        )
+    return ids
+
+
+def _without_inputs(first: Evaluation, second: Evaluation) -> tuple[np.ndarray, str]:
+    """A label does not tell which example it is of, so all else must agree row by row."""
+    if len(np.unique(first.targets)) == first.size:
+        order = _match(first.targets, second.targets)
+        if order is not None:
+            return order, "their targets"
+    shared = sorted(first.columns & second.columns)
+
+    def known(row: Row) -> str:
+        return as_text([row["target"], *(row.get("columns", {}).get(name) for name in shared)])
+
+    differs = first.fingerprints(known) != second.fingerprints(known)
+    if differs.any():
+        raise _Unpaired(
+            f"there are no inputs to go by, and row {differs.argmax() + 1} has another target, or "
+            f"another value in one of the columns {shared}"
+        )
+    return np.arange(first.size), "their order, as there are no inputs to go by"
+
+
+def _without_template(evaluation: Evaluation) -> np.ndarray:
+    """For rows that name no record: those of release 0.1, of seqio tasks, and of two files."""
+    texts = (Example.of(row).input for row in evaluation.rows())
+    start = end = next(texts)
+    for text in texts:
+        while not text.startswith(start):
+            start = start[:-1]
+        while not text.endswith(end):
+            end = end[1:]
+    own = evaluation.fingerprints(
+        lambda row: Example.of(row).input.removeprefix(start).removesuffix(end)
+    )
+    return _with_target(own, evaluation)
+
+
+def _with_target(fingerprints: np.ndarray, evaluation: Evaluation) -> np.ndarray:
+    return 3 * fingerprints + evaluation.targets  # It wraps around, and is as unlikely to collide.
+
+
+def _match(first: np.ndarray, second: np.ndarray) -> np.ndarray | None:
+    """Where each key of the first is in the second. Repeated keys keep their order."""
+    order = np.empty(len(first), int)
+    order[np.argsort(first, kind="stable")] = np.argsort(second, kind="stable")
+    return order if np.array_equal(first, second[order]) else None
+
+
+def _first_unmatched(first: np.ndarray, second: np.ndarray) -> int:
+    def occurrences(keys: np.ndarray) -> np.ndarray:
+        return np.searchsorted(keys, first, "right") - np.searchsorted(keys, first, "left")
+
+    return int(np.argmax(occurrences(np.sort(first)) > occurrences(np.sort(second))))
+
+
+def _name_one(evaluation: Evaluation, number: int) -> str:
+    example = evaluation.examples([number])[number]
+    return (
+        f"example {number + 1} of the first, with the input {example.input[:60]!r} and the target "
+        f"{example.target[:60]!r}"
+    )
+
+
+def _notes(first: Evaluation, second: Evaluation, order: np.ndarray, basis: str) -> list[str]:
+    """Nothing is said where the examples are plainly the same."""
+    inputs = np.count_nonzero(first.inputs != second.inputs[order])
+    targets = np.count_nonzero(first.targets != second.targets[order])
+    facts = [f"{n} {name} differ." for n, name in [(inputs, "inputs"), (targets, "targets")] if n]
+    if not facts and first.inputs.any():
+        return []
+    runs = f"{first.run.name} and {second.run.name}"
+    return [" ".join([f"On {first.task}, the examples of {runs} are paired by {basis}.", *facts])]
