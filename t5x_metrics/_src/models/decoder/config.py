@@ -73,7 +73,7 @@ class DecoderConfig:
                 require_number(field.name, value, below=1)
             elif isinstance(value, list):
                 object.__setattr__(self, field.name, tuple(value))
-            elif isinstance(value, Mapping):
+            elif isinstance(value, Mapping) and field.name.endswith("rope"):
                 object.__setattr__(self, field.name, Rope.read(value))
         if self.family not in FAMILY_NAMES:
             raise ValueError(f"`family` is {self.family!r}; use one of {list(FAMILY_NAMES)}.")

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from t5x_metrics._src.base.arguments import require_count, require_instance, require_number
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabulary import Vocabulary
+from t5x_metrics._src.models.decoder import stacks
 from t5x_metrics._src.models.decoder.config import DecoderConfig
-from t5x_metrics._src.models.decoder.network import Cache, Layout, Network
+from t5x_metrics._src.models.decoder.network import Layout, Network
 from t5x_metrics._src.models.decoder.parameters import initial_params
 from t5x_metrics._src.models.decoder.tensors import matrices
 from t5x_metrics._src.models.decoding import Decoding, Ending
@@ -185,6 +186,10 @@ class DecoderModel:
         states, cache = network.states(params, prompts, layout, cache=cache)
         first_logits = network.logits(params, states[jnp.arange(size), prompt_lengths - 1])
 
+        if stacks.repays_unstacking(params, network.dtype, length):
+            depth = self.config.num_layers
+            params = stacks.unstacked(params, network.dtype, depth)
+            cache = list(zip(*(jnp.split(part, depth, axis=1) for part in cache), strict=True))
         repeat = functools.partial(jnp.repeat, repeats=self._decoding.beam_size, axis=0)
         next_logits = functools.partial(self._next_logits, params, repeat(prompt_lengths), width)
         tokens, scores = self._decoding.run(
@@ -203,10 +208,10 @@ class DecoderModel:
         width: int,
         tokens: jax.Array,
         count: jax.Array,
-        cache: Cache,
-    ) -> tuple[jax.Array, Cache]:
+        cache: Any,
+    ) -> tuple[jax.Array, Any]:
         """Reads each row's `count`th new token. In the cache, they follow the padded prompts."""
-        slot, slots = width + count - 1, jnp.arange(cache[0].shape[3])[None]
+        slot, slots = width + count - 1, jnp.arange(jax.tree.leaves(cache)[0].shape[3])[None]
         lengths = prompt_lengths[:, None]
         layout = Layout(
             positions=jnp.minimum(lengths + count, self.config.max_length) - 1,
@@ -214,8 +219,10 @@ class DecoderModel:
             visible=((slots < lengths) | ((width <= slots) & (slots <= slot)))[:, None],
             first_slot=slot,
         )
-        states, cache = self._network.states(params, tokens[:, None], layout, cache=cache)
-        return self._network.logits(params, states[:, 0]), cache
+        network = self._network
+        read = network.unrolled_states if isinstance(cache, list) else network.states
+        states, cache = read(params, tokens[:, None], layout, cache=cache)
+        return network.logits(params, states[:, 0]), cache
 
     def _ending(self, prompt_lengths: jax.Array, length: int) -> Ending:
         config, vocabulary = self.config, self.output_vocabulary

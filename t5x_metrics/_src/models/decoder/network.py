@@ -11,15 +11,23 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.models.activations import ACTIVATIONS
 from t5x_metrics._src.models.decoder.attention import attend
 from t5x_metrics._src.models.decoder.config import DecoderConfig
+from t5x_metrics._src.models.decoder.dropout import dropout, fold
 from t5x_metrics._src.models.decoder.rope import rotate
+from t5x_metrics._src.models.decoder.stacks import read_late
 from t5x_metrics._src.models.dense import dense
 
 Cache = tuple[jax.Array, jax.Array]  # Keys and values, each [B, layers, G, K, D].
+# Without `remat`, a layer keeps only these for the backward pass. The rest is cheap to compute.
+_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
+    jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    jax.checkpoint_policies.save_only_these_names("attended"),
+)
 
 
 class Layout(NamedTuple):
@@ -58,20 +66,35 @@ class Network:
         is_sliding = np.isin(np.arange(config.num_layers), config.sliding_layers)
 
         def run_layer(carried: Any, of_layer: Any) -> tuple[Any, None]:
-            layer_params, number, slides = of_layer
+            sliced, number, slides = of_layer
             view = full
             if config.sliding_layers:
                 view = jax.tree.map(functools.partial(jnp.where, slides), sliding, full)
             x, cache = carried
-            layer_rng = _fold(rng, number + 1)
-            return self._layer(layer_params, x, view, number, layer_rng, cache, layout), None
+            own = read_late(params["layers"], sliced, number)
+            place = number, layout.first_slot
+            return self._layer(own, x, view, number, fold(rng, number + 1), cache, place), None
 
         x = self._embed(params, tokens, layout.positions)
-        x = _dropout(x, config.embedding_dropout, _fold(rng, 0))
-        step = jax.checkpoint(run_layer, prevent_cse=False) if self.remat else run_layer
+        x = dropout(x, config.embedding_dropout, fold(rng, 0))
+        policy = None if self.remat else _PRODUCTS
+        step = jax.checkpoint(run_layer, prevent_cse=False, policy=policy)
         by_layer = params["layers"], jnp.arange(config.num_layers), is_sliding
         (x, cache), _ = jax.lax.scan(step, (x, cache), by_layer)
         return self._norm(params["final_norm"], x), cache
+
+    def unrolled_states(
+        self, params: PyTree, tokens: jax.Array, layout: Layout, cache: list[Cache]
+    ) -> tuple[jax.Array, list[Cache]]:
+        """The same, for `unstacked` parameters and a cache for each layer."""
+        full, sliding = self._views(layout)
+        run_layer = jax.jit(self._layer)  # Traced once for all.
+        x, updated = self._embed(params, tokens, layout.positions), []
+        for number, (own, own_cache) in enumerate(zip(params["layers"], cache, strict=True)):
+            view = sliding if number in self.config.sliding_layers else full
+            x, own_cache = run_layer(own, x, view, number, None, own_cache, (0, layout.first_slot))
+            updated.append(own_cache)
+        return self._norm(params["final_norm"], x), updated
 
     def logits(self, params: PyTree, states: jax.Array) -> jax.Array:
         head = dict(params.get("logits_dense", {}))
@@ -116,26 +139,28 @@ class Network:
         number: jax.Array,
         rng: jax.Array | None,
         cache: Cache | None,
-        layout: Layout,
+        place: tuple[Any, Any],
     ) -> tuple[jax.Array, Any]:
+        """`place` is this layer's index in the cache, and the first token's slot."""
         config = self.config
 
         def residual(y: jax.Array, norm: str, stream: int) -> jax.Array:
             y = self._norm(params[norm], y) if norm in params else y
-            return _dropout(y, config.residual_dropout, _fold(rng, stream))
+            return dropout(y, config.residual_dropout, fold(rng, stream))
 
         normed = self._norm(params["pre_attention_norm"], x)
         queries, keys, values = self._heads(params["attention"], normed, view.rotation, number)
         if cache is not None:
-            start = 0, number, 0, layout.first_slot, 0
+            index, slot = place
+            start = 0, index, 0, slot, 0
             cache = (
                 jax.lax.dynamic_update_slice(cache[0], keys[:, None], start),
                 jax.lax.dynamic_update_slice(cache[1], values[:, None], start),
             )
             if view.visible.shape[2] > x.shape[1]:  # Else the tokens see only each other.
-                keys, values = cache[0][:, number], cache[1][:, number]
-        dropout = functools.partial(_dropout, rate=config.attention_dropout, rng=_fold(rng, 0))
-        mixed = attend(queries, keys, values, view.visible, dropout)
+                keys, values = cache[0][:, index], cache[1][:, index]
+        mixed = attend(queries, keys, values, view.visible, config.attention_dropout, fold(rng, 0))
+        mixed = checkpoint_name(mixed, "attended")
         mixed = mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1)
         x += residual(
             self._dense(params["attention"]["out"], mixed), "post_attention_norm", stream=1
@@ -186,13 +211,3 @@ class Network:
         y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.config.epsilon)
         y *= 1 + broadcast("scale") if self.config.is_gemma else broadcast("scale")
         return (y + broadcast("bias") if "bias" in params else y).astype(self.dtype)
-
-
-def _fold(rng: jax.Array | None, number: Any) -> jax.Array | None:
-    return None if rng is None else jax.random.fold_in(rng, number)
-
-
-def _dropout(x: jax.Array, rate: float, rng: jax.Array | None) -> jax.Array:
-    if not rate or rng is None:
-        return x
-    return jnp.where(jax.random.bernoulli(rng, 1 - rate, x.shape), x / (1 - rate), 0)
