@@ -1,0 +1,98 @@
+"""A decoder's config.json is obeyed or refused by name, and its tensors must fit it."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from t5x_metrics import models
+from t5x_metrics._src.models.decoder.hugging_face import read_config, write_config
+from tests import tiny_decoder
+from tests.tiny_decoder import description
+
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+def test_ropes_base_is_read_at_the_top_or_under_rope_parameters():
+    top = read_config(description(rope_theta=100.0))
+    under = read_config(description(rope_parameters={"rope_type": "default", "rope_theta": 100.0}))
+    assert top == under
+    np.testing.assert_allclose(top.rope.frequencies(4), [1, 0.1])
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "named"),
+    [
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "'yarn'"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("llama", {"sliding_window": 4}, "sliding_window"),
+        ("llama", {"hidden_act": "mish"}, "hidden_act"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", {"num_key_value_heads": 3}, "num_kv_heads"),
+        ("llama", {"num_hidden_layers": "2"}, "num_hidden_layers"),
+        ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"rope_parameters": LINEAR}, "rope_parameters"),
+    ],
+)
+def test_a_key_that_would_not_be_obeyed_is_refused(family, keys, named):
+    with pytest.raises(ValueError, match=named):
+        read_config(description(family, **keys))
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False, "attn_pdrop": 0.3}),
+        ("qwen2", {"use_sliding_window": False, "eos_token_id": None}),
+        ("gemma3_text", {"rope_parameters": {"sliding_attention": LINEAR}, "eos_token_id": [1, 2]}),
+    ],
+)
+def test_a_config_survives_being_written(family, keys):
+    config = read_config(description(family, **keys))
+    assert config != read_config(description(family))
+    assert read_config(json.loads(json.dumps(write_config(config)))) == config
+
+
+def test_a_config_that_its_family_cannot_express_is_not_written():
+    with pytest.raises(ValueError, match="logit_cap"):
+        write_config(dataclasses.replace(read_config(description()), logit_cap=5.0))
+
+
+def test_the_ids_that_end_a_text_come_from_both_files(tmp_path):
+    config = models.load_config(tiny_decoder.write_checkpoint(tmp_path, eos_token_id=5))
+    assert config.eos_ids == (5, tiny_decoder.END_OF_TEXT, tiny_decoder.END_OF_TURN)
+
+
+def test_gpt2s_own_names_and_buffers_load(tmp_path, caplog):
+    file = tiny_decoder.write_checkpoint(tmp_path, "gpt2") / "model.safetensors"
+    expected, tensors = models.load_variables(tmp_path), safetensors.numpy.load_file(file)
+    short = {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
+    safetensors.numpy.save_file(short | {"h.0.attn.bias": np.ones(3)}, file)
+    jax.tree.map(np.testing.assert_array_equal, models.load_variables(tmp_path), expected)
+    assert "left out" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"intermediate_size": 32}, "gate_proj.weight has the shape"),
+        ({"tie_word_embeddings": True}, "head of its own"),
+    ],
+)
+def test_tensors_that_do_not_fit_the_config_are_refused(tmp_path, keys, message):
+    tiny_decoder.write_checkpoint(tmp_path, tie_word_embeddings=False)
+    (tmp_path / "config.json").write_text(
+        json.dumps(description() | {"tie_word_embeddings": False} | keys)
+    )
+    with pytest.raises(ValueError, match=message):
+        models.load_variables(tmp_path)
