@@ -35,17 +35,21 @@ def measure(path):
     os.environ["XDG_CACHE_HOME"] = str(path.parent / "cache")
     from t5x_metrics._src.data import source
     from t5x_metrics._src.data.batches import TrainBatches
+    from t5x_metrics._src.data.encoders import Apart
     from t5x_metrics._src.data.files.pairs import PairReader
     from t5x_metrics._src.data.files.tables import Table
     from t5x_metrics._src.data.packing import EncoderDecoder
     from t5x_metrics._src.data.token_cache import tokenize
+    from t5x_metrics._src.data.tokenized import Reading
     from t5x_metrics._src.models.checkpoints import open_vocabulary
 
     vocabulary = open_vocabulary("google-t5/t5-small")
 
     def seconds_to_first_batch(file):
         start = time.process_time()
-        examples = tokenize(Table(file), PairReader("{inputs}", "{targets}"), vocabulary)
+        examples = tokenize(
+            Reading(Table(file), PairReader("{inputs}", "{targets}"), Apart(vocabulary))
+        )
         lengths = source.training_lengths(source.count_lengths(examples.lengths()))
         next(TrainBatches(examples, EncoderDecoder(lengths), 32))
         return time.process_time() - start

@@ -11,9 +11,10 @@ import sentencepiece
 import tokenizers
 
 from t5x_metrics import models
+from t5x_metrics._src.data.encoders import Apart
 from t5x_metrics._src.data.files.pairs import Pair
 from t5x_metrics._src.data.files.tables import Place
-from t5x_metrics._src.data.tokenized import Tokenized, encode_in_parts, write_tokenized
+from t5x_metrics._src.data.tokenized import Tokenized, write_tokenized
 from t5x_metrics._src.data.vocabularies.sentence_piece import SentencePiece
 from t5x_metrics._src.models.t5.hugging_face import T5_FAMILY
 from tests.models.test_t5 import params_of
@@ -79,7 +80,8 @@ def write_checkpoint(folder, params=None):
 
 def tokenized(path, texts, with_vocabulary=None):
     """Writes pairs of texts as the cache of tokens does, and opens them."""
-    chosen = with_vocabulary or vocabulary()
-    placed = (Pair(*pair, Place(0, number)) for number, pair in enumerate(texts, 1))
-    write_tokenized(path, encode_in_parts(placed, chosen), chosen.eos_id, None)
+    encoder = Apart(with_vocabulary or vocabulary())
+    placed = [Pair(*pair, Place(0, number)) for number, pair in enumerate(texts, 1)]
+    parts = (placed[start : start + 1024] for start in range(0, len(placed), 1024))
+    write_tokenized(path, (list(zip(part, encoder.encode(part), strict=True)) for part in parts))
     return Tokenized(path)

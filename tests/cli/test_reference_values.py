@@ -108,3 +108,38 @@ def test_fine_tuning_on_a_file_and_evaluating_the_run(command, tmp_path):
     command("eval", "--gin_file=eval.gin", *flags, f"--gin.EVAL_OUTPUT_DIR={tmp_path}/out")
     metrics = logs.read_jsonl(tmp_path / "out/inference_eval/pets-metrics.jsonl")
     assert [(row["step"], row["accuracy"]) for row in metrics] == [(12, 100)]
+
+
+ARC = [
+    "--gin.INPUT_TEMPLATE='{query}\\nAnswer:'",
+    "--gin.CHOICES={choices}",
+    "--gin.RIGHT_CHOICE={gold}",
+]
+LAMBADA = [
+    "--gin.INPUT_TEMPLATE={context}",
+    "--gin.TARGET_TEMPLATE={word}",
+    "--gin.METRICS=['greedy_accuracy', 'example_perplexity']",
+]
+
+
+def first(rows):
+    return "--gin.BATCH_SIZE=4", f"--gin.EVAL_STEPS={rows // 4}"
+
+
+@needs_data
+@pytest.mark.parametrize("count", [8, pytest.param(64, marks=pytest.mark.thorough)])
+def test_gpt2_on_arc_easy(evaluate, count):
+    file = FOLDER / "data/arc_easy/test.jsonl"
+    _, rows = evaluate("openai-community/gpt2", file, *ARC, *first(count))
+    for row, scores in zip(rows, reference("gpt2.arc_easy.scores", "scores")[:count], strict=True):
+        np.testing.assert_allclose(row["choice_scores"], scores, rtol=0, atol=2e-3)
+
+
+@needs_data
+@pytest.mark.parametrize("count", [8, pytest.param(48, marks=pytest.mark.thorough)])
+def test_gpt2_on_lambada(evaluate, count):
+    file = FOLDER / "data/lambada/test.jsonl"
+    _, rows = evaluate("openai-community/gpt2", file, *LAMBADA, *first(count))
+    for field, tolerance in {"score": 2e-3, "is_greedy": 0}.items():
+        expected = reference("gpt2.lambada.scores", field)[:count]
+        assert [row[field] for row in rows] == pytest.approx(expected, rel=0, abs=tolerance)

@@ -5,9 +5,11 @@ import tracemalloc
 
 import pytest
 
+from t5x_metrics._src.data.encoders import Apart
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.tables import Table
 from t5x_metrics._src.data.token_cache import tokenize
+from t5x_metrics._src.data.tokenized import Reading
 from t5x_metrics._src.data.vocabularies.sentence_piece import SentencePiece
 from tests import tiny_text
 
@@ -34,11 +36,14 @@ def file(tmp_path):
 def read(path, template="{inputs}", labels=None, **vocabulary_options):
     """Returns the texts, and whether they had to be tokenised."""
     vocabulary = Counting(tiny_text.sentence_piece_model(**vocabulary_options))
-    examples = tokenize(Table(path), PairReader(template, "{targets}", labels), vocabulary)
+    examples = tokenize(
+        Reading(Table(path), PairReader(template, "{targets}", labels), Apart(vocabulary))
+    )
     was_read = vocabulary.texts > 0
-    for number, (text, _) in enumerate(examples.texts()):
+    texts = [tuple(row["input"].values()) for row in examples.text_fields()]
+    for number, (text, _) in enumerate(texts):
         assert examples[number].inputs.tolist() == [*vocabulary.encode(text), 1]
-    return list(examples.texts()), was_read
+    return texts, was_read
 
 
 def test_a_copy_is_not_read_again_and_gets_the_warnings_under_its_own_name(file, caplog):
@@ -98,7 +103,11 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         path = tiny_text.write_csv(tmp_path / "a.csv", [("cat" + " " * 1000, "dog")] * rows)
         tracemalloc.start()
         try:
-            tokenize(Table(path), PairReader("{inputs}", "{targets}"), tiny_text.vocabulary())
+            tokenize(
+                Reading(
+                    Table(path), PairReader("{inputs}", "{targets}"), Apart(tiny_text.vocabulary())
+                )
+            )
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -6,9 +6,11 @@ import seqio
 import tensorflow as tf
 
 from t5x_metrics import tasks
+from t5x_metrics._src.data.encoders import Apart
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.tables import Table
 from t5x_metrics._src.data.token_cache import tokenize
+from t5x_metrics._src.data.tokenized import Reading
 from t5x_metrics._src.interop.seqio.vocabulary import from_seqio
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from tests import tiny_text
@@ -61,15 +63,16 @@ def test_the_truncation_and_padding_that_a_file_keeps_are_ignored(tmp_path):
 
 def test_vocabularies_that_cannot_be_used(tmp_path):
     path = tiny_text.write_tokenizer_json(tmp_path, ["red", "</s>", "<unk>", "<pad>"])
-    with pytest.raises(ValueError, match="seqio takes 0 for padding"):
-        tasks.load_vocabulary(path)
+    file = tiny_text.write_csv(tmp_path / "a.csv", [("red", "red")])
+    with pytest.raises(ValueError, match="seqio takes 0 for padding"):  # Except to a decoder.
+        tasks.train_batches(tasks.file_task(tasks.load_vocabulary(path), train_file=file), None, 4)
     (tmp_path / "own.model").write_bytes(tiny_text.sentence_piece_model(pad_id=2, unk_id=0))
     with pytest.raises(ValueError, match="--pad_id=0"):
         tasks.load_vocabulary(tmp_path / "own.model")
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({}))
-    table = Table(tiny_text.write_csv(tmp_path / "a.csv", [("red", "red")]))
+    table = Table(file)
     with pytest.raises(ValueError, match="no EOS token"):
-        tokenize(table, PairReader("{inputs}", "{targets}"), open_vocabulary(path))
+        tokenize(Reading(table, PairReader("{inputs}", "{targets}"), Apart(open_vocabulary(path))))
     for file in (path, tmp_path / "own.model"):
         file.write_bytes(file.read_bytes()[:50])
         with pytest.raises(ValueError, match=f"{file.name} .* again"):

@@ -13,9 +13,11 @@ from etils import epath
 
 import t5x_metrics as tm
 from t5x_metrics import models, tasks
+from t5x_metrics._src.data.encoders import Apart
+from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.journal import Journal, Resume, Unfinished
 from t5x_metrics._src.evaluation.settings import Settings
-from t5x_metrics._src.evaluation.texts import TextEvaluator, TextExamples
+from t5x_metrics._src.evaluation.texts import TextEvaluator, TextTask
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.t5 import network
 from t5x_metrics._src.scoring.scorer import Scorer
@@ -45,9 +47,10 @@ def evaluator(tmp_path):
         examples = tiny_text.tokenized(tmp_path / f"{uuid.uuid4()}.arrow", pairs)
         lengths = options.pop("lengths", {})
         settings = Settings(batch_size, toy.mesh(devices).placement, lengths, **options)
-        task = TextExamples("dev", examples, tiny_text.vocabulary(), settings)
-        folder = epath.Path(tmp_path)
-        return TextEvaluator(task, Scorer(metrics), abilities_of(model), settings, folder)
+        task = TextExamples(
+            "dev", examples, Apart(tiny_text.vocabulary()), abilities_of(model), settings
+        )
+        return TextEvaluator([TextTask(task, Scorer(metrics))], epath.Path(tmp_path))
 
     return make
 
@@ -100,14 +103,16 @@ def test_the_files_are_those_that_seqios_evaluator_writes(evaluator, tmp_path):
         ours = logs.read_jsonl(tmp_path / "inference_eval" / name)
         theirs = logs.read_jsonl(tmp_path / "seqio/inference_eval" / name)
         assert len(ours) == count
+        for row in ours if count > 1 else ():  # The examples' rows have one field more.
+            assert row.pop("scored_tokens") == len(row["input"]["targets"])
         logs.assert_same_rows(ours, theirs, rel=1e-4)
 
 
 @pytest.mark.parametrize(
     ("metrics", "fields", "decodes"),
     [
-        (["accuracy", "log_likelihood"], {"prediction", "output", "score"}, 1),
-        (["log_likelihood"], {"score"}, 0),
+        (["accuracy", "log_likelihood"], {"prediction", "output", "score", "scored_tokens"}, 1),
+        (["log_likelihood"], {"score", "scored_tokens"}, 0),
     ],
 )
 def test_the_encoder_runs_once_and_scoring_decodes_nothing(

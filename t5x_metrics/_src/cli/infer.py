@@ -47,14 +47,14 @@ def run_inference(
     opened = open_data(data, open_model(model), checkpoint)
     note_other_templates(checkpoint, data)
     predictors = opened.predictors(partitioner)
-    states = StateFactory(opened.model, predictors[0].stream.first_batch(), partitioner)
+    states = StateFactory(opened.model, predictors[0].first_batch(), partitioner)
     variables = read_unless_removed(saved, opened.model)
     if variables is None:
         raise ValueError(f"The run has removed {saved.name}. Start again, to take its latest.")
     weights = weights_digest(variables, on_all_processes=True)
     state = states.create(0, variables)
     del variables
-    digests = {each.name: each.stream.digest for each in predictors}
+    digests = {each.name: each.digest for each in predictors}
     claim_output(folder, "infer", saved, weights, digests)
     with Unfinished(folder) as unfinished, Interrupts() as interrupts:
         resume = Resume(unfinished, weights)

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from t5x_metrics._src.data.packing import Layout, Row
+from t5x_metrics._src.data.plain_text import SpanCorruption
 from t5x_metrics._src.data.source import Source
 
 Shard = tuple[int, int]  # This process's index, and the count.
@@ -34,6 +35,11 @@ class TrainBatches:
         import grain  # Only training pays for its import.
 
         self._shuffled = grain.MapDataset.source(source).shuffle(seed % 2**32).repeat()
+        if isinstance(source, SpanCorruption):
+            order = grain.MapDataset.range(len(source)).shuffle(seed % 2**32).repeat()
+            self._shuffled = order.map_with_index(
+                lambda n, at: source.in_epoch(at, n // len(source))
+            )
         self._layout, self._batch_size, self._shard = layout, batch_size, shard
         # The start of the order is in here, in case another release of Grain shuffles otherwise.
         start = [self._shuffled[number].inputs.tolist() for number in range(16)]

@@ -98,11 +98,16 @@ class DecoderOnly:
     cut_start: bool = True
     bos_id: int | None = None
 
+    @property
+    def target_room(self) -> int:
+        """For a target whose input is one token."""
+        return min(self.width, self.lengths.get("targets", self.width))
+
     def cut(self, example: Example) -> Example:
         """A target that is cut gets no EOS, which would teach the model to stop short."""
         inputs = min(len(example.inputs), self.lengths.get("inputs", self.width))
         room = max(self.width + 1 - inputs, self.width // 2)
-        targets = example.targets[: min(room, self.lengths.get("targets", room))]
+        targets = example.targets[: min(room, self.target_room)]
         limit = min(inputs, self.width + 1 - len(targets))
         return self.cut_input(example._replace(targets=targets), limit)
 

@@ -17,26 +17,26 @@ import tokenizers
 
 from t5x_metrics._src.base.cache import cache_folder
 from t5x_metrics._src.data import files
-from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.tables import Table
-from t5x_metrics._src.data.tokenized import Tokenized, read_and_check, write_tokenized
-from t5x_metrics._src.data.vocabulary import StoredVocabulary, Vocabulary
+from t5x_metrics._src.data.tokenized import Reading, Tokenized, write_tokenized
+from t5x_metrics._src.data.vocabulary import StoredVocabulary
 
 _logger = logging.getLogger(__name__)
 _KEPT_SECONDS = 30 * 24 * 3600  # Since an entry's last use.
 
 
-def tokenize(table: Table, reader: PairReader, vocabulary: Vocabulary) -> Tokenized:
+def tokenize(reading: Reading) -> Tokenized:
     """Says what reading the file says, such as its warnings, whether or not it is read."""
+    table, vocabulary = reading.table, reading.encoder.vocabulary
     folder = cache_folder("tokens")
     if folder is None or not isinstance(vocabulary, StoredVocabulary):
         with tempfile.TemporaryDirectory() as scratch:  # The mapping outlives the file's name.
             path = pathlib.Path(scratch, "examples.arrow")
-            _write(path, table, reader, vocabulary)
+            _write(path, reading)
             return Tokenized(path)
 
     content = table.digest()
-    path = folder / f"{_key(content, reader, vocabulary)}.arrow"
+    path = folder / f"{_key(content, reading.settings, vocabulary)}.arrow"
     with filelock.FileLock(path.with_suffix(".lock")):  # Of several processes, one does the work.
         with contextlib.suppress(FileNotFoundError, pa.ArrowInvalid):
             examples = Tokenized(path)
@@ -46,7 +46,7 @@ def tokenize(table: Table, reader: PairReader, vocabulary: Vocabulary) -> Tokeni
         _remove_unused(folder)
         partial = path.with_suffix(".partial")
         try:
-            _write(partial, table, reader, vocabulary)
+            _write(partial, reading)
             if table.digest() != content:
                 raise ValueError(f"{table} changed while it was read. Start again.")
             partial.replace(path)
@@ -55,12 +55,12 @@ def tokenize(table: Table, reader: PairReader, vocabulary: Vocabulary) -> Tokeni
         return Tokenized(path)
 
 
-def _key(content: str, reader: PairReader, vocabulary: StoredVocabulary) -> str:
+def _key(content: str, settings: str, vocabulary: StoredVocabulary) -> str:
     # An entry has only the messages that were logged as it was made.
     readers = logging.getLogger(files.__name__)
     levels = [readers.isEnabledFor(level) for level in (logging.INFO, logging.WARNING)]
     versions = sentencepiece.__version__, tokenizers.__version__
-    key = hashlib.sha256(f"{content} {reader.settings} {levels} {versions}".encode())
+    key = hashlib.sha256(f"{content} {settings} {levels} {versions}".encode())
     for name, file in sorted(vocabulary.files.items()):
         key.update(name.encode() + file)
     # With this folder's code, no entry outlives a change to how files are read or stored.
@@ -69,18 +69,12 @@ def _key(content: str, reader: PairReader, vocabulary: StoredVocabulary) -> str:
     return key.hexdigest()[:32]
 
 
-def _write(path: pathlib.Path, table: Table, reader: PairReader, vocabulary: Vocabulary) -> None:
-    if vocabulary.eos_id is None:
-        raise ValueError(
-            "The vocabulary has no EOS token, which ends each text. For a tokenizer.json, name it "
-            "as `eos_token` in a tokenizer_config.json beside it."
-        )
+def _write(path: pathlib.Path, reading: Reading) -> None:
+    table = reading.table
     with _recording_messages() as messages:
         notes = {"names": _names(table), "messages": messages}
         try:
-            write_tokenized(
-                path, read_and_check(table, reader, vocabulary), vocabulary.eos_id, notes
-            )
+            write_tokenized(path, reading.parts(), notes)
         except OSError as error:
             raise OSError(
                 f"Cannot keep the tokens of {table} in {path.parent} ({error}). Make room for "

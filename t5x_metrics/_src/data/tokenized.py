@@ -1,30 +1,33 @@
 """Pairs of texts with their tokens, in a memory-mapped Arrow file."""
 
 import bisect
+import dataclasses
 import hashlib
 import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from t5x_metrics._src.base.console import progress
-from t5x_metrics._src.data.files.pairs import Pair, PairReader
+from t5x_metrics._src.data.encoders import Encoded, Encoder
+from t5x_metrics._src.data.files.pairs import Pair, PairReader, text_fields
 from t5x_metrics._src.data.files.tables import Place, Table
 from t5x_metrics._src.data.files.vocabulary_check import VocabularyCheck
+from t5x_metrics._src.data.rewrites import Rewrite
 from t5x_metrics._src.data.source import FEATURES, Example
-from t5x_metrics._src.data.vocabulary import Vocabulary, encode_batch
 
 _ROWS_IN_A_PART, _CHARACTERS_IN_A_PART = 1024, 2**18  # Whichever comes first.
-_TEXTS = ("input_text", "target_text")
+_CHOICES = ("choice_tokens", "choice_lengths")
 _SCHEMA = pa.schema(
-    [(name, pa.string()) for name in _TEXTS]
-    + [(name, pa.list_(pa.int32())) for name in FEATURES]
+    [("text_fields", pa.string())]  # As JSON.
+    + [(name, pa.list_(pa.int32())) for name in (*Example._fields, *_CHOICES)]
     + [(name, pa.int64()) for name in Place._fields]
 )
+Part = Sequence[tuple[Pair, Encoded]]
 
 
 class Tokenized:
@@ -41,48 +44,80 @@ class Tokenized:
         metadata = reader.get_batch_with_custom_metadata(last).custom_metadata
         self.digest: str = metadata["digest"].decode()
         self.uses_id_0: bool = json.loads(metadata["uses_id_0"])
+        self.has_choices: bool = json.loads(metadata["has_choices"])
         self.notes = json.loads(metadata["notes"])
         self._parts = [reader.get_batch(number) for number in range(last)]
         self._starts = [0, *itertools.accumulate(part.num_rows for part in self._parts)]
-        self._tokens = [[_Ragged(part[name]) for name in FEATURES] for part in self._parts]
+        self._tokens = [
+            {name: _Ragged(part[name]) for name in (*Example._fields, *_CHOICES)}
+            for part in self._parts
+        ]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, number: int, /) -> Example:
         part, row = self._locate(number)
-        inputs, targets = self._tokens[part]
-        return Example(inputs[row], targets[row])
+        return Example(*(self._tokens[part][name][row] for name in Example._fields))
+
+    def choices(self, number: int) -> list[np.ndarray]:
+        part, row = self._locate(number)
+        tokens, lengths = (self._tokens[part][name][row] for name in _CHOICES)
+        return np.split(tokens, lengths.cumsum())[:-1]
 
     def lengths(self) -> Iterator[np.ndarray]:
-        for features in self._tokens:
-            yield np.stack([np.diff(feature.offsets) for feature in features], axis=1)
+        for columns in self._tokens:
+            yield np.stack([np.diff(columns[name].offsets) for name in FEATURES], axis=1)
 
     def place(self, number: int) -> Place:
         part, row = self._locate(number)
         return Place(*(self._parts[part][name][row].as_py() for name in Place._fields))
 
-    def texts(self) -> Iterator[tuple[str, str]]:
+    def text_fields(self) -> Iterator[dict[str, Any]]:
         for part in self._parts:
-            yield from zip(*(part[name].to_pylist() for name in _TEXTS), strict=True)
+            yield from map(json.loads, part["text_fields"].to_pylist())
 
     def _locate(self, number: int) -> tuple[int, int]:
         part = bisect.bisect_right(self._starts, number) - 1
         return part, number - self._starts[part]
 
 
-class Part(NamedTuple):
-    """Some pairs, and the ids of their inputs and targets, with no EOS."""
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """All that turns a file into tokens."""
 
-    pairs: Sequence[Pair]
-    input_ids: Sequence[Sequence[int]]
-    target_ids: Sequence[Sequence[int]]
+    table: Table
+    reader: PairReader
+    encoder: Encoder
+    keep_columns: bool = False
+    rewrite: Rewrite | None = None
 
+    @property
+    def settings(self) -> str:
+        rewrite = None if self.rewrite is None else self.rewrite.settings
+        return repr((self.reader.settings, self.encoder.settings, self.keep_columns, rewrite))
 
-def encode_in_parts(pairs: Iterable[Pair], vocabulary: Vocabulary) -> Iterator[Part]:
-    for part in _in_parts(pairs):
-        input_ids = encode_batch(vocabulary, [pair.input for pair in part])
-        yield Part(part, input_ids, encode_batch(vocabulary, [pair.target for pair in part]))
+    def parts(self) -> Iterator[Part]:
+        """Warns at the end about the texts that the vocabulary cannot hold."""
+        check, count = VocabularyCheck(self.table, self.encoder.vocabulary), 0
+        with progress(f"reading {self.table.paths[0].name}", None) as update:
+            for pairs in _in_parts(self.reader.read(self.table, keep_columns=self.keep_columns)):
+                part = self._encode(pairs)
+                for pair, encoded in part:
+                    check.add(pair, encoded.inputs, encoded.targets[:-1])
+                count += len(part)
+                update(count)
+                yield part
+        check.warn()
+
+    def _encode(self, pairs: Sequence[Pair]) -> Part:
+        try:
+            rewritten = pairs if self.rewrite is None else list(map(self.rewrite, pairs))
+            return list(zip(rewritten, self.encoder.encode(rewritten), strict=True))
+        except ValueError as error:
+            if len(pairs) == 1:
+                raise self.table.fault(pairs[0].place, error) from None
+        return [each for pair in pairs for each in self._encode([pair])]  # To find the line.
 
 
 def _in_parts(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
@@ -98,37 +133,24 @@ def _in_parts(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
         yield part
 
 
-def read_and_check(table: Table, reader: PairReader, vocabulary: Vocabulary) -> Iterator[Part]:
-    """Warns at the end about the texts that the vocabulary cannot hold."""
-    check, count = VocabularyCheck(table, vocabulary), 0
-    with progress(f"reading {table.paths[0].name}", None) as update:
-        for part in encode_in_parts(reader.read(table), vocabulary):
-            for pair, input_ids, target_ids in zip(*part, strict=True):
-                check.add(pair, input_ids, target_ids)
-            count += len(part.pairs)
-            update(count)
-            yield part
-    check.warn()
-
-
-def write_tokenized(path: os.PathLike[str], parts: Iterable[Part], eos_id: int, notes: Any) -> None:
+def write_tokenized(path: os.PathLike[str], parts: Iterable[Part], notes: Any = None) -> None:
     """`notes` are stored as JSON once `parts` is used up, so reading those may add to them."""
-    digest, uses_id_0 = hashlib.sha256(), eos_id == 0
+    digest, uses_id_0, has_choices = hashlib.sha256(), False, False
     with pa.ipc.new_file(os.fspath(path), _SCHEMA) as writer:
         for part in parts:
-            texts = ((pair.input, pair.target, pair.place) for pair in part.pairs)
-            inputs, targets, places = zip(*texts, strict=True)
-            sides = part.input_ids, part.target_ids
-            content = [inputs, targets, *([[*ids, eos_id] for ids in side] for side in sides)]
-            uses_id_0 = uses_id_0 or any(0 in ids for side in sides for ids in side)
-            digest.update(repr(content).encode())
-            writer.write_batch(pa.record_batch([*content, *zip(*places, strict=True)], _SCHEMA))
+            rows = []
+            for pair, (inputs, targets, trained, choices) in part:
+                joined = [token for choice in choices for token in choice]
+                tokens = inputs, targets, trained, joined, [len(choice) for choice in choices]
+                rows.append((json.dumps(text_fields(pair)), *tokens, *pair.place))
+                digest.update(repr((pair.input, pair.references or pair.target, tokens)).encode())
+                uses_id_0 = uses_id_0 or 0 in inputs or 0 in targets or 0 in joined
+                has_choices = has_choices or bool(choices)
+            writer.write_batch(pa.record_batch(list(zip(*rows, strict=True)), _SCHEMA))
         # The file's own metadata comes first, so an empty last part holds what is known last.
-        metadata = {
-            "digest": digest.hexdigest(),
-            "uses_id_0": json.dumps(uses_id_0),
-            "notes": json.dumps(notes),
-        }
+        known = {"uses_id_0": uses_id_0, "has_choices": has_choices, "notes": notes}
+        metadata = {name: json.dumps(value) for name, value in known.items()}
+        metadata["digest"] = digest.hexdigest()
         writer.write_batch(pa.record_batch([[]] * len(_SCHEMA), _SCHEMA), metadata)
 
 
@@ -144,4 +166,4 @@ class _Ragged:
 
 
 def _view(array: pa.Int32Array) -> np.ndarray:
-    return np.frombuffer(array.buffers()[1], np.int32, len(array))
+    return np.frombuffer(array.buffers()[1] or b"", np.int32, len(array))

@@ -29,6 +29,7 @@ class StoredVocabulary(abc.ABC):
     pad_id: int | None
     unk_id: int | None
     bos_id: int | None
+    leading_ids: Sequence[int] = ()  # What the tokeniser puts before a text, such as BOS.
 
     @property
     @abc.abstractmethod

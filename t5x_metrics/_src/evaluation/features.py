@@ -4,8 +4,9 @@ from typing import Protocol
 
 import numpy as np
 
-from t5x_metrics._src.data.packing import EncoderDecoder
-from t5x_metrics._src.data.source import FEATURES, Lengths, Source
+from t5x_metrics._src.data.packing import EncoderDecoder, Side
+from t5x_metrics._src.data.source import FEATURES
+from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.shapes import Widths
 
 
@@ -26,21 +27,41 @@ class Features(Protocol):
         """One example in each row. Widths below `limits` leave out only padding."""
 
 
-class SourceFeatures:
-    """The `Features` of a source's first examples, whose uncut `lengths` are given."""
+class PairFeatures:
+    """An encoder-decoder's. With a `decode_length`, the targets are blank, and that wide."""
 
-    def __init__(
-        self, source: Source, lengths: np.ndarray, limits: Lengths, *, hide_targets: bool = False
-    ) -> None:
-        self._source, self._hide_targets = source, hide_targets
-        self.limits = tuple(limits[feature] for feature in FEATURES)
-        self.lengths = np.minimum(lengths, np.array(self.limits, lengths.dtype))
-        self.digest = f"{source.digest} {len(lengths)} {self.limits} {hide_targets}"
+    def __init__(self, task: TextExamples, decode_length: int | None = None) -> None:
+        self._task, self._hide_targets = task, decode_length is not None
+        inputs, targets = (task.limits[feature] for feature in FEATURES)
+        self.lengths = np.minimum(task.lengths, np.array([inputs, targets], task.lengths.dtype))
+        width_for = task.settings.width_for
+        self.limits = width_for(inputs), decode_length or width_for(targets)
+        settings = self.limits, self._hide_targets, task.settings.cut_start
+        self.digest = f"{task.tokenized.digest} {len(task)} {settings}"
 
     def batch(self, numbers: np.ndarray, widths: Widths) -> dict[str, np.ndarray]:
         lengths = dict(zip(FEATURES, widths, strict=True))
-        layout = EncoderDecoder(lengths, pack=False, with_lengths=self._source.uses_id_0)
-        examples = [layout.cut(self._source[number]) for number in numbers.tolist()]
+        layout = EncoderDecoder(lengths, pack=False, with_lengths=self._task.tokenized.uses_id_0)
+        examples = [self._task[number] for number in numbers.tolist()]
         if self._hide_targets:
             examples = [example._replace(targets=example.targets[:0]) for example in examples]
         return layout.to_batch([[example] for example in examples])
+
+
+class PromptFeatures:
+    """A decoder's inputs alone. They leave room for a prediction, up to half the context."""
+
+    def __init__(self, task: TextExamples, decode_length: int) -> None:
+        context = task.model.context
+        self._task, self._room = task, max(context - decode_length, context // 2, 1)
+        limit = min(task.limits["inputs"], self._room)
+        task.warn_of_cut_inputs(int((task.sizes["inputs"] > limit).sum()), "decoding")
+        self.lengths = np.minimum(task.lengths, limit)
+        self.limits = task.settings.width_for(int(self.lengths[:, 0].max())), decode_length
+        self.digest = f"{task.tokenized.digest} {len(task)} {limit} {task.settings.cut_start}"
+
+    def batch(self, numbers: np.ndarray, widths: Widths) -> dict[str, np.ndarray]:
+        task = self._task
+        rows = [[task.cut(task.tokenized[n], self._room).inputs] for n in numbers.tolist()]
+        prompts = Side(rows, widths[0])
+        return {"decoder_input_tokens": prompts.tokens, "decoder_prompt_lengths": prompts.lengths}

@@ -1,10 +1,11 @@
 """One compiled call of a model, which gives all that an evaluation needs of a batch."""
 
+import functools
 import hashlib
 import inspect
 import logging
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from t5x_metrics._src.step.state import TrainState
 _logger = logging.getLogger(__name__)
 # What can be asked for. "aux" comes with "prediction", and "intermediates" with "score".
 Outputs = dict[str, PyTree]
-_PREDICTED, _SCORED = {"prediction", "aux"}, {"score", "intermediates"}
+_PREDICTED, _SCORED = {"prediction", "aux"}, {"score", "intermediates", "tokens"}
 
 
 class ModelPass:
@@ -26,9 +27,10 @@ class ModelPass:
 
     Args:
       model: it is checked at once against the needs.
-      needs: of "prediction", "aux", "score" and "intermediates".
+      needs: of "prediction", "aux", "score", "intermediates" and "tokens", which is
+        what `score_tokens` returns.
       placement: that of the parameters.
-      decode_length: of an encoder-decoder's predictions. Other models decode into their rows.
+      decode_length: of a prediction. T5X's decoders take none, and decode into their rows.
     """
 
     def __init__(
@@ -69,6 +71,8 @@ class ModelPass:
     ) -> tuple[jax.Array, Outputs]:
         def call(method: BatchMethod, *arguments: Any, **required: Any) -> Any:
             offered = {"flax_mutables": mutables, "example_ids": numbers}
+            if self.model.is_decoder_only:
+                offered["length"] = self._decode_length
             taken = inspect.signature(method).parameters
             keywords = {name: value for name, value in offered.items() if name in taken}
             return method(params, *arguments, **keywords, **required)
@@ -98,10 +102,22 @@ class ModelPass:
         return {"prediction": tokens, "aux": aux}
 
     def _score(self, call: Callable[..., Any], batch: Batch) -> Outputs:
+        if "tokens" in self._needs:
+            return {"tokens": call(self.model.score_tokens, batch)}
         if "intermediates" not in self._needs:
             return {"score": call(self.model.score_batch, batch)}
         scores, intermediates = call(self.model.score_batch, batch, return_intermediates=True)
         return {"score": scores, "intermediates": intermediates}
+
+
+class Passes(Protocol):
+    """Makes the passes of one model on one mesh, and may give the same one again."""
+
+    def __call__(self, needs: frozenset[str], /, *, decode_length: int) -> ModelPass: ...
+
+
+def shared_passes(model: Abilities, placement: Placement) -> Passes:
+    return functools.cache(functools.partial(ModelPass, model, placement=placement))
 
 
 def _require_methods(model: Abilities, needs: Collection[str]) -> None:
@@ -116,6 +132,8 @@ def _require_methods(model: Abilities, needs: Collection[str]) -> None:
         raise _lacks(model, "score_batch(return_intermediates=True)")
     if "score" in needs and not score:
         raise _lacks(model, "score_batch")
+    if "tokens" in needs and not model.score_tokens:
+        raise _lacks(model, "score_tokens")
 
 
 def _lacks(model: Abilities, method: str) -> ValueError:

@@ -1,7 +1,7 @@
 """Writes example rows and their metrics, in the files and fields of seqio's `JSONLogger`."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import clu.values
@@ -13,6 +13,7 @@ from t5x_metrics._src.base.json_lines import keep_rows
 from t5x_metrics._src.base.watchdog import note_progress
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.models.stopping import cut_at_stop
 from t5x_metrics._src.scoring.grouping import Grouping
 from t5x_metrics._src.writers.jsonl import spell_non_finite
 
@@ -49,11 +50,11 @@ def write_metrics(path: epath.Path, step: int, summary: Summary, grouping: Group
         write_atomically(path, b"".join([*others, _line(row)]))
 
 
-def decode_prediction(vocabulary: Vocabulary, tokens: np.ndarray) -> Any:
+def decode_prediction(vocabulary: Vocabulary, tokens: np.ndarray, stop: Sequence[str]) -> Any:
     """A model may return several decodes an example, which give a list."""
     if tokens.ndim > 1:
-        return [decode_prediction(vocabulary, part) for part in tokens]
-    return vocabulary.decode(tokens.tolist())
+        return [decode_prediction(vocabulary, part, stop) for part in tokens]
+    return cut_at_stop(vocabulary.decode(tokens.tolist()), stop)
 
 
 def _line(row: Row) -> bytes:

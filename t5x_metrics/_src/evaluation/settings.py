@@ -14,13 +14,22 @@ _WIDEST_PACKED = 128  # Beyond this, attention costs more than packing saves.
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The fields are `TaskEvaluator`'s arguments."""
+    """The first fields are `TaskEvaluator`'s arguments.
+
+    Attributes:
+      cut_start: whether a long input loses its start. By default only a decoder's does.
+      width_multiple: of the widest row, so that later examples may need no new program.
+      stop: the texts that end a prediction, unless the model has its own.
+    """
 
     batch_size: int
     placement: Placement
     lengths: Lengths
     max_examples: int | None = None
     max_decode_length: int | None = None
+    cut_start: bool | None = None
+    width_multiple: int = 1
+    stop: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require_count("batch_size", self.batch_size)
@@ -32,6 +41,9 @@ class Settings:
     def limits(self, longest: Lengths) -> dict[str, int]:
         """The width of a row, by feature: as it is set, or else that of the longest example."""
         return {**longest, **self.lengths}
+
+    def width_for(self, tokens: int) -> int:
+        return tokens + -tokens % self.width_multiple
 
     def decode_length(self, longest: int) -> int:
         """The limit on a prediction that is expected to have at most about `longest` tokens."""

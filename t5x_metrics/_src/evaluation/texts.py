@@ -1,113 +1,47 @@
 """Evaluation and inference on pairs of texts, such as a user's file."""
 
-import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.json_lines import read_rows
-from t5x_metrics._src.data.batches import batches_in_order
-from t5x_metrics._src.data.files.splits import VALIDATION
-from t5x_metrics._src.data.files.tables import Place
-from t5x_metrics._src.data.packing import EncoderDecoder
-from t5x_metrics._src.data.source import FEATURES, check_lengths, count_lengths, report_truncation
-from t5x_metrics._src.data.tokenized import Tokenized
-from t5x_metrics._src.data.vocabulary import Vocabulary
-from t5x_metrics._src.evaluation.features import SourceFeatures
-from t5x_metrics._src.evaluation.journal import Journal, Resume
-from t5x_metrics._src.evaluation.limits import require_memory, warn_of_long_targets
-from t5x_metrics._src.evaluation.model_pass import ModelPass
-from t5x_metrics._src.evaluation.predictor import Predictor
-from t5x_metrics._src.evaluation.rows import Row, decode_prediction, write_metrics, write_rows
-from t5x_metrics._src.evaluation.settings import Settings, packed_lengths
-from t5x_metrics._src.evaluation.stream import Stream
+from t5x_metrics._src.base.trees import Batch
+from t5x_metrics._src.evaluation.answers import Answers
+from t5x_metrics._src.evaluation.examples import TextExamples
+from t5x_metrics._src.evaluation.journal import Resume
+from t5x_metrics._src.evaluation.limits import warn_of_long_targets
+from t5x_metrics._src.evaluation.model_pass import Passes
+from t5x_metrics._src.evaluation.rows import Row, write_metrics, write_rows
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.models.abilities import Abilities
-from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS, examples_file
+from t5x_metrics._src.runs.layout import (
+    INFERENCE_EVAL,
+    SEQIO_METRICS,
+    examples_file,
+    predictions_file,
+)
+from t5x_metrics._src.scoring.extraction import Extractor
 from t5x_metrics._src.scoring.scorer import Scorer
 from t5x_metrics._src.step.state import TrainState
 
 
-class TextExamples:
-    """The examples that are evaluated, with the vocabulary that made them.
-
-    Attributes:
-      lengths: `[examples, 2]`, before any cutting.
-      sizes: the same by feature.
-      limits: the width of a row, by feature.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        examples: Tokenized,
-        vocabulary: Vocabulary,
-        settings: Settings,
-        name_of: Callable[[Place], str] = str,
-    ) -> None:
-        check_lengths(settings.lengths, FEATURES, complete=False)
-        self.name, self.examples, self.vocabulary = name, examples, vocabulary
-        self.lengths = np.concatenate(list(examples.lengths()))[: settings.max_examples]
-        self.sizes = dict(zip(FEATURES, self.lengths.T, strict=True))
-        self._name_of = name_of
-        longest = self.lengths.max(axis=0).tolist()
-        self.limits = settings.limits(dict(zip(FEATURES, longest, strict=True)))
-        if settings.lengths:
-            report_truncation(count_lengths([self.lengths]), settings.lengths, VALIDATION, name)
-
-    def name_of(self, number: int) -> str:
-        return self._name_of(self.examples.place(number))
-
-    def texts(self) -> Iterator[tuple[str, str]]:
-        return itertools.islice(self.examples.texts(), len(self.lengths))
+class TextTask(NamedTuple):
+    examples: TextExamples
+    scorer: Scorer
+    extract: Extractor = Extractor(None)
 
 
 class TextEvaluator:
-    """An `Evaluator` that writes a row for each example, and then scores that file."""
+    """An `Evaluator` that writes a row for each example of a task, and then scores that file."""
 
     def __init__(
-        self,
-        task: TextExamples,
-        scorer: Scorer,
-        model: Abilities,
-        settings: Settings,
-        output_dir: epath.Path,
+        self, tasks: Sequence[TextTask], output_dir: epath.Path, passes: Passes | None = None
     ) -> None:
-        scorer.check_targets(target for _, target in task.texts())
-        require_memory(task.sizes, model, settings, task.name_of)
-        self._task, self._scorer, self._output_dir = task, scorer, output_dir
-        self.task_names = [task.name]
-
-        needs = set(scorer.needs or {"prediction"})
-        if model.predict_and_score_batch:  # It costs little then, and reports rank examples by it.
-            needs.add("score")
-        decode_length = settings.decode_length(task.limits["targets"])
-        if "prediction" in needs:
-            warn_of_long_targets(task.sizes["targets"], decode_length, task.name)
-        self._stream = Stream(
-            ModelPass(model, needs, settings.placement, decode_length),
-            SourceFeatures(task.examples, task.lengths, task.limits),
-            settings.batch_size,
-            trim=model.takes_any_layout,
-        )
-
-        self.digests = {task.name: f"{self._stream.digest} {decode_length}"}
-
-        lengths = task.limits
-        if model.takes_any_layout:
-            cut = {feature: np.minimum(n, lengths[feature]) for feature, n in task.sizes.items()}
-            lengths = packed_lengths(cut, task.limits)
-        batches = functools.partial(
-            batches_in_order,
-            task.examples,
-            len(task.lengths),
-            EncoderDecoder(lengths, model.takes_any_layout, task.examples.uses_id_0),
-            settings.loss_batch_size(task.limits),
-            shard=settings.placement.data_shard,
-        )
-        self.loss_batches = {task.name: batches}
+        self._tasks, self._output_dir = tasks, output_dir
+        self.task_names = [task.examples.name for task in tasks]
+        self.loss_batches = {task.examples.name: task.examples.loss_batches() for task in tasks}
+        self._answers = {task.examples.name: _answers_for(*task, passes) for task in tasks}
+        self.digests = {name: answers.digest for name, answers in self._answers.items()}
 
     def __call__(
         self,
@@ -116,50 +50,70 @@ class TextEvaluator:
         on_batch: Callable[[], None],
         resume: Resume | None = None,
     ) -> dict[str, Summary]:
-        name = self._task.name
-        path = examples_file(self._output_dir, name, step)
-        with self._stream.run(train_state, on_batch, resume, path.stem) as outputs:
-            if outputs is None:
-                return {}
-            write_rows(path, self._rows(outputs))
-        summary = self._scorer.score(read_rows(path))
-        log = self._output_dir / INFERENCE_EVAL / f"{name}{SEQIO_METRICS}"
-        write_metrics(log, step, summary, self._scorer.grouping)
-        return {name: summary}
-
-    def _rows(self, journal: Journal) -> Iterator[Row]:
-        task = self._task
-        for number, (texts, outputs) in enumerate(zip(task.texts(), journal, strict=True)):
-            input_text, target = texts
-            tokens = EncoderDecoder(task.limits).cut(task.examples[number])
-            example = {
-                "inputs_pretokenized": input_text,
-                "inputs": tokens.inputs,
-                "targets_pretokenized": target,
-                "targets": tokens.targets,
-            }
-            row: Row = {"input": example, "target": target}
-            if "prediction" in outputs:
-                # seqio's `output` is the text before a task's postprocessor, and files have none.
-                prediction = decode_prediction(task.vocabulary, outputs["prediction"])
-                row["output"] = row["prediction"] = prediction
-            if "score" in outputs:
-                row["score"] = outputs["score"]
-            for name, value in outputs.get("aux", {}).items():
-                row[f"aux_{name}"] = value
-            yield row
+        summaries = {}
+        for task, scorer, extract in self._tasks:
+            path = examples_file(self._output_dir, task.name, step)
+            with self._answers[task.name].run(train_state, on_batch, resume, path.stem) as rows:
+                if rows is None:
+                    continue
+                write_rows(path, map(extract, _as_seqio_writes(task, rows)))
+            summaries[task.name] = scorer.score(read_rows(path))
+            log = self._output_dir / INFERENCE_EVAL / f"{task.name}{SEQIO_METRICS}"
+            write_metrics(log, step, summaries[task.name], scorer.grouping)
+        return summaries
 
 
-def text_predictor(task: TextExamples, model: Abilities, settings: Settings) -> Predictor:
-    require_memory({"inputs": task.sizes["inputs"]}, model, settings, task.name_of)
-    inputs = task.limits["inputs"]
-    limits = {"inputs": inputs, "targets": settings.decode_length(inputs)}
-    return Predictor(
-        task.name,
-        SourceFeatures(task.examples, task.lengths, limits, hide_targets=True),
-        lambda: ({"inputs_pretokenized": text} for text, _ in task.texts()),
-        task.vocabulary,
-        model,
-        settings,
-        trim=model.takes_any_layout,
-    )
+def _answers_for(
+    task: TextExamples, scorer: Scorer, extract: Extractor, passes: Passes | None
+) -> Answers:
+    scorer.check_targets(extract.target(row["target"]) for row in task.text_fields())
+    needs = set(scorer.needs or {"prediction"})
+    if task.model.predict_and_score_batch:  # It costs little then, and reports rank examples by it.
+        needs.add("score")
+    decode_length = task.settings.decode_length(task.limits["targets"])
+    if "prediction" in needs and not task.tokenized.has_choices:
+        warn_of_long_targets(task.sizes["targets"], decode_length, task.name)
+    return Answers(task, needs, decode_length, passes)
+
+
+def _as_seqio_writes(task: TextExamples, rows: Iterable[Row]) -> Iterator[Row]:
+    for number, row in enumerate(rows):
+        tokens = task[number]
+        row["input"] |= {"inputs": tokens.inputs, "targets": tokens.targets}
+        for name, value in row.pop("aux", {}).items():
+            row[f"aux_{name}"] = value
+        yield row
+
+
+class TextPredictor:
+    """A `Predictor` of texts. With choices, it writes the likeliest and their scores."""
+
+    def __init__(self, task: TextExamples) -> None:
+        needs = {"prediction", "aux"} if task.model.predict_batch_with_aux else {"prediction"}
+        self._answers = Answers(task, needs, task.settings.decode_length(task.limits["inputs"]))
+        self.name, self.digest = task.name, self._answers.digest
+
+    def first_batch(self) -> Batch:
+        return self._answers.first_batch()
+
+    def write(
+        self,
+        state: TrainState,
+        folder: epath.Path,
+        on_batch: Callable[[], None],
+        resume: Resume | None = None,
+    ) -> epath.Path:
+        path = predictions_file(folder, self.name)
+        with self._answers.run(state, on_batch, resume, path.stem) as rows:
+            if rows is not None:
+                write_rows(path, map(_as_t5x_writes, rows))
+        return path
+
+
+def _as_t5x_writes(row: Row) -> Row:
+    written = {
+        "inputs": {"inputs_pretokenized": row["input"]["inputs_pretokenized"]},
+        "prediction": row["prediction"],
+        "aux": row.get("aux", {}),
+    }
+    return written | {name: row[name] for name in ("choice_scores", "columns") if name in row}

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -34,6 +35,7 @@ class Abilities:
     predict_batch: BatchMethod | None
     predict_batch_with_aux: BatchMethod | None
     score_batch: BatchMethod | None
+    score_tokens: BatchMethod | None
     predict_and_score_batch: BatchMethod | None
     aux_is_apart: bool  # A subclass has its own `predict_batch`, which the aux method passes by.
     feature_converter: type | None  # One of seqio's.
@@ -43,6 +45,9 @@ class Abilities:
     num_heads: int | None  # Of its attention.
     task_names: tuple[str, ...]
     takes_any_layout: bool
+    is_decoder_only: bool
+    context: int  # The most tokens that it reads at once.
+    stop: tuple[str, ...]  # The texts that end a prediction.
     trainable: str | None  # A regular expression on parameter names, as is the next.
     new_parameters: str | None
     lora: Lora | None
@@ -65,6 +70,7 @@ def abilities_of(model: Any) -> Abilities:
 
     shares = not _is_overridden(model, "predict_and_score_batch", by=_SEPARATE_PASSES)
     aux_is_apart = _is_overridden(model, "predict_batch_with_aux", by=["predict_batch"])
+    scores_its_own_way = _is_overridden(model, "score_tokens", by=["score_batch"])
     return Abilities(
         model=model,
         loss_normalizer=member("loss_normalizer"),
@@ -72,6 +78,7 @@ def abilities_of(model: Any) -> Abilities:
         predict_batch=member("predict_batch"),
         predict_batch_with_aux=member("predict_batch_with_aux"),
         score_batch=member("score_batch"),
+        score_tokens=None if scores_its_own_way else member("score_tokens"),
         predict_and_score_batch=member("predict_and_score_batch") if shares else None,
         aux_is_apart=aux_is_apart,
         feature_converter=member("FEATURE_CONVERTER_CLS"),
@@ -81,6 +88,9 @@ def abilities_of(model: Any) -> Abilities:
         num_heads=getattr(member("config"), "num_heads", None),
         task_names=tuple(member("task_names") or ()),
         takes_any_layout=bool(member("takes_any_layout")),
+        is_decoder_only=bool(member("is_decoder_only")),
+        context=member("config").max_length if member("is_decoder_only") else sys.maxsize,
+        stop=tuple(member("stop") or ()) if member("score_tokens") else (),
         trainable=pattern("trainable"),
         new_parameters=pattern("new_parameters"),
         lora=lora_of(member("config")),
@@ -92,6 +102,7 @@ def fitted_to_data(
     input_vocabulary: Vocabulary | None,
     output_vocabulary: Vocabulary | None,
     task_names: Sequence[str] = (),
+    stop: Sequence[str] = (),
 ) -> M:
     """Gives the model what it asks for, by having the attribute and leaving it empty.
 
@@ -101,6 +112,7 @@ def fitted_to_data(
         "input_vocabulary": input_vocabulary,
         "output_vocabulary": output_vocabulary,
         "task_names": tuple(task_names) or None,
+        "stop": tuple(stop) or None,
     }
     wanted = {
         name: value

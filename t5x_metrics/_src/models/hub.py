@@ -8,6 +8,7 @@ from t5x_metrics._src.base.watchdog import busy
 # Enough to know a model and its vocabulary. Weights are fetched when they are read.
 _SMALL_FILES = [
     "added_tokens.json",
+    "chat_template.jinja",
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",

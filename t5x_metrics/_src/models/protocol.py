@@ -18,8 +18,12 @@ class Model(Protocol):
       `predict_batch`, `predict_batch_with_aux`, `score_batch`: for metrics of examples.
       `predict_and_score_batch(params, batch, length)`: `(predictions, aux, scores)` at once.
       `FEATURE_CONVERTER_CLS`, `input_vocabulary`, `output_vocabulary`, `task_names`: for seqio.
-      `takes_any_layout`: true if an encoder-decoder's results depend on neither the length of
-        its rows nor their packing, which makes evaluation much faster.
+      `score_tokens(params, batch)`: each target token's log-probability, and whether it is the
+        likeliest. A model that has it may list in `stop` the texts that end a prediction.
+      `is_decoder_only`: true if it takes the batches of `DecoderModel`, whose context it gives as
+        `config.max_length`. Otherwise it gets an encoder-decoder's.
+      `takes_any_layout`: true if its results depend on neither the length of its rows nor their
+        packing, which makes evaluation much faster.
       `trainable`: a regular expression, the default of the `Trainer`'s argument of that name.
       `new_parameters`: a regular expression for parameters that any checkpoint may lack.
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.data.files.pairs import PairReader
@@ -12,8 +12,10 @@ from t5x_metrics._src.data.vocabulary import Vocabulary
 
 _FILE_SETTINGS = """
     columns records encoding input_template target_template labels choices right_choice messages
-    extract id_column slice_by cluster_by metrics
+    extract id_column slice_by cluster_by metrics chat target_separator objective cut_inputs
+    num_shots shots_file eval_tasks
 """.split()  # noqa: SIM905
+_ALLOWED = {"objective": ("language_model", "span_corruption"), "cut_inputs": ("start", "end")}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,14 @@ class DataConfig:
     id_column: str | None = None
     slice_by: str | Sequence[str] | None = None
     cluster_by: str | None = None
+    chat: bool = False
+    target_separator: str = " "
+    objective: str | None = None
+    cut_inputs: str | None = None
+    num_shots: int = 0
+    shots_file: str | Sequence[str] | None = None
+    shots_target_template: str = "{targets}"
+    eval_tasks: Mapping[str, Mapping[str, Any]] | None = None
     metrics: Sequence[str | Callable[..., dict[str, Any]]] | None = ("accuracy",)
     vocabulary: Vocabulary | str | None = None
     train_batches: Iterable[Any] | None = None
@@ -61,17 +71,21 @@ class DataConfig:
         require_count("BATCH_SIZE", self.batch_size)
         if self.eval_steps is not None:
             require_count("EVAL_STEPS", self.eval_steps)
-        for name in ("pack", "use_cached_tasks"):
+        for name in ("pack", "use_cached_tasks", "chat"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(
                     f"{name.upper()} must be True or False, not {getattr(self, name)!r}."
                 )
         if self.prediction_template is not None and not self.eval_file:
             raise ValueError("Set EVAL_FILE to the file that holds the predictions.")
+        require_count("NUM_SHOTS", self.num_shots, least=0)
+        for name, allowed in _ALLOWED.items():
+            if (value := getattr(self, name)) not in (None, *allowed):
+                raise ValueError(f"{name.upper()} must be one of {list(allowed)}, not {value!r}.")
         self._check_file_settings()
         sources = {
             "MIXTURE_OR_TASK_NAME": self.mixture_or_task_name,
-            "TRAIN_FILE or EVAL_FILE": self.train_file or self.eval_file,
+            "TRAIN_FILE or EVAL_FILE": self.has_files,
             "TRAIN_BATCHES or EVAL_BATCHES": self.train_batches is not None or self.eval_batches,
         }
         given = [name for name, value in sources.items() if value]
@@ -81,6 +95,25 @@ class DataConfig:
             if self.target_template is None:
                 choices = "INFER_FILE; MIXTURE_OR_TASK_NAME"
             raise ValueError(f"{problem}. Set one of: {choices}.")
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self.train_file or self.eval_file or self.eval_tasks)
+
+    @property
+    def cut_start(self) -> bool | None:
+        return None if self.cut_inputs is None else self.cut_inputs == "start"
+
+    def by_task(self) -> dict[str, Self]:
+        """The settings of each task that is evaluated, with its own `eval_file`."""
+        changes: list[tuple[str, dict[str, Any]]]
+        changes = [(name, {"eval_file": file}) for name, file in self.eval_files.items()]
+        changes += _task_changes(self.eval_tasks or {})
+        tasks = {name: dataclasses.replace(self, eval_tasks=None, **own) for name, own in changes}
+        if len(tasks) < len(changes):
+            names = [name for name, _ in changes]
+            raise ValueError(f"The tasks would be logged as {names}. Give them distinct names.")
+        return tasks
 
     @property
     def eval_files(self) -> dict[str, File]:
@@ -125,12 +158,41 @@ class DataConfig:
         is_list = isinstance(self.slice_by, str | list | tuple | None)
         if not is_list or not all(isinstance(name, str) for name in self.slice_columns):
             raise ValueError(f"SLICE_BY must be a list like ['topic'], not {self.slice_by!r}.")
-        if self.train_file or self.eval_file:
-            return
-        for name in _FILE_SETTINGS:
+        if not self.has_files and (names := self.file_settings()):
+            raise ValueError(
+                f"{names[0].upper()} applies to TRAIN_FILE and EVAL_FILE; neither is set."
+            )
+
+    def file_settings(self) -> list[str]:
+        """Of the settings that apply only to files, those that are set."""
+
+        def is_set(name: str) -> bool:
             default = getattr(DataConfig, name)
-            as_list = list(default or ())  # As a gin file spells it.
-            if getattr(self, name) not in (None, default, as_list):
-                raise ValueError(
-                    f"{name.upper()} applies to TRAIN_FILE and EVAL_FILE; neither is set."
-                )
+            as_list = list(default) if isinstance(default, tuple) else []  # As gin spells it.
+            return getattr(self, name) not in (None, default, as_list)
+
+        return list(filter(is_set, _FILE_SETTINGS))
+
+
+def _task_changes(tasks: Any) -> list[tuple[str, dict[str, Any]]]:
+    example = {"dev": {"EVAL_FILE": "dev.csv", "METRICS": ["f1"]}}
+    if not isinstance(tasks, Mapping) or not all(isinstance(t, Mapping) for t in tasks.values()):
+        raise ValueError(f"EVAL_TASKS must be like {example}, not {tasks!r}.")
+    known = {
+        *_FILE_SETTINGS,
+        "eval_file",
+        "task_feature_lengths",
+        "eval_steps",
+        "max_decode_length",
+    }
+    known.remove("eval_tasks")
+    changes = []
+    for name, macros in tasks.items():
+        own = {str(macro).lower(): value for macro, value in macros.items()}
+        if own.keys() - known or "eval_file" not in own:
+            raise ValueError(
+                f"The task {name!r} of EVAL_TASKS has {list(macros)}. It needs EVAL_FILE, and may "
+                f"have {', '.join(sorted(known)).upper()}."
+            )
+        changes.append((task_name(str(name)), own))
+    return changes

@@ -1,28 +1,31 @@
 """TRAIN_FILE, EVAL_FILE and INFER_FILE, in NumPy."""
 
+import dataclasses
+import functools
 from collections.abc import Iterable
 
 from etils import epath
 
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.cli.data.file_task import FileTask, default_stop
 from t5x_metrics._src.cli.data.protocol import NO_INPUTS, NO_TRAINING_DATA, evaluation_settings
 from t5x_metrics._src.cli.data.vocabulary import NO_VOCABULARY, choose_vocabulary, stored_form
-from t5x_metrics._src.data import source
-from t5x_metrics._src.data.batches import TrainBatches
-from t5x_metrics._src.data.files.splits import TRAIN, VALIDATION, FileSplits
-from t5x_metrics._src.data.packing import EncoderDecoder
-from t5x_metrics._src.data.token_cache import tokenize
-from t5x_metrics._src.data.tokenized import Tokenized
+from t5x_metrics._src.data import layouts, source
+from t5x_metrics._src.data.batches import TrainBatches, batches_in_order
+from t5x_metrics._src.data.files.splits import task_name
+from t5x_metrics._src.data.packing import Layout
 from t5x_metrics._src.data.vocabulary import agree, require_room
-from t5x_metrics._src.evaluation.predictor import Predictor
+from t5x_metrics._src.evaluation.examples import TextExamples
+from t5x_metrics._src.evaluation.model_pass import shared_passes
+from t5x_metrics._src.evaluation.protocols import Predictor
 from t5x_metrics._src.evaluation.settings import Settings
-from t5x_metrics._src.evaluation.texts import TextEvaluator, TextExamples, text_predictor
+from t5x_metrics._src.evaluation.texts import TextEvaluator, TextPredictor, TextTask
 from t5x_metrics._src.loop.evaluations import EvalBatches
 from t5x_metrics._src.models.abilities import abilities_of, fitted_to_data
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from t5x_metrics._src.models.protocol import Model
-from t5x_metrics._src.scoring.scorer import Scorer
+from t5x_metrics._src.scoring.extraction import Extractor
 from t5x_metrics._src.sharding.partitioner import Partitioner
 
 
@@ -33,7 +36,10 @@ class Files:
         vocabulary = choose_vocabulary(config, model, checkpoint, open_vocabulary)
         if vocabulary is None:
             raise ValueError(NO_VOCABULARY)
-        self.model = fitted_to_data(model, vocabulary, vocabulary)
+        by_task = config.by_task() if config.eval_split else {}
+        stops = {default_stop(own, abilities_of(model)) for own in by_task.values()}
+        stop = stops.pop() if len(stops) == 1 else ()  # The model can then end its rows early.
+        self.model = fitted_to_data(model, vocabulary, vocabulary, stop=stop)
         self._config, self._abilities = config, abilities_of(self.model)
         self._vocabulary = stored_form(vocabulary)
         require_room(vocabulary, self._abilities.vocab_size, of="The files")
@@ -44,25 +50,30 @@ class Files:
                 )
         if config.task_feature_lengths is not None:
             source.check_lengths(config.task_feature_lengths, source.FEATURES, complete=False)
-        reader = config.pair_reader()
-        self._scorer = Scorer(config.metrics or (), reader.label_words)
-        self._files = FileSplits(config.train_file, config.eval_file, reader)
-        self._evaluates = bool(config.eval_file and config.eval_split)
+        open_file = functools.partial(FileTask, model=self._abilities, vocabulary=self._vocabulary)
+        self._train = open_file(config.train_file, config) if config.train_file else None
+        self._tasks = {name: open_file(own.eval_file, own) for name, own in by_task.items()}
+        self._scorers = {
+            name: (task.scorer(), Extractor(task.config.extract))
+            for name, task in self._tasks.items()
+        }
+        # Files that share their settings are checked together, since each need suit only some.
+        own_settings = {task_name(str(name)) for name in config.eval_tasks or ()}
+        shared = [task for name, task in self._tasks.items() if name not in own_settings]
+        groups = [[task] for name, task in self._tasks.items() if name in own_settings]
+        for group in filter(None, [*groups, [self._train, *shared] if self._train else shared]):
+            group[0].reader.check_tables([task.table for task in group])
 
     def train_batches(self, partitioner: Partitioner, num_microbatches: int) -> Iterable[Batch]:
         config = self._config
-        if not config.train_file:
+        if self._train is None:
             raise ValueError(NO_TRAINING_DATA)
         partitioner.placement.check_batch_size(config.batch_size, num_microbatches)
-        if config.task_feature_lengths is not None:
+        is_partial = self._abilities.is_decoder_only or config.objective
+        if config.task_feature_lengths is not None and not is_partial:
             source.check_lengths(config.task_feature_lengths, source.FEATURES, complete=True)
-        examples = self._read(TRAIN)
-        counts = source.count_lengths(examples.lengths())
-        lengths = config.task_feature_lengths or source.training_lengths(counts)
-        source.report_truncation(counts, lengths, TRAIN, self._files.name)
         return TrainBatches(
-            examples,
-            EncoderDecoder(lengths, config.pack, examples.uses_id_0),
+            *self._laid_out(self._train),
             config.batch_size,
             shard=partitioner.data_shard,
             seed=config.random_seed,
@@ -71,24 +82,58 @@ class Files:
     def evaluation(
         self, partitioner: Partitioner, batch_size: int, output_dir: epath.Path
     ) -> tuple[EvalBatches, TextEvaluator | None]:
-        if not self._evaluates:
-            return {}, None
-        settings = evaluation_settings(self._config, partitioner, batch_size)
-        task = self._task(settings)
-        evaluator = TextEvaluator(task, self._scorer, self._abilities, settings, output_dir)
-        return evaluator.loss_batches, evaluator
+        batches, measured = {}, []
+        for name, task in self._tasks.items():
+            settings = evaluation_settings(task.config, partitioner, batch_size)
+            if task.config.objective == "span_corruption":  # It has only a loss.
+                examples, layout = self._laid_out(task)
+                size = min(len(examples), settings.max_examples or len(examples))
+                batches[name] = functools.partial(
+                    batches_in_order,
+                    examples,
+                    size,
+                    layout,
+                    batch_size,
+                    shard=partitioner.data_shard,
+                )
+            else:
+                measured.append(TextTask(self._examples(name, settings), *self._scorers[name]))
+        if not measured:
+            return batches, None
+        passes = shared_passes(self._abilities, partitioner.placement)
+        evaluator = TextEvaluator(measured, output_dir, passes)
+        return batches | evaluator.loss_batches, evaluator
 
     def predictors(self, partitioner: Partitioner) -> list[Predictor]:
-        if not self._evaluates:
+        if not self._tasks:
             raise ValueError(NO_INPUTS)
-        settings = evaluation_settings(self._config, partitioner, self._config.batch_size)
-        return [text_predictor(self._task(settings), self._abilities, settings)]
+        predictors: list[Predictor] = []
+        for name, task in self._tasks.items():
+            if task.config.objective:
+                raise ValueError("`infer` predicts from inputs. Unset OBJECTIVE.")
+            settings = evaluation_settings(task.config, partitioner, self._config.batch_size)
+            predictors.append(TextPredictor(self._examples(name, settings)))
+        return predictors
 
-    def _task(self, settings: Settings) -> TextExamples:
-        name_of = self._files.tables[VALIDATION].name_of
+    def _examples(self, name: str, settings: Settings) -> TextExamples:
+        task = self._tasks[name]
+        settings = dataclasses.replace(settings, stop=default_stop(task.config, self._abilities))
         return TextExamples(
-            self._files.name, self._read(VALIDATION), self._vocabulary, settings, name_of
+            name, task.for_evaluation(), task.encoder, self._abilities, settings, task.table.name_of
         )
 
-    def _read(self, split: str) -> Tokenized:
-        return tokenize(self._files.tables[split], self._files.reader, self._vocabulary)
+    def _laid_out(self, task: FileTask) -> tuple[source.Source, Layout]:
+        config, model, examples = task.config, self._abilities, task.for_training()
+        limits = config.task_feature_lengths or {}
+        if config.objective == "span_corruption":
+            return layouts.for_span_corruption(
+                examples, limits, self._vocabulary, model.vocab_size, config.random_seed
+            )
+        if model.is_decoder_only:
+            cut_start = config.cut_start is not False
+            return layouts.for_decoder(
+                examples, limits, model.context, self._vocabulary, config.pack, cut_start
+            )
+        return examples, layouts.for_encoder_decoder(
+            examples, limits, config.pack, bool(config.cut_start)
+        )

@@ -16,7 +16,7 @@ def open_data(
     config: DataConfig, model: Model, checkpoint: str | None, *, through_seqio: bool = False
 ) -> Data:
     """Files go through seqio only if asked to, or if the model has a feature converter."""
-    has_files = bool(config.train_file or config.eval_file)
+    has_files = config.has_files
     if not (has_files or config.mixture_or_task_name):
         return OwnBatches(config, model)
     if has_files and not through_seqio and abilities_of(model).feature_converter is None:

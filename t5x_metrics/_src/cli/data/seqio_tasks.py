@@ -10,11 +10,11 @@ from t5x_metrics._src.cli.data.protocol import NO_INPUTS, NO_TRAINING_DATA, eval
 from t5x_metrics._src.cli.data.vocabulary import NO_VOCABULARY, choose_vocabulary
 from t5x_metrics._src.data.files.splits import VALIDATION
 from t5x_metrics._src.data.vocabulary import Vocabulary
-from t5x_metrics._src.evaluation.predictor import Predictor
+from t5x_metrics._src.evaluation.protocols import Predictor
 from t5x_metrics._src.interop.seqio import registry
 from t5x_metrics._src.interop.seqio.batches import train_batches
 from t5x_metrics._src.interop.seqio.evaluator import SeqioEvaluator
-from t5x_metrics._src.interop.seqio.predictions import task_predictor
+from t5x_metrics._src.interop.seqio.predictions import TaskPredictor
 from t5x_metrics._src.interop.seqio.splits import Split
 from t5x_metrics._src.interop.seqio.text_tasks import file_task
 from t5x_metrics._src.interop.seqio.vocabulary import load_vocabulary
@@ -67,7 +67,7 @@ class SeqioTasks:
             raise ValueError(NO_INPUTS)
         settings = evaluation_settings(self._config, partitioner, self._config.batch_size)
         tasks = registry.subtasks(self._task, split.name, self._abilities)
-        return [task_predictor(task, split, self._abilities, settings) for task in tasks]
+        return [TaskPredictor(task, split, self._abilities, settings) for task in tasks]
 
     def _eval_split(self) -> Split | None:
         config, task = self._config, self._task
@@ -85,6 +85,15 @@ class SeqioTasks:
 def _open_task(config: DataConfig, vocabulary: Vocabulary | None) -> registry.TaskOrMixture:
     if config.mixture_or_task_name:
         return registry.find(config.mixture_or_task_name)
+    of_reading = "columns", "records", "encoding", "input_template", "target_template", "labels"
+    for name in config.file_settings():
+        if name not in (*of_reading, "metrics"):
+            raise ValueError(
+                f"{name.upper()} does not apply to files that go through seqio, as they do for a "
+                "model with a FEATURE_CONVERTER_CLS and for a run of release 0.1. Unset it."
+            )
+    if not isinstance(config.target_template, str | None):
+        raise ValueError("Files that go through seqio have one reference. Set one TARGET_TEMPLATE.")
     if vocabulary is None:
         raise ValueError(NO_VOCABULARY)
     return file_task(

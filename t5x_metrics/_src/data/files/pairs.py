@@ -30,6 +30,7 @@ class Pair:
       columns: the record's other fields as JSON values, if the reader was asked for them.
       record_digest: then also of all its fields. It pairs examples whatever the templates.
       prediction: what PREDICTION_TEMPLATE gives.
+      indent: the white space that the file has before the target. To a decoder, it is tokens.
     """
 
     input: str
@@ -42,6 +43,7 @@ class Pair:
     columns: dict[str, Any] = dataclasses.field(default_factory=dict)
     prediction: str | None = None
     record_digest: str | None = None
+    indent: str = ""
 
 
 def text_fields(pair: Pair) -> dict[str, Any]:
@@ -202,8 +204,11 @@ class PairReader:
             pair.input = "\n".join(f"{turn['role']}: {turn['content']}" for turn in before)
         if self._target:
             filled = self._target.fill_each(record)
-            if isinstance(filled, str):
+            if isinstance(filled, str) and not self._input.columns and not self._labels.words:
+                pair.target = filled  # A document stays as it is.
+            elif isinstance(filled, str):
                 pair.target = self._labels(filled)
+                pair.indent = filled[: len(filled) - len(filled.lstrip())]
             else:
                 pair.references = answers.references_of(filled, self._labels)
                 pair.target = pair.references[0]

@@ -16,6 +16,8 @@ class VocabularyCheck:
     def __init__(self, table: Table, vocabulary: Vocabulary) -> None:
         self._table, self._vocabulary = table, vocabulary
         self._unknown_id = getattr(vocabulary, "unk_id", None)
+        if self._unknown_id in (vocabulary.eos_id, getattr(vocabulary, "bos_id", None)):
+            self._unknown_id = None  # A vocabulary of bytes has no use for one of its own.
         self._inputs, self._targets = Finding(), Finding()
         self._lost_in_inputs = collections.Counter[str]()
         self._lost_in_targets = collections.Counter[str]()
@@ -29,7 +31,10 @@ class VocabularyCheck:
             )
         if pair.target in self._writable:
             return
-        lost = lost_characters(self._vocabulary, pair.target, target_ids)
+        vocabulary = self._vocabulary
+        lost = lost_characters(vocabulary, pair.target, target_ids)
+        if lost is not None:  # A chat template may have added to it.
+            lost = lost_characters(vocabulary, pair.target, vocabulary.encode(pair.target))
         if lost is not None:
             self._targets.add(pair.place)
             self._lost_in_targets.update(lost)

@@ -2,21 +2,31 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import tokenizers
 from etils import epath
 
 from t5x_metrics._src.data.vocabulary import StoredVocabulary
 
+if TYPE_CHECKING:
+    from t5x_metrics._src.data.chat import ChatTemplate
+
 FILE, SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
+_ENDS = ("bos_token", "eos_token")
 
 
 class TokenizerJson(StoredVocabulary):
-    """Gives transformers' ids. `settings` name the special tokens, and may be absent."""
+    """Gives transformers' ids. `settings` name the special tokens. The last two may be absent."""
 
-    def __init__(self, definition: bytes, settings: bytes | None) -> None:
-        self._definition, self._settings = definition, settings
+    def __init__(
+        self, definition: bytes, settings: bytes | None, template: bytes | None = None
+    ) -> None:
+        given = {FILE: definition, SETTINGS_FILE: settings, TEMPLATE_FILE: template}
+        self._files = {name: content for name, content in given.items() if content is not None}
+        self._settings = json.loads(settings or "{}")
         self._tokenizer = tokenizers.Tokenizer.from_buffer(definition)
         # A file keeps those of its last use, and would cut or pad every text.
         self._tokenizer.no_truncation()
@@ -25,14 +35,21 @@ class TokenizerJson(StoredVocabulary):
         self.unk_id = self._special_id("unk_token")
         self.bos_id = self._special_id("bos_token")
         self._eos_id = self._special_id("eos_token")
-        if self._eos_id is None:
-            self._eos_id = self._appended_id()
+        self.leading_ids, trailing = self._ids_around_a_text()
+        if self._eos_id is None and trailing:  # As T5's tokeniser does, it appends its EOS.
+            self._eos_id = trailing[-1]
 
     @classmethod
     def load(cls, path: epath.Path) -> Self:
-        settings = path.parent / SETTINGS_FILE
+        def beside(name: str) -> bytes | None:
+            file = path.parent / name
+            return file.read_bytes() if file.exists() else None
+
         try:
-            return cls(path.read_bytes(), settings.read_bytes() if settings.exists() else None)
+            loaded = cls(path.read_bytes(), beside(SETTINGS_FILE), beside(TEMPLATE_FILE))
+            if loaded.eos_id is None:
+                return loaded._with_ends_of(json.loads(beside("config.json") or "{}"))
+            return loaded
         except ValueError as error:
             raise ValueError(
                 f"{path} or its {SETTINGS_FILE} cannot be read ({error}). Save the tokeniser again."
@@ -40,9 +57,7 @@ class TokenizerJson(StoredVocabulary):
 
     @property
     def files(self) -> dict[str, bytes]:
-        if self._settings is None:
-            return {FILE: self._definition}
-        return {FILE: self._definition, SETTINGS_FILE: self._settings}
+        return dict(self._files)
 
     @property
     def vocab_size(self) -> int:
@@ -61,18 +76,49 @@ class TokenizerJson(StoredVocabulary):
         kept = [token for token in self.before_eos(ids) if token != self.pad_id]
         return self._tokenizer.decode(kept, skip_special_tokens=False)
 
-    def _special_id(self, name: str) -> int | None:
-        token = json.loads(self._settings or "{}").get(name)
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Also returns the characters at which each token starts and ends."""
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
+    def chat_template(self) -> "ChatTemplate | None":
+        from t5x_metrics._src.data.chat import ChatTemplate  # Only a chat pays for Jinja.
+
+        source = self._files.get(TEMPLATE_FILE, b"").decode() or self._settings.get("chat_template")
+        if isinstance(source, list):  # Of several, one is for a plain chat.
+            source = {each["name"]: each["template"] for each in source}.get("default")
+        if not source:
+            return None
+        names = [name for name in self._settings if name.endswith("_token")]
+        named = {name: text for name in names if (text := self._special_text(name))}
+        added = [token.content for token in self._tokenizer.get_added_tokens_decoder().values()]
+        return ChatTemplate(source, named, {*added, *named.values()})
+
+    def _special_text(self, name: str) -> str | None:
+        token = self._settings.get(name)
         if isinstance(token, dict):
             token = token["content"]
+        return token if isinstance(token, str) else None
+
+    def _special_id(self, name: str) -> int | None:
+        token = self._special_text(name)
         return None if token is None else self._tokenizer.token_to_id(token)
 
-    def _appended_id(self) -> int | None:
-        """The token that the tokeniser puts after every text, as T5's does its EOS."""
-        encoding = self._tokenizer.encode("a")
-        if encoding.ids and encoding.special_tokens_mask[-1]:
-            return encoding.ids[-1]
-        return None
+    def _ids_around_a_text(self) -> tuple[list[int], list[int]]:
+        text = self._tokenizer.id_to_token(self.vocab_size - 1) or "a"
+        encoding = self._tokenizer.encode(text)
+        own = [n for n, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else ([], [])
+
+    def _with_ends_of(self, description: dict[str, Any]) -> Self:
+        """GPT-2's tokeniser does not name them, and its model's config does."""
+        settings = dict(self._settings)
+        for name in _ENDS:
+            ids = np.ravel(description.get(f"{name}_id", [])).tolist()
+            if ids and ids[0] is not None and not settings.get(name):
+                settings[name] = self._tokenizer.id_to_token(ids[0])
+        content = json.dumps(settings, indent=2).encode()
+        return type(self)(self._files[FILE], content, self._files.get(TEMPLATE_FILE))
 
 
 def has_tokens_beyond(path: epath.Path, size: int) -> bool:

@@ -27,6 +27,7 @@ _SHIPPED_PREFIX = "t5x_metrics/configs/"
 _TEXT_MACRO = re.compile(r"[A-Z_]+_(DIR|PATH|FILE|NAME|SPLIT)|VOCABULARY")
 _PATTERN_MACRO = re.compile(
     r"[A-Z_]+_TEMPLATE|RECORDS|ENCODING|CHOICES|RIGHT_CHOICE|MESSAGES|EXTRACT|ID_COLUMN|CLUSTER_BY"
+    r"|TARGET_SEPARATOR"
 )
 _TEMPLATE_LISTS = ("TARGET_TEMPLATE", "CHOICES")
 HEADER = "# Written by t5x-metrics. Modules and gin files were looked for in: "

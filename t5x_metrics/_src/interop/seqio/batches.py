@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.interop.seqio import registry
+from t5x_metrics._src.interop.seqio.decoder_converter import TASK, DecoderConverter
 from t5x_metrics._src.interop.seqio.packing import CHUNK, to_rows
 from t5x_metrics._src.interop.seqio.tensorflow import iterate
 from t5x_metrics._src.interop.seqio.text_tasks import TextTask
@@ -17,7 +18,6 @@ from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.sharding.partitioner import Partitioner
 
 _DEFAULT_SAMPLE_FN = inspect.signature(seqio.Mixture.__init__).parameters["sample_fn"].default
-_TASK = "t5x_metrics_task"  # Among a task's own features.
 
 
 def train_batches(
@@ -36,7 +36,8 @@ def train_batches(
 
     Args:
       task: a seqio task or mixture, or its registered name.
-      model: gives `FEATURE_CONVERTER_CLS`, by default seqio's `EncDecFeatureConverter`. With
+      model: gives `FEATURE_CONVERTER_CLS`, by default seqio's `EncDecFeatureConverter`, or
+        its `DecoderFeatureConverter` for a decoder-only model. With
         that default and `task_names`, a mixture's batches also have `decoder_task_ids`.
       batch_size: rows in the global batch.
       lengths: tokens in a row, by task feature. A file task can choose its own.
@@ -67,7 +68,6 @@ def train_batches(
     if isinstance(provider, TextTask):
         provider.report_truncation(split, lengths)
 
-    converter = registry.converter_class(abilities)
     names = list(abilities.task_names)
     options = {
         "split": split,
@@ -78,11 +78,14 @@ def train_batches(
         "num_epochs": None,
         "try_in_mem_cache": False,  # The cache would repeat the first epoch's order for ever.
     }
-    if converter is seqio.EncDecFeatureConverter and set(lengths) == {"inputs", "targets"}:
+    if registry.is_plain_encoder_decoder(abilities) and set(lengths) == {"inputs", "targets"}:
         chunks = _padded(provider, lengths, names, options).batch(CHUNK, drop_remainder=True)
         rows = chunks.map(lambda examples: to_rows(examples, pack)).unbatch()
     else:
-        rows = converter(pack=pack)(provider.get_dataset(lengths, **options), lengths)
+        converter = registry.converter_for(provider, abilities, pack=pack)
+        if isinstance(converter, DecoderConverter) and isinstance(provider, seqio.Mixture):
+            provider = _numbering_tasks(provider, names)
+        rows = converter(provider.get_dataset(lengths, **options), lengths)
     settings = sources, sorted(lengths.items()), names, split, batch_size, pack, seed, use_cached
     return iterate(rows.batch(batch_size // count, drop_remainder=True), settings)
 
@@ -97,7 +100,7 @@ def _padded(
 
     def pad(example: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         padded = {name: _pad(name, example[name], size) for name, size in lengths.items()}
-        return padded | ({"task": example[_TASK]} if _TASK in example else {})
+        return padded | ({"task": example[TASK]} if TASK in example else {})
 
     if not isinstance(provider, seqio.Mixture):
         if isinstance(provider, TextTask):
@@ -106,9 +109,8 @@ def _padded(
             )
         return provider.get_dataset(lengths, **options).map(pad)
 
-    def unpadded(task: seqio.Task, *args: Any, **kwargs: Any) -> tf.data.Dataset:
-        examples = provider.get_task_dataset(task, *args, **kwargs)
-        return examples.map(lambda x: {**x, _TASK: names.index(task.name)}) if names else examples
+    mixture = _numbering_tasks(provider, names)
+    unpadded = mixture.get_task_dataset
 
     def in_chunks(task: seqio.Task, *args: Any, **kwargs: Any) -> tf.data.Dataset:
         if not isinstance(task, TextTask):
@@ -120,14 +122,25 @@ def _padded(
         chunks = examples.batch(CHUNK, drop_remainder=True)
         return chunks.map(lambda x: {**x, "task": tf.fill([CHUNK], number)}).unbatch()
 
-    if names and (unnamed := [task.name for task in provider.tasks if task.name not in names]):
-        raise ValueError(f"The model's `task_names` lack {unnamed}, which {provider.name!r} has.")
-    mixture = copy.copy(provider)
     if type(provider) is seqio.Mixture and provider._sample_fn is _DEFAULT_SAMPLE_FN:
         mixture.get_task_dataset, mixture._sample_fn = in_chunks, _sample
         return mixture.get_dataset(lengths, **options, log_mixing_proportions=False)
-    mixture.get_task_dataset = unpadded  # The user's code sees examples as under seqio.
+    # The user's code sees examples as under seqio.
     return mixture.get_dataset(lengths, **options, log_mixing_proportions=False).map(pad)
+
+
+def _numbering_tasks(mixture: seqio.Mixture, names: Sequence[str]) -> seqio.Mixture:
+    """A copy whose examples have `TASK`, an index into `names`, if there are any."""
+    if names and (unnamed := [task.name for task in mixture.tasks if task.name not in names]):
+        raise ValueError(f"The model's `task_names` lack {unnamed}, which {mixture.name!r} has.")
+
+    def numbered(task: seqio.Task, *args: Any, **kwargs: Any) -> tf.data.Dataset:
+        examples = mixture.get_task_dataset(task, *args, **kwargs)
+        return examples.map(lambda x: {**x, TASK: names.index(task.name)}) if names else examples
+
+    numbering = copy.copy(mixture)
+    numbering.get_task_dataset = numbered
+    return numbering
 
 
 def _pad(name: str, tokens: tf.Tensor, size: int) -> tf.Tensor:

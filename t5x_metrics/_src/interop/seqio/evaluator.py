@@ -7,10 +7,11 @@ its files, and since seqio's metrics take all examples at once, it holds them in
 import contextlib
 import functools
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 import seqio
 import tensorflow as tf
 from etils import epath
@@ -20,7 +21,8 @@ from t5x_metrics._src.base.json_lines import keep_rows
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.journal import Journal, Resume
 from t5x_metrics._src.evaluation.limits import require_memory, warn_of_long_targets
-from t5x_metrics._src.evaluation.model_pass import ModelPass
+from t5x_metrics._src.evaluation.model_pass import ModelPass, Outputs
+from t5x_metrics._src.evaluation.rows import decode_prediction
 from t5x_metrics._src.evaluation.settings import Settings, packed_lengths
 from t5x_metrics._src.evaluation.shapes import Widths
 from t5x_metrics._src.evaluation.stream import Stream
@@ -55,7 +57,7 @@ class SeqioEvaluator:
         settings: Settings,
         output_dir: epath.Path | None,
     ) -> None:
-        self._settings = settings
+        self._settings, self._model = settings, model
         self._folder = None if output_dir is None else output_dir / INFERENCE_EVAL
         tasks = registry.subtasks(provider, split.name, model)
         registry.check_lengths(settings.lengths, tasks[0], model, complete=False)
@@ -71,7 +73,7 @@ class SeqioEvaluator:
             for name, data in examples.items()
         }
 
-        converter = registry.converter_class(model)
+        converter = functools.partial(registry.converter_for, provider, model)
         trim = registry.takes_any_layout(model)
         self._loss_batch_size = settings.loss_batch_size(limits)
         self._loss_rows = {
@@ -87,7 +89,8 @@ class SeqioEvaluator:
         if not measured:
             return
         decode_length = settings.decode_length(limits["targets"])
-        if "encoder_input_tokens" not in converter.MODEL_FEATURES:  # It decodes into its row.
+        has_encoder = "encoder_input_tokens" in converter(pack=False).MODEL_FEATURES
+        if not has_encoder and not model.is_decoder_only:  # T5X's decodes into its row.
             limits = limits | {"targets": max(limits["targets"], decode_length)}
         needs = {task.name: _needs_of(task) for task in measured}
         for task in tasks:
@@ -137,7 +140,7 @@ class SeqioEvaluator:
 
         def replay(kind: _OutputType, dataset: tf.data.Dataset) -> Any:
             (name,) = (name for name in journals if datasets[name] is dataset)
-            return _as_model_fn_result(journals[name], *_NEEDS[kind])
+            return _as_model_fn_result(map(self._stopped, journals[name]), *_NEEDS[kind])
 
         model_fns = {kind: functools.partial(replay, kind) for kind in _NEEDS}
         metrics, _ = self._evaluator.evaluate(compute_metrics=True, step=step, model_fns=model_fns)
@@ -145,6 +148,18 @@ class SeqioEvaluator:
             task: {tag: to_clu(value) for tag, value in values.items()}
             for task, values in metrics.result().items()
         }
+
+    def _stopped(self, outputs: Outputs) -> Outputs:
+        """seqio decodes the tokens itself, so a text that STOP cuts is encoded again."""
+        vocabulary, stop = self._model.output_vocabulary, self._model.stop
+        if not stop or vocabulary is None or "prediction" not in outputs:
+            return outputs
+        tokens = outputs["prediction"]
+        text = decode_prediction(vocabulary, tokens, stop)
+        if text == vocabulary.decode(tokens.tolist()):
+            return outputs
+        ids = [*vocabulary.encode(text), *[vocabulary.eos_id] * len(tokens)]
+        return outputs | {"prediction": np.array(ids[: len(tokens)], tokens.dtype)}
 
     def _own_batches(self, task: str) -> Iterator[Batch]:
         index, count = self._settings.placement.data_shard
@@ -193,7 +208,7 @@ def _needs_of(task: seqio.Task) -> frozenset[str]:
     )
 
 
-def _as_model_fn_result(journal: Journal, main: str, extra: str | None = None) -> Any:
+def _as_model_fn_result(journal: Iterable[Outputs], main: str, extra: str | None = None) -> Any:
     """seqio takes numbered values, and any others as a pytree of lists."""
     outputs = list(journal)
     numbered = [(number, each[main]) for number, each in enumerate(outputs)]

@@ -6,7 +6,8 @@ from typing import TypeAlias
 import seqio
 
 from t5x_metrics._src.data import source
-from t5x_metrics._src.interop.seqio.vocabulary import check_vocabulary
+from t5x_metrics._src.interop.seqio.decoder_converter import DecoderConverter
+from t5x_metrics._src.interop.seqio.vocabulary import check_vocabulary, from_seqio
 from t5x_metrics._src.models.abilities import Abilities
 
 TaskOrMixture: TypeAlias = seqio.Task | seqio.Mixture
@@ -35,19 +36,30 @@ def subtasks(task: TaskOrMixture, split: str, model: Abilities) -> list[seqio.Ta
     return found
 
 
-def converter_class(model: Abilities) -> type[seqio.FeatureConverter]:
-    return model.feature_converter or seqio.EncDecFeatureConverter
+def converter_for(task: TaskOrMixture, model: Abilities, *, pack: bool) -> seqio.FeatureConverter:
+    if model.feature_converter or not model.is_decoder_only:
+        return (model.feature_converter or seqio.EncDecFeatureConverter)(pack=pack)
+    features = task.output_features
+    vocabulary = (
+        model.output_vocabulary or features.get("targets", features.get("inputs")).vocabulary
+    )
+    return DecoderConverter(from_seqio(vocabulary), len(model.task_names), pack=pack)
+
+
+def is_plain_encoder_decoder(model: Abilities) -> bool:
+    if model.feature_converter is None:
+        return not model.is_decoder_only
+    return model.feature_converter is seqio.EncDecFeatureConverter
 
 
 def takes_any_layout(model: Abilities) -> bool:
     """Whether evaluation may trim and pack its rows. Learnt positions, for one, rule that out."""
-    is_plain = converter_class(model) is seqio.EncDecFeatureConverter
-    return is_plain and model.takes_any_layout
+    return is_plain_encoder_decoder(model) and model.takes_any_layout
 
 
 def length_features(task: TaskOrMixture, model: Abilities) -> set[str]:
     """The features that need a length. A decoder-only model's tasks may have no inputs."""
-    converter = converter_class(model)(pack=False)
+    converter = converter_for(task, model, pack=False)
     optional = {"inputs"} if isinstance(converter, seqio.DecoderFeatureConverter) else set()
     return {*converter.TASK_FEATURES, *optional} & set(task.output_features)
 

@@ -8,10 +8,11 @@ import seqio
 import tensorflow as tf
 
 from t5x_metrics._src.data import source
+from t5x_metrics._src.data.encoders import Apart
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.splits import VALIDATION, FileSplits
 from t5x_metrics._src.data.files.tables import File, Table
-from t5x_metrics._src.data.tokenized import read_and_check
+from t5x_metrics._src.data.tokenized import Reading
 from t5x_metrics._src.interop.seqio.packing import CHUNK
 from t5x_metrics._src.interop.seqio.stored_texts import StoredTexts
 from t5x_metrics._src.scoring.metric_functions import MetricFn, check_targets, metric_fns
@@ -167,8 +168,8 @@ def file_task(
     files = FileSplits(train_file, eval_file, reader)
 
     def texts(split: str, table: Table) -> Iterator[tuple[str, str]]:
-        for part in read_and_check(table, reader, vocabulary):
-            for pair in part.pairs:
+        for part in Reading(table, reader, Apart(vocabulary)).parts():
+            for pair, _ in part:
                 if split == VALIDATION and len(pair.references) > 1:
                     cause = "a seqio task takes one reference. Add [0] to the target's list."
                     raise table.fault(pair.place, cause)

@@ -31,11 +31,6 @@ def load_vocabulary(checkpoint: epath.PathLike) -> seqio.Vocabulary:
     path = require_vocabulary_file(checkpoint)
     ours = vocabulary_from(path)
     if list(ours.files) != [sentence_piece.FILE]:
-        if ours.decode([0]) not in ("", "<pad>"):
-            raise ValueError(
-                f"{path} gives id 0 to a token, and seqio takes 0 for padding. Read the data as "
-                "files, through TRAIN_FILE and EVAL_FILE."
-            )
         return _FromOurs(ours)
     plain = seqio.SentencePieceVocabulary(os.fspath(path))
     if 0 in (plain.unk_id, plain.eos_id):
@@ -65,6 +60,12 @@ def check_vocabulary(task: seqio.Task, model: Abilities) -> None:
         if feature not in task.output_features:
             continue
         theirs = task.output_features[feature].vocabulary
+        has_id_0 = isinstance(theirs, _FromOurs) and theirs.ours.decode([0]) not in ("", "<pad>")
+        if has_id_0 and not model.is_decoder_only:
+            raise ValueError(
+                f"The vocabulary of {task.name!r} gives id 0 to a token, and seqio takes 0 for "
+                "padding. Read the data as files, through TRAIN_FILE and EVAL_FILE."
+            )
         require_room(theirs, model.vocab_size, of=f"The {feature} of {task.name!r}")
         if ours is not None and not agree(ours, theirs):
             raise ValueError(

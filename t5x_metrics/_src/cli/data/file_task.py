@@ -1,0 +1,112 @@
+"""How one file's texts become tokens, by the macros and the kind of model."""
+
+import dataclasses
+
+from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.data.encoders import Apart, Chat, Encoder, Joined
+from t5x_metrics._src.data.files import text
+from t5x_metrics._src.data.files.tables import File, Table
+from t5x_metrics._src.data.rewrites import BETWEEN_SHOTS, Rewrite, Shots, UpToLastReply
+from t5x_metrics._src.data.token_cache import tokenize
+from t5x_metrics._src.data.tokenized import Reading, Tokenized
+from t5x_metrics._src.data.vocabulary import Vocabulary
+from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.scoring.scorer import Scorer
+
+_OF_DOCUMENTS = ("perplexity", "bits_per_byte")
+
+
+class FileTask:
+    """Checks the settings and that the file is there, and reads no row yet."""
+
+    def __init__(
+        self, file: File, config: DataConfig, model: Abilities, vocabulary: Vocabulary
+    ) -> None:
+        _check_for_model(config, model)
+        self.config = config = _for_plain_text(config, file) if config.objective else config
+        self.reader = config.pair_reader()
+        self.table = self.reader.open(file)
+        self._is_chat = bool(config.chat or config.messages)
+        self.encoder: Encoder
+        if not model.is_decoder_only:
+            self.encoder = Apart(vocabulary)
+        elif self._is_chat:
+            self.encoder = Chat(vocabulary)
+        else:
+            self.encoder = Joined(vocabulary, config.target_separator)
+
+    def scorer(self) -> Scorer:
+        config = self.config
+        return Scorer(
+            config.metrics or (),
+            self.reader.label_words,
+            slice_by=config.slice_columns,
+            cluster_by=config.cluster_by,
+            id_column=config.id_column,
+        )
+
+    def for_training(self) -> Tokenized:
+        rewrite = UpToLastReply() if self.config.messages else None
+        return tokenize(Reading(self.table, self.reader, self.encoder, rewrite=rewrite))
+
+    def for_evaluation(self) -> Tokenized:
+        reading = Reading(self.table, self.reader, self.encoder, keep_columns=True)
+        return tokenize(dataclasses.replace(reading, rewrite=self._shots()))
+
+    def _shots(self) -> Rewrite | None:
+        config = self.config
+        if not config.num_shots:
+            return None
+        if config.target_template is None and not config.shots_file:
+            raise ValueError("NUM_SHOTS needs solved examples. Set SHOTS_FILE.")
+        # `infer` reads no targets of its own.
+        targets = config.target_template or config.shots_target_template
+        reader = dataclasses.replace(config, target_template=targets).pair_reader()
+        file = config.shots_file or config.train_file
+        solved = reader.read(reader.open(file) if file else self.table)
+        separator = None if self._is_chat else config.target_separator
+        return Shots(solved, config.num_shots, config.random_seed, separator)
+
+
+def default_stop(config: DataConfig, model: Abilities) -> tuple[str, ...]:
+    """Left alone, a base model goes on to invent the next shot."""
+    is_few_shot = config.num_shots and model.is_decoder_only and not config.chat
+    return (BETWEEN_SHOTS,) if is_few_shot else ()
+
+
+def _check_for_model(config: DataConfig, model: Abilities) -> None:
+    is_chat = config.chat or config.messages
+    if not model.is_decoder_only and (is_chat or config.objective == "language_model"):
+        raise ValueError(
+            f"CHAT, MESSAGES and the OBJECTIVE 'language_model' are for decoder-only models, and "
+            f"{model.name} is none. Use templates, or the OBJECTIVE 'span_corruption'."
+        )
+    if model.is_decoder_only and config.objective == "span_corruption":
+        raise ValueError("Span corruption is for T5. Set the OBJECTIVE 'language_model'.")
+    if config.objective and (is_chat or config.choices or config.num_shots):
+        raise ValueError(
+            "OBJECTIVE is for plain text. Unset CHAT, MESSAGES, CHOICES and NUM_SHOTS."
+        )
+    if config.messages and config.num_shots:
+        raise ValueError("MESSAGES holds whole chats. Put the shots in there, and unset NUM_SHOTS.")
+    if config.shots_file and not config.num_shots:
+        raise ValueError("SHOTS_FILE is set, and NUM_SHOTS is not. Set how many to draw.")
+
+
+def _for_plain_text(config: DataConfig, file: File) -> DataConfig:
+    """The text, which either template may name, is a target with no input."""
+    templates = [
+        getattr(config, name)
+        for name in ("input_template", "target_template")
+        if getattr(config, name) not in (None, "", getattr(DataConfig, name))
+    ]
+    if len(templates) > 1:
+        raise ValueError("With an OBJECTIVE, each row has one text. Set only TARGET_TEMPLATE.")
+    default = "{inputs}" if Table(file).format is text.TEXT else "{text}"
+    has_metrics = list(config.metrics or ()) != list(DataConfig.metrics or ())
+    return dataclasses.replace(
+        config,
+        input_template="",
+        target_template=templates[0] if templates else default,
+        metrics=config.metrics if has_metrics else _OF_DOCUMENTS,
+    )

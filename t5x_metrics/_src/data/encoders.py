@@ -1,0 +1,192 @@
+"""Turns texts into an example's tokens, in the way that each kind of model reads them."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from t5x_metrics._src.data.files.pairs import Pair
+from t5x_metrics._src.data.vocabularies.tokenizer_json import TokenizerJson
+from t5x_metrics._src.data.vocabulary import StoredVocabulary, Vocabulary, encode_batch
+
+Ids = Sequence[int]
+Turns = Sequence[Mapping[str, str]]
+
+
+class Encoded(NamedTuple):
+    """As an `Example`. Each of the `choices` could stand in the place of `targets`."""
+
+    inputs: Ids
+    targets: Ids
+    trained_inputs: Ids = ()
+    choices: Sequence[Ids] = ()
+
+
+class Encoder(Protocol):
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+
+    @property
+    def settings(self) -> str:
+        """Differs if, with the same vocabulary, any text's tokens would."""
+
+    def encode(self, pairs: Sequence[Pair]) -> list[Encoded]: ...
+
+    def answer(self, input_text: str, decoded: str) -> str:
+        """Takes away what only joins a prediction to its input."""
+
+
+class Apart:
+    """For an encoder-decoder: each text on its own, and then EOS."""
+
+    settings = "apart"
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary, self._eos_id = vocabulary, _eos_id(vocabulary)
+
+    def encode(self, pairs: Sequence[Pair]) -> list[Encoded]:
+        inputs = self._encode([pair.input for pair in pairs])
+        targets = self._encode([pair.target for pair in pairs])
+        choices = [self._encode(pair.choices) if pair.choices else () for pair in pairs]
+        return [Encoded(i, t, choices=c) for i, t, c in zip(inputs, targets, choices, strict=True)]
+
+    def answer(self, input_text: str, decoded: str) -> str:
+        return decoded
+
+    def _encode(self, texts: Sequence[str]) -> list[Ids]:
+        return [[*ids, self._eos_id] for ids in encode_batch(self.vocabulary, texts)]
+
+
+class Joined:
+    """For a decoder: the target goes on from the input, and EOS ends it.
+
+    An input's tokens never depend on its target, so they are the same in training, scoring and
+    decoding. Spaces at its end go to the target, since tokens carry the space before them.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, separator: str = " ") -> None:
+        if not isinstance(separator, str):
+            raise ValueError(f"TARGET_SEPARATOR must be a text, such as ' ', not {separator!r}.")
+        self.vocabulary, self._separator = vocabulary, separator
+        self._eos_id = _eos_id(vocabulary)
+        self.settings = f"joined by {separator!r}"
+
+    def encode(self, pairs: Sequence[Pair]) -> list[Encoded]:
+        prompts = [pair.input.rstrip(" ") for pair in pairs]
+        prompt_ids = encode_batch(self.vocabulary, prompts)
+        encoded = []
+        for pair, prompt, ids in zip(pairs, prompts, prompt_ids, strict=True):
+            # After a separator, mere spaces before a target come from how the file was laid out.
+            indent = pair.indent if "\n" in pair.indent or not self._separator else ""
+            answers = indent + pair.target, *pair.choices
+            texts = [self._joint(pair.input) + text for text in answers]
+            target, *choices = (
+                [*each, self._eos_id] for each in continuations(self.vocabulary, prompt, ids, texts)
+            )
+            encoded.append(Encoded(with_start(self.vocabulary, ids), target, choices=choices))
+        return encoded
+
+    def answer(self, input_text: str, decoded: str) -> str:
+        return decoded.removeprefix(self._joint(input_text))
+
+    def _joint(self, input_text: str) -> str:
+        spaces = input_text[len(input_text.rstrip(" ")) :]
+        return spaces + self._separator if input_text else ""
+
+
+class Chat:
+    """Turns under the checkpoint's template, which alone decides on a BOS.
+
+    The inputs are all that comes before the last reply. That reply ends with its end of turn.
+    """
+
+    settings = "chat"
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        template = vocabulary.chat_template() if isinstance(vocabulary, TokenizerJson) else None
+        if template is None or not isinstance(vocabulary, TokenizerJson):
+            raise ValueError(
+                "CHAT and MESSAGES need a chat template, and this checkpoint's tokeniser has none. "
+                "Use its instruction-tuned form, or put a chat_template.jinja beside its "
+                "tokenizer.json."
+            )
+        self.vocabulary, self._template = vocabulary, template
+        self._eos_id = _eos_id(vocabulary)
+
+    def encode(self, pairs: Sequence[Pair]) -> list[Encoded]:
+        return [self._encode(pair) for pair in pairs]
+
+    def answer(self, input_text: str, decoded: str) -> str:
+        return decoded
+
+    def _encode(self, pair: Pair) -> Encoded:
+        turns = list(pair.messages) or [{"role": "user", "content": pair.input}]
+        if turns[-1]["role"] == "assistant":
+            turns.pop()
+        prompt = self._template.render(turns, for_reply=True)
+        ids, offsets = self.vocabulary.encode_with_offsets(prompt)
+        trained = [
+            position
+            for start, end in self._earlier_replies(turns, prompt)
+            for position, (first, last) in enumerate(offsets)
+            if first < end and last > start
+        ]
+        target, *choices = (
+            self._reply(turns, prompt, ids, text) for text in (pair.target, *pair.choices)
+        )
+        return Encoded(ids or with_start(self.vocabulary, ids), target, trained, choices)
+
+    def _earlier_replies(self, turns: Turns, prompt: str) -> list[tuple[int, int]]:
+        spans = []
+        for index, turn in enumerate(turns):
+            if turn["role"] == "assistant":
+                start, end = self._template.span_of(index, turns, for_reply=True)
+                spans.append((start, end + len(self._template.ending_at(prompt, end))))
+        return spans
+
+    def _reply(self, turns: Turns, prompt: str, prompt_ids: Ids, content: str) -> Ids:
+        whole = [*turns, {"role": "assistant", "content": content}]
+        text = self._template.render(whole)
+        start, end = self._template.span_of(len(turns), whole)
+        if text.startswith(prompt):  # Then all that follows it is the model's to write.
+            start = len(prompt)
+        ending = self._template.ending_at(text, end)
+        (ids,) = continuations(self.vocabulary, prompt, prompt_ids, [text[start:end] + ending])
+        return ids if ending else [*ids, self._eos_id]
+
+
+def continuations(
+    vocabulary: Vocabulary, prompt: str, prompt_ids: Ids, texts: Sequence[str]
+) -> list[Ids]:
+    """The tokens of each text where it follows `prompt`."""
+    size, found = len(prompt_ids), []
+    for text, whole in zip(
+        texts, encode_batch(vocabulary, [prompt + t for t in texts]), strict=True
+    ):
+        if list(whole[:size]) == list(prompt_ids):
+            found.append(whole[size:])
+            continue
+        # A token spans both. On its own, the text may get the space that starts a sentence.
+        alone = vocabulary.encode(text)
+        if vocabulary.decode([*prompt_ids, *alone]) != vocabulary.decode(whole):
+            alone = vocabulary.encode(f"\n{text}")[len(vocabulary.encode("\n")) :] or alone
+        found.append(alone)
+    return found
+
+
+def with_start(vocabulary: Vocabulary, ids: Ids) -> Ids:
+    """Adds the BOS that the tokeniser would. A document follows BOS in any case, or else EOS."""
+    if not isinstance(vocabulary, StoredVocabulary):
+        return ids if len(ids) else [_eos_id(vocabulary)]
+    leading = vocabulary.leading_ids
+    if list(ids[: len(leading)]) != list(leading):  # Else the user's template has written it.
+        return [*leading, *ids]
+    has_bos = vocabulary.bos_id is not None and vocabulary.bos_id >= 0
+    return ids or [vocabulary.bos_id if has_bos else _eos_id(vocabulary)]  # type: ignore[list-item]
+
+
+def _eos_id(vocabulary: Vocabulary) -> int:
+    if vocabulary.eos_id is None:
+        raise ValueError(
+            "The vocabulary has no EOS token, which ends each text. For a tokenizer.json, name it "
+            "as `eos_token` in a tokenizer_config.json beside it."
+        )
+    return vocabulary.eos_id

@@ -1,0 +1,158 @@
+"""Scores each example's target, or each of its choices, token by token."""
+
+import array
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from t5x_metrics._src.data.packing import EncoderDecoder
+from t5x_metrics._src.data.source import FEATURES, Example
+from t5x_metrics._src.evaluation.examples import TextExamples
+from t5x_metrics._src.evaluation.model_pass import Outputs
+from t5x_metrics._src.evaluation.rows import Row
+from t5x_metrics._src.evaluation.shapes import Widths
+
+_MOST_IN_BRANCHES = 256  # Tokens. With more, attention costs more than a shared prompt saves.
+
+
+class _Request(NamedTuple):
+    """One row: a prompt, and the tokens to score after it, by the number of their choice."""
+
+    prompt: np.ndarray
+    branches: dict[int, np.ndarray]
+
+
+class Likelihoods:
+    """`Features` in which an example takes as many rows as it needs.
+
+    A decoder reads a prompt once for all its choices, and a long target in rolling windows. Its
+    `lengths` are those of the row and of what is scored in it.
+    """
+
+    def __init__(self, task: TextExamples) -> None:
+        self._task, self._is_decoder = task, task.model.is_decoder_only
+        self._requests = functools.lru_cache(1)(self._make_requests)
+        sizes, counts, cut = array.array("i"), array.array("i"), 0
+        for number in range(len(task)):
+            requests = self._requests(number)
+            counts.append(len(requests))
+            sizes.extend(size for request in requests for size in self._sizes(request))
+            cut += any(len(request.prompt) < task.lengths[number, 0] for request in requests)
+        if self._is_decoder:
+            task.warn_of_cut_inputs(cut, "scoring")
+        self._starts = np.concatenate([[0], np.cumsum(counts)])
+        self.lengths = np.array(sizes).reshape(-1, 2)
+        self.limits = tuple(map(task.settings.width_for, self.lengths.max(axis=0).tolist()))
+        self.digest = f"{task.tokenized.digest} {len(task)} {task.limits} {task.settings.cut_start}"
+
+    def example_of(self, row: int) -> int:
+        return int(np.searchsorted(self._starts, row, "right")) - 1
+
+    def batch(self, numbers: np.ndarray, widths: Widths) -> dict[str, np.ndarray]:
+        requests = []
+        for row in numbers.tolist():
+            number = self.example_of(row)
+            requests.append(self._requests(number)[row - self._starts[number]])
+        if self._is_decoder:
+            return _decoder_batch(requests, widths, self._task.tokenized.has_choices)
+        lengths = dict(zip(FEATURES, widths, strict=True))
+        layout = EncoderDecoder(lengths, pack=False, with_lengths=self._task.tokenized.uses_id_0)
+        return layout.to_batch([[Example(r.prompt, *r.branches.values())] for r in requests])
+
+    def by_example(self, outputs: Iterable[Outputs]) -> Iterator[list[Row]]:
+        """Takes the rows' outputs in order. Yields the fields of each example's choices."""
+        remaining = iter(outputs)
+        for number in range(len(self._task)):
+            found: dict[int, Row] = {}
+            requests = self._requests(number)
+            for request, output in zip(requests, itertools.islice(remaining, len(requests))):  # noqa: B905
+                start = 0
+                for choice, tokens in request.branches.items():
+                    fields = found.setdefault(choice, {"score": 0.0, "scored_tokens": 0})
+                    _add(fields, output, slice(start, start + len(tokens)))
+                    start += len(tokens)
+            yield [found[choice] for choice in sorted(found)]
+
+    def _make_requests(self, number: int) -> list[_Request]:
+        task = self._task
+        example = task.tokenized[number]
+        choices = task.tokenized.choices(number) or [example.targets]
+        if not self._is_decoder:
+            cut = [task.cut(Example(example.inputs, choice)) for choice in choices]
+            return [_Request(each.inputs, {n: each.targets}) for n, each in enumerate(cut)]
+
+        window = task.model.context
+        if len(example.inputs) == 1:  # A document.
+            window = min(window, task.settings.lengths.get("targets", window))
+        requests: list[_Request] = []
+        for choice, tokens in enumerate(choices):
+            target = tokens[:-1]  # A score covers no EOS.
+            prompt = task.cut(example, room=max(window + 1 - len(target), window // 2, 1)).inputs
+            for request in _windows(prompt, target, window, choice):
+                if requests and _can_share(requests[-1], request):
+                    requests[-1].branches.update(request.branches)
+                else:
+                    requests.append(request)
+        return requests
+
+    def _sizes(self, request: _Request) -> tuple[int, int]:
+        scored = sum(map(len, request.branches.values()))
+        width = len(request.prompt) - 1 + scored if self._is_decoder else len(request.prompt)
+        return max(width, 1), max(scored, 1)
+
+
+def _windows(prompt: np.ndarray, target: np.ndarray, width: int, choice: int) -> Iterator[_Request]:
+    """Each token is scored once, and the last window reads as far back as it can."""
+    tokens, start = np.concatenate([prompt, target]), len(prompt)
+    for end in [*range(width + 1, len(tokens), width), len(tokens)]:
+        yield _Request(tokens[max(0, end - 1 - width) : start], {choice: tokens[start:end]})
+        start = end
+
+
+def _can_share(row: _Request, other: _Request) -> bool:
+    size = sum(map(len, [*row.branches.values(), *other.branches.values()]))
+    is_another_choice = row.branches.keys().isdisjoint(other.branches)
+    return (
+        is_another_choice and size <= _MOST_IN_BRANCHES and np.array_equal(row.prompt, other.prompt)
+    )
+
+
+def _decoder_batch(
+    requests: list[_Request], widths: Widths, has_branches: bool
+) -> dict[str, np.ndarray]:
+    """Each branch starts with the prompt's last token, from which its first is predicted."""
+    width, scored = widths
+    inputs, targets, positions, branch_ids = np.zeros((4, len(requests), width), np.int32)
+    scored_positions = np.zeros((len(requests), scored), np.int32)
+    for row, (prompt, branches) in enumerate(requests):
+        shared = start = len(prompt) - 1
+        inputs[row, :shared], positions[row, :shared] = prompt[:-1], np.arange(shared)
+        for branch, tokens in enumerate(branches.values(), 1):
+            place = row, slice(start, start + len(tokens))
+            inputs[place], targets[place] = np.append(prompt[-1], tokens)[:-1], tokens
+            positions[place], branch_ids[place] = shared + np.arange(len(tokens)), branch
+            start += len(tokens)
+        scored_positions[row, : start - shared] = np.arange(shared, start)
+    batch = {
+        "decoder_input_tokens": inputs,
+        "decoder_target_tokens": targets,
+        "decoder_loss_weights": (branch_ids > 0).astype(np.int32),
+        "decoder_positions": positions,
+        "decoder_scored_positions": scored_positions,
+    }
+    if has_branches:
+        batch["decoder_branch_ids"] = branch_ids
+    return batch
+
+
+def _add(fields: Row, output: Outputs, part: slice) -> None:
+    fields["scored_tokens"] += part.stop - part.start
+    if "tokens" not in output:  # A model of the user's own scores whole rows.
+        fields["score"] += float(output["score"])
+        return
+    log_probabilities, is_greedy = output["tokens"]
+    fields["score"] += float(log_probabilities[part].sum(dtype=np.float64))
+    fields["is_greedy"] = fields.get("is_greedy", True) and bool(is_greedy[part].all())

@@ -1,0 +1,63 @@
+"""seqio's decoder feature converter, for a model that was trained without T5X's start token."""
+
+import seqio
+import tensorflow as tf
+
+from t5x_metrics._src.data.encoders import with_start
+from t5x_metrics._src.data.source import Lengths
+from t5x_metrics._src.data.vocabulary import Vocabulary
+
+TASK = "t5x_metrics_task"  # Among a task's own features, its number in a mixture.
+_Example = dict[str, tf.Tensor]
+
+
+class DecoderConverter(seqio.DecoderFeatureConverter):
+    """Gives the rows of `DecoderModel`. A text starts with a BOS wherever a file's would.
+
+    seqio takes id 0 for padding and packs only tokens. So each id passes through it as a positive
+    number, which also holds the example's `TASK`, if there are `num_tasks`.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, num_tasks: int = 0, *, pack: bool) -> None:
+        super().__init__(pack=pack)
+        self._before_text = list(with_start(vocabulary, [-1]))[:-1]
+        self._start = list(with_start(vocabulary, []))
+        self._num_tasks, self._radix = num_tasks, max(num_tasks, 1)
+
+    def __call__(self, ds: tf.data.Dataset, task_feature_lengths: Lengths) -> tf.data.Dataset:
+        lengths = {
+            "inputs": task_feature_lengths.get("inputs", 0) + len(self._start),
+            "targets": task_feature_lengths["targets"],
+        }
+        has_tasks = TASK in ds.element_spec
+        rows = super().__call__(ds.map(self._hide_ids), lengths)
+        return rows.map(lambda row: self._restore(row, has_tasks))
+
+    def _hide_ids(self, example: _Example) -> _Example:
+        inputs = tf.cast(example.get("inputs", tf.zeros(0, tf.int32)), tf.int32)
+        if self._before_text:
+            size = len(self._before_text)
+            has_it = tf.reduce_all(tf.pad(inputs, [(0, size)])[:size] == self._before_text)
+            inputs = tf.concat([self._before_text, inputs[size * tf.cast(has_it, tf.int32) :]], 0)
+        inputs = tf.cond(tf.size(inputs) > 0, lambda: inputs, lambda: tf.constant(self._start))
+        sides = {"inputs": inputs, "targets": tf.cast(example["targets"], tf.int32)}
+        return {name: ids * self._radix + example.get(TASK, 0) + 1 for name, ids in sides.items()}
+
+    def _restore(self, row: _Example, has_tasks: bool) -> _Example:
+        """In an example's first place, seqio has its start token read. That becomes padding."""
+        read, targets = row["decoder_input_tokens"], row["decoder_target_tokens"]
+        restored = {
+            "decoder_input_tokens": tf.maximum(read - 1, 0) // self._radix,
+            "decoder_target_tokens": tf.maximum(targets - 1, 0) // self._radix,
+            "decoder_loss_weights": row["decoder_loss_weights"],
+        }
+        if self.pack:
+            positions = row["decoder_positions"]
+            restored["decoder_segment_ids"] = row["decoder_segment_ids"] * tf.sign(positions)
+            restored["decoder_positions"] = tf.maximum(positions - 1, 0)
+        if has_tasks:
+            restored["decoder_task_ids"] = tf.where(targets > 0, (targets - 1) % self._radix, -1)
+        restored = {name: values[1:] for name, values in restored.items()}
+        if not self.pack:
+            restored["decoder_prompt_lengths"] = tf.reduce_sum(row["decoder_causal_attention"]) - 1
+        return restored
