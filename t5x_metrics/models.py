@@ -3,6 +3,7 @@
 from etils import epy
 
 with epy.lazy_api_imports(globals()):
+    from t5x_metrics._src.evaluation.loaded import load
     from t5x_metrics._src.models.checkpoints import load_config, load_variables
     from t5x_metrics._src.models.decoder.config import DecoderConfig
     from t5x_metrics._src.models.decoder.model import DecoderModel
@@ -16,6 +17,7 @@ __all__ = [
     "T5Config",
     "T5Model",
     "export",
+    "load",
     "load_config",
     "load_variables",
 ]

@@ -1,0 +1,158 @@
+"""A checkpoint that is ready to use, as in a notebook."""
+
+import pathlib
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from t5x_metrics._src.base.trees import PyTree
+from t5x_metrics._src.data.encoders import Apart, Chat, Encoder, Joined
+from t5x_metrics._src.data.files.answers import turns_of
+from t5x_metrics._src.data.files.pairs import Pair
+from t5x_metrics._src.data.files.tables import Place
+from t5x_metrics._src.data.tokenized import Tokenized, write_tokenized
+from t5x_metrics._src.data.vocabulary import Vocabulary
+from t5x_metrics._src.evaluation.answers import Answers
+from t5x_metrics._src.evaluation.examples import TextExamples
+from t5x_metrics._src.evaluation.model_pass import shared_passes
+from t5x_metrics._src.evaluation.rows import Row
+from t5x_metrics._src.evaluation.settings import Settings
+from t5x_metrics._src.models.abilities import abilities_of
+from t5x_metrics._src.models.checkpoints import open_checkpoint, open_vocabulary
+from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.sharding.partitioner import Partitioner
+from t5x_metrics._src.step.state import TrainState
+from t5x_metrics._src.step.state_factory import StateFactory
+
+Input = str | Sequence[Mapping[str, str]]  # A text, or a chat's turns.
+_MOST_ROWS, _WIDTH_MULTIPLE = 32, 16
+
+
+class LoadedModel:
+    """What `load` returns. It predicts and scores as `eval` does.
+
+    Attributes:
+      model: such as a `T5Model`, which a `Trainer` takes too.
+      variables: `{"params": ...}`, on the devices.
+      vocabulary: has `encode` and `decode`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        variables: Mapping[str, PyTree],
+        vocabulary: Vocabulary,
+        *,
+        chat: bool = False,
+        target_separator: str = " ",
+        partitioner: Partitioner | None = None,
+    ) -> None:
+        self.model, self.vocabulary = model, vocabulary
+        self._abilities, partitioner = abilities_of(model), partitioner or Partitioner()
+        self._separator = target_separator
+        self._encoder = self._encoder_for(chat)
+        self._placement = partitioner.placement
+        self._passes = shared_passes(self._abilities, self._placement)
+        self.variables = {
+            "params": StateFactory(model, {}, partitioner).create(0, variables).params
+        }
+
+    def predict(self, texts: Sequence[Input], max_decode_length: int = 64) -> list[str]:
+        """Takes a list of inputs. For a model with a chat template, each may be a list of turns."""
+        inputs = _as_list("texts", texts)
+        rows = self._rows(inputs, [""] * len(inputs), {"prediction"}, max_decode_length)
+        return [row["prediction"] for row in rows]
+
+    def score(self, inputs: Sequence[Input], targets: Sequence[str]) -> np.ndarray:
+        """Returns the log-likelihood of each target, given its input."""
+        inputs, targets = _as_list("inputs", inputs), _as_list("targets", targets)
+        if len(inputs) != len(targets) or not all(isinstance(text, str) for text in targets):
+            raise ValueError(f"`targets` must be {len(inputs)} texts, one for each input.")
+        return np.array([row["score"] for row in self._rows(inputs, targets, {"score"}, 1)], float)
+
+    def _encoder_for(self, chat: bool) -> Encoder:
+        if chat:
+            return Chat(self.vocabulary)
+        if self._abilities.is_decoder_only:
+            return Joined(self.vocabulary, self._separator)
+        return Apart(self.vocabulary)
+
+    def _rows(
+        self, inputs: Sequence[Input], targets: Sequence[str], needs: Collection[str], length: int
+    ) -> list[Row]:
+        if not inputs:
+            return []
+        pairs = [
+            _pair(number, *texts) for number, texts in enumerate(zip(inputs, targets, strict=True))
+        ]
+        has_turns = any(pair.messages for pair in pairs)
+        encoder = self._encoder_for(chat=True) if has_turns else self._encoder
+        with tempfile.TemporaryDirectory() as scratch:  # The mapping outlives the file's name.
+            path = pathlib.Path(scratch, "examples.arrow")
+            write_tokenized(path, [list(zip(pairs, encoder.encode(pairs), strict=True))])
+            tokenized = Tokenized(path)
+        # Round sizes let the next call use the same compiled program.
+        rows = min(_MOST_ROWS, 1 << (len(pairs) - 1).bit_length())
+        settings = Settings(
+            rows, self._placement, {}, max_decode_length=length, width_multiple=_WIDTH_MULTIPLE
+        )
+        task = TextExamples(
+            "texts", tokenized, encoder, self._abilities, settings, lambda at: f"Input {at[1]}"
+        )
+        state = TrainState(jnp.zeros((), jnp.int32), self.variables["params"])
+        with Answers(task, needs, length, self._passes).run(state, lambda: None, None, "") as found:
+            return list(found or ())
+
+
+def load(
+    checkpoint: epath.PathLike,
+    *,
+    chat: bool = False,
+    target_separator: str = " ",
+    partitioner: Partitioner | None = None,
+    **settings: Any,
+) -> LoadedModel:
+    """Opens a Hugging Face name, a folder in that format or a run, with its vocabulary.
+
+    Args:
+      checkpoint: as for `load_config`.
+      chat: wraps each input as a user's turn in the checkpoint's chat template.
+      target_separator: between a decoder-only model's input and its target.
+      partitioner: lays the parameters out over the devices.
+      settings: keywords of the model, such as `temperature`, `top_p`, `stop` or `dtype`.
+
+    >>> load("google-t5/t5-small").predict(["translate English to German: Yes."], 4)
+    ['Ja.']
+    """
+    opened = open_checkpoint(checkpoint)
+    vocabulary = open_vocabulary(opened.name)
+    model = opened.family().model(opened.config(), vocabulary, **settings)
+    return LoadedModel(
+        model,
+        opened.variables(),
+        vocabulary,
+        chat=chat,
+        target_separator=target_separator,
+        partitioner=partitioner,
+    )
+
+
+def _as_list(name: str, values: Any) -> list[Any]:
+    if isinstance(values, str):
+        raise TypeError(f"`{name}` must be a list. For one text, pass [{values[:40]!r}].")
+    return list(values)
+
+
+def _pair(number: int, given: Input, target: str) -> Pair:
+    if isinstance(given, str):
+        return Pair(given, target, Place(0, number))
+    try:
+        turns = turns_of({"turns": given}, "turns")
+    except ValueError as error:
+        raise ValueError(f"Input {number} is no text and no list of turns: {error}") from None
+    reply = {"role": "assistant", "content": target}
+    return Pair("", target, Place(0, number), messages=(*turns, reply))
