@@ -2,6 +2,8 @@
 
 import ast
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.data.files.templates import without_columns
@@ -19,12 +21,32 @@ def note_other_templates(checkpoint: str, data: DataConfig) -> None:
     bindings = bindings_of(config.read_text())
     if bindings.get("TRAIN_FILE", "None") == "None":
         return
-    templates = {"INPUT_TEMPLATE": data.input_template, "TARGET_TEMPLATE": data.target_template}
-    for macro, now in templates.items():
+    if data.objective or bindings.get("OBJECTIVE", "None") != "None":  # Plain text has no form.
+        return
+    for macro, now in _form_of_texts(data, bindings).items():
         try:
             then = ast.literal_eval(bindings[macro])
         except (KeyError, ValueError, SyntaxError):  # It was set by a reference.
             continue
-        are_texts = isinstance(now, str) and isinstance(then, str)
-        if are_texts and without_columns(now) != without_columns(then):
+        if macro.endswith("TEMPLATE"):
+            are_texts = isinstance(now, str) and isinstance(then, str)
+            differs = are_texts and without_columns(now) != without_columns(then)
+        else:
+            differs = now != then
+        if differs:
             _logger.warning("%s is %r, but the run trained on %r.", macro, now, then)
+
+
+def _form_of_texts(data: DataConfig, bindings: Mapping[str, str]) -> dict[str, Any]:
+    """The macros to compare. `MESSAGES` stands in for the templates, and implies `CHAT`."""
+    trained_on_turns = bindings.get("MESSAGES", "None") != "None"
+    if trained_on_turns and not (data.chat or data.messages):
+        _logger.warning("The run trained on chats, and these inputs are none. Set CHAT=True.")
+    if trained_on_turns or data.messages:
+        return {}
+    return {
+        "INPUT_TEMPLATE": data.input_template,
+        "TARGET_TEMPLATE": data.target_template,
+        "CHAT": data.chat,
+        "TARGET_SEPARATOR": data.target_separator,
+    }
