@@ -39,6 +39,13 @@ def test_bleu_and_chrf_take_all_references(translations, name, library):
     assert value(name, rows_of(targets, predictions)) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("length", [40_000, 70_000])
+def test_counts_that_outgrow_two_bytes(length):
+    targets, predictions = ["abcdefg", "a" * length, "b" * length], ["abc", "a" * length, "bbb"]
+    expected = sacrebleu.corpus_chrf(predictions, [targets]).score
+    assert value("chrf", rows_of(targets, predictions)) == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("name", ["rouge1", "rouge2", "rougeL", "rougeLsum"])
 def test_rouge_takes_the_best_reference(translations, name):
     score = rouge_scorer.RougeScorer([name]).score_multi

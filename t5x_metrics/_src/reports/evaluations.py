@@ -12,7 +12,7 @@ from t5x_metrics._src.runs.reading import Example, Run
 from t5x_metrics._src.scoring import table
 from t5x_metrics._src.scoring.estimates import from_tags
 from t5x_metrics._src.scoring.grouping import Groups, Subset, as_text, fingerprint
-from t5x_metrics._src.scoring.text_metric import PackedStatistics, Row, TextMetric
+from t5x_metrics._src.scoring.text_metric import Row, TextMetric
 
 _OWN_DEFINITION = (
     "The example rows do not give the logged value, so the task defines it its own way."
@@ -39,9 +39,7 @@ class Evaluation:
         self.logged = from_tags(run.at_step(run.inferences)[task])
         self.tags = [tag for tag in self.logged if not self.grouping.is_slice(tag)]
         self._metrics = {tag: found for tag in self.tags if (found := table.find(tag))}
-        self._statistics = {
-            tag: PackedStatistics(metric.row_statistics) for tag, metric in self._metrics.items()
-        }
+        self._statistics = {tag: metric.empty_statistics() for tag, metric in self._metrics.items()}
 
         keys = array.array("q")
         for row in self.rows():

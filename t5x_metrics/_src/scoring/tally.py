@@ -24,9 +24,7 @@ class Tally:
     def __init__(self, metrics: Mapping[str, TextMetric], labels: Collection[str] = ()) -> None:
         self._metrics = metrics
         self._labels = labels
-        self._statistics = {
-            name: PackedStatistics(metric.row_statistics) for name, metric in metrics.items()
-        }
+        self._statistics = {name: metric.empty_statistics() for name, metric in metrics.items()}
         kinds = [NO_MATCH, INVALID_LABELS] if labels else [NO_MATCH]
         kinds += [metric.invalid for metric in metrics.values() if metric.invalid]
         self._invalid = {kind: PackedStatistics(kind.row_statistics) for kind in kinds}

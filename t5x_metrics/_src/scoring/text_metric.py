@@ -105,6 +105,7 @@ class TextMetric:
       takes_references: whether a target may be several.
       also_reads: the other fields that a row must have, beside its target.
       bounds: its least and its greatest possible value, which an interval does not pass.
+      keeps_counts: whether its row statistics are all counts. The reducer may then get uint16.
 
     >>> too_long = TextMetric(
     ...     needs="prediction",
@@ -127,30 +128,39 @@ class TextMetric:
     takes_references: bool = True
     also_reads: Sequence[str] = ()
     bounds: tuple[float, float] = (0, 100)
+    keeps_counts: bool = False
 
     @property
     def fields(self) -> list[str]:
         """All that a row must have."""
         return ["target", self.needs, *self.also_reads]
 
+    def empty_statistics(self) -> "PackedStatistics":
+        return PackedStatistics(self.row_statistics, are_counts=self.keeps_counts)
+
     def measure(self, rows: Iterable[Row]) -> Measure:
-        statistics = PackedStatistics(self.row_statistics)
+        statistics = self.empty_statistics()
         for row in rows:
             statistics.add(row)
         return self.reducer(statistics.to_array())
 
 
 class PackedStatistics:
-    """The row statistics of a stream of examples, at 8 bytes a number."""
+    """The row statistics of a stream of examples, at 8 bytes a number, or 2 for small counts."""
 
-    def __init__(self, row_statistics: RowStatistics) -> None:
+    def __init__(self, row_statistics: RowStatistics, *, are_counts: bool = False) -> None:
         self._row_statistics = row_statistics
-        self._numbers = array.array("d")
+        self._numbers: array.array[Any] = array.array("H" if are_counts else "d")
         self.size = 0
 
     def add(self, row: Row) -> None:
-        self._numbers.extend(self._row_statistics(row))
+        numbers = list(self._row_statistics(row))
+        try:
+            self._numbers.fromlist(numbers)
+        except OverflowError:  # A text of over 65,535 characters.
+            self._numbers = array.array("d", self._numbers)
+            self._numbers.fromlist(numbers)
         self.size += 1
 
     def to_array(self) -> np.ndarray:
-        return np.frombuffer(self._numbers).reshape(self.size, -1)
+        return np.frombuffer(self._numbers, self._numbers.typecode).reshape(self.size, -1)

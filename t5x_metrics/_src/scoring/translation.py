@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from t5x_metrics._src.scoring import scripts
-from t5x_metrics._src.scoring.bootstrap import Measure, totals_of
+from t5x_metrics._src.scoring.bootstrap import Measure
 from t5x_metrics._src.scoring.text_metric import Misfits, Row, TargetCheck, TextMetric, references
 
 if TYPE_CHECKING:
@@ -64,11 +64,19 @@ def _metric(scorer: Callable[[], "Metric"], checks: Sequence[TargetCheck] = ()) 
         return statistics
 
     def corpus_score(statistics: np.ndarray) -> Measure:
-        totals = totals_of(statistics)
-        return lambda counts: scorer()._compute_score_from_stats(totals(counts)).score
+        def measure(counts: np.ndarray) -> float:
+            totals = np.einsum("ij,i", statistics, counts).tolist()  # In float64, with no copy.
+            return scorer()._compute_score_from_stats(totals).score
+
+        return measure
 
     return TextMetric(
-        "prediction", ngram_counts, corpus_score, higher_is_better=True, target_checks=checks
+        needs="prediction",
+        row_statistics=ngram_counts,
+        reducer=corpus_score,
+        higher_is_better=True,
+        target_checks=checks,
+        keeps_counts=True,
     )
 
 
