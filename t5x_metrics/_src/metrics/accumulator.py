@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import clu.metrics
@@ -17,9 +17,10 @@ import numpy as np
 from t5x_metrics._src.base.dtypes import is_too_wide
 from t5x_metrics._src.base.trees import key_name
 from t5x_metrics._src.metrics import wide
-from t5x_metrics._src.metrics.clu_internals import metrics_of
+from t5x_metrics._src.metrics.clu_internals import merge_parts, metrics_of
 from t5x_metrics._src.metrics.layout import FLOAT_SUMS, INTEGER_SUMS, Layout, Slot, layout_of
-from t5x_metrics._src.metrics.merge_analysis import merge_leaves
+from t5x_metrics._src.metrics.merge_analysis import Merge, analyse_merge, merge_leaves, merge_steps
+from t5x_metrics._src.metrics.saved_state import STATE_VERSION, check_state
 from t5x_metrics._src.metrics.stacks import stack_values
 from t5x_metrics._src.metrics.trees import (
     flatten_values,
@@ -65,6 +66,44 @@ class Accumulator(flax.struct.PyTreeNode):
         for _ in stack:
             add = jax.vmap(add)
         return add(self, [_fit_32_bits(slot, leaf, stack) for slot, leaf in leaves])
+
+    def merge(self, other: Self) -> Self:
+        """Returns the Accumulator of this one's steps, followed by those of `other`."""
+        if not isinstance(other, Accumulator):
+            raise TypeError(
+                f"`merge` takes an Accumulator, not a {type(other).__name__}. Metrics go to `add`."
+            )
+        self._layout.check_same(other._layout)
+        if self._stack() != other._stack():
+            raise ValueError(
+                f"Cannot merge Accumulators that are stacked as {self._stack()} and "
+                f"{other._stack()}. Create both under the same `jax.vmap`."
+            )
+        merge: Callable[..., Self] = _merge
+        for _ in self._stack():
+            merge = jax.vmap(merge)
+        return merge(self, other)
+
+    def reset(self) -> Self:
+        """Returns an empty Accumulator for the same metrics, stacked and sharded alike."""
+        return jax.tree.map(jnp.zeros_like, self)
+
+    def get_state(self) -> dict[str, jax.Array]:
+        """Returns a flat dict for a checkpointer: `<metric>/<field>`, `steps` and `version`."""
+        return _get_state(self)
+
+    def set_state(self, state: Mapping[str, Any]) -> Self:
+        """Returns the Accumulator that gave `state`. It must be of the same metrics as this one."""
+        check_state(state, jax.eval_shape(_get_state, self))
+        parts = collections.defaultdict(list)
+        for name, slot in sorted(self._layout.slots_by_name().items(), key=lambda x: x[1].start):
+            buffer = self._buffers[slot.buffer]
+            part = jnp.asarray(state[name], buffer.dtype)
+            parts[slot.buffer].append(part.reshape(*buffer.shape[:-1], -1))
+        buffers = {name: jnp.concat(parts[name], axis=-1) for name in self._buffers}
+        return self.replace(
+            _buffers=buffers, _steps=jnp.asarray(state["steps"], jnp.uint32)[..., None]
+        )
 
     def _stack(self) -> tuple[int, ...]:
         return self._steps.shape[:-2]
@@ -128,6 +167,56 @@ def _add(acc: Accumulator, leaves: list[Any]) -> Accumulator:
     }
     steps = wide.add_limbs(acc._steps, jnp.array([[0], [1]], jnp.uint32))
     return acc.replace(_buffers=buffers, _steps=steps)
+
+
+@functools.partial(jax.jit, static_argnames="merge")
+def _merge(a: Accumulator, b: Accumulator, merge: Merge = merge_steps) -> Accumulator:
+    kept = collections.defaultdict(list)
+    for entry in a._layout.entries:
+        if entry.adds:
+            continue
+        mine = [_narrow(slot, a._buffers) for slot in entry.slots]
+        theirs = [_narrow(slot, b._buffers) for slot in entry.slots]
+        merged = jax.tree.leaves(merge_leaves(entry.treedef, mine, theirs, merge))
+        for slot, of_a, of_b, of_both in zip(entry.slots, mine, theirs, merged, strict=True):
+            if not slot.adds:  # Before its first step, an Accumulator holds zeros and no value.
+                leaf = jnp.where(b._steps.any(), _cast(slot, of_both), of_a)
+                kept[slot.buffer].append(jnp.where(a._steps.any(), leaf, of_b).ravel())
+
+    buffers = {name: jnp.concat(parts) for name, parts in kept.items()}
+    for name, add in ((FLOAT_SUMS, wide.add_pairs), (INTEGER_SUMS, wide.add_limbs)):
+        if name in a._buffers:
+            buffers[name] = add(a._buffers[name], b._buffers[name])
+    return a.replace(_buffers=buffers, _steps=wide.add_limbs(a._steps, b._steps))
+
+
+def merge_devices(stacked: Accumulator) -> Accumulator:
+    """Merges along the first axis, whose entries each hold a part of the same steps."""
+    for entry in stacked._layout.entries:
+        types = tuple(jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in entry.slots)
+        analysed = zip(entry.slots, analyse_merge(entry.treedef, types, merge_parts), strict=True)
+        if any(slot.adds and not adds for slot, (_, adds) in analysed):
+            raise ValueError(
+                f"Metric {entry.key!r} adds over steps but not over devices, so the order matters. "
+                "Call `all_reduce` on each step's metrics, before `add`."
+            )
+
+    def merge_two(a: Accumulator, b: Accumulator) -> Accumulator:
+        steps = jnp.where(wide.is_less(a._steps, b._steps), b._steps, a._steps)
+        return _merge(a, b, merge_parts).replace(_steps=steps)
+
+    merge: Callable[..., Accumulator] = merge_two
+    for _ in stacked._stack()[1:]:
+        merge = jax.vmap(merge)
+    first = jax.tree.map(lambda x: x[0], stacked)
+    rest = jax.tree.map(lambda x: x[1:], stacked)
+    return jax.lax.scan(lambda merged, part: (merge(merged, part), None), first, rest)[0]
+
+
+@jax.jit
+def _get_state(acc: Accumulator) -> dict[str, jax.Array]:
+    state = {name: slot.read(acc._buffers) for name, slot in acc._layout.slots_by_name().items()}
+    return state | {"steps": acc._steps[..., 0], "version": jnp.int32(STATE_VERSION)}
 
 
 def _add_floats(pair: jax.Array, leaves: list[jax.Array]) -> jax.Array:
@@ -206,7 +295,7 @@ def _compute_entry(
         return _to_numpy(value, known=added > 0 or key not in unknown)
 
     with _on_host():
-        merge = functools.partial(_on_numpy_or_jax, lambda a, b: a.merge(b))
+        merge = functools.partial(_on_numpy_or_jax, merge_steps)
         metrics, *others = trees
         for other in others:
             metrics = jax.tree.map(merge, metrics, other, is_leaf=is_metric_obj)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.trees import key_name
+from t5x_metrics._src.base.trees import by_name, key_name
 from t5x_metrics._src.metrics.merge_analysis import analyse_merge
 from t5x_metrics._src.metrics.stacks import shape_of
 from t5x_metrics._src.metrics.trees import is_metric_obj
@@ -68,16 +68,37 @@ class Layout:
         leaves, treedef = jax.tree.flatten(metrics)
         # JAX's `==` takes two dataclasses with equally many fields as equal; its hash does not.
         if treedef != self.treedef or hash(treedef) != hash(self.treedef):
-            self._check_same_metrics(metrics)
+            self._check_same_metrics({key: jax.tree.structure(m) for key, m in _by_key(metrics)})
         remaining = iter(leaves)
         for entry in self.entries:
             for slot in entry.slots:
                 _check_leaf(entry.key, slot, next(remaining), stack)
         return leaves
 
-    def _check_same_metrics(self, metrics: Any) -> None:
+    def slots_by_name(self) -> dict[str, Slot]:
+        """Each leaf's place, under `<metric>/<field>`."""
+        slots = {}
+        for entry in self.entries:
+            for field, slot in by_name(entry.treedef.unflatten(entry.slots)).items():
+                name = f"{entry.key}/{field}"
+                if name in slots:
+                    raise ValueError(f"Two metrics have state named {name!r}. Rename one of them.")
+                slots[name] = slot
+        return slots
+
+    def check_same(self, other: "Layout") -> None:
+        """Raises unless buffers mean the same in both."""
+        self._check_same_metrics({entry.key: entry.treedef for entry in other.entries})
+        for mine, theirs in zip(self.entries, other.entries, strict=True):
+            if mine.slots != theirs.slots:
+                raise ValueError(
+                    f"Metric {mine.key!r} has state of other shapes or dtypes in the two "
+                    "Accumulators. Create both from the same metrics."
+                )
+
+    def _check_same_metrics(self, treedefs: dict[str, Any]) -> None:
         # By name: `from_fun` and `Collection.create` make a new class on every call.
-        new = {key: _describe(jax.tree.structure(m)) for key, m in _by_key(metrics)}
+        new = {key: _describe(treedef) for key, treedef in treedefs.items()}
         old = {entry.key: _describe(entry.treedef) for entry in self.entries}
         for key in [*old, *new]:
             if old.get(key) != new.get(key):
@@ -133,12 +154,16 @@ def _by_key(metrics: Any) -> list[tuple[str, Any]]:
     return [(key_name(path) if path else type(metric).__name__, metric) for path, metric in found]
 
 
+def not_a_metric(key: str, node: Any) -> TypeError:
+    return TypeError(
+        f"{key!r} is a {type(node).__name__}, not a metric. Wrap it in one, such as "
+        "`Average.from_model_output(value)`."
+    )
+
+
 def _abstract(key: str, metric: Any) -> tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]:
     if not is_metric_obj(metric):
-        raise TypeError(
-            f"{key!r} is a {type(metric).__name__}, not a metric. Wrap it in one, such as "
-            "`Average.from_model_output(value)`."
-        )
+        raise not_a_metric(key, metric)
     leaves, treedef = jax.tree.flatten(metric)
     if leaves and leaves[0] is metric:
         raise _uncompilable(key, "it is no pytree; decorate it with `@flax.struct.dataclass`.")

@@ -5,7 +5,7 @@ lose their exactness without an error, so tests/metrics/test_internals.py looks 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,20 +14,37 @@ from jax.extend import core
 
 # The inputs whose sum a variable is, or None if it is anything else.
 _Terms = tuple[int, ...] | None
+Merge = Callable[[Any, Any], Any]
 
 
-def merge_leaves(treedef: Any, a: Sequence[Any], b: Sequence[Any]) -> Any:
+def merge_steps(a: Any, b: Any) -> Any:
+    return a.merge(b)
+
+
+def merge_leaves(
+    treedef: Any, a: Sequence[Any], b: Sequence[Any], merge: Merge = merge_steps
+) -> Any:
     # Other libraries' metrics rely on the default rules.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return treedef.unflatten(a).merge(treedef.unflatten(b))
+        return merge(treedef.unflatten(a), treedef.unflatten(b))
+
+
+def only_adds(metric: Any, merge: Merge = merge_steps) -> bool:
+    """Whether all of a metric's state merges as `a + b`."""
+    leaves, treedef = jax.tree.flatten(metric)
+    types = tuple(jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)) for x in leaves)
+    try:
+        return all(adds for _, adds in analyse_merge(treedef, types, merge))
+    except Exception:  # A merge that cannot be traced, as of collected values, may raise anything.
+        return False
 
 
 @functools.lru_cache(maxsize=1024)
 def analyse_merge(
-    treedef: Any, leaves: tuple[jax.ShapeDtypeStruct, ...]
+    treedef: Any, leaves: tuple[jax.ShapeDtypeStruct, ...], merge: Merge = merge_steps
 ) -> tuple[tuple[jax.ShapeDtypeStruct, bool], ...]:
     """Returns, for each leaf of a metric, its type after merging and whether it is `a + b`."""
-    trace = jax.make_jaxpr(functools.partial(merge_leaves, treedef), return_shape=True)
+    trace = jax.make_jaxpr(functools.partial(merge_leaves, treedef, merge=merge), return_shape=True)
     jaxpr, merged = trace(leaves, leaves)
     after = jax.tree.leaves(merged)
     if [leaf.shape for leaf in after] != [leaf.shape for leaf in leaves]:

@@ -20,6 +20,11 @@ def add_compensated(
     return jnp.where(finite, high, total), jnp.where(finite, low, 0)
 
 
+def add_pairs(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Adds two numbers that are each a high and a low part, along the first axis."""
+    return jnp.stack(add_compensated(a[0], a[1] + b[1], b[0]))
+
+
 def to_limbs(values: jax.Array) -> jax.Array:
     """Splits `[n]` integers into `[2, n]` uint32: the high and low halves of an int64."""
     high = values >> 32 if values.dtype.itemsize == 8 else jnp.where(values < 0, -1, 0)
@@ -34,6 +39,11 @@ def host_to_limbs(values: np.ndarray) -> np.ndarray:
 def add_limbs(a: jax.Array, b: jax.Array) -> jax.Array:
     low = a[1] + b[1]
     return jnp.stack([a[0] + b[0] + (low < a[1]).astype(jnp.uint32), low])
+
+
+def is_less(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Compares two counts, which are never negative."""
+    return jnp.where(a[0] == b[0], a[1] < b[1], a[0] < b[0])[None]
 
 
 def host_from_limbs(limbs: np.ndarray) -> np.ndarray:
