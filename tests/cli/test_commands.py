@@ -41,7 +41,8 @@ def test_a_mixture_trains_logs_t5xs_tags_and_prints_plain_lines(tiny_run):
         timing/checkpoint_seconds effective_batch_size/decoder timing/seconds timing/seqs
         timing/steps_per_second timing/seqs_per_second timing/seqs_per_second_per_core
         timing/target_tokens_per_second timing/target_tokens_per_second_per_core timing/uptime
-        timing/compilation_seconds weight_gradient_norm weight_rms/token_embedder/embedding"""
+        timing/compilation_seconds weight_gradient_norm weight_rms/token_embedder/embedding
+        accuracy/stderr loss_per_nonpadding_target_token/stderr"""
     assert set(interface_tags.split()) <= set(last)
     assert set(last) - {"step"} == set(logs.events(folder / "train").Tags()["scalars"])
     by_task = [
@@ -50,7 +51,8 @@ def test_a_mixture_trains_logs_t5xs_tags_and_prints_plain_lines(tiny_run):
     assert sum(by_task) == pytest.approx(last["loss_per_nonpadding_target_token"], rel=1e-5)
     real = last["timing/target_tokens_per_second"] * last["non_padding_fraction/loss_weights"]
     assert last["timing/real_target_tokens_per_second"] == pytest.approx(real)
-    assert re.search(r"^step 50  loss [\d.]+ .* steps/s", printed, re.MULTILINE)
+    line = r"^step 50  loss [\d.]+  loss/token [\d.]+ \+- [\d.]+  accuracy [\d.]+ \+- .* steps/s"
+    assert re.search(line, printed, re.MULTILINE)
     assert not re.search(r"\x1b|WARNING|ERROR|absl|tensorflow|oneDNN|[IWE]0000", printed)
 
 

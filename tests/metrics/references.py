@@ -64,3 +64,12 @@ def calibration(logits, labels, w, bins=15):
     curve = {"bin_confidence": confident / weight, "bin_accuracy": right / weight}
     gaps = np.abs(curve["bin_accuracy"] - curve["bin_confidence"])
     return {"ece": np.nansum(gaps * weight / w.sum()), "bin_share": weight / w.sum(), **curve}
+
+
+def standard_error(values, examples, weights=1.0):
+    """Of a weighted mean of tokens, by the textbook's formula for a sample of clusters."""
+    values = np.asarray(values, np.float64)
+    weights = np.broadcast_to(weights, values.shape).astype(np.float64)
+    _, index = np.unique(examples, return_inverse=True)
+    residuals = np.bincount(index, weights * (values - np.average(values, weights=weights)))
+    return np.sqrt(len(residuals) * residuals.var(ddof=1)) / weights.sum()

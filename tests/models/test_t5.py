@@ -10,6 +10,7 @@ import scipy.special
 
 from t5x_metrics import models
 from t5x_metrics.testing import check_microbatching
+from tests.metrics.references import standard_error
 
 V1_1 = models.T5Config(12, 16, 2, 4, 24, num_encoder_layers=1, num_decoder_layers=2)
 V1_0 = dataclasses.replace(V1_1, mlp_activations=("relu",), logits_via_embedding=True)
@@ -81,7 +82,12 @@ def test_loss_and_metrics_match_numpy():
     z_loss = 0.01 * (scipy.special.logsumexp(logits, axis=-1) ** 2).sum()
     expected = {"loss": divergence + z_loss, "z_loss": z_loss, "cross_ent_loss": divergence}
     expected |= {f"{name}_per_all_target_tokens": value / 32 for name, value in expected.items()}
+    losses = scipy.special.rel_entr(smoothed, scipy.special.softmax(logits, axis=-1)).sum(axis=-1)
+    losses += 0.01 * scipy.special.logsumexp(logits, axis=-1) ** 2
+    examples = 10 * np.nonzero(real)[0] + PACKED["decoder_segment_ids"][real]
     expected |= {
+        "loss_per_nonpadding_target_token/stderr": standard_error(losses, examples),
+        "accuracy/stderr": standard_error(logits.argmax(-1) == labels, examples),
         "loss_per_nonpadding_target_token": expected["loss"] / 8,
         "accuracy": np.mean(logits.argmax(-1) == labels),
         "effective_batch_size/encoder": 3,

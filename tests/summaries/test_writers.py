@@ -69,6 +69,18 @@ def test_the_terminal_shows_text_as_text(capsys):
     assert capsys.readouterr().out == "step 1  note: [red]a[/red] :smile: \\x1b[2J\n"
 
 
+def test_the_terminal_puts_a_standard_error_beside_its_value(capsys):
+    loss = "loss_per_nonpadding_target_token"
+    scalars = {"loss": 9, "accuracy": 0.5, "accuracy/stderr": np.nan, loss: 2.5}
+    scalars |= {f"{loss}/stderr": 0.01234, "alone/stderr": 1}
+    tm.TerminalWriter(brief=True).write_scalars(1, scalars)
+    tm.TerminalWriter().write_scalars(1, scalars)
+    assert capsys.readouterr().out.splitlines() == [
+        "step 1  loss 9  loss/token 2.5 +- 0.012  accuracy 0.5",
+        f"step 1  loss 9  accuracy 0.5  {loss} 2.5 +- 0.012  alone/stderr 1",
+    ]
+
+
 def test_create_logger(tmp_path, capsys):
     for enable in (False, True):
         write_everything(tm.create_logger(tmp_path / "logs", enable))

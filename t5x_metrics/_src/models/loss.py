@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.arguments import require_number
+from t5x_metrics._src.metrics.error_bars import StandardError
 from t5x_metrics._src.metrics.groups import by_group
 from t5x_metrics._src.metrics.losses import LossTerm
 from t5x_metrics._src.metrics.statistics import Average
@@ -144,9 +145,14 @@ def token_metrics(
 ) -> dict[str, Any]:
     """Takes unweighted `[B, T]` losses. The trainer adds the rates and normalises loss terms."""
     losses = cross_entropies + z_losses
+    packing = batch.get("decoder_segment_ids")
     metrics: dict[str, Any] = {
         "accuracy": Average.from_model_output(is_correct, mask=weights),
+        "accuracy/stderr": StandardError.of_tokens(is_correct, weights != 0, packing),
         "loss_per_nonpadding_target_token": Average.from_model_output(losses, weights=weights),
+        "loss_per_nonpadding_target_token/stderr": StandardError.of_tokens(
+            losses, weights, packing
+        ),
         "non_padding_fraction/loss_weights": Average.from_model_output(weights != 0),
     }
     for name, term in {

@@ -17,8 +17,9 @@ import numpy as np
 from t5x_metrics._src.base.timer import WorkTimer
 from t5x_metrics._src.base.trees import by_name
 from t5x_metrics._src.metrics.accumulator import Accumulator
+from t5x_metrics._src.metrics.error_bars import StandardError
 from t5x_metrics._src.metrics.layout import layout_of
-from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.metrics.trees import Summary, is_metric_obj
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.train_step import StepMetrics
 
@@ -39,6 +40,7 @@ class Window:
         self._empty = jax.eval_shape(lambda: _create_accumulators(metrics))
         self._sharding = sharding
         self._description = _describe(metrics)
+        self._metrics_of_version_1 = _without_errors(metrics)
         self._timer = WorkTimer()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "Summaries")
         self._in_flight: collections.deque[Any] = collections.deque()
@@ -124,16 +126,30 @@ class Window:
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._totals = dict(state["totals"])
         if state["description"] == self._description:
-            buffers = [put(buffer, self._sharding) for buffer in state["buffers"]]
-            self.accumulators = jax.tree.unflatten(jax.tree.structure(self._empty), buffers)
-            self.steps = state["steps"]
-            self._timer.seconds = state["duration"]
+            self._restore(jax.tree.structure(self._empty).unflatten(state["buffers"]), state)
+        elif state["steps"] and state["description"] == _describe(self._metrics_of_version_1):
+            self._restore(self._from_version_1(state["buffers"]), state)
         elif state["steps"]:
             _logger.warning(
                 "The set of metrics has changed, so the next summary and the totals leave out "
                 "the %d step(s) between the last summary and the checkpoint.",
                 state["steps"],
             )
+
+    def _restore(self, accumulators: StepMetrics, state: Mapping[str, Any]) -> None:
+        self.accumulators = jax.tree.map(lambda x: put(x, self._sharding), accumulators)
+        self.steps = state["steps"]
+        self._timer.seconds = state["duration"]
+
+    def _from_version_1(self, buffers: list[np.ndarray]) -> StepMetrics:
+        """It stored no standard errors, so those of this one window are NaN."""
+        shapes = jax.eval_shape(lambda: _create_accumulators(self._metrics_of_version_1))
+        stored = jax.tree.structure(shapes).unflatten(buffers)
+        empty = self._zeros().results
+        results = stored.results.get_state()
+        for name, zeros in empty.get_state().items():
+            results.setdefault(name, np.full(zeros.shape, np.nan))
+        return jax.device_get(StepMetrics(empty.set_state(results), stored.work))
 
     def _zeros(self) -> StepMetrics:
         return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._empty)
@@ -162,6 +178,13 @@ class Window:
 
 def _create_accumulators(metrics: StepMetrics) -> StepMetrics:
     return StepMetrics(Accumulator.create(metrics.results), Accumulator.create(metrics.work))
+
+
+def _without_errors(metrics: StepMetrics) -> StepMetrics:
+    def drop(metric: Any) -> Any:
+        return None if isinstance(metric, StandardError) else metric
+
+    return metrics._replace(results=jax.tree.map(drop, metrics.results, is_leaf=is_metric_obj))
 
 
 def _describe(metrics: StepMetrics) -> str:

@@ -1,27 +1,32 @@
 """The terminal back end."""
 
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from t5x_metrics._src.base.console import print_line
 from t5x_metrics._src.scoring.estimates import Estimate, from_tags
-from t5x_metrics._src.writers.format import format_estimate, is_headline
+from t5x_metrics._src.writers.format import format_estimate, format_number, is_headline
 from t5x_metrics._src.writers.writer import Writer, to_numbers
 
 _EVALUATION = re.compile(r"(?:training|inference)_eval/[^/]+/")
 _STEP_RATE = "timing/steps_per_second"
+_TOKEN_LOSS = "loss_per_nonpadding_target_token"
+_SHORT_NAMES = {_STEP_RATE: "steps/s", _TOKEN_LOSS: "loss/token"}
 
 
 class TerminalWriter(Writer):
     """Prints one line for each write of scalars, and each text.
 
-    Args:
-      brief: leave out the variants of the loss, and tags with a `/` but for the step rate and
-        those with an interval.
+    A `<tag>/stderr` follows its value, after `+-`.
 
-    >>> TerminalWriter().write_scalars(100, {"loss": 1.23456, "accuracy": 0.5})
-    step 100  loss 1.235  accuracy 0.5
+    Args:
+      brief: leave out the variants of the loss and tags with a `/`, but for the step rate, those
+        with an interval, and the loss per token if it has a standard error.
+
+    >>> TerminalWriter().write_scalars(100, {"loss": 1.23456, "f1": 0.5, "f1/stderr": 0.0123})
+    step 100  loss 1.235  f1 0.5 +- 0.012
     """
 
     def __init__(self, *, brief: bool = False) -> None:
@@ -30,15 +35,20 @@ class TerminalWriter(Writer):
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
         source = _common_source(scalars)
         values = {tag.removeprefix(source): value for tag, value in to_numbers(scalars).items()}
+        errors = {tag: values[f"{tag}/stderr"] for tag in values if f"{tag}/stderr" in values}
+        for tag in errors:
+            del values[f"{tag}/stderr"]
         estimates = from_tags(values)
         if self._brief:
-            estimates = _in_brief(estimates, with_rate=not source)
+            estimates = _in_brief(estimates, errors, with_rate=not source)
         if not estimates:
             return
         parts = [f"step {step}"]
         if source:
             parts.append(source.rstrip("/"))
-        parts += [f"{tag} {format_estimate(estimate)}" for tag, estimate in estimates.items()]
+        for tag, estimate in estimates.items():
+            name = _SHORT_NAMES.get(tag, tag) if self._brief else tag
+            parts.append(f"{name} {format_estimate(estimate)}{_format_error(errors.get(tag))}")
         print_line("  ".join(parts))
 
     def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
@@ -55,13 +65,23 @@ def _common_source(tags: Iterable[str]) -> str:
     return sources.pop() if len(sources) == 1 else ""
 
 
-def _in_brief(estimates: Mapping[str, Estimate], *, with_rate: bool) -> dict[str, Estimate]:
+def _format_error(error: float | None) -> str:
+    if error is None or math.isnan(error):
+        return ""
+    return f" +- {format_number(float(f'{error:.2g}'))}"  # Its third digit would be noise.
+
+
+def _in_brief(
+    estimates: Mapping[str, Estimate], with_error: Container[str], *, with_rate: bool
+) -> dict[str, Estimate]:
     shown = {}
     if "loss" in estimates:  # It comes first.
         shown["loss"] = estimates["loss"]
+    if _TOKEN_LOSS in with_error:
+        shown[_TOKEN_LOSS] = estimates[_TOKEN_LOSS]
     for tag, estimate in estimates.items():
         if is_headline(tag) or estimate.interval is not None:
             shown[tag] = estimate
     if with_rate and _STEP_RATE in estimates:
-        shown["steps/s"] = estimates[_STEP_RATE]
+        shown[_STEP_RATE] = estimates[_STEP_RATE]
     return shown
