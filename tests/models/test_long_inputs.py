@@ -70,6 +70,7 @@ def test_cudnns_attention_equals_xlas():
         np.testing.assert_allclose(ours, theirs, atol=0.03 * abs(theirs).max())
 
 
+@pytest.mark.thorough
 def test_remat_keeps_t5s_gradient_under_dropout():
     def gradient(remat):
         model = models.T5Model(test_t5.V1_0, dropout_rate=0.2, remat=remat)
@@ -93,3 +94,15 @@ def test_the_backward_pass_holds_neither_all_logits_nor_all_attention_weights():
     config = models.DecoderConfig("llama", 2**15, 8, 1, 4, 2, 2, 8)
     logits, weights = 4 * length * config.vocab_size, 4 * length**2 * config.num_heads
     assert backward_memory(models.DecoderModel(config), length) < min(logits, weights) / 2
+
+
+@pytest.mark.parametrize(
+    ("model", "config"),
+    [
+        (models.DecoderModel, models.DecoderConfig("llama", 16, 8, 16, 2, 2, 4, 512)),
+        (models.T5Model, models.T5Config(16, 8, 4, 2, 512, 6, 1)),
+    ],
+    ids=["decoder", "t5"],
+)
+def test_remat_halves_the_memory(model, config):
+    assert backward_memory(model(config, remat=True), 256) < backward_memory(model(config), 256) / 2

@@ -46,12 +46,24 @@ class Layer(nn.Module):
         method = method or type(layer).__call__
         if self.is_initializing():
             return method(layer, *args)
-        if self.dropout_rate and self.has_rng("dropout"):
-            call = nn.remat(lambda layer, *args: method(layer, *args)) if remat else method
-            return call(layer, *args)
         nameless = type(layer)(self.config, self.dtype, self.dropout_rate, parent=None)
         apply = functools.partial(_apply, nameless, method)
-        return (jax.checkpoint(apply) if remat else apply)(layer.variables, *args)
+
+        def call(layer: Layer, *args: Any) -> Any:
+            if layer.dropout_rate and layer.has_rng("dropout"):
+                return method(layer, *args)
+            return apply(layer.variables, *args)
+
+        if not remat:
+            return call(layer, *args)
+        if not on_cpu():
+            return nn.remat(call)(layer, *args)
+        # On a CPU, XLA merges a recomputation with the first one, unless a branch keeps them apart.
+        always = jax.lax.optimization_barrier(jnp.bool_(True))
+        shapes = jax.eval_shape(apply, layer.variables, *args)
+        return nn.cond(
+            always, nn.remat(call), lambda *_: jax.tree.map(jnp.zeros_like, shapes), layer, *args
+        )
 
     @nn.nowrap
     def weight(self, name: str, stddev: float, **sizes_by_axis: int) -> jax.Array:
