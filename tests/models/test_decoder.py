@@ -2,6 +2,7 @@
 
 import functools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -110,6 +111,7 @@ def test_padding_may_hold_any_id_and_reach_beyond_the_context():
     close(score(params_of(GPT2), odd), [row.sum() for row in alone(GPT2, TEXTS)])
 
 
+@pytest.mark.thorough
 def test_remat_keeps_the_gradient_under_dropout():
     plain, remat = (models.DecoderModel(GPT2, remat=remat) for remat in (False, True))
     results = [
@@ -123,6 +125,7 @@ def test_remat_keeps_the_gradient_under_dropout():
     close(turned_off(params_of(GPT2), PACKED, jax.random.key(0))[0], without_dropout)
 
 
+@pytest.mark.thorough
 def test_bfloat16_parameters_or_activations_are_near_float32():
     rounded = jax.tree.map(lambda x: x.astype(jnp.bfloat16), params_of(GEMMA))
     widened, model = jax.tree.map(np.float32, rounded), models.DecoderModel(GEMMA)
@@ -161,7 +164,12 @@ def predict(config, texts, length, example_ids=None, **settings):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"temperature": 2.0, "top_p": 0.9}, {"beam_size": 2}], ids=str
+    "settings",
+    [
+        {"temperature": 2.0, "top_p": 0.9},
+        pytest.param({"beam_size": 2}, marks=pytest.mark.thorough),
+    ],
+    ids=str,
 )
 def test_a_prompt_decodes_as_it_does_alone(settings):
     tokens, scores = predict(GEMMA, TEXTS, 8, np.arange(4), **settings)
@@ -184,6 +192,30 @@ def test_cached_decoding_scores_its_tokens_and_ends_with_the_context(monkeypatch
         row[len(text) - 1 :].sum() for row, text in zip(alone(config, whole), TEXTS, strict=True)
     ]
     close(scores, expected)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
+def test_long_decoding_on_a_mesh_reads_the_adapters(dtype, tolerance):
+    keys = {"vocab_size": 12, "eos_token_id": 99}
+    config = read_config(tiny_decoder.description("qwen2", **keys))
+    settings = {"lora_rank": 2, "lora_targets": ["all-linear", "lm_head"]}
+    model = models.DecoderModel(config, dtype=dtype, beam_size=2, **settings)
+    boxed = jax.eval_shape(model.get_initial_variables, jax.random.key(0))["params"]
+    rng, placement = np.random.default_rng(0), Partitioner(2).placement
+    params = jax.tree.map(lambda x: np.float32(rng.normal(0, 0.5, x.shape)), nn.unbox(boxed))
+    axes = {name: tuple(sizes) for name, sizes in axes_by_name(config).items()}
+    decode = jax.jit(functools.partial(model.predict_batch_with_aux, length=16))
+    with placement.tracing():
+        tokens, aux = decode(
+            jax.device_put(params, placement.shardings(params, axes)),
+            placement.shard_batch(prompts_of(TEXTS, 10)),
+        )
+    whole = [[text + row] for text, row in zip(TEXTS, tokens.tolist(), strict=True)]
+    score = jax.jit(models.DecoderModel(config, **settings).score_tokens)
+    scores, _ = score(params, batch_of(whole, width=25))
+    expected = [row[len(text) - 1 :][:16].sum() for row, text in zip(scores, TEXTS, strict=True)]
+    np.testing.assert_allclose(aux["scores"], expected, rtol=tolerance)
 
 
 def test_is_greedy_marks_the_highest_logit():

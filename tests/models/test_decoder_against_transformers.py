@@ -64,7 +64,9 @@ def check_logits_loss_and_gradient(config, params, theirs, texts, tolerance):
     output = theirs(torch.tensor(tokens), labels=torch.tensor(np.where(mask, tokens, -100)))
     output.loss.backward()
     expected = output.logits.detach().numpy()[:, :-1][mask[:, 1:]]
-    np.testing.assert_allclose(logits[mask[:, 1:]], expected, atol=tolerance * abs(expected).max())
+    logits, largest = np.asarray(logits)[mask[:, 1:]], abs(expected).max()
+    np.testing.assert_allclose(logits, expected, atol=tolerance * largest)
+    logits_differ = abs(logits - expected).max() / largest
     assert loss == pytest.approx(output.loss.item(), rel=tolerance)
     ours = tensors_from_params(gradient, config)
     expected = {name: param.grad.numpy() for name, param in theirs.named_parameters()}
@@ -72,6 +74,14 @@ def check_logits_loss_and_gradient(config, params, theirs, texts, tolerance):
     for name, value in expected.items():  # A key's bias has no gradient but for rounding.
         limit = 10 * tolerance * abs(value).max() + 1e-8
         np.testing.assert_allclose(ours[name], value, atol=limit, err_msg=name)
+    squares = [
+        (np.square(ours[name] - x).sum(), np.square(x).sum()) for name, x in expected.items()
+    ]
+    error, size = np.sqrt(np.sum(squares, axis=0))
+    print(
+        f"{config.family} differs by: logits {logits_differ:.1e}, "
+        f"loss {abs(float(loss) / output.loss.item() - 1):.1e}, gradient {error / size:.1e}"
+    )
 
 
 def check_decoding(config, params, theirs, prompts, length, beams=1):
@@ -122,6 +132,16 @@ def test_a_missing_key_has_their_default(family):
     assert read_config({"model_type": family}) == read_config(theirs)
 
 
+@pytest.mark.thorough
+def test_rows_that_attend_in_blocks_equal_theirs(tmp_path):
+    keys = {"max_position_embeddings": 1024, "sliding_window": 150}
+    config, params, theirs = load(tiny_decoder.write_checkpoint(tmp_path, "gemma3_text", **keys))
+    texts = [np.random.default_rng(n).integers(1, 256, n).tolist() for n in (700, 290)]
+    check_logits_loss_and_gradient(config, params, theirs, texts, tolerance=1e-4)
+    check_decoding(config, params, theirs, texts, length=20)
+
+
+@pytest.mark.thorough
 def test_beam_search_equals_theirs(tmp_path):
     config, params, theirs = load(tiny_decoder.write_checkpoint(tmp_path, "qwen3"))
     check_decoding(config, params, theirs, TEXTS, length=8, beams=3)

@@ -10,7 +10,8 @@ import safetensors.numpy
 
 from t5x_metrics import models
 from t5x_metrics._src.models.decoder.hugging_face import read_config, write_config
-from tests import tiny_decoder
+from t5x_metrics._src.runs.config import bindings_of
+from tests import logs, tiny_decoder, tiny_text
 from tests.tiny_decoder import description
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
@@ -96,3 +97,22 @@ def test_tensors_that_do_not_fit_the_config_are_refused(tmp_path, keys, message)
     )
     with pytest.raises(ValueError, match=message):
         models.load_variables(tmp_path)
+
+
+@pytest.mark.thorough
+def test_t5s_dropout_reaches_a_llama_only_if_the_user_sets_it(command, tmp_path):
+    folder = tiny_decoder.write_checkpoint(tmp_path / "model")
+    file = tiny_text.write_csv(tmp_path / "train.csv", tiny_text.pairs(8))
+
+    def train(name, *flags):
+        command(
+            *["train", "--gin_file=finetune.gin", f"--gin.INITIAL_CHECKPOINT_PATH={folder}"],
+            *[f"--gin.TRAIN_FILE={file}", "--gin.TRAIN_STEPS=1", *flags],
+            f"--gin.MODEL_DIR={tmp_path / name}",
+        )
+        rate = bindings_of((tmp_path / name / "config.gin").read_text())["DROPOUT_RATE"]
+        return rate, logs.rows(tmp_path / name)[-1]["loss"]
+
+    (unset, plain), (given, dropped) = train("a"), train("b", "--gin.DROPOUT_RATE=0.1")
+    assert (unset, given) == ("None", "0.1")
+    assert abs(plain - dropped) > 1e-3
