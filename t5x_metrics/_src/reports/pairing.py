@@ -78,6 +78,8 @@ def _pair(first: Evaluation, second: Evaluation) -> tuple[np.ndarray, str]:
     first_id, second_id = first_id or second_id, second_id or first_id
     if first_id and second_id and first_id in first.columns and second_id in second.columns:
         return _by_id(first, first_id, second, second_id), f"the column {first_id!r}"
+    if first.records.all() and np.array_equal(first.records, second.records):
+        return np.arange(first.size), "their records in the file"
     if not (first.inputs.any() and second.inputs.any()):
         return _without_inputs(first, second)
     if first.records.all() and (order := _match(first.records, second.records)) is not None:
