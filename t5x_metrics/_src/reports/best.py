@@ -8,7 +8,7 @@ from typing import NamedTuple
 from t5x_metrics._src.runs.named_steps import best_checkpoint
 from t5x_metrics._src.runs.reading import ByStep, Run
 from t5x_metrics._src.scoring import table
-from t5x_metrics._src.scoring.estimates import Estimate, from_tags
+from t5x_metrics._src.scoring.estimates import Estimate, from_tags_with_errors
 from t5x_metrics._src.writers.format import name_in_table
 
 
@@ -69,4 +69,5 @@ def _best_evaluated(
 
 
 def _estimates(by_step: ByStep, tag: str) -> dict[int, Estimate]:
-    return {step: from_tags(values)[tag] for step, values in by_step.items() if tag in values}
+    logged = {step: from_tags_with_errors(values) for step, values in by_step.items()}
+    return {step: estimates[tag] for step, estimates in logged.items() if tag in estimates}

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from t5x_metrics._src.runs.reading import Run
-from t5x_metrics._src.scoring.estimates import from_tags, without_slice
-from t5x_metrics._src.writers.format import is_headline, name_in_table
+from t5x_metrics._src.scoring.estimates import from_tags_with_errors, split_slices
+from t5x_metrics._src.writers.format import TOKEN_LOSS, is_headline, name_in_table
 
 MOST_POINTS = 400
 _PER_PARAMETER = re.compile(r"weight_\w+/")
-_SHOWN_FIRST = ("loss", "accuracy", "learning_rate", "timing/steps_per_second")
+_SHOWN_FIRST = ("loss", TOKEN_LOSS, "accuracy", "learning_rate", "timing/steps_per_second")
 
 
 class Curve(NamedTuple):
@@ -67,12 +67,11 @@ def _evaluation_series(run: Run) -> dict[str, _Series]:
     for task, by_step in run.inferences.items():
         if len(by_step) > 1:
             for tag, points in _series(by_step.items()).items():
-                if tag == without_slice(tag):
-                    titled[f"{task}: {name_in_table(tag, of_answers=True)}"] = points
+                titled[f"{task}: {name_in_table(tag, of_answers=True)}"] = points
     for task, by_step in run.losses.items():
         if len(by_step) > 1:
             series = _series(by_step.items())
-            for tag in filter(is_headline, series):
+            for tag in filter(is_main, series):
                 name = name_in_table(tag, of_answers=False, beside=series)
                 titled[f"{task}: {name} (loss evaluation)"] = series[tag]
     return titled
@@ -100,21 +99,27 @@ def _over_seeds(seeds: Sequence[_Series]) -> _Series:
         return _Series(steps, values.mean(axis=0), values.min(axis=0), values.max(axis=0))
 
 
+def is_main(tag: str) -> bool:
+    """The loss per token is, for its band, and so is the value of a metric `with_error`."""
+    return tag == TOKEN_LOSS or is_headline(tag.removesuffix("/value"))
+
+
 def by_importance(tags: Sequence[str]) -> tuple[list[str], list[str]]:
     """Splits training tags into those to show at once and the details."""
     first = [tag for tag in _SHOWN_FIRST if tag in tags]
-    first += [tag for tag in tags if is_headline(tag) and tag not in first]
+    first += [tag for tag in tags if is_main(tag) and tag not in first]
     details = [tag for tag in tags if tag not in first]
     return first, sorted(details, key=lambda tag: tag.startswith(("timing/", "total/")))
 
 
 def _series(rows: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, _Series]:
-    """By tag. The numbers are packed as they come, since a log may be long."""
+    """By tag, without slices. The numbers are packed as they come, since a log may be long."""
     packed: dict[str, array.array[float]] = collections.defaultdict(lambda: array.array("d"))
     is_per_parameter = functools.cache(_PER_PARAMETER.match)
     for step, values in rows:
         kept = {tag: value for tag, value in values.items() if not is_per_parameter(tag)}
-        for tag, (value, interval) in from_tags(kept).items():
+        whole, _ = split_slices(from_tags_with_errors(kept))
+        for tag, (value, interval) in whole.items():
             low, high = (value, value) if interval is None else interval
             packed[tag].extend((step, value, low, high))
     return {

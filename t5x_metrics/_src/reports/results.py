@@ -7,15 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from t5x_metrics._src.reports.classes import Classes, by_class
+from t5x_metrics._src.reports.curves import is_main
 from t5x_metrics._src.reports.evaluations import Evaluation, NotMeasurable, System
 from t5x_metrics._src.reports.examples import worst
 from t5x_metrics._src.reports.pairing import Paired
 from t5x_metrics._src.reports.tables import is_lower_better
 from t5x_metrics._src.runs.reading import Example
 from t5x_metrics._src.scoring import bootstrap, intervals, paired, table
-from t5x_metrics._src.scoring.estimates import Estimate, Interval, from_tags
+from t5x_metrics._src.scoring.estimates import Estimate, Interval, from_tags_with_errors
 from t5x_metrics._src.scoring.grouping import Subset
-from t5x_metrics._src.writers.format import is_headline, name_in_table
+from t5x_metrics._src.writers.format import name_in_table
 
 _NO_INTERVAL = "The metric is the same on all resamples, undefined on some, or was not resampled."
 
@@ -153,9 +154,9 @@ def _add_losses(tasks: dict[str, TaskResults], index: int, system: System) -> No
     by_seed = [run.at_step(run.losses) for run in system.runs]
     for name, values in by_seed[0].items():
         tasks[name].sizes.setdefault(index, 0)
-        for tag, estimate in from_tags(values).items():
+        for tag, estimate in from_tags_with_errors(values).items():
             seeds = [own[name][tag] for own in by_seed if tag in own.get(name, {})]
-            if not is_headline(tag) or len(seeds) < len(by_seed):
+            if not is_main(tag) or len(seeds) < len(by_seed):
                 continue
             title = name_in_table(tag, of_answers=False, beside=values)
             row = tasks[name].metrics.setdefault(f"{title} (loss evaluation)", TableRow())

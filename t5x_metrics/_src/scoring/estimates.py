@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 _LOW, _HIGH = "/ci95_low", "/ci95_high"
+_ERROR = "/stderr"
+NORMAL = 1.959963984540054  # The standard errors that a normal 95% interval reaches each way.
 EXAMPLES = "examples"  # In place of a metric in a slice's tag, for its count.
 _READS_AS_SUFFIX = re.compile(r"/(ci95_low|ci95_high|stderr)/*\Z")
 _SLICE = re.compile(r"/[^/=]*=.*", re.DOTALL)
@@ -66,6 +68,29 @@ def without_slice(tag: str) -> str:
     return _SLICE.sub("", tag)
 
 
+def split_slices(
+    estimates: Mapping[str, Estimate],
+) -> tuple[dict[str, Estimate], dict[str, dict[str, Estimate]]]:
+    """Returns those of all examples, and each slice's. Only a slice has a count, unlike a label.
+
+    >>> whole, slices = split_slices(from_tags({"f1/<=5": 7, "f1/<=5/a=b": 6, "examples/a=b": 9}))
+    >>> list(whole), list(slices["a=b"])
+    (['f1/<=5'], ['f1/<=5', 'examples'])
+    """
+    counts = [tag for tag in estimates if tag.startswith(f"{EXAMPLES}/") and "=" in tag]
+    slices: dict[str, dict[str, Estimate]] = {tag.partition("/")[2]: {} for tag in counts}
+    whole = {}
+    for tag, estimate in estimates.items():
+        splits = ((tag[: slash.start()], tag[slash.end() :]) for slash in re.finditer("/", tag))
+        for metric, rest in splits:
+            if rest in slices:
+                slices[rest][metric] = estimate
+                break
+        else:
+            whole[tag] = estimate
+    return whole, slices
+
+
 def to_tags(estimates: Mapping[str, Estimate]) -> dict[str, float]:
     """Spells estimates as they are logged.
 
@@ -88,4 +113,19 @@ def from_tags(values: Mapping[str, Any]) -> dict[str, Estimate]:
         if low in values and high in values and not tag.endswith((_LOW, _HIGH)):
             estimates[tag] = Estimate(value, Interval(values[low], values[high]))
             del estimates[low], estimates[high]
+    return estimates
+
+
+def from_tags_with_errors(values: Mapping[str, Any]) -> dict[str, Estimate]:
+    """Also makes an interval of `x/stderr`, for `x` or for the `x/value` of `with_error`.
+
+    >>> from_tags_with_errors({"loss": 0, "loss/stderr": 1})
+    {'loss': Estimate(value=0, interval=Interval(low=-1.959963984540054, high=1.959963984540054))}
+    """
+    estimates = from_tags(values)
+    for tag, (value, interval) in list(estimates.items()):
+        error = tag.removesuffix("/value") + _ERROR
+        if interval is None and error in estimates:
+            reach = NORMAL * estimates.pop(error).value
+            estimates[tag] = Estimate(value, Interval(value - reach, value + reach))
     return estimates

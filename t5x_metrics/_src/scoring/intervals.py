@@ -7,11 +7,10 @@ import numpy as np
 from t5x_metrics._src.scoring import bootstrap
 from t5x_metrics._src.scoring.bootstrap import Mean, Measure
 from t5x_metrics._src.scoring.clusters import Clusters, critical_value, effective_count, jackknife
-from t5x_metrics._src.scoring.estimates import Estimate, Interval
+from t5x_metrics._src.scoring.estimates import NORMAL, Estimate, Interval
 from t5x_metrics._src.scoring.grouping import Subset
 from t5x_metrics._src.scoring.text_metric import TextMetric
 
-_NORMAL = 1.959963984540054  # The normal distribution's critical value.
 _FEW_CASES = 3  # Up to here Wilson's bound is too high (Brown, Cai and DasGupta 2001).
 
 
@@ -42,7 +41,7 @@ def proportion_interval(share: float, size: float) -> Interval:
 def widened(value: float, percentiles: Interval, clusters: Clusters) -> Interval:
     """Stretches a bootstrap's interval by as much as Student's is wider, for so few clusters."""
     freedom = clusters.degrees_of_freedom()
-    factor = critical_value(freedom) / _NORMAL * math.sqrt(1 + 1 / freedom)
+    factor = critical_value(freedom) / NORMAL * math.sqrt(1 + 1 / freedom)
     return Interval(*(value + factor * (end - value) for end in percentiles))
 
 
@@ -52,8 +51,8 @@ def _lower_bound(share: float, size: float) -> float:
     cases = share * size
     if cases <= 0:
         return 0.0
-    spread = _NORMAL * math.sqrt(cases * (1 - share) + _NORMAL**2 / 4)
-    wilson = (cases + _NORMAL**2 / 2 - spread) / (size + _NORMAL**2)
+    spread = NORMAL * math.sqrt(cases * (1 - share) + NORMAL**2 / 4)
+    wilson = (cases + NORMAL**2 / 2 - spread) / (size + NORMAL**2)
     if round(cases, 9) > _FEW_CASES:
         return wilson
     return min(wilson, float(scipy.special.betaincinv(cases, size - cases + 1, 0.025)))
@@ -69,7 +68,7 @@ def _by_jackknife(metric: TextMetric, measure: Measure, clusters: Clusters) -> I
     if math.isfinite(span) and math.isfinite(value):
         share = min(max((value - least) / span, 0.0), 1.0)
         # As many coin flips would be as uncertain (Korn and Graubard 1998).
-        size = share * (1 - share) * (_NORMAL * span / reach) ** 2 if symmetric.has_width else 0.0
+        size = share * (1 - share) * (NORMAL * span / reach) ** 2 if symmetric.has_width else 0.0
         if isinstance(measure, Mean):
             shares = (measure.values - least) / span
             size = _size_for_mean(size, shares, clusters, metric.is_proportion)

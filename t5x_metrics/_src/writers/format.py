@@ -1,13 +1,13 @@
 """Numbers and estimates as short text."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import SupportsFloat
 
-from t5x_metrics._src.scoring.estimates import Estimate, Interval, without_slice
+from t5x_metrics._src.scoring.estimates import EXAMPLES, Estimate, Interval, without_slice
 
 _DETAILS = re.compile(r".*/.*|.*_per_.*_tokens?|z_loss|cross_ent_loss")
-_BESIDE_TOKEN_ACCURACY = "loss_per_nonpadding_target_token"
+TOKEN_LOSS = "loss_per_nonpadding_target_token"
 
 
 def format_number(value: SupportsFloat) -> str:
@@ -39,7 +39,7 @@ def explain_intervals(estimates: Iterable[Estimate]) -> list[str]:
 
 
 def name_in_table(tag: str, *, of_answers: bool, beside: Collection[str] = ()) -> str:
-    """Tells the two `accuracy` tags apart. That of a model without tokens keeps its name.
+    """Tells the two `accuracy` tags apart. Without a loss per token beside it, it keeps its name.
 
     >>> name_in_table("accuracy/lang=de", of_answers=True)
     'answer accuracy/lang=de'
@@ -48,7 +48,19 @@ def name_in_table(tag: str, *, of_answers: bool, beside: Collection[str] = ()) -
         return tag
     if of_answers:
         return f"answer {tag}"
-    return f"token {tag}" if _BESIDE_TOKEN_ACCURACY in beside else tag
+    return f"token {tag}" if TOKEN_LOSS in beside else tag
+
+
+def slice_table(
+    title: str, slices: Mapping[str, Mapping[str, Estimate]]
+) -> tuple[list[str], list[list[str]]]:
+    """The columns, and a row for each slice."""
+    tags = dict.fromkeys([EXAMPLES, *(tag for own in slices.values() for tag in own)])
+    rows = [
+        [name, *(format_estimate(own[tag]) if tag in own else "" for tag in tags)]
+        for name, own in slices.items()
+    ]
+    return [title, *(name_in_table(tag, of_answers=True) for tag in tags)], rows
 
 
 def is_headline(tag: str) -> bool:
