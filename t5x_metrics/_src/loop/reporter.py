@@ -12,13 +12,14 @@ from t5x_metrics._src.base.console import print_line, print_table
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN
 from t5x_metrics._src.runs.logs import RunLogs
-from t5x_metrics._src.scoring.estimates import from_tags
+from t5x_metrics._src.scoring.estimates import from_tags, split_slices
 from t5x_metrics._src.writers.format import (
     explain_intervals,
     format_estimate,
     format_number,
     is_headline,
     name_in_table,
+    slice_table,
 )
 
 T = TypeVar("T")
@@ -65,7 +66,8 @@ class Reporter:
         shown = []
         for collection, (step, summary) in [*self.latest.items(), *self._first.items()]:
             shows_all = collection.startswith(INFERENCE_EVAL)
-            for tag, estimate in from_tags(_scalars(summary)).items():
+            whole, _ = split_slices(from_tags(_scalars(summary)))
+            for tag, estimate in whole.items():
                 name = name_in_table(tag, of_answers=shows_all, beside=summary)
                 if shows_all or is_headline(tag):
                     results[collection, name][step] = format_estimate(estimate)
@@ -77,6 +79,10 @@ class Reporter:
         ]
         if rows:
             print_table(["results", "metric", *(f"step {step}" for step in steps)], rows)
+        for collection, (step, summary) in self.latest.items():
+            _, slices = split_slices(from_tags(_scalars(summary)))
+            if slices:
+                print_table(*slice_table(f"{collection}, step {step}", slices))
         for line in explain_intervals(shown):
             print_line(line)
 

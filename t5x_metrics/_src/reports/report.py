@@ -161,14 +161,9 @@ def _comparison(a: System, b: System) -> _Comparison:
     whole = [result for result in found["results"] if result["slice"] is None]
     slices = [result for result in found["results"] if result["slice"] is not None]
     slices.sort(key=lambda result: 1 if result["p_value"] is None else result["p_value"])
-
-    def row(result: Mapping[str, Any]) -> tables.ComparisonRow:
-        name = name_in_table(result["metric"], of_answers=True)
-        return tables.comparison_row(result)._replace(metric=name)
-
     return _Comparison(
-        rows=list(map(row, whole)),
-        slices=list(map(row, slices)),
+        rows=list(map(tables.comparison_row, whole)),
+        slices=list(map(tables.comparison_row, slices)),
         notes=tables.comparison_notes(found),
         disagreements={
             task: disagreements(pairs, len(a.runs)) for task, pairs in comparison.paired.items()

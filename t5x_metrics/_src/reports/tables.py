@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from t5x_metrics._src.scoring import table
 from t5x_metrics._src.scoring.estimates import Interval, without_slice
-from t5x_metrics._src.writers.format import format_interval, format_number
+from t5x_metrics._src.writers.format import format_interval, format_number, name_in_table
 
 COMPARISON_COLUMNS = [
     *("task", "metric", "A", "B", "B - A", "95% interval"),
@@ -34,7 +34,7 @@ def comparison_row(result: Mapping[str, Any]) -> ComparisonRow:
     difference, interval, clusters = result["difference"], result["interval"], result["clusters"]
     return ComparisonRow(
         task=result["task"],
-        metric=result["metric"],
+        metric=name_in_table(result["metric"], of_answers=True),
         a="" if result["a"] is None else format_number(result["a"]),
         b="" if result["b"] is None else format_number(result["b"]),
         difference="" if difference is None else _signed(difference),
