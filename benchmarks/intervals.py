@@ -15,7 +15,6 @@ import scipy.stats
 from benchmarks import made_up
 from t5x_metrics._src.scoring import intervals, paired, table
 from t5x_metrics._src.scoring.clusters import Clusters
-from t5x_metrics._src.scoring.estimates import Slice
 from t5x_metrics._src.scoring.grouping import Subset
 
 TRIALS = 2000
@@ -121,11 +120,13 @@ def population(name, make):
     return [np.array([metric.row_statistics(row) for row in own], float) for own in rows]
 
 
-def metric_coverage(name, make, size, trials, *, is_slice):
+def metric_coverage(name, make, size, trials, most_copies=1):
+    """The copies of an example are a cluster."""
     metric, (statistics, _) = table.find(name), population(name, make)
-    rng, clusters = np.random.default_rng(1), Clusters(np.arange(size))
-    which = Slice("made", "up") if is_slice else None
-    subsets = (Subset(which, rng.integers(10_000, size=size), clusters) for _ in range(trials))
+    rng = np.random.default_rng(1)
+    ids = np.repeat(np.arange(size), 1 + np.arange(size) % most_copies)
+    clusters = Clusters(ids)
+    subsets = (Subset(None, rng.integers(10_000, size=size)[ids], clusters) for _ in range(trials))
     found = [intervals.estimate(metric, statistics, subset).interval for subset in subsets]
     return share_holding(found, metric.reducer(statistics)(np.ones(10_000)))
 
@@ -190,7 +191,7 @@ def seeds():
 
 
 def metrics():
-    show("holds", "all, 200", "all, 20", "slice, 200", "slice, 20", "B - A, 200")
+    show("holds", "200 examples", "20 examples", "40 clusters", "B - A, 100")
     for title, name, make in [
         ("f1, 5 labels", "f1", made_up.labels),
         ("f1, 77 labels", "f1", functools.partial(made_up.labels, classes=77)),
@@ -200,11 +201,10 @@ def metrics():
         *[(name, name, made_up.scores) for name in ["log_likelihood", "perplexity"]],
     ]:
         cells = [
-            metric_coverage(name, make, size, TRIALS // 4, is_slice=is_slice)
-            for is_slice in (False, True)
-            for size in (200, 20)
+            metric_coverage(name, make, size, TRIALS // 2, most_copies)
+            for size, most_copies in [(200, 1), (20, 1), (40, 5)]
         ]
-        show(title, *cells, difference_coverage(name, make, 200, TRIALS // 4))
+        show(title, *cells, difference_coverage(name, make, 100, TRIALS // 2))
 
 
 if __name__ == "__main__":

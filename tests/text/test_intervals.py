@@ -133,4 +133,4 @@ def test_clustered_intervals_hold_the_truth(sizes):
 @pytest.mark.slow
 def test_the_interval_of_f1_holds_with_many_rare_labels():
     make = functools.partial(made_up.labels, classes=77)
-    assert 93 <= simulation.metric_coverage("f1", make, 200, 400, is_slice=False) <= 97
+    assert 93 <= simulation.metric_coverage("f1", make, 200, 400) <= 97
