@@ -204,7 +204,8 @@ class PairReader:
             pair.input = "\n".join(f"{turn['role']}: {turn['content']}" for turn in before)
         if self._target:
             filled = self._target.fill_each(record)
-            if isinstance(filled, str) and not self._input.columns and not self._labels.words:
+            is_document = not (self._input.columns or self._labels.words or self._prediction)
+            if isinstance(filled, str) and is_document:
                 pair.target = filled  # A document stays as it is.
             elif isinstance(filled, str):
                 pair.target = self._labels(filled)
