@@ -59,6 +59,25 @@ def test_its_folders_are_compared_and_reported(command, file, tmp_path):
 
 
 @pytest.mark.slow
+def test_each_task_has_its_own_macros(command, file, tmp_path):
+    (tmp_path / "labels.csv").write_text("yes ,yes\nno,yes\nno,no\nno,no\n")
+    tasks = {
+        "sums": {"EVAL_FILE": str(file), "PREDICTION_TEMPLATE": "{half.text}", "SLICE_BY": ["odd"]}
+        | {"EXTRACT": "A: (.*)", "METRICS": ["numeric_accuracy"]},
+        "labels": {
+            "EVAL_FILE": str(tmp_path / "labels.csv"),
+            "COLUMNS": ["targets", "predictions"],
+        },
+    }
+    out = tmp_path / "out"
+    command(*score(None, out, f"EVAL_TASKS={tasks}"))
+    sums, labels = metrics_in(out, "sums"), metrics_in(out, "labels")
+    assert (sums["numeric_accuracy/odd=1"], labels["accuracy"]) == (100, 75)
+    assert "grouping" in sums and "grouping" not in labels
+    assert logs.read_jsonl(out / "inference_eval/labels-000000.jsonl")[0]["target"] == "yes"
+
+
+@pytest.mark.slow
 def test_earlier_results_are_never_lost(file, tmp_path):
     out = tmp_path / "out"
     for _ in range(2):

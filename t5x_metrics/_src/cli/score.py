@@ -49,28 +49,45 @@ def run_scoring(
     """
     require_instance("data", data, DataConfig)
     folder = output_folder("EVAL_OUTPUT_DIR", output_dir)
-    if not data.eval_file or data.prediction_template is None or data.target_template is None:
-        raise ValueError("`score` needs EVAL_FILE, PREDICTION_TEMPLATE and TARGET_TEMPLATE.")
-    reader, extractor = data.pair_reader(), Extractor(data.extract)
-    scorer = _scorer(data, reader)
-    tables = {task: reader.open(file) for task, file in data.eval_files.items()}
-    reader.check_tables(tables.values())
-    limit = data.eval_steps and data.eval_steps * data.batch_size
+    tasks = {name: _Task(own) for name, own in data.by_task().items()}
+    if not tasks:
+        raise ValueError("`score` needs EVAL_FILE or EVAL_TASKS.")
+    shared = [tasks[name] for name in data.eval_files]
+    groups = [shared] if shared else []  # COLUMNS and RECORDS need suit only some of these.
+    groups += [[task] for task in tasks.values() if task not in shared]
+    for group in groups:
+        group[0].reader.check_tables([task.table for task in group])
 
     # The folder is left as it is until every file has been scored.
     with tempfile.TemporaryDirectory() as scratch:
-        staged = {task: pathlib.Path(scratch, f"{task}.jsonl") for task in tables}
-        summaries = {}
-        for task, table in tables.items():
-            path = to_path(staged[task])
-            write_rows(path, map(extractor, itertools.islice(_rows(reader, table), limit)))
-            scorer.check_targets(row["target"] for row in read_rows(path))
-            summaries[task] = scorer.score(read_rows(path))
-        digests = {f"eval/{task}": _digest(path) for task, path in staged.items()}
+        staged = {name: pathlib.Path(scratch, f"{name}.jsonl") for name in tasks}
+        summaries = {name: task.score(to_path(staged[name])) for name, task in tasks.items()}
+        digests = {f"eval/{name}": _digest(path) for name, path in staged.items()}
         claim_for(folder, Subject(_ORIGIN, {}, {}, digests), "eval", config_text())
-        for task, path in staged.items():
-            copy_rows(to_path(path), examples_file(folder, task, _STEP))
-    return _log(folder, summaries, scorer, writers)
+        for name, path in staged.items():
+            copy_rows(to_path(path), examples_file(folder, name, _STEP))
+    return _log(folder, summaries, tasks, writers)
+
+
+class _Task:
+    """Checks its settings and that its file is there, and reads no row yet."""
+
+    def __init__(self, data: DataConfig) -> None:
+        (file,) = data.eval_files.values()
+        if data.prediction_template is None or data.target_template is None:
+            raise ValueError("`score` needs PREDICTION_TEMPLATE and TARGET_TEMPLATE.")
+        self.reader = data.pair_reader()
+        self.table = self.reader.open(file)
+        self.scorer = _scorer(data, self.reader)
+        self._extractor = Extractor(data.extract)
+        self._limit = data.eval_steps and data.eval_steps * data.batch_size
+
+    def score(self, rows_file: epath.Path) -> Summary:
+        """Writes the example rows there."""
+        rows = itertools.islice(_rows(self.reader, self.table), self._limit)
+        write_rows(rows_file, map(self._extractor, rows))
+        self.scorer.check_targets(row["target"] for row in read_rows(rows_file))
+        return self.scorer.score(read_rows(rows_file))
 
 
 def _scorer(data: DataConfig, reader: PairReader) -> Scorer:
@@ -106,13 +123,18 @@ def _digest(path: pathlib.Path) -> str:
 
 
 def _log(
-    folder: epath.Path, summaries: dict[str, Summary], scorer: Scorer, writers: Writers | None
+    folder: epath.Path,
+    summaries: dict[str, Summary],
+    tasks: dict[str, _Task],
+    writers: Writers | None,
 ) -> dict[str, Summary]:
-    results = {f"{INFERENCE_EVAL}/{task}": summary for task, summary in summaries.items()}
+    results = {}
     with RunLogs(folder, writers) as logs:
         reporter = Reporter(logs)
-        for collection, summary in results.items():
-            write_metrics(folder / f"{collection}{SEQIO_METRICS}", _STEP, summary, scorer.grouping)
+        for name, summary in summaries.items():
+            collection, grouping = f"{INFERENCE_EVAL}/{name}", tasks[name].scorer.grouping
+            results[collection] = summary
+            write_metrics(folder / f"{collection}{SEQIO_METRICS}", _STEP, summary, grouping)
             drop_steps(folder / collection, [_STEP])
             logs.write(collection, _STEP, summary)
             reporter.remember(collection, _STEP, summary)

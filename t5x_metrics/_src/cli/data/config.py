@@ -76,7 +76,7 @@ class DataConfig:
                 raise ValueError(
                     f"{name.upper()} must be True or False, not {getattr(self, name)!r}."
                 )
-        if self.prediction_template is not None and not self.eval_file:
+        if self.prediction_template is not None and not (self.eval_file or self.eval_tasks):
             raise ValueError("Set EVAL_FILE to the file that holds the predictions.")
         require_count("NUM_SHOTS", self.num_shots, least=0)
         for name, allowed in _ALLOWED.items():
@@ -108,7 +108,7 @@ class DataConfig:
         """The settings of each task that is evaluated, with its own `eval_file`."""
         changes: list[tuple[str, dict[str, Any]]]
         changes = [(name, {"eval_file": file}) for name, file in self.eval_files.items()]
-        changes += _task_changes(self.eval_tasks or {})
+        changes += _task_changes(self.eval_tasks or {}, self.prediction_template is not None)
         tasks = {name: dataclasses.replace(self, eval_tasks=None, **own) for name, own in changes}
         if len(tasks) < len(changes):
             names = [name for name, _ in changes]
@@ -174,7 +174,7 @@ class DataConfig:
         return list(filter(is_set, _FILE_SETTINGS))
 
 
-def _task_changes(tasks: Any) -> list[tuple[str, dict[str, Any]]]:
+def _task_changes(tasks: Any, has_predictions: bool) -> list[tuple[str, dict[str, Any]]]:
     example = {"dev": {"EVAL_FILE": "dev.csv", "METRICS": ["f1"]}}
     if not isinstance(tasks, Mapping) or not all(isinstance(t, Mapping) for t in tasks.values()):
         raise ValueError(f"EVAL_TASKS must be like {example}, not {tasks!r}.")
@@ -186,6 +186,8 @@ def _task_changes(tasks: Any) -> list[tuple[str, dict[str, Any]]]:
         "max_decode_length",
     }
     known.remove("eval_tasks")
+    if has_predictions:
+        known.add("prediction_template")
     changes = []
     for name, macros in tasks.items():
         own = {str(macro).lower(): value for macro, value in macros.items()}
