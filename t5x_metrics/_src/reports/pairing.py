@@ -42,7 +42,10 @@ class Paired:
         """As an evaluation's, with the row statistics of each."""
         found = [evaluation.measured(tag) for evaluation in self.evaluations]
         metric = found[0][0]
-        return metric, [own[order] for (_, own), order in zip(found, self.orders, strict=True)]
+        return metric, [
+            own if np.array_equal(order, self.orders[0]) else own[order]  # Which makes a copy.
+            for (_, own), order in zip(found, self.orders, strict=True)
+        ]
 
     def _subsets(self) -> list[Subset]:
         """By one evaluation's settings. Clusters come first, as a test without them is wrong."""
