@@ -1,11 +1,14 @@
 """Writes docs/api.md from the docstrings: run `python -m tests.api`."""
 
+import ast
 import enum
 import functools
 import inspect
 import re
+import textwrap
 
 from tests.compatibility import interface
+from tests.compatibility.interface import Source
 from tests.processes import ROOT
 
 REFERENCE = ROOT / "docs/api.md"
@@ -14,7 +17,7 @@ INTRODUCTION = """# API reference
 These names keep working in every later release, as do a class's fields and inherited members.
 Whatever this page does not list is private, with or without an underscore, and so is all of
 `t5x_metrics._src`. The names of `metrics`, `summaries` and `training` also import from
-`t5x_metrics` itself. `help(name)` shows an example for each.
+`t5x_metrics` itself. The tests run each example.
 
 Three more pages list public names: [Configuration](configuration.md) has the flags and macros,
 [T5 and seqio tasks](tasks.md#the-demo) has `tasks.demo`, and [With T5X itself](t5x.md) has
@@ -24,10 +27,36 @@ Three more pages list public names: [Configuration](configuration.md) has the fl
 """
 
 
+@functools.cache
+def written_types(owner):
+    """As the source spells them, since a type's own spelling changes with Python and JAX."""
+    try:
+        (node,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+    except (OSError, TypeError):  # A function made it.
+        return {}
+    if isinstance(node, ast.FunctionDef):
+        found = {arg.arg: arg.annotation for arg in ast.walk(node.args) if isinstance(arg, ast.arg)}
+        found["return"] = node.returns
+    else:
+        fields = [each for each in getattr(node, "body", ()) if isinstance(each, ast.AnnAssign)]
+        found = {field.target.id: field.annotation for field in fields}
+    return {name: Source(ast.unparse(kind).strip("'")) for name, kind in found.items() if kind}
+
+
 def signature(function):
-    parameters = interface.parameters(function)
-    shown = [parameter for parameter in parameters if parameter.name not in ("self", "cls")]
-    return str(inspect.Signature(shown))
+    types = written_types(function)
+    if inspect.isclass(function):
+        types = {}
+        for owner in (*reversed(function.__mro__), function.__init__):
+            types |= written_types(owner) if interface.is_ours(owner) else {}
+        types.pop("return", None)
+    untyped = inspect.Parameter.empty
+    shown = [
+        parameter.replace(annotation=types.get(parameter.name, untyped))
+        for parameter in interface.parameters(function)
+        if parameter.name not in ("self", "cls")
+    ]
+    return str(inspect.Signature(shown, return_annotation=types.get("return", untyped)))
 
 
 def members(cls):
@@ -52,10 +81,13 @@ def heading(name, value):
 def entry(name, value):
     if name in ("MetricsMap", "Scalar"):
         return f"### {name}\n\nA type alias, as in T5X.\n"
-    text = inspect.cleandoc(value.__doc__).partition(">>>")[0].strip()
+    text, prompt, example = inspect.cleandoc(value.__doc__).partition(">>>")
+    text = text.strip()
     text = re.sub(r"^  (\w+): ", r"- `\1`: ", text, flags=re.MULTILINE)
     text = re.sub(r"^(Args|Attributes):$", r"\1:\n", text, flags=re.MULTILINE)
     lines = [f"### {name}", "", f"`{heading(name, value)}`", "", text, ""]
+    if example:
+        lines += ["```pycon", prompt + example, "```", ""]
     listed = list(members(value)) if inspect.isclass(value) else []
     if listed:
         lines += ["Members:", ""]
