@@ -147,12 +147,14 @@ def compiled(cls):
     return jax.jit(cls.from_model_output)
 
 
-SLOW = ("Regression", "BinaryClassification", "multilabel", "Calibration")
+def cases(mark, marked):
+    return [pytest.param(name, marks=[mark] if name in marked else []) for name in CASES]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CASES]
-)
+LARGE = ("Regression", "BinaryClassification", "multilabel", "Calibration")
+
+
+@pytest.mark.parametrize("name", cases(pytest.mark.slow, (*LARGE, "MovingAverage")))
 @given(
     seed=st.integers(0, 2**32 - 1),
     scale=st.sampled_from([1e-4, 1.0, 1e6]),
@@ -182,7 +184,7 @@ def test_matches_its_reference(name, seed, scale, offset, mask, weighted):
         jax.tree.map(close, actual, expected)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", cases(pytest.mark.thorough, LARGE))
 @pytest.mark.slow
 def test_passes_check_metric(name):
     cls, inputs, _ = CASES[name]

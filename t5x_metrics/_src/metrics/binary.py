@@ -172,9 +172,8 @@ def _sums(
         error, loss = jax.nn.sigmoid(against), jax.nn.softplus(against)
     else:
         is_predicted = scores > 0.5
-        epsilon = float(
-            jnp.finfo(scores.dtype).eps
-        )  # As in scikit-learn, 0 and 1 cost no infinity.
+        # As in scikit-learn, 0 and 1 cost no infinity.
+        epsilon = float(jnp.finfo(scores.dtype).eps)
         clipped = scores.clip(epsilon, 1 - epsilon)
         error = jnp.where(is_positive, 1 - scores, scores)
         loss = -jnp.where(is_positive, jnp.log(clipped), jnp.log1p(-clipped))

@@ -1,5 +1,6 @@
 """Whether a classifier is right as often as it is confident."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -63,22 +64,8 @@ class Calibration(Metric):
     ) -> Self:
         weights = cls._weights_meant(mask, weights, others)
         logits, labels = check_logits(as_float(logits), labels)
-        largest = logits.max(axis=-1, keepdims=True)
-        # Compared, so that an infinite logit is a certainty and no NaN.
-        confidence = 1 / jnp.exp(jnp.where(logits >= largest, 0, logits - largest)).sum(axis=-1)
-        is_class = (labels >= 0) & (labels < logits.shape[-1])
-        confidence, kept = weigh(jnp.where(is_class, confidence, jnp.nan), mask, weights)
-        kept = jnp.where(jnp.isnan(confidence), jnp.nan, kept)
-        is_hit = logits.argmax(axis=-1).astype(jnp.int32) == labels
-        index = (jnp.ceil(confidence * cls.num_bins).astype(jnp.int32) - 1).clip(
-            0, cls.num_bins - 1
-        )
-        return cls(
-            count=kept.sum(),
-            weights=count_into(cls.num_bins, index, kept),
-            confidences=count_into(cls.num_bins, index, kept * confidence),
-            hits=count_into(cls.num_bins, index, jnp.where(is_hit, kept, 0)),
-        )
+        _, weights = weigh(labels, mask, weights)
+        return cls(*_count_by_confidence(logits, labels, weights, cls.num_bins))
 
     def compute(self) -> dict[str, jax.Array]:
         return {
@@ -92,3 +79,19 @@ class Calibration(Metric):
         digits = len(str(self.num_bins)) + 1
         edges = [f"{(index + 1) / self.num_bins:.{digits}f}" for index in range(self.num_bins)]
         return for_writers(self.compute(), "bin_", edges if self.log_curve else ())
+
+
+@functools.partial(jax.jit, static_argnames="bins")
+def _count_by_confidence(
+    logits: jax.Array, labels: jax.Array, weights: jax.Array, bins: int
+) -> tuple[jax.Array, ...]:
+    largest = logits.max(axis=-1, keepdims=True)
+    # Compared, so that an infinite logit is a certainty and no NaN.
+    confidence = 1 / jnp.exp(jnp.where(logits >= largest, 0, logits - largest)).sum(axis=-1)
+    is_class = (labels >= 0) & (labels < logits.shape[-1])
+    confidence, weights = weigh(jnp.where(is_class, confidence, jnp.nan), weights=weights)
+    weights = jnp.where(jnp.isnan(confidence), jnp.nan, weights)
+    is_hit = logits.argmax(axis=-1).astype(jnp.int32) == labels
+    index = (jnp.ceil(confidence * bins).astype(jnp.int32) - 1).clip(0, bins - 1)
+    amounts = jnp.stack([weights, weights * confidence, jnp.where(is_hit, weights, 0)])
+    return weights.sum(), *jax.vmap(functools.partial(count_into, bins, index))(amounts)

@@ -68,33 +68,36 @@ class Ranking(Metric):
 
     def compute(self) -> dict[str, jax.Array]:
         """Gives each score as the middle of what any order inside the bins could make it."""
-        xp = library_for(self.weights)
-        weights = (self.weights + self.residuals)[..., ::-1, :]  # From the highest score down.
-        weights = divide(weights, weights.sum(axis=(-2, -1), keepdims=True))
-        is_mixed = (self.lowest < self.highest)[..., ::-1]
-        negative, positive = weights[..., 0], weights[..., 1]
-        false, true = negative.cumsum(axis=-1), positive.cumsum(axis=-1)  # With each bin's own.
+        on_host = library_for(self.weights) is not jnp
+        return _scores(self) if on_host else jax.jit(_scores)(self)
 
-        def over_positives(values: jax.Array) -> jax.Array:
-            mean = divide(xp.where(positive == 0, 0, positive * values).sum(axis=-1), true[..., -1])
-            return xp.where(self.kind == LOGITS | PROBABILITIES, xp.nan, mean)
 
-        def precision(hits: jax.Array, misses: jax.Array) -> jax.Array:
-            return xp.where(misses <= 0, 1, divide(hits, hits + misses))
+def _scores(ranking: Ranking) -> dict[str, jax.Array]:
+    xp = library_for(ranking.weights)
+    weights = (ranking.weights + ranking.residuals)[..., ::-1, :]  # From the highest score down.
+    weights = divide(weights, weights.sum(axis=(-2, -1), keepdims=True))
+    is_mixed = (ranking.lowest < ranking.highest)[..., ::-1]
+    negative, positive = weights[..., 0], weights[..., 1]
+    false, true = negative.cumsum(axis=-1), positive.cumsum(axis=-1)  # With each bin's own.
 
-        tied = precision(true, false)
-        best = xp.where(is_mixed, precision(true, false - negative), tied)
-        # Precision is concave in the hits, so the mean of its two ends is a lower bound.
-        worst = xp.where(is_mixed, (precision(true - positive, false) + tied) / 2, tied)
-        all_negatives = false[..., -1:]
-        return {
-            "auroc": over_positives(1 - divide(false - negative / 2, all_negatives)),
-            "auroc_bound": over_positives(
-                divide(xp.where(is_mixed, negative / 2, 0), all_negatives)
-            ),
-            "average_precision": over_positives((best + worst) / 2),
-            "average_precision_bound": over_positives((best - worst) / 2),
-        }
+    def over_positives(values: jax.Array) -> jax.Array:
+        mean = divide(xp.where(positive == 0, 0, positive * values).sum(axis=-1), true[..., -1])
+        return xp.where(ranking.kind == LOGITS | PROBABILITIES, xp.nan, mean)
+
+    def precision(hits: jax.Array, misses: jax.Array) -> jax.Array:
+        return xp.where(misses <= 0, 1, divide(hits, hits + misses))
+
+    tied = precision(true, false)
+    best = xp.where(is_mixed, precision(true, false - negative), tied)
+    # Precision is concave in the hits, so the mean of its two ends is a lower bound.
+    worst = xp.where(is_mixed, (precision(true - positive, false) + tied) / 2, tied)
+    all_negatives = false[..., -1:]
+    return {
+        "auroc": over_positives(1 - divide(false - negative / 2, all_negatives)),
+        "auroc_bound": over_positives(divide(xp.where(is_mixed, negative / 2, 0), all_negatives)),
+        "average_precision": over_positives((best + worst) / 2),
+        "average_precision_bound": over_positives((best - worst) / 2),
+    }
 
 
 @functools.partial(jax.jit, static_argnames=("kind", "bins"))
