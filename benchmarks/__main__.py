@@ -9,6 +9,7 @@ import sys
 NAMES = [
     "wrong_values",
     "accumulate",
+    "catalogue",
     "window",
     "step",
     "weights",
