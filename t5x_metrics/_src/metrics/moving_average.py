@@ -14,6 +14,7 @@ from t5x_metrics._src.metrics.derived import variant
 from t5x_metrics._src.metrics.inputs import divide, library_for, weigh
 from t5x_metrics._src.metrics.wide import add_compensated
 
+_MOST_STEPS = 2.0**24  # Where float32 stops counting.
 _FORGOTTEN = 1e-25  # Below this weight, float32 may have lost the total and not yet the count.
 
 
@@ -73,7 +74,9 @@ class MovingAverage(Metric):
             jnp.where(is_slow, earlier.sums * jnp.expm1(exponent), 0),
         )
         sums, residuals = add_compensated(sums, residuals + later.residuals, later.sums)
-        return self.replace(sums=sums, residuals=residuals, steps=earlier.steps + later.steps)
+        # No plain sum, which an Accumulator would take for one over devices too.
+        steps = jnp.minimum(earlier.steps + later.steps, _MOST_STEPS)
+        return self.replace(sums=sums, residuals=residuals, steps=steps)
 
     def _reduce_merge(self, other: Self) -> Self:
         a, b = self._paired(other)

@@ -7,7 +7,7 @@ import hashlib
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import clu.values
@@ -21,6 +21,7 @@ from t5x_metrics._src.metrics.error_bars import StandardError
 from t5x_metrics._src.metrics.layout import layout_of
 from t5x_metrics._src.metrics.trees import Summary, is_metric_obj
 from t5x_metrics._src.sharding.placement import put
+from t5x_metrics._src.step.moving_averages import MovingAverages
 from t5x_metrics._src.step.train_step import StepMetrics
 
 _logger = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ class Window:
         is_simulated = len(devices) > 1 and all(device.platform == "cpu" for device in devices)
         self._most_in_flight = 16 if is_simulated else math.inf
         self._totals: dict[str, float] = {}
+        self._moving = MovingAverages(metrics.results, sharding)
         self._created = time.perf_counter()
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self._reset()
@@ -102,7 +104,8 @@ class Window:
         """Starts a new window, and returns at once with the future summary of this one."""
         extras = {tag: self.seconds.pop(name, 0.0) for name, tag in _ALWAYS_TIMED.items()}
         duration = self._timer.lap(self.accumulators)
-        summary = self._thread.submit(self._summarize, self.accumulators, duration, extras)
+        moving = self._moving.add(self.accumulators.results)
+        summary = self._thread.submit(self._summarize, self.accumulators, moving, duration, extras)
         self._reset()
         return summary
 
@@ -119,6 +122,7 @@ class Window:
             "totals": self._thread.submit(dict, self._totals).result(),  # After earlier summaries.
             "description": self._description,
             "buffers": jax.device_get(jax.tree.leaves(self.accumulators)),
+            "moving_averages": self._moving.get_state(),
             "steps": self.steps,
             "duration": self._timer.seconds,
         }
@@ -127,6 +131,7 @@ class Window:
         self._totals = dict(state["totals"])
         if state["description"] == self._description:
             self._restore(jax.tree.structure(self._empty).unflatten(state["buffers"]), state)
+            self._moving.set_state(state.get("moving_averages", []))  # Version 1 has none.
         elif state["steps"] and state["description"] == _describe(self._metrics_of_version_1):
             self._restore(self._from_version_1(state["buffers"]), state)
         elif state["steps"]:
@@ -161,10 +166,11 @@ class Window:
     def _summarize(
         self,
         accumulators: StepMetrics,
+        moving: Callable[[], Summary],
         duration: concurrent.futures.Future[float],
         extras: dict[str, float],
     ) -> Summary:
-        summary = dict(accumulators.results.compute_values(duration=duration.result()))
+        summary = accumulators.results.compute_values(duration=duration.result()) | moving()
         for tag, value in accumulators.work.compute_values(duration=duration.result()).items():
             if tag in summary:  # The model's own tag wins.
                 continue
