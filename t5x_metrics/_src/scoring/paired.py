@@ -95,7 +95,8 @@ def difference(
     if clusters.count < _FEWEST_CLUSTERS:
         detectable = math.nan
     elif metric.is_proportion:
-        detectable = max(detectable, 100 * _FEWEST_GAINS / clusters.examples)
+        one_example = 100 / clusters.examples  # Counts are whole, which costs the test that much.
+        detectable = max(detectable + one_example, _FEWEST_GAINS * one_example)
     swaps = 999 if is_slice or clusters.examples > 10_000 else 9999
     both = metric.reducer(np.concatenate([*a, *b]))
     return Difference(interval, swap_test(both, clusters, swaps), detectable)
