@@ -51,7 +51,9 @@ def test_a_mixture_trains_logs_t5xs_tags_and_prints_plain_lines(tiny_run):
     assert sum(by_task) == pytest.approx(last["loss_per_nonpadding_target_token"], rel=1e-5)
     real = last["timing/target_tokens_per_second"] * last["non_padding_fraction/loss_weights"]
     assert last["timing/real_target_tokens_per_second"] == pytest.approx(real)
-    line = r"^step 50  loss [\d.]+  loss/token [\d.]+ \+- [\d.]+  accuracy [\d.]+ \+- .* steps/s"
+    line = (
+        r"^step 50  loss [\d.]+  loss/token [\d.]+ \+- [\d.]+  token accuracy [\d.]+ \+- .* steps/s"
+    )
     assert re.search(line, printed, re.MULTILINE)
     assert not re.search(r"\x1b|WARNING|ERROR|absl|tensorflow|oneDNN|[IWE]0000", printed)
 

@@ -8,6 +8,7 @@ import pytest
 import scipy.stats
 from sklearn import metrics as sklearn
 
+from t5x_metrics import TerminalWriter
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.reports import curves
 from t5x_metrics._src.runs.logs import RunLogs
@@ -108,9 +109,11 @@ def test_the_best_evaluated_step_and_no_curves_of_slices(tmp_path):
 
 
 def test_the_terminal_has_a_table_of_slices_and_names_the_accuracies(capsys):
-    rows = [row | {"columns": {"c": "x\x1b[2J" * (i < 10)}} for i, row in enumerate(rows_of(20))]
+    value = "x\x1b[2J\u202e"  # It would clear the screen, and reverse the digits after it.
+    rows = [row | {"columns": {"c": value * (i < 10)}} for i, row in enumerate(rows_of(20))]
+    summary = Scorer("accuracy", slice_by="c").score(rows)
     reporter = Reporter(RunLogs(None, []))
-    reporter.remember("inference_eval/dev", 5, Scorer("accuracy", slice_by="c").score(rows))
+    reporter.remember("inference_eval/dev", 5, summary)
     by_loss = {"accuracy": clu.values.Scalar(0.9), TOKEN_LOSS: clu.values.Scalar(1)}
     reporter.remember("training_eval/dev", 5, by_loss)
     reporter.print_results()
@@ -118,4 +121,8 @@ def test_the_terminal_has_a_table_of_slices_and_names_the_accuracies(capsys):
     assert "inference_eval/dev answer accuracy 50 [35.2, 64.8] training_eval" in printed
     assert "training_eval/dev token accuracy 0.9" in printed
     assert "step 5 examples answer accuracy c= 30 33.33 [" in printed
-    assert r"c=x\x1b[2J 10 100 [72.25, 100]" in printed
+    assert r"c=x\x1b[2J\u202e 10 100 [72.25, 100]" in printed
+
+    tags = {f"inference_eval/dev/{tag}": scalar.value for tag, scalar in summary.items()}
+    TerminalWriter(brief=True).write_scalars(5, tags)
+    assert capsys.readouterr().out.endswith("dev  answer accuracy 50 [35.2, 64.8]\n")

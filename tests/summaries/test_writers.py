@@ -76,7 +76,7 @@ def test_the_terminal_puts_a_standard_error_beside_its_value(capsys):
     tm.TerminalWriter(brief=True).write_scalars(1, scalars)
     tm.TerminalWriter().write_scalars(1, scalars)
     assert capsys.readouterr().out.splitlines() == [
-        "step 1  loss 9  loss/token 2.5 +- 0.012  accuracy 0.5",
+        "step 1  loss 9  loss/token 2.5 +- 0.012  token accuracy 0.5",
         f"step 1  loss 9  accuracy 0.5  {loss} 2.5 +- 0.012  alone/stderr 1",
     ]
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import rich.console
     import rich.progress
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SECONDS_OF_SILENCE = 30
 _last_printed = time.monotonic()
 

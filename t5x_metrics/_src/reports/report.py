@@ -21,7 +21,7 @@ from t5x_metrics._src.reports.examples import Disagreements, disagreements
 from t5x_metrics._src.reports.results import results_by_task
 from t5x_metrics._src.runs.reading import Run
 from t5x_metrics._src.scoring.grouping import as_text
-from t5x_metrics._src.writers.format import format_interval, format_number, name_in_table
+from t5x_metrics._src.writers.format import format_interval, format_number, name_in_table, shorten
 
 _SEED = re.compile(r"RANDOM_SEED|.*[._]seed")
 _FOLDER = re.compile(r"\w+_DIR|.*\.\w+_dir")
@@ -139,7 +139,6 @@ def _render(**content: Any) -> str:
     environment.filters.update(
         number=format_number,
         interval=format_interval,
-        printable=printable,
         duration=_duration,
         shorten=_shorten,
     )
@@ -205,9 +204,7 @@ def _bindings(system: System) -> dict[str, str]:
 
 
 def _shorten(value: Any, length: int) -> str:
-    """Keeps both ends, since a prompt's question and a solution's answer come last."""
-    text = printable(as_text(value))
-    return text if len(text) <= length else f"{text[: length // 2]} […] {text[-length // 2 :]}"
+    return shorten(printable(as_text(value)), length)
 
 
 def _duration(seconds: float) -> str:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from t5x_metrics._src.scoring import table
 from t5x_metrics._src.scoring.estimates import Interval, without_slice
-from t5x_metrics._src.writers.format import format_interval, format_number, name_in_table
+from t5x_metrics._src.writers.format import format_interval, format_number, name_in_table, shorten
 
 COMPARISON_COLUMNS = [
     *("task", "metric", "A", "B", "B - A", "95% interval"),
@@ -34,7 +34,7 @@ def comparison_row(result: Mapping[str, Any]) -> ComparisonRow:
     difference, interval, clusters = result["difference"], result["interval"], result["clusters"]
     return ComparisonRow(
         task=result["task"],
-        metric=name_in_table(result["metric"], of_answers=True),
+        metric=shorten(name_in_table(result["metric"], of_answers=True)),
         a="" if result["a"] is None else format_number(result["a"]),
         b="" if result["b"] is None else format_number(result["b"]),
         difference="" if difference is None else _signed(difference),
@@ -50,7 +50,7 @@ def comparison_notes(comparison: Mapping[str, Any]) -> list[str]:
     """Each note once, after the metrics that it is about, and then how to read the table."""
     subjects_by_note = collections.defaultdict(list)
     for result in comparison["results"]:
-        subject = f"{result['task']} {result['metric']}"
+        subject = f"{result['task']} {shorten(result['metric'])}"
         if result["note"]:
             subjects_by_note[result["note"]].append(subject)
         if result["slice"] is None and is_lower_better(result["metric"]):
@@ -74,7 +74,7 @@ def _legend(comparison: Mapping[str, Any]) -> list[str]:
     return [
         f"Intervals and p cover {covers}.",
         f"Adjusted p allows for making {tests} test(s), by Holm's method.",
-        "Detectable is the true difference that would give p below 0.05 four times in five.",
+        "Detectable is the true difference that gives p below 0.05 about four times in five.",
     ]
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import SupportsFloat
 
-from t5x_metrics._src.scoring.estimates import EXAMPLES, Estimate, Interval, without_slice
+from t5x_metrics._src.scoring.estimates import EXAMPLES, Estimate, Interval
 
 _DETAILS = re.compile(r".*/.*|.*_per_.*_tokens?|z_loss|cross_ent_loss")
 TOKEN_LOSS = "loss_per_nonpadding_target_token"
@@ -44,11 +44,18 @@ def name_in_table(tag: str, *, of_answers: bool, beside: Collection[str] = ()) -
     >>> name_in_table("accuracy/lang=de", of_answers=True)
     'answer accuracy/lang=de'
     """
-    if without_slice(tag) != "accuracy":
+    if tag == TOKEN_LOSS:
+        return "loss/token"
+    if tag.partition("/")[0] != "accuracy":
         return tag
     if of_answers:
         return f"answer {tag}"
-    return f"token {tag}" if TOKEN_LOSS in beside else tag
+    return "token accuracy" if tag == "accuracy" and TOKEN_LOSS in beside else tag
+
+
+def shorten(text: str, length: int = 80) -> str:
+    """Keeps both ends, since a prompt's question and a solution's answer come last."""
+    return text if len(text) <= length else f"{text[: length // 2]} […] {text[-length // 2 :]}"
 
 
 def slice_table(
@@ -57,7 +64,7 @@ def slice_table(
     """The columns, and a row for each slice."""
     tags = dict.fromkeys([EXAMPLES, *(tag for own in slices.values() for tag in own)])
     rows = [
-        [name, *(format_estimate(own[tag]) if tag in own else "" for tag in tags)]
+        [shorten(name), *(format_estimate(own[tag]) if tag in own else "" for tag in tags)]
         for name, own in slices.items()
     ]
     return [title, *(name_in_table(tag, of_answers=True) for tag in tags)], rows

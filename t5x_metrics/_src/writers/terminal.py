@@ -6,14 +6,18 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from t5x_metrics._src.base.console import print_line
-from t5x_metrics._src.scoring.estimates import Estimate, from_tags
-from t5x_metrics._src.writers.format import format_estimate, format_number, is_headline
+from t5x_metrics._src.scoring.estimates import Estimate, from_tags, split_slices
+from t5x_metrics._src.writers.format import (
+    TOKEN_LOSS,
+    format_estimate,
+    format_number,
+    is_headline,
+    name_in_table,
+)
 from t5x_metrics._src.writers.writer import Writer, to_numbers
 
 _EVALUATION = re.compile(r"(?:training|inference)_eval/[^/]+/")
 _STEP_RATE = "timing/steps_per_second"
-_TOKEN_LOSS = "loss_per_nonpadding_target_token"
-_SHORT_NAMES = {_STEP_RATE: "steps/s", _TOKEN_LOSS: "loss/token"}
 
 
 class TerminalWriter(Writer):
@@ -23,7 +27,8 @@ class TerminalWriter(Writer):
 
     Args:
       brief: leave out the variants of the loss and tags with a `/`, but for the step rate, those
-        with an interval, and the loss per token if it has a standard error.
+        with an interval, and the loss per token if it has a standard error. It leaves out slices,
+        and names token accuracy and answer accuracy apart.
 
     >>> TerminalWriter().write_scalars(100, {"loss": 1.23456, "f1": 0.5, "f1/stderr": 0.0123})
     step 100  loss 1.235  f1 0.5 +- 0.012
@@ -47,7 +52,9 @@ class TerminalWriter(Writer):
         if source:
             parts.append(source.rstrip("/"))
         for tag, estimate in estimates.items():
-            name = _SHORT_NAMES.get(tag, tag) if self._brief else tag
+            name = tag
+            if self._brief:
+                name = name_in_table(tag, of_answers=source.startswith("inference"), beside=values)
             parts.append(f"{name} {format_estimate(estimate)}{_format_error(errors.get(tag))}")
         print_line("  ".join(parts))
 
@@ -77,11 +84,12 @@ def _in_brief(
     shown = {}
     if "loss" in estimates:  # It comes first.
         shown["loss"] = estimates["loss"]
-    if _TOKEN_LOSS in with_error:
-        shown[_TOKEN_LOSS] = estimates[_TOKEN_LOSS]
-    for tag, estimate in estimates.items():
+    if TOKEN_LOSS in with_error:
+        shown[TOKEN_LOSS] = estimates[TOKEN_LOSS]
+    whole, _ = split_slices(estimates)
+    for tag, estimate in whole.items():
         if is_headline(tag) or estimate.interval is not None:
             shown[tag] = estimate
     if with_rate and _STEP_RATE in estimates:
-        shown[_STEP_RATE] = estimates[_STEP_RATE]
+        shown["steps/s"] = estimates[_STEP_RATE]
     return shown
