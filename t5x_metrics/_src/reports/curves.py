@@ -16,7 +16,7 @@ from t5x_metrics._src.writers.format import TOKEN_LOSS, is_headline, name_in_tab
 
 MOST_POINTS = 400
 _PER_PARAMETER = re.compile(r"weight_\w+/")
-_SHOWN_FIRST = ("loss", TOKEN_LOSS, "accuracy", "learning_rate", "timing/steps_per_second")
+_SHOWN_FIRST = ("loss", "accuracy", "learning_rate", "timing/steps_per_second")
 
 
 class Curve(NamedTuple):
@@ -71,9 +71,10 @@ def _evaluation_series(run: Run) -> dict[str, _Series]:
     for task, by_step in run.losses.items():
         if len(by_step) > 1:
             series = _series(by_step.items())
-            for tag in filter(is_main, series):
-                name = name_in_table(tag, of_answers=False, beside=series)
-                titled[f"{task}: {name} (loss evaluation)"] = series[tag]
+            for tag, points in series.items():
+                if is_main(tag, (points.high > points.low).any()):
+                    name = name_in_table(tag, of_answers=False, beside=series)
+                    titled[f"{task}: {name} (loss evaluation)"] = points
     return titled
 
 
@@ -99,15 +100,19 @@ def _over_seeds(seeds: Sequence[_Series]) -> _Series:
         return _Series(steps, values.mean(axis=0), values.min(axis=0), values.max(axis=0))
 
 
-def is_main(tag: str) -> bool:
-    """The loss per token is, for its band, and so is the value of a metric `with_error`."""
-    return tag == TOKEN_LOSS or is_headline(tag.removesuffix("/value"))
+def is_main(tag: str, has_band: bool) -> bool:
+    """The loss per token is for its band alone. A metric `with_error` logs `<tag>/value`."""
+    return is_headline(tag.removesuffix("/value")) or (has_band and tag == TOKEN_LOSS)
 
 
-def by_importance(tags: Sequence[str]) -> tuple[list[str], list[str]]:
+def by_importance(runs: Iterable[Mapping[str, Curve]]) -> tuple[list[str], list[str]]:
     """Splits training tags into those to show at once and the details."""
+    tags: dict[str, bool] = collections.defaultdict(bool)  # Whether any run's has a band.
+    for curves in runs:
+        for tag, curve in curves.items():
+            tags[tag] |= bool((curve.high > curve.low).any())
     first = [tag for tag in _SHOWN_FIRST if tag in tags]
-    first += [tag for tag in tags if is_main(tag) and tag not in first]
+    first += [tag for tag in tags if is_main(tag, tags[tag]) and tag not in first]
     details = [tag for tag in tags if tag not in first]
     return first, sorted(details, key=lambda tag: tag.startswith(("timing/", "total/")))
 

@@ -79,8 +79,7 @@ def write_report(runs: Sequence[Seeds] | epath.PathLike, output: epath.PathLike)
         if len(system.runs) == 1 and (found := best[index].get(system.runs[0])):
             for title, curve in evaluation[index].items():
                 evaluation[index][title] = curve._replace(best_step=found.step)
-    training_tags = _all_keys(training.values())
-    main_tags, detail_tags = curves.by_importance(training_tags)
+    main_tags, detail_tags = curves.by_importance(training.values())
 
     colors = [COLORS[index % len(COLORS)] for index in range(len(systems))]
     baseline, *others = systems
@@ -90,7 +89,7 @@ def write_report(runs: Sequence[Seeds] | epath.PathLike, output: epath.PathLike)
         tasks=results_by_task(systems),
         best={index: by_run for index, by_run in best.items() if by_run},
         comparisons=[_comparison(baseline, system) for system in others],
-        training=_charts(main_tags, training, colors, beside=training_tags),
+        training=_charts(main_tags, training, colors, beside=[*main_tags, *detail_tags]),
         details=_charts(detail_tags, training, colors),
         evaluation=_charts(_all_keys(evaluation.values()), evaluation, colors),
         seconds={index: spent for index, spent in seconds.items() if any(spent.values())},

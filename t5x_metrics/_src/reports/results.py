@@ -156,7 +156,7 @@ def _add_losses(tasks: dict[str, TaskResults], index: int, system: System) -> No
         tasks[name].sizes.setdefault(index, 0)
         for tag, estimate in from_tags_with_errors(values).items():
             seeds = [own[name][tag] for own in by_seed if tag in own.get(name, {})]
-            if not is_main(tag) or len(seeds) < len(by_seed):
+            if not is_main(tag, estimate.interval is not None) or len(seeds) < len(by_seed):
                 continue
             title = name_in_table(tag, of_answers=False, beside=values)
             row = tasks[name].metrics.setdefault(f"{title} (loss evaluation)", TableRow())
