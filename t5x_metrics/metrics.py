@@ -14,6 +14,7 @@ with epy.lazy_api_imports(globals()):
         Perplexity,
         TopKAccuracy,
     )
+    from t5x_metrics._src.metrics.collectives import all_reduce
     from t5x_metrics._src.metrics.groups import by_group
     from t5x_metrics._src.metrics.histogram import Histogram
     from t5x_metrics._src.metrics.inputs import weigh
@@ -71,6 +72,7 @@ __all__ = [
     "Time",
     "TimeRate",
     "TopKAccuracy",
+    "all_reduce",
     "by_group",
     "create_metrics_dict",
     "is_metric_obj",
