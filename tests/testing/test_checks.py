@@ -60,6 +60,21 @@ class ChangesType(tm.Sum):
         return ChangesType(1.0 * self.total + other.total)
 
 
+class LoopsFromAConstant(tm.Sum):
+    @classmethod
+    def from_model_output(cls, values, mask=None, **_):
+        values, _ = tm.weigh(values, mask)
+        return cls(jax.lax.scan(lambda total, x: (total + x, None), jnp.float32(0), values)[0])
+
+
+class CallsTheHost(tm.Sum):
+    @classmethod
+    def from_model_output(cls, values, mask=None, **_):
+        values, _ = tm.weigh(values, mask)
+        return cls(jax.pure_callback(np.sum, jax.ShapeDtypeStruct((), jnp.float32), values))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "message"),
     [
@@ -71,6 +86,8 @@ class ChangesType(tm.Sum):
         (NeedsNumpy, "`jax.jit` raises"),
         (MergesInPython, "the Accumulator raises"),
         (ChangesType, "a microbatch loop raises"),
+        (LoopsFromAConstant, "`jax.shard_map` raises"),
+        (CallsTheHost, "stacking by `jax.vmap` raises"),
     ],
 )
 def test_check_metric_catches(cls, message):
@@ -85,6 +102,18 @@ def test_check_metric_accepts_clus_average_and_a_sample_with_its_own_mask():
     check_metric(tm.Std, values, mask=values != 3, weights=values[:, 0] + 1)
     with pytest.raises(ValueError, match="at least 4 examples"):
         check_metric(tm.Average, [1.0, 2.0])
+
+
+@pytest.mark.slow
+def test_check_metric_warns_of_a_compute_that_mixes_up_a_stack(caplog):
+    class SumsEverything(tm.Sum):
+        def compute(self):
+            return self.total.sum()
+
+    check_metric(tm.Sum)
+    assert not caplog.text
+    check_metric(SumsEverything)
+    assert "SumsEverything.compute gives an array of shape () instead of (2,)" in caplog.text
 
 
 BATCH = {"x": np.array([[8.0, 0.0], [2.0, 2.0]]), "mask": np.array([[1.0, 0.0], [1.0, 1.0]])}

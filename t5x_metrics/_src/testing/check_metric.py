@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 
 from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.metrics.clu_internals import merge_parts
+from t5x_metrics._src.metrics.collectives import all_reduce
+from t5x_metrics._src.metrics.stacks import stack_values
 from t5x_metrics._src.metrics.trees import (
     set_step_metrics_num_steps,
     set_time_metrics_duration,
@@ -19,6 +22,7 @@ from t5x_metrics._src.metrics.trees import (
 )
 from t5x_metrics._src.testing.compare import first_difference
 
+_logger = logging.getLogger(__name__)
 _Check = tuple[str, Callable[[], tuple[Any, Any]]]  # What is tried; its result and the right one.
 
 
@@ -33,7 +37,8 @@ def check_metric(
 
     It checks that `empty` is an identity, that any split of the data gives the same value, that
     masked values have no effect, that a weight of 2 counts an example twice (if the metric names
-    a `weights` argument), and that it survives `jax.jit`, a microbatch loop and the Accumulator.
+    a `weights` argument), and that it survives `jax.jit`, a microbatch loop, the Accumulator,
+    `jax.vmap`, and `all_reduce` under `jax.shard_map` on up to four of this process's devices.
 
     Args:
       metric_cls: any CLU metric class.
@@ -65,7 +70,7 @@ def check_metric(
         args = (np.random.default_rng(0).uniform(0.5, 4, 12).astype(np.float32),)
     sample = _Sample(metric_cls, args, outputs)
     failures = []
-    for description, run in _checks(sample, check_mask):
+    for description, run in _checks(sample, check_mask, rtol):
         try:
             actual, expected = run()
             if difference := first_difference(actual, expected, rtol):
@@ -110,7 +115,7 @@ def _value(metric: Any) -> Any:
     return set_time_metrics_duration(set_step_metrics_num_steps(metric, 1), 1.0).compute()
 
 
-def _checks(sample: _Sample, check_mask: bool) -> Iterator[_Check]:
+def _checks(sample: _Sample, check_mask: bool, rtol: float) -> Iterator[_Check]:
     build, rows, cls = sample.build, sample.rows, sample.metric_cls
     size = len(rows)
     whole = _value(build(rows))
@@ -137,6 +142,16 @@ def _checks(sample: _Sample, check_mask: bool) -> Iterator[_Check]:
     halves = rows[: size // 2 * 2].reshape(2, -1)
     yield "a microbatch loop", against_rows(lambda: _loop(build, halves), halves.ravel())
     yield "the Accumulator", lambda: _accumulate([build(part) for part in np.split(rows, [1])])
+
+    devices = jax.local_devices()[:4]
+    even = rows[: size - size % len(devices)]
+    sharded = functools.partial(_sharded, build, even, devices)
+    yield "`all_reduce` under `jax.shard_map`", against_rows(sharded, even)
+    # It has several parts even where there is one device.
+    mapped = jax.vmap(lambda part: all_reduce(build(part), "i"), axis_name="i", out_axes=None)
+    reduced = functools.partial(jax.jit(mapped), halves)
+    yield "`all_reduce` under `jax.vmap`", against_rows(reduced, halves.ravel())
+    yield "stacking by `jax.vmap`", lambda: _stacked(build, halves, rtol)
 
     if check_mask:
         kept = rows % 3 != 1
@@ -169,6 +184,34 @@ def _loop(build: Callable[[Any], Any], parts: np.ndarray) -> Any:
 
     zeros = shape_obj_to_defined_obj(jax.eval_shape(build, parts[0]))
     return jax.lax.fori_loop(0, len(parts), add, zeros)
+
+
+def _sharded(build: Callable[[Any], Any], rows: np.ndarray, devices: list[Any]) -> Any:
+    def step(own_rows: jax.Array) -> Any:
+        return all_reduce(build(own_rows), "data")
+
+    mesh = jax.sharding.Mesh(devices, ("data",))
+    mapped = jax.shard_map(step, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P())
+    return jax.device_put(jax.jit(mapped)(rows), devices[0])
+
+
+def _stacked(build: Callable[[Any], Any], parts: np.ndarray, rtol: float) -> tuple[Any, Any]:
+    """A `compute` need not know of stacks, since an Accumulator gives it one entry at a time."""
+    stacked = jax.jit(jax.vmap(build))(parts)
+    each = stack_values([jax.device_get(_value(build(part))) for part in parts], (len(parts),))
+    try:
+        difference = first_difference(_value(stacked), each, rtol)
+    except (TypeError, ValueError, IndexError) as error:
+        difference = type(error).__name__
+    if difference:
+        _logger.warning(
+            "On state that `jax.vmap` stacked, %s.compute gives %s. Read such state through an "
+            "Accumulator, or count axes from the end.",
+            type(stacked).__name__,
+            difference,
+        )
+    acc = jax.vmap(Accumulator.create, axis_size=len(parts))(stacked).add(stacked)
+    return acc.compute(num_steps=1, duration=1.0), each
 
 
 def _accumulate(steps: list[Any]) -> tuple[Any, Any]:
