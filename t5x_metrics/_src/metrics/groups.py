@@ -7,17 +7,18 @@ import clu.metrics
 import clu.values
 import flax.struct
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.dtypes import Values, as_array
-from t5x_metrics._src.metrics import keywords
+from t5x_metrics._src.base.dtypes import Values
+from t5x_metrics._src.metrics import splitting
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.classification import ConfusionMatrix
 from t5x_metrics._src.metrics.clu_internals import merge_parts
 from t5x_metrics._src.metrics.derived import variant
-from t5x_metrics._src.metrics.inputs import as_labels, line_up
+from t5x_metrics._src.metrics.inputs import as_labels
 from t5x_metrics._src.metrics.stacks import holds_only, shape_of, unlike_shapes
+
+_FEW_GROUPS = 8  # Up to here, a pass for each is no slower than scattering the values.
 
 
 class Grouped(Metric):
@@ -33,7 +34,7 @@ class Grouped(Metric):
     metric_cls: ClassVar[Any]
     names: ClassVar[tuple[str, ...]]
     mask_argument: ClassVar[str]
-    _forwarded = ("mask", "weights", "groups")
+    _forwarded = ("mask", "weights", "groups", "segment_ids", "num_bytes")
 
     @classmethod
     def _of(cls, metrics: Any, stack: tuple[int, ...] = ()) -> Self:
@@ -49,33 +50,21 @@ class Grouped(Metric):
     @classmethod
     def from_model_output(cls, *args: Any, groups: Values, **outputs: Any) -> Self:
         ids = as_labels("groups", groups)
-        mask = outputs.pop(cls.mask_argument, None)
-        if mask is None:  # The metric gets one below, so it could not tell.
-            keywords.warn_of_ignored(
-                cls.metric_cls.__name__, outputs.keys() - {"mask"}, {}, ["mask"]
-            )
-        mask = jnp.ones_like(ids, bool) if mask is None else as_array(mask)
-        shape = max(ids, mask, key=lambda array: (array.ndim, array.size)).shape
-        ids = line_up("groups", ids, shape)
-        mask = line_up(cls.mask_argument, mask, shape)
-
-        def of_group(index: jax.Array) -> Any:
-            members = jnp.where(ids == index, mask, jnp.zeros_like(mask))
-            return cls.metric_cls.from_model_output(
-                *args, **outputs, **{cls.mask_argument: members}
-            )
-
-        indices = jnp.arange(len(cls.names), dtype=jnp.int32)
-        grouped = cls._of(jax.vmap(of_group)(indices))
-        try:
-            jax.eval_shape(jax.vmap(of_group, out_axes=None), indices)
-        except ValueError:  # The state differs between groups, as it should.
-            return grouped
-        raise ValueError(
-            f"{cls.metric_cls.__name__} ignores `{cls.mask_argument}` here, so every group would "
-            "get the same value. Give it per-example values, and name the argument by which it "
-            "leaves values out in `by_group(..., mask_argument=...)`."
+        measure = splitting.measuring_members(
+            cls.metric_cls, cls.mask_argument, args, outputs, "groups"
         )
+        metrics = None
+        if len(cls.names) > _FEW_GROUPS:
+            metrics = splitting.in_one_pass(measure, ids, len(cls.names))
+        if metrics is None:
+            metrics = splitting.one_by_one(measure, ids, len(cls.names))
+        if splitting.ignores_members(measure, ids):
+            raise ValueError(
+                f"{cls.metric_cls.__name__} ignores `{cls.mask_argument}` here, so every group "
+                "would get the same value. Give it per-example values, and name the argument by "
+                "which it leaves values out in `by_group(..., mask_argument=...)`."
+            )
+        return cls._of(metrics)
 
     def merge(self, other: Self) -> Self:
         if self.names != other.names:

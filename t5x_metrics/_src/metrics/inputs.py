@@ -1,5 +1,6 @@
 """Turns what a model outputs into arrays, and checks masks and weights against them."""
 
+import functools
 from typing import Any
 
 import jax
@@ -107,6 +108,7 @@ def as_labels(name: str, labels: Values) -> jax.Array:
     return labels.astype(jnp.int32)
 
 
+@functools.partial(jax.jit, static_argnums=0)  # So that splitting.py finds it in a trace.
 def count_into(size: int, index: jax.Array, weights: jax.Array) -> jax.Array:
     """Sums `weights` into `size` slots by `index`."""
     index, weights = whole(index).ravel(), whole(weights).ravel()

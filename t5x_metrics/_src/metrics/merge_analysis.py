@@ -1,7 +1,7 @@
 """Finds out, by tracing a metric's `merge`, which parts of its state simply add.
 
-This is the only file of the metrics that reads JAX's traces. If their form changed, sums would
-lose their exactness without an error, so tests/metrics/test_internals.py looks for that.
+If the form of JAX's traces changed, sums would lose their exactness without an error, so
+tests/metrics/test_internals.py looks for that.
 """
 
 import functools
