@@ -41,6 +41,7 @@ with epy.lazy_api_imports(globals()):
         set_time_metrics_duration,
         shape_obj_to_defined_obj,
     )
+    from t5x_metrics._src.metrics.with_error import with_error
 
 __all__ = [
     "Accumulator",
@@ -82,4 +83,5 @@ __all__ = [
     "set_time_metrics_duration",
     "shape_obj_to_defined_obj",
     "weigh",
+    "with_error",
 ]

@@ -18,6 +18,7 @@ from tests.metrics import references
 ROWS, CLASSES, STEPS, SECONDS = 12, 4, 3, 2.0
 GROUPS = ("a", "b")
 UNITLESS = ("ConfusionMatrix", "Regression", "BinaryClassification", "multilabel", "Calibration")
+UNITLESS += ("with_error",)
 
 
 def average(x, w):
@@ -59,6 +60,12 @@ def histogram(d, w):
 def grouped(d, w):
     members = {name: d["groups"] == i for i, name in enumerate(GROUPS)}
     return {k: average(d["values"][m], w[m]) if m.any() else np.nan for k, m in members.items()}
+
+
+def accuracy_with_error(d, w):
+    hits = d["logits"].argmax(-1) == d["labels"]
+    error = references.standard_error(hits, np.arange(len(w)), w)
+    return {"value": average(hits, w), "stderr": error}
 
 
 def as_regression(values, others, **_):
@@ -124,6 +131,7 @@ CASES = {
         lambda d, w: average(d["values"], w * 0.7 ** (STEPS - 1 - d["step"])),
     ),
     "by_group": (tm.by_group(tm.Average, GROUPS), ["values", "groups"], grouped),
+    "with_error": (tm.with_error(tm.Accuracy), LOGITS, accuracy_with_error),
 }
 
 
@@ -154,7 +162,7 @@ def cases(mark, marked):
 LARGE = ("Regression", "BinaryClassification", "multilabel", "Calibration")
 
 
-@pytest.mark.parametrize("name", cases(pytest.mark.slow, (*LARGE, "MovingAverage")))
+@pytest.mark.parametrize("name", cases(pytest.mark.slow, (*LARGE, "MovingAverage", "with_error")))
 @given(
     seed=st.integers(0, 2**32 - 1),
     scale=st.sampled_from([1e-4, 1.0, 1e6]),

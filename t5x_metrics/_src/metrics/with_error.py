@@ -1,0 +1,158 @@
+"""Any mean or ratio, with its standard error."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import clu.metrics
+import clu.values
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from t5x_metrics._src.base.dtypes import Values, as_float
+from t5x_metrics._src.base.trees import by_name
+from t5x_metrics._src.metrics import splitting
+from t5x_metrics._src.metrics.base import Metric
+from t5x_metrics._src.metrics.derived import variant
+from t5x_metrics._src.metrics.error_bars import StandardError
+from t5x_metrics._src.metrics.inputs import as_labels, as_result, whole
+from t5x_metrics._src.metrics.merge_analysis import only_adds
+from t5x_metrics._src.metrics.statistics import Average
+from t5x_metrics._src.metrics.trees import is_step_metric
+
+
+class WithError(Metric):
+    """A metric whose state is two sums, and the error of their ratio. Made by `with_error`."""
+
+    metric: Any
+    error: StandardError
+    metric_cls: ClassVar[Any]
+    mask_argument: ClassVar[str]
+    _forwarded = ("mask", "weights", "segment_ids", "num_bytes")
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(cls.metric_cls.empty(), StandardError.empty())
+
+    @classmethod
+    def from_model_output(
+        cls, *args: Any, segment_ids: Values | None = None, **outputs: Any
+    ) -> Self:
+        name = cls.metric_cls.__name__
+        if segment_ids is None:
+            ids = jnp.arange(_rows(cls.mask_argument, args, outputs), dtype=jnp.int32)
+        else:
+            ids = _number_examples(as_labels("segment_ids", segment_ids))
+        measure = splitting.measuring_members(
+            cls.metric_cls, cls.mask_argument, args, outputs, "segment_ids"
+        )
+        metric = measure(ids >= 0)
+        if splitting.ignores_members(measure, ids):
+            raise ValueError(
+                f"{name} ignores `{cls.mask_argument}` here, so its examples cannot be told apart. "
+                "Give it per-example values, and name the argument by which it leaves values out "
+                "in `with_error(..., mask_argument=...)`."
+            )
+        examples = splitting.in_one_pass(measure, ids, ids.size)
+        if examples is None and segment_ids is not None and ids.size > 1:
+            raise ValueError(
+                f"{name} joins the values of a row otherwise than by summing them, so it cannot "
+                "be split by `segment_ids`. Give each of its inputs per token, or leave rows "
+                "unpacked."
+            )
+        if examples is None:
+            examples = splitting.one_by_one(measure, ids, ids.size)
+        sums = by_name(examples)
+        total, count = (as_float(sums[field]) for field in _total_and_count(examples))
+        return cls(metric, StandardError.of_examples(total, count.astype(total.dtype)))
+
+    def merge(self, other: Self) -> Self:
+        if self.metric_cls.compute is not other.metric_cls.compute:
+            raise ValueError(f"Cannot merge {type(self).__name__} with {type(other).__name__}.")
+        return self.replace(
+            metric=self.metric.merge(other.metric), error=self.error.merge(other.error)
+        )
+
+    def compute(self) -> dict[str, jax.Array]:  # type: ignore[override]
+        stderr = self.error.compute()
+        if self.metric_cls.compute is not Average.compute:  # The delta method.
+            total, count = map(as_result, (self.error.mean.total, self.error.mean.count))
+            value_of = functools.partial(_value_of_sums, self.metric, count=count)
+            _, slope = jax.jvp(value_of, (total,), (count,))
+            stderr = abs(slope) * stderr
+        return {"value": self.metric.compute(), "stderr": stderr}
+
+    def compute_value(self) -> clu.values.Value:
+        results = self.compute()
+        parts: Any = {"": results["value"], "stderr": results["stderr"]}
+        return clu.values.Scalar(parts)
+
+
+def _rows(mask_argument: str, args: Sequence[Any], outputs: Mapping[str, Any]) -> int:
+    """A Collection passes unrelated outputs too, so the usual names come first."""
+    usual = [outputs.get(name) for name in (mask_argument, "values", "labels")]
+    for candidate in (*args, *usual, *outputs.values()):
+        if shape := np.shape(candidate):
+            return int(shape[0])
+    raise ValueError("A standard error needs each example's values, not their mean or sum.")
+
+
+def _number_examples(segment_ids: jax.Array) -> jax.Array:
+    """Gives each row's segments numbers of their own below the array's size, and padding -1."""
+    if not segment_ids.ndim:
+        raise ValueError("`segment_ids` must give the example of each value, not one number.")
+    rows = whole(segment_ids).reshape(-1, segment_ids.shape[-1])
+    ranks = jax.vmap(lambda row: jnp.searchsorted(jnp.sort(row), row))(rows)
+    starts = rows.shape[1] * jnp.arange(len(rows), dtype=ranks.dtype)
+    return jnp.where(rows > 0, starts[:, None] + ranks, -1).reshape(segment_ids.shape)
+
+
+def _total_and_count(metric: Any) -> list[str]:
+    """The names of its two sums. The error is the same whichever divides the other."""
+    return sorted(by_name(metric), key=lambda name: name == "count")
+
+
+def _value_of_sums(like: Any, total: Any, count: Any) -> Any:
+    sums = dict(zip(_total_and_count(like), (total, count), strict=True))
+    return jax.tree.structure(like).unflatten([sums[name] for name in by_name(like)]).compute()
+
+
+@functools.cache
+def _is_ratio(metric_cls: type[clu.metrics.Metric]) -> bool:
+    with jax.ensure_compile_time_eval():
+        empty = metric_cls.empty()
+        shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(empty)]
+        if shapes != [(), ()] or is_step_metric(empty) or not only_adds(empty):
+            return False
+        once, twice = (_value_of_sums(empty, *jnp.float32([n, 4 * n])) for n in (1, 2))
+        return jnp.isscalar(once) and bool(np.isclose(once, twice))
+
+
+def with_error(
+    metric_cls: type[clu.metrics.Metric], *, mask_argument: str = "mask"
+) -> type[WithError]:
+    """Returns a metric class that computes `{"value", "stderr"}`, logged as `tag` and `tag/stderr`.
+
+    The unit is the example, since the tokens of one are correlated. An example is a row, or, if
+    `from_model_output` is given `segment_ids`, each positive id of a row; 0 marks padding.
+    The error is NaN of fewer than two examples.
+
+    Args:
+      metric_cls: a mean or ratio, or a function of one: any CLU metric whose state is two sums,
+        such as `Average`, `Accuracy` or `Perplexity`.
+      mask_argument: the keyword by which it leaves values out; `sample_weights` for metrax.
+
+    >>> from t5x_metrics import Average
+    >>> metric = with_error(Average).from_model_output([[1, 1], [3, 3]])
+    >>> {name: float(value) for name, value in metric.compute().items()}
+    {'value': 2.0, 'stderr': 1.0}
+    """
+    is_metric = isinstance(metric_cls, type) and issubclass(metric_cls, clu.metrics.Metric)
+    if not is_metric or not _is_ratio(metric_cls):
+        raise ValueError(
+            "`with_error` takes the class of a mean or ratio, whose state is two sums, such as "
+            f"Average, Accuracy or Perplexity. {getattr(metric_cls, '__name__', metric_cls)} is "
+            "none. For groups, write `by_group(with_error(...), names)`."
+        )
+    return variant(WithError, metric_cls=metric_cls, mask_argument=mask_argument)
