@@ -130,7 +130,8 @@ class Window:
     def set_state(self, state: Mapping[str, Any]) -> None:
         self._totals = dict(state["totals"])
         if state["description"] == self._description:
-            self._restore(jax.tree.structure(self._empty).unflatten(state["buffers"]), state)
+            structure = jax.tree.structure(self._empty)
+            self._restore(jax.tree.unflatten(structure, state["buffers"]), state)
             self._moving.set_state(state.get("moving_averages", []))  # Version 1 has none.
         elif state["steps"] and state["description"] == _describe(self._metrics_of_version_1):
             self._restore(self._from_version_1(state["buffers"]), state)
@@ -149,7 +150,7 @@ class Window:
     def _from_version_1(self, buffers: list[np.ndarray]) -> StepMetrics:
         """It stored no standard errors, so those of this one window are NaN."""
         shapes = jax.eval_shape(lambda: _create_accumulators(self._metrics_of_version_1))
-        stored = jax.tree.structure(shapes).unflatten(buffers)
+        stored = jax.tree.unflatten(jax.tree.structure(shapes), buffers)
         empty = self._zeros().results
         results = stored.results.get_state()
         for name, zeros in empty.get_state().items():
