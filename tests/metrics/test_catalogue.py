@@ -1,5 +1,6 @@
 """What the harness in test_against_references.py does not reach: long runs, bad input, logs."""
 
+import functools
 import pickle
 
 import jax
@@ -43,7 +44,7 @@ def logged(metric):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
-@pytest.mark.parametrize("spread", [1.0, 1e-3], ids=["good model", "almost constant model"])
+@pytest.mark.parametrize("spread", [1.0, pytest.param(1e-3, marks=pytest.mark.thorough)])
 def test_regression_holds_on_a_large_mean_over_a_million_steps(spread):
     rng = np.random.default_rng(0)
     signal = rng.normal(size=(10**6, 2)) + np.linspace(-1, 1, 10**6)[:, None]
@@ -84,6 +85,26 @@ def test_a_moving_average_is_optaxs_and_holds_for_a_slow_decay():
     slow = over_steps(tm.MovingAverage.with_decay(0.99999), values=values)
     assert slow == pytest.approx(expected, rel=1e-6)
     assert over_steps(tm.MovingAverage.with_decay(0), values=values[:5]) == values[4]
+
+
+@pytest.mark.slow
+def test_all_reduce_of_whole_accumulators_gives_the_value_of_one_device():
+    values = np.random.default_rng(0).normal(size=(3, 4, 50)).astype(np.float32)
+
+    def measure(x):
+        return {
+            "moving": tm.MovingAverage.with_decay(0.5).from_model_output(x, mask=x > 0),
+            "binary": Binary.from_model_output(logits=x, labels=x % 0.7 < 0.3),
+            "regression": tm.Regression.from_model_output(predictions=x, labels=x**3),
+        }
+
+    def run(steps):
+        empty = tm.Accumulator.create(jax.eval_shape(measure, steps[0]))
+        return jax.lax.scan(lambda acc, x: (acc.add(measure(x)), None), empty, steps)[0]
+
+    merged = jax.vmap(lambda x: tm.all_reduce(run(x), "i"), 1, None, axis_name="i")
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-5)
+    jax.tree.map(close, jax.jit(merged)(values).compute(), jax.jit(run)(values).compute())
 
 
 @pytest.mark.parametrize(
