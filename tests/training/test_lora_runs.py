@@ -22,6 +22,10 @@ def stored_parameters(checkpoint):
     return {name.rpartition("/")[2] for name in arrays if name.startswith("params/")}
 
 
+def base_named_by(adapter):
+    return json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     """A folder with `base` and `run`, which has steps 2 and 4, and that run's last parameters."""
@@ -63,7 +67,7 @@ def test_a_resumed_run_equals_an_unbroken_one_though_its_base_has_moved(unbroken
     )
 
 
-def test_a_base_that_has_changed_is_refused(run, tmp_path):
+def test_a_base_that_has_changed_is_refused(run, tmp_path, caplog):
     content = bytearray((tmp_path / "base/model.safetensors").read_bytes())
     content[-1] ^= 1
     (tmp_path / "base/model.safetensors").write_bytes(content)
@@ -73,7 +77,19 @@ def test_a_base_that_has_changed_is_refused(run, tmp_path):
         models.export(run, tmp_path / "out")
     with pytest.raises(ValueError, match="not the base model"):
         train(model_of(run), run, tmp_path / "base", 6)
-    models.export(run, tmp_path / "adapter", adapter=True)  # That needs no base.
+    models.export(run, tmp_path / "adapter", adapter=True)  # The adapters are still to be had.
+    assert "The adapter names no base. The weights at" in caplog.text
+    assert base_named_by(tmp_path / "adapter") is None
+
+
+def test_an_adapter_names_its_base_from_anywhere_and_is_no_checkpoint(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (run / "model/base.txt").write_text("base")
+    models.export(run, "adapter", adapter=True)
+    assert base_named_by(tmp_path / "adapter") == str(tmp_path / "base")
+    for load in (models.load_config, models.load_variables):
+        with pytest.raises(ValueError, match=r"holds an adapter for peft.* Name the run"):
+            load("adapter")
 
 
 def test_other_settings_are_refused_and_change_nothing(run, tmp_path):
@@ -114,6 +130,7 @@ def test_microbatches_and_the_mesh_change_nothing(unbroken, tmp_path):
         assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-5)
 
 
+@pytest.mark.thorough
 def test_further_training_goes_on_from_the_adapters_and_keeps_what_else_it_trains(run, tmp_path):
     model, start = model_of(run), by_name(models.load_variables(run)["params"])
     trainer = trainer_of(model, trainable="lora_a|final_norm")

@@ -31,6 +31,7 @@ from t5x_metrics._src.runs.folder import CHECKPOINTS, find_checkpoint
 from t5x_metrics._src.runs.progress_file import read_header
 
 DESCRIPTION_FILE, GENERATION_FILE = "config.json", "generation_config.json"
+ADAPTER_FILE = "adapter_config.json"  # peft's.
 RUN_SUBFOLDER = "model"
 _resumed_run = contextvars.ContextVar[epath.Path | None]("resumed_run", default=None)
 
@@ -133,6 +134,16 @@ class _SafetensorsCheckpoint(Checkpoint):
     @property
     def lasting_name(self) -> str:
         return os.fspath(self.folder.resolve())
+
+    def description(self) -> Description | None:
+        stored = super().description()
+        if stored is None and (self.folder / ADAPTER_FILE).exists():
+            raise ValueError(
+                f"{self.name} holds an adapter for peft, and no whole model. Name the run that "
+                "trained it, or a merged model: `export` writes one without --adapter, as does "
+                "peft's `merge_and_unload`."
+            )
+        return stored
 
     def weights(self) -> Weights:
         config = self.config()

@@ -15,8 +15,9 @@ from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.data.vocabularies.loading import vocabulary_file, vocabulary_from
 from t5x_metrics._src.data.vocabulary import StoredVocabulary
-from t5x_metrics._src.models import lora_export
+from t5x_metrics._src.models import hub, lora_export
 from t5x_metrics._src.models.checkpoints import (
+    ADAPTER_FILE,
     DESCRIPTION_FILE,
     GENERATION_FILE,
     Checkpoint,
@@ -25,6 +26,7 @@ from t5x_metrics._src.models.checkpoints import (
 )
 from t5x_metrics._src.models.export_vocabulary import vocabulary_files
 from t5x_metrics._src.models.lora import lora_of
+from t5x_metrics._src.models.lora_base import Base
 
 _logger = logging.getLogger(__name__)
 _METADATA = {"format": "pt"}
@@ -105,15 +107,27 @@ def _adapter(opened: Checkpoint) -> tuple[_Files, _Tensors]:
         )
     weights, matrices = opened.weights(), family.matrices(config)
     tensors = lora_export.peft_tensors(weights.stored["params"], lora.choose(matrices))
-    place = weights.base.place if weights.base else None
-    if place is None:
+    (architecture,) = family.write_config(config)["architectures"]
+    settings = lora_export.peft_config(lora, matrices, _place_for_peft(weights.base), architecture)
+    return {ADAPTER_FILE: _json(settings)}, tensors
+
+
+def _place_for_peft(base: Base | None) -> str | None:
+    """peft checks no base, so an adapter names none that would give other scores."""
+    if base is None or base.place is None:
         _logger.warning(
             "The run started from no Hugging Face model, so the adapter names no base. Load it "
             "onto an export of the checkpoint that the run started from."
         )
-    (architecture,) = family.write_config(config)["architectures"]
-    settings = lora_export.peft_config(lora, matrices, place, architecture)
-    return {"adapter_config.json": _json(settings)}, tensors
+        return None
+    if hub.is_pinned(base.place):  # A commit cannot change, and need not be fetched for this.
+        return base.place
+    try:
+        base.params(on_all_processes=False)
+    except ValueError as error:
+        _logger.warning("The adapter names no base. %s", error)
+        return None
+    return open_checkpoint(base.place).lasting_name  # A user may have written the place.
 
 
 def _write_folder(

@@ -2,11 +2,13 @@
 
 import functools
 import pathlib
+import re
 
 from t5x_metrics._src.base.watchdog import busy
 
 # Enough to know a model and its vocabulary. Weights are fetched when they are read.
 _SMALL_FILES = [
+    "adapter_config.json",
     "added_tokens.json",
     "chat_template.jinja",
     "config.json",
@@ -41,6 +43,10 @@ def pinned(name: str) -> str:
     """The name with the commit that it stands for."""
     repository, _, _ = name.partition("@")
     return f"{repository}@{snapshot(name).name}"
+
+
+def is_pinned(name: str) -> bool:
+    return re.fullmatch(r"[\w.-]+(/[\w.-]+)?@[0-9a-f]{40}", name) is not None
 
 
 def download(name: str, file: str) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import flax.traverse_util
 import numpy as np
 
-from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.trees import PyTree, by_name
+from t5x_metrics._src.models import hub
 from t5x_metrics._src.models.family import Family
 from t5x_metrics._src.models.lora import ADAPTERS, FACTOR_A, FACTOR_B, Lora, Matrix
 
@@ -56,14 +56,14 @@ def peft_config(
 ) -> dict[str, Any]:
     """`place` is the base's, and `architecture` transformers' class for it."""
     name, revision = place, None
-    if place and is_local(place) and not place.startswith("/"):
+    if place and hub.is_pinned(place):
         name, _, revision = place.partition("@")
     is_seq2seq = architecture.endswith("ForConditionalGeneration")
     return {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if is_seq2seq else "CAUSAL_LM",
         "base_model_name_or_path": name,
-        "revision": revision or None,
+        "revision": revision,
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
         "lora_dropout": 0.0,
