@@ -133,7 +133,7 @@ def load(
     model = opened.family().model(opened.config(), vocabulary, **settings)
     return LoadedModel(
         model,
-        opened.variables(),
+        opened.lazy_variables(),
         vocabulary,
         chat=chat,
         target_separator=target_separator,
