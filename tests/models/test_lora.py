@@ -118,7 +118,9 @@ def test_a_model_without_adapters_does_not_pass_over_them(config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma3_text", "tied_t5"])
+@pytest.mark.parametrize(
+    "family", ["gemma3_text", pytest.param("tied_t5", marks=pytest.mark.thorough)]
+)
 def test_a_bfloat16_base_stays_so_and_gets_no_gradient_or_merged_weight(tmp_path, family):
     base = tiny_lora.write_base(tmp_path / "base", family, jnp.bfloat16)
     data = tiny_lora.batches(3, width=5)

@@ -92,7 +92,7 @@ def thorough(*arguments):
     ("family", "targets", "their_targets"),
     [
         ("llama", WITH_THE_HEAD, [*LLAMA, "lm_head"]),
-        ("gpt2", ["c_attn", "mlp.c_proj"], ["c_attn", "mlp.c_proj"]),
+        thorough("gpt2", ["c_attn", "mlp.c_proj"], ["c_attn", "mlp.c_proj"]),
         ("tied_t5", WITH_THE_HEAD, ["q", "k", "v", "o", "wi", "wo", "lm_head"]),
         thorough("t5", None, "all-linear"),
         thorough("t5", ["EncDecAttention.v", "lm_head"], ["EncDecAttention.v", "lm_head"]),
