@@ -189,7 +189,7 @@ class DecoderModel:
         if stacks.repays_unstacking(params, network.dtype, length):
             depth = self.config.num_layers
             params = stacks.unstacked(params, network.dtype, depth)
-            cache = list(zip(*(jnp.split(part, depth, axis=1) for part in cache), strict=True))
+            cache = [(cache[0][:, layer], cache[1][:, layer]) for layer in range(depth)]
         repeat = functools.partial(jnp.repeat, repeats=self._decoding.beam_size, axis=0)
         next_logits = functools.partial(self._next_logits, params, repeat(prompt_lengths), width)
         tokens, scores = self._decoding.run(
@@ -211,7 +211,7 @@ class DecoderModel:
         cache: Any,
     ) -> tuple[jax.Array, Any]:
         """Reads each row's `count`th new token. In the cache, they follow the padded prompts."""
-        slot, slots = width + count - 1, jnp.arange(jax.tree.leaves(cache)[0].shape[3])[None]
+        slot, slots = width + count - 1, jnp.arange(jax.tree.leaves(cache)[0].shape[-2])[None]
         lengths = prompt_lengths[:, None]
         layout = Layout(
             positions=jnp.minimum(lengths + count, self.config.max_length) - 1,

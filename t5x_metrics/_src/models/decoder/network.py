@@ -22,7 +22,7 @@ from t5x_metrics._src.models.decoder.rope import rotate
 from t5x_metrics._src.models.decoder.stacks import read_late
 from t5x_metrics._src.models.dense import dense
 
-Cache = tuple[jax.Array, jax.Array]  # Keys and values, each [B, layers, G, K, D].
+Cache = tuple[jax.Array, jax.Array]  # Keys and values, each [B, layers, G, K, D] or one layer's.
 # Without `remat`, a layer keeps only these for the backward pass. The rest is cheap to compute.
 _PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
     jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
@@ -72,8 +72,8 @@ class Network:
                 view = jax.tree.map(functools.partial(jnp.where, slides), sliding, full)
             x, cache = carried
             own = read_late(params["layers"], sliced, number)
-            place = number, layout.first_slot
-            return self._layer(own, x, view, number, fold(rng, number + 1), cache, place), None
+            own_rng = fold(rng, number + 1)
+            return self._layer(own, x, view, number, own_rng, cache, layout.first_slot), None
 
         x = self._embed(params, tokens, layout.positions)
         x = dropout(x, config.embedding_dropout, fold(rng, 0))
@@ -92,7 +92,7 @@ class Network:
         x, updated = self._embed(params, tokens, layout.positions), []
         for number, (own, own_cache) in enumerate(zip(params["layers"], cache, strict=True)):
             view = sliding if number in self.config.sliding_layers else full
-            x, own_cache = run_layer(own, x, view, number, None, own_cache, (0, layout.first_slot))
+            x, own_cache = run_layer(own, x, view, number, None, own_cache, layout.first_slot)
             updated.append(own_cache)
         return self._norm(params["final_norm"], x), updated
 
@@ -139,9 +139,8 @@ class Network:
         number: jax.Array,
         rng: jax.Array | None,
         cache: Cache | None,
-        place: tuple[Any, Any],
+        first_slot: Any,
     ) -> tuple[jax.Array, Any]:
-        """`place` is this layer's index in the cache, and the first token's slot."""
         config = self.config
 
         def residual(y: jax.Array, norm: str, stream: int) -> jax.Array:
@@ -151,14 +150,9 @@ class Network:
         normed = self._norm(params["pre_attention_norm"], x)
         queries, keys, values = self._heads(params["attention"], normed, view.rotation, number)
         if cache is not None:
-            index, slot = place
-            start = 0, index, 0, slot, 0
-            cache = (
-                jax.lax.dynamic_update_slice(cache[0], keys[:, None], start),
-                jax.lax.dynamic_update_slice(cache[1], values[:, None], start),
-            )
+            cache, cached = _with_tokens(cache, keys, values, number, first_slot)
             if view.visible.shape[2] > x.shape[1]:  # Else the tokens see only each other.
-                keys, values = cache[0][:, index], cache[1][:, index]
+                keys, values = cached
         mixed = attend(queries, keys, values, view.visible, config.attention_dropout, fold(rng, 0))
         mixed = checkpoint_name(mixed, "attended")
         mixed = mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1)
@@ -211,3 +205,16 @@ class Network:
         y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.config.epsilon)
         y *= 1 + broadcast("scale") if self.config.is_gemma else broadcast("scale")
         return (y + broadcast("bias") if "bias" in params else y).astype(self.dtype)
+
+
+def _with_tokens(
+    cache: Cache, keys: jax.Array, values: jax.Array, layer: jax.Array, slot: Any
+) -> tuple[Cache, Cache]:
+    """Returns the cache with these tokens, and this layer's part of it."""
+    write = jax.lax.dynamic_update_slice
+    if cache[0].ndim == keys.ndim:  # With a layer axis of 1, XLA would copy it at each token.
+        cache = write(cache[0], keys, (0, 0, slot, 0)), write(cache[1], values, (0, 0, slot, 0))
+        return cache, cache
+    start = 0, layer, 0, slot, 0
+    cache = write(cache[0], keys[:, None], start), write(cache[1], values[:, None], start)
+    return cache, (cache[0][:, layer], cache[1][:, layer])
