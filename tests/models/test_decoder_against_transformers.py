@@ -61,8 +61,10 @@ def check_logits_loss_and_gradient(config, params, theirs, texts, tolerance):
         return model.loss_fn(params, batch, None)[0] / model.loss_normalizer(batch), head(states)
 
     (loss, logits), gradient = jax.jit(jax.value_and_grad(loss_and_logits, has_aux=True))(params)
-    output = theirs(torch.tensor(tokens), labels=torch.tensor(np.where(mask, tokens, -100)))
-    output.loss.backward()
+    labels = torch.tensor(np.where(mask, tokens, -100))
+    output = theirs(torch.tensor(tokens), labels=labels)
+    # Their own loss is in float32, whatever the model's type.
+    torch.nn.functional.cross_entropy(output.logits[:, :-1].mT, labels[:, 1:]).backward()
     expected = output.logits.detach().numpy()[:, :-1][mask[:, 1:]]
     logits, largest = np.asarray(logits)[mask[:, 1:]], abs(expected).max()
     np.testing.assert_allclose(logits, expected, atol=tolerance * largest)
@@ -158,5 +160,6 @@ def test_a_real_model_equals_theirs_on_real_text(name, optimised):
         texts[1] = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
     ids = tokenizer(texts)["input_ids"]
     config, params, theirs = load(name)
-    check_logits_loss_and_gradient(config, params, theirs, ids, tolerance=1e-4)
     check_decoding(config, params, theirs, ids, length=16)
+    # In float32, torch's gradient of GPT-2 is itself off by 0.1%.
+    check_logits_loss_and_gradient(config, params, theirs.double(), ids, tolerance=1e-4)

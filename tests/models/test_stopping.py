@@ -11,7 +11,7 @@ from t5x_metrics._src.data.vocabularies.tokenizer_json import TokenizerJson
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from t5x_metrics._src.models.decoding import Decoding, Ending
 from t5x_metrics._src.models.stopping import START, STOPPED, cut_at_stop, stop_table
-from tests import tiny_decoder, tiny_text
+from tests import logs, tiny_decoder, tiny_text
 from tests.models import test_t5
 
 BYTES = TokenizerJson(tiny_decoder.tokenizer_json().encode(), b'{"eos_token": "<|endoftext|>"}')
@@ -97,6 +97,26 @@ def test_t5_ends_at_a_stop_text():
 
     whole, stopped = texts([]), texts(["c"])
     assert stopped == ["".join(text.partition("c")[:2]) for text in whole] != whole
+
+
+@pytest.mark.thorough
+def test_infer_samples_and_stops_alike_at_any_batch_size(command, tmp_path):
+    folder = tiny_decoder.write_checkpoint(tmp_path / "model", "qwen3")
+    (tmp_path / "prompts.txt").write_text("".join(f"the {'red ' * n}cat\n" for n in range(9)))
+
+    def predictions(size, stop):
+        output = tmp_path / f"{size}-{len(stop)}"
+        settings = {"BATCH_SIZE": size, "STOP": stop, "TEMPERATURE": 1, "TOP_K": 50, "TOP_P": 0.9}
+        command(
+            *["infer", "--gin_file=infer.gin", f"--gin.CHECKPOINT_PATH={folder}"],
+            *[f"--gin.INFER_FILE={tmp_path / 'prompts.txt'}", f"--gin.INFER_OUTPUT_DIR={output}"],
+            *[f"--gin.{name}={value}" for name, value in settings.items()],
+            "--gin.MAX_DECODE_LENGTH=20",
+        )
+        return [row["prediction"] for row in logs.read_jsonl(output / "prompts-predict.jsonl")]
+
+    whole, stop = predictions(12, []), list("aeiouAEIOU")
+    assert predictions(4, stop) == [cut_at_stop(text, stop) for text in whole] != whole
 
 
 @pytest.mark.slow

@@ -119,10 +119,8 @@ def cross_entropy(
 
 @jax.custom_jvp
 def _log_z_and_target_logit(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
-    chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1, wrap_negative_indices=False)[
-        ..., 0
-    ]
-    return jax.nn.logsumexp(logits, axis=-1), chosen
+    chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1, wrap_negative_indices=False)
+    return jax.nn.logsumexp(logits, axis=-1), chosen[..., 0]
 
 
 @_log_z_and_target_logit.defjvp
