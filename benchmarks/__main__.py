@@ -15,6 +15,7 @@ NAMES = [
     "weights",
     "loop",
     "decode",
+    "decoders",
     "reading",
     "scoring",
     "packing",
