@@ -26,7 +26,8 @@ def measure():
         loss, metrics = MODEL.loss_fn(params, batch, None)
         values = {"loss": loss, "tokens": MODEL.loss_normalizer(batch)}
         values["score"] = MODEL.score_batch(params, batch)[0]
-        return values | {name: metric.total for name, metric in metrics.items()}
+        sums = {name: metric for name, metric in metrics.items() if "stderr" not in name}
+        return values | {name: metric.total for name, metric in sums.items()}
 
     def run(**changes):
         batch = {name: np.array([row]) for name, row in (CLEAN | changes).items()}
