@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from t5x_metrics._src.base.batches import batch_size
+from t5x_metrics._src.base.batches import batch_size, map_rows, take_rows
 from t5x_metrics._src.base.dtypes import widen_half
 from t5x_metrics._src.base.trees import Batch, PyTree, filled_from, matching
 from t5x_metrics._src.metrics.losses import AuxLosses, LossTerm
@@ -40,6 +40,20 @@ class _Totals(NamedTuple):
     mutables: PyTree
 
 
+class _Microbatches(NamedTuple):
+    """Those of one size, stacked along a first axis."""
+
+    indices: jax.Array  # Among all of the batch's.
+    parts: Batch
+    keys: jax.Array
+
+    def sharded(self, by_row: NamedSharding) -> "_Microbatches":
+        def constrain(x: jax.Array) -> jax.Array:
+            return jax.lax.with_sharding_constraint(x, by_row) if x.ndim > 1 else x
+
+        return self._replace(parts=jax.tree.map(constrain, self.parts))
+
+
 def accumulate_gradients(
     model: Abilities,
     params: PyTree,
@@ -55,7 +69,8 @@ def accumulate_gradients(
 ) -> BatchResult:
     """Differentiates `sum(loss) / loss_normalizer(batch) + mean(auxiliary losses)`.
 
-    A loss that is a mean over rows is averaged over the microbatches instead.
+    A loss that is a mean over rows is averaged over the microbatches instead. Where those differ
+    by a row, as in an epoch's last batch, each mean is weighed by its rows.
     """
     trained = matching(model.trainable, params)
 
@@ -66,9 +81,9 @@ def accumulate_gradients(
         loss, metrics, mutables = call_loss(model, params, part, key, mutables, step=step)
         return LossOutputs(loss, with_loss(metrics, loss), mutables)
 
-    keys = rng[None] if num_microbatches == 1 else jax.random.split(rng, num_microbatches)
-    parts = jax.tree.map(functools.partial(_split, count=num_microbatches), batch)
-    arguments = params, jax.tree.map(lambda x: x[0], parts), mutables, keys[0], step
+    rows = batch_size(batch)
+    groups = _split(batch, rng, num_microbatches)
+    arguments = params, _first_of(groups[0].parts), mutables, groups[0].keys[0], step
     traced = forward.trace(*arguments)
     divisor = safe_divisor(model, batch)
 
@@ -86,8 +101,14 @@ def accumulate_gradients(
         trained: PyTree, part: Batch, mutables: PyTree, key: jax.Array, step: jax.Array
     ) -> tuple[jax.Array, LossOutputs]:
         outputs = forward(filled_from(params, trained), part, mutables, key, step)
-        loss = outputs.loss / (num_microbatches if mean else divisor)
-        return loss + _auxiliary_loss(outputs.metrics) / num_microbatches, outputs
+        parts_in_batch = rows / batch_size(part)
+        loss = outputs.loss / (parts_in_batch if mean else divisor)
+        objective = loss + _auxiliary_loss(outputs.metrics) / parts_in_batch
+        if mean:
+            outputs = outputs._replace(
+                metrics=mean.weigh_means(outputs.metrics, 1 / parts_in_batch)
+            )
+        return objective, outputs
 
     def backward(mutables: PyTree, part: Batch, key: jax.Array) -> _Totals:
         differentiate = jax.value_and_grad(objective_of, has_aux=True)
@@ -96,13 +117,13 @@ def accumulate_gradients(
 
     noise = None
     if num_microbatches == 1:
-        totals = backward(mutables, batch, keys[0])
+        if batch_sharding is not None and rows % batch_sharding.mesh.shape["data"]:
+            batch = map_rows(lambda x: jax.lax.with_sharding_constraint(x, batch_sharding), batch)
+        totals = backward(mutables, batch, rng)
     else:
         if batch_sharding is not None:
             by_row = NamedSharding(batch_sharding.mesh, PartitionSpec(None, *batch_sharding.spec))
-            parts = jax.tree.map(
-                lambda x: jax.lax.with_sharding_constraint(x, by_row) if x.ndim > 1 else x, parts
-            )
+            groups = [group.sharded(by_row) for group in groups]
         objective, outputs = jax.eval_shape(objective_of, *arguments)
         start = _Totals(
             gradients=_zeros(jax.eval_shape(widen_half, trained)),
@@ -111,11 +132,12 @@ def accumulate_gradients(
             mutables=mutables,
         )
         totals, products = _add_microbatches(
-            backward, start, parts, keys, matching(model.trainable, param_shardings), measure_noise
+            backward, start, groups, matching(model.trainable, param_shardings), measure_noise
         )
         if products is not None:
-            counts = jax.vmap(functools.partial(_count, model))(parts)
-            whole = batch_size(batch) if mean else divisor
+            count = jax.vmap(functools.partial(_count, model))
+            counts = jnp.concat([count(group.parts) for group in groups])
+            whole = rows if mean else divisor
             noise = GradientNoise.of_step(products, whole, counts, count_examples(batch))
 
     # By convention the backward pass counts as two forward passes, and recomputation as none.
@@ -125,13 +147,12 @@ def accumulate_gradients(
             lambda x: forward(filled_from(params, x), *arguments[1:]).loss, trained
         )
 
-    metrics = mean.weigh_means(totals.metrics, 1 / num_microbatches) if mean else totals.metrics
     return BatchResult(
         gradients=totals.gradients,
         objective=totals.objective,
-        metrics=divide_loss_terms(metrics, divisor),
+        metrics=divide_loss_terms(totals.metrics, divisor),
         mutables=totals.mutables,
-        flops=num_microbatches * flops,
+        flops=flops * rows / batch_size(arguments[1]),
         divides_by_count=divides_by_count,
         noise=noise,
     )
@@ -140,12 +161,11 @@ def accumulate_gradients(
 def _add_microbatches(
     backward: Callable[[PyTree, Batch, jax.Array], _Totals],
     start: _Totals,
-    parts: Batch,
-    keys: jax.Array,
+    groups: list[_Microbatches],
     param_shardings: PyTree,
     measure_noise: bool,
 ) -> tuple[_Totals, Products | None]:
-    """Scans over the first axis of `parts` and `keys`."""
+    """Scans over each group in turn."""
 
     def add(
         totals: _Totals, inputs: tuple[jax.Array, Batch, jax.Array]
@@ -165,7 +185,11 @@ def _add_microbatches(
         )
         return _Totals(gradients, objective, metrics, new.mutables), products
 
-    return jax.lax.scan(add, start, (jnp.arange(len(keys)), parts, keys))
+    totals, products = start, []
+    for group in groups:
+        totals, of_group = jax.lax.scan(add, totals, (group.indices, group.parts, group.keys))
+        products.append(of_group)
+    return totals, jax.tree.map(lambda *each: jnp.concat(each), *products)
 
 
 def _count(model: Abilities, part: Batch) -> jax.Array:
@@ -210,7 +234,27 @@ def _zeros(shapes: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
 
-def _split(array: jax.Array, count: int) -> jax.Array:
+def _split(batch: Batch, rng: jax.Array, count: int) -> list[_Microbatches]:
+    """Into at most `count` microbatches: those with a row more, if any, and then the others."""
+    keys = rng[None] if count == 1 else jax.random.split(rng, count)
+    size, larger = divmod(batch_size(batch), count)
+    boundary = larger * (size + 1)
+    groups = []
+    for first, last, part in (
+        (0, larger, take_rows(batch, 0, boundary)),
+        (larger, count, take_rows(batch, boundary, batch_size(batch))),
+    ):
+        if batch_size(part):
+            parts = jax.tree.map(functools.partial(_deal, count=last - first), part)
+            groups.append(_Microbatches(jnp.arange(first, last), parts, keys[first:last]))
+    return groups
+
+
+def _first_of(parts: Batch) -> Batch:
+    return jax.tree.map(lambda x: x[0], parts)
+
+
+def _deal(array: jax.Array, count: int) -> jax.Array:
     """Deals rows out in turn, so that each microbatch has some on every device already."""
     if not array.shape:
         return jnp.broadcast_to(array, count)

@@ -50,11 +50,6 @@ def train_step(
     config: StepConfig, state: TrainState, batch: Batch
 ) -> tuple[TrainState, StepMetrics]:
     """Returns the next state, and the metrics of this one step."""
-    if batch_size(batch) % config.num_microbatches:
-        raise ValueError(
-            f"A batch of {batch_size(batch)} does not split into {config.num_microbatches} "
-            "microbatches. Change either number."
-        )
     result = accumulate_gradients(
         config.model,
         state.params,
