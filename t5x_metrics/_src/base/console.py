@@ -9,8 +9,9 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from t5x_metrics._src.base.notebook_bars import NotebookBars
 from t5x_metrics._src.base.watchdog import note_progress
 
 if TYPE_CHECKING:
@@ -20,10 +21,16 @@ if TYPE_CHECKING:
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SECONDS_OF_SILENCE = 30
 _last_printed = time.monotonic()
+_notebook_bars = NotebookBars()
 
 
 class UpdateProgress(Protocol):
     def __call__(self, done: int, note: str = "") -> None: ...
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 def printable(text: str) -> str:
@@ -71,6 +78,10 @@ def progress(title: str, total: int | None, start: int = 0) -> Iterator[UpdatePr
         if time.monotonic() - max(started, _last_printed) > _SECONDS_OF_SILENCE:
             print_line(f"{title}: {done} of {total}" if total else f"{title}: {done}")
 
+    if in_notebook() and _is_first_process():
+        with _notebook_bars.showing(printable(title), total, start) as update:
+            yield update
+        return
     if not _console().is_terminal or not _is_first_process():
         yield print_now_and_then
         return
@@ -109,7 +120,10 @@ def _console() -> "rich.console.Console":
     import rich.console
 
     # Without markup and emoji codes, users' text stays text.
-    return rich.console.Console(markup=False, emoji=False, highlight=False)
+    plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
+    if in_notebook():  # rich would make each line an output of its own, in HTML.
+        return rich.console.Console(force_jupyter=False, force_terminal=False, **plain)
+    return rich.console.Console(**plain)
 
 
 @functools.cache

@@ -44,12 +44,13 @@ def _acknowledge_ctrl_c(number: int) -> None:
 
 def _run(flags: argparse.Namespace) -> int:
     # Imported only now, so that `--help` waits for nothing.
+    from t5x_metrics._src.base.notes import printing_notes
     from t5x_metrics._src.cli import messages
 
     messages.set_library_logging(flags.verbose)
     module, function = command_line.COMMANDS[flags.command].entry_point.split(":")
     try:
-        with messages.printing_notes():
+        with printing_notes():
             messages.announce(flags)
             getattr(importlib.import_module(f"{__package__}.{module}"), function)(flags)
     except KeyboardInterrupt:

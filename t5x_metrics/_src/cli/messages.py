@@ -1,7 +1,6 @@
 """What the command says: its own notes, errors in a few lines, and none of its libraries' noise."""
 
 import argparse
-import contextlib
 import difflib
 import logging
 import os
@@ -10,28 +9,10 @@ import sys
 import sysconfig
 import traceback
 import warnings
-from collections.abc import Iterator
 
 import t5x_metrics
-from t5x_metrics._src.base.console import print_line, printable
-
-
-class _Notes(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print_line(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
-
-
-@contextlib.contextmanager
-def printing_notes() -> Iterator[None]:
-    ours = logging.getLogger("t5x_metrics")
-    handlers, propagate, level = ours.handlers, ours.propagate, ours.level
-    ours.handlers, ours.propagate = [_Notes()], False
-    ours.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        ours.handlers, ours.propagate = handlers, propagate
-        ours.setLevel(level)
+from t5x_metrics._src.base.console import printable
+from t5x_metrics._src.base.notes import silence_libraries
 
 
 def announce(flags: argparse.Namespace) -> None:
@@ -45,11 +26,7 @@ def set_library_logging(verbose: bool) -> None:
     if verbose:
         logging.basicConfig(level=logging.INFO)
         return
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Else it prints a notice, at any level.
-    for name in ("absl", "tensorflow", "huggingface_hub", "jax._src.xla_bridge"):
-        logging.getLogger(name).addFilter(lambda record: record.levelno > logging.ERROR)
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    silence_libraries()
     for category in (DeprecationWarning, FutureWarning):
         warnings.filterwarnings("ignore", category=category)
     if not sys.stderr.isatty():

@@ -4,6 +4,7 @@ import functools
 import pathlib
 import re
 
+from t5x_metrics._src.base.notes import silence_libraries_in_a_notebook
 from t5x_metrics._src.base.watchdog import busy
 
 # Enough to know a model and its vocabulary. Weights are fetched when they are read.
@@ -23,6 +24,7 @@ _SMALL_FILES = [
 @functools.cache  # A command opens its checkpoint several times, and must get one revision.
 def snapshot(name: str) -> pathlib.Path:
     """Takes `owner/model` or `owner/model@revision`, and returns its folder in the cache."""
+    silence_libraries_in_a_notebook()
     import huggingface_hub.utils
 
     repository, _, revision = name.partition("@")

@@ -2,7 +2,11 @@
 
 import logging
 
-import tensorflow as tf
+from t5x_metrics._src.base.notes import silence_libraries_in_a_notebook
+
+silence_libraries_in_a_notebook()
+
+import tensorflow as tf  # noqa: E402
 
 try:  # Else TensorFlow would claim the GPU memory that JAX needs.
     tf.config.set_visible_devices([], "GPU")
