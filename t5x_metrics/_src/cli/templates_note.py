@@ -7,7 +7,7 @@ from typing import Any
 
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.data.files.templates import without_columns
-from t5x_metrics._src.runs.config import CONFIG, bindings_of
+from t5x_metrics._src.runs.config import stored_bindings
 from t5x_metrics._src.runs.folder import find_checkpoint
 
 _logger = logging.getLogger(__name__)
@@ -16,9 +16,9 @@ _logger = logging.getLogger(__name__)
 def note_other_templates(checkpoint: str, data: DataConfig) -> None:
     """Column names may differ between files, so only the text around them is compared."""
     saved = find_checkpoint(checkpoint)
-    if saved is None or not data.eval_file or not (config := saved.parent.parent / CONFIG).exists():
+    if saved is None or not data.eval_file:
         return
-    bindings = bindings_of(config.read_text())
+    bindings = stored_bindings(saved.parent.parent)
     if bindings.get("TRAIN_FILE", "None") == "None":
         return
     if data.objective or bindings.get("OBJECTIVE", "None") != "None":  # Plain text has no form.

@@ -20,7 +20,8 @@ COLLECTIONS = {ActionMode.TRAIN_EVAL: TRAINING_EVAL, ActionMode.INFER_EVAL: INFE
 class InferenceEval(Protocol):
     """Measures a model's predictions. `tasks.TaskEvaluator` does so with seqio.
 
-    It may have `digests`: by task, a text that changes if the examples do.
+    It may have `digests`: by task, a text that changes if the examples do. With
+    `write_by_default_to(folder)`, it is told the run's folder.
     """
 
     @property

@@ -278,9 +278,9 @@ def require_vocabulary_file(path: epath.PathLike) -> epath.Path:
     return file
 
 
-def description_files(model: Any) -> dict[str, bytes]:
+def description_files(model: Any, data_vocabulary: Any = None) -> dict[str, bytes]:
     """The files by which a run's folder says what model its checkpoints hold."""
-    files = files_of(abilities_of(model).output_vocabulary)
+    files = files_of(abilities_of(model).output_vocabulary or data_vocabulary)
     if family := family_of(model):
         description = family.write_config(model.config)
         if lora := lora_of(model.config):

@@ -3,7 +3,17 @@
 import re
 from typing import NamedTuple
 
+from etils import epath
+
 CONFIG = "config.gin"
+ARGUMENTS = "arguments.txt"  # Of a run that gin did not configure, in the same form.
+
+
+def stored_bindings(folder: epath.Path) -> dict[str, str]:
+    for path in (folder / CONFIG, folder / ARGUMENTS):
+        if path.exists() and (bindings := bindings_of(path.read_bytes().decode(errors="replace"))):
+            return bindings
+    return {}
 
 
 def bindings_of(config: str) -> dict[str, str]:

@@ -14,7 +14,13 @@ from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.runs.aside import Aside
 from t5x_metrics._src.runs.checkpoints import saved_steps
 from t5x_metrics._src.runs.checksums import DamagedCheckpoint
-from t5x_metrics._src.runs.config import CONFIG, ConfigChanges, compare_configs
+from t5x_metrics._src.runs.config import (
+    ARGUMENTS,
+    CONFIG,
+    ConfigChanges,
+    bindings_of,
+    compare_configs,
+)
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
 from t5x_metrics._src.runs.named_steps import folder_and_step
 from t5x_metrics._src.runs.progress_file import read_header
@@ -28,7 +34,7 @@ from t5x_metrics._src.runs.stamp import (
 
 _logger = logging.getLogger(__name__)
 CHECKPOINTS = "checkpoints"
-_EARLIER_CONFIG = "config-until-"
+_EARLIER_CONFIGS = ("config-until-", "arguments-until-")
 _included_files: contextvars.ContextVar[Mapping[str, bytes]] = contextvars.ContextVar("files")
 
 
@@ -123,24 +129,35 @@ def set_files_aside(folder: epath.Path, aside: Aside) -> None:
     for name in (STAMP, CONFIG, *_included_files.get({})):
         aside.copy(folder / name)
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(_EARLIER_CONFIG):
+        if path.name.startswith(_EARLIER_CONFIGS):
             aside.move(path)
+
+
+def is_configured_by_gin() -> bool:
+    """Whether a run that starts now is one of the `train` command."""
+    return bool(bindings_of(_included_files.get({}).get(CONFIG, b"").decode()))
 
 
 def config_changes(folder: epath.Path) -> ConfigChanges:
     """How the included config differs from the stored one, if there are both."""
-    config = _included_files.get({}).get(CONFIG)
-    if config is None or not (folder / CONFIG).exists():
+    name = _config_name()
+    config = _included_files.get({}).get(name)
+    if config is None or not (folder / name).exists():
         return ConfigChanges([], [])
-    stored = (folder / CONFIG).read_bytes().decode(errors="replace")
+    stored = (folder / name).read_bytes().decode(errors="replace")
     return compare_configs(stored, config.decode())
 
 
 def keep_config(folder: epath.Path, until: int) -> None:
     """Copies the stored config, before a resume replaces it."""
-    earlier = folder / f"{_EARLIER_CONFIG}{until}.gin"
+    stored = folder / _config_name()
+    earlier = folder / f"{stored.stem}-until-{until}{stored.suffix}"
     if not earlier.exists():
-        write_atomically(earlier, (folder / CONFIG).read_bytes())
+        write_atomically(earlier, stored.read_bytes())
+
+
+def _config_name() -> str:
+    return CONFIG if is_configured_by_gin() else ARGUMENTS
 
 
 def find_checkpoint(path: epath.PathLike) -> epath.Path | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from t5x_metrics._src.base.json_lines import is_number, read_rows, read_scalars
-from t5x_metrics._src.runs.config import CONFIG, bindings_of
+from t5x_metrics._src.runs.config import stored_bindings
 from t5x_metrics._src.runs.layout import (
     INFERENCE_EVAL,
     METRICS,
@@ -100,8 +100,7 @@ class Run:
         return read_scalars(self.folder / TRAIN / METRICS)
 
     def bindings(self) -> dict[str, str]:
-        config = self.folder / CONFIG
-        return bindings_of(config.read_text()) if config.exists() else {}
+        return stored_bindings(self.folder)
 
 
 def _require_run(folder: epath.Path) -> None:

@@ -58,7 +58,8 @@ class SeqioEvaluator:
         output_dir: epath.Path | None,
     ) -> None:
         self._settings, self._model = settings, model
-        self._folder = None if output_dir is None else output_dir / INFERENCE_EVAL
+        self._own_folder = None if output_dir is None else output_dir / INFERENCE_EVAL
+        self._folder = self._own_folder
         tasks = registry.subtasks(provider, split.name, model)
         registry.check_lengths(settings.lengths, tasks[0], model, complete=False)
         features = registry.length_features(tasks[0], model)
@@ -149,6 +150,13 @@ class SeqioEvaluator:
             for task, values in metrics.result().items()
         }
 
+    def write_by_default_to(self, output_dir: epath.Path) -> None:
+        self._folder = self._own_folder or output_dir / INFERENCE_EVAL
+
+    def _write_files(self, **results: Any) -> None:
+        if self._folder is not None and jax.process_index() == 0:
+            seqio.JSONLogger(str(self._folder), json_encoder_cls=StrictEncoder)(**results)
+
     def _stopped(self, outputs: Outputs) -> Outputs:
         """seqio decodes the tokens itself, so a text that STOP cuts is encoded again."""
         vocabulary, stop = self._model.output_vocabulary, self._model.stop
@@ -174,8 +182,6 @@ class SeqioEvaluator:
         converter: seqio.FeatureConverter,
         limits: Mapping[str, int],
     ) -> seqio.Evaluator:
-        writes = self._folder is not None and jax.process_index() == 0
-        logger = functools.partial(seqio.JSONLogger, json_encoder_cls=StrictEncoder)
         # It takes only a registered name, and a file's task should not stay in the registry.
         name = f"evaluation_{uuid.uuid4().hex}"
         seqio.MixtureRegistry.add(name, tasks, default_rate=1.0)
@@ -187,7 +193,7 @@ class SeqioEvaluator:
                 use_cached=split.use_cached,
                 sequence_length=limits,
                 num_examples=self._settings.max_examples,
-                logger_cls=[logger] if writes else [],
+                logger_cls=[lambda output_dir: self._write_files],
                 log_dir=str(self._folder),
                 async_compute_metrics=False,
             )

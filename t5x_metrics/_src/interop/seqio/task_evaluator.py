@@ -24,7 +24,8 @@ class TaskEvaluator:
     Args:
       task: a seqio task or mixture, or its registered name.
       model: has `predict_batch`, `predict_batch_with_aux` and `score_batch` as the metrics need.
-      output_dir: seqio's files go to `inference_eval` in here; `None` writes none.
+      output_dir: seqio's files go to `inference_eval` in here. By default they go to the
+        `model_dir` of the run that it evaluates for, if there is one.
       batch_size: examples in a global batch. Results do not depend on it.
       partitioner: the one that the parameters are laid out by.
       split: of the tasks; those without it are left out.
@@ -64,6 +65,7 @@ class TaskEvaluator:
         )
         self.task_names = self._evaluator.task_names
         self.digests = self._evaluator.digests  # By which a run notices other examples.
+        self.write_by_default_to = self._evaluator.write_by_default_to
 
     @property
     def loss_batches(self) -> dict[str, Callable[[], Iterator[Batch]]]:

@@ -23,6 +23,8 @@ _TEXTS_AT_ONCE = 1024
 class TextTask(seqio.Task):
     """A task that reads its examples once, keeps them on disk, and shuffles them in each epoch."""
 
+    macros: dict[str, object]  # Of a task of files, for a run's record.
+
     def __init__(
         self,
         name: str,
@@ -176,4 +178,7 @@ def file_task(
                 yield pair.input, pair.target
 
     splits = {split: texts(split, table) for split, table in files.tables.items()}
-    return TextTask(files.name, splits, vocabulary, metrics, reader.label_words)
+    task = TextTask(files.name, splits, vocabulary, metrics, reader.label_words)
+    task.macros = {"TRAIN_FILE": train_file, "EVAL_FILE": eval_file, "LABELS": labels}
+    task.macros |= {"INPUT_TEMPLATE": input_template, "TARGET_TEMPLATE": target_template}
+    return task
