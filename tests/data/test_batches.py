@@ -10,7 +10,8 @@ from t5x_metrics._src.data.batches import TrainBatches, batches_in_order
 from t5x_metrics._src.data.packing import EncoderDecoder
 from t5x_metrics._src.data.source import count_lengths, report_truncation, training_lengths
 from t5x_metrics._src.loop.feed import Feed
-from tests import tiny_text
+from t5x_metrics._src.loop.passes import Passes
+from tests import tiny_text, toy
 
 LENGTHS = {"inputs": 40, "targets": 16}
 PACKED, UNPACKED = EncoderDecoder(LENGTHS), EncoderDecoder(LENGTHS, pack=False)
@@ -113,7 +114,7 @@ def test_a_position_is_small_though_batches_were_read_ahead(tokenized, steps):
     source = tokenized(tiny_text.pairs(50))
 
     def feed():
-        return Feed(TrainBatches(source, PACKED, 4), lambda batch: batch)
+        return Feed(Passes(TrainBatches(source, PACKED, 4)), toy.mesh().placement)
 
     def take(running):
         batch = running.peek()
@@ -150,3 +151,9 @@ def test_default_lengths_and_the_count_of_cut_examples(tokenized, caplog):
     assert [
         record.getMessage()[:86] for record in caplog.records if record.levelname == "WARNING"
     ] == ["3 of 4 targets in the validation data of 'dev' are cut to 3 tokens; the longest has 4."]
+
+
+@pytest.mark.parametrize("layout", [PACKED, UNPACKED])
+def test_the_batches_of_epochs_are_counted(tokenized, layout):
+    batches = TrainBatches(tokenized(tiny_text.pairs(51)), layout, 4)
+    assert batches.count_batches(3) == len(list(batches.for_epochs(3)))

@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu
 
 import t5x_metrics as tm
 from t5x_metrics import models, reports
-from t5x_metrics._src.cli.train import hyperparameters_of
+from t5x_metrics._src.loop.record import hyperparameters_of
 from t5x_metrics._src.step.flops import known_peak_flops
 from tests import toy
 from tests.toy import Scale, batch_of, mesh, sgd

@@ -1,6 +1,7 @@
 """Batches as pytrees of arrays: their size, shapes and rows."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ def to_host(batch: Batch) -> Batch:
     """Returns a checked NumPy copy, safe from an iterator that reuses its buffers."""
 
     def convert(path: tuple[Any, ...], leaf: Any) -> np.ndarray:
-        array = np.asarray(leaf)
+        array = _as_numpy(leaf)
         name = key_name(path)
         if array.dtype.kind in "OSU":  # Objects, bytes or text.
             raise TypeError(f"The batch's {name!r} is not numeric. Tokenise it or leave it out.")
@@ -22,9 +23,34 @@ def to_host(batch: Batch) -> Batch:
             raise ValueError(f"The batch's {name!r} has integers beyond 32 bits, which would wrap.")
         return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
 
+    if isinstance(batch, Mapping) and jax.tree_util.all_leaves([batch]):
+        batch = dict(batch)  # Such as what transformers' collators return.
     batch = jax.tree.map_with_path(convert, batch)
     batch_size(batch)
     return batch
+
+
+def _as_numpy(leaf: Any) -> np.ndarray:
+    torch = sys.modules.get("torch")
+    if not torch or not isinstance(leaf, torch.Tensor):
+        return np.asarray(leaf)
+    if leaf.dtype == torch.bfloat16:  # NumPy has none of its own.
+        return leaf.float().numpy(force=True).astype(jax.dtypes.bfloat16)
+    return leaf.numpy(force=True)
+
+
+def count_examples(batch: Batch) -> int:
+    """The rows of a NumPy batch, or if it is packed its segments."""
+    features = batch if isinstance(batch, Mapping) else {}
+    names = sorted(name for name in features if str(name).endswith("segment_ids"))
+    if not names:
+        return batch_size(batch)
+    name = "decoder_segment_ids" if "decoder_segment_ids" in names else names[0]
+    ids = np.sort(features[name].reshape(batch_size(batch), features[name][:1].size))
+    in_each_row = np.count_nonzero(np.diff(ids, prepend=0), axis=1)
+    if name == "segment_ids":  # BERT calls its token types so, and they may all be 0.
+        in_each_row = np.maximum(in_each_row, 1)
+    return int(in_each_row.sum())
 
 
 def batch_size(batch: Batch) -> int:

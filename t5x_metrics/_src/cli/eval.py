@@ -17,13 +17,13 @@ from t5x_metrics._src.cli.arguments import open_model, output_folder, require_pa
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.opening import open_data
 from t5x_metrics._src.cli.results import claim_output, open_on_all_processes, read_unless_removed
-from t5x_metrics._src.cli.samples import print_samples
 from t5x_metrics._src.cli.templates_note import note_other_templates
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.evaluation.journal import Resume, Unfinished
 from t5x_metrics._src.evaluation.protocols import Evaluator
 from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations, by_collection
 from t5x_metrics._src.loop.reporter import Reporter
+from t5x_metrics._src.loop.samples import print_samples
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.checkpoints import Checkpoint, all_steps_of

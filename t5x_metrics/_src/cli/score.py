@@ -14,12 +14,12 @@ from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.cli.arguments import output_folder
 from t5x_metrics._src.cli.data.config import DataConfig
-from t5x_metrics._src.cli.samples import print_samples
 from t5x_metrics._src.data.files.pairs import PairReader, text_fields
 from t5x_metrics._src.data.files.tables import Table
 from t5x_metrics._src.evaluation.rows import Row, copy_rows, write_metrics, write_rows
 from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.loop.reporter import Reporter
+from t5x_metrics._src.loop.samples import print_samples
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS, examples_file
 from t5x_metrics._src.runs.logs import RunLogs, Writers

@@ -1,6 +1,5 @@
 """What `train` does once gin has bound its arguments."""
 
-import ast
 import os
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +10,14 @@ from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.cli.arguments import open_model, require_path
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.opening import open_data
-from t5x_metrics._src.cli.samples import print_samples
 from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.loop.origin import NamedCheckpoint
+from t5x_metrics._src.loop.record import as_text, hyperparameters_of
 from t5x_metrics._src.loop.run import TrainResult
 from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.models.checkpoints import resuming
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.runs import folder as run_folder
-from t5x_metrics._src.runs.config import bindings_of
 
 
 def run_training(
@@ -69,34 +67,18 @@ def run_training(
 
     config = config_text()
     with run_folder.including({run_folder.CONFIG: config.encode()}):
-        result = train_fn(
+        return train_fn(
             trainer,
             batches,
             model_dir=model_dir,
             initial_variables=initial_variables,
             eval_batches=eval_batches,
             inference_eval=evaluator,
-            hparams=hyperparameters_of(config),
+            hparams=hyperparameters_of(config) or _macros_of(data, initial_checkpoint),
         )
-    if evaluator and result.metrics:
-        print_samples(folder, evaluator.task_names, int(result.train_state.step))
-    return result
 
 
-def hyperparameters_of(config: str) -> dict[str, Any]:
-    """The macros that are set, as hyperparameters."""
-    macros: dict[str, Any] = {}
-    for name, text in bindings_of(config).items():
-        if "." in name or text == "None":
-            continue
-        macros[name] = _as_hyperparameter(text)
-    return macros
-
-
-def _as_hyperparameter(text: str) -> Any:
-    """A number, a truth value or a string as itself, and anything else as it is written."""
-    try:
-        value = ast.literal_eval(text)
-    except (ValueError, SyntaxError):  # A reference, such as `@optax.adamw`.
-        return text
-    return value if isinstance(value, int | float | str) else text
+def _macros_of(data: DataConfig, initial_checkpoint: str | None) -> dict[str, Any]:
+    """For a caller that uses no gin."""
+    macros = {name.upper(): x for name, x in vars(data).items() if not name.endswith("_batches")}
+    return hyperparameters_of(as_text(macros | {"INITIAL_CHECKPOINT_PATH": initial_checkpoint}))

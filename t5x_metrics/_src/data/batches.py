@@ -4,18 +4,23 @@ Every process lays out the whole batch, which takes only lengths, and reads the 
 rows. So the batches do not depend on the number of processes.
 """
 
+import copy
 import hashlib
 import itertools
+import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.data.packing import Layout, Row
 from t5x_metrics._src.data.plain_text import SpanCorruption
 from t5x_metrics._src.data.source import Source
 
 Shard = tuple[int, int]  # This process's index, and the count.
+_ROWS_PER_UPDATE = 256
 
 
 class TrainBatches:
@@ -44,13 +49,38 @@ class TrainBatches:
         # The start of the order is in here, in case another release of Grain shuffles otherwise.
         start = [self._shuffled[number].inputs.tolist() for number in range(16)]
         self._fingerprint = hashlib.sha256(repr((source.digest, seed, start)).encode()).hexdigest()
+        self.examples_per_epoch = len(source)
+        self.shards_are_even = True
+        self._end = sys.maxsize
         self._go_to(0)
+
+    def for_epochs(self, epochs: int) -> Self:
+        """From the start, each example so many times. Only the very last batch may be short."""
+        finite = copy.copy(self)
+        finite._end = epochs * self.examples_per_epoch
+        finite._go_to(0)
+        return finite
+
+    def count_batches(self, epochs: int) -> int:
+        """With packing, that depends on the order, so every row is laid out."""
+        if not self._layout.pack:
+            return math.ceil(epochs * self.examples_per_epoch / self._batch_size)
+        rows = examples = 0
+        with progress("counting steps", epochs * self.examples_per_epoch) as update:
+            for row in self.for_epochs(epochs)._rows:
+                rows, examples = rows + 1, examples + len(row)
+                if rows % _ROWS_PER_UPDATE == 0:
+                    update(examples)
+        return math.ceil(rows / self._batch_size)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> dict[str, np.ndarray]:
         rows = list(itertools.islice(self._rows, self._batch_size))
+        if not rows:
+            raise StopIteration
+        self.shards_are_even = len(rows) == self._batch_size
         self._used += sum(map(len, rows))
         return self._layout.to_batch(_own_rows(rows, self._shard))
 
@@ -64,7 +94,7 @@ class TrainBatches:
 
     def _go_to(self, used: int) -> None:
         self._used = used
-        examples: Any = map(self._shuffled.__getitem__, itertools.count(used))
+        examples: Any = map(self._shuffled.__getitem__, range(used, self._end))
         self._rows = self._layout.fill_rows(examples)
 
 

@@ -15,6 +15,10 @@ _START_ID = 0  # T5's decoder reads this before an example's first token.
 class Layout(Protocol):
     """How a kind of model takes its examples."""
 
+    @property
+    def pack(self) -> bool:
+        """Whether examples share a row."""
+
     def fill_rows(self, examples: Iterable[Example]) -> Iterator[Row]:
         """Cuts examples to fit. A packed row takes them in order until one does not fit."""
 

@@ -3,19 +3,22 @@
 import collections
 import copy
 import hashlib
-import itertools
 import logging
+import math
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 
-from t5x_metrics._src.base.batches import to_host
+from t5x_metrics._src.base.batches import batch_size, count_examples, to_host
 from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.encoding import encode
 from t5x_metrics._src.base.processes import gather
 from t5x_metrics._src.base.trees import Batch
+from t5x_metrics._src.loop.global_batches import place_alone, place_together
+from t5x_metrics._src.loop.passes import Passes, Place
+from t5x_metrics._src.sharding.placement import Placement
 
 _logger = logging.getLogger(__name__)
 _READ_AHEAD = 3
@@ -23,8 +26,11 @@ _READ_AHEAD = 3
 
 class _Prefetched(NamedTuple):
     on_host: Batch
-    on_devices: Batch
-    state_before: Any = None  # The iterator's, if it is small.
+    on_devices: Batch | None  # `None` if that takes the other processes' rows.
+    place: Place
+    examples: int
+    may_be_uneven: bool  # Among the processes.
+    state_before: Any  # The iterator's, if it is small.
 
 
 class Feed:
@@ -33,58 +39,97 @@ class Feed:
     Its position is the iterator's state plus the batches that were read ahead. If the iterator
     sets `state_is_small`, a state is taken before each batch, and the position is that alone.
     If it sets `state_is_global`, every process has the same, which holds for any number of them.
+    They then have equally many batches, and `shards_are_even` says so of the last one read.
+
+    Attributes:
+      own_examples: in the batches that this process has used since it was launched.
     """
 
-    def __init__(self, batches: Iterable[Batch], place: Callable[[Batch], Batch]) -> None:
-        if isinstance(batches, str | Mapping) or not isinstance(batches, Iterable):
-            raise TypeError(
-                f"Training data must be an iterable of batches, not a {type(batches).__name__}. "
-                "In gin, write `@make_batches()`, with the `@` and the brackets."
-            )
-        self._iterator: Any = iter(batches)
-        self._place = place
+    def __init__(self, passes: Passes, placement: Placement) -> None:
+        passes.start()
+        self._passes, self._placement = passes, placement
         self._changed = threading.Condition()
         self._reading = threading.Lock()  # Held while the iterator is ahead of `_ready`.
         self._ready: collections.deque[_Prefetched] = collections.deque()
         self._error: BaseException | None = None
-        self._closed = False
+        self._closed = self._has_ended = False
         self._thread: threading.Thread | None = None
-        self._used = 0
-        self._state_is_small = getattr(self._iterator, "state_is_small", False)
-        self._ready.append(self._prefetch())
+        self._used = self.own_examples = 0
+        self._last_place = Place()
+        self._last_batch: Batch = None
+        self._next_batch: Batch = None  # The global one, once it was asked for.
+        self._state_is_small = getattr(passes.iterator, "state_is_small", False)
+        self._state_is_global = getattr(passes.iterator, "state_is_global", False)
+        # Comparing shards holds each step up, which data that may never end is spared.
+        has_epochs = bool(passes.epochs or (passes.length and passes.most_passes > 1))
+        _, num_shards = placement.data_shard
+        self._compares = has_epochs and num_shards > 1 and not self._state_is_global
+        self._prefetch()
 
-    def check(self, shard: tuple[int, int], *, will_save: bool) -> None:
+    def check(self, *, will_save: bool) -> None:
         """Finds now what would otherwise show at the first save, or never."""
         if will_save:
             encode(self.get_position())
-        if shard[1] > 1:
-            digest = hashlib.sha256(encode(jax.tree.leaves(self._ready[0].on_host))).digest()
+        shard, num_shards = self._placement.data_shard
+        if num_shards > 1:
+            digest = _digest(self._ready[0].on_host if self._ready else None)
             if len(set(dict(gather((shard, digest))).values())) == 1:
                 _logger.warning(
                     "Every process reads the same first batch, so examples would count %d times. "
                     "Read only the shard that `Partitioner.data_shard` gives, in evaluation too.",
-                    shard[1],
+                    num_shards,
                 )
 
-    def start(self, train_steps: int) -> None:
+    def start(self, train_steps: int | None) -> None:
         """Reads no further than training will, so the iterator can be used on afterwards."""
-        count = train_steps - self._used - len(self._ready)
+        count = math.inf if train_steps is None else train_steps - self._used - len(self._ready)
         self._thread = threading.Thread(target=self._read, args=(count,), name="Feed", daemon=True)
         self._thread.start()
 
+    def has_next(self) -> bool:
+        """Waits for a batch, or the end of all processes' data. A failure is left to `peek`."""
+        if self._next_batch is not None:
+            return True
+        own = self._wait_for_own()
+        if own is None and self._error:
+            return True
+        on_host, self._next_batch = (own.on_host, own.on_devices) if own else (None, None)
+        if self._compares or (own and own.may_be_uneven):
+            self._next_batch = place_together(self._placement, on_host, self._next_batch)
+        elif own and self._next_batch is None:
+            raise ValueError(
+                f"A shard of {batch_size(on_host)} row(s) does not split over this process's "
+                "devices. Drop the short batch, or train by `epochs`, which joins such shards."
+            )
+        return self._next_batch is not None
+
     def peek(self) -> Batch:
         """Waits for the next batch, which stays next until `advance`."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._ready or self._error)
-            if not self._ready and self._error:
-                raise self._error
-            return self._ready[0].on_devices
+        if not self.has_next():
+            raise self._ended()
+        if self._next_batch is None and self._error:
+            raise self._error
+        return self._next_batch
 
     def advance(self) -> None:
         with self._changed:
-            self._ready.popleft()
+            if self._wait_for_own():  # Else only other processes had data left.
+                own = self._ready.popleft()
+                self._last_place, self._last_batch = own.place, own.on_host
+                self.own_examples += own.examples
+            self._next_batch = None
             self._used += 1
             self._changed.notify_all()
+
+    def epochs_read(self) -> float | None:
+        """Of this process's batches, or `None` while the length of an epoch is not known."""
+        epoch, number, earlier_length, _ = self._last_place
+        if self._passes.epochs:  # Then the run waits for the next batch in any case.
+            upcoming = self._wait_for_own()
+            if upcoming.place.epoch > epoch if upcoming else not self._error:
+                return float(epoch + 1)
+        length = earlier_length or self._passes.length
+        return epoch + min(number / length, 1.0) if length else None
 
     def close(self) -> None:
         with self._changed:
@@ -95,80 +140,127 @@ class Feed:
 
     def shard_of_position(self, shard: tuple[int, int]) -> tuple[int, int]:
         """Takes the shard that this process reads, and returns what its position stands for."""
-        return (0, 1) if getattr(self._iterator, "state_is_global", False) else shard
+        return (0, 1) if self._state_is_global else shard
 
-    def get_position(self) -> dict[str, Any] | None:
-        if not self._has_state:
-            return None
+    def get_position(self) -> dict[str, Any]:
         with self._reading:
             if self._state_is_small and self._ready:
                 return {"iterator": self._ready[0].state_before, "unused": []}
-            if self._error:  # The iterator may be past a batch that was never used.
-                return None
-            unused = [jax.tree.leaves(batch.on_host) for batch in self._ready]
-            return {"iterator": copy.deepcopy(self._iterator.get_state()), "unused": unused}
+            # After an error the iterator may be past a batch that was never used.
+            if self._error or not self._has_state:
+                return {"places": [self._last_place], "last_batch": _digest(self._last_batch)}
+            return {
+                "iterator": copy.deepcopy(self._passes.iterator.get_state()),
+                "unused": [jax.tree.leaves(batch.on_host) for batch in self._ready],
+                "places": [self._last_place, *(batch.place for batch in self._ready)],
+            }
 
     def resume(self, step: int, position: Mapping[str, Any] | None) -> None:
         """Goes to the batch after `step`: straight to a saved position, or else by reading."""
-        if position is not None and self._has_state:
+        position = position or {}
+        count = len(position.get("unused", ()))
+        in_first_epoch = [Place(number=step + ahead) for ahead in range(count + 1)]
+        places = [Place(*place) for place in position.get("places", in_first_epoch)]
+        self._next_batch = None
+        if "iterator" in position and self._has_state and self._go_to(position, places):
+            self._used, self._last_place = step, places[0]
+        elif step:
+            self._read_again(step, places[0])
+            if position.get("last_batch") not in (None, _digest(self._last_batch)):
+                _logger.warning(
+                    "The data gives another batch for step %d than it did before, so from here "
+                    "its order differs from that of an unbroken run. Seed all that it draws from.",
+                    step,
+                )
+
+    @property
+    def _has_state(self) -> bool:
+        iterator = self._passes.iterator
+        return hasattr(iterator, "get_state") and hasattr(iterator, "set_state")
+
+    def _go_to(self, position: Mapping[str, Any], places: list[Place]) -> bool:
+        try:
             treedef = jax.tree.structure(self._ready[0].on_host)
-            try:
-                unused = [self._prepare(jax.tree.unflatten(treedef, x)) for x in position["unused"]]
-                self._iterator.set_state(position["iterator"])
-            except Exception as error:
-                reason = str(error).partition("\n")[0]
-                _logger.warning("The saved data position is of no use: %s", reason)
-            else:
-                self._ready, self._used = collections.deque(unused), step
-                return
-        if step:
+            unused = [
+                self._prepare(jax.tree.unflatten(treedef, leaves), place)
+                for leaves, place in zip(position["unused"], places[1:], strict=True)
+            ]
+            self._passes.go_to(places[-1], position["iterator"])
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            _logger.warning("The saved data position is of no use: %s", reason)
+            return False
+        self._ready = collections.deque(unused)
+        return True
+
+    def _read_again(self, step: int, last: Place) -> None:
+        last_batch = self._ready.popleft().on_host if self._ready else None
+        if self._passes.can_start_at(last):
+            self._passes.start(last)
+            done, count = 0, last.number
+        else:
+            done, count = 1, step
             _logger.info(
                 "No usable data position is saved, so the first %d batches are read again. "
                 "An iterator with `get_state` and `set_state` resumes at once.",
                 step,
             )
-            self.advance()
-        with progress("skipping used data", step) as update:
-            while self._used < step:
-                self._next()
-                self._used += 1
-                update(self._used)
+        with progress("skipping used data", count) as update:
+            while done < count and (batch := self._passes.read()) is not None:
+                last_batch, done = batch, done + 1
+                update(done)
+        if done < count and not self._passes.epochs:
+            raise self._ended()
+        self._used, self._last_place = step, self._passes.place
+        self._last_batch = None if last_batch is None else to_host(last_batch)
 
-    @property
-    def _has_state(self) -> bool:
-        return hasattr(self._iterator, "get_state") and hasattr(self._iterator, "set_state")
-
-    def _next(self) -> Batch:
-        for batch in itertools.islice(self._iterator, 1):
-            return batch
-        with self._changed:
-            count = self._used + len(self._ready)
-        raise ValueError(
-            f"The training data ended after {count} batches. Repeat it, or train for fewer steps."
+    def _ended(self) -> ValueError:
+        return ValueError(
+            f"The training data ended after {self._passes.place.number} batches. Repeat it, train "
+            "for fewer steps, or give `epochs` (EPOCHS) in place of the step count."
         )
 
-    def _prefetch(self) -> _Prefetched:
-        state = self._iterator.get_state() if self._state_is_small else None
-        return self._prepare(self._next(), state)
+    def _wait_for_own(self) -> _Prefetched | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._ready or self._error or self._has_ended)
+            # A resumed run may have fewer epochs than it had read ahead into.
+            if self._ready and self._ready[0].place.epoch < self._passes.most_passes:
+                return self._ready[0]
+            return None
 
-    def _prepare(self, batch: Batch, state_before: Any = None) -> _Prefetched:
+    def _prefetch(self) -> None:
+        state = self._passes.iterator.get_state() if self._state_is_small else None
+        batch = self._passes.read()
+        prepared = None if batch is None else self._prepare(batch, self._passes.place, state)
+        with self._changed:
+            if prepared is None:
+                self._has_ended = True
+            else:
+                self._ready.append(prepared)
+            self._changed.notify_all()
+
+    def _prepare(self, batch: Batch, place: Place, state_before: Any = None) -> _Prefetched:
         host = to_host(batch)
-        return _Prefetched(host, self._place(host), state_before)
+        placed = place_alone(self._placement, host)
+        is_even = getattr(self._passes.iterator, "shards_are_even", True)
+        return _Prefetched(host, placed, place, count_examples(host), not is_even, state_before)
 
-    def _read(self, count: int) -> None:
-        for _ in range(count):
+    def _read(self, count: float) -> None:
+        while count > 0 and not self._has_ended:
+            count -= 1
             with self._changed:
                 self._changed.wait_for(lambda: self._closed or len(self._ready) < _READ_AHEAD)
             if self._closed:
                 return
             with self._reading:
                 try:
-                    batch = self._prefetch()
+                    self._prefetch()
                 except BaseException as error:  # Raised in the training thread, in its turn.
                     with self._changed:
                         self._error = error
                         self._changed.notify_all()
                     return
-                with self._changed:
-                    self._ready.append(batch)
-                    self._changed.notify_all()
+
+
+def _digest(batch: Batch) -> str:
+    return hashlib.sha256(encode(jax.tree.leaves(batch))).hexdigest()

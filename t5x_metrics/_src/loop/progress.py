@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from t5x_metrics._src.loop.hooks.runner import Hooks
+from t5x_metrics._src.loop.seen import Seen
 from t5x_metrics._src.step.window import Window
 
 _logger = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ class Status:
       stopped_by: the name of the hook that ended the run.
       diverged: whether that hook watches for NaNs.
       scores: what `keep_best` has measured at this step.
+      ended_epochs: the run's `epochs`, if this step has used their data up, and else 0.
     """
 
     step: int = 0
@@ -30,10 +32,11 @@ class Status:
     stopped_by: str | None = None
     diverged: bool = False
     scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    ended_epochs: int = 0
 
     def advance(self) -> None:
         self.step += 1
-        self.scores = {}
+        self.scores, self.ended_epochs = {}, 0
 
     def get_state(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -44,6 +47,7 @@ class Status:
         self.stopped_by = state["stopped_by"]
         self.diverged = state.get("diverged", self.stopped_by in _DIVERGED_IN_VERSION_1)
         self.scores = dict(state["scores"])
+        self.ended_epochs = state.get("ended_epochs", 0)
 
 
 class EvaluationData:
@@ -87,6 +91,7 @@ class Progress:
     hooks: Hooks
     window: Window
     evaluation_data: EvaluationData
+    seen: Seen
 
     def get_state(self) -> dict[str, Any]:
         """Call while the window is paused."""
@@ -94,6 +99,7 @@ class Progress:
         state["hooks"] = self.hooks.get_state()
         state["window"] = self.window.get_state()
         state["evaluation_data"] = self.evaluation_data.get_state()
+        state["examples"] = self.seen.get_state()
         return state
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -104,8 +110,10 @@ class Progress:
             changed = self.evaluation_data.set_state(data, self.status.evaluated_step)
         self.hooks.set_state(state["hooks"], except_watching=changed)
         self.window.set_state(state["window"])
+        self.seen.set_state(state.get("examples"))  # Format version 1 has none.
 
     @property
     def point(self) -> Hashable:
         """Changes with each step, summary and evaluation, and so with whatever there is to save."""
-        return self.status.step, self.window.steps, self.status.evaluated_step
+        status = self.status
+        return status.step, self.window.steps, status.evaluated_step, status.ended_epochs

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import clu.values
 
 from t5x_metrics._src.base.console import print_line, print_table
+from t5x_metrics._src.loop.seen import EPOCHS, EXAMPLES
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN
 from t5x_metrics._src.runs.logs import RunLogs
@@ -38,10 +39,20 @@ class Reporter:
         self.note = ""
 
     def report_window(
-        self, step: int, summary: concurrent.futures.Future[Summary]
+        self,
+        step: int,
+        summary: concurrent.futures.Future[Summary],
+        read_seen: Callable[[], Mapping[str, float]] = dict,
     ) -> concurrent.futures.Future[Summary]:
-        """Returns a future of the summary that is done once the writers have it."""
-        return self._submit(lambda: self._write_window(step, summary.result()))
+        """Returns a future of the whole summary that is done once the writers have it."""
+
+        def write() -> Summary:
+            whole = dict(summary.result())
+            for tag, value in read_seen().items():
+                whole.setdefault(tag, clu.values.Scalar(value))  # The model's own tag wins.
+            return self._write_window(step, whole)
+
+        return self._submit(write)
 
     def report_seconds(self, step: int, seconds: Mapping[str, float]) -> None:
         values = {f"timing/{name}_seconds": value for name, value in seconds.items()}
@@ -130,6 +141,10 @@ def _scalars(summary: Summary) -> dict[str, Any]:
 def _progress_note(summary: Summary) -> str:
     """What the progress bar shows of the latest window."""
     parts, numbers = [], _scalars(summary)
+    if EPOCHS in numbers:
+        parts.append(f"epoch {numbers[EPOCHS]:.2f}")
+    if EXAMPLES in numbers:
+        parts.append(f"{numbers[EXAMPLES]:,.0f} examples")
     if "loss" in numbers:
         parts.append(f"loss {format_number(numbers['loss'])}")
     if "timing/steps_per_second" in numbers:

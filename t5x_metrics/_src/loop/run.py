@@ -1,5 +1,6 @@
 """The training loop: what happens at which step, and how a run starts and ends."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import logging
@@ -92,7 +93,7 @@ class Run:
 
     def _start(self, variables: _LoadVariables) -> None:
         """Restores or creates the state. The folder is changed last, when nothing can refuse."""
-        if self.saver and (found := self.saver.restore(self.schedule.train_steps)):
+        if self.saver and (found := self.saver.restore(self.schedule)):
             self.learner.optimizer.check_restored(self.learner.state)
             self._prepare_to_resume(self.saver, found)
             return
@@ -105,16 +106,11 @@ class Run:
             found,
             will_train=self._has_steps_left(),
             will_evaluate_first=self._evaluation_is_due(),
-            reach_of_a_kill=self._reach_of_a_kill(found.step),
+            reach_of_a_kill=self.schedule.reach_of_a_kill(found.step),
         )
         tasks = self.evaluations.tasks
         evaluated = [f"{COLLECTIONS[mode]}/{task}" for mode in tasks for task in tasks[mode]]
         saver.prepare_resumed_run(resumption, evaluated)
-
-    def _reach_of_a_kill(self, saved_step: int) -> int:
-        """One save may be under way as training comes to the next, which waits for it."""
-        period = self.schedule.checkpoint_period or self.schedule.train_steps
-        return min(saved_step + 2 * period, self.schedule.train_steps)
 
     def _loop_until_interrupted(self) -> None:
         try:
@@ -131,14 +127,17 @@ class Run:
         self._finish_step()  # The evaluation at the start, or one that was interrupted.
         if self._has_steps_left():
             self.feed.start(self.schedule.train_steps)
-        with console.progress("training", self.schedule.train_steps, status.step) as update:
+        with console.progress("training", self.schedule.expected_steps, status.step) as update:
 
             def show_progress() -> None:
                 update(status.step - window.unfinished_steps(), self.reporter.note)
 
             while self._has_steps_left():
                 self.interrupts.check()
-                self._take_step()
+                if not self._epochs_have_ended():  # They may have, if a resume lowered them.
+                    self._take_step()
+                if self._epochs_have_ended():
+                    status.ended_epochs = self.schedule.epochs or 0
                 # Steps are dispatched far ahead, so most of their time may pass in this wait.
                 while self._will_wait_for_steps() and window.unfinished_steps():
                     show_progress()
@@ -147,6 +146,12 @@ class Run:
                 self._finish_step()
         if status.stopped_by:
             _logger.info("%s stopped the run at step %d.", status.stopped_by, status.step)
+
+    def _epochs_have_ended(self) -> bool:
+        if self.schedule.epochs is None:
+            return False
+        with self.progress.window.waiting_for_data():
+            return not self.feed.has_next()
 
     def _take_step(self) -> None:
         status, window = self.progress.status, self.progress.window
@@ -164,14 +169,14 @@ class Run:
         status, window = self.progress.status, self.progress.window
         step = status.step
 
-        logged = window.steps > 0 and self.schedule.logs_at(step)
+        logged = window.steps > 0 and self.schedule.logs(status)
         if logged:
             self._end_window()
         evaluated = self._evaluation_is_due()
         if evaluated:
             self._evaluate()
         if status.stopped_by and window.steps > 0:  # Stopped by an evaluation, inside a window.
-            self.reporter.report_window(step, window.close())
+            self._report_window()
             logged = True
 
         def report_seconds() -> None:
@@ -180,7 +185,7 @@ class Run:
                 window.seconds.clear()
 
         may_rank_best = evaluated and self.best is not None and not self.best.ranks_by_training
-        if self.saver and (may_rank_best or status.stopped_by or self.schedule.saves_at(step)):
+        if self.saver and (may_rank_best or status.stopped_by or self.schedule.saves(status)):
             self.saver.save(report_seconds)
         report_seconds()
         if self.saver:
@@ -188,14 +193,18 @@ class Run:
 
     def _will_wait_for_steps(self) -> bool:
         """Whether `_finish_step` needs this step's results."""
-        step = self.progress.status.step
-        runs_hooks = self.schedule.logs_at(step) and self.progress.hooks.uses(ActionMode.TRAIN)
-        saves = self.saver is not None and self.schedule.saves_at(step)
+        status = self.progress.status
+        runs_hooks = self.schedule.logs(status) and self.progress.hooks.uses(ActionMode.TRAIN)
+        saves = self.saver is not None and self.schedule.saves(status)
         return runs_hooks or saves or self._evaluation_is_due()
+
+    def _report_window(self) -> concurrent.futures.Future[Summary]:
+        summary, seen = self.progress.window.close(), self.progress.seen.start_reading()
+        return self.reporter.report_window(self.progress.status.step, summary, seen)
 
     def _end_window(self) -> None:
         window = self.progress.window
-        summary = self.reporter.report_window(self.progress.status.step, window.close())
+        summary = self._report_window()
         if not self.progress.hooks.uses(ActionMode.TRAIN):
             return
         with window.paused():
@@ -229,13 +238,13 @@ class Run:
 
     def _has_steps_left(self) -> bool:
         status = self.progress.status
-        return status.step < self.schedule.train_steps and not status.stopped_by
+        return not self.schedule.is_over(status) and not status.stopped_by
 
     def _evaluation_is_due(self) -> bool:
         status = self.progress.status
         if not self.evaluations or status.stopped_by or status.evaluated_step == status.step:
             return False
-        return self.schedule.evaluates_at(status.step)
+        return self.schedule.evaluates(status)
 
     def _close(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         """Lets everything finish. A failure here does not hide the one that ended the run."""

@@ -14,6 +14,7 @@ from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.origin import Origin
 from t5x_metrics._src.loop.progress import Progress
 from t5x_metrics._src.loop.reporter import Reporter
+from t5x_metrics._src.loop.schedule import Schedule
 from t5x_metrics._src.runs import checkpoints, starting
 from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.runs.checkpoint_writer import CheckpointWriter
@@ -60,7 +61,7 @@ class Saver:
             on_first_process(lambda: stack.enter_context(run_folder.claim(self._folder)))
             yield
 
-    def restore(self, train_steps: int) -> checkpoints.Found | None:
+    def restore(self, schedule: Schedule) -> checkpoints.Found | None:
         """Goes back to the latest sound checkpoint, if there is one. It changes nothing on disk."""
         found = checkpoints.find_sound(self._directory)
         if found is None:
@@ -77,8 +78,9 @@ class Saver:
         status = self._progress.status
         if status.stopped_by:
             _logger.info("To train on, use a new MODEL_DIR that starts from this checkpoint.")
-        elif status.step >= train_steps:
-            _logger.info("The run is at step %d already. Raise TRAIN_STEPS to go on.", status.step)
+        elif schedule.is_over(status):
+            length = "EPOCHS" if schedule.epochs else "TRAIN_STEPS"
+            _logger.info("The run is at step %d already. Raise %s to go on.", status.step, length)
         else:
             _logger.info("Resuming from step %d.", status.step)
             self._resume_data(checkpoint, saved["data_shards"])

@@ -1,39 +1,74 @@
 """Checks the arguments of a whole training run, and wires its parts."""
 
+import contextlib
+import dataclasses
+import functools
+import logging
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from etils import epath
 
 from t5x_metrics._src.base.arguments import require_count, require_instance
+from t5x_metrics._src.base.batches import batch_size
+from t5x_metrics._src.base.notes import notes_unless_configured, silence_libraries_in_a_notebook
 from t5x_metrics._src.base.paths import to_path
+from t5x_metrics._src.base.processes import gather
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.loop.evaluations import EvalBatches, Evaluations, InferenceEval
 from t5x_metrics._src.loop.feed import Feed
-from t5x_metrics._src.loop.hooks.base import Actions
+from t5x_metrics._src.loop.hooks.base import ActionMode, Actions
 from t5x_metrics._src.loop.hooks.runner import Hooks
 from t5x_metrics._src.loop.keep_best import BestBy
+from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.origin import InitialVariables, Origin
+from t5x_metrics._src.loop.passes import Endless, Passes
 from t5x_metrics._src.loop.progress import EvaluationData, Progress, Status
+from t5x_metrics._src.loop.record import hyperparameters_of, record_of_run
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.loop.run import Run, TrainResult
+from t5x_metrics._src.loop.samples import print_samples
 from t5x_metrics._src.loop.saver import Saver
 from t5x_metrics._src.loop.schedule import Schedule
+from t5x_metrics._src.loop.seen import Seen
 from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.loop.watched_names import check_watched_names
 from t5x_metrics._src.models.checkpoints import description_files
-from t5x_metrics._src.runs.folder import including
+from t5x_metrics._src.runs.config import ARGUMENTS
+from t5x_metrics._src.runs.folder import including, is_configured_by_gin
 from t5x_metrics._src.runs.layout import TRAIN
 from t5x_metrics._src.runs.logs import RunLogs, Writers
 from t5x_metrics._src.sharding.placement import outside_users_mesh
+from t5x_metrics._src.step.schedules import NamedSchedule
+from t5x_metrics._src.writers.terminal import TerminalWriter
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_logger = logging.getLogger(__name__)
+
+
+def _speaking_as_the_command(function: Callable[P, R]) -> Callable[P, R]:
+    """A run that prints its metrics also says that it compiles, resumes or is finished."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        silence_libraries_in_a_notebook()
+        writers: Any = kwargs.get("writers")
+        prints = writers is None or any(isinstance(each, TerminalWriter) for each in writers)
+        with notes_unless_configured() if prints else contextlib.nullcontext():
+            return function(*args, **kwargs)
+
+    return wrapped
 
 
 @outside_users_mesh
+@_speaking_as_the_command
 def train(
     trainer: Trainer,
     batches: Iterable[Batch],
-    train_steps: int,
+    train_steps: int | None = None,
     *,
+    epochs: int | None = None,
     model_dir: epath.PathLike | None = None,
     initial_variables: InitialVariables | None = None,
     stats_period: int = 100,
@@ -49,16 +84,18 @@ def train(
     writers: Writers | None = None,
     hparams: Mapping[str, Any] | None = None,
 ) -> TrainResult:
-    """Trains to step `train_steps`, going on from the latest checkpoint in `model_dir`.
+    """Trains to step `train_steps` or for `epochs`, from the latest checkpoint in `model_dir`.
 
-    Step `train_steps` is logged, evaluated and saved. SIGTERM and Ctrl-C save first, and
-    then raise `SystemExit` or `KeyboardInterrupt`.
+    The last step is logged, evaluated and saved. SIGTERM and Ctrl-C save first, and then raise
+    `SystemExit` or `KeyboardInterrupt`.
 
     Args:
       trainer: a new one; the run creates or restores its state.
-      batches: this process's shard of each batch, from the start of the data. A resumed run
-        calls the iterator's `set_state` if it has that and `get_state`, and else skips ahead.
+      batches: this process's shard of each batch, from the start of the data. A loader is read
+        again when it ends, and a batch after the first may be short. A resumed run calls the
+        iterator's `set_state` if it has that and `get_state`, and else skips ahead.
       train_steps: the step to end at.
+      epochs: in its place, how many times to read `batches`.
       model_dir: the run's folder. Without one, nothing is written to disk.
       initial_variables: `{"params": ...}` for step 0, a function that loads them, or the name of a
         checkpoint, which is read a shard at a time and which a LoRA run can refer to.
@@ -75,7 +112,7 @@ def train(
       actions: lists of hooks by `ActionMode` or its name.
       writers: classes, built on each log folder, and objects, which get all logs. The run
         closes them. By default the terminal, TensorBoard and JSONL.
-      hparams: for the writers' `write_hparams`.
+      hparams: for the writers' `write_hparams` and the run's record, beside its arguments.
 
     >>> import itertools, numpy as np, optax
     >>> from t5x_metrics import Trainer, train
@@ -90,6 +127,7 @@ def train(
     >>> float(result.train_state.params["w"]), result.metrics["train"]["loss"].value
     (-2.0, 0.0)
     """
+    arguments = dict(locals())
     require_instance("trainer", trainer, Trainer)
     learner = trainer.learner
     if learner.has_state:
@@ -97,7 +135,9 @@ def train(
             "This trainer already has a state, which the run would replace. Use a new Trainer, "
             "with `model_dir` or `initial_variables` to go on from earlier work."
         )
-    schedule = Schedule(train_steps, stats_period, eval_period, checkpoint_period, eval_at_start)
+    schedule = Schedule(
+        train_steps, epochs, stats_period, eval_period, checkpoint_period, eval_at_start
+    )
     if keep_checkpoints is not None:
         require_count("keep_checkpoints", keep_checkpoints)
     if keep_best and keep_best[0] == TRAIN and (checkpoint_period or 0) % stats_period:
@@ -108,16 +148,20 @@ def train(
     evaluations = Evaluations(learner.evaluator, eval_batches, inference_eval)
     hooks = Hooks(actions)
     best = None if keep_best is None else BestBy(keep_best, keep_best_mode, evaluations)
-    feed = Feed(batches, learner.shard)
+    placement = learner.partitioner.placement
+    passes = Passes(batches, epochs)
+    schedule = _with_expected_steps(schedule, passes, learner.rate_schedule)
+    feed = Feed(passes, placement)
+    _check_first_batch(feed.peek(), learner, epochs)
     logs = RunLogs(model_dir, writers)
 
-    if learner.rate_schedule:
-        learner.rate_schedule.fit_to(train_steps)
     learner.trace(feed.peek(), skip_non_finite=hooks.skips_non_finite)
     check_watched_names(learner, evaluations, hooks, best)
-    feed.check(learner.partitioner.data_shard, will_save=model_dir is not None)
+    feed.check(will_save=model_dir is not None)
 
-    progress = Progress(Status(), hooks, learner.step.window, EvaluationData(evaluations.digests))
+    seen = Seen(feed, placement, passes.examples_per_epoch)
+    evaluation_data = EvaluationData(evaluations.digests)
+    progress = Progress(Status(), hooks, learner.step.window, evaluation_data, seen)
     reporter = Reporter(logs)
     origin = Origin(initial_variables, learner)
     saver = None
@@ -125,11 +169,49 @@ def train(
         folder = to_path(model_dir)
         saver = Saver(folder, keep_checkpoints, best, learner, progress, feed, reporter, origin)
     run = Run(learner, schedule, progress, feed, evaluations, best, logs, reporter, saver)
-    with including(description_files(trainer.model)):
+    our_batches = batches if isinstance(batches, Endless) else None
+    files = description_files(trainer.model, getattr(our_batches, "vocabulary", None))
+    if not is_configured_by_gin():
+        of_data = {"BATCH_SIZE": batch_size(feed.peek()), **getattr(our_batches, "macros", {})}
+        text = record_of_run(learner, arguments, of_data | dict(hparams or {}))
+        files[ARGUMENTS] = text.encode(errors="backslashreplace")
+        hparams = hyperparameters_of(text) | dict(hparams or {})
+    if model_dir is not None and hasattr(inference_eval, "write_by_default_to"):
+        inference_eval.write_by_default_to(folder)  # type: ignore[union-attr]
+    with including(files):
         result = run.execute(origin.variables, hparams or {})
 
     if writers is None or writers:
         reporter.print_results()
+        if saver and result.metrics and (tasks := evaluations.tasks[ActionMode.INFER_EVAL]):
+            print_samples(folder, tasks, progress.status.step)
     if saver:
         saver.name_the_best()
     return result
+
+
+def _with_expected_steps(
+    schedule: Schedule, passes: Passes, rates: NamedSchedule | None
+) -> Schedule:
+    """Also tells the learning rate. Data is read to count it only if that rate needs it."""
+    steps = schedule.train_steps
+    if steps is None:
+        if rates and rates.needs_length:
+            passes.count()
+        lengths = [length for length in gather(passes.length) if length is not None]
+        if lengths:
+            steps = max(lengths) * int(passes.most_passes)
+            _logger.info("%d epoch(s) are %d steps.", schedule.epochs, steps)
+    if rates and steps is not None:
+        rates.fit_to(steps)
+    return dataclasses.replace(schedule, expected_steps=steps)
+
+
+def _check_first_batch(batch: Batch, learner: Learner, epochs: int | None) -> None:
+    try:
+        learner.partitioner.placement.check_batch_size(batch_size(batch), learner.num_microbatches)
+    except ValueError as error:
+        if epochs is None:
+            raise
+        # It may be the short last one too.
+        _logger.warning("%s Until then it is split unevenly, which is slower.", error)

@@ -5,6 +5,7 @@ from t5x_metrics._src.loop.hooks.base import ActionMode
 from t5x_metrics._src.loop.hooks.runner import Hooks
 from t5x_metrics._src.loop.keep_best import BestBy
 from t5x_metrics._src.loop.learner import Learner
+from t5x_metrics._src.loop.seen import EPOCHS, EXAMPLES
 from t5x_metrics._src.runs.layout import TRAIN, TRAINING_EVAL
 
 
@@ -14,7 +15,7 @@ def check_watched_names(
     """Checks all that can be known without compiling. The tags of inference metrics cannot."""
     tags_by_collection: dict[str, list[str]] = {}
     if best or hooks.uses(ActionMode.TRAIN):
-        tags_by_collection[TRAIN] = learner.step.window.tags()
+        tags_by_collection[TRAIN] = [*learner.step.window.tags(), EXAMPLES, EPOCHS]
         hooks.check(ActionMode.TRAIN, tags_by_collection)
     if best or hooks.uses(ActionMode.TRAIN_EVAL):
         tags_by_task = {

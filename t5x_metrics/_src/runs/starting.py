@@ -29,7 +29,7 @@ class Resumption(NamedTuple):
     found: Found
     will_train: bool
     will_evaluate_first: bool
-    reach_of_a_kill: int
+    reach_of_a_kill: float
 
 
 def prepare_new_run(folder: epath.Path) -> None:

@@ -18,6 +18,7 @@ from t5x_metrics._src.writers.writer import Writer, to_numbers
 
 _EVALUATION = re.compile(r"(?:training|inference)_eval/[^/]+/")
 _STEP_RATE = "timing/steps_per_second"
+_EPOCHS = "total/epochs"
 
 
 class TerminalWriter(Writer):
@@ -26,9 +27,9 @@ class TerminalWriter(Writer):
     A `<tag>/stderr` follows its value, after `+-`.
 
     Args:
-      brief: leave out the variants of the loss and tags with a `/`, but for the step rate, those
-        with an interval, and the loss per token if it has a standard error. It leaves out slices,
-        and names token accuracy and answer accuracy apart.
+      brief: leave out the variants of the loss and tags with a `/`, but for the step rate, the
+        epoch, those with an interval, and the loss per token if it has a standard error. It leaves
+        out slices, and names token accuracy and answer accuracy apart.
 
     >>> TerminalWriter().write_scalars(100, {"loss": 1.23456, "f1": 0.5, "f1/stderr": 0.0123})
     step 100  loss 1.235  f1 0.5 +- 0.012
@@ -92,4 +93,6 @@ def _in_brief(
             shown[tag] = estimate
     if with_rate and _STEP_RATE in estimates:
         shown["steps/s"] = estimates[_STEP_RATE]
+    if _EPOCHS in estimates:
+        shown["epoch"] = estimates[_EPOCHS]
     return shown

@@ -37,7 +37,10 @@ def check_config(command: Callable[..., Any], base_file: str, flagged: Collectio
     _check_overridden(config)
     if unset := [name for name in _macros_reached(config, roots[0]) if _is_unset(config, name)]:
         flags = " ".join(f"--gin.{name}=..." for name in unset)
-        raise ValueError(f"{', '.join(unset)} must be set, in a gin file or with {flags}")
+        other_way = " EPOCHS may take the place of TRAIN_STEPS." if "TRAIN_STEPS" in unset else ""
+        raise ValueError(
+            f"{', '.join(unset)} must be set, in a gin file or with {flags}{other_way}"
+        )
 
 
 def _check_unused_macros(config: Bindings, flagged: Collection[str]) -> None:

@@ -1,5 +1,6 @@
 """Endless training batches from a seqio task or mixture."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,6 +34,8 @@ def train_batches(
     use_cached: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """Returns this process's shard of shuffled batches, as an iterator that a run can resume.
+
+    It is endless, but `train` can take `epochs` of a task whose source knows its size.
 
     Args:
       task: a seqio task or mixture, or its registered name.
@@ -87,7 +90,44 @@ def train_batches(
             provider = _numbering_tasks(provider, names)
         rows = converter(provider.get_dataset(lengths, **options), lengths)
     settings = sources, sorted(lengths.items()), names, split, batch_size, pack, seed, use_cached
-    return iterate(rows.batch(batch_size // count, drop_remainder=True), settings)
+    size = _size_of(provider, split, use_cached)
+
+    def for_epochs(epochs: int) -> Iterator[dict[str, Any]]:
+        if size is None:
+            raise ValueError(_why_no_epochs(provider, split))
+        examples = provider.get_dataset(lengths, **(options | {"num_epochs": epochs}))
+        finite = registry.converter_for(provider, abilities, pack=pack)(examples, lengths)
+        return iterate(finite.batch(batch_size // count), (*settings, epochs))
+
+    batches = iterate(rows.batch(batch_size // count, drop_remainder=True), settings)
+    batches.examples_per_epoch, batches.for_epochs = size, for_epochs
+    named = getattr(provider, "macros", {"MIXTURE_OR_TASK_NAME": provider.name})
+    batches.macros = named | {"TASK_FEATURE_LENGTHS": lengths, "PACK": pack}
+    targets = provider.output_features.get("targets")
+    batches.vocabulary = None if targets is None else targets.vocabulary
+    return batches
+
+
+def _size_of(provider: registry.TaskOrMixture, split: str, use_cached: bool) -> int | None:
+    if isinstance(provider, seqio.Mixture):
+        return None
+    # Training by steps needs no size, however the source says that it has none.
+    with contextlib.suppress(KeyError, NotImplementedError, TypeError, ValueError):
+        if use_cached:
+            return provider.get_cached_stats(split)["examples"]
+        return provider.num_input_examples(split)
+    return None
+
+
+def _why_no_epochs(provider: registry.TaskOrMixture, split: str) -> str:
+    if isinstance(provider, seqio.Mixture):
+        reason = f"{provider.name!r} is a mixture, which draws from its tasks without end."
+    else:
+        reason = (
+            f"The size of {provider.name!r} is not known. Give its source "
+            f"`num_input_examples={{{split!r}: ...}}`."
+        )
+    return f"{reason} To train without epochs, set `train_steps` (TRAIN_STEPS)."
 
 
 def _padded(

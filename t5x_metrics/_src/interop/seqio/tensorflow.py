@@ -5,10 +5,12 @@ import logging
 import pathlib
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import tensorflow as tf
+
+from t5x_metrics._src.data.vocabulary import Vocabulary
 
 _logger = logging.getLogger(__name__)
 # Operations with state that a saved iterator leaves out.
@@ -38,6 +40,13 @@ def iterate(dataset: tf.data.Dataset, settings: Any) -> "Batches":
 
 
 class Batches:
+    """Training batches also have what the loop's `Endless` describes, and what a run records."""
+
+    examples_per_epoch: int | None
+    for_epochs: Callable[[int], Iterator[dict[str, Any]]]
+    macros: Mapping[str, object]
+    vocabulary: Vocabulary | None
+
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self._iterator = iter(dataset)
 

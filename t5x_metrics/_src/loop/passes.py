@@ -1,0 +1,163 @@
+"""Reads training data from its start again for each epoch, and counts its batches."""
+
+import contextlib
+import functools
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+
+from t5x_metrics._src.base.console import progress
+from t5x_metrics._src.base.trees import Batch
+
+
+@runtime_checkable
+class Endless(Protocol):
+    """Batches of files or of a seqio task, whose epochs run into each other.
+
+    It may also have `count_batches(epochs)`, if that is quicker than reading them, and a
+    `vocabulary` and `macros` for the run's folder.
+    """
+
+    examples_per_epoch: int | None
+
+    def for_epochs(self, epochs: int) -> Iterator[Batch]:
+        """New batches that hold each example so many times. The last one may be short."""
+
+
+class Place(NamedTuple):
+    """Where in the data a batch lies. Stored positions have these fields, in this order."""
+
+    epoch: int = 0  # From 0.
+    number: int = 0  # In its epoch, from 1.
+    earlier_length: int | None = None  # How many batches the epoch before had.
+    random_states: Sequence[np.ndarray] = ()  # PyTorch's, as the epoch began.
+
+
+class Passes:
+    """This process's batches, for `epochs` passes or else for as long as they can be read.
+
+    Attributes:
+      iterator: of the current pass, once `start` was called.
+      place: of the batch that was read last.
+      examples_per_epoch: of all processes together, if the data says.
+      length: the batches in a pass, if they are known.
+      most_passes: 1 for `Endless` data, which makes its epochs itself.
+    """
+
+    def __init__(self, batches: Iterable[Batch], epochs: int | None = None) -> None:
+        if isinstance(batches, str | Mapping) or not isinstance(batches, Iterable):
+            raise TypeError(
+                f"Training data must be an iterable of batches, not a {type(batches).__name__}. "
+                "In gin, write `@make_batches()`, with the `@` and the brackets."
+            )
+        self._data, self.epochs = batches, epochs
+        self._open: Callable[[], Iterator[Batch]] = functools.partial(iter, batches)
+        self._is_one_shot = isinstance(batches, Iterator)
+        self.examples_per_epoch = None
+        self.length = _length_of(batches)
+        self.place = Place()
+        # Without `epochs`, a list is the batches of the run's steps.
+        reads_once = self._is_one_shot or isinstance(batches, Sequence)
+        self.most_passes = epochs or (1 if reads_once else math.inf)
+        if isinstance(batches, Endless):
+            self.examples_per_epoch, self.most_passes = batches.examples_per_epoch, 1
+            if epochs:
+                self._open, self._is_one_shot = functools.partial(batches.for_epochs, epochs), False
+                if hasattr(batches, "count_batches"):
+                    self.length = batches.count_batches(epochs)
+        if self._is_one_shot and self.most_passes > 1:
+            raise TypeError(
+                f"{epochs} epochs need data that can be read again, but a "
+                f"{type(batches).__name__} is an iterator, which is used up after one. Pass a "
+                "list, a loader itself and not `iter(loader)`, or any object whose `__iter__` "
+                "returns a new iterator."
+            )
+        if self.length == sys.maxsize:  # What Grain says of a dataset that repeats for ever.
+            if epochs:
+                raise ValueError("This data never ends, so it has no epochs. Remove its `repeat`.")
+            self.length = None
+
+    def count(self) -> None:
+        """Finds `length` by reading a pass, if need be. Call before `start`."""
+        if self.length is not None:
+            return
+        if self._is_one_shot:
+            raise ValueError(
+                "The learning rate depends on the length of the run, and an iterator cannot be "
+                "counted without using it up. Pass data that can be read again, or `train_steps`."
+            )
+        self.length = 0
+        with progress("counting batches", None) as update:
+            for _ in self._open_epoch(0):
+                self.length += 1
+                update(self.length)
+
+    def start(self, place: Place = Place()) -> None:  # noqa: B008
+        """Goes to the start of that place's epoch, in the order that it had if it tells."""
+        generators = _torch_generators(self._data)
+        for generator, state in zip(generators, place.random_states, strict=False):
+            generator.set_state(sys.modules["torch"].tensor(state))
+        states = [generator.get_state().numpy() for generator in generators]
+        self.iterator: Any = self._open_epoch(place.epoch)
+        self.place = place._replace(number=0, random_states=states)
+
+    def can_start_at(self, place: Place) -> bool:
+        """Whether that epoch has its order without the epochs before it being read."""
+        return 0 < len(place.random_states) == len(_torch_generators(self._data))
+
+    def go_to(self, place: Place, state: Any) -> None:
+        """Takes what the iterator's `get_state` gave after the batch at `place`."""
+        is_open = place.epoch == self.place.epoch
+        iterator = self.iterator if is_open else self._open_epoch(place.epoch)
+        iterator.set_state(state)
+        self.iterator, self.place = iterator, place
+
+    def read(self) -> Batch | None:
+        """Returns `None` after the last batch."""
+        for batch in itertools.islice(self.iterator, 1):
+            self.place = self.place._replace(number=self.place.number + 1)
+            return batch
+        epoch, length = self.place.epoch, self.place.number
+        if epoch > 0 and length == 0:
+            raise ValueError(
+                f"The training data ended after {self.place.earlier_length} batches, and gave "
+                "none when it was read again. Have its `__iter__` start anew, or train for less."
+            )
+        if length == 0 or epoch + 1 >= self.most_passes:
+            return None
+        self.start(Place(epoch + 1, earlier_length=length))
+        return self.read()
+
+    def _open_epoch(self, epoch: int) -> Iterator[Batch]:
+        # PyTorch's `DistributedSampler` and Hugging Face's datasets shuffle by this number.
+        for part in _parts_of(self._data):
+            if hasattr(part, "set_epoch") and self.most_passes > 1:
+                part.set_epoch(epoch)
+        return self._open()
+
+
+def _length_of(batches: Any) -> int | None:
+    with contextlib.suppress(TypeError):  # A loader has `__len__` even if its dataset has none.
+        return len(batches)
+    return None
+
+
+def _parts_of(loader: object) -> list[Any]:
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    others = [getattr(loader, name, None) for name in ("sampler", "batch_sampler", "dataset")]
+    return list({id(part): part for part in (loader, sampler, *others)}.values())
+
+
+def _torch_generators(loader: Any) -> list[Any]:
+    """Those that decide an epoch of a `DataLoader`. Persistent workers hold their own."""
+    torch = sys.modules.get("torch")
+    if not torch or not isinstance(loader, torch.utils.data.DataLoader):
+        return []
+    if loader.persistent_workers:
+        return []
+    own = [getattr(part, "generator", None) for part in _parts_of(loader)]
+    return [torch.default_generator, *(each for each in own if isinstance(each, torch.Generator))]
