@@ -68,9 +68,8 @@ def _draw(axes: "Axes", curve: Curve, color: str) -> None:
             edgecolor=(color, 0.35),  # The outline shows a lone spike.
             linewidth=0.6,
         )
-    if curve.best_step in curve.steps:
-        best = curve.values[curve.steps == curve.best_step]
-        axes.plot(curve.best_step, best[0], "o", color=color, fillstyle="none", markersize=8)
+    if (best := curve.steps == curve.best_step).any():
+        axes.plot(curve.steps[best], curve.values[best], "o", color=color, fillstyle="none", ms=8)
     if len(curve.not_finite):
         top = [1] * len(curve.not_finite)
         transform = axes.get_xaxis_transform()  # Steps across, and the share of the height up.

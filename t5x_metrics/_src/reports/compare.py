@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from etils import epath
@@ -16,7 +16,7 @@ from t5x_metrics._src.scoring.grouping import Subset
 from t5x_metrics._src.scoring.text_metric import TextMetric
 
 FORMAT_VERSION = 1
-Seeds = epath.PathLike | Sequence[epath.PathLike]  # One run, or several of one setting.
+Seeds: TypeAlias = epath.PathLike | Sequence[epath.PathLike]  # One run, or several of one setting.
 Result = dict[str, Any]
 
 

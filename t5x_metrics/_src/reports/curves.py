@@ -72,7 +72,7 @@ def _evaluation_series(run: Run) -> dict[str, _Series]:
         if len(by_step) > 1:
             series = _series(by_step.items())
             for tag, points in series.items():
-                if is_main(tag, (points.high > points.low).any()):
+                if is_main(tag, _has_band(points)):
                     name = name_in_table(tag, of_answers=False, beside=series)
                     titled[f"{task}: {name} (loss evaluation)"] = points
     return titled
@@ -105,12 +105,16 @@ def is_main(tag: str, has_band: bool) -> bool:
     return is_headline(tag.removesuffix("/value")) or (has_band and tag == TOKEN_LOSS)
 
 
+def _has_band(curve: Curve | _Series) -> bool:
+    return bool((curve.high > curve.low).any())
+
+
 def by_importance(runs: Iterable[Mapping[str, Curve]]) -> tuple[list[str], list[str]]:
     """Splits training tags into those to show at once and the details."""
     tags: dict[str, bool] = collections.defaultdict(bool)  # Whether any run's has a band.
     for curves in runs:
         for tag, curve in curves.items():
-            tags[tag] |= bool((curve.high > curve.low).any())
+            tags[tag] |= _has_band(curve)
     first = [tag for tag in _SHOWN_FIRST if tag in tags]
     first += [tag for tag in tags if is_main(tag, tags[tag]) and tag not in first]
     details = [tag for tag in tags if tag not in first]
