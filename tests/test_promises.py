@@ -43,7 +43,7 @@ def assert_logs_are_unbroken(run):
         for row, expected in zip(logs.read_jsonl(run / name), expected_rows, strict=True):
             for field, value in expected.items():
                 wanted = pytest.approx(value, rel=1e-4) if isinstance(value, float) else value
-                if field.startswith("accuracy/ci95") and str(value).lower() == "nan":
+                if field.startswith("accuracy/ci95") and value == "NaN" != row[field]:
                     assert 0 <= row[field] < 100  # Release 0.1 had no interval at 0%.
                     continue
                 assert row[field] == wanted, (name, row.get("step"), field)
