@@ -98,7 +98,7 @@ def _suits_cudnn(queries: jax.Array) -> bool:
 def _fused(
     queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array, implementation: Any
 ) -> jax.Array:
-    by_position = [x.swapaxes(1, 2) for x in (queries, keys, values)]
+    by_position = queries.swapaxes(1, 2), keys.swapaxes(1, 2), values.swapaxes(1, 2)
     mixed = jax.nn.dot_product_attention(
         *by_position, mask=visible[:, None], scale=1.0, implementation=implementation
     )

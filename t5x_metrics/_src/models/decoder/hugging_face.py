@@ -98,7 +98,7 @@ _GPT2_ALIASES = {
     "num_attention_heads": "n_head",
     "num_hidden_layers": "n_layer",
 }
-_FIXED = {  # Any other value is refused.
+_FIXED: dict[str, Any] = {  # Any other value is refused.
     "add_cross_attention": False,
     "attention_chunk_size": None,
     "attn_logit_softcapping": None,
@@ -155,7 +155,7 @@ def write_config(config: DecoderConfig) -> dict[str, Any]:
     is_usual = OURS_BY_THEIRS[usual] == config.activation
     fields["activation"] = usual if is_usual else their_name(config.activation)
     fields["eos_ids"] = config.eos_ids[0] if len(config.eos_ids) == 1 else [*config.eos_ids] or None
-    description = {"architectures": [architecture], "model_type": config.family}
+    description: dict[str, Any] = {"architectures": [architecture], "model_type": config.family}
     description |= {key: fields[field] for field, (key, _) in keys.items()}
     if config.is_gpt2:
         description["scale_attn_weights"] = config.attention_divisor != 1

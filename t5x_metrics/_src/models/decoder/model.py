@@ -182,7 +182,7 @@ class DecoderModel:
                 "decoder_segment_ids": jnp.arange(width)[None] < prompt_lengths[:, None],
             }
         )
-        cache = network.empty_cache(size, width + length)
+        cache: Any = network.empty_cache(size, width + length)
         states, cache = network.states(params, prompts, layout, cache=cache)
         first_logits = network.logits(params, states[jnp.arange(size), prompt_lengths - 1])
 

@@ -124,7 +124,7 @@ class Network:
         config, positions = self.config, layout.positions
         rotation = None if config.is_gpt2 else config.rope.rotation(positions, config.head_dim)
         full = _View(layout.visible, rotation)
-        if not config.sliding_layers:
+        if not config.sliding_layers or config.sliding_window is None:
             return full, full
         if rotation is not None and config.sliding_rope:
             rotation = config.sliding_rope.rotation(positions, config.head_dim)

@@ -29,7 +29,7 @@ def axes_by_name(config: DecoderConfig) -> dict[str, Axes]:
 
 def initial_params(config: DecoderConfig, rng: jax.Array) -> PyTree:
     """Draws them as transformers does, boxed with their logical axes."""
-    params = {}
+    params: dict[str, PyTree] = {}
     for number, (name, axes) in enumerate(axes_by_name(config).items()):
         shape = tuple(axes.values())
         if name.endswith(("/kernel", "/embedding")):

@@ -95,8 +95,8 @@ def write_config(config: T5Config) -> dict[str, Any]:
 def params_from_tensors(tensors: Tensors, config: T5Config) -> dict[str, Any]:
     """Leaves out tensors that T5 never uses, such as t5-small's cross-attention bias."""
     head, shared = tensors.get("lm_head.weight"), tensors.get("shared.weight")
-    has_both = head is not None and shared is not None
-    if config.logits_via_embedding and has_both and not np.array_equal(head, shared):
+    is_tied = config.logits_via_embedding
+    if is_tied and head is not None and shared is not None and not np.array_equal(head, shared):
         raise ValueError(
             "The checkpoint has an output head of its own, but its config.json ties it to the "
             "embedding. Set `tie_word_embeddings` there to false."
