@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from etils import epath
@@ -34,7 +34,7 @@ from t5x_metrics._src.step.state import TrainState
 
 _logger = logging.getLogger(__name__)
 Variables = Mapping[str, PyTree]
-InitialVariables = Variables | Callable[[], Variables] | epath.PathLike
+InitialVariables: TypeAlias = Variables | Callable[[], Variables] | epath.PathLike
 
 
 @dataclasses.dataclass(frozen=True)

@@ -112,7 +112,7 @@ class Passes:
     def go_to(self, place: Place, state: Any) -> None:
         """Takes what the iterator's `get_state` gave after the batch at `place`."""
         is_open = place.epoch == self.place.epoch
-        iterator = self.iterator if is_open else self._open_epoch(place.epoch)
+        iterator: Any = self.iterator if is_open else self._open_epoch(place.epoch)
         iterator.set_state(state)
         self.iterator, self.place = iterator, place
 

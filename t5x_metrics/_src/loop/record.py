@@ -75,7 +75,8 @@ def _spelled(value: Any) -> str:
     if value is None or isinstance(value, int | float) or getattr(value, "shape", None) == ():
         return str(value)
     if inspect.isroutine(value) or inspect.isclass(value):
-        return f"@{getattr(value, '__qualname__', type(value).__name__).partition('.<')[0]}"
+        name = str(getattr(value, "__qualname__", type(value).__name__))
+        return f"@{name.partition('.<')[0]}"
     if isinstance(value, functools.partial):
         return _call(_spelled(value.func), value.keywords)
     if type(value) in (list, tuple):
