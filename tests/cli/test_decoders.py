@@ -11,6 +11,8 @@ import tensorflow as tf
 
 import t5x_metrics as tm
 from t5x_metrics import models, tasks
+from t5x_metrics._src.interop.seqio import registry
+from t5x_metrics._src.models.abilities import abilities_of
 from tests import logs, tiny_decoder, tiny_text, toy
 
 pytestmark = pytest.mark.slow
@@ -128,3 +130,18 @@ def test_a_seqio_task_predicts_and_scores_as_files_do(folder):
     evaluator(tm.TrainState(0, loaded.variables["params"]), 0)
     assert list(seen["predictions"]) == [text.partition(stop)[0] for text in whole]
     np.testing.assert_allclose(seen["scores"], loaded.score(inputs, targets), atol=1e-4)
+
+
+def converted(folder, inputs, targets):
+    vocabulary = tasks.load_vocabulary(folder)
+    model = abilities_of(models.DecoderModel(models.load_config(folder), vocabulary))
+    converter = registry.converter_for(seqio_task(vocabulary, PAIRS), model, pack=False)
+    example = {"inputs": np.array(inputs, np.int32), "targets": np.array(targets, np.int32)}
+    rows = converter(tf.data.Dataset.from_tensors(example), {"inputs": 200, "targets": 2})
+    return next(rows.as_numpy_iterator())
+
+
+@pytest.mark.parametrize("targets", [[], [7, 8]])
+def test_a_seqio_prompt_is_whole_with_a_target_or_without_one(folder, targets):
+    row = converted(folder, [5, 0, 6], targets)
+    assert row["decoder_input_tokens"][: row["decoder_prompt_lengths"]].tolist() == [5, 0, 6]

@@ -59,5 +59,6 @@ class DecoderConverter(seqio.DecoderFeatureConverter):
             restored["decoder_task_ids"] = tf.where(targets > 0, (targets - 1) % self._radix, -1)
         restored = {name: values[1:] for name, values in restored.items()}
         if not self.pack:
-            restored["decoder_prompt_lengths"] = tf.reduce_sum(row["decoder_causal_attention"]) - 1
+            is_prompt = (targets > 0) & (row["decoder_loss_weights"] == 0)
+            restored["decoder_prompt_lengths"] = tf.math.count_nonzero(is_prompt, dtype=tf.int32)
         return restored
