@@ -145,3 +145,11 @@ def converted(folder, inputs, targets):
 def test_a_seqio_prompt_is_whole_with_a_target_or_without_one(folder, targets):
     row = converted(folder, [5, 0, 6], targets)
     assert row["decoder_input_tokens"][: row["decoder_prompt_lengths"]].tolist() == [5, 0, 6]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"), [([5] * 128, "context of 128 tokens"), ([272], "room for only 272")]
+)
+def test_a_seqio_example_that_the_model_cannot_read_is_refused(folder, inputs, message):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        converted(folder, inputs, [7, 8])

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.special
+import tokenizers
 
 from t5x_metrics import cli, models
 from t5x_metrics._src.evaluation.likelihoods import _windows
@@ -240,3 +241,17 @@ def test_t5s_input_can_lose_its_start(t5, evaluate, side, kept):
 def test_mistakes_are_named(kind, macros, message, evaluate, request):
     with pytest.raises(ValueError, match=message):
         evaluate(request.getfixturevalue(kind), [{"inputs": "red", "targets": "cat"}], **macros)
+
+
+def test_a_token_that_the_model_lacks_matters_only_where_it_is_used(evaluate, tmp_path):
+    """As Gemma 3's <image_soft_token>."""
+    folder = tiny_decoder.write_checkpoint(tmp_path / "model", vocab_size=266)
+    tokenizer = tokenizers.Tokenizer.from_str(tiny_decoder.tokenizer_json())
+    tokenizer.add_special_tokens(["<image>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (row,), _ = evaluate(folder, [{"inputs": "a", "targets": "b"}], metrics=["perplexity"])
+    assert np.isfinite(row["score"])
+    with pytest.raises(ValueError, match="'<image>', whose id is 266"):
+        evaluate(folder, [{"inputs": "a <image>", "targets": "b"}])
+    with pytest.raises(ValueError, match="'<image>', whose id is 266"):
+        models.load(folder, partitioner=toy.mesh(1)).predict(["<image>"])

@@ -35,6 +35,7 @@ class Tokenized:
 
     Attributes:
       digest: of the texts and the tokens.
+      highest_id: of all its tokens.
       notes: what was given to `write_tokenized`.
     """
 
@@ -45,6 +46,7 @@ class Tokenized:
         self.digest: str = metadata["digest"].decode()
         self.uses_id_0: bool = json.loads(metadata["uses_id_0"])
         self.has_choices: bool = json.loads(metadata["has_choices"])
+        self.highest_id: int = json.loads(metadata["highest_id"])
         self.notes = json.loads(metadata["notes"])
         self._parts = [reader.get_batch(number) for number in range(last)]
         self._starts = [0, *itertools.accumulate(part.num_rows for part in self._parts)]
@@ -136,6 +138,7 @@ def _in_parts(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
 def write_tokenized(path: os.PathLike[str], parts: Iterable[Part], notes: Any = None) -> None:
     """`notes` are stored as JSON once `parts` is used up, so reading those may add to them."""
     digest, uses_id_0, has_choices = hashlib.sha256(), False, False
+    highest_id = 0
     with pa.ipc.new_file(os.fspath(path), _SCHEMA) as writer:
         for part in parts:
             rows = []
@@ -146,9 +149,15 @@ def write_tokenized(path: os.PathLike[str], parts: Iterable[Part], notes: Any = 
                 digest.update(repr((pair.input, pair.references or pair.target, tokens)).encode())
                 uses_id_0 = uses_id_0 or 0 in inputs or 0 in targets or 0 in joined
                 has_choices = has_choices or bool(choices)
+                highest_id = max(highest_id, *inputs, *targets, *joined)
             writer.write_batch(pa.record_batch(list(zip(*rows, strict=True)), _SCHEMA))
         # The file's own metadata comes first, so an empty last part holds what is known last.
-        known = {"uses_id_0": uses_id_0, "has_choices": has_choices, "notes": notes}
+        known = {
+            "uses_id_0": uses_id_0,
+            "has_choices": has_choices,
+            "highest_id": int(highest_id),
+            "notes": notes,
+        }
         metadata = {name: json.dumps(value) for name, value in known.items()}
         metadata["digest"] = digest.hexdigest()
         writer.write_batch(pa.record_batch([[]] * len(_SCHEMA), _SCHEMA), metadata)

@@ -41,6 +41,11 @@ class StoredVocabulary(abc.ABC):
     def vocab_size(self) -> int: ...
 
     @property
+    def size_before_added(self) -> int:
+        """Without the tokens that were added at its end, for which a model may have no rows."""
+        return self.vocab_size
+
+    @property
     @abc.abstractmethod
     def eos_id(self) -> int | None: ...
 
@@ -80,11 +85,25 @@ def files_of(vocabulary: Vocabulary | None) -> dict[str, bytes]:
 
 
 def require_room(vocabulary: Vocabulary, rows: int | None, of: str) -> None:
-    """Raises if a model whose embedding has so many rows could not take every id."""
-    if rows is not None and vocabulary.vocab_size > rows:
+    """Raises if a model whose embedding has so many rows could not take ordinary text.
+
+    Gemma 3 has no row for its last added token. Only a text that has such a token is refused.
+    """
+    needed = vocabulary.vocab_size
+    if isinstance(vocabulary, StoredVocabulary):
+        needed = vocabulary.size_before_added
+    if rows is not None and needed > rows:
         raise ValueError(
             f"{of} have a vocabulary of {vocabulary.vocab_size} tokens, but the model has room "
             f"for {rows}. Use the model's vocabulary."
+        )
+
+
+def require_row_for(token: int, vocabulary: Vocabulary, rows: int | None, of: str) -> None:
+    if rows is not None and token >= rows:
+        raise ValueError(
+            f"{of} have the token {vocabulary.decode([token])!r}, whose id is {token}, but the "
+            f"model has room for {rows}. Remove it, or enlarge the model's embedding."
         )
 
 

@@ -15,7 +15,7 @@ from t5x_metrics._src.data.files.answers import turns_of
 from t5x_metrics._src.data.files.pairs import Pair
 from t5x_metrics._src.data.files.tables import Place
 from t5x_metrics._src.data.tokenized import Tokenized, write_tokenized
-from t5x_metrics._src.data.vocabulary import Vocabulary
+from t5x_metrics._src.data.vocabulary import Vocabulary, require_row_for
 from t5x_metrics._src.evaluation.answers import Answers
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.model_pass import shared_passes
@@ -95,6 +95,8 @@ class LoadedModel:
             path = pathlib.Path(scratch, "examples.arrow")
             write_tokenized(path, [list(zip(pairs, encoder.encode(pairs), strict=True))])
             tokenized = Tokenized(path)
+        vocab_size = self._abilities.vocab_size
+        require_row_for(tokenized.highest_id, self.vocabulary, vocab_size, of="The texts")
         # Round sizes let the next call use the same compiled program.
         rows = min(_MOST_ROWS, 1 << (len(pairs) - 1).bit_length())
         settings = Settings(

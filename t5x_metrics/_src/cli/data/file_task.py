@@ -9,7 +9,7 @@ from t5x_metrics._src.data.files.tables import File, Table
 from t5x_metrics._src.data.rewrites import BETWEEN_SHOTS, Rewrite, Shots, UpToLastReply
 from t5x_metrics._src.data.token_cache import tokenize
 from t5x_metrics._src.data.tokenized import Reading, Tokenized
-from t5x_metrics._src.data.vocabulary import Vocabulary
+from t5x_metrics._src.data.vocabulary import Vocabulary, require_row_for
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.scoring.scorer import Scorer
 
@@ -26,6 +26,7 @@ class FileTask:
         self.config = config = _for_plain_text(config, file) if config.objective else config
         self.reader = config.pair_reader()
         self.table = self.reader.open(file)
+        self._vocab_size = model.vocab_size
         self._is_chat = bool(config.chat or config.messages)
         self.encoder: Encoder
         if not model.is_decoder_only:
@@ -47,11 +48,16 @@ class FileTask:
 
     def for_training(self) -> Tokenized:
         rewrite = UpToLastReply() if self.config.messages else None
-        return tokenize(Reading(self.table, self.reader, self.encoder, rewrite=rewrite))
+        return self._tokenize(rewrite, keep_columns=False)
 
     def for_evaluation(self) -> Tokenized:
-        reading = Reading(self.table, self.reader, self.encoder, keep_columns=True)
-        return tokenize(dataclasses.replace(reading, rewrite=self._shots()))
+        return self._tokenize(self._shots(), keep_columns=True)
+
+    def _tokenize(self, rewrite: Rewrite | None, *, keep_columns: bool) -> Tokenized:
+        examples = tokenize(Reading(self.table, self.reader, self.encoder, keep_columns, rewrite))
+        texts = f"The texts of {self.table}"
+        require_row_for(examples.highest_id, self.encoder.vocabulary, self._vocab_size, of=texts)
+        return examples
 
     def _shots(self) -> Rewrite | None:
         config = self.config

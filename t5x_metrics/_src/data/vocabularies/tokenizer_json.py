@@ -64,6 +64,13 @@ class TokenizerJson(StoredVocabulary):
         return self._tokenizer.get_vocab_size()
 
     @property
+    def size_before_added(self) -> int:
+        added, size = self._tokenizer.get_added_tokens_decoder(), self.vocab_size
+        while size - 1 in added:
+            size -= 1
+        return size
+
+    @property
     def eos_id(self) -> int | None:
         return self._eos_id
 

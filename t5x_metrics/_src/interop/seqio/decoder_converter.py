@@ -6,6 +6,7 @@ import tensorflow as tf
 from t5x_metrics._src.data.encoders import with_start
 from t5x_metrics._src.data.source import Lengths
 from t5x_metrics._src.data.vocabulary import Vocabulary
+from t5x_metrics._src.models.abilities import Abilities
 
 TASK = "t5x_metrics_task"  # Among a task's own features, its number in a mixture.
 _Example = dict[str, tf.Tensor]
@@ -15,14 +16,14 @@ class DecoderConverter(seqio.DecoderFeatureConverter):
     """Gives the rows of `DecoderModel`. A text starts with a BOS wherever a file's would.
 
     seqio takes id 0 for padding and packs only tokens. So each id passes through it as a positive
-    number, which also holds the example's `TASK`, if there are `num_tasks`.
+    number, which also holds the example's `TASK`, if the model has `task_names`.
     """
 
-    def __init__(self, vocabulary: Vocabulary, num_tasks: int = 0, *, pack: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, model: Abilities, *, pack: bool) -> None:
         super().__init__(pack=pack)
-        self._before_text = list(with_start(vocabulary, [-1]))[:-1]
+        self._before_text = list(getattr(vocabulary, "leading_ids", ()))
         self._start = list(with_start(vocabulary, []))
-        self._num_tasks, self._radix = num_tasks, max(num_tasks, 1)
+        self._model, self._radix = model, max(len(model.task_names), 1)
 
     def __call__(self, ds: tf.data.Dataset, task_feature_lengths: Lengths) -> tf.data.Dataset:
         lengths = {
@@ -41,7 +42,20 @@ class DecoderConverter(seqio.DecoderFeatureConverter):
             inputs = tf.concat([self._before_text, inputs[size * tf.cast(has_it, tf.int32) :]], 0)
         inputs = tf.cond(tf.size(inputs) > 0, lambda: inputs, lambda: tf.constant(self._start))
         sides = {"inputs": inputs, "targets": tf.cast(example["targets"], tf.int32)}
+        self._require_fit(tf.concat(list(sides.values()), 0))
         return {name: ids * self._radix + example.get(TASK, 0) + 1 for name, ids in sides.items()}
+
+    def _require_fit(self, text: tf.Tensor) -> None:
+        context, rows = self._model.context, self._model.vocab_size
+        tf.debugging.assert_less_equal(
+            tf.size(text) - 1,  # The last token is never read.
+            context,
+            f"An example is longer than the model's context of {context} tokens. Set "
+            "TASK_FEATURE_LENGTHS whose sum is no more.",
+        )
+        if rows is not None:
+            message = f"An example has an added token, and the model has room for only {rows}."
+            tf.debugging.assert_less(tf.reduce_max(text), rows, message)
 
     def _restore(self, row: _Example, has_tasks: bool) -> _Example:
         """In an example's first place, seqio has its start token read. That becomes padding."""

@@ -43,7 +43,7 @@ def converter_for(task: TaskOrMixture, model: Abilities, *, pack: bool) -> seqio
     vocabulary = (
         model.output_vocabulary or features.get("targets", features.get("inputs")).vocabulary
     )
-    return DecoderConverter(from_seqio(vocabulary), len(model.task_names), pack=pack)
+    return DecoderConverter(from_seqio(vocabulary), model, pack=pack)
 
 
 def is_plain_encoder_decoder(model: Abilities) -> bool:

@@ -66,7 +66,9 @@ def check_vocabulary(task: seqio.Task, model: Abilities) -> None:
                 f"The vocabulary of {task.name!r} gives id 0 to a token, and seqio takes 0 for "
                 "padding. Read the data as files, through TRAIN_FILE and EVAL_FILE."
             )
-        require_room(theirs, model.vocab_size, of=f"The {feature} of {task.name!r}")
+        # A decoder's converter checks each id, so its vocabulary may have tokens to spare.
+        checked = from_seqio(theirs) if model.is_decoder_only else theirs
+        require_room(checked, model.vocab_size, of=f"The {feature} of {task.name!r}")
         if ours is not None and not agree(ours, theirs):
             raise ValueError(
                 f"The {feature} of {task.name!r} use another vocabulary than the model's. Build "
