@@ -24,6 +24,17 @@ CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
+# As Qwen 3's: only the last reply has thoughts, and it has a block of them even if it is empty.
+THINKING = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}"
+    "{% if m.role == 'assistant' and loop.last %}"
+    "{% set thoughts = m.content.rpartition('</think>')[0].replace('<think>', '') | trim %}"
+    "{{ '<think>\n' + thoughts + '\n</think>\n\n' }}"
+    "{% endif %}"
+    "{{ m.content.rpartition('</think>')[2].lstrip('\n') + '<|im_end|>\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
 
 _SHARED = {"vocab_size": VOCAB_SIZE, "bos_token_id": END_OF_TEXT, "eos_token_id": END_OF_TEXT}
 _ROTARY = _SHARED | {

@@ -36,7 +36,11 @@ def last(run, collection):
     return logs.read_jsonl(run / collection / "metrics.jsonl")[-1]
 
 
-def test_a_decoder_learns_its_chats_and_the_run_keeps_the_template(folder, command, tmp_path):
+def test_a_decoder_learns_its_chats_and_the_run_keeps_the_template(command, tmp_path):
+    folder = tiny_decoder.write_checkpoint(tmp_path / "base")
+    (
+        folder / "generation_config.json"
+    ).unlink()  # So, as in Qwen's base models, no EOS ends a turn.
     chats = [
         [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
         for question, reply in [("1", "red"), ("2", "the hat")]

@@ -30,6 +30,7 @@ TURNS = [
 ]
 TEMPLATES = {
     "chatml": CHATML,
+    "thinking": tiny_decoder.THINKING,
     "with a BOS": "{{ bos_token }}" + CHATML,
     "marked, trimmed and indented": (
         "{% for m in messages %}\n  {% if m.role == 'assistant' %}\nA:{%- generation %}"
@@ -153,6 +154,23 @@ def test_only_the_replies_and_their_ends_of_turn_have_weight():
     replies = [*plain.encode("ab"), END_OF_TURN, *plain.encode("xyz"), END_OF_TURN]
     assert weighted(chat_example(plain)) == replies
     assert len(replies) == 7
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "written", "answer"),
+    [
+        (CHATML, "", "", ""),
+        (CHATML, " a ", " a ", " a "),
+        (CHATML.replace("message['content']", "message['content'] | trim"), " a\n", "a", "a"),
+        (tiny_decoder.THINKING, "a", "<think>\n\n</think>\n\na", "a"),
+        (tiny_decoder.THINKING, "<think>b</think>a", *["<think>\nb\n</think>\n\na"] * 2),
+    ],
+)
+def test_a_prediction_is_the_reply_without_what_the_template_adds(template, reply, written, answer):
+    plain = vocabulary(template)
+    one = chat_example(plain, [*TURNS[:2], {"role": "assistant", "content": reply}])
+    assert weighted(one) == [*plain.encode(written), END_OF_TURN]
+    assert Chat(plain).answer("", f"{written}<|im_end|>\n<|im_start|>user") == answer
 
 
 def test_a_template_with_no_end_of_turn_gets_an_eos():

@@ -255,3 +255,12 @@ def test_a_token_that_the_model_lacks_matters_only_where_it_is_used(evaluate, tm
         evaluate(folder, [{"inputs": "a <image>", "targets": "b"}])
     with pytest.raises(ValueError, match="'<image>', whose id is 266"):
         models.load(folder, partitioner=toy.mesh(1)).predict(["<image>"])
+
+
+def test_a_templates_empty_thoughts_are_read_and_not_scored(alone, evaluate, tmp_path):
+    options = {"chat_template": tiny_decoder.THINKING, "max_position_embeddings": CONTEXT}
+    folder = tiny_decoder.write_checkpoint(tmp_path / "model", "qwen2", **options)
+    (row,), _ = evaluate(folder, QUESTIONS[:1], chat=True, **CHOOSING)
+    turns = "<|im_start|>user\nthe cat!<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    scores = [alone.score(alone.encode(turns), alone.encode(text)) for text in row["choices"]]
+    assert row["choice_scores"] == pytest.approx(scores, abs=1e-4)

@@ -12,6 +12,7 @@ import jinja2.sandbox
 
 Turns = Sequence[Mapping[str, Any]]
 _MARK = "\U0010fffd"  # For private use, so no template writes it.
+_MATCHES_NOTHING = "(?!)"
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
@@ -42,7 +43,8 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise ValueError(f"The checkpoint's chat template is not Jinja: {error}") from error
         tokens = sorted(filter(str.strip, added_tokens), key=len, reverse=True)
-        self._end_of_turn = re.compile(rf"\s*(?:{'|'.join(map(re.escape, tokens)) or '(?!)'})")
+        any_token = "|".join(map(re.escape, tokens)) or _MATCHES_NOTHING
+        self._end_of_turn = re.compile(rf"\s*(?:{any_token})")
 
     def render(self, turns: Turns, *, for_reply: bool = False) -> str:
         try:
@@ -56,8 +58,22 @@ class ChatTemplate:
         replaced = [*turns[:index], {**turns[index], "content": _MARK}, *turns[index + 1 :]]
         marked = self.render(replaced, for_reply=for_reply)
         start = _shared_start(text, marked)
-        after = _shared_start(text[start:][::-1], marked[start:][::-1])
-        return start, len(text) - after
+        return start, len(text) - _shared_end(text[start:], marked[start:])
+
+    def around_a_reply(self) -> tuple[str, str]:
+        """What follows the prompt before a reply's own text, and the token that ends the reply.
+
+        Most templates put nothing first. Qwen 3's puts an empty block of thoughts.
+        """
+        question = [{"role": "user", "content": "?"}]
+        try:
+            prompt = self.render(question, for_reply=True)
+            text = self.render([*question, {"role": "assistant", "content": _MARK}])
+        except ValueError:  # It may insist on other turns.
+            return "", ""
+        before, _, after = text.partition(_MARK)
+        opening = before.removeprefix(prompt) if before.startswith(prompt) else ""
+        return opening, self.ending_at(after, 0).lstrip()
 
     def ending_at(self, text: str, position: int) -> str:
         """The token that ends a turn there, with any space before it, or else nothing."""
@@ -67,6 +83,10 @@ class ChatTemplate:
 
 def _shared_start(a: str, b: str) -> int:
     return len(os.path.commonprefix([a, b]))  # noqa: RUF071 - these are no paths.
+
+
+def _shared_end(a: str, b: str) -> int:
+    return _shared_start(a[::-1], b[::-1])
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -28,6 +28,10 @@ class Encoder(Protocol):
     def settings(self) -> str:
         """Differs if, with the same vocabulary, any text's tokens would."""
 
+    @property
+    def opening_ids(self) -> Ids:
+        """A target that starts with these is scored after them, since they are not its own."""
+
     def encode(self, pairs: Sequence[Pair]) -> list[Encoded]: ...
 
     def answer(self, input_text: str, decoded: str) -> str:
@@ -37,7 +41,7 @@ class Encoder(Protocol):
 class Apart:
     """For an encoder-decoder: each text on its own, and then EOS."""
 
-    settings = "apart"
+    settings, opening_ids = "apart", ()
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary, self._eos_id = vocabulary, _eos_id(vocabulary)
@@ -61,6 +65,8 @@ class Joined:
     An input's tokens never depend on its target, so they are the same in training, scoring and
     decoding. Spaces at its end go to the target, since tokens carry the space before them.
     """
+
+    opening_ids = ()
 
     def __init__(self, vocabulary: Vocabulary, separator: str = " ") -> None:
         if not isinstance(separator, str):
@@ -96,6 +102,9 @@ class Chat:
     """Turns under the checkpoint's template, which alone decides on a BOS.
 
     The inputs are all that comes before the last reply. That reply ends with its end of turn.
+
+    Attributes:
+      end_of_turn: that token's text, if the template has one.
     """
 
     settings = "chat"
@@ -110,12 +119,16 @@ class Chat:
             )
         self.vocabulary, self._template = vocabulary, template
         self._eos_id = _eos_id(vocabulary)
+        self._opening, self.end_of_turn = template.around_a_reply()
+        self.opening_ids = vocabulary.encode(self._opening.rstrip(" "))
 
     def encode(self, pairs: Sequence[Pair]) -> list[Encoded]:
         return [self._encode(pair) for pair in pairs]
 
     def answer(self, input_text: str, decoded: str) -> str:
-        return decoded
+        # A base model's config does not list the end of a turn as an EOS.
+        reply = decoded.partition(self.end_of_turn)[0] if self.end_of_turn else decoded
+        return reply.removeprefix(self._opening)
 
     def _encode(self, pair: Pair) -> Encoded:
         turns = list(pair.messages) or [{"role": "user", "content": pair.input}]

@@ -85,8 +85,9 @@ class TextExamples:
         """A decoder's target stays whole, and its input also keeps to any `room`."""
         if not self.model.is_decoder_only:
             return self._apart.cut(example)
-        limit = self.limits["inputs"]
-        return self._joined.cut_input(example, min(limit, room or limit))
+        size = len(example.inputs)
+        limit = min(self.settings.lengths.get("inputs", size), room or size)
+        return self._joined.cut_input(example, limit)
 
     def name_of(self, number: int) -> str:
         return self._name_of(self.tokenized.place(number))

@@ -3,7 +3,7 @@
 import array
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -89,8 +89,9 @@ class Likelihoods:
             window = min(window, task.settings.lengths.get("targets", window))
         requests: list[_Request] = []
         for choice, tokens in enumerate(choices):
-            target = tokens[:-1]  # A score covers no EOS.
-            prompt = task.cut(example, room=max(window + 1 - len(target), window // 2, 1)).inputs
+            scored = _after_opening(example.inputs, tokens, task.encoder.opening_ids)
+            target = scored.targets[:-1]  # A score covers no EOS.
+            prompt = task.cut(scored, room=max(window + 1 - len(target), window // 2, 1)).inputs
             for request in _windows(prompt, target, window, choice):
                 if requests and _can_share(requests[-1], request):
                     requests[-1].branches.update(request.branches)
@@ -102,6 +103,14 @@ class Likelihoods:
         scored = sum(map(len, request.branches.values()))
         width = len(request.prompt) - 1 + scored if self._is_decoder else len(request.prompt)
         return max(width, 1), max(scored, 1)
+
+
+def _after_opening(inputs: np.ndarray, targets: np.ndarray, opening: Sequence[int]) -> Example:
+    """What a chat template puts before a reply is read, and not scored."""
+    size = len(opening)
+    if size and np.array_equal(targets[:size], opening):
+        return Example(np.concatenate([inputs, targets[:size]]), targets[size:])
+    return Example(inputs, targets)
 
 
 def _windows(prompt: np.ndarray, target: np.ndarray, width: int, choice: int) -> Iterator[_Request]:

@@ -74,10 +74,14 @@ class FileTask:
         return Shots(solved, config.num_shots, config.random_seed, separator)
 
 
-def default_stop(config: DataConfig, model: Abilities) -> tuple[str, ...]:
-    """Left alone, a base model goes on to invent the next shot."""
-    is_few_shot = config.num_shots and model.is_decoder_only and not config.chat
-    return (BETWEEN_SHOTS,) if is_few_shot else ()
+def default_stop(config: DataConfig, model: Abilities, vocabulary: Vocabulary) -> tuple[str, ...]:
+    """Left alone, a base model goes on to invent the next turn or the next shot."""
+    if not model.is_decoder_only:
+        return ()
+    if config.chat or config.messages:
+        ending = Chat(vocabulary).end_of_turn
+        return (ending,) if ending and vocabulary.encode(ending) != [vocabulary.eos_id] else ()
+    return (BETWEEN_SHOTS,) if config.num_shots else ()
 
 
 def _check_for_model(config: DataConfig, model: Abilities) -> None:

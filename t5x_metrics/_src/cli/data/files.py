@@ -37,11 +37,15 @@ class Files:
         if vocabulary is None:
             raise ValueError(NO_VOCABULARY)
         by_task = config.by_task() if config.eval_split else {}
-        stops = {default_stop(own, abilities_of(model)) for own in by_task.values()}
+        self._vocabulary = stored_form(vocabulary)
+        self._stops = {
+            name: default_stop(own, abilities_of(model), self._vocabulary)
+            for name, own in by_task.items()
+        }
+        stops = set(self._stops.values())
         stop = stops.pop() if len(stops) == 1 else ()  # The model can then end its rows early.
         self.model = fitted_to_data(model, vocabulary, vocabulary, stop=stop)
         self._config, self._abilities = config, abilities_of(self.model)
-        self._vocabulary = stored_form(vocabulary)
         require_room(vocabulary, self._abilities.vocab_size, of="The files")
         for own in (self._abilities.input_vocabulary, self._abilities.output_vocabulary):
             if own is not None and not agree(own, vocabulary):
@@ -117,7 +121,7 @@ class Files:
 
     def _examples(self, name: str, settings: Settings) -> TextExamples:
         task = self._tasks[name]
-        settings = dataclasses.replace(settings, stop=default_stop(task.config, self._abilities))
+        settings = dataclasses.replace(settings, stop=self._stops[name])
         return TextExamples(
             name, task.for_evaluation(), task.encoder, self._abilities, settings, task.table.name_of
         )
