@@ -222,6 +222,13 @@ def test_training_drops_the_turns_that_no_reply_follows(tmp_path):
         read_chats(tmp_path, [TURNS, TURNS[:2]])
 
 
+def test_a_templates_date_can_be_fixed(tmp_path, monkeypatch):
+    for seconds, year in [("0", "1970"), ("1000000000", "2001")]:
+        monkeypatch.setenv("SOURCE_DATE_EPOCH", seconds)
+        examples = read_chats(tmp_path, [TURNS], "{{ strftime_now('%Y') }}" + CHATML)
+        assert vocabulary().decode(examples[0].inputs).startswith(year)
+
+
 def test_a_templates_refusal_names_the_line(tmp_path):
     strict = "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
     with pytest.raises(ValueError, match=r"line 2: the chat template refuses .*No system"):

@@ -1,7 +1,9 @@
 """A checkpoint's chat template, and where it puts the assistant's turns."""
 
 import datetime
+import functools
 import json
+import logging
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -10,6 +12,8 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.sandbox
 
+_logger = logging.getLogger(__name__)
+FIXED_TIME = "SOURCE_DATE_EPOCH"  # An environment variable, in seconds since 1970.
 Turns = Sequence[Mapping[str, Any]]
 _MARK = "\U0010fffd"  # For private use, so no template writes it.
 _MATCHES_NOTHING = "(?!)"
@@ -23,6 +27,9 @@ class ChatTemplate:
       source: the template.
       named_tokens: those that it may use, such as `bos_token`.
       added_tokens: the texts of the tokens that may end a turn.
+
+    Attributes:
+      fixed_time: the time that it writes, if it writes any and that is not the present.
     """
 
     def __init__(
@@ -42,6 +49,7 @@ class ChatTemplate:
             self._template = environment.from_string(unmarked)
         except jinja2.TemplateError as error:
             raise ValueError(f"The checkpoint's chat template is not Jinja: {error}") from error
+        self.fixed_time = os.environ.get(FIXED_TIME) if "strftime_now" in source else None
         tokens = sorted(filter(str.strip, added_tokens), key=len, reverse=True)
         any_token = "|".join(map(re.escape, tokens)) or _MATCHES_NOTHING
         self._end_of_turn = re.compile(rf"\s*(?:{any_token})")
@@ -99,4 +107,18 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _format_now(pattern: str) -> str:
-    return datetime.datetime.now().strftime(pattern)
+    return _now(os.environ.get(FIXED_TIME)).strftime(pattern)
+
+
+@functools.cache  # All of a command's examples get the same date, and one warning.
+def _now(seconds: str | None) -> datetime.datetime:
+    if seconds:
+        return datetime.datetime.fromtimestamp(int(seconds), datetime.UTC)
+    now = datetime.datetime.now()
+    _logger.warning(
+        "The chat template writes today's date, so results depend on the day that a file is first "
+        "read. To repeat or resume them anywhere, set %s=%d in the environment.",
+        FIXED_TIME,
+        now.replace(tzinfo=datetime.UTC).timestamp(),
+    )
+    return now

@@ -107,8 +107,6 @@ class Chat:
       end_of_turn: that token's text, if the template has one.
     """
 
-    settings = "chat"
-
     def __init__(self, vocabulary: Vocabulary) -> None:
         template = vocabulary.chat_template() if isinstance(vocabulary, TokenizerJson) else None
         if template is None or not isinstance(vocabulary, TokenizerJson):
@@ -119,6 +117,7 @@ class Chat:
             )
         self.vocabulary, self._template = vocabulary, template
         self._eos_id = _eos_id(vocabulary)
+        self.settings = f"chat at {template.fixed_time}"
         self._opening, self.end_of_turn = template.around_a_reply()
         self.opening_ids = vocabulary.encode(self._opening.rstrip(" "))
 
