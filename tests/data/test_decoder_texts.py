@@ -132,9 +132,13 @@ def test_a_split_target_does_not_get_the_space_that_starts_a_sentence():
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [("a", "b"), ("▁", "b")]))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
     tokenizer.decoder = tokenizers.decoders.Metaspace()
+    tokenizer.add_special_tokens(["</s>"])
     pieces = TokenizerJson(tokenizer.to_str().encode(), b'{"eos_token": "</s>"}')
     (encoded,) = Joined(pieces, "").encode([Pair("a", "b", HERE)])
     assert pieces.decode([*encoded.inputs, *encoded.targets]) == "ab"
+    (after_a_turn,) = Joined(pieces, "").encode([Pair("</s>a", "b", HERE)])
+    assert after_a_turn.targets == encoded.targets
+    assert Joined(pieces, " a").answer("b", pieces.decode(pieces.encode(" ab"))) == "b"
 
 
 @pytest.mark.parametrize("text", ["a cat", "<|endoftext|>a cat", ""])
@@ -142,6 +146,12 @@ def test_a_tokeniser_that_adds_a_bos_gives_one(text):
     (encoded,) = Joined(vocabulary(adds_bos=True)).encode([Pair(text, "x", HERE)])
     assert encoded.inputs[0] == END_OF_TEXT
     assert encoded.inputs.count(END_OF_TEXT) == 1
+
+
+def test_a_document_that_was_saved_with_its_bos_has_one():
+    encoder = Joined(vocabulary(adds_bos=True))
+    saved, plain = encoder.encode([Pair("", text, HERE) for text in ("<|endoftext|>a", "a")])
+    assert saved == plain
 
 
 def test_a_template_and_a_tokeniser_that_each_add_a_bos_give_one():
@@ -242,6 +252,8 @@ def test_shots_depend_on_the_seed_and_never_hold_the_question_itself():
         assert question == pair.input
         assert sorted(shots) == [f"{p.input} {p.target}" for p in solved if p is not pair]
     assert len({Shots(solved, 2, seed, " ")(solved[0]).input for seed in range(9)}) > 2
+    indented = Pair("q", "a", HERE, indent=" ")
+    assert Shots([indented], 1, 0, "")(solved[0]).input == "q a\n\nq0"
     turns = Shots(solved[:2], 1, 0, None)(solved[0]).messages
     assert [tuple(t.values()) for t in turns] == [
         ("user", "q1"),

@@ -80,18 +80,21 @@ class Joined:
         prompt_ids = encode_batch(self.vocabulary, prompts)
         encoded = []
         for pair, prompt, ids in zip(pairs, prompts, prompt_ids, strict=True):
-            # After a separator, mere spaces before a target come from how the file was laid out.
-            indent = pair.indent if "\n" in pair.indent or not self._separator else ""
-            answers = indent + pair.target, *pair.choices
+            answers = [written_target(pair, self._separator), *pair.choices]
             texts = [self._joint(pair.input) + text for text in answers]
-            target, *choices = (
-                [*each, self._eos_id] for each in continuations(self.vocabulary, prompt, ids, texts)
-            )
-            encoded.append(Encoded(with_start(self.vocabulary, ids), target, choices=choices))
+            inputs = with_start(self.vocabulary, ids)
+            found = continuations(self.vocabulary, prompt, ids, texts)
+            if not ids:  # A document may have been saved with its BOS.
+                found = [_without_start(inputs, each) for each in found]
+            target, *choices = ([*each, self._eos_id] for each in found)
+            encoded.append(Encoded(inputs, target, choices=choices))
         return encoded
 
     def answer(self, input_text: str, decoded: str) -> str:
-        return decoded.removeprefix(self._joint(input_text))
+        joint = self._joint(input_text)
+        if not decoded.startswith(joint):  # Some vocabularies drop a text's first space.
+            joint = joint.removeprefix(" ")
+        return decoded.removeprefix(joint)
 
     def _joint(self, input_text: str) -> str:
         spaces = input_text[len(input_text.rstrip(" ")) :]
@@ -165,23 +168,33 @@ class Chat:
         return ids if ending else [*ids, self._eos_id]
 
 
+def written_target(pair: Pair, separator: str) -> str:
+    """After a separator, mere spaces before a target come from how the file was laid out."""
+    keeps_indent = "\n" in pair.indent or not separator
+    return pair.indent + pair.target if keeps_indent else pair.target
+
+
 def continuations(
     vocabulary: Vocabulary, prompt: str, prompt_ids: Ids, texts: Sequence[str]
 ) -> list[Ids]:
     """The tokens of each text where it follows `prompt`."""
     size, found = len(prompt_ids), []
-    for text, whole in zip(
-        texts, encode_batch(vocabulary, [prompt + t for t in texts]), strict=True
-    ):
+    wholes = encode_batch(vocabulary, [prompt + text for text in texts])
+    for text, whole in zip(texts, wholes, strict=True):
         if list(whole[:size]) == list(prompt_ids):
             found.append(whole[size:])
             continue
         # A token spans both. On its own, the text may get the space that starts a sentence.
         alone = vocabulary.encode(text)
-        if vocabulary.decode([*prompt_ids, *alone]) != vocabulary.decode(whole):
+        if _decode_all(vocabulary, [*prompt_ids, *alone]) != _decode_all(vocabulary, whole):
             alone = vocabulary.encode(f"\n{text}")[len(vocabulary.encode("\n")) :] or alone
         found.append(alone)
     return found
+
+
+def _decode_all(vocabulary: Vocabulary, ids: Ids) -> str:
+    """`decode` would stop at the EOS that ends a chat's first turn."""
+    return vocabulary.decode([token for token in ids if token != vocabulary.eos_id])
 
 
 def with_start(vocabulary: Vocabulary, ids: Ids) -> Ids:
@@ -191,8 +204,14 @@ def with_start(vocabulary: Vocabulary, ids: Ids) -> Ids:
     leading = vocabulary.leading_ids
     if list(ids[: len(leading)]) != list(leading):  # Else the user's template has written it.
         return [*leading, *ids]
-    has_bos = vocabulary.bos_id is not None and vocabulary.bos_id >= 0
-    return ids or [vocabulary.bos_id if has_bos else _eos_id(vocabulary)]  # type: ignore[list-item]
+    if ids:
+        return ids
+    bos_id = vocabulary.bos_id
+    return [_eos_id(vocabulary) if bos_id is None or bos_id < 0 else bos_id]
+
+
+def _without_start(start: Ids, ids: Ids) -> Ids:
+    return ids[len(start) :] if list(ids[: len(start)]) == list(start) else ids
 
 
 def _eos_id(vocabulary: Vocabulary) -> int:

@@ -7,6 +7,7 @@ import random
 from collections.abc import Iterable
 from typing import Protocol
 
+from t5x_metrics._src.data.encoders import written_target
 from t5x_metrics._src.data.files.pairs import Pair
 
 BETWEEN_SHOTS = "\n\n"
@@ -29,7 +30,11 @@ class Shots:
     def __init__(
         self, solved: Iterable[Pair], count: int, seed: int, separator: str | None
     ) -> None:
-        self._solved = list({pair.input: pair.target for pair in solved}.items())
+        answers = {
+            pair.input: pair.target if separator is None else written_target(pair, separator)
+            for pair in solved
+        }
+        self._solved = list(answers.items())
         self._count, self._seed, self._separator = count, seed, separator
         digest = hashlib.sha256(repr(self._solved).encode()).hexdigest()
         self.settings = f"{count} shots of {digest}, by {seed}, with {separator!r}"
