@@ -264,3 +264,9 @@ def test_a_templates_empty_thoughts_are_read_and_not_scored(alone, evaluate, tmp
     turns = "<|im_start|>user\nthe cat!<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
     scores = [alone.score(alone.encode(turns), alone.encode(text)) for text in row["choices"]]
     assert row["choice_scores"] == pytest.approx(scores, abs=1e-4)
+
+
+def test_a_stop_text_in_the_separator_is_refused(decoder):
+    loaded = models.load(decoder, stop=["\n"], target_separator="\n", partitioner=toy.mesh(1))
+    with pytest.raises(ValueError, match="none would get past the separator"):
+        loaded.predict(["a"])

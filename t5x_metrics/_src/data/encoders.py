@@ -71,7 +71,7 @@ class Joined:
     def __init__(self, vocabulary: Vocabulary, separator: str = " ") -> None:
         if not isinstance(separator, str):
             raise ValueError(f"TARGET_SEPARATOR must be a text, such as ' ', not {separator!r}.")
-        self.vocabulary, self._separator = vocabulary, separator
+        self.vocabulary, self.separator = vocabulary, separator
         self._eos_id = _eos_id(vocabulary)
         self.settings = f"joined by {separator!r}"
 
@@ -80,7 +80,7 @@ class Joined:
         prompt_ids = encode_batch(self.vocabulary, prompts)
         encoded = []
         for pair, prompt, ids in zip(pairs, prompts, prompt_ids, strict=True):
-            answers = [written_target(pair, self._separator), *pair.choices]
+            answers = [written_target(pair, self.separator), *pair.choices]
             texts = [self._joint(pair.input) + text for text in answers]
             inputs = with_start(self.vocabulary, ids)
             found = continuations(self.vocabulary, prompt, ids, texts)
@@ -98,7 +98,7 @@ class Joined:
 
     def _joint(self, input_text: str) -> str:
         spaces = input_text[len(input_text.rstrip(" ")) :]
-        return spaces + self._separator if input_text else ""
+        return spaces + self.separator if input_text else ""
 
 
 class Chat:

@@ -56,6 +56,7 @@ class Answers:
         if by_row:
             features: PairFeatures | PromptFeatures
             if model.is_decoder_only:
+                task.require_stop_after_separator()
                 features = PromptFeatures(task, decode_length)
             else:
                 features = PairFeatures(task, None if "score" in by_row else decode_length)
@@ -113,8 +114,7 @@ class Answers:
     def _add_outputs(self, row: Row, number: int, outputs: Outputs) -> None:
         task = self._task
         if "prediction" in outputs:
-            stop = task.model.stop or task.settings.stop
-            text = decode_prediction(task.encoder.vocabulary, outputs["prediction"], stop)
+            text = decode_prediction(task.encoder.vocabulary, outputs["prediction"], task.stop)
             if isinstance(text, str):
                 text = task.encoder.answer(row["input"]["inputs_pretokenized"], text)
             # seqio's `output` is the text before a task's postprocessor.

@@ -9,7 +9,7 @@ import numpy as np
 
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.data.batches import batches_in_order
-from t5x_metrics._src.data.encoders import Encoder
+from t5x_metrics._src.data.encoders import Encoder, Joined
 from t5x_metrics._src.data.files.splits import VALIDATION
 from t5x_metrics._src.data.files.tables import Place
 from t5x_metrics._src.data.layouts import decoder_layout
@@ -94,6 +94,20 @@ class TextExamples:
 
     def text_fields(self) -> Iterator[Row]:
         return itertools.islice(self.tokenized.text_fields(), len(self))
+
+    @property
+    def stop(self) -> tuple[str, ...]:
+        return self.model.stop or self.settings.stop
+
+    def require_stop_after_separator(self) -> None:
+        """A decoder writes the separator first, so a stop text in it would end every prediction."""
+        separator = self.encoder.separator if isinstance(self.encoder, Joined) else ""
+        for text in self.stop:
+            if text in separator:
+                raise ValueError(
+                    f"Predictions stop at {text!r} (STOP), so none would get past the separator "
+                    f"{separator!r} (TARGET_SEPARATOR). Set another of either."
+                )
 
     def warn_of_cut_inputs(self, count: int, purpose: str) -> None:
         if count:
