@@ -64,8 +64,15 @@ def test_a_decoder_learns_plain_text_that_is_longer_than_a_row(folder, command, 
     file = tmp_path / "corpus.txt"
     file.write_text("abcdefgh" * 6 + "\n")
     flags = "--gin.OBJECTIVE=language_model", "--gin.TASK_FEATURE_LENGTHS={'targets': 16}"
+    questions = tmp_path / "questions.csv"
+    questions.write_text("inputs,targets\nabcd,efg\nabcdefg,hab\n")
+    task = {"EVAL_FILE": str(questions), "OBJECTIVE": None, "TARGET_SEPARATOR": ""}
+    benchmarks = {"next": task | {"CHOICES": ["hab", "efg"]}}
+    flags += (f"--gin.EVAL_TASKS={benchmarks}",)
     printed = command(*finetuning(folder, file, tmp_path / "run", *flags))
     assert "cut" not in printed
+    assert last(tmp_path / "run", "inference_eval/next")["accuracy"] == 100
+    assert np.isfinite(last(tmp_path / "run", "training_eval/next")["loss"])
     assert last(tmp_path / "run", "inference_eval/corpus")["perplexity"] < 1.5
 
 

@@ -236,6 +236,11 @@ def test_t5s_input_can_lose_its_start(t5, evaluate, side, kept):
         ("decoder", {"metrics": ["accuracy_norm"]}, "Set CHOICES"),
         ("decoder", {"num_shots": 1}, "only 0 other examples"),
         ("decoder", {"eval_tasks": {"b": {"FILE": "b.csv"}}}, "It needs EVAL_FILE"),
+        (
+            "decoder",
+            {"objective": "language_model", "eval_tasks": {"b": {"EVAL_FILE": "b", **CHOOSING}}},
+            "about 'b' of EVAL_TASKS",
+        ),
     ],
 )
 def test_mistakes_are_named(kind, macros, message, evaluate, request):

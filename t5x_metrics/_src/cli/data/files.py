@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from etils import epath
 
@@ -56,17 +56,35 @@ class Files:
             source.check_lengths(config.task_feature_lengths, source.FEATURES, complete=False)
         open_file = functools.partial(FileTask, model=self._abilities, vocabulary=self._vocabulary)
         self._train = open_file(config.train_file, config) if config.train_file else None
-        self._tasks = {name: open_file(own.eval_file, own) for name, own in by_task.items()}
+        own_settings = {task_name(str(name)) for name in config.eval_tasks or ()}
+        self._tasks: dict[str, FileTask] = {}
+        for name, task_config in by_task.items():
+            try:
+                self._tasks[name] = open_file(task_config.eval_file, task_config)
+            except ValueError as error:
+                if name not in own_settings:
+                    raise
+                raise ValueError(
+                    f"{error}\nThis is about {name!r} of EVAL_TASKS, which has the command's "
+                    "macros unless it sets them. Unset one there with None, as in "
+                    "'OBJECTIVE': None."
+                ) from None
         self._scorers = {
             name: (task.scorer(), Extractor(task.config.extract))
             for name, task in self._tasks.items()
         }
-        # Files that share their settings are checked together, since each need suit only some.
-        own_settings = {task_name(str(name)) for name in config.eval_tasks or ()}
-        shared = [task for name, task in self._tasks.items() if name not in own_settings]
-        groups = [[task] for name, task in self._tasks.items() if name in own_settings]
-        for group in filter(None, [*groups, [self._train, *shared] if self._train else shared]):
-            group[0].reader.check_tables([task.table for task in group])
+        self._check_tables(own_settings)
+
+    def _check_tables(self, own_settings: Collection[str]) -> None:
+        """Files that share their settings are checked together, since each need suit only some."""
+        shared = [self._train] if self._train else []
+        for name, task in self._tasks.items():
+            if name in own_settings:
+                task.reader.check_tables([task.table])
+            else:
+                shared.append(task)
+        if shared:
+            shared[0].reader.check_tables([task.table for task in shared])
 
     def train_batches(self, partitioner: Partitioner, num_microbatches: int) -> Iterable[Batch]:
         config = self._config
