@@ -10,7 +10,9 @@ import scipy.special
 import tokenizers
 
 from t5x_metrics import cli, models
+from t5x_metrics._src.cli.data.file_task import FileTask
 from t5x_metrics._src.evaluation.likelihoods import _windows
+from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.scoring.scorer import Scorer
 from tests import logs, tiny_decoder, tiny_text, toy
 from tests.tiny_decoder import END_OF_TEXT, END_OF_TURN
@@ -275,3 +277,11 @@ def test_a_stop_text_in_the_separator_is_refused(decoder):
     loaded = models.load(decoder, stop=["\n"], target_separator="\n", partitioner=toy.mesh(1))
     with pytest.raises(ValueError, match="none would get past the separator"):
         loaded.predict(["a"])
+
+
+def test_training_on_choices_reads_the_right_one(alone, tmp_path):
+    data = cli.DataConfig(train_file=str(write(tmp_path / "q.jsonl", QUESTIONS)), **CHOOSING)
+    model = abilities_of(alone.loaded.model)
+    examples = FileTask(data.train_file, data, model, alone.loaded.vocabulary).for_training()
+    assert examples[0].targets.tolist() == [*alone.encode(" a hat"), END_OF_TEXT]
+    assert not examples.has_choices

@@ -67,6 +67,15 @@ class Shots:
         return list(shots.values())
 
 
+class RightChoiceOnly:
+    """Training reads no other choice, and tokenising them all would take most of its reading."""
+
+    settings = "the right choice only"
+
+    def __call__(self, pair: Pair, /) -> Pair:
+        return dataclasses.replace(pair, choices=(), right_choice=None)
+
+
 class UpToLastReply:
     """A chat that is trained on loses the turns that no reply follows."""
 

@@ -6,7 +6,13 @@ from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.data.encoders import Apart, Chat, Encoder, Joined
 from t5x_metrics._src.data.files import text
 from t5x_metrics._src.data.files.tables import File, Table
-from t5x_metrics._src.data.rewrites import BETWEEN_SHOTS, Rewrite, Shots, UpToLastReply
+from t5x_metrics._src.data.rewrites import (
+    BETWEEN_SHOTS,
+    Rewrite,
+    RightChoiceOnly,
+    Shots,
+    UpToLastReply,
+)
 from t5x_metrics._src.data.token_cache import tokenize
 from t5x_metrics._src.data.tokenized import Reading, Tokenized
 from t5x_metrics._src.data.vocabulary import Vocabulary, require_row_for
@@ -47,7 +53,11 @@ class FileTask:
         )
 
     def for_training(self) -> Tokenized:
-        rewrite = UpToLastReply() if self.config.messages else None
+        rewrite: Rewrite | None = None
+        if self.config.messages:
+            rewrite = UpToLastReply()
+        elif self.config.choices:
+            rewrite = RightChoiceOnly()
         return self._tokenize(rewrite, keep_columns=False)
 
     def for_evaluation(self) -> Tokenized:
