@@ -11,6 +11,9 @@ import tokenizers
 
 from t5x_metrics import cli, models
 from t5x_metrics._src.cli.data.file_task import FileTask
+from t5x_metrics._src.cli.data.protocol import evaluation_settings
+from t5x_metrics._src.evaluation.answers import Answers
+from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.likelihoods import _windows
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.scoring.scorer import Scorer
@@ -285,3 +288,17 @@ def test_training_on_choices_reads_the_right_one(alone, tmp_path):
     examples = FileTask(data.train_file, data, model, alone.loaded.vocabulary).for_training()
     assert examples[0].targets.tolist() == [*alone.encode(" a hat"), END_OF_TEXT]
     assert not examples.has_choices
+
+
+def test_how_a_prompt_is_cut_does_not_depend_on_the_other_rows(alone, tmp_path):
+    def first_prompt(other_target):
+        records = [{"inputs": "x" * 45, "targets": "y"}, {"inputs": "x", "targets": other_target}]
+        data = cli.DataConfig(eval_file=str(write(tmp_path / "dev.jsonl", records)))
+        settings = evaluation_settings(data, toy.mesh(1), 2)
+        task = FileTask(data.eval_file, data, model, alone.loaded.vocabulary)
+        examples = TextExamples("dev", task.for_evaluation(), task.encoder, model, settings)
+        answers = Answers(examples, {"prediction"}, 2 * len(other_target) + 8)
+        return answers.first_batch()["decoder_prompt_lengths"][0]
+
+    model = abilities_of(alone.loaded.model)
+    assert first_prompt("y") == first_prompt("y" * 20) == CONTEXT // 2

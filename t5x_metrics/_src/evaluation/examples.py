@@ -109,16 +109,16 @@ class TextExamples:
                     f"{separator!r} (TARGET_SEPARATOR). Set another of either."
                 )
 
-    def warn_of_cut_inputs(self, count: int, purpose: str) -> None:
+    def warn_of_cut_inputs(self, count: int, room_for: str) -> None:
         if count:
             _logger.warning(
-                "%d of %d inputs of %r lose their %s for %s, to fit TASK_FEATURE_LENGTHS or the "
-                "model's context of %d tokens.",
+                "%d of %d inputs of %r lose their %s, to fit TASK_FEATURE_LENGTHS or to leave room "
+                "for %s in the model's context of %d tokens.",
                 count,
                 len(self),
                 self.name,
                 "start" if self._cut_start else "end",
-                purpose,
+                room_for,
                 self.model.context,
             )
 

@@ -53,9 +53,11 @@ class PromptFeatures:
 
     def __init__(self, task: TextExamples, decode_length: int) -> None:
         context = task.model.context
-        self._task, self._room = task, max(context - decode_length, context // 2, 1)
+        self._task = task
+        self._room = max(context - task.settings.room_after_prompt, context // 2, 1)
         limit = min(task.limits["inputs"], self._room)
-        task.warn_of_cut_inputs(int((task.sizes["inputs"] > limit).sum()), "decoding")
+        cut = int((task.sizes["inputs"] > limit).sum())
+        task.warn_of_cut_inputs(cut, "a prediction (MAX_DECODE_LENGTH)")
         self.lengths = np.minimum(task.lengths, limit)
         self.limits = task.settings.width_for(int(self.lengths[:, 0].max())), decode_length
         self.digest = f"{task.tokenized.digest} {len(task)} {limit} {task.settings.cut_start}"

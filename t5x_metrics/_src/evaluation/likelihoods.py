@@ -42,7 +42,7 @@ class Likelihoods:
             sizes.extend(size for request in requests for size in self._sizes(request))
             cut += any(len(request.prompt) < task.lengths[number, 0] for request in requests)
         if self._is_decoder:
-            task.warn_of_cut_inputs(cut, "scoring")
+            task.warn_of_cut_inputs(cut, "their targets")
         self._starts = np.concatenate([[0], np.cumsum(counts)])
         self.lengths = np.array(sizes).reshape(-1, 2)
         self.limits = tuple(map(task.settings.width_for, self.lengths.max(axis=0).tolist()))

@@ -9,6 +9,7 @@ from t5x_metrics._src.data.source import Lengths
 from t5x_metrics._src.evaluation.shapes import rows_that_fit
 from t5x_metrics._src.sharding.placement import Placement
 
+_ROOM_BY_DEFAULT = 256  # As in lm-evaluation-harness.
 _WIDEST_PACKED = 128  # Beyond this, attention costs more than packing saves.
 
 
@@ -47,7 +48,15 @@ class Settings:
 
     def decode_length(self, longest: int) -> int:
         """The limit on a prediction that is expected to have at most about `longest` tokens."""
-        return self.max_decode_length or self.lengths.get("targets") or 2 * longest + 8
+        return self._chosen_decode_length() or 2 * longest + 8
+
+    @property
+    def room_after_prompt(self) -> int:
+        """For a decoder's prediction. It is the same whatever the examples, and so is each cut."""
+        return self._chosen_decode_length() or _ROOM_BY_DEFAULT
+
+    def _chosen_decode_length(self) -> int | None:
+        return self.max_decode_length or self.lengths.get("targets")
 
     def loss_batch_size(self, limits: Lengths) -> int:
         """Fewer rows if they are very long, unless the user has chosen their length."""

@@ -90,7 +90,11 @@ class TextPredictor:
 
     def __init__(self, task: TextExamples) -> None:
         needs = {"prediction", "aux"} if task.model.predict_batch_with_aux else {"prediction"}
-        self._answers = Answers(task, needs, task.settings.decode_length(task.limits["inputs"]))
+        if task.model.is_decoder_only:  # A prompt's length says nothing of its reply's.
+            decode_length = task.settings.room_after_prompt
+        else:
+            decode_length = task.settings.decode_length(task.limits["inputs"])
+        self._answers = Answers(task, needs, decode_length)
         self.name, self.digest = task.name, self._answers.digest
 
     def first_batch(self) -> Batch:
