@@ -88,10 +88,10 @@ def alone(decoder):
 
 @pytest.fixture
 def evaluate(tmp_path):
-    def run(checkpoint, records, devices=1, **macros):
+    def run(checkpoint, records, devices=1, model=None, **macros):
         write(tmp_path / "dev.jsonl", records)
         data = cli.DataConfig(eval_file=str(tmp_path / "dev.jsonl"), batch_size=2, **macros)
-        model, out = cli.checkpoint_model(str(checkpoint)), str(tmp_path / "out")
+        model, out = model or cli.checkpoint_model(str(checkpoint)), str(tmp_path / "out")
         results = cli.run_evaluation(
             model, str(checkpoint), out, data, partitioner=toy.mesh(devices), writers=[]
         )
@@ -302,3 +302,15 @@ def test_how_a_prompt_is_cut_does_not_depend_on_the_other_rows(alone, tmp_path):
 
     model = abilities_of(alone.loaded.model)
     assert first_prompt("y") == first_prompt("y" * 20) == CONTEXT // 2
+
+
+def test_a_decoder_that_scores_in_its_own_way_ranks_choices(decoder, alone, evaluate):
+    class Halved(models.DecoderModel):
+        def score_batch(self, params, batch):
+            return super().score_batch(params, batch) / 2
+
+    model = Halved(models.load_config(decoder))
+    (row,), _ = evaluate(decoder, QUESTIONS[:1], model=model, **CHOOSING)
+    prompt = alone.encode("the cat!")
+    scores = [alone.score(prompt, alone.encode(f" {text}")) / 2 for text in row["choices"]]
+    assert row["choice_scores"] == pytest.approx(scores, abs=1e-4)

@@ -2,7 +2,6 @@
 
 import array
 import functools
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -68,8 +67,8 @@ class Likelihoods:
         for number in range(len(self._task)):
             found: dict[int, Row] = {}
             requests = self._requests(number)
-            for request, output in zip(requests, itertools.islice(remaining, len(requests))):  # noqa: B905
-                start = 0
+            for request in requests:
+                output, start = next(remaining), 0
                 for choice, tokens in request.branches.items():
                     fields = found.setdefault(choice, {"score": 0.0, "scored_tokens": 0})
                     _add(fields, output, slice(start, start + len(tokens)))
@@ -88,12 +87,13 @@ class Likelihoods:
         if len(example.inputs) == 1:  # A document.
             window = min(window, task.settings.lengths.get("targets", window))
         requests: list[_Request] = []
+        may_share = task.model.score_tokens is not None  # Else a row has one score.
         for choice, tokens in enumerate(choices):
             scored = _after_opening(example.inputs, tokens, task.encoder.opening_ids)
             target = scored.targets[:-1]  # A score covers no EOS.
             prompt = task.cut(scored, room=max(window + 1 - len(target), window // 2, 1)).inputs
             for request in _windows(prompt, target, window, choice):
-                if requests and _can_share(requests[-1], request):
+                if may_share and requests and _can_share(requests[-1], request):
                     requests[-1].branches.update(request.branches)
                 else:
                     requests.append(request)
