@@ -235,6 +235,11 @@ def test_t5s_input_can_lose_its_start(t5, evaluate, side, kept):
 @pytest.mark.parametrize(
     ("kind", "macros", "message"),
     [
+        (
+            "t5",
+            {"metrics": ["bits_per_byte"], "task_feature_lengths": {"targets": 1}},
+            "needs whole targets",
+        ),
         ("t5", {"chat": True}, "for decoder-only models"),
         ("decoder", {"objective": "span_corruption"}, "is for T5"),
         ("decoder", {"objective": "lm"}, "OBJECTIVE must be one of"),

@@ -67,6 +67,12 @@ def _answers_for(
     task: TextExamples, scorer: Scorer, extract: Extractor, passes: Passes | None
 ) -> Answers:
     scorer.check_targets(extract.target(row["target"]) for row in task.text_fields())
+    is_cut = not task.model.is_decoder_only and task.sizes["targets"].max() > task.limits["targets"]
+    if is_cut and "bits_per_byte" in scorer.named:
+        raise ValueError(
+            f"bits_per_byte needs whole targets, and those of {task.name!r} are cut. Raise the "
+            f"targets of TASK_FEATURE_LENGTHS to {task.sizes['targets'].max()}."
+        )
     needs = set(scorer.needs or {"prediction"})
     if task.model.predict_and_score_batch:  # It costs little then, and reports rank examples by it.
         needs.add("score")
