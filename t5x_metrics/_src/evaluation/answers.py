@@ -41,7 +41,10 @@ class Answers:
         model, settings, wanted = task.model, task.settings, set(needs)
         passes = passes or shared_passes(model, settings.placement)
         stream = functools.partial(
-            Stream, batch_size=settings.batch_size, trim=model.takes_any_layout
+            Stream,
+            batch_size=settings.batch_size,
+            trim=model.takes_any_layout,
+            round_widths=settings.round_widths,
         )
         has_choices = task.tokenized.has_choices
         if "choice_scores" in wanted and not has_choices:

@@ -34,8 +34,7 @@ class PairFeatures:
         self._task, self._hide_targets = task, decode_length is not None
         inputs, targets = (task.limits[feature] for feature in FEATURES)
         self.lengths = np.minimum(task.lengths, np.array([inputs, targets], task.lengths.dtype))
-        width_for = task.settings.width_for
-        self.limits = width_for(inputs), decode_length or width_for(targets)
+        self.limits = inputs, decode_length or targets
         settings = self.limits, self._hide_targets, task.settings.cut_start
         self.digest = f"{task.tokenized.digest} {len(task)} {settings}"
 
@@ -59,7 +58,7 @@ class PromptFeatures:
         cut = int((task.sizes["inputs"] > limit).sum())
         task.warn_of_cut_inputs(cut, "a prediction (MAX_DECODE_LENGTH)")
         self.lengths = np.minimum(task.lengths, limit)
-        self.limits = task.settings.width_for(int(self.lengths[:, 0].max())), decode_length
+        self.limits = int(self.lengths[:, 0].max()), decode_length
         self.digest = f"{task.tokenized.digest} {len(task)} {limit} {task.settings.cut_start}"
 
     def batch(self, numbers: np.ndarray, widths: Widths) -> dict[str, np.ndarray]:

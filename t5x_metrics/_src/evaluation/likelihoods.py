@@ -44,7 +44,7 @@ class Likelihoods:
             task.warn_of_cut_inputs(cut, "their targets")
         self._starts = np.concatenate([[0], np.cumsum(counts)])
         self.lengths = np.array(sizes).reshape(-1, 2)
-        self.limits = tuple(map(task.settings.width_for, self.lengths.max(axis=0).tolist()))
+        self.limits = tuple(self.lengths.max(axis=0).tolist())
         self.digest = f"{task.tokenized.digest} {len(task)} {task.limits} {task.settings.cut_start}"
 
     def example_of(self, row: int) -> int:

@@ -1,5 +1,7 @@
 """A checkpoint that is ready to use, as in a notebook."""
 
+import functools
+import math
 import pathlib
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
+from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.encoders import Apart, Chat, Encoder, Joined
 from t5x_metrics._src.data.files.answers import turns_of
@@ -29,7 +32,7 @@ from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.state_factory import StateFactory
 
 Input = str | Sequence[Mapping[str, str]]  # A text, or a chat's turns.
-_MOST_ROWS, _WIDTH_MULTIPLE = 32, 16
+_MOST_ROWS = 32
 
 
 class LoadedModel:
@@ -53,8 +56,13 @@ class LoadedModel:
     ) -> None:
         self.model, self.vocabulary = model, vocabulary
         self._abilities, partitioner = abilities_of(model), partitioner or Partitioner()
-        self._separator = target_separator
-        self._encoder = self._encoder_for(chat)
+        self._encoder: Encoder
+        if not self._abilities.is_decoder_only:
+            self._encoder = Apart(vocabulary)
+        else:
+            self._encoder = Joined(vocabulary, target_separator)
+        if chat:
+            self._encoder = self._chat
         self._placement = partitioner.placement
         self._passes = shared_passes(self._abilities, self._placement)
         self.variables = {
@@ -74,12 +82,20 @@ class LoadedModel:
             raise ValueError(f"`targets` must be {len(inputs)} texts, one for each input.")
         return np.array([row["score"] for row in self._rows(inputs, targets, {"score"}, 1)], float)
 
-    def _encoder_for(self, chat: bool) -> Encoder:
-        if chat:
-            return Chat(self.vocabulary)
-        if self._abilities.is_decoder_only:
-            return Joined(self.vocabulary, self._separator)
-        return Apart(self.vocabulary)
+    @functools.cached_property
+    def _chat(self) -> Chat:
+        return Chat(self.vocabulary)
+
+    def _encoder_for(self, pairs: Sequence[Pair]) -> Encoder:
+        has_turns = [bool(pair.messages) for pair in pairs]
+        if all(has_turns):
+            return self._chat
+        if any(has_turns) and not isinstance(self._encoder, Chat):
+            raise ValueError(
+                "Some inputs are texts and some are turns. Pass them in separate calls, or load "
+                "the model with `chat=True`."
+            )
+        return self._encoder
 
     def _rows(
         self, inputs: Sequence[Input], targets: Sequence[str], needs: Collection[str], length: int
@@ -89,8 +105,7 @@ class LoadedModel:
         pairs = [
             _pair(number, *texts) for number, texts in enumerate(zip(inputs, targets, strict=True))
         ]
-        has_turns = any(pair.messages for pair in pairs)
-        encoder = self._encoder_for(chat=True) if has_turns else self._encoder
+        encoder = self._encoder_for(pairs)
         with tempfile.TemporaryDirectory() as scratch:  # The mapping outlives the file's name.
             path = pathlib.Path(scratch, "examples.arrow")
             write_tokenized(path, [list(zip(pairs, encoder.encode(pairs), strict=True))])
@@ -98,16 +113,12 @@ class LoadedModel:
         vocab_size = self._abilities.vocab_size
         require_row_for(tokenized.highest_id, self.vocabulary, vocab_size, of="The texts")
         # Round sizes let the next call use the same compiled program.
-        rows = min(_MOST_ROWS, 1 << (len(pairs) - 1).bit_length())
-        settings = Settings(
-            rows, self._placement, {}, max_decode_length=length, width_multiple=_WIDTH_MULTIPLE
-        )
-        task = TextExamples(
-            "texts", tokenized, encoder, self._abilities, settings, lambda at: f"Input {at[1]}"
-        )
+        rows = min(_MOST_ROWS, 2 ** math.ceil(math.log2(len(pairs))))
+        settings = Settings(rows, self._placement, {}, max_decode_length=length, round_widths=True)
+        task = TextExamples("texts", tokenized, encoder, self._abilities, settings, _name_of)
         state = TrainState(jnp.zeros((), jnp.int32), self.variables["params"])
         with Answers(task, needs, length, self._passes).run(state, lambda: None, None, "") as found:
-            return list(found or ())
+            return on_first_process(lambda: list(found or ()))
 
 
 def load(
@@ -149,9 +160,17 @@ def _as_list(name: str, values: Any) -> list[Any]:
     return list(values)
 
 
+def _name_of(place: Place) -> str:
+    _, number = place
+    return f"Input {number}"
+
+
 def _pair(number: int, given: Input, target: str) -> Pair:
-    if isinstance(given, str):
-        return Pair(given, target, Place(0, number))
+    if given == "":  # A document stays as it is.
+        return Pair("", target, Place(0, number))
+    if isinstance(given, str):  # As in a file, " Paris" gets no second space from the separator.
+        text = target.lstrip() or target
+        return Pair(given, text, Place(0, number), indent=target.removesuffix(text))
     try:
         turns = turns_of({"turns": given}, "turns")
     except ValueError as error:

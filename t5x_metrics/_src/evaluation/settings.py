@@ -19,7 +19,7 @@ class Settings:
 
     Attributes:
       cut_start: whether a long input loses its start. By default only a decoder's does.
-      width_multiple: of the widest row, so that later examples may need no new program.
+      round_widths: rows then have one of few widths, so later examples need no new program.
       stop: the texts that end a prediction, unless the model has its own.
     """
 
@@ -29,7 +29,7 @@ class Settings:
     max_examples: int | None = None
     max_decode_length: int | None = None
     cut_start: bool | None = None
-    width_multiple: int = 1
+    round_widths: bool = False
     stop: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -42,9 +42,6 @@ class Settings:
     def limits(self, longest: Lengths) -> dict[str, int]:
         """The width of a row, by feature: as it is set, or else that of the longest example."""
         return {**longest, **self.lengths}
-
-    def width_for(self, tokens: int) -> int:
-        return tokens + -tokens % self.width_multiple
 
     def decode_length(self, longest: int) -> int:
         """The limit on a prediction that is expected to have at most about `longest` tokens."""

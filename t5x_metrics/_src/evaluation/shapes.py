@@ -36,6 +36,12 @@ def plan_batches(
         yield rows, widths
 
 
+def rounded_widths(lengths: np.ndarray) -> np.ndarray:
+    """Up to 32, 64, 128 or a multiple of 256."""
+    step = np.select([lengths <= 64, lengths <= 128], [32, 128], 256)
+    return lengths + -lengths % step
+
+
 def rows_that_fit(batch_size: int, widths: Collection[int]) -> int:
     """Attention's memory grows with the square of the width, so very long rows go in fewer."""
     return max(1, batch_size * _USUAL_WIDTH**2 // max([_USUAL_WIDTH, *widths]) ** 2)

@@ -17,7 +17,7 @@ from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.features import Features
 from t5x_metrics._src.evaluation.journal import Journal, Resume
 from t5x_metrics._src.evaluation.model_pass import ModelPass, Outputs
-from t5x_metrics._src.evaluation.shapes import Widths, plan_batches, rows_that_fit
+from t5x_metrics._src.evaluation.shapes import Widths, plan_batches, rounded_widths, rows_that_fit
 from t5x_metrics._src.step.state import TrainState
 
 _logger = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class Stream:
       features: the examples.
       batch_size: over all processes.
       trim: whether examples may be grouped by length, in rows that are no wider than they need.
+      round_widths: whether those rows then have one of few widths.
       shapes: the widths that earlier streams of `model_pass` compile. This one's are added.
     """
 
@@ -47,6 +48,7 @@ class Stream:
         batch_size: int,
         *,
         trim: bool,
+        round_widths: bool = False,
         shapes: set[Widths] | None = None,
     ) -> None:
         self._pass, self._features = model_pass, features
@@ -57,6 +59,9 @@ class Stream:
             trimmed = 2 if model_pass.scores else 1
         lengths = features.lengths[:, :trimmed]
         limits, fixed_widths = features.limits[:trimmed], features.limits[trimmed:]
+        if round_widths:
+            lengths = rounded_widths(lengths)
+            limits = tuple(lengths.max(axis=0).tolist())
         batch_size = self._round_up(batch_size)
         shapes = set() if shapes is None else shapes
         self._plan = []

@@ -1,0 +1,46 @@
+"""`models.load`, beyond what it shares with `eval`."""
+
+import jax
+import numpy as np
+import pytest
+
+from t5x_metrics import models
+from tests import tiny_decoder, toy
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny_decoder.write_checkpoint(tmp_path_factory.mktemp("decoder"))
+
+
+@pytest.fixture(scope="module")
+def loaded(folder):
+    return models.load(folder, partitioner=toy.mesh(1))
+
+
+def test_texts_of_other_lengths_compile_nothing(loaded, caplog):
+    loaded.score(["a", "b"], ["c", "d"])
+    with jax.log_compiles():
+        loaded.score(["a longer input", "b"], ["a longer one", "d"])
+    assert "Compiling jit" not in caplog.text
+    with jax.log_compiles():
+        loaded.score(["a" * 40, "b"], ["c", "d"])
+    assert "Compiling jit" in caplog.text
+
+
+def test_a_targets_first_space_is_not_doubled(loaded):
+    plain, spaced = loaded.score(["the cat"] * 2, ["red", " red"])
+    assert plain == spaced
+
+
+def test_a_text_does_not_become_a_chat_because_another_input_is_one(loaded):
+    with pytest.raises(ValueError, match="Some inputs are texts and some are turns"):
+        loaded.predict(["a", [{"role": "user", "content": "b"}]])
+
+
+def test_new_adapters_in_bfloat16_score_nearly_as_their_base(folder, loaded):
+    other = models.load(folder, dtype="bfloat16", lora_rank=2, partitioner=toy.mesh(2))
+    texts = ["the cat", ""], ["red", "a hat"]
+    np.testing.assert_allclose(other.score(*texts), loaded.score(*texts), rtol=0.02)
