@@ -14,6 +14,7 @@ from t5x_metrics._src.cli.data.file_task import FileTask
 from t5x_metrics._src.cli.data.protocol import evaluation_settings
 from t5x_metrics._src.evaluation.answers import Answers
 from t5x_metrics._src.evaluation.examples import TextExamples
+from t5x_metrics._src.evaluation.journal import Journal
 from t5x_metrics._src.evaluation.likelihoods import _windows
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.scoring.scorer import Scorer
@@ -319,3 +320,21 @@ def test_a_decoder_that_scores_in_its_own_way_ranks_choices(decoder, alone, eval
     prompt = alone.encode("the cat!")
     scores = [alone.score(prompt, alone.encode(f" {text}")) / 2 for text in row["choices"]]
     assert row["choice_scores"] == pytest.approx(scores, abs=1e-4)
+
+
+def test_a_stopped_evaluation_of_choices_goes_on(decoder, evaluate, monkeypatch, caplog):
+    append = Journal.append
+
+    def append_and_stop(journal, outputs):
+        append(journal, outputs)
+        raise RuntimeError("Stopped.")
+
+    options = {"metrics": ["accuracy", "greedy_accuracy"], **CHOOSING}
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "append", append_and_stop)
+        with pytest.raises(RuntimeError, match="Stopped"):
+            evaluate(decoder, QUESTIONS, **options)
+    with caplog.at_level("INFO", "t5x_metrics"):
+        resumed = evaluate(decoder, QUESTIONS, **options)
+    assert "Resuming after 2 of 4" in caplog.text
+    assert resumed == evaluate(decoder, QUESTIONS, **options)
