@@ -91,6 +91,13 @@ def test_equal_counts_give_the_papers_estimator_on_any_mesh():
 
 
 @pytest.mark.slow
+def test_a_constant_normaliser_gives_the_signal_of_the_applied_gradient():
+    trainer = toy.sgd(Linear(normalizer=lambda batch: 4), num_microbatches=4, gradient_noise=True)
+    summary = toy.run(trainer, {"x": np.ones((8, WIDTH))})
+    assert summary["gradient_noise/signal"] == pytest.approx(WIDTH * (8 / 4) ** 2)
+
+
+@pytest.mark.slow
 def test_uneven_counts_alone_are_no_noise():
     rng = np.random.default_rng(0)
     lengths = rng.choice([0, 1, 2, 16], 1000)

@@ -137,7 +137,8 @@ def accumulate_gradients(
         if products is not None:
             count = jax.vmap(functools.partial(_count, model))
             counts = jnp.concat([count(group.parts) for group in groups])
-            whole = rows if mean else divisor
+            # Not `divisor`: a constant one is not the sum of its microbatches'.
+            whole = counts.sum() if mean or has_normalizer else 1
             noise = GradientNoise.of_step(products, whole, counts, count_examples(batch))
 
     # By convention the backward pass counts as two forward passes, and recomputation as none.
