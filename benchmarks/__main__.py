@@ -13,6 +13,7 @@ NAMES = [
     "window",
     "step",
     "weights",
+    "lora",
     "loop",
     "decode",
     "decoders",
