@@ -3,8 +3,11 @@
 import jax
 import numpy as np
 import pytest
+import tokenizers
 
 from t5x_metrics import models
+from t5x_metrics._src.data.vocabularies.tokenizer_json import TokenizerJson
+from t5x_metrics._src.evaluation.loaded import LoadedModel
 from tests import tiny_decoder, toy
 
 pytestmark = pytest.mark.slow
@@ -44,3 +47,13 @@ def test_new_adapters_in_bfloat16_score_nearly_as_their_base(folder, loaded):
     other = models.load(folder, dtype="bfloat16", lora_rank=2, partitioner=toy.mesh(2))
     texts = ["the cat", ""], ["red", "a hat"]
     np.testing.assert_allclose(other.score(*texts), loaded.score(*texts), rtol=0.02)
+
+
+def test_a_target_that_would_merge_with_its_input_is_still_scored():
+    pieces = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")]))
+    vocabulary = TokenizerJson(pieces.to_str().encode(), b'{"eos_token": "ab"}')
+    config = models.DecoderConfig(vocab_size=3, emb_dim=4, num_layers=1, mlp_dim=4)
+    zeros = jax.tree.map(np.zeros_like, tiny_decoder.random_params(config))
+    options = {"target_separator": "", "partitioner": toy.mesh(1)}
+    uniform = LoadedModel(models.DecoderModel(config), {"params": zeros}, vocabulary, **options)
+    assert uniform.score(["a"], ["b"]) == pytest.approx([-np.log(3)])
