@@ -93,5 +93,6 @@ def _count_by_confidence(
     weights = jnp.where(jnp.isnan(confidence), jnp.nan, weights)
     is_hit = logits.argmax(axis=-1).astype(jnp.int32) == labels
     index = (jnp.ceil(confidence * bins).astype(jnp.int32) - 1).clip(0, bins - 1)
-    amounts = jnp.stack([weights, weights * confidence, jnp.where(is_hit, weights, 0)])
-    return weights.sum(), *jax.vmap(functools.partial(count_into, bins, index))(amounts)
+    amounts = weights, weights * confidence, jnp.where(is_hit, weights, 0)
+    # One by one, since `by_group` could not split a stack of them in one pass.
+    return weights.sum(), *[count_into(bins, index, amount) for amount in amounts]

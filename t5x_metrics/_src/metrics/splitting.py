@@ -88,7 +88,7 @@ def in_one_pass(measure: Measure, ids: jax.Array, count: int) -> Any | None:
         x.values if isinstance(x, _ByGroup) else jnp.broadcast_to(x, (count, *jnp.shape(x)))
         for x in results
     ]
-    return jax.tree.structure(shapes).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
 class _MixesValuesError(Exception):
@@ -143,7 +143,8 @@ class _Groups:
             raise _MixesValuesError
         inside = [x.inside if isinstance(x, _Local) else x for x in operands]
         outside = [x.outside if isinstance(x, _Local) else x for x in operands]
-        if name == "jit" and equation.params["name"] == count_into.__name__:
+        is_count = name == "jit" and equation.params["name"] == "count_into"
+        if is_count and [var.aval.ndim for var in equation.outvars] == [1]:  # Not under `vmap`.
             return [_ByGroup(self._count_into(equation.outvars[0].aval.size, *inside))]
         if name == "jit":
             return self.run(equation.params["jaxpr"], operands)
@@ -184,26 +185,30 @@ class _Groups:
         later_axes = [axis - first_kept + 2 for axis in axes if axis > first_kept]
         gains = gains.sum((1, *later_axes), dtype=gains.dtype).reshape(self.ids.size, -1)
         slots = jnp.broadcast_to(jnp.arange(of_nobody.size, dtype=jnp.int32), gains.shape)
-        sums = self._add_up(of_nobody.size, slots, gains)
+        sums = _add_up(self.count, of_nobody.size, self.ids, slots, gains)
         return sums.reshape(self.count, *of_nobody.shape) + of_nobody[None]
 
     def _count_into(self, size: int, index: jax.Array, weights: jax.Array) -> jax.Array:
         """Its callers give no weight to what is masked out."""
-        counts = self._add_up(size, index, weights)
+        counts = _add_up(self.count, size, self.ids, index, weights)
         return jnp.where(jnp.isfinite(counts).all(axis=1, keepdims=True), counts, jnp.nan)
 
-    def _add_up(self, size: int, index: jax.Array, values: jax.Array) -> jax.Array:
-        """Returns `[groups, size]` sums."""
-        slots = (self.ids[:, None] * size + whole(index).reshape(self.ids.size, -1)).ravel()
-        values = whole(values).ravel()
-        sums = jax.ops.segment_sum(values, slots, self.count * size)
-        if jnp.issubdtype(values.dtype, jnp.floating):
-            # The plain sums drift, but have the gradient, and keep a NaN to its own group.
-            is_counted = (slots < sums.size) & jnp.isfinite(values)
-            exact = count_into(sums.size, slots, as_float(jnp.where(is_counted, values, 0)))
-            drift = jax.lax.stop_gradient(exact.astype(sums.dtype) - sums)
-            sums += jnp.where(jnp.isfinite(drift), drift, 0)
-        return sums.reshape(self.count, size)
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _add_up(
+    count: int, size: int, ids: jax.Array, index: jax.Array, values: jax.Array
+) -> jax.Array:
+    """Returns `[count, size]` sums."""
+    slots = (ids[:, None] * size + whole(index).reshape(ids.size, -1)).ravel()
+    values = whole(values).ravel()
+    sums = jax.ops.segment_sum(values, slots, count * size)
+    if jnp.issubdtype(values.dtype, jnp.floating):
+        # The plain sums drift, but have the gradient, and keep a NaN to its own group.
+        is_counted = (slots < sums.size) & jnp.isfinite(values)
+        exact = count_into(sums.size, slots, as_float(jnp.where(is_counted, values, 0)))
+        drift = jax.lax.stop_gradient(exact.astype(sums.dtype) - sums)
+        sums += jnp.where(jnp.isfinite(drift), drift, 0)
+    return sums.reshape(count, size)
 
 
 def _bind(equation: Any, *operands: Any) -> list[Any]:
