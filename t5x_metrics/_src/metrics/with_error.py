@@ -1,5 +1,6 @@
 """Any mean or ratio, with its standard error."""
 
+import concurrent.futures
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -20,6 +21,9 @@ from t5x_metrics._src.metrics.inputs import as_labels, as_result, whole
 from t5x_metrics._src.metrics.merge_analysis import only_adds
 from t5x_metrics._src.metrics.statistics import Average
 from t5x_metrics._src.metrics.trees import is_step_metric
+
+# Outside compiled code, each of its many small operations would be compiled alone.
+_error_of_examples = jax.jit(StandardError.of_examples)
 
 
 class WithError(Metric):
@@ -65,7 +69,7 @@ class WithError(Metric):
             examples = splitting.one_by_one(measure, ids, ids.size)
         sums = by_name(examples)
         total, count = (as_float(sums[field]) for field in _total_and_count(examples))
-        return cls(metric, StandardError.of_examples(total, count.astype(total.dtype)))
+        return cls(metric, _error_of_examples(total, count.astype(total.dtype)))
 
     def merge(self, other: Self) -> Self:
         if self.metric_cls.compute is not other.metric_cls.compute:
@@ -91,7 +95,7 @@ class WithError(Metric):
 
 def _rows(mask_argument: str, args: Sequence[Any], outputs: Mapping[str, Any]) -> int:
     """A Collection passes unrelated outputs too, so the usual names come first."""
-    usual = [outputs.get(name) for name in (mask_argument, "values", "labels")]
+    usual: list[Any] = [outputs.get(name) for name in (mask_argument, "values", "labels")]
     for candidate in (*args, *usual, *outputs.values()):
         if shape := np.shape(candidate):
             return int(shape[0])
@@ -115,18 +119,19 @@ def _total_and_count(metric: Any) -> list[str]:
 
 def _value_of_sums(like: Any, total: Any, count: Any) -> Any:
     sums = dict(zip(_total_and_count(like), (total, count), strict=True))
-    return jax.tree.structure(like).unflatten([sums[name] for name in by_name(like)]).compute()
+    leaves = [sums[name] for name in by_name(like)]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves).compute()
 
 
-@functools.cache
-def _is_ratio(metric_cls: type[clu.metrics.Metric]) -> bool:
-    with jax.ensure_compile_time_eval():
-        empty = metric_cls.empty()
-        shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(empty)]
-        if shapes != [(), ()] or is_step_metric(empty) or not only_adds(empty):
-            return False
-        once, twice = (_value_of_sums(empty, *jnp.float32([n, 4 * n])) for n in (1, 2))
-        return jnp.isscalar(once) and bool(np.isclose(once, twice))
+def _is_ratio(metric_cls: Any) -> bool:
+    if not (isinstance(metric_cls, type) and issubclass(metric_cls, clu.metrics.Metric)):
+        return False
+    empty = metric_cls.empty()
+    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(empty)]
+    if shapes != [(), ()] or is_step_metric(empty) or not only_adds(empty):
+        return False
+    once, twice = (_value_of_sums(empty, *jnp.float32([n, 4 * n])) for n in (1, 2))
+    return jnp.isscalar(once) and bool(np.isclose(once, twice))
 
 
 def with_error(
@@ -148,8 +153,10 @@ def with_error(
     >>> {name: float(value) for name, value in metric.compute().items()}
     {'value': 2.0, 'stderr': 1.0}
     """
-    is_metric = isinstance(metric_cls, type) and issubclass(metric_cls, clu.metrics.Metric)
-    if not is_metric or not _is_ratio(metric_cls):
+    # The check needs real numbers, and a new thread is outside any `jit` or `shard_map`.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        is_ratio = thread.submit(_is_ratio, metric_cls).result()
+    if not is_ratio:
         raise ValueError(
             "`with_error` takes the class of a mean or ratio, whose state is two sums, such as "
             f"Average, Accuracy or Perplexity. {getattr(metric_cls, '__name__', metric_cls)} is "
