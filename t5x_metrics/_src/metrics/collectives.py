@@ -47,7 +47,7 @@ def all_reduce(tree: Tree, axis_name: Hashable) -> Tree:
     merged = _packed(functools.partial(jax.lax.psum, axis_name=axis_name), sums)
     for index, stacked in _packed(functools.partial(_gather, axis_name), others).items():
         merged[index] = _reduce(keys[index], stacked)
-    result = structure.unflatten([merged[index] for index in range(len(nodes))])
+    result = jax.tree.unflatten(structure, [merged[index] for index in range(len(nodes))])
     count_once = functools.partial(_count_steps_once, parts=jax.lax.axis_size(axis_name))
     return jax.tree.map(count_once, result, is_leaf=is_step_metric)
 
@@ -88,7 +88,7 @@ def _packed(collective: Callable[[jax.Array], jax.Array], tree: Tree) -> Tree:
             part = joined[..., start : start + leaf.size]
             leaves[index] = part.reshape(joined.shape[:-1] + leaf.shape)
             start += leaf.size
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _reduce(key: str, stacked: Any) -> Any:
