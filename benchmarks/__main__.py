@@ -11,6 +11,7 @@ NAMES = [
     "accumulate",
     "catalogue",
     "window",
+    "error_bars",
     "step",
     "weights",
     "lora",
