@@ -1,6 +1,5 @@
 """Any mean or ratio, with its standard error."""
 
-import concurrent.futures
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
@@ -123,15 +122,16 @@ def _value_of_sums(like: Any, total: Any, count: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(like), leaves).compute()
 
 
-def _is_ratio(metric_cls: Any) -> bool:
-    if not (isinstance(metric_cls, type) and issubclass(metric_cls, clu.metrics.Metric)):
-        return False
-    empty = metric_cls.empty()
-    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(empty)]
-    if shapes != [(), ()] or is_step_metric(empty) or not only_adds(empty):
-        return False
-    once, twice = (_value_of_sums(empty, *jnp.float32([n, 4 * n])) for n in (1, 2))
-    return jnp.isscalar(once) and bool(np.isclose(once, twice))
+def _is_ratio(metric_cls: type[clu.metrics.Metric]) -> bool:
+    # It needs real numbers, even inside `jit` or `shard_map`.
+    no_mesh = jax.sharding.AbstractMesh((), ())
+    with jax.ensure_compile_time_eval(), jax.sharding.use_abstract_mesh(no_mesh):
+        empty = metric_cls.empty()
+        shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(empty)]
+        if shapes != [(), ()] or is_step_metric(empty) or not only_adds(empty):
+            return False
+        once, twice = (_value_of_sums(empty, jnp.float32(n), jnp.float32(4 * n)) for n in (1, 2))
+        return jnp.isscalar(once) and bool(np.isclose(once, twice))
 
 
 def with_error(
@@ -153,10 +153,8 @@ def with_error(
     >>> {name: float(value) for name, value in metric.compute().items()}
     {'value': 2.0, 'stderr': 1.0}
     """
-    # The check needs real numbers, and a new thread is outside any `jit` or `shard_map`.
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        is_ratio = thread.submit(_is_ratio, metric_cls).result()
-    if not is_ratio:
+    is_metric = isinstance(metric_cls, type) and issubclass(metric_cls, clu.metrics.Metric)
+    if not is_metric or not _is_ratio(metric_cls):
         raise ValueError(
             "`with_error` takes the class of a mean or ratio, whose state is two sums, such as "
             f"Average, Accuracy or Perplexity. {getattr(metric_cls, '__name__', metric_cls)} is "
