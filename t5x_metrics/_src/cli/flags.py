@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from t5x_metrics._src.cli.help import epilog
+
 STALL_SECONDS = 1800
 _CLUSTERS = ("slurm", "ompi", "mpi4py", "gcetpu", "gketpu")  # JAX's names.
 _RUN = "a MODEL_DIR or EVAL_OUTPUT_DIR, at its last evaluated step; runs/a@100 names another"
@@ -16,7 +18,6 @@ class Command(NamedTuple):
 
 
 def _add_gin_flags(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "--gin.NAME=value sets a macro or a binding, after files and --gin_bindings."
     add = parser.add_argument
     for flag, metavar, text in [
         ("--gin_file", "FILE", "a gin file, or a shipped one's bare name; later ones win"),
@@ -116,7 +117,12 @@ def make_parser() -> argparse.ArgumentParser:
     for name, command in COMMANDS.items():
         sentence = f"{command.summary[0].upper()}{command.summary[1:]}."
         own = commands.add_parser(
-            name, help=command.summary, description=sentence, allow_abbrev=False
+            name,
+            help=command.summary,
+            description=sentence,
+            epilog=epilog(name),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
         )
         command.add_flags(own)
         own.add_argument("--traceback", action="store_true", help="show an error's whole traceback")
