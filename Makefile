@@ -6,7 +6,7 @@ DEMO_DIR ?= runs/demo
 # Compiling every installed module takes minutes, so Python caches those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast bench lint format
+.PHONY: demo test test-fast bench docs lint format
 
 demo: .venv/with-demo
 	$(BIN)/t5x-metrics train --gin_file=demo.gin --gin.MODEL_DIR=$(DEMO_DIR)
@@ -21,6 +21,11 @@ test-fast: .venv/with-test
 
 bench: .venv/with-bench
 	$(BIN)/python -m benchmarks $(BENCH)
+
+docs: .venv/with-docs
+	rm -rf site && mkdir -p site/pages
+	cp -R README.md CHANGELOG.md LICENSE docs examples site/pages
+	$(BIN)/mkdocs build --strict
 
 lint: .venv/with-test
 	$(BIN)/ruff check .
