@@ -39,12 +39,12 @@ class Ranking(Metric):
       kind: `LOGITS` or `PROBABILITIES`.
     """
 
-    lowest: jax.Array = merged_by(jnp.minimum, empty=jnp.inf)
-    highest: jax.Array = merged_by(jnp.maximum, empty=-jnp.inf)
     weights: jax.Array
     residuals: jax.Array
     levels: jax.Array
     kind: jax.Array
+    lowest: jax.Array = merged_by(jnp.minimum, empty=jnp.inf)
+    highest: jax.Array = merged_by(jnp.maximum, empty=-jnp.inf)
 
     @classmethod
     def of_nothing(cls, stack: tuple[int, ...], bins: int) -> Self:
@@ -114,7 +114,7 @@ def rank(
     cells = 2 * index + is_positive[order].astype(jnp.int32)
     totals = count_into(2 * bins, cells, weights[order]).reshape(bins, 2)
     lowest, highest = _extremes(index, scores, scores, bins)
-    return Ranking(lowest, highest, totals, jnp.zeros_like(totals), levels, jnp.int32(kind))
+    return Ranking(totals, jnp.zeros_like(totals), levels, jnp.int32(kind), lowest, highest)
 
 
 @jax.jit
@@ -132,7 +132,7 @@ def _merge(a: Ranking, b: Ranking) -> Ranking:
     residuals = moved(a.residuals, 0) + moved(b.residuals, 1)
     weights, residuals = add_compensated(moved(a.weights, 0), residuals, moved(b.weights, 1))
     lowest, highest = _extremes(index, lowest, jnp.concat([a.highest, b.highest]), bins)
-    return Ranking(lowest, highest, weights, residuals, levels, kind)
+    return Ranking(weights, residuals, levels, kind, lowest, highest)
 
 
 def _places_in_order(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -73,7 +73,7 @@ def _decoded_chunks(path: epath.Path, given: str | None) -> Iterator[str]:
         file.seek(0)
         stream = gzip.GzipFile(fileobj=file, mode="rb") if is_gzip else file
         chunk = stream.read(_CHUNK_BYTES)
-        encoding = json.detect_encoding(chunk)  # UTF-8, -16 or -32, with or without a mark.
+        encoding: str = json.detect_encoding(chunk)  # UTF-8, -16 or -32, with or without a mark.
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         if given and encoding == "utf-8":  # Which it says of any bytes that are not the others.
             encoding = given
