@@ -11,6 +11,7 @@ validation:
   anchors: warn
 nav:
   - README.md
+  - docs/glossary.md
   - Metrics:
       - docs/metrics.md
       - docs/catalogue.md
