@@ -40,3 +40,23 @@ def test_an_optimiser_gets_the_whole_batchs_loss(make):
             applied = summary["learning_rate"] * summary["learning_rate/plateau_scale"]
             assert applied == pytest.approx(float(-change / total))
     assert make is polyak or summary["learning_rate/plateau_scale"] < 1
+
+
+class Matrix(toy.Scale):
+    def get_initial_variables(self, rng, input_shapes, input_types):
+        return {"params": {"w": np.ones((1, 1), np.float32)}}
+
+
+@pytest.mark.slow
+def test_a_weight_decay_falls_with_the_plateau_and_waits_for_an_accumulated_step():
+    options = {"learning_rate": 0.01, "weight_decay": 10.0, "partitioner": toy.mesh()}
+    trainer = tm.Trainer(Matrix(), optimizer=every_second_step, **options)
+    optimizer = optax.MultiSteps(optax.chain(optax.add_decayed_weights(10.0), on_plateau(0.01)), 2)
+    update, w = jax.jit(optimizer.update), np.float32(1)
+    state = optimizer.init(w)
+    for x in np.float32([1, 2, 3, 4, 5, 6]):
+        summary = toy.run(trainer, toy.batch_of(x))
+        change, state = update(x, state, w, value=w * x)
+        w += change
+        assert trainer.train_state.params["w"].item() == pytest.approx(float(w), abs=1e-6)
+    assert summary["learning_rate/plateau_scale"] < 1

@@ -6,11 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
+import optax.contrib
 
 from t5x_metrics._src.base.arguments import require_number
 from t5x_metrics._src.base.trees import PyTree, key_name
 from t5x_metrics._src.base.warn_once import warn_once
+from t5x_metrics._src.step.optax_state import nodes_of
 
 # Norms and biases have several axes too, in attention or when layers are stacked for a scan.
 _NORM_OR_BIAS = re.compile(r"(bias|scale)$|(norm|bias|\bln)(_?\d+|_f)?(/[^/]+)?$", re.IGNORECASE)
@@ -32,7 +35,7 @@ def with_weight_decay(make: object, decay: float) -> Maker:
     takes = inspect.signature(make).parameters
     mask_argument = next((name for name in ("weight_decay_mask", "mask") if name in takes), None)
 
-    def build(learning_rate: jax.Array, params: PyTree) -> optax.GradientTransformationExtraArgs:
+    def build(learning_rate: jax.Array, params: PyTree) -> optax.GradientTransformation:
         # The mask is a tree, because `optax.inject_hyperparams` takes a function for a schedule.
         mask = jax.tree.map_with_path(_is_decayed, params)
         if decay and not any(jax.tree.leaves(mask)):
@@ -42,8 +45,7 @@ def with_weight_decay(make: object, decay: float) -> Maker:
                 "has fewer than two axes.",
             )
         if "weight_decay" in takes and mask_argument:
-            built = make(learning_rate=learning_rate, weight_decay=decay, **{mask_argument: mask})
-            return optax.with_extra_args_support(built)
+            return make(learning_rate=learning_rate, weight_decay=decay, **{mask_argument: mask})
         own_decay = {"weight_decay": 0.0} if "weight_decay" in takes else {}
         built = make(learning_rate=learning_rate, **own_decay)
         return _shrinking(built, learning_rate * decay, mask)
@@ -68,13 +70,24 @@ def _shrinking(
     optimizer: optax.GradientTransformation, share: jax.Array, mask: PyTree
 ) -> optax.GradientTransformationExtraArgs:
     """Its state is the optimiser's own, so that a resumed run may add a decay or drop it."""
-    inner = optax.with_extra_args_support(optimizer)
-
-    def shrink(update: jax.Array, param: jax.Array, is_decayed: bool) -> jax.Array:
-        return update - share * param if is_decayed else update
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> Any:
-        updates, state = inner.update(updates, state, params, **extra)
+        updates, state = optimizer.update(updates, state, params, **extra)
+        applied_share = share * _own_factor(state)
+
+        def shrink(update: jax.Array, param: jax.Array, is_decayed: bool) -> jax.Array:
+            return update - applied_share * param if is_decayed else update
+
         return jax.tree.map(shrink, updates, params, mask), state
 
-    return optax.GradientTransformationExtraArgs(inner.init, update)
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
+
+
+def _own_factor(state: PyTree) -> jax.Array:
+    """What the optimiser has multiplied this step's update by, and so must the decay be."""
+    factor = jnp.float32(1)
+    for plateau in nodes_of(optax.contrib.ReduceLROnPlateauState, state):
+        factor *= plateau.scale
+    for accumulation in nodes_of(optax.MultiStepsState, state):
+        factor = jnp.where(accumulation.mini_step == 0, factor, 0)  # Else it only collected.
+    return factor
