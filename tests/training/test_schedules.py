@@ -60,6 +60,7 @@ def assert_close(ours, theirs):
     ("name", "warmup", "expected"),
     [
         (None, 2, [0, 2, 4, 4, 4, 4]),
+        (None, 0.0, [4, 4, 4, 4, 4, 4]),
         ("linear", None, [4, 10 / 3, 8 / 3, 2, 4 / 3, 2 / 3]),
         ("linear", 1 / 3, [0, 2, 4, 3, 2, 1]),
         ("cosine", 2, [0, 2, 4, 2 + 2**0.5, 2, 2 - 2**0.5]),

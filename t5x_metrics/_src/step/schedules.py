@@ -31,7 +31,7 @@ class NamedSchedule:
             raise ValueError(f"`lr_schedule` (LR_SCHEDULE) must be one of {_NAMES}, not {name!r}.")
         self._peak = float(peak)  # type: ignore[arg-type]
         self._name = name or "constant"
-        self._warmup = 0 if warmup_steps is None else warmup_steps
+        self._warmup = 0 if warmup_steps in (None, 0) else warmup_steps  # A share of 0.0 too.
         self._warmup_is_share = isinstance(self._warmup, float) and 0 < self._warmup < 1
         if not self._warmup_is_share:
             require_count("warmup_steps", self._warmup, least=0)
