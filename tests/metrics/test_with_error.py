@@ -13,6 +13,7 @@ import pytest
 import t5x_metrics as tm
 from t5x_metrics._src.metrics.error_bars import StandardError
 from tests.metrics.references import standard_error
+from tests.metrics.test_many_groups import WholeRowsRight
 
 Mean = tm.with_error(tm.Average)
 RNG = np.random.default_rng(0)
@@ -160,7 +161,21 @@ def test_examples_that_cannot_be_told_apart_are_refused():
     with pytest.raises(ValueError, match="cannot be told apart"):
         trace(Mean, 2.5, mask=MASK)
     with pytest.raises(ValueError, match="inputs per token"):
-        trace(tm.with_error(tm.BitsPerByte), VALUES, num_bytes=LENGTHS, segment_ids=MASK)
+        trace(tm.with_error(WholeRowsRight), jnp.asarray(VALUES), segment_ids=MASK)
+
+
+@pytest.mark.parametrize(
+    ("cls", "outputs"),
+    [
+        (tm.with_error(tm.BitsPerByte), {"num_bytes": 30}),
+        (tm.with_error(tm.BitsPerByte), {"num_bytes": LENGTHS, "segment_ids": MASK}),
+        (tm.by_group(tm.BitsPerByte, ["a", "b"]), {"num_bytes": 30, "groups": LENGTHS % 2}),
+        (tm.by_group(tm.BitsPerByte, ["a", "b"]), {"num_bytes": LENGTHS, "groups": MASK}),
+    ],
+)
+def test_bytes_that_several_examples_or_groups_would_each_count_are_refused(cls, outputs):
+    with pytest.raises(ValueError, match="each would count them all"):
+        jax.eval_shape(lambda: cls.from_model_output(VALUES, **outputs))
 
 
 def test_it_pickles():

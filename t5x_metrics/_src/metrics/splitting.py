@@ -18,6 +18,7 @@ from jax.extend import core
 
 from t5x_metrics._src.base.dtypes import as_array, as_float
 from t5x_metrics._src.metrics import keywords
+from t5x_metrics._src.metrics.bits_per_byte import BitsPerByte
 from t5x_metrics._src.metrics.inputs import count_into, line_up, whole
 
 Measure = Callable[[jax.Array], Any]  # From which positions are members, to their metric.
@@ -45,6 +46,8 @@ def measuring_members(
         keywords.warn_of_ignored(metric_cls.__name__, others.keys() - {"mask"}, {}, ["mask"])
 
     def measure(members: jax.Array) -> Any:
+        if issubclass(metric_cls, BitsPerByte) and "num_bytes" in others:
+            _check_bytes(as_array(others["num_bytes"]), members)
         mask = members
         if given is not None:
             mask = as_array(given)
@@ -54,6 +57,14 @@ def measuring_members(
         return metric_cls.from_model_output(*args, **others, **{mask_argument: mask})
 
     return measure
+
+
+def _check_bytes(num_bytes: jax.Array, members: jax.Array) -> None:
+    if num_bytes.size < members.size:
+        raise ValueError(
+            f"`num_bytes` of shape {num_bytes.shape} cannot be shared out among groups or examples "
+            f"of shape {members.shape}: each would count them all. Give it in that shape."
+        )
 
 
 def ignores_members(measure: Measure, ids: jax.Array) -> bool:
