@@ -16,7 +16,7 @@ def train(function, steps=1, **options):
     return tm.train(trainer, itertools.repeat(ONE), steps, inference_eval=function, **options)
 
 
-def by_task(train_state, step):
+def by_task(train_state, step=0):
     distance = tm.Average.from_model_output(abs(train_state.params["w"] + 1))
     return {"dev": {"error": distance, "at": step}}
 

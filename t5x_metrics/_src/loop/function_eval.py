@@ -13,7 +13,7 @@ _ONLY_TASK = "eval"
 
 
 class FunctionEval:
-    """Calls `function(train_state)`, with `step` and `on_batch` if it requires more arguments.
+    """Calls `function(train_state)`, with `step` and `on_batch` if it names or requires them.
 
     It returns values by name, or such dicts by task. So its tasks are known only once it has run.
     """
@@ -24,11 +24,13 @@ class FunctionEval:
         self._function = function
         signature = inspect.signature(function)
         for count in (1, 2, 3):
+            further = list(signature.parameters)[count:]
+            keywords = [name for name in ("step", "on_batch") if name in further]
             try:
-                signature.bind(*range(count))
+                signature.bind(*range(count), **dict.fromkeys(keywords))
             except TypeError:
                 continue
-            self._num_arguments = count
+            self._num_arguments, self._keywords = count, keywords
             return
         raise TypeError(
             "`inference_eval` must take `(train_state)`, `(train_state, step)` or "
@@ -39,7 +41,9 @@ class FunctionEval:
         self, train_state: TrainState, step: int, on_batch: Callable[[], None]
     ) -> dict[str, Summary]:
         arguments = train_state, step, on_batch
-        results = self._function(*arguments[: self._num_arguments])
+        offered = {"step": step, "on_batch": on_batch}
+        keywords = {name: offered[name] for name in self._keywords}
+        results = self._function(*arguments[: self._num_arguments], **keywords)
         if jax.process_index() != 0:
             return {}
         if not isinstance(results, Mapping):
