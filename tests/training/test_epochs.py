@@ -203,4 +203,5 @@ def test_a_short_batch_has_the_gradient_and_metrics_of_its_rows(model, devices, 
     ("name", "expected"), [("decoder_segment_ids", 4), ("segment_ids", 5), ("tokens", 3)]
 )
 def test_packed_examples_are_counted(name, expected):
-    assert count_examples({name: np.array([[1, 1, 2, 3], [0, 0, 0, 0], [1, 1, 0, 0]])}) == expected
+    batch = {name: np.array([[1, 1, 2, 3], [0, 0, 0, 0], [1, 1, -1, -1]]), "a_segment_ids": {}}
+    assert count_examples(batch) == jax.jit(count_examples)(batch) == expected

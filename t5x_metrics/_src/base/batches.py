@@ -39,18 +39,23 @@ def _as_numpy(leaf: Any) -> np.ndarray:
     return leaf.numpy(force=True)
 
 
-def count_examples(batch: Batch) -> int:
-    """The rows of a NumPy batch, or if it is packed its segments."""
+def count_examples(batch: Batch) -> Any:
+    """The rows of a batch, or if it is packed its segments. It may be NumPy's or a traced one."""
     features = batch if isinstance(batch, Mapping) else {}
-    names = sorted(name for name in features if str(name).endswith("segment_ids"))
+    names = sorted(
+        name
+        for name, feature in features.items()
+        if str(name).endswith("segment_ids") and getattr(feature, "ndim", 0) == 2
+    )
     if not names:
         return batch_size(batch)
     name = "decoder_segment_ids" if "decoder_segment_ids" in names else names[0]
-    ids = np.sort(features[name].reshape(batch_size(batch), features[name][:1].size))
-    in_each_row = np.count_nonzero(np.diff(ids, prepend=0), axis=1)
+    xp = features[name].__array_namespace__()
+    ids = xp.sort(xp.maximum(features[name].astype(np.int32), 0))  # Padding may be -1 too.
+    in_each_row = xp.count_nonzero(xp.diff(ids, prepend=0), axis=1)
     if name == "segment_ids":  # BERT calls its token types so, and they may all be 0.
-        in_each_row = np.maximum(in_each_row, 1)
-    return int(in_each_row.sum())
+        in_each_row = xp.maximum(in_each_row, 1)
+    return in_each_row.sum()
 
 
 def batch_size(batch: Batch) -> int:

@@ -243,7 +243,8 @@ class Feed:
         host = to_host(batch)
         placed = place_alone(self._placement, host)
         is_even = getattr(self._passes.iterator, "shards_are_even", True)
-        return _Prefetched(host, placed, place, count_examples(host), not is_even, state_before)
+        examples = int(count_examples(host))
+        return _Prefetched(host, placed, place, examples, not is_even, state_before)
 
     def _read(self, count: float) -> None:
         while count > 0 and not self._has_ended:

@@ -7,15 +7,13 @@ counts this is the paper's estimator. With uneven ones it needs no model of how 
 length.
 """
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.batches import batch_size
-from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.metrics.base import Metric
 
 _UNIT = 1024.0  # Counting in these keeps a count's sixth power within float32.
@@ -103,14 +101,6 @@ class GradientNoise(Metric):
         slopes = _Sums(*nudged).scale().imag / nudge
         squares = slopes @ np.asarray(self.outer) @ slopes
         return np.sqrt(np.maximum(squares, 0) * self.steps / (self.steps - 1))
-
-
-def count_examples(batch: Batch) -> Any:
-    """A row is one example, unless it is packed."""
-    segments = batch.get("decoder_segment_ids") if isinstance(batch, Mapping) else None
-    if segments is None:
-        return batch_size(batch)
-    return ((jnp.diff(segments, prepend=0) != 0) & (segments != 0)).sum()
 
 
 def _dot(a: PyTree, b: PyTree) -> jax.Array:

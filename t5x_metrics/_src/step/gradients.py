@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from t5x_metrics._src.base.batches import batch_size, map_rows, take_rows
+from t5x_metrics._src.base.batches import batch_size, count_examples, map_rows, take_rows
 from t5x_metrics._src.base.dtypes import widen_half
 from t5x_metrics._src.base.trees import Batch, PyTree, filled_from, matching
 from t5x_metrics._src.metrics.losses import AuxLosses, LossTerm
@@ -17,7 +17,7 @@ from t5x_metrics._src.metrics.trees import is_metric_obj, is_step_metric, merge_
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.loss_calls import call_loss, loss_divisor
 from t5x_metrics._src.step.flops import count_flops, flops_with_gradient
-from t5x_metrics._src.step.gradient_noise import GradientNoise, Products, count_examples
+from t5x_metrics._src.step.gradient_noise import GradientNoise, Products
 from t5x_metrics._src.step.loss_form import LossOutputs, read_loss_form
 
 
