@@ -138,3 +138,13 @@ def test_the_terminal_shows_an_interval_beside_its_value(capsys):
     printed = capsys.readouterr().out
     assert "f1/yes  80 [70, 88.5]" in printed
     assert "ci95" not in printed
+
+
+def test_the_terminal_shows_the_noise_scale_and_its_standard_error(capsys):
+    values = {"gradient_noise/scale": 50, "gradient_noise/scale/stderr": 5, "gradient_noise/x": 1}
+    TerminalWriter(brief=True).write_scalars(5, values)
+    assert capsys.readouterr().out == "step 5  gradient_noise/scale 50 +- 5\n"
+    reporter = Reporter(RunLogs(None, []))
+    reporter.remember("train", 5, {k: clu.values.Scalar(v) for k, v in values.items()})
+    reporter.print_results()
+    assert "gradient_noise/scale  50 [40.2, 59.8]" in capsys.readouterr().out

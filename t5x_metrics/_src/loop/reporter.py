@@ -13,7 +13,7 @@ from t5x_metrics._src.loop.seen import EPOCHS, EXAMPLES
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN
 from t5x_metrics._src.runs.logs import RunLogs
-from t5x_metrics._src.scoring.estimates import from_tags, split_slices
+from t5x_metrics._src.scoring.estimates import from_tags, from_tags_with_errors, split_slices
 from t5x_metrics._src.writers.format import (
     explain_intervals,
     format_estimate,
@@ -77,7 +77,7 @@ class Reporter:
         shown = []
         for collection, (step, summary) in [*self.latest.items(), *self._first.items()]:
             shows_all = collection.startswith(INFERENCE_EVAL)
-            whole, _ = split_slices(from_tags(_scalars(summary)))
+            whole, _ = split_slices(from_tags_with_errors(_scalars(summary)))
             for tag, estimate in whole.items():
                 name = name_in_table(tag, of_answers=shows_all, beside=summary)
                 if shows_all or is_headline(tag):

@@ -7,6 +7,7 @@ from typing import SupportsFloat
 from t5x_metrics._src.scoring.estimates import EXAMPLES, Estimate, Interval
 
 _DETAILS = re.compile(r".*/.*|.*_per_.*_tokens?|z_loss|cross_ent_loss")
+_NOISE_SCALE = "gradient_noise/scale"  # It is logged only if it was asked for.
 TOKEN_LOSS = "loss_per_nonpadding_target_token"
 
 
@@ -71,5 +72,5 @@ def slice_table(
 
 
 def is_headline(tag: str) -> bool:
-    """Whether a short summary shows it: not a variant of the loss, nor a tag with a `/`."""
-    return not _DETAILS.fullmatch(tag)
+    """Whether a short summary shows it. Variants of the loss and most tags with a `/` are not."""
+    return tag == _NOISE_SCALE or not _DETAILS.fullmatch(tag)

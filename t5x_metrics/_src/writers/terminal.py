@@ -28,8 +28,8 @@ class TerminalWriter(Writer):
 
     Args:
       brief: leave out the variants of the loss and tags with a `/`, but for the step rate, the
-        epoch, those with an interval, and the loss per token if it has a standard error. It leaves
-        out slices, and names token accuracy and answer accuracy apart.
+        epoch, the gradient noise scale, those with an interval, and the loss per token if it has
+        a standard error. It leaves out slices, and names token accuracy and answer accuracy apart.
 
     >>> TerminalWriter().write_scalars(100, {"loss": 1.23456, "f1": 0.5, "f1/stderr": 0.0123})
     step 100  loss 1.235  f1 0.5 +- 0.012
