@@ -117,6 +117,14 @@ def test_our_step_on_t5xs_state_with_the_guard():
     assert t5x_eval_step(abilities_of(model), state, BATCH)["loss"].compute() == -21
 
 
+def test_a_moving_average_is_a_plain_mean_in_t5xs_evaluation():
+    halving = tm.MovingAverage.with_decay(0.5)
+    model = abilities_of(toy.Scale(lambda w, b, rng: {"x": halving.from_model_output(b["x"])}))
+    step = jax.jit(functools.partial(t5x_eval_step, model, State(0, {"w": 1.0})))
+    first, second = (step(toy.batch_of(x)) for x in (1, 4))
+    assert tm.Accumulator.create(first).add(first).add(second).compute()["x"] == 2.5
+
+
 def save_legacy(folder, step, params):
     index = {}
     for name, array in flax.traverse_util.flatten_dict(params, sep=".").items():

@@ -9,6 +9,7 @@ import jax
 
 from t5x_metrics._src.base.dtypes import as_float
 from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.metrics.moving_average import without_decay
 from t5x_metrics._src.metrics.trees import MetricsMap
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.loss_calls import call_loss
@@ -70,4 +71,4 @@ def t5x_eval_step(model: Abilities, state: Any, batch: Batch) -> dict[str, Any]:
     """As in T5X, and unlike in our trainer, `loss` is a batch's, to be averaged over batches."""
     mutables = flax.core.unfreeze(state.flax_mutables)
     loss, metrics, _ = call_loss(model, state.params, batch, None, mutables, step=state.step)
-    return divide_loss_terms(with_loss(metrics, loss), safe_divisor(model, batch))
+    return without_decay(divide_loss_terms(with_loss(metrics, loss), safe_divisor(model, batch)))
