@@ -106,6 +106,12 @@ def test_streams_modes_and_partitioning():
     assert kernel.sharding.shard_shape(kernel.shape) == (4, 32)
 
 
+def test_a_loss_function_returns_one_value_or_two():
+    model = tm.NnxModel(lambda rngs: nnx.Dropout(0.5), lambda module, batch: (0.0, {}, None))
+    with pytest.raises(TypeError, match="returned 3 values"):
+        model.loss_fn({}, BATCH, None)
+
+
 def test_a_module_is_not_its_maker():
     with pytest.raises(TypeError, match="`make_module` must build the module"):
         tm.NnxModel(nnx.Dropout(0.5), kept_units)

@@ -129,7 +129,13 @@ class NnxModel:
         offered = {"step": step, "rngs": nnx.Rngs(for_loss), "training": is_training}
         taken = inspect.signature(self._loss_fn).parameters
         result = self._loss_fn(module, batch, **{k: v for k, v in offered.items() if k in taken})
-        loss, metrics = result if isinstance(result, tuple) else (result, {})
+        if not isinstance(result, tuple):
+            result = result, {}
+        if len(result) != 2:
+            raise TypeError(
+                f"`loss_fn` returned {len(result)} values. Return the loss, or `(loss, metrics)`."
+            )
+        loss, metrics = result
         if not (mutables and is_training):
             return loss, metrics
         nnx.pop(module, nnx.Intermediate)
