@@ -38,6 +38,9 @@ class Loader:
     def __init__(self):
         self._rng, self.readings = np.random.default_rng(0), 0
 
+    def __len__(self):
+        raise NotImplementedError
+
     def __iter__(self):
         self.readings += 1
         order = self._rng.permutation(SIZE)

@@ -141,7 +141,8 @@ class Passes:
 
 
 def _length_of(batches: Any) -> int | None:
-    with contextlib.suppress(TypeError):  # A loader has `__len__` even if its dataset has none.
+    # A loader has `__len__` even if its dataset has none.
+    with contextlib.suppress(TypeError, NotImplementedError):
         return len(batches)
     return None
 
