@@ -93,14 +93,18 @@ class Feed:
         own = self._wait_for_own()
         if own is None and self._error:
             return True
-        on_host, self._next_batch = (own.on_host, own.on_devices) if own else (None, None)
-        if self._compares or (own and own.may_be_uneven):
-            self._next_batch = place_together(self._placement, on_host, self._next_batch)
-        elif own and self._next_batch is None:
+        if own is None:
+            if self._compares:  # Other processes may have batches left.
+                self._next_batch = place_together(self._placement, None, None)
+        elif self._compares or own.may_be_uneven:
+            self._next_batch = place_together(self._placement, own.on_host, own.on_devices)
+        elif own.on_devices is None:
             raise ValueError(
-                f"A shard of {batch_size(on_host)} row(s) does not split over this process's "
+                f"A shard of {batch_size(own.on_host)} row(s) does not split over this process's "
                 "devices. Drop the short batch, or train by `epochs`, which joins such shards."
             )
+        else:
+            self._next_batch = own.on_devices
         return self._next_batch is not None
 
     def peek(self) -> Batch:
@@ -123,13 +127,14 @@ class Feed:
 
     def epochs_read(self) -> float | None:
         """Of this process's batches, or `None` while the length of an epoch is not known."""
-        epoch, number, earlier_length, _ = self._last_place
-        if self._passes.epochs:  # Then the run waits for the next batch in any case.
-            upcoming = self._wait_for_own()
-            if upcoming.place.epoch > epoch if upcoming else not self._error:
-                return float(epoch + 1)
-        length = earlier_length or self._passes.length
-        return epoch + min(number / length, 1.0) if length else None
+        last = self._last_place
+        # With epochs, the run waits for the next batch in any case.
+        if self._passes.epochs and self._has_finished_epoch():
+            return float(last.epoch + 1)
+        length = last.earlier_length or self._passes.length
+        if not length:
+            return None
+        return last.epoch + min(last.number / length, 1.0)
 
     def close(self) -> None:
         with self._changed:
@@ -219,6 +224,13 @@ class Feed:
             f"The training data ended after {self._passes.place.number} batches. Repeat it, train "
             "for fewer steps, or give `epochs` (EPOCHS) in place of the step count."
         )
+
+    def _has_finished_epoch(self) -> bool:
+        """Whether the batch that was used last ended one. It waits for the next to tell."""
+        upcoming = self._wait_for_own()
+        if upcoming is None:
+            return self._error is None
+        return upcoming.place.epoch > self._last_place.epoch
 
     def _wait_for_own(self) -> _Prefetched | None:
         with self._changed:

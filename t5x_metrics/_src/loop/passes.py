@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -118,7 +117,8 @@ class Passes:
 
     def read(self) -> Batch | None:
         """Returns `None` after the last batch."""
-        for batch in itertools.islice(self.iterator, 1):
+        with contextlib.suppress(StopIteration):
+            batch = next(self.iterator)
             self.place = self.place._replace(number=self.place.number + 1)
             return batch
         epoch, length = self.place.epoch, self.place.number

@@ -341,9 +341,8 @@ def _widen(acc: Accumulator) -> tuple[Any, int]:
             widest = {"f": np.float64, "i": np.int64}.get(buffer.dtype.kind, buffer.dtype)
             widened[name] = buffer.astype(widest)
     leaves = [slot.read(widened) for slot in acc._layout.slots]
-    return acc._layout.treedef.unflatten(leaves), int(
-        wide.host_from_limbs(np.asarray(acc._steps))[0]
-    )
+    steps = wide.host_from_limbs(np.asarray(acc._steps)).item()
+    return acc._layout.treedef.unflatten(leaves), steps
 
 
 def _to_numpy(value: Any, *, known: bool) -> Any:

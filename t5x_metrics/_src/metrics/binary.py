@@ -138,12 +138,9 @@ class BinaryClassification(Metric):
         if self.num_labels:
             scores = _averages(scores)
         for name, bound in scores.items():
-            is_known = name.endswith("_bound") and not isinstance(bound, jax.core.Tracer)
-            if (
-                is_known
-                and not name.startswith("class_")
-                and (np.asarray(bound) > _TOLERANCE).any()
-            ):
+            is_checked = name.endswith("_bound") and not name.startswith("class_")
+            is_known = not isinstance(bound, jax.core.Tracer)
+            if is_checked and is_known and (np.asarray(bound) > _TOLERANCE).any():
                 _warn_of_bound(name, self.num_bins)
         return scores
 
@@ -208,5 +205,9 @@ def _warn_of_bound(name: str, num_bins: int) -> None:
         "The `%s` of BinaryClassification may be off by more than %g, since %d bins are too few "
         "for these scores. `%s` says by how much. Use `with_bins(%d)`, or for the exact value a "
         "`CollectingMetric` in evaluation.",
-        *(name.removesuffix("_bound"), _TOLERANCE, num_bins, name, 4 * num_bins),
+        name.removesuffix("_bound"),
+        _TOLERANCE,
+        num_bins,
+        name,
+        4 * num_bins,
     )

@@ -87,10 +87,8 @@ def one_per_label(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns both in the labels' shape. Either may have one more last axis, of size 1."""
     values, labels = as_array(values), as_array(labels)
-    if values.shape not in (labels.shape, (*labels.shape, 1)) and labels.shape != (
-        *values.shape,
-        1,
-    ):
+    has_extra_axis = values.shape == (*labels.shape, 1) or labels.shape == (*values.shape, 1)
+    if values.shape != labels.shape and not has_extra_axis:
         raise ValueError(
             f"`{name}` of shape {values.shape} do not fit `labels` of shape {labels.shape}. "
             f"Give one for each label. {advice}".strip()

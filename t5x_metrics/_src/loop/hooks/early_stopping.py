@@ -55,7 +55,8 @@ class EarlyStoppingAction(BaseAction):
         if self._against == "best":
             self._history = self._since_the_best([*self._history, value])
             has_best = math.isfinite(self._history[0])
-            return len(self._history) - has_best >= self._patience
+            not_better = self._history[1:] if has_best else self._history
+            return len(not_better) >= self._patience
         self._history = [*self._history, value][-self._patience :]
         pairs = itertools.pairwise(self._history)
         improved = any(self._improves(previous, current) for previous, current in pairs)
