@@ -11,6 +11,7 @@ validation:
   anchors: warn
 nav:
   - README.md
+  - Tutorial (a notebook): docs/tutorial.ipynb
   - docs/glossary.md
   - Metrics:
       - docs/metrics.md
@@ -41,5 +42,6 @@ nav:
   - Reference:
       - docs/errors.md
       - docs/api.md
+      - docs/extending.md
       - docs/architecture.md
       - CHANGELOG.md

@@ -1,8 +1,11 @@
 import doctest
 import importlib
+import json
+import pathlib
 import re
 import shutil
 import sys
+import tempfile
 import zipfile
 
 import pytest
@@ -71,8 +74,26 @@ def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
     exec(compile("\n".join(blocks), str(page), "exec"), {"__name__": __name__})
 
 
+TUTORIAL = ROOT / "docs/tutorial.ipynb"
+
+
+@pytest.mark.slow
+@pytest.mark.online
+def test_the_tutorial_runs_and_shows_what_it_says(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)  # To come back from the folder that it makes.
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    names = {"__name__": __name__}
+    for cell in json.loads(TUTORIAL.read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            assert not cell["outputs"]
+            exec(compile("".join(cell["source"]), cell["id"], "exec"), names)
+    assert names["paired"]["interval"][0] > 0
+    assert "Where the runs disagree" in pathlib.Path("scores.html").read_text()
+    assert "Das Haus ist wunderbar." in capsys.readouterr().out
+
+
 def test_the_manuals_links_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md", TUTORIAL]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)
@@ -80,6 +101,13 @@ def test_the_manuals_links_lead_somewhere():
                 headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
                 slugs = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
                 assert anchor in slugs, (page.name, target, anchor)
+
+
+def test_the_macros_that_the_manual_quotes_exist():
+    configs = "".join(path.read_text() for path in ROOT.glob("configs/*.gin"))
+    for page in PAGES:
+        for macro in set(re.findall(r"--gin\.([A-Z_0-9]+)=", page.read_text())) - {"NAME"}:
+            assert re.search(rf"%{macro}\b", configs), (page.name, macro)
 
 
 def test_the_messages_that_the_manual_quotes_exist():
