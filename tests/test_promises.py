@@ -11,8 +11,10 @@ import pytest
 from t5x_metrics import models, reports
 from tests import logs
 from tests.processes import ROOT
+from tests.text.rows import log_likelihood_interval
 
 FIXTURES = ROOT / "tests/fixtures"
+STORED_STEP = 10
 # Each run's gin file, the steps that it logs, and the checkpoints that it keeps in the end.
 RUNS = {
     "run-0.1": ("stored_run.gin", [4, 8, 12, 16], [10, 16]),
@@ -34,6 +36,13 @@ def unbroken_logs(run):
     return {path.relative_to(folder): path for path in folder.rglob("*.jsonl")}
 
 
+def corrected_interval(run, step):
+    """Release 0.1's was too narrow. Its rows keep it, and those after the resume get this one."""
+    (examples,) = run.glob(f"inference_eval/*-{step:06}.jsonl")
+    low, high = log_likelihood_interval([row["score"] for row in logs.read_jsonl(examples)])
+    return {"log_likelihood/ci95_low": low, "log_likelihood/ci95_high": high}
+
+
 def assert_logs_are_unbroken(run):
     """A later release may add fields to a row, but must keep the others and their values."""
     files = unbroken_logs(run)
@@ -41,6 +50,8 @@ def assert_logs_are_unbroken(run):
     for name, unbroken in files.items():
         expected_rows = logs.without_timing(logs.read_jsonl(unbroken))
         for row, expected in zip(logs.read_jsonl(run / name), expected_rows, strict=True):
+            if "log_likelihood" in expected and expected["step"] > STORED_STEP:
+                expected.update(corrected_interval(run, expected["step"]))
             for field, value in expected.items():
                 wanted = pytest.approx(value, rel=1e-4) if isinstance(value, float) else value
                 if field.startswith("accuracy/ci95") and value == "NaN" != row[field]:
@@ -62,7 +73,7 @@ def resume(command, run, gin_file, step, *flags):
 def test_the_command_that_made_a_stored_run_resumes_it(command, stored):
     gin_file, _, kept_steps = RUNS[stored.name]
     before = logs.rows(stored)
-    resume(command, stored, FIXTURES / gin_file, 10)
+    resume(command, stored, FIXTURES / gin_file, STORED_STEP)
     assert logs.rows(stored)[:2] == before[:2]
     assert logs.saved_steps(stored) == kept_steps
 
@@ -71,7 +82,7 @@ def test_the_command_that_made_a_stored_run_resumes_it(command, stored):
 def test_a_stored_run_resumes_twice_from_its_own_config(command, stored):
     config = stored / "config.gin"
     keep_all = "--gin.train.keep_checkpoints=None"
-    resume(command, stored, config, 10, "--gin.CHECKPOINT_PERIOD=7", keep_all)
+    resume(command, stored, config, STORED_STEP, "--gin.CHECKPOINT_PERIOD=7", keep_all)
     for step in logs.saved_steps(stored):
         if step > 14:  # As if a kill had come before these saves.
             shutil.rmtree(stored / f"checkpoints/{step}")

@@ -14,7 +14,7 @@ from t5x_metrics._src.scoring.clusters import Clusters, jackknife
 from t5x_metrics._src.scoring.estimates import from_tags
 from t5x_metrics._src.scoring.intervals import proportion_interval
 from t5x_metrics._src.scoring.scorer import Scorer
-from tests.text.rows import rows_of
+from tests.text.rows import log_likelihood_interval, rows_of
 
 
 def estimates(metrics, rows, **grouping):
@@ -51,14 +51,13 @@ def test_a_proportions_interval_holds_at_every_rate(size):
     assert by_rate.min() > 91  # Counts are whole, so single rates dip.
 
 
-def test_a_means_interval_is_students_and_is_seeded():
-    scores = np.random.default_rng(0).normal(-10, 1, 500)
-    found = estimates("log_likelihood", scored(scores))
-    expected = scipy.stats.ttest_1samp(scores, 0).confidence_interval()
-    assert found["log_likelihood"].interval == pytest.approx(
-        expected, abs=0.2 * scipy.stats.sem(scores)
-    )
-    assert found == estimates("log_likelihood", scored(scores))
+@pytest.mark.parametrize("size", [2, 20, 500])
+def test_a_log_likelihoods_interval_is_students_on_a_log_scale(size):
+    scores = -np.random.default_rng(0).exponential(3, size)
+    found = estimates(["log_likelihood", "example_perplexity"], scored(scores))
+    expected = log_likelihood_interval(scores)
+    assert found["log_likelihood"].interval == pytest.approx(expected)
+    assert np.log(found["example_perplexity"].interval[::-1]) == pytest.approx(-np.array(expected))
 
 
 def test_even_clusters_give_students_interval_of_their_means():
@@ -134,3 +133,10 @@ def test_clustered_intervals_hold_the_truth(sizes):
 def test_the_interval_of_f1_holds_with_many_rare_labels():
     make = functools.partial(made_up.labels, classes=77)
     assert 93 <= simulation.metric_coverage("f1", make, 200, 400) <= 97
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "most_copies"), [(20, 1), (40, 5)])
+def test_the_interval_of_skewed_scores_holds_on_few_of_them(size, most_copies):
+    held = simulation.metric_coverage("perplexity", made_up.scores, size, 2000, most_copies)
+    assert 93 <= held <= 97

@@ -39,7 +39,7 @@ def ends(values, tag):
     return values[f"{tag}/ci95_low"], values[f"{tag}/ci95_high"]
 
 
-def test_own_functions_get_the_intervals_of_ours():
+def test_own_functions_get_bootstrap_percentiles():
     def exact(targets, predictions):
         share = np.mean(np.array(targets) == np.array(predictions))
         return {"exact": seqio.metrics.Scalar(100 * share), "first": seqio.metrics.Text("a")}
@@ -50,12 +50,13 @@ def test_own_functions_get_the_intervals_of_ours():
     def aux(targets, predictions, aux_values):
         return {"aux": aux_values["x"].mean()}
 
-    values = evaluate(metric_fns(["accuracy", "log_likelihood", exact, mean, aux]))
+    values = evaluate(metric_fns(["accuracy", exact, mean, aux]))
     assert values["accuracy/ci95_low"] < values["accuracy"] < values["accuracy/ci95_high"]
     binomial = 2.5 * scipy.stats.binom(40, values["accuracy"] / 100).ppf([0.025, 0.975])
     assert ends(values, "exact") == pytest.approx(binomial.tolist(), abs=2.6)  # One example.
+    theirs = scipy.stats.bootstrap([SCORES], np.mean, n_resamples=1000, method="percentile", rng=0)
     for tag in ("mean", "aux"):
-        assert ends(values, tag) == pytest.approx(ends(values, "log_likelihood"))
+        assert ends(values, tag) == pytest.approx(tuple(theirs.confidence_interval))
     assert [tag for tag in values if "first" in tag] == ["first"]
 
 

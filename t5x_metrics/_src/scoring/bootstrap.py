@@ -1,4 +1,4 @@
-"""Seeded percentile intervals over examples.
+"""Measures, and seeded percentile intervals over examples.
 
 A metric comes here as a `Measure`: its value when example `i` is taken `counts[i]` times. So text
 is tokenised once, and a resample is one vector of counts.
@@ -13,7 +13,7 @@ from t5x_metrics._src.scoring.estimates import Interval
 
 Measure = Callable[[np.ndarray], float]
 RESAMPLES = 1000
-FEW_EXAMPLES = 30  # Below this, a percentile interval is clearly too narrow.
+FEW_EXAMPLES = 30  # Below this, a skewed metric's interval may be too narrow.
 SEED = 0
 _TAIL = 0.025
 
@@ -61,8 +61,3 @@ def interval_of(values: npt.ArrayLike) -> Interval:
         return Interval()
     found = Interval(*np.quantile(defined, [_TAIL, 1 - _TAIL]).tolist())
     return found if found.has_width else Interval()
-
-
-def interval(measure: Measure, size: int) -> Interval:
-    with np.errstate(invalid="ignore"):
-        return interval_of([measure(counts) for counts in resamples(size)])

@@ -58,6 +58,16 @@ class Jackknife(NamedTuple):
     def variance(self) -> float:
         return dot(self.moves, self.moves)
 
+    @property
+    def varies(self) -> bool:
+        """By more than rounding. It does not if the variance is NaN."""
+        return math.sqrt(self.variance) > 1e-12 * abs(self.value)
+
+    def freedom_of_tails(self) -> float:
+        """Satterthwaite's degrees of freedom: few, if a few clusters give most of the variance."""
+        excess = 1 / effective_count(self.moves**2) - 1 / len(self.moves)
+        return 2 / excess if excess > 0 else math.inf
+
 
 def jackknife(measure: Measure, clusters: Clusters) -> Jackknife:
     """The variance is NaN with one cluster, or if the metric is undefined without one of them."""

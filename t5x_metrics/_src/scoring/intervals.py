@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from t5x_metrics._src.scoring import bootstrap
 from t5x_metrics._src.scoring.bootstrap import Mean, Measure
 from t5x_metrics._src.scoring.clusters import Clusters, critical_value, effective_count, jackknife
 from t5x_metrics._src.scoring.estimates import NORMAL, Estimate, Interval
@@ -12,6 +11,7 @@ from t5x_metrics._src.scoring.grouping import Subset
 from t5x_metrics._src.scoring.text_metric import TextMetric
 
 _FEW_CASES = 3  # Up to here Wilson's bound is too high (Brown, Cai and DasGupta 2001).
+_LARGEST_POWER = 700  # Of e. A larger one would overflow.
 
 
 def estimate(metric: TextMetric, statistics: np.ndarray, subset: Subset) -> Estimate:
@@ -21,12 +21,14 @@ def estimate(metric: TextMetric, statistics: np.ndarray, subset: Subset) -> Esti
     value = measure(np.ones(size))
     if metric.is_proportion and clusters.are_single:
         return Estimate(value, _scaled(proportion_interval(value / 100, size), 0, 100))
-    # Release 0.1 logged these, and a run of it that resumes goes on with the same.
-    if subset.is_plain and isinstance(measure, Mean):
-        interval = bootstrap.interval(measure, size)
-        if interval.is_defined:
-            return Estimate(value, interval)
-    return Estimate(value, _by_jackknife(metric, measure, clusters))
+    least, most = metric.bounds
+    if math.isfinite(most - least):
+        return Estimate(value, _between_bounds(metric, measure, clusters))
+    if metric.is_exponential:
+        loss = _away_from(0, lambda counts: math.log(measure(counts)), clusters)
+        return Estimate(value, Interval(*map(_exp, loss)))
+    bound = least if math.isfinite(least) else most
+    return Estimate(value, _away_from(bound, measure, clusters))
 
 
 def proportion_interval(share: float, size: float) -> Interval:
@@ -58,29 +60,41 @@ def _lower_bound(share: float, size: float) -> float:
     return min(wilson, float(scipy.special.betaincinv(cases, size - cases + 1, 0.025)))
 
 
-def _by_jackknife(metric: TextMetric, measure: Measure, clusters: Clusters) -> Interval:
-    """Leans away from the metric's bounds, as its errors do, and so never passes one."""
+def _between_bounds(metric: TextMetric, measure: Measure, clusters: Clusters) -> Interval:
+    """That of as many coin flips as would be as uncertain (Korn and Graubard 1998)."""
     found = jackknife(measure, clusters)
-    value, (least, most) = found.value, metric.bounds
-    reach = critical_value(found.degrees_of_freedom) * math.sqrt(found.variance)
-    symmetric = Interval(value - reach, value + reach)
-    span = most - least
-    if math.isfinite(span) and math.isfinite(value):
-        share = min(max((value - least) / span, 0.0), 1.0)
-        # As many coin flips would be as uncertain (Korn and Graubard 1998).
-        size = share * (1 - share) * (NORMAL * span / reach) ** 2 if symmetric.has_width else 0.0
-        if isinstance(measure, Mean):
-            shares = (measure.values - least) / span
-            size = _size_for_mean(size, shares, clusters, metric.is_proportion)
-        return _scaled(proportion_interval(share, size), least, most) if size else Interval()
-    if not symmetric.has_width:
+    if not math.isfinite(found.value):
         return Interval()
-    bound = least if math.isfinite(least) else most
-    if not math.isfinite(bound) or not least < value < most:
-        return symmetric
-    distance = value - bound
-    factor = math.exp(min(reach / abs(distance), 700))  # A larger power would overflow.
+    least, most = metric.bounds
+    span = most - least
+    share = min(max((found.value - least) / span, 0.0), 1.0)
+    reach = critical_value(found.degrees_of_freedom) * math.sqrt(found.variance)
+    size = share * (1 - share) * (NORMAL * span / reach) ** 2 if found.varies else 0.0
+    if isinstance(measure, Mean):
+        shares = (measure.values - least) / span
+        size = _size_for_mean(size, shares, clusters, metric.is_proportion)
+    return _scaled(proportion_interval(share, size), least, most) if size else Interval()
+
+
+def _away_from(bound: float, measure: Measure, clusters: Clusters) -> Interval:
+    """Student's, on the logarithm of the distance from a metric's one bound.
+
+    Such a metric has a long tail on its open side, and its errors lean that way.
+    """
+    found = jackknife(measure, clusters)
+    if not found.varies:
+        return Interval()
+    freedom = min(found.degrees_of_freedom, found.freedom_of_tails())
+    reach = critical_value(freedom) * math.sqrt(found.variance)
+    distance = found.value - bound
+    if not 0 < abs(distance) < math.inf:
+        return Interval(found.value - reach, found.value + reach)
+    factor = _exp(reach / abs(distance))
     return Interval(*sorted([bound + distance / factor, bound + distance * factor]))
+
+
+def _exp(power: float) -> float:
+    return math.exp(min(power, _LARGEST_POWER))
 
 
 def _size_for_mean(size: float, shares: np.ndarray, clusters: Clusters, is_binary: bool) -> float:

@@ -25,6 +25,11 @@ def _of_loss_per_unit(function: Callable[[float], float]) -> Reducer:
     return reducer
 
 
+def token_counts(statistics: np.ndarray) -> np.ndarray:
+    """Takes the row statistics of `PERPLEXITY`."""
+    return statistics[:, 1]
+
+
 def _score_and_bytes(row: Row) -> list[float]:
     # EXTRACT shortens the target, but the model scored all of it.
     text = row.get("input", {}).get("targets_pretokenized", references(row)[0])
@@ -49,6 +54,7 @@ PERPLEXITY = TextMetric(
     reducer=_of_loss_per_unit(np.exp),
     higher_is_better=False,
     bounds=(1, math.inf),
+    is_exponential=True,
     also_reads=["scored_tokens"],
 )
 EXAMPLE_PERPLEXITY = TextMetric(
@@ -57,6 +63,7 @@ EXAMPLE_PERPLEXITY = TextMetric(
     reducer=_of_loss_per_unit(np.exp),
     higher_is_better=False,
     bounds=(1, math.inf),
+    is_exponential=True,
 )
 BITS_PER_BYTE = TextMetric(
     needs="score",

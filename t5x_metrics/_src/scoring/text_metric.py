@@ -105,6 +105,7 @@ class TextMetric:
       takes_references: whether a target may be several.
       also_reads: the other fields that a row must have, beside its target.
       bounds: its least and its greatest possible value, which an interval does not pass.
+      is_exponential: whether it is e to the power of a loss, whose interval then gives its own.
       keeps_counts: whether its row statistics are all counts. The reducer may then get uint16.
 
     >>> too_long = TextMetric(
@@ -128,6 +129,7 @@ class TextMetric:
     takes_references: bool = True
     also_reads: Sequence[str] = ()
     bounds: tuple[float, float] = (0, 100)
+    is_exponential: bool = False
     keeps_counts: bool = False
 
     @property
