@@ -1,7 +1,7 @@
 """The difference of two systems on the same examples, each from one run or from several seeds."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,14 +54,23 @@ class _Noise(NamedTuple):
     shared: float = 0.0
 
     def reach(self, level: float = LEVEL) -> float:
-        """Half an interval. Each part brings its own t (Cochran and Cox), since with one t for both
-        a few seeds that agree by chance would count for too much."""
-        of_examples = critical_value(self.examples_freedom, level)
+        """Half an interval."""
+        return self._standard_errors(lambda freedom: critical_value(freedom, level))
+
+    def detectable(self) -> float:
+        return self._standard_errors(_errors_to_detect) if self.reach() > 0 else math.nan
+
+    def _standard_errors(self, how_many: Callable[[float], float]) -> float:
+        """Each part brings its own number, by its degrees of freedom (Cochran and Cox).
+
+        With one for both, a few seeds that agree by chance would count for too much.
+        """
+        of_examples = how_many(self.examples_freedom)
         alone = of_examples * math.sqrt(self.examples)
         if not self.seeds > 0 or math.isnan(alone):
             return alone
         rest = max(0.0, self.examples - self.shared)
-        weighted = critical_value(self.seeds_freedom, level) * self.seeds + of_examples * rest
+        weighted = how_many(self.seeds_freedom) * self.seeds + of_examples * rest
         return max(alone, weighted / math.sqrt(self.seeds + rest))
 
     def p_value(self, difference: float) -> float:
@@ -85,10 +94,9 @@ def difference(
 ) -> Difference:
     """A slice gets fewer swaps, since there may be hundreds of slices."""
     value, noise = _contrast(metric, [(-1, a), (1, b)], clusters)
-    reach = noise.reach()
     least, most = metric.bounds
-    interval = _within(value, reach, least - most, most - least)
-    detectable = reach + noise.reach(2 * (1 - _POWER)) if reach > 0 else math.nan
+    interval = _within(value, noise.reach(), least - most, most - least)
+    detectable = noise.detectable()
     if len(a) > 1 or len(b) > 1:
         return Difference(interval, noise.p_value(value), detectable)
 
@@ -148,6 +156,18 @@ def swap_test(both: Measure, clusters: Clusters, swaps: int = 9999) -> float:
     # A floor would keep any difference from being significant once it is adjusted for many tests.
     # This far out, the normal tail is heavier than that of a sum of random signs.
     return min(p_value, math.erfc(observed / math.sqrt(2 * dot(gaps, gaps) / swaps)))
+
+
+def _errors_to_detect(freedom: float) -> float:
+    """The difference, in estimated standard errors, that a t test finds with the wanted power.
+
+    An estimate from few values is more often too low than too high, so it is taken for a median.
+    """
+    import scipy.special
+
+    noncentrality = scipy.special.nctdtrinc(freedom, 1 - _POWER, critical_value(freedom, LEVEL))
+    median_variance = scipy.special.chdtri(freedom, 0.5) / freedom
+    return float(noncentrality / math.sqrt(median_variance))
 
 
 def _sign_test(gains: np.ndarray) -> float:
