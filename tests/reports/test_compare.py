@@ -1,4 +1,5 @@
 import json
+import math
 import re
 
 import pytest
@@ -63,6 +64,16 @@ def test_the_table_and_the_json(tmp_path, capsys):
     table = capsys.readouterr().out
     assert re.search(r"accuracy +60 +75 +\+15 +\[2.362, 27.64\] +0.03", table)
     assert "extra: Only one of the runs logged it." in table
+
+
+def test_perplexities_of_two_tokenisers_get_a_note(tmp_path):
+    def run(name, tokens):
+        rows = [row | {"scored_tokens": tokens} for row in rows_of(20)]
+        return evaluated(tmp_path / name, rows, perplexity=math.exp(19.5 / tokens))
+
+    a = run("a", 4)
+    assert "different tokens" in by_metric(a, run("b", 5))["perplexity"]["note"]
+    assert "different tokens" not in by_metric(a, run("c", 4))["perplexity"]["note"]
 
 
 def test_a_metric_with_our_name_and_another_definition_gets_no_interval(tmp_path):

@@ -88,6 +88,33 @@ def test_one_runs_clusters_count_for_both(tmp_path):
     assert result["interval"] == pytest.approx(expected.confidence_interval(), abs=0.15)
 
 
+def test_each_sides_slices_count_with_the_coarser_clusters(tmp_path):
+    def with_chapters(records):
+        return [record | {"chapter": record["id"] // 10} for record in records]
+
+    a = scored(tmp_path / "a", with_chapters(A), cluster_by="passage", slice_by=["topic"])
+    b = scored(tmp_path / "b", with_chapters(B)[::-1], cluster_by="chapter", slice_by=["label"])
+    comparison = compare(a, b)
+    results = {result["metric"]: result for result in comparison["results"]}
+    assert len(results) == 1 + 2 + 3
+    assert "clustered by 'chapter'" in comparison["notes"][0]
+    for tag, gains in [("accuracy", GAINS), ("accuracy/topic=art", GAINS[40:])]:
+        expected = scipy.stats.ttest_1samp(gains.reshape(-1, 10).mean(axis=1), 0)
+        assert results[tag]["interval"] == pytest.approx(expected.confidence_interval(), abs=0.6)
+    is_owl = [record["label"] == "owl" for record in A]
+    assert results["accuracy/label=owl"]["difference"] == pytest.approx(GAINS[is_owl].mean())
+    for swapped in compare(b, a)["results"]:
+        low, high = results[swapped["metric"]]["interval"]
+        assert swapped["interval"] == pytest.approx([-high, -low])
+
+
+def test_equal_records_pair_by_their_inputs(tmp_path):
+    rows = [row | {"record_digest": str(number % 2)} for number, row in enumerate(rows_of(20))]
+    a = evaluated(tmp_path / "a", rows)
+    comparison = compare(a, evaluated(tmp_path / "b", rows[::-1]))
+    assert (comparison["results"], comparison["notes"]) == (compare(a, a)["results"], [])
+
+
 def test_seeds_that_scatter_make_a_difference_uncertain(tmp_path, capsys):
     records = [records_of(seed, right=right) for seed, right in enumerate([0.2, 0.9, 0.7, 1.0])]
     runs = [scored(tmp_path / f"run{seed}", own) for seed, own in enumerate(records)]

@@ -13,11 +13,16 @@ from t5x_metrics._src.reports.pairing import Paired
 from t5x_metrics._src.runs.reading import Run
 from t5x_metrics._src.scoring import paired, table
 from t5x_metrics._src.scoring.grouping import Subset
+from t5x_metrics._src.scoring.likelihood import PERPLEXITY, token_counts
 from t5x_metrics._src.scoring.text_metric import TextMetric
 
 FORMAT_VERSION = 1
 Seeds: TypeAlias = epath.PathLike | Sequence[epath.PathLike]  # One run, or several of one setting.
 Result = dict[str, Any]
+_OTHER_TOKENS = (
+    "The runs split the targets into different tokens, so their values per token do not say which "
+    "is better. Compare `bits_per_byte`."
+)
 
 
 def compare(a: Seeds, b: Seeds) -> dict[str, Any]:
@@ -134,8 +139,7 @@ class Comparison:
     def _test(self, metric: TextMetric, statistics: list[np.ndarray], subset: Subset) -> Result:
         own = [run[subset.rows] for run in statistics]
         a, b = own[: len(self._a.runs)], own[len(self._a.runs) :]
-        ones = np.ones(len(subset.rows))
-        mean_a, mean_b = (sum(metric.reducer(run)(ones) for run in s) / len(s) for s in (a, b))
+        mean_a, mean_b = _mean(metric, a), _mean(metric, b)
         if not math.isfinite(mean_b - mean_a):
             return {"a": mean_a, "b": mean_b, "note": "No interval or test. It is undefined here."}
         found = paired.difference(metric, a, b, subset.clusters, is_slice=subset.slice is not None)
@@ -145,7 +149,7 @@ class Comparison:
             "interval": list(found.interval) if found.interval.is_defined else None,
             "p_value": None if math.isnan(found.p_value) else found.p_value,
             "detectable": None if math.isnan(found.detectable) else found.detectable,
-            "note": _caveat(found),
+            "note": _OTHER_TOKENS if _counts_other_tokens(metric, own) else _caveat(found),
         }
 
     def _notes(self) -> list[str]:
@@ -172,6 +176,17 @@ def _paired_tasks(in_a: Collection[str], in_b: Collection[str]) -> dict[str, str
 def _describe(system: System) -> dict[str, Any]:
     runs = [{"run": str(run.folder), "step": run.step} for run in system.runs]
     return runs[0] if len(runs) == 1 else {**runs[0], "seeds": runs}
+
+
+def _mean(metric: TextMetric, runs: paired.Side) -> float:
+    return sum(metric.reducer(run)(np.ones(len(run))) for run in runs) / len(runs)
+
+
+def _counts_other_tokens(metric: TextMetric, runs: paired.Side) -> bool:
+    if metric is not PERPLEXITY:
+        return False
+    first, *others = (token_counts(run) for run in runs)
+    return any(not np.array_equal(first, other) for other in others)
 
 
 def _caveat(found: paired.Difference) -> str | None:

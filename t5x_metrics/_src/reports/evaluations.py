@@ -10,6 +10,7 @@ import numpy as np
 
 from t5x_metrics._src.runs.reading import Example, Run
 from t5x_metrics._src.scoring import table
+from t5x_metrics._src.scoring.clusters import Clusters
 from t5x_metrics._src.scoring.estimates import from_tags
 from t5x_metrics._src.scoring.grouping import Groups, Subset, as_text, fingerprint
 from t5x_metrics._src.scoring.text_metric import Row, TextMetric
@@ -71,6 +72,10 @@ class Evaluation:
         for row in self.rows() if self.grouping.columns else itertools.repeat({}, self.size):
             groups.add(row)
         return list(groups.subsets())
+
+    @property
+    def clusters(self) -> Clusters:
+        return self.subsets[0].clusters
 
     def measured(self, tag: str) -> tuple[TextMetric, np.ndarray]:
         """The metric of that name with its row statistics, if they give the logged value.

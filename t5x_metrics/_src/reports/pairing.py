@@ -6,7 +6,7 @@ import numpy as np
 
 from t5x_metrics._src.reports.evaluations import Evaluation
 from t5x_metrics._src.runs.reading import Example
-from t5x_metrics._src.scoring.grouping import Subset, as_text
+from t5x_metrics._src.scoring.grouping import Grouping, Subset, as_text
 from t5x_metrics._src.scoring.text_metric import Row, TextMetric
 
 
@@ -48,16 +48,27 @@ class Paired:
         ]
 
     def _subsets(self) -> list[Subset]:
-        """By one evaluation's settings. Clusters come first, as a test without them is wrong."""
-        settings = [(each.grouping.cluster_by, each.grouping.slice_by) for each in self.evaluations]
-        chosen = max(
-            range(len(settings)), key=lambda i: (bool(settings[i][0]), len(settings[i][1]))
-        )
-        source = self.evaluations[chosen]
-        if len(set(settings)) > 1:
-            self.notes.append(f"{source.task} is sliced and clustered as in {source.run.name}.")
-        example_of_row = np.argsort(self.orders[chosen])
-        return [subset._replace(rows=example_of_row[subset.rows]) for subset in source.subsets]
+        """The slices of every evaluation, and the fewest clusters, which claim the least."""
+        by_grouping: dict[Grouping, tuple[Evaluation, np.ndarray]] = {}
+        for evaluation, order in zip(self.evaluations, self.orders, strict=True):
+            by_grouping.setdefault(evaluation.grouping, (evaluation, order))
+        sources = by_grouping.values()
+        coarsest, order = min(sources, key=lambda source: source[0].clusters.count)
+        keys, cluster_by = coarsest.clusters.ids[order], coarsest.grouping.cluster_by
+        if cluster_by and any(grouping.cluster_by != cluster_by for grouping in by_grouping):
+            self.notes.append(
+                f"{coarsest.task} is clustered by {cluster_by!r}, as in {coarsest.run.name}."
+            )
+
+        subsets = [Subset.of(None, self.orders[0], keys, cluster_by)]
+        sliced_columns: set[str] = set()
+        for evaluation, order in sources:
+            example_of_row = np.argsort(order)
+            for part, rows, _ in evaluation.subsets:
+                if part is not None and part.column not in sliced_columns:
+                    subsets.append(Subset.of(part, example_of_row[rows], keys, cluster_by))
+            sliced_columns.update(evaluation.grouping.slice_by)
+        return subsets
 
 
 class _Unpaired(Exception):
@@ -85,14 +96,20 @@ def _pair(first: Evaluation, second: Evaluation) -> tuple[np.ndarray, str]:
         return np.arange(first.size), "their records in the file"
     if not (first.inputs.any() and second.inputs.any()):
         return _without_inputs(first, second)
-    if first.records.all() and (order := _match(first.records, second.records)) is not None:
+    if first.records.all() and (order := _by_record(first, second)) is not None:
         return order, "their records in the file"
-    texts = [_with_target(each.inputs, each) for each in (first, second)]
+    texts = [_joined(each.inputs, each.targets) for each in (first, second)]
     if (order := _match(*texts)) is not None:
         return order, "their inputs and targets"
     if (order := _match(_without_template(first), _without_template(second))) is not None:
         return order, "their targets, and their inputs without the words that all inputs have"
     raise _Unpaired(f"the second lacks {_name_one(first, _first_unmatched(*texts))}")
+
+
+def _by_record(first: Evaluation, second: Evaluation) -> np.ndarray | None:
+    """Equal records under different parents of a nested document are told apart by their inputs."""
+    order = _match(_joined(first.records, first.inputs), _joined(second.records, second.inputs))
+    return _match(first.records, second.records) if order is None else order
 
 
 def _by_id(first: Evaluation, first_id: str, second: Evaluation, second_id: str) -> np.ndarray:
@@ -112,7 +129,7 @@ def _by_id(first: Evaluation, first_id: str, second: Evaluation, second_id: str)
 
 
 def _ids(evaluation: Evaluation, column: str) -> np.ndarray:
-    ids = evaluation.fingerprints(lambda row: as_text(row["columns"].get(column)))
+    ids = evaluation.fingerprints(lambda row: as_text(row.get("columns", {}).get(column)))
     found = np.unique_all(ids)
     if len(found.values) < len(ids):
         number = int(found.indices[found.counts.argmax()])
@@ -156,11 +173,12 @@ def _without_template(evaluation: Evaluation) -> np.ndarray:
     own = evaluation.fingerprints(
         lambda row: Example.of(row).input.removeprefix(start).removesuffix(end)
     )
-    return _with_target(own, evaluation)
+    return _joined(own, evaluation.targets)
 
 
-def _with_target(fingerprints: np.ndarray, evaluation: Evaluation) -> np.ndarray:
-    return 3 * fingerprints + evaluation.targets  # It wraps around, and is as unlikely to collide.
+def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """One fingerprint of two. It wraps around, and is as unlikely to collide."""
+    return 3 * first + second
 
 
 def _match(first: np.ndarray, second: np.ndarray) -> np.ndarray | None:

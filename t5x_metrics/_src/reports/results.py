@@ -103,7 +103,7 @@ def _add_answers(task: TaskResults, index: int, system: System, name: str) -> No
 
     if not first.size:
         return
-    clusters = first.subsets[0].clusters
+    clusters = first.clusters
     if not clusters.are_single:
         column = first.grouping.cluster_by
         task.note(

@@ -73,6 +73,16 @@ class Subset(NamedTuple):
     def plain(cls, size: int) -> "Subset":
         return cls(None, np.arange(size), Clusters(np.arange(size)))
 
+    @classmethod
+    def of(
+        cls, part: Slice | None, rows: np.ndarray, keys: np.ndarray, cluster_by: str | None
+    ) -> "Subset":
+        """`keys` tell the clusters of all examples apart."""
+        if part is not None and part.column == cluster_by:
+            # A slice that is one cluster speaks of that cluster alone, whose examples are drawn.
+            return cls(part, rows, Clusters(rows))
+        return cls(part, rows, Clusters(keys[rows]))
+
     @property
     def is_plain(self) -> bool:
         """Whether these are all examples, each on its own."""
@@ -109,12 +119,10 @@ class Groups:
             slices = np.array(self._slices[column])
             sizes = np.bincount(slices)
             in_order, ends = np.argsort(slices, kind="stable"), sizes.cumsum()
-            # A slice that is one cluster speaks of that cluster alone, whose examples are drawn.
-            own_keys = everything if column == self._cluster_by else keys
             for value in _values_to_show(column, list(numbers), sizes):
                 number = numbers[value]
                 rows = in_order[ends[number] - sizes[number] : ends[number]]
-                yield Subset(Slice(column, value), rows, Clusters(own_keys[rows]))
+                yield Subset.of(Slice(column, value), rows, keys, self._cluster_by)
 
     def _text(self, row: Mapping[str, Any], macro: str, column: str) -> str:
         columns = row.get("columns", {})
