@@ -205,6 +205,7 @@ def _beam_search(
     Stop texts end nothing here, since that would change which sequence wins.
     """
     size, beams = shape
+    candidates_a_beam = 1 + max(1, len(set(ending.eos_ids)))  # It may end with each of them.
 
     def any_unfinished(search: _Search) -> jax.Array:
         return (search.position < ending.length) & ~search.done.all()
@@ -216,8 +217,8 @@ def _beam_search(
     def add_token(search: _Search, logits: jax.Array, cache: Any) -> _Search:
         position = search.position
         totals = search.scores[:, :, None] + jax.nn.log_softmax(logits).reshape(size, beams, -1)
-        # Twice as many as are kept, since each beam may end.
-        scores, flat = jax.lax.top_k(totals.reshape(size, -1), 2 * beams)
+        candidates = beams * min(candidates_a_beam, logits.shape[-1])
+        scores, flat = jax.lax.top_k(totals.reshape(size, -1), candidates)
         parents, chosen = jnp.divmod(flat, logits.shape[-1])
         tokens = _pick(search.tokens, parents).at[:, :, position + 1].set(chosen)
         ends = ending.is_eos(chosen) | ending.is_full(position + 1)[:, None]
