@@ -52,12 +52,17 @@ _GEMMA3 = _QWEN3 | {
 }
 # transformers' name for each of our modules, by family.
 MODULES = {"gpt2": _GPT2, "llama": _LLAMA, "qwen2": _LLAMA, "qwen3": _QWEN3, "gemma3_text": _GEMMA3}
+_HEAD_WEIGHT = f"{HEAD}.weight"
 # A tied head, and buffers that old files have: GPT-2's causal mask, and RoPE's frequencies.
 _UNUSED = re.compile(r"lm_head\.weight|.*\.attn\.(masked_)?bias|.*\.inv_freq")
 
 
 def params_from_tensors(tensors: Tensors, config: DecoderConfig) -> PyTree:
     stored_names = {_without_prefix(name): name for name in tensors}
+    if config.logits_via_embedding and _HEAD_WEIGHT in tensors:
+        (embedding,) = _names("token_embedder/embedding", config)
+        # Of two tied tensors a file needs only one, and some writers keep the head.
+        stored_names.setdefault(_without_prefix(embedding), _HEAD_WEIGHT)
 
     def take(theirs: str, shape: tuple[int, ...], is_transposed: bool) -> lazy_arrays.Array:
         if _without_prefix(theirs) not in stored_names:
@@ -80,8 +85,9 @@ def params_from_tensors(tensors: Tensors, config: DecoderConfig) -> PyTree:
         parts = [take(name, shape, _is_transposed(ours, config)) for name in _names(ours, config)]
         params[ours] = lazy_arrays.stack(parts) if "layers" in axes else parts[0]
 
-    head = tensors.get("lm_head.weight") if config.logits_via_embedding else None
-    if head is not None and not np.array_equal(head, params["token_embedder/embedding"]):
+    head = tensors.get(_HEAD_WEIGHT) if config.logits_via_embedding else None
+    table = params["token_embedder/embedding"]
+    if head is not None and head is not table and not np.array_equal(head, table):
         raise ValueError(
             "The checkpoint has an output head of its own, but its config.json ties it to the "
             "embedding. Set `tie_word_embeddings` there to false."
