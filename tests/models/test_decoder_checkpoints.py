@@ -82,6 +82,24 @@ def test_gpt2s_own_names_and_buffers_load(tmp_path, caplog):
     assert "left out" not in caplog.text
 
 
+def test_a_tied_embedding_that_is_stored_as_the_head_loads(tmp_path):
+    file = tiny_decoder.write_checkpoint(tmp_path, tie_word_embeddings=True) / "model.safetensors"
+    expected, tensors = models.load_variables(tmp_path), safetensors.numpy.load_file(file)
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    safetensors.numpy.save_file(tensors, file)
+    jax.tree.map(np.testing.assert_array_equal, models.load_variables(tmp_path), expected)
+
+
+def test_an_export_keeps_the_ends_that_only_config_json_names(tmp_path):
+    ends = [tiny_decoder.END_OF_TEXT, tiny_decoder.END_OF_TURN, 5]
+    folder = tiny_decoder.write_checkpoint(tmp_path / "model", eos_token_id=ends)
+    (folder / "generation_config.json").unlink()
+    models.export(folder, tmp_path / "exported")
+    for name in ("config.json", "generation_config.json"):
+        written = json.loads((tmp_path / "exported" / name).read_text())
+        assert sorted(written["eos_token_id"]) == sorted(ends)
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

@@ -24,6 +24,8 @@ from t5x_metrics._src.models.checkpoints import (
     open_checkpoint,
     require_vocabulary_file,
 )
+from t5x_metrics._src.models.decoder.config import DecoderConfig
+from t5x_metrics._src.models.decoder.hugging_face import one_or_list
 from t5x_metrics._src.models.export_vocabulary import vocabulary_files
 from t5x_metrics._src.models.lora import lora_of
 from t5x_metrics._src.models.lora_base import Base
@@ -89,6 +91,10 @@ def _whole_model(
     description = family.write_config(config)
     if tokens is not None:
         description["eos_token_id"] = tokens.eos_id
+        if isinstance(config, DecoderConfig) and not has_other_vocabulary:
+            # A chat model ends its turn with another id than its tokeniser's EOS.
+            ends = dict.fromkeys([tokens.eos_id, *config.eos_ids])
+            description["eos_token_id"] = one_or_list([end for end in ends if end is not None])
     generation = {key: value for key, value in description.items() if key.endswith("_token_id")}
     if (path := opened.folder / GENERATION_FILE).exists():
         own = json.loads(path.read_bytes())

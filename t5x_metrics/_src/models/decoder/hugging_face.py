@@ -1,6 +1,7 @@
 """The decoder families: maps between Hugging Face's `config.json` and our config."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from t5x_metrics._src.base.arguments import require_count
@@ -154,7 +155,7 @@ def write_config(config: DecoderConfig) -> dict[str, Any]:
     _, usual = keys["activation"]  # Two of their names may be one of ours.
     is_usual = OURS_BY_THEIRS[usual] == config.activation
     fields["activation"] = usual if is_usual else their_name(config.activation)
-    fields["eos_ids"] = config.eos_ids[0] if len(config.eos_ids) == 1 else [*config.eos_ids] or None
+    fields["eos_ids"] = one_or_list(config.eos_ids)
     description: dict[str, Any] = {"architectures": [architecture], "model_type": config.family}
     description |= {key: fields[field] for field, (key, _) in keys.items()}
     if config.is_gpt2:
@@ -234,6 +235,13 @@ def _read_ropes(description: Description, max_length: int) -> dict[str, Rope]:
     if context_key in description:
         keys[context_key] = description[context_key]
     return {"rope": read(keys, "rope_theta", 1e4)}
+
+
+def one_or_list(ids: Sequence[int]) -> int | list[int] | None:
+    """As `eos_token_id` is written."""
+    if len(ids) > 1:
+        return list(ids)
+    return ids[0] if ids else None
 
 
 def _as_list(ids: int | list[int] | None) -> list[int]:
