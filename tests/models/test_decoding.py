@@ -7,6 +7,7 @@ import scipy.special
 import scipy.stats
 
 from t5x_metrics import models
+from t5x_metrics._src.models.decoding import Decoding, Ending
 from tests.models.test_t5 import logits_of, params_of
 
 SIZE, LENGTH = 5, 4
@@ -113,3 +114,18 @@ def test_few_queries_over_the_encoders_states_give_what_keys_and_values_do():
     np.testing.assert_array_equal(short, long[:, :2])
     np.testing.assert_allclose(scores, expected, rtol=1e-5)
     np.testing.assert_allclose(scores, jax.jit(model.score_batch)(params, batch), rtol=1e-5)
+
+
+def test_several_ids_that_end_a_text_crowd_out_no_beam():
+    """Three of them rank above token 4, which is second among those that go on, and wins."""
+    first = np.log([[0.2, 0.19, 0.18, 0.3, 0.13]])
+    after = np.log([[0.2] * 5] * 4 + [[0.96, 0.01, 0.01, 0.01, 0.01]])
+
+    def next_logits(tokens, count, cache):
+        return jax.numpy.asarray(after)[tokens], cache
+
+    search = Decoding(2, length_penalty=1, temperature=0, sampling_seed=0, top_k=None, top_p=None)
+    run = jax.jit(lambda first: search.run(next_logits, (), Ending(2, (0, 1, 2)), [0], first))
+    tokens, scores = run(first)
+    assert tokens.tolist() == [[4, 0]]
+    np.testing.assert_allclose(scores, np.log(0.13 * 0.96), rtol=1e-5)
