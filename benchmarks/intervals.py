@@ -199,6 +199,7 @@ def metrics():
         *[(name, name, made_up.numbers) for name in ["pearson", "spearman"]],
         *[(name, name, made_up.sentences) for name in ["squad_f1", "bleu", "wer"]],
         *[(name, name, made_up.scores) for name in ["log_likelihood", "perplexity"]],
+        ("log_likelihood, log-normal", "log_likelihood", made_up.long_tailed_scores),
     ]:
         cells = [
             metric_coverage(name, make, size, TRIALS // 2, most_copies)

@@ -34,5 +34,9 @@ def sentences(rng, size):
     return [[" ".join(words) for words in targets], *outputs]
 
 
+def long_tailed_scores(rng, size):
+    return [[""] * size, *(-rng.lognormal(middle, 1, size) for middle in (0, -0.1))]
+
+
 def scores(rng, size):
     return [[""] * size, *(-rng.exponential(scale, size) for scale in (10, 9))]
