@@ -87,7 +87,7 @@ def test_the_tutorial_runs_and_shows_what_it_says(tmp_path, monkeypatch, capsys)
         if cell["cell_type"] == "code":
             assert not cell["outputs"]
             exec(compile("".join(cell["source"]), cell["id"], "exec"), names)
-    assert names["paired"]["interval"][0] > 0
+    assert names["paired"]["interval"][0] > 1
     assert "Where the runs disagree" in pathlib.Path("scores.html").read_text()
     assert "Das Haus ist wunderbar." in capsys.readouterr().out
 
