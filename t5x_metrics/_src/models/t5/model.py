@@ -22,6 +22,14 @@ from t5x_metrics._src.models.t5.names import matrices
 from t5x_metrics._src.models.t5.network import T5, Encoded
 
 _Batch = Mapping[str, jax.Array]
+_SETTINGS_OF_0_1 = [
+    "z_loss",
+    "label_smoothing",
+    "beam_size",
+    "length_penalty",
+    "temperature",
+    "sampling_seed",
+]
 
 
 class _FirstStep(NamedTuple):
@@ -112,6 +120,24 @@ class T5Model:
         self._decoding = Decoding(
             beam_size, length_penalty, temperature, sampling_seed, top_k, top_p
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_beam_size" not in state:
+            vars(self).update(state)
+            return
+        # Release 0.1 pickled it, with each setting as an attribute.
+        others = dict(state)
+        network = others.pop("_network")
+        settings = {name: others.pop(f"_{name}") for name in _SETTINGS_OF_0_1}
+        settings["loss_normalizing_factor"] = others.pop("_factor")
+        T5Model.__init__(
+            self,
+            state["config"],
+            dtype=network.dtype,
+            dropout_rate=network.dropout_rate,
+            **settings,
+        )
+        vars(self).update(others)
 
     def get_initial_variables(
         self, rng: jax.Array, input_shapes: PyTree = None, input_types: PyTree = None
