@@ -11,13 +11,15 @@ from t5x_metrics import models
 from t5x_metrics._src.models import chunks
 from t5x_metrics._src.models.decoder import attention
 from t5x_metrics._src.models.loss import TokenLoss
+from tests import toy
 from tests.models import test_t5
 
 pytestmark = pytest.mark.slow
 close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
 
 
-def test_a_loss_in_chunks_has_the_metrics_and_gradient_of_the_whole(monkeypatch):
+@pytest.mark.parametrize("devices", [1, 2, 4])
+def test_a_loss_in_chunks_has_the_metrics_and_gradient_of_the_whole(monkeypatch, devices):
     rng = np.random.default_rng(0)
     kernel, states = rng.normal(size=(4, 3)), rng.normal(size=(2, 23, 4))
     batch = {
@@ -35,7 +37,8 @@ def test_a_loss_in_chunks_has_the_metrics_and_gradient_of_the_whole(monkeypatch)
     whole = run()
     monkeypatch.setattr(chunks, "_CPU_LOGITS", 0)
     monkeypatch.setattr(chunks, "_FEWEST_TOKENS", 6)
-    jax.tree.map(close, run(), whole)
+    with toy.mesh(devices).placement.tracing():
+        jax.tree.map(close, run(), whole)
 
 
 def heads(length, head_dim=4, dtype=np.float32):

@@ -1,5 +1,6 @@
 """Computes a function of each position a chunk at a time, so that few logits exist at once."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,27 +18,29 @@ def map_wanted(
 ) -> Any:
     """Returns `function(*arrays)`, all `[B, T, ...]`, but perhaps with 0 where not `wanted`.
 
-    The backward pass computes each chunk again. A chunk is some columns of every row, so the rows
-    stay on their devices. Wanted positions go first, and a chunk that has none is skipped.
+    The backward pass computes each chunk again. A chunk has as many positions of each device's
+    rows, so these stay there. Wanted positions go first, and a chunk that has none is skipped.
     """
-    size, width = wanted.shape
     logits = _CPU_LOGITS if on_cpu() else _ACCELERATOR_LOGITS
-    shards = jax.sharding.get_abstract_mesh().shape.get("data", 1)
-    most_columns = max(1, max(logits // vocab_size, _FEWEST_TOKENS) * shards // size)
-    count = -(-width // most_columns)
+    shape = wanted.shape
+    shards = math.gcd(jax.sharding.get_abstract_mesh().shape.get("data", 1), shape[0])
+    width = wanted.size // shards
+    count = -(-width // max(logits // vocab_size, _FEWEST_TOKENS))
     if count == 1:
         return function(*arrays)
     columns = -(-width // count)
+    wanted = wanted.reshape(shards, width)
     order = jnp.argsort(~wanted, axis=1, stable=True)
 
     def in_chunks(array: jax.Array) -> jax.Array:
-        padding = [(0, 0), (0, count * columns - width)] + [(0, 0)] * (array.ndim - 2)
-        padded = jnp.pad(_reordered(array, order), padding)
-        return padded.reshape(size, count, columns, *array.shape[2:]).swapaxes(0, 1)
+        features = array.shape[2:]
+        padding = [(0, 0), (0, count * columns - width)] + [(0, 0)] * len(features)
+        padded = jnp.pad(_reordered(array.reshape(shards, width, *features), order), padding)
+        return padded.reshape(shards, count, columns, *features).swapaxes(0, 1)
 
     def joined(chunks: jax.Array) -> jax.Array:
-        rows = chunks.swapaxes(0, 1).reshape(size, -1)
-        return _reordered(rows, jnp.argsort(order, axis=1))
+        rows = chunks.swapaxes(0, 1).reshape(shards, -1)
+        return _reordered(rows, jnp.argsort(order, axis=1)).reshape(shape)
 
     def skip(*chunk: jax.Array) -> Any:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *chunk))
