@@ -68,7 +68,8 @@ def batch_of(rows, width, scored):
 def scoring(name, rows=16, width=96, scored=4):
     model, params = load(name)
     batch = batch_of(rows, width, scored)
-    batch["decoder_scored_positions"] = np.tile(np.arange(width - scored, width), (rows, 1))
+    weights, targets = batch["decoder_loss_weights"], batch["decoder_target_tokens"]
+    batch["decoder_target_tokens"] = np.where(weights, targets, -1)
     operations = operations_of(model.config, params, rows * width, rows * scored)
     times = measure(model.score_tokens, params, batch)
     report(f"{name} scores {rows} x {width}", times, rows * width, operations)

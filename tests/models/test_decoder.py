@@ -79,14 +79,13 @@ def test_branches_share_a_question_and_score_only_where_asked():
     question, choices = [1, 2, 3, 4, 5, 6], [[7, 8, 0], [3], [11, 2]]
     batch = {  # Each branch starts with the question's last token, whose target is its own.
         "decoder_input_tokens": np.array([[1, 2, 3, 4, 5, 6, 7, 8, 6, 6, 11, 0]]),
-        "decoder_target_tokens": np.array([[2, 3, 4, 5, 6, 7, 8, 0, 3, 11, 2, 0]]),
+        "decoder_target_tokens": np.array([[-1, -1, -1, -1, -1, 7, 8, 0, 3, 11, 2, -1]]),
         "decoder_branch_ids": np.array([[0, 0, 0, 0, 0, 1, 1, 1, 2, 3, 3, 0]]),
         "decoder_positions": np.array([[0, 1, 2, 3, 4, 5, 6, 7, 5, 5, 6, 0]]),
-        "decoder_scored_positions": np.arange(5, 11)[None],
     }
     scores, _ = scorer(GEMMA)(batch)
     expected = alone(GEMMA, [question + choice for choice in choices])
-    close(scores[0], np.concatenate([row[5:] for row in expected]))
+    close(scores[0], np.concatenate([np.zeros(5), *(row[5:] for row in expected), [0]]))
 
 
 def test_metrics_count_eos_and_id_0_and_no_padding():

@@ -73,9 +73,9 @@ class Answers:
             )
         if by_token:
             self._likelihoods = likelihoods = Likelihoods(task)
-            widths, scored = likelihoods.lengths.T
+            inputs, targets = likelihoods.lengths.T
             require_memory(
-                {"targets": scored, "inputs": widths},
+                {"targets": targets, "inputs": inputs},
                 model,
                 settings,
                 lambda row: task.name_of(likelihoods.example_of(row)),

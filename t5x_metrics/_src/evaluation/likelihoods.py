@@ -28,7 +28,7 @@ class Likelihoods:
     """`Features` in which an example takes as many rows as it needs.
 
     A decoder reads a prompt once for all its choices, and a long target in rolling windows. Its
-    `lengths` are those of the row and of what is scored in it.
+    row is one text, which `lengths` counts as the input.
     """
 
     def __init__(self, task: TextExamples) -> None:
@@ -56,7 +56,7 @@ class Likelihoods:
             number = self.example_of(row)
             requests.append(self._requests(number)[row - self._starts[number]])
         if self._is_decoder:
-            return _decoder_batch(requests, widths, self._task.tokenized.has_choices)
+            return _decoder_batch(requests, widths[0], self._task.tokenized.has_choices)
         lengths = dict(zip(FEATURES, widths, strict=True))
         layout = EncoderDecoder(lengths, pack=False, with_lengths=self._task.tokenized.uses_id_0)
         return layout.to_batch([[Example(r.prompt, *r.branches.values())] for r in requests])
@@ -68,7 +68,8 @@ class Likelihoods:
             found: dict[int, Row] = {}
             requests = self._requests(number)
             for request in requests:
-                output, start = next(remaining), 0
+                output = next(remaining)
+                start = len(request.prompt) - 1 if self._is_decoder else 0
                 for choice, tokens in request.branches.items():
                     fields = found.setdefault(choice, {"score": 0.0, "scored_tokens": 0})
                     _add(fields, output, slice(start, start + len(tokens)))
@@ -101,8 +102,9 @@ class Likelihoods:
 
     def _sizes(self, request: _Request) -> tuple[int, int]:
         scored = sum(map(len, request.branches.values()))
-        width = len(request.prompt) - 1 + scored if self._is_decoder else len(request.prompt)
-        return max(width, 1), max(scored, 1)
+        if self._is_decoder:
+            return max(len(request.prompt) - 1 + scored, 1), 0
+        return len(request.prompt), scored
 
 
 def _after_opening(inputs: np.ndarray, targets: np.ndarray, opening: Sequence[int]) -> Example:
@@ -130,12 +132,11 @@ def _can_share(row: _Request, other: _Request) -> bool:
 
 
 def _decoder_batch(
-    requests: list[_Request], widths: Widths, has_branches: bool
+    requests: list[_Request], width: int, has_branches: bool
 ) -> dict[str, np.ndarray]:
     """Each branch starts with the prompt's last token, from which its first is predicted."""
-    width, scored = widths
-    inputs, targets, positions, branch_ids = np.zeros((4, len(requests), width), np.int32)
-    scored_positions = np.zeros((len(requests), scored), np.int32)
+    inputs, positions, branch_ids = np.zeros((3, len(requests), width), np.int32)
+    targets = np.full_like(inputs, -1)  # Not scored.
     for row, (prompt, branches) in enumerate(requests):
         shared = start = len(prompt) - 1
         inputs[row, :shared], positions[row, :shared] = prompt[:-1], np.arange(shared)
@@ -144,13 +145,11 @@ def _decoder_batch(
             inputs[place], targets[place] = np.append(prompt[-1], tokens)[:-1], tokens
             positions[place], branch_ids[place] = shared + np.arange(len(tokens)), branch
             start += len(tokens)
-        scored_positions[row, : start - shared] = np.arange(shared, start)
     batch = {
         "decoder_input_tokens": inputs,
         "decoder_target_tokens": targets,
         "decoder_loss_weights": (branch_ids > 0).astype(np.int32),
         "decoder_positions": positions,
-        "decoder_scored_positions": scored_positions,
     }
     if has_branches:
         batch["decoder_branch_ids"] = branch_ids

@@ -134,16 +134,10 @@ class DecoderModel:
     def score_tokens(self, params: PyTree, batch: _Batch) -> tuple[jax.Array, jax.Array]:
         """Returns each target's log-probability, and whether greedy decoding would write it.
 
-        They are `[rows, width]`, whatever the weights. If the batch has `[rows, k]`
-        `decoder_scored_positions`, logits are computed only in those columns.
+        They are `[rows, width]`, whatever the weights. A negative target gets 0 and false, and
+        costs no logits.
         """
-        head, states = self._read(params, batch)
-        targets = batch["decoder_target_tokens"]
-        if "decoder_scored_positions" in batch:
-            columns = batch["decoder_scored_positions"]
-            states = jnp.take_along_axis(states, columns[..., None], axis=1)
-            targets = jnp.take_along_axis(targets, columns, axis=1)
-        return token_scores(head, states, targets)
+        return token_scores(*self._read(params, batch), batch["decoder_target_tokens"])
 
     def predict_batch(
         self,
