@@ -184,7 +184,9 @@ def test_a_terminal_gets_a_bar_and_a_table_from_any_folder(tmp_path):
                 shown += chunk
         assert process.wait() == 0
     text = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode())
-    assert re.search(r"training .* \d+/3000 loss \S+  \S+ steps/s \d\d:\d\d left", text)
+    assert re.search(
+        r"training .* \d+/3000 [\d,]+ examples  loss \S+  \S+ steps/s \d\d:\d\d left", text
+    )
     assert re.search(
         r"results +metric +step 1000 +step 3000\s+─+\s+train.*training_eval/validation +loss",
         text,

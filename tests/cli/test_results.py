@@ -94,11 +94,11 @@ def test_a_checkpoint_that_goes_while_it_is_read_is_skipped(command, folder, eva
     command(*training(folder, folder / "a", 2), "--gin.CHECKPOINT_PERIOD=1")
     first, read = folder / "a/checkpoints/1", eval_command.read_unless_removed
 
-    def remove_and_read(checkpoint):  # In the order of a live run.
+    def remove_and_read(checkpoint, model):  # In the order of a live run.
         if checkpoint.step == 1:
             (first / "progress.json").unlink()
             shutil.rmtree(first / "state")
-        return read(checkpoint)
+        return read(checkpoint, model)
 
     monkeypatch.setattr(eval_command, "read_unless_removed", remove_and_read)
     assert f"has removed {first}, which is skipped" in evaluate("a", "--gin.CHECKPOINT_MODE=all")
