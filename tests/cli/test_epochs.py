@@ -73,7 +73,7 @@ def test_a_packed_file_is_seen_exactly_so_often_also_when_resumed_and_extended(c
     assert_each_was_seen(run, 3)
     assert_the_rate_fell_to_the_end(run)
     unbroken = logs.without_timing(logs.rows(run))
-    assert f"3 epoch(s) are {len(unbroken)} steps." in printed
+    assert f"Training to step {len(unbroken)}, the end of epoch 3." in printed
     assert logs.rows(run)[-1]["timing/seqs"] < 4
     assert "epoch 3" in printed
 

@@ -201,7 +201,7 @@ def _with_expected_steps(
         lengths = [length for length in gather(passes.length) if length is not None]
         if lengths:
             steps = max(lengths) * int(passes.most_passes)
-            _logger.info("%d epoch(s) are %d steps.", schedule.epochs, steps)
+            _logger.info("Training to step %d, the end of epoch %d.", steps, schedule.epochs)
     if rates and steps is not None:
         rates.fit_to(steps)
     return dataclasses.replace(schedule, expected_steps=steps)
