@@ -22,6 +22,8 @@ def print_samples(folder: epath.Path, tasks: Sequence[str], step: int) -> None:
                 shown = row["input"].get("inputs_pretokenized", ""), row.get("target", "")
                 cells = map(str, (*shown, row["prediction"]))
                 rows.append([textwrap.shorten(cell, 60, placeholder="...") for cell in cells])
-    if rows:
+    if any(row[0] for row in rows):
         print_table(["input", "target", "prediction"], rows)
+    elif rows:  # `score` needs no inputs.
+        print_table(["target", "prediction"], [row[1:] for row in rows])
     print_line(f"Results are in {folder}.")
