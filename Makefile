@@ -6,7 +6,7 @@ DEMO_DIR ?= runs/demo
 # Compiling every installed module takes minutes, so Python caches those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast bench docs lint format
+.PHONY: demo test test-fast test-thorough bench docs lint format
 
 demo: .venv/with-demo
 	$(BIN)/t5x-metrics train --gin_file=demo.gin --gin.MODEL_DIR=$(DEMO_DIR)
@@ -18,6 +18,9 @@ test: lint
 test-fast: .venv/with-test
 	HF_HUB_OFFLINE=1 HF_HOME=.venv/no-models HF_HUB_CACHE=.venv/no-models \
 		$(PYTEST) -m 'not (slow or online or thorough)'
+
+test-thorough: .venv/with-test
+	$(PYTEST) -m thorough
 
 bench: .venv/with-bench
 	$(BIN)/python -m benchmarks $(BENCH)

@@ -79,6 +79,7 @@ def test_the_command_that_made_a_stored_run_resumes_it(command, stored):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_stored_run_resumes_twice_from_its_own_config(command, stored):
     config = stored / "config.gin"
     keep_all = "--gin.train.keep_checkpoints=None"

@@ -176,6 +176,7 @@ def test_a_cluster_that_is_not_there_is_named(tmp_path):
     assert "Start the command with `srun` or `mpirun`" in printed
 
 
+@pytest.mark.thorough
 def test_seqio_on_two_processes_that_slurm_describes(command, tmp_path):
     address = f"127.0.0.1:{processes.free_port()}"
     flags = [*COMMAND, "train", "--gin_file=tests/tiny.gin", f"--gin.MODEL_DIR={tmp_path}/run"]

@@ -127,6 +127,7 @@ def test_eval_split_none_trains_on_files_without_evaluating(command, tiny_run, t
     assert not list(run.glob("*_eval"))
 
 
+@pytest.mark.thorough
 def test_the_demo_does_not_depend_on_microbatches_or_the_mesh(command, tmp_path):
     flags = ["train", "--gin_file=demo.gin", "--gin.TRAIN_STEPS=8", "--gin.STATS_PERIOD=2"]
     flags += ["--gin.DROPOUT_RATE=0.0", "--gin.EVAL_SPLIT=None"]

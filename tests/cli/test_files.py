@@ -94,7 +94,7 @@ def test_train_eval_and_infer_import_no_tensorflow(folder, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [evaluating, inferring])
+@pytest.mark.parametrize("flags", [evaluating, pytest.param(inferring, marks=pytest.mark.thorough)])
 def test_three_kills_change_no_row_and_no_metric(folder, tmp_path, flags):
     processes.run([*COMMAND, *flags(folder, tmp_path / "unbroken")])
     again, printed = flags(folder, tmp_path / "killed"), ""

@@ -46,6 +46,7 @@ def kill_at_any_moment_before(folder, step, rng):
         processes.finish(process, -signal.SIGKILL)
 
 
+@pytest.mark.thorough
 def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(tmp_path):
     unbroken, killed = tmp_path / "unbroken", tmp_path / "killed"
     processes.run([*COMMAND, *train(unbroken)])

@@ -91,6 +91,7 @@ def test_t5_small_on_wmt14(evaluate, tmp_path, batch_size):
     assert others or round(metrics["bleu"], 2) == 20.19
 
 
+@pytest.mark.thorough
 def test_fine_tuning_on_a_file_and_evaluating_the_run(command, tmp_path):
     file = tmp_path / "pets.csv"
     file.write_text("inputs,targets\n" + "it barks,dog\n" * 4 + "it purrs,cat\n" * 4)

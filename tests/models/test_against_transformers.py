@@ -28,7 +28,15 @@ TEXTS = [
 ]
 
 
-@pytest.mark.parametrize(("beams", "penalty"), [(4, 1.0), (4, 0.0), (2, 0.6), (3, 2.0)])
+@pytest.mark.parametrize(
+    ("beams", "penalty"),
+    [
+        (4, 1.0),
+        (2, 0.6),
+        pytest.param(4, 0.0, marks=pytest.mark.thorough),
+        pytest.param(3, 2.0, marks=pytest.mark.thorough),
+    ],
+)
 def test_beam_search(beams, penalty):
     inputs = transformers.AutoTokenizer.from_pretrained(SMALL)(TEXTS, padding=True)["input_ids"]
     theirs = transformers.T5ForConditionalGeneration.from_pretrained(SMALL).generate(
@@ -48,7 +56,9 @@ def test_beam_search(beams, penalty):
     assert list(map(until_eos, ours.tolist())) == list(map(until_eos, theirs[:, 1:].tolist()))
 
 
-@pytest.mark.parametrize("name", [SMALL, "google/flan-t5-small"])
+@pytest.mark.parametrize(
+    "name", [SMALL, pytest.param("google/flan-t5-small", marks=pytest.mark.thorough)]
+)
 def test_a_fine_tuned_export_scores_the_same(name, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens = np.array(tokenizer(TEXTS[:4], padding=True)["input_ids"])
@@ -121,6 +131,7 @@ def test_tokens_that_were_added_beside_a_sentence_piece_model(tmp_path, listed_i
         )
 
 
+@pytest.mark.thorough
 def test_beams_give_the_same_predictions_beside_a_row_with_a_long_target(command, tmp_path):
     name = "google/flan-t5-small"
     sentences = ["Good morning.", "Thank you very much.", "I am hungry.", "Where is the station?"]
