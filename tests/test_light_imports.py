@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import venv
 
+import pytest
 from packaging.requirements import Requirement
 
 from tests import processes
@@ -69,6 +70,7 @@ def link_into(site_packages, distribution):
             link.symlink_to(distribution.locate_file(path))
 
 
+@pytest.mark.slow
 def test_the_metrics_work_with_only_jax_flax_and_clu(tmp_path):
     venv.create(tmp_path, symlinks=True)
     site_packages = pathlib.Path(sysconfig.get_path("purelib", "venv", {"base": tmp_path}))
@@ -99,6 +101,7 @@ def test_importing_the_public_modules_loads_no_library():
     assert folders_of(added) <= {"base"}
 
 
+@pytest.mark.slow
 def test_a_metric_loads_no_other_library_than_clu_does():
     statement = "from t5x_metrics import Accumulator, Average"
     added = modules_added(statement, after="import clu.metrics, etils.epy")

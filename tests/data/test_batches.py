@@ -36,6 +36,7 @@ def examples_of(batches, count):
 
 
 @pytest.mark.parametrize("pack", [True, False])
+@pytest.mark.slow
 def test_the_rows_are_those_that_seqio_makes(tokenized, pack):
     pairs, vocabulary = tiny_text.pairs(1500), tiny_text.vocabulary()  # Two parts of the file.
     lengths = {"inputs": 24, "targets": 8}  # Some examples are cut.

@@ -98,6 +98,7 @@ def test_without_a_usable_home_it_only_takes_longer(file, monkeypatch):
     assert read(file) == read(file) == ([("red cat", "cat"), ("dog", "")], True)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(tmp_path):
     def peak(rows):
         path = tiny_text.write_csv(tmp_path / "a.csv", [("cat" + " " * 1000, "dog")] * rows)

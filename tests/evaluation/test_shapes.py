@@ -15,6 +15,7 @@ CONFIG = models.T5Config(260, 16, 2, 4, 24, num_encoder_layers=1, num_decoder_la
 
 
 @hypothesis.given(st.integers(1, 3000), st.integers(1, 64), st.integers(0, 99))
+@pytest.mark.slow
 def test_every_example_fits_one_batch_of_a_few_shapes(count, batch_size, seed):
     lengths = np.random.default_rng(seed).lognormal(3, 0.6, (count, 2)).astype(int) + 1
     plan = list(plan_batches(lengths, tuple(lengths.max(axis=0)), batch_size, ()))

@@ -115,6 +115,7 @@ def test_the_files_are_those_that_seqios_evaluator_writes(evaluator, tmp_path):
         (["log_likelihood"], {"score", "scored_tokens"}, 0),
     ],
 )
+@pytest.mark.slow
 def test_the_encoder_runs_once_and_scoring_decodes_nothing(
     evaluator, rows, monkeypatch, metrics, fields, decodes
 ):
@@ -133,6 +134,7 @@ def test_the_encoder_runs_once_and_scoring_decodes_nothing(
     assert set(rows()[0]) == {"input", "target", *fields}
 
 
+@pytest.mark.slow
 def test_a_subclass_that_predicts_in_its_own_way_is_obeyed(evaluator, rows):
     class Own(models.T5Model):
         predict_batch = Echo.predict_batch
@@ -145,6 +147,7 @@ def test_a_subclass_that_predicts_in_its_own_way_is_obeyed(evaluator, rows):
         assert [row["prediction"] for row in rows()] == [text for text, _ in PAIRS]
 
 
+@pytest.mark.slow
 def test_a_model_needs_only_what_the_metrics_read(evaluator, tmp_path):
     right = 100 * np.mean([text == target for text, target in PAIRS])
     assert evaluator(Echo())(NO_PARAMS, 0, lambda: None)["dev"]["accuracy"].value == right > 0
@@ -234,6 +237,7 @@ def test_memory_does_not_hold_the_examples(evaluator):
     assert peak(7000) < peak(2000) + 1e6  # The texts grow by 10 MB.
 
 
+@pytest.mark.slow
 def test_the_packed_loss_is_that_of_the_examples_alone(evaluator, rows):
     model = models.T5Model(CONFIG)
     made = evaluator(model, "log_likelihood", batch_size=40)
@@ -263,6 +267,7 @@ def test_targets_beyond_the_limit_of_a_prediction_are_counted(evaluator, caplog)
     assert f"1 of 2 targets of 'dev' are longer than the {size} tokens" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_subclass_may_add_tokens_to_its_rows(evaluator, rows):
     prompt = tiny_text.vocabulary().encode("now here")
 

@@ -187,6 +187,7 @@ def test_steps_and_durations_are_set_from_outside():
         acc.compute()
 
 
+@pytest.mark.slow
 def test_it_is_a_few_donatable_arrays_however_many_metrics():
     def metrics(x):
         kinds = (tm.Average, tm.Max, clu.metrics.Average)
@@ -214,6 +215,7 @@ def test_with_64_bits_enabled():
         assert total_of([step] * 3).compute() == [3 * 2**60 + 3, pytest.approx(0.3, rel=1e-15), 2]
 
 
+@pytest.mark.slow
 def test_metrax_and_clu_metrics():
     rng = np.random.default_rng(0)
     scores, labels = rng.uniform(size=(5, 8)), rng.integers(2, size=(5, 8))
@@ -253,6 +255,7 @@ def test_a_compute_that_needs_jax_arrays():
     assert total_of([WithoutFirst(jnp.full(2, 2**30))] * 3).compute().tolist() == [0, 3 * 2**30]
 
 
+@pytest.mark.slow
 def test_compute_does_not_queue_behind_other_device_work():
     classes = (tm.Sum, tm.Average, tm.Std, tm.Max, tm.Histogram, tm.LastValue, tm.Perplexity)
     acc = total_of([[cls.from_model_output(2.0) for cls in (*classes, tm.TimeRate)]])

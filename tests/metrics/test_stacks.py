@@ -200,6 +200,7 @@ def test_compiled_code_merges_empty_state_and_gives_nan_for_other():
     assert merge(ByColumn.empty(), ByColumn.from_model_output(jnp.eye(2))) == 0.5
 
 
+@pytest.mark.slow
 def test_running_takes_stacked_state_and_refuses_to_be_traced():
     class StdOfRows(tm.Std):
         @classmethod

@@ -50,6 +50,7 @@ BIGRAM = Family(
 )
 
 
+@pytest.mark.slow
 def test_a_new_family_is_fine_tuned_exported_and_evaluated(command, tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILIES, "bigram", BIGRAM)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "bigram", "size": 30}))

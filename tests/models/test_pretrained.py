@@ -85,6 +85,7 @@ def test_a_key_that_would_not_be_obeyed_is_refused_by_name(tmp_path, keys):
         models.load_config(tmp_path)
 
 
+@pytest.mark.slow
 def test_tensors_that_the_config_leaves_out_are_named(tmp_path, caplog):
     folder = tiny_text.write_checkpoint(tmp_path / "model")
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")

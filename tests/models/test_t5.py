@@ -71,6 +71,7 @@ def test_packing_and_padding_change_neither_loss_nor_gradient(config):
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5), *results)
 
 
+@pytest.mark.slow
 def test_loss_and_metrics_match_numpy():
     model = models.T5Model(V1_1, z_loss=0.01, label_smoothing=0.1)
     loss, metrics = jax.jit(model.loss_fn)(params_of(V1_1), PACKED, None)

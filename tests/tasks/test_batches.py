@@ -227,6 +227,7 @@ def test_mistakes(task, model, lengths, message):
         tasks.train_batches(task, model, 4, lengths)
 
 
+@pytest.mark.slow
 def test_a_position_in_other_data_is_refused(sorted_file):
     def batches(size):
         task = tasks.file_task(tiny_tasks.VOCABULARY, train_file=sorted_file)
@@ -240,6 +241,7 @@ def test_a_position_in_other_data_is_refused(sorted_file):
         batches(4).set_state(state)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(stored_texts, "_BLOCK_BYTES", 2**18)
     path = tmp_path / "a.csv"

@@ -79,6 +79,7 @@ def test_a_capped_mixture_gives_the_same_examples_each_time(tmp_path):
     assert sum(len(b["decoder_target_tokens"]) for b in evaluator.loss_batches["copy"]()) == 3
 
 
+@pytest.mark.slow
 def test_aux_values_postprocessors_texts_and_nan(tmp_path):
     def metrics(targets, predictions, aux_values):
         text = seqio.metrics.Text(predictions[0])
@@ -157,6 +158,7 @@ def test_predictions_for_a_task_without_targets(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["new-predict.jsonl"]
 
 
+@pytest.mark.slow
 def test_a_prediction_may_be_longer_than_every_target(tmp_path):
     (tmp_path / "dev.csv").write_text("inputs,targets\n>yes indeed,yes\n>no,no\n")
     metrics = ["accuracy", "bleu", "log_likelihood"]

@@ -149,6 +149,7 @@ def test_named_metrics_keep_no_texts():
     assert peak < size * length / 4
 
 
+@pytest.mark.slow
 def test_scoring_imports_only_the_libraries_that_it_uses():
     script = (
         "import sys\n"

@@ -7,6 +7,8 @@ import logging
 import shutil
 import sys
 
+import pytest
+
 import t5x_metrics as tm
 from t5x_metrics import cli
 from t5x_metrics._src.runs.folder import first_format_version, including
@@ -73,6 +75,7 @@ def test_the_config_is_stored_through_a_train_fn_that_passes_little_on(tmp_path)
     assert not (tmp_path / "b/config.gin").exists()
 
 
+@pytest.mark.slow
 def test_finding_runs_and_evaluating_import_neither_orbax_nor_optax():
     script = (
         "import sys; sys.modules['orbax'] = sys.modules['optax'] = None\n"

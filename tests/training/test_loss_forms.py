@@ -161,6 +161,7 @@ def test_a_mean_of_a_hundred_rows_is_its_value():
 
 
 @pytest.mark.parametrize("name", MEANS)
+@pytest.mark.slow
 def test_a_mean_has_the_whole_batchs_loss_and_gradient(name, caplog):
     model, expected = Model(MEANS[name]), X.mean(dtype=np.float64)
     assert train_once(model, 4) == pytest.approx((expected, expected))
@@ -169,12 +170,14 @@ def test_a_mean_has_the_whole_batchs_loss_and_gradient(name, caplog):
 
 
 @pytest.mark.parametrize("name", SUMS)
+@pytest.mark.slow
 def test_a_sum_is_not_taken_for_a_mean(name, caplog):
     assert train_once(Model(SUMS[name]), 4) == pytest.approx((X.sum(), X.sum()))
     assert not caplog.messages
 
 
 @pytest.mark.parametrize("name", MASKED_MEANS)
+@pytest.mark.slow
 def test_a_masked_mean_is_weighed_by_its_count_and_refuses_microbatches(name, caplog):
     model = Model(MASKED_MEANS[name])
     # The last batch has one row, and nothing real in it.
@@ -230,6 +233,7 @@ def test_each_loss_term_keeps_its_own_form():
         (lambda x, m: sum(row.sum() for row in x), None, "taken for a sum"),
     ],
 )
+@pytest.mark.slow
 def test_a_loss_that_depends_on_the_split_gets_one_warning_for_each_use(
     reduce, normalizer, doubt, caplog
 ):

@@ -142,6 +142,7 @@ def test_rates_cover_the_window_and_totals_the_whole_run(tmp_path):
 
 @pytest.mark.parametrize(("mode", "kept"), [("min", [2, 4]), ("max", [4])])
 @pytest.mark.parametrize("task", ["dev", "train"])
+@pytest.mark.slow
 def test_the_best_and_the_latest_checkpoints_remain(tmp_path, mode, kept, task):
     def score(w, batch, rng):  # `w` counts the steps taken.
         step = w if rng is not None else w - 1

@@ -86,6 +86,7 @@ def test_the_loop_runs_ahead_of_the_device_across_logging_windows(tmp_path):
     pytest.fail("The host waited for the device.")
 
 
+@pytest.mark.slow
 def test_compiling_evaluating_and_saving_are_reported_apart(tmp_path):
     def slow_to_trace(w, batch, rng):
         time.sleep(0.5 * (len(batch["x"]) == 2))
