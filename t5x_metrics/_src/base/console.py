@@ -129,14 +129,17 @@ def _console() -> "rich.console.Console":
 @functools.cache
 def _bars() -> "rich.progress.Progress":
     import rich.progress
+    from rich.table import Column
 
+    # The bar takes what room is left. In a narrow terminal the note wraps, and no count is cut.
     return rich.progress.Progress(
         rich.progress.TextColumn("{task.description}", markup=False),
-        rich.progress.BarColumn(bar_width=None),
-        rich.progress.MofNCompleteColumn(),
-        rich.progress.TextColumn("{task.fields[note]}", markup=False),
-        rich.progress.TimeRemainingColumn(compact=True),
+        rich.progress.BarColumn(bar_width=None, table_column=Column(ratio=1)),
+        rich.progress.MofNCompleteColumn(table_column=Column(no_wrap=True)),
+        rich.progress.TextColumn("{task.fields[note]}", markup=False, table_column=Column()),
+        rich.progress.TimeRemainingColumn(compact=True, table_column=Column(no_wrap=True)),
         rich.progress.TextColumn("{task.fields[left]}"),
+        expand=True,
         console=_console(),
         transient=True,
         refresh_per_second=4,
