@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +9,6 @@ from etils import epath
 
 from t5x_metrics._src.base.appending import Appender, NotWrittenYet
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.base.watchdog import busy
-
-_BYTES_AT_ONCE = 2**24
 
 
 def is_local(path: epath.PathLike) -> bool:
@@ -27,19 +22,6 @@ def files_below(path: epath.Path) -> Iterator[epath.Path]:
             yield from files_below(child)
     elif path.exists():
         yield path
-
-
-@contextlib.contextmanager
-def local_copy(path: epath.Path) -> Iterator[str]:
-    """For a library that reads only local files. A local file is not copied."""
-    if is_local(path):
-        yield os.fspath(path)
-        return
-    with tempfile.NamedTemporaryFile() as copy:
-        with busy(), path.open("rb") as source:
-            shutil.copyfileobj(source, copy, _BYTES_AT_ONCE)
-        copy.flush()
-        yield copy.name
 
 
 def write_atomically(path: epath.Path, content: bytes) -> None:
