@@ -13,7 +13,7 @@ from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.cli.arguments import output_folder
-from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.cli.data.config import DataConfig, scorer_for
 from t5x_metrics._src.data.files.pairs import PairReader, text_fields
 from t5x_metrics._src.data.files.tables import Table
 from t5x_metrics._src.evaluation.rows import Row, copy_rows, write_metrics, write_rows
@@ -91,13 +91,7 @@ class _Task:
 
 
 def _scorer(data: DataConfig, reader: PairReader) -> Scorer:
-    scorer = Scorer(
-        data.metrics or (),
-        reader.label_words,
-        slice_by=data.slice_columns,
-        cluster_by=data.cluster_by,
-        id_column=data.id_column,
-    )
+    scorer = scorer_for(data, reader)
     if not scorer.needs:
         raise ValueError("METRICS is empty. Name some, such as ['accuracy'].")
     if scorer.needs != {"prediction"}:

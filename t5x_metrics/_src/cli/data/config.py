@@ -9,6 +9,7 @@ from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.splits import task_name
 from t5x_metrics._src.data.files.tables import File, Table
 from t5x_metrics._src.data.vocabulary import Vocabulary
+from t5x_metrics._src.scoring.scorer import Scorer
 
 _FILE_SETTINGS = """
     columns records encoding input_template target_template labels choices right_choice messages
@@ -172,6 +173,16 @@ class DataConfig:
             return getattr(self, name) not in (None, default, as_list)
 
         return list(filter(is_set, _FILE_SETTINGS))
+
+
+def scorer_for(config: DataConfig, reader: PairReader) -> Scorer:
+    return Scorer(
+        config.metrics or (),
+        reader.label_words,
+        slice_by=config.slice_columns,
+        cluster_by=config.cluster_by,
+        id_column=config.id_column,
+    )
 
 
 def _task_changes(tasks: Any, has_predictions: bool) -> list[tuple[str, dict[str, Any]]]:

@@ -17,7 +17,6 @@ from t5x_metrics._src.data.token_cache import tokenize
 from t5x_metrics._src.data.tokenized import Reading, Tokenized
 from t5x_metrics._src.data.vocabulary import Vocabulary, require_row_for
 from t5x_metrics._src.models.abilities import Abilities
-from t5x_metrics._src.scoring.scorer import Scorer
 
 _OF_DOCUMENTS = ("perplexity", "bits_per_byte")
 
@@ -41,16 +40,6 @@ class FileTask:
             self.encoder = Chat(vocabulary)
         else:
             self.encoder = Joined(vocabulary, config.target_separator)
-
-    def scorer(self) -> Scorer:
-        config = self.config
-        return Scorer(
-            config.metrics or (),
-            self.reader.label_words,
-            slice_by=config.slice_columns,
-            cluster_by=config.cluster_by,
-            id_column=config.id_column,
-        )
 
     def for_training(self) -> Tokenized:
         rewrite: Rewrite | None = None

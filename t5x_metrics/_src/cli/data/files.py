@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from etils import epath
 
 from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.cli.data.config import DataConfig, scorer_for
 from t5x_metrics._src.cli.data.file_task import FileTask, default_stop
 from t5x_metrics._src.cli.data.protocol import NO_INPUTS, NO_TRAINING_DATA, evaluation_settings
 from t5x_metrics._src.cli.data.vocabulary import NO_VOCABULARY, choose_vocabulary, stored_form
@@ -70,7 +70,7 @@ class Files:
                     "'OBJECTIVE': None."
                 ) from None
         self._scorers = {
-            name: (task.scorer(), Extractor(task.config.extract))
+            name: (scorer_for(task.config, task.reader), Extractor(task.config.extract))
             for name, task in self._tasks.items()
         }
         self._check_tables(own_settings)
