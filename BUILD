@@ -37,7 +37,7 @@ py_binary(
 
 py_binary(
     name = "bench",
-    srcs = glob(["benchmarks/*.py"]),
+    srcs = glob(["benchmarks/**/*.py"]),
     env = {"PYTHONPATH": "."},  # Each benchmark is a process of its own.
     legacy_create_init = False,
     main_module = "benchmarks",

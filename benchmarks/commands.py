@@ -1,84 +1,243 @@
-"""Times whole processes, from start to exit, with their peak memory. Needs Linux.
+"""Times whole commands beside a peer, with an empty cache and then with a warm one.
 
-The SST-2 part needs T5X_METRICS_REFERENCE_DIR, a folder with `data/sst2/dev.tsv`.
+All but `start` need T5X_METRICS_REFERENCE_DIR, a folder with the files that `CASES` names, and the
+extra `bench`. `arc` needs lm-evaluation-harness's `lm_eval` on the path.
 
 Run it with:  python -m benchmarks commands
+Or some:      BENCH_ROUNDS=1 python -m benchmarks.commands sst2 wmt
 """
 
+import csv
 import importlib.util
+import json
 import os
 import pathlib
 import re
-import statistics
-import subprocess
+import shutil
 import sys
 import tempfile
-import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from benchmarks.processes import run, show_runs
 
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", "3"))
+DATA = pathlib.Path(os.environ.get("T5X_METRICS_REFERENCE_DIR", ""), "data").resolve()
 COMMAND = [sys.executable, "-m", "t5x_metrics"]
+T5 = "google-t5/t5-small"
 
 
-def run(arguments, environment):
-    """Returns the seconds, the peak megabytes, and the accuracy if one is printed."""
-    start = time.perf_counter()
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(arguments, env=environment, **options) as process:
-        printed = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, printed
-    accuracy = re.search(r"accuracy +([\d.]+)", printed)
-    return time.perf_counter() - start, usage.ru_maxrss / 1024, accuracy[1] if accuracy else None
+class Work(NamedTuple):
+    """Ours writes to the folder `ours` of its scratch folder, and the peer to `peer`."""
+
+    ours: list
+    peer: list
+    results: Callable  # From what both printed, a line that shows whether they did the same.
+    until: str | None = None  # The line that stops the clock, if the exit does not.
 
 
-def compare(commands, rounds, environment):
-    """Runs the commands in turn. The first round fills the caches; the last command is the peer."""
-    runs = {name: [] for name in commands}
-    for _ in range(rounds + 1):
-        for name, arguments in commands.items():
-            runs[name].append(run(arguments, environment))
-    peer = list(runs.values())[-1]
-    for name, (first, *warm) in runs.items():
-        seconds, megabytes, accuracies = zip(*warm, strict=True)
-        ratios = [ours[0] / theirs[0] for ours, theirs in zip(warm, peer[1:], strict=True)]
-        print(
-            f"{name}: {statistics.median(seconds):.2f} s, {statistics.median(ratios):.2f} of the "
-            f"peer's ({min(ratios):.2f} to {max(ratios):.2f}); at most {max(megabytes):.0f} MB; "
-            f"first run {first[0]:.1f} s and {first[1]:.0f} MB"
-            + (f"; accuracy {accuracies[0]}" if accuracies[0] else ""),
-            flush=True,
-        )
+def command(name, gin_file, **macros):
+    flags = [f"--gin.{macro}={value!r}" for macro, value in macros.items()]
+    return [*COMMAND, name, f"--gin_file={gin_file}", *flags]
 
 
-def main(scratch):
-    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "true", "XDG_CACHE_HOME": scratch}
+def script(name, *arguments):
+    return [sys.executable, "-m", f"benchmarks.peers.{name}", *map(str, arguments)]
+
+
+def printed_values(pattern):
+    """Shows the last match in each."""
+    return lambda *printed: " and ".join(re.findall(pattern, text)[-1] for text in printed)
+
+
+def first_lines(file, count, folder):
+    path = folder / file.name
+    path.write_bytes(b"".join(file.read_bytes().splitlines(keepends=True)[:count]))
+    return str(path)
+
+
+def sst2(file, scratch):
+    ours = command(
+        "eval",
+        "eval.gin",
+        CHECKPOINT_PATH=T5,
+        EVAL_FILE=str(file),
+        INPUT_TEMPLATE="sst2 sentence: {sentence}",
+        TARGET_TEMPLATE="{label}",
+        LABELS={"0": "negative", "1": "positive"},
+        EVAL_OUTPUT_DIR=f"{scratch}/ours",
+    )
+    return Work(ours, script("classify", file), printed_values(r"accuracy +[\d.]+"))
+
+
+def wmt(file, scratch):
+    files = [first_lines(each, 1000, scratch) for each in (file, file.with_suffix(".deu"))]
+    ours = command(
+        "eval",
+        "eval.gin",
+        CHECKPOINT_PATH=T5,
+        EVAL_FILE=files,
+        INPUT_TEMPLATE="translate English to German: {inputs}",
+        METRICS=["bleu"],
+        MAX_DECODE_LENGTH=128,
+        EVAL_OUTPUT_DIR=f"{scratch}/ours",
+    )
+    return Work(ours, script("translate", *files, 128), printed_values(r"bleu +[\d.]+"))
+
+
+def arc(file, scratch):
+    ours = command(
+        "eval",
+        "eval.gin",
+        CHECKPOINT_PATH="openai-community/gpt2",
+        EVAL_FILE=str(file),
+        INPUT_TEMPLATE="{query}\nAnswer:",
+        CHOICES="{choices}",
+        RIGHT_CHOICE="{gold}",
+        METRICS=["accuracy", "accuracy_norm"],
+        EVAL_OUTPUT_DIR=f"{scratch}/ours",
+    )
+    task = {
+        "task": "arc_file",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(file)}},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "{{query}}\nAnswer:",
+        "doc_to_choice": "choices",
+        "doc_to_target": "gold",
+        "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
+    }
+    (scratch / "arc.yaml").write_text(json.dumps(task))
+    peer = [
+        *["lm_eval", "--model=hf", "--model_args=pretrained=openai-community/gpt2,dtype=float32"],
+        *["--tasks=arc_file", f"--include_path={scratch}", "--batch_size=32", "--device=cpu"],
+    ]
+    return Work(ours, peer, printed_values(r"accuracy +[\d.]+|acc +\|. +\|[\d.]+"))
+
+
+def nq(file, scratch):
+    questions = first_lines(file, 256, scratch)
+    ours = command(
+        "infer",
+        "infer.gin",
+        CHECKPOINT_PATH="HuggingFaceTB/SmolLM2-135M-Instruct",
+        INFER_FILE=questions,
+        INPUT_TEMPLATE="{question}",
+        CHAT=True,
+        MAX_DECODE_LENGTH=64,
+        INFER_OUTPUT_DIR=f"{scratch}/ours",
+    )
+
+    def results(*_):
+        answers = [
+            [json.loads(line)["prediction"].strip() for line in path.read_text().splitlines()]
+            for path in (scratch / "ours/dev-predict.jsonl", scratch / "peer")
+        ]
+        return f"{sum(map(str.__eq__, *answers))} of 256 answers are the same"
+
+    return Work(ours, script("answer", questions, scratch / "peer"), results)
+
+
+def lora(file, scratch):
+    tenth = scratch / "train.csv"
+    with file.open() as whole, tenth.open("w") as part:
+        csv.writer(part).writerows(list(csv.reader(whole))[::10])  # The header is row 0.
+    ours = command(
+        "train",
+        "finetune.gin",
+        INITIAL_CHECKPOINT_PATH="HuggingFaceTB/SmolLM2-135M",
+        TRAIN_FILE=str(tenth),
+        INPUT_TEMPLATE="{text}\nIntent:",
+        TARGET_TEMPLATE="{category}",
+        LORA_RANK=8,
+        LORA_ALPHA=16,
+        BATCH_SIZE=4,
+        EPOCHS=1,
+        LEARNING_RATE=0.002,
+        LR_SCHEDULE="linear",
+        WARMUP_STEPS=10,
+        MODEL_DIR=f"{scratch}/ours",
+    )
+    peer = script("lora", tenth, scratch / "peer")
+    return Work(ours, peer, printed_values(r"\bloss[': ]+[\d.]+"))
+
+
+def first_step(file, scratch):
+    ours = command(
+        "train",
+        "finetune.gin",
+        INITIAL_CHECKPOINT_PATH=T5,
+        TRAIN_FILE=str(file),
+        INPUT_TEMPLATE="intent: {text}",
+        TARGET_TEMPLATE="{category}",
+        TRAIN_STEPS=1,
+        MODEL_DIR=f"{scratch}/ours",
+    )
+    loss = r"\bloss[': ]+[\d.]+"
+    return Work(ours, script("first_step", file, scratch / "peer"), printed_values(loss), loss)
+
+
+CASES = {
+    "sst2": (sst2, "sst2/dev.tsv"),
+    "wmt": (wmt, "wmt14/newstest2014.eng"),
+    "arc": (arc, "arc_easy/test.jsonl"),
+    "nq": (nq, "nq_open/dev.jsonl"),
+    "lora": (lora, "banking77/train.csv"),
+    "first_step": (first_step, "banking77/train.csv"),
+}
+
+
+def compare(make_work, file):
+    runs = {"empty cache": [], "warm cache": [], "peer": []}
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    environment.setdefault("HF_HOME", os.path.join(cache, "huggingface"))
+    models = os.environ.get("HF_HOME", f"{cache}/huggingface")  # These stay downloaded.
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as scratch:
+            work = make_work(file, pathlib.Path(scratch))
+            environment = {
+                "JAX_ENABLE_COMPILATION_CACHE": "true",
+                "XDG_CACHE_HOME": scratch,
+                "HF_HOME": models,
+            }
+            for name in ("empty cache", "warm cache"):
+                shutil.rmtree(f"{scratch}/ours", ignore_errors=True)
+                runs[name].append(run(work.ours, environment, work.until))
+            runs["peer"].append(run(work.peer, until=work.until))
+            results = work.results(runs["warm cache"][-1].printed, runs["peer"][-1].printed)
+    show_runs(runs)
+    print(f"  ours and the peer: {results}", flush=True)
+
+
+def compare_starts():
     starts = {
-        "from t5x_metrics import Average": [
-            sys.executable,
-            "-c",
-            "from t5x_metrics import Average",
-        ],
         "t5x-metrics --help": [*COMMAND, "--help"],
+        "import Average": [sys.executable, "-c", "from t5x_metrics import Average"],
         "import clu.metrics": [sys.executable, "-c", "import clu.metrics"],
     }
-    compare(starts, 3 * ROUNDS, environment)
+    runs = {name: [] for name in starts}
+    for _ in range(3 * ROUNDS):
+        for name, arguments in starts.items():
+            runs[name].append(run(arguments))
+    show_runs(runs)
 
-    file = pathlib.Path(os.environ.get("T5X_METRICS_REFERENCE_DIR", ""), "data/sst2/dev.tsv")
-    if not file.exists() or not importlib.util.find_spec("transformers"):
-        print("Left out: SST-2, which needs T5X_METRICS_REFERENCE_DIR and transformers.")
-        return
-    ours = [
-        *[*COMMAND, "eval", "--gin_file=eval.gin", "--gin.CHECKPOINT_PATH=google-t5/t5-small"],
-        *[f"--gin.EVAL_FILE={file}", "--gin.INPUT_TEMPLATE=sst2 sentence: {sentence}"],
-        *["--gin.TARGET_TEMPLATE={label}", '--gin.LABELS={"0": "negative", "1": "positive"}'],
-        *['--gin.METRICS=["accuracy"]', f"--gin.EVAL_OUTPUT_DIR={scratch}/sst2"],
-    ]
-    theirs = [sys.executable, "-m", "benchmarks.sst2_with_transformers", file]
-    compare({"SST-2, t5x-metrics eval": ours, "SST-2, transformers": theirs}, ROUNDS, environment)
+
+def main(names):
+    if unknown := set(names) - {"start", *CASES}:
+        sys.exit(f"Unknown: {', '.join(unknown)}. Choose from start, {', '.join(CASES)}.")
+    for name in names or ["start", *CASES]:
+        print(name, flush=True)
+        if name == "start":
+            compare_starts()
+            continue
+        make_work, file = CASES[name]
+        if not (DATA / file).exists():
+            print(f"  Left out: T5X_METRICS_REFERENCE_DIR has no data/{file}.")
+        elif not (shutil.which("lm_eval") if name == "arc" else importlib.util.find_spec("peft")):
+            print("  Left out: its peer is not installed.")
+        else:
+            compare(make_work, DATA / file)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        main(folder)
+    main(sys.argv[1:])

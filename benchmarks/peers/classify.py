@@ -1,4 +1,4 @@
-"""What the README's SST-2 command does, as a script for transformers. It takes the file's path."""
+"""Evaluates t5-small on SST-2, as the README's command does. It takes the file's path."""
 
 import csv
 import sys
