@@ -13,7 +13,8 @@ from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.cli.arguments import output_folder
-from t5x_metrics._src.cli.data.config import DataConfig, scorer_for
+from t5x_metrics._src.cli.data.config import DataConfig, reader_for, scorer_for
+from t5x_metrics._src.cli.data.tasks import eval_files, settings_by_task
 from t5x_metrics._src.data.files.pairs import PairReader, text_fields
 from t5x_metrics._src.data.files.tables import Table
 from t5x_metrics._src.evaluation.rows import Row, copy_rows, write_metrics, write_rows
@@ -49,10 +50,10 @@ def run_scoring(
     """
     require_instance("data", data, DataConfig)
     folder = output_folder("EVAL_OUTPUT_DIR", output_dir)
-    tasks = {name: _Task(own) for name, own in data.by_task().items()}
+    tasks = {name: _Task(own) for name, own in settings_by_task(data).items()}
     if not tasks:
         raise ValueError("`score` needs EVAL_FILE or EVAL_TASKS.")
-    shared = [tasks[name] for name in data.eval_files]
+    shared = [tasks[name] for name in eval_files(data)]
     groups = [shared] if shared else []  # COLUMNS and RECORDS need suit only some of these.
     groups += [[task] for task in tasks.values() if task not in shared]
     for group in groups:
@@ -73,10 +74,10 @@ class _Task:
     """Checks its settings and that its file is there, and reads no row yet."""
 
     def __init__(self, data: DataConfig) -> None:
-        (file,) = data.eval_files.values()
+        (file,) = eval_files(data).values()
         if data.prediction_template is None or data.target_template is None:
             raise ValueError("`score` needs PREDICTION_TEMPLATE and TARGET_TEMPLATE.")
-        self.reader = data.pair_reader()
+        self.reader = reader_for(data)
         self.table = self.reader.open(file)
         self.scorer = _scorer(data, self.reader)
         self._extractor = Extractor(data.extract)

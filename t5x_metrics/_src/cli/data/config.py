@@ -1,17 +1,15 @@
-"""The data macros."""
+"""The data macros. `DataConfig` is public, so what is derived from it is in functions."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.data.files.pairs import PairReader
-from t5x_metrics._src.data.files.splits import task_name
-from t5x_metrics._src.data.files.tables import File, Table
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.scoring.scorer import Scorer
 
-_FILE_SETTINGS = """
+FILE_SETTINGS = """
     columns records encoding input_template target_template labels choices right_choice messages
     extract id_column slice_by cluster_by metrics chat target_separator objective cut_inputs
     num_shots shots_file eval_tasks
@@ -86,7 +84,7 @@ class DataConfig:
         self._check_file_settings()
         sources = {
             "MIXTURE_OR_TASK_NAME": self.mixture_or_task_name,
-            "TRAIN_FILE or EVAL_FILE": self.has_files,
+            "TRAIN_FILE or EVAL_FILE": has_files(self),
             "TRAIN_BATCHES or EVAL_BATCHES": self.train_batches is not None or self.eval_batches,
         }
         given = [name for name, value in sources.items() if value]
@@ -97,115 +95,67 @@ class DataConfig:
                 choices = "INFER_FILE; MIXTURE_OR_TASK_NAME"
             raise ValueError(f"{problem}. Set one of: {choices}.")
 
-    @property
-    def has_files(self) -> bool:
-        return bool(self.train_file or self.eval_file or self.eval_tasks)
-
-    @property
-    def cut_start(self) -> bool | None:
-        return None if self.cut_inputs is None else self.cut_inputs == "start"
-
-    def by_task(self) -> dict[str, Self]:
-        """The settings of each task that is evaluated, with its own `eval_file`."""
-        changes: list[tuple[str, dict[str, Any]]]
-        changes = [(name, {"eval_file": file}) for name, file in self.eval_files.items()]
-        changes += _task_changes(self.eval_tasks or {}, self.prediction_template is not None)
-        tasks = {name: dataclasses.replace(self, eval_tasks=None, **own) for name, own in changes}
-        if len(tasks) < len(changes):
-            names = [name for name, _ in changes]
-            raise ValueError(f"The tasks would be logged as {names}. Give them distinct names.")
-        return tasks
-
-    @property
-    def eval_files(self) -> dict[str, File]:
-        """The files to evaluate, by the names of their tasks."""
-        if not isinstance(self.eval_file, Mapping):
-            file = self.eval_file
-            return {task_name(Table(file).stem): file} if file else {}
-        files = {task_name(str(name)): file for name, file in self.eval_file.items()}
-        if len(files) < len(self.eval_file):
-            raise ValueError(
-                f"The tasks in EVAL_FILE, {list(self.eval_file)}, would be logged as "
-                f"{list(files)}. Give them names that differ in a letter or digit."
-            )
-        return dict(files)
-
-    @property
-    def slice_columns(self) -> list[str]:
-        """`slice_by`, which may be one name, as a list."""
-        return [self.slice_by] if isinstance(self.slice_by, str) else list(self.slice_by or ())
-
-    def pair_reader(self) -> PairReader:
-        """What reads the files as these settings say."""
-        named = [self.id_column, *self.slice_columns, self.cluster_by]
-        return PairReader(
-            self.input_template,
-            self.target_template,
-            self.labels,
-            self.columns,
-            records=self.records,
-            encoding=self.encoding,
-            choices=self.choices,
-            right_choice=self.right_choice,
-            messages=self.messages,
-            prediction_template=self.prediction_template,
-            named_columns=[name for name in named if name is not None],
-        )
-
     def _check_file_settings(self) -> None:
         for name in ("id_column", "cluster_by", "messages"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise ValueError(f"{name.upper()} must be the name of a column, not {value!r}.")
         is_list = isinstance(self.slice_by, str | list | tuple | None)
-        if not is_list or not all(isinstance(name, str) for name in self.slice_columns):
+        if not is_list or not all(isinstance(name, str) for name in slice_columns(self)):
             raise ValueError(f"SLICE_BY must be a list like ['topic'], not {self.slice_by!r}.")
-        if not self.has_files and (names := self.file_settings()):
+        if not has_files(self) and (names := file_settings(self)):
             raise ValueError(
                 f"{names[0].upper()} applies to TRAIN_FILE and EVAL_FILE; neither is set."
             )
 
-    def file_settings(self) -> list[str]:
-        """Of the settings that apply only to files, those that are set."""
 
-        def is_set(name: str) -> bool:
-            default = getattr(DataConfig, name)
-            as_list = list(default) if isinstance(default, tuple) else []  # As gin spells it.
-            return getattr(self, name) not in (None, default, as_list)
+def has_files(config: DataConfig) -> bool:
+    return bool(config.train_file or config.eval_file or config.eval_tasks)
 
-        return list(filter(is_set, _FILE_SETTINGS))
+
+def file_settings(config: DataConfig) -> list[str]:
+    """Of the settings that apply only to files, those that are set."""
+
+    def is_set(name: str) -> bool:
+        default = getattr(DataConfig, name)
+        as_list = list(default) if isinstance(default, tuple) else []  # As gin spells it.
+        return getattr(config, name) not in (None, default, as_list)
+
+    return list(filter(is_set, FILE_SETTINGS))
+
+
+def cuts_start(config: DataConfig) -> bool | None:
+    """`None` leaves it to the kind of model."""
+    return None if config.cut_inputs is None else config.cut_inputs == "start"
+
+
+def slice_columns(config: DataConfig) -> list[str]:
+    """`slice_by`, which may be one name, as a list."""
+    return [config.slice_by] if isinstance(config.slice_by, str) else list(config.slice_by or ())
+
+
+def reader_for(config: DataConfig) -> PairReader:
+    """What reads the files as the settings say."""
+    named = [config.id_column, *slice_columns(config), config.cluster_by]
+    return PairReader(
+        config.input_template,
+        config.target_template,
+        config.labels,
+        config.columns,
+        records=config.records,
+        encoding=config.encoding,
+        choices=config.choices,
+        right_choice=config.right_choice,
+        messages=config.messages,
+        prediction_template=config.prediction_template,
+        named_columns=[name for name in named if name is not None],
+    )
 
 
 def scorer_for(config: DataConfig, reader: PairReader) -> Scorer:
     return Scorer(
         config.metrics or (),
         reader.label_words,
-        slice_by=config.slice_columns,
+        slice_by=slice_columns(config),
         cluster_by=config.cluster_by,
         id_column=config.id_column,
     )
-
-
-def _task_changes(tasks: Any, has_predictions: bool) -> list[tuple[str, dict[str, Any]]]:
-    example = {"dev": {"EVAL_FILE": "dev.csv", "METRICS": ["f1"]}}
-    if not isinstance(tasks, Mapping) or not all(isinstance(t, Mapping) for t in tasks.values()):
-        raise ValueError(f"EVAL_TASKS must be like {example}, not {tasks!r}.")
-    known = {
-        *_FILE_SETTINGS,
-        "eval_file",
-        "task_feature_lengths",
-        "eval_steps",
-        "max_decode_length",
-    }
-    known.remove("eval_tasks")
-    if has_predictions:
-        known.add("prediction_template")
-    changes = []
-    for name, macros in tasks.items():
-        own = {str(macro).lower(): value for macro, value in macros.items()}
-        if own.keys() - known or "eval_file" not in own:
-            raise ValueError(
-                f"The task {name!r} of EVAL_TASKS has {list(macros)}. It needs EVAL_FILE, and may "
-                f"have {', '.join(sorted(known)).upper()}."
-            )
-        changes.append((task_name(str(name)), own))
-    return changes

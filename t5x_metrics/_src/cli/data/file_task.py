@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.cli.data.config import DataConfig, reader_for
 from t5x_metrics._src.data.encoders import Apart, Chat, Encoder, Joined
 from t5x_metrics._src.data.files import text
 from t5x_metrics._src.data.files.tables import File, Table
@@ -29,7 +29,7 @@ class FileTask:
     ) -> None:
         _check_for_model(config, model)
         self.config = config = _for_plain_text(config, file) if config.objective else config
-        self.reader = config.pair_reader()
+        self.reader = reader_for(config)
         self.table = self.reader.open(file)
         self._vocab_size = model.vocab_size
         self._is_chat = bool(config.chat or config.messages)
@@ -66,7 +66,7 @@ class FileTask:
             raise ValueError("NUM_SHOTS needs solved examples. Set SHOTS_FILE.")
         # `infer` reads no targets of its own.
         targets = config.target_template or config.shots_target_template
-        reader = dataclasses.replace(config, target_template=targets).pair_reader()
+        reader = reader_for(dataclasses.replace(config, target_template=targets))
         file = config.shots_file or config.train_file
         solved = reader.read(reader.open(file) if file else self.table)
         separator = None if self._is_chat else config.target_separator

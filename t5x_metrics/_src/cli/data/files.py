@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable
 from etils import epath
 
 from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.cli.data.config import DataConfig, scorer_for
+from t5x_metrics._src.cli.data.config import DataConfig, cuts_start, scorer_for
 from t5x_metrics._src.cli.data.file_task import FileTask, default_stop
 from t5x_metrics._src.cli.data.protocol import NO_INPUTS, NO_TRAINING_DATA, evaluation_settings
+from t5x_metrics._src.cli.data.tasks import settings_by_task
 from t5x_metrics._src.cli.data.vocabulary import NO_VOCABULARY, choose_vocabulary, stored_form
 from t5x_metrics._src.data import layouts, source
 from t5x_metrics._src.data.batches import TrainBatches, batches_in_order
@@ -36,7 +37,7 @@ class Files:
         vocabulary = choose_vocabulary(config, model, checkpoint, open_vocabulary)
         if vocabulary is None:
             raise ValueError(NO_VOCABULARY)
-        by_task = config.by_task() if config.eval_split else {}
+        by_task = settings_by_task(config) if config.eval_split else {}
         self._vocabulary = stored_form(vocabulary)
         self._stops = {
             name: default_stop(own, abilities_of(model), self._vocabulary)
@@ -152,10 +153,10 @@ class Files:
                 examples, limits, self._vocabulary, model.vocab_size, config.random_seed
             )
         if model.is_decoder_only:
-            cut_start = config.cut_start is not False
+            cut_start = cuts_start(config) is not False
             return layouts.for_decoder(
                 examples, limits, model.context, self._vocabulary, config.pack, cut_start
             )
         return examples, layouts.for_encoder_decoder(
-            examples, limits, config.pack, bool(config.cut_start)
+            examples, limits, config.pack, bool(cuts_start(config))
         )

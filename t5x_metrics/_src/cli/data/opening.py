@@ -3,7 +3,7 @@
 import importlib
 import logging
 
-from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.cli.data.config import DataConfig, has_files
 from t5x_metrics._src.cli.data.own_batches import OwnBatches
 from t5x_metrics._src.cli.data.protocol import Data
 from t5x_metrics._src.models.abilities import abilities_of
@@ -16,10 +16,9 @@ def open_data(
     config: DataConfig, model: Model, checkpoint: str | None, *, through_seqio: bool = False
 ) -> Data:
     """Files go through seqio only if asked to, or if the model has a feature converter."""
-    has_files = config.has_files
-    if not (has_files or config.mixture_or_task_name):
+    if not (has_files(config) or config.mixture_or_task_name):
         return OwnBatches(config, model)
-    if has_files and not through_seqio and abilities_of(model).feature_converter is None:
+    if has_files(config) and not through_seqio and abilities_of(model).feature_converter is None:
         from t5x_metrics._src.cli.data.files import Files
 
         _import_modules(config)

@@ -6,7 +6,7 @@ from typing import Protocol
 from etils import epath
 
 from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.cli.data.config import DataConfig, cuts_start
 from t5x_metrics._src.evaluation.protocols import Evaluator, Predictor
 from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.loop.evaluations import EvalBatches
@@ -39,5 +39,5 @@ def evaluation_settings(config: DataConfig, partitioner: Partitioner, batch_size
         lengths=config.task_feature_lengths or {},
         max_examples=None if config.eval_steps is None else config.eval_steps * config.batch_size,
         max_decode_length=config.max_decode_length,
-        cut_start=config.cut_start,
+        cut_start=cuts_start(config),
     )

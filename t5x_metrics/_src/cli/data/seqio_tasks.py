@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from etils import epath
 
 from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.cli.data.config import DataConfig, file_settings
 from t5x_metrics._src.cli.data.protocol import NO_INPUTS, NO_TRAINING_DATA, evaluation_settings
 from t5x_metrics._src.cli.data.vocabulary import NO_VOCABULARY, choose_vocabulary
 from t5x_metrics._src.data.files.splits import VALIDATION
@@ -86,7 +86,7 @@ def _open_task(config: DataConfig, vocabulary: Vocabulary | None) -> registry.Ta
     if config.mixture_or_task_name:
         return registry.find(config.mixture_or_task_name)
     of_reading = "columns", "records", "encoding", "input_template", "target_template", "labels"
-    for name in config.file_settings():
+    for name in file_settings(config):
         if name not in (*of_reading, "metrics"):
             raise ValueError(
                 f"{name.upper()} does not apply to files that go through seqio, as they do for a "
