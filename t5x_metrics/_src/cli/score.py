@@ -14,7 +14,7 @@ from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.cli.arguments import output_folder
 from t5x_metrics._src.cli.data.config import DataConfig, reader_for, scorer_for
-from t5x_metrics._src.cli.data.tasks import eval_files, settings_by_task
+from t5x_metrics._src.cli.data.tasks import check_files, eval_files, settings_by_task
 from t5x_metrics._src.data.files.pairs import PairReader, text_fields
 from t5x_metrics._src.data.files.tables import Table
 from t5x_metrics._src.evaluation.rows import Row, copy_rows, write_metrics, write_rows
@@ -53,11 +53,7 @@ def run_scoring(
     tasks = {name: _Task(own) for name, own in settings_by_task(data).items()}
     if not tasks:
         raise ValueError("`score` needs EVAL_FILE or EVAL_TASKS.")
-    shared = [tasks[name] for name in eval_files(data)]
-    groups = [shared] if shared else []  # COLUMNS and RECORDS need suit only some of these.
-    groups += [[task] for task in tasks.values() if task not in shared]
-    for group in groups:
-        group[0].reader.check_tables([task.table for task in group])
+    check_files(data, tasks)
 
     # The folder is left as it is until every file has been scored.
     with tempfile.TemporaryDirectory() as scratch:

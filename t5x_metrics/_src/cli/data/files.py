@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from etils import epath
 
@@ -10,11 +10,10 @@ from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.cli.data.config import DataConfig, cuts_start, scorer_for
 from t5x_metrics._src.cli.data.file_task import FileTask, default_stop
 from t5x_metrics._src.cli.data.protocol import NO_INPUTS, NO_TRAINING_DATA, evaluation_settings
-from t5x_metrics._src.cli.data.tasks import settings_by_task
+from t5x_metrics._src.cli.data.tasks import check_files, settings_by_task, tasks_with_own_settings
 from t5x_metrics._src.cli.data.vocabulary import NO_VOCABULARY, choose_vocabulary, stored_form
 from t5x_metrics._src.data import layouts, source
 from t5x_metrics._src.data.batches import TrainBatches, batches_in_order
-from t5x_metrics._src.data.files.splits import task_name
 from t5x_metrics._src.data.packing import Layout
 from t5x_metrics._src.data.vocabulary import agree, require_room
 from t5x_metrics._src.evaluation.examples import TextExamples
@@ -57,13 +56,12 @@ class Files:
             source.check_lengths(config.task_feature_lengths, source.FEATURES, complete=False)
         open_file = functools.partial(FileTask, model=self._abilities, vocabulary=self._vocabulary)
         self._train = open_file(config.train_file, config) if config.train_file else None
-        own_settings = {task_name(str(name)) for name in config.eval_tasks or ()}
         self._tasks: dict[str, FileTask] = {}
         for name, task_config in by_task.items():
             try:
                 self._tasks[name] = open_file(task_config.eval_file, task_config)
             except ValueError as error:
-                if name not in own_settings:
+                if name not in tasks_with_own_settings(config):
                     raise
                 raise ValueError(
                     f"{error}\nThis is about {name!r} of EVAL_TASKS, which has the command's "
@@ -74,18 +72,7 @@ class Files:
             name: (scorer_for(task.config, task.reader), Extractor(task.config.extract))
             for name, task in self._tasks.items()
         }
-        self._check_tables(own_settings)
-
-    def _check_tables(self, own_settings: Collection[str]) -> None:
-        """Files that share their settings are checked together, since each need suit only some."""
-        shared = [self._train] if self._train else []
-        for name, task in self._tasks.items():
-            if name in own_settings:
-                task.reader.check_tables([task.table])
-            else:
-                shared.append(task)
-        if shared:
-            shared[0].reader.check_tables([task.table for task in shared])
+        check_files(config, self._tasks, self._train)
 
     def train_batches(self, partitioner: Partitioner, num_microbatches: int) -> Iterable[Batch]:
         config = self._config

@@ -2,11 +2,17 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from t5x_metrics._src.cli.data.config import FILE_SETTINGS, DataConfig
+from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.splits import task_name
 from t5x_metrics._src.data.files.tables import File, Table
+
+
+class OpenFile(Protocol):
+    reader: PairReader
+    table: Table
 
 
 def settings_by_task(config: DataConfig) -> dict[str, DataConfig]:
@@ -19,6 +25,25 @@ def settings_by_task(config: DataConfig) -> dict[str, DataConfig]:
         names = [name for name, _ in changes]
         raise ValueError(f"The tasks would be logged as {names}. Give them distinct names.")
     return tasks
+
+
+def tasks_with_own_settings(config: DataConfig) -> set[str]:
+    return {task_name(str(name)) for name in config.eval_tasks or ()}
+
+
+def check_files(
+    config: DataConfig, tasks: Mapping[str, OpenFile], train: OpenFile | None = None
+) -> None:
+    """Files that share their settings are checked together, since those need suit only some."""
+    own_settings = tasks_with_own_settings(config)
+    shared = [train] if train else []
+    for name, task in tasks.items():
+        if name in own_settings:
+            task.reader.check_tables([task.table])
+        else:
+            shared.append(task)
+    if shared:
+        shared[0].reader.check_tables([task.table for task in shared])
 
 
 def eval_files(config: DataConfig) -> dict[str, File]:
