@@ -13,7 +13,7 @@ from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.cli.arguments import output_folder
-from t5x_metrics._src.cli.data.config import DataConfig, reader_for, scorer_for
+from t5x_metrics._src.cli.data.config import DataConfig, max_examples, reader_for, scorer_for
 from t5x_metrics._src.cli.data.tasks import check_files, eval_files, settings_by_task
 from t5x_metrics._src.data.files.pairs import PairReader, text_fields
 from t5x_metrics._src.data.files.tables import Table
@@ -77,7 +77,7 @@ class _Task:
         self.table = self.reader.open(file)
         self.scorer = _scorer(data, self.reader)
         self._extractor = Extractor(data.extract)
-        self._limit = data.eval_steps and data.eval_steps * data.batch_size
+        self._limit = max_examples(data)
 
     def score(self, rows_file: epath.Path) -> Summary:
         """Writes the example rows there."""

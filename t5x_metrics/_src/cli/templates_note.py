@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.cli.data.config import DataConfig, is_chat
 from t5x_metrics._src.data.files.templates import without_columns
 from t5x_metrics._src.runs.config import stored_bindings
 from t5x_metrics._src.runs.folder import find_checkpoint
@@ -40,7 +40,7 @@ def note_other_templates(checkpoint: str, data: DataConfig) -> None:
 def _form_of_texts(data: DataConfig, bindings: Mapping[str, str]) -> dict[str, Any]:
     """The macros to compare. `MESSAGES` stands in for the templates, and implies `CHAT`."""
     trained_on_turns = bindings.get("MESSAGES", "None") != "None"
-    if trained_on_turns and not (data.chat or data.messages):
+    if trained_on_turns and not is_chat(data):
         _logger.warning("The run trained on chats, and these inputs are none. Set CHAT=True.")
     if trained_on_turns or data.messages:
         return {}

@@ -128,6 +128,15 @@ def cuts_start(config: DataConfig) -> bool | None:
     return None if config.cut_inputs is None else config.cut_inputs == "start"
 
 
+def is_chat(config: DataConfig) -> bool:
+    return bool(config.chat or config.messages)
+
+
+def max_examples(config: DataConfig) -> int | None:
+    """Of each task that is evaluated."""
+    return None if config.eval_steps is None else config.eval_steps * config.batch_size
+
+
 def slice_columns(config: DataConfig) -> list[str]:
     """`slice_by`, which may be one name, as a list."""
     return [config.slice_by] if isinstance(config.slice_by, str) else list(config.slice_by or ())

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from t5x_metrics._src.cli.data.config import DataConfig, reader_for
+from t5x_metrics._src.cli.data.config import DataConfig, is_chat, reader_for
 from t5x_metrics._src.data.encoders import Apart, Chat, Encoder, Joined
 from t5x_metrics._src.data.files import text
 from t5x_metrics._src.data.files.tables import File, Table
@@ -32,11 +32,10 @@ class FileTask:
         self.reader = reader_for(config)
         self.table = self.reader.open(file)
         self._vocab_size = model.vocab_size
-        self._is_chat = bool(config.chat or config.messages)
         self.encoder: Encoder
         if not model.is_decoder_only:
             self.encoder = Apart(vocabulary)
-        elif self._is_chat:
+        elif is_chat(config):
             self.encoder = Chat(vocabulary)
         else:
             self.encoder = Joined(vocabulary, config.target_separator)
@@ -69,7 +68,7 @@ class FileTask:
         reader = reader_for(dataclasses.replace(config, target_template=targets))
         file = config.shots_file or config.train_file
         solved = reader.read(reader.open(file) if file else self.table)
-        separator = None if self._is_chat else config.target_separator
+        separator = None if is_chat(config) else config.target_separator
         return Shots(solved, config.num_shots, config.random_seed, separator)
 
 
@@ -77,22 +76,21 @@ def default_stop(config: DataConfig, model: Abilities, vocabulary: Vocabulary) -
     """Left alone, a base model goes on to invent the next turn or the next shot."""
     if not model.is_decoder_only:
         return ()
-    if config.chat or config.messages:
+    if is_chat(config):
         ending = Chat(vocabulary).end_of_turn
         return (ending,) if ending and vocabulary.encode(ending) != [vocabulary.eos_id] else ()
     return (BETWEEN_SHOTS,) if config.num_shots else ()
 
 
 def _check_for_model(config: DataConfig, model: Abilities) -> None:
-    is_chat = config.chat or config.messages
-    if not model.is_decoder_only and (is_chat or config.objective == "language_model"):
+    if not model.is_decoder_only and (is_chat(config) or config.objective == "language_model"):
         raise ValueError(
             f"CHAT, MESSAGES and the OBJECTIVE 'language_model' are for decoder-only models, and "
             f"{model.name} is none. Use templates, or the OBJECTIVE 'span_corruption'."
         )
     if model.is_decoder_only and config.objective == "span_corruption":
         raise ValueError("Span corruption is for T5. Set the OBJECTIVE 'language_model'.")
-    if config.objective and (is_chat or config.choices or config.num_shots):
+    if config.objective and (is_chat(config) or config.choices or config.num_shots):
         raise ValueError(
             "OBJECTIVE is for plain text. Unset CHAT, MESSAGES, CHOICES and NUM_SHOTS."
         )

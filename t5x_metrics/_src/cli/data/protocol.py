@@ -6,7 +6,7 @@ from typing import Protocol
 from etils import epath
 
 from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.cli.data.config import DataConfig, cuts_start
+from t5x_metrics._src.cli.data.config import DataConfig, cuts_start, max_examples
 from t5x_metrics._src.evaluation.protocols import Evaluator, Predictor
 from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.loop.evaluations import EvalBatches
@@ -37,7 +37,7 @@ def evaluation_settings(config: DataConfig, partitioner: Partitioner, batch_size
         batch_size=batch_size,
         placement=partitioner.placement,
         lengths=config.task_feature_lengths or {},
-        max_examples=None if config.eval_steps is None else config.eval_steps * config.batch_size,
+        max_examples=max_examples(config),
         max_decode_length=config.max_decode_length,
         cut_start=cuts_start(config),
     )
