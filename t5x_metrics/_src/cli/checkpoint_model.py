@@ -6,7 +6,7 @@ import gin
 
 from t5x_metrics._src.cli.arguments import require_path
 from t5x_metrics._src.interop.gin.files import is_set_by_user
-from t5x_metrics._src.interop.gin.internals import MACRO, unevaluated_bindings
+from t5x_metrics._src.interop.gin.internals import unevaluated_macro
 from t5x_metrics._src.models.checkpoints import open_described
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.models.t5.model import T5Model
@@ -43,5 +43,5 @@ def checkpoint_model(checkpoint: str, **settings: Any) -> Model:
 
 
 def _has_t5s_dropout_rate() -> bool:
-    rate = unevaluated_bindings().get(("DROPOUT_RATE", MACRO), {}).get("value")
+    rate = unevaluated_macro("DROPOUT_RATE")
     return rate == _T5_DROPOUT_RATE and not is_set_by_user("DROPOUT_RATE")

@@ -16,7 +16,7 @@ from t5x_metrics._src.base.processes import gather
 from t5x_metrics._src.cli.cluster import join_processes, watching_for_a_stall
 from t5x_metrics._src.interop.gin import files as gin_files
 from t5x_metrics._src.interop.gin.checks import check_config
-from t5x_metrics._src.interop.gin.internals import MACRO, unevaluated_bindings
+from t5x_metrics._src.interop.gin.internals import unevaluated_macro
 from t5x_metrics._src.interop.gin.training_macros import settle_training_macros
 from t5x_metrics._src.models.checkpoints import resuming
 from t5x_metrics._src.sharding.devices import announce_devices
@@ -60,7 +60,7 @@ def _bindings(flags: argparse.Namespace) -> list[str]:
 
 
 def _resuming_if_training(command: str) -> contextlib.AbstractContextManager[None]:
-    model_dir = unevaluated_bindings().get(("MODEL_DIR", MACRO), {}).get("value")
+    model_dir = unevaluated_macro("MODEL_DIR")
     if command == "train" and isinstance(model_dir, str):
         return resuming(model_dir)
     return contextlib.nullcontext()

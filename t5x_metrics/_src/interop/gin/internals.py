@@ -15,6 +15,11 @@ def unevaluated_bindings() -> Bindings:
     return gin.config._CONFIG
 
 
+def unevaluated_macro(name: str) -> Any:
+    """`None` if nothing binds it."""
+    return unevaluated_bindings().get((name, MACRO), {}).get("value")
+
+
 def remove_macro(name: str) -> None:
     del gin.config._CONFIG[name, MACRO]
 

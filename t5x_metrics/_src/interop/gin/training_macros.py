@@ -4,7 +4,12 @@ import logging
 
 import gin
 
-from t5x_metrics._src.interop.gin.internals import MACRO, Bindings, unevaluated_bindings
+from t5x_metrics._src.interop.gin.internals import (
+    MACRO,
+    Bindings,
+    unevaluated_bindings,
+    unevaluated_macro,
+)
 
 _logger = logging.getLogger(__name__)
 # Release 0.1 had none of these, and they are the names that users gave to macros of their own.
@@ -14,16 +19,16 @@ _COMMON_NAMES = ("EPOCHS", "WARMUP_STEPS", "LR_SCHEDULE", "WEIGHT_DECAY")
 def settle_training_macros() -> None:
     """Lets EPOCHS stand for TRAIN_STEPS, and leaves a macro to the user's own binding of it."""
     config = unevaluated_bindings()
-    names = [name for name in _COMMON_NAMES if _has_value(config, name)]
-    if "EPOCHS" in names and not _has_value(config, "TRAIN_STEPS"):
+    names = [name for name in _COMMON_NAMES if _has_value(name)]
+    if "EPOCHS" in names and not _has_value("TRAIN_STEPS"):
         gin.parse_config("TRAIN_STEPS = None")
         names.remove("EPOCHS")
     for name in names:
         _leave_to_own_binding(config, name)
 
 
-def _has_value(config: Bindings, macro: str) -> bool:
-    return repr(config.get((macro, MACRO), {}).get("value")) not in ("None", "%gin.REQUIRED")
+def _has_value(macro: str) -> bool:
+    return repr(unevaluated_macro(macro)) not in ("None", "%gin.REQUIRED")
 
 
 def _leave_to_own_binding(config: Bindings, macro: str) -> None:
