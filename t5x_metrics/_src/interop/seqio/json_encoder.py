@@ -5,7 +5,7 @@ from typing import Any
 
 import seqio
 
-from t5x_metrics._src.writers.jsonl import spell_non_finite
+from t5x_metrics._src.base.json_lines import spell_non_finite
 
 
 class StrictEncoder(seqio.loggers.TensorAndNumpyEncoder):
