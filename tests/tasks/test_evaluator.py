@@ -12,7 +12,7 @@ import tensorflow as tf
 import t5x_metrics as tm
 from t5x_metrics import tasks
 from t5x_metrics._src.evaluation.settings import Settings
-from t5x_metrics._src.interop.seqio.predictions import TaskPredictor
+from t5x_metrics._src.interop.seqio.predictions import task_predictor
 from t5x_metrics._src.interop.seqio.splits import Split
 from t5x_metrics._src.models.abilities import abilities_of
 from tests import logs, tiny_tasks, toy
@@ -150,7 +150,7 @@ def test_predictions_for_a_task_without_targets(tmp_path):
         [seqio.preprocessors.tokenize, seqio.preprocessors.append_eos],
     )
     settings = Settings(3, toy.mesh(2).placement, {})
-    predictor = TaskPredictor(task, Split("test", False), abilities_of(Echo()), settings)
+    predictor = task_predictor(task, Split("test", False), abilities_of(Echo()), settings)
     rows = logs.read_jsonl(predictor.write(STATE, tmp_path, lambda: None))
     assert [(row["inputs"], row["prediction"]) for row in rows] == [
         ({"inputs_pretokenized": f"={w}", "id": i}, w) for w, i in zip(WORDS, IDS, strict=True)

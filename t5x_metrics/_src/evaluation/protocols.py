@@ -1,9 +1,7 @@
-"""What the commands need of an evaluator and of a predictor, whatever its data."""
+"""What the commands need of an evaluator, whatever its data."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
-
-from etils import epath
 
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.journal import Resume
@@ -32,25 +30,3 @@ class Evaluator(Protocol):
         resume: Resume | None = None,
     ) -> dict[str, Summary]:
         """On process 0, writes the rows and returns the values by task."""
-
-
-class Predictor(Protocol):
-    """One task of the `infer` command."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def digest(self) -> str:
-        """Differs if its examples or their limits do."""
-
-    def first_batch(self) -> Batch: ...
-
-    def write(
-        self,
-        state: TrainState,
-        folder: epath.Path,
-        on_batch: Callable[[], None],
-        resume: Resume | None = None,
-    ) -> epath.Path:
-        """On process 0, writes a row for each example. Returns the file's path."""

@@ -6,20 +6,15 @@ from typing import NamedTuple
 from etils import epath
 
 from t5x_metrics._src.base.json_lines import read_rows
-from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.answers import Answers
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.journal import Resume
 from t5x_metrics._src.evaluation.limits import warn_of_long_targets
 from t5x_metrics._src.evaluation.model_pass import Passes
+from t5x_metrics._src.evaluation.predictor import Predictor, prediction_needs
 from t5x_metrics._src.evaluation.rows import Row, write_metrics, write_rows
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.runs.layout import (
-    INFERENCE_EVAL,
-    SEQIO_METRICS,
-    examples_file,
-    predictions_file,
-)
+from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS, examples_file
 from t5x_metrics._src.scoring.extraction import Extractor
 from t5x_metrics._src.scoring.scorer import Scorer
 from t5x_metrics._src.step.state import TrainState
@@ -91,33 +86,14 @@ def _as_seqio_writes(task: TextExamples, rows: Iterable[Row]) -> Iterator[Row]:
         yield row
 
 
-class TextPredictor:
-    """A `Predictor` of texts. With choices, it writes the likeliest and their scores."""
-
-    def __init__(self, task: TextExamples) -> None:
-        needs = {"prediction", "aux"} if task.model.predict_batch_with_aux else {"prediction"}
-        if task.model.is_decoder_only:  # A prompt's length says nothing of its reply's.
-            decode_length = task.settings.room_after_prompt
-        else:
-            decode_length = task.settings.decode_length(task.limits["inputs"])
-        self._answers = Answers(task, needs, decode_length)
-        self.name, self.digest = task.name, self._answers.digest
-
-    def first_batch(self) -> Batch:
-        return self._answers.first_batch()
-
-    def write(
-        self,
-        state: TrainState,
-        folder: epath.Path,
-        on_batch: Callable[[], None],
-        resume: Resume | None = None,
-    ) -> epath.Path:
-        path = predictions_file(folder, self.name)
-        with self._answers.run(state, on_batch, resume, path.stem) as rows:
-            if rows is not None:
-                write_rows(path, map(_as_t5x_writes, rows))
-        return path
+def text_predictor(task: TextExamples) -> Predictor:
+    """With choices, it writes the likeliest and their scores."""
+    if task.model.is_decoder_only:  # A prompt's length says nothing of its reply's.
+        decode_length = task.settings.room_after_prompt
+    else:
+        decode_length = task.settings.decode_length(task.limits["inputs"])
+    answers = Answers(task, prediction_needs(task.model), decode_length)
+    return Predictor(task.name, answers, lambda rows: map(_as_t5x_writes, rows))
 
 
 def _as_t5x_writes(row: Row) -> Row:

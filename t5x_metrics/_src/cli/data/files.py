@@ -18,9 +18,9 @@ from t5x_metrics._src.data.packing import Layout
 from t5x_metrics._src.data.vocabulary import agree, require_room
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.model_pass import shared_passes
-from t5x_metrics._src.evaluation.protocols import Predictor
+from t5x_metrics._src.evaluation.predictor import Predictor
 from t5x_metrics._src.evaluation.settings import Settings
-from t5x_metrics._src.evaluation.texts import TextEvaluator, TextPredictor, TextTask
+from t5x_metrics._src.evaluation.texts import TextEvaluator, TextTask, text_predictor
 from t5x_metrics._src.loop.evaluations import EvalBatches
 from t5x_metrics._src.models.abilities import abilities_of, fitted_to_data
 from t5x_metrics._src.models.checkpoints import open_vocabulary
@@ -117,12 +117,12 @@ class Files:
     def predictors(self, partitioner: Partitioner) -> list[Predictor]:
         if not self._tasks:
             raise ValueError(NO_INPUTS)
-        predictors: list[Predictor] = []
+        predictors = []
         for name, task in self._tasks.items():
             if task.config.objective:
                 raise ValueError("`infer` predicts from inputs. Unset OBJECTIVE.")
             settings = evaluation_settings(task.config, partitioner, self._config.batch_size)
-            predictors.append(TextPredictor(self._examples(name, settings)))
+            predictors.append(text_predictor(self._examples(name, settings)))
         return predictors
 
     def _examples(self, name: str, settings: Settings) -> TextExamples:

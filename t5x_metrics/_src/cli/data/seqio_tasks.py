@@ -10,11 +10,11 @@ from t5x_metrics._src.cli.data.protocol import NO_INPUTS, NO_TRAINING_DATA, eval
 from t5x_metrics._src.cli.data.vocabulary import NO_VOCABULARY, choose_vocabulary
 from t5x_metrics._src.data.files.splits import VALIDATION
 from t5x_metrics._src.data.vocabulary import Vocabulary
-from t5x_metrics._src.evaluation.protocols import Predictor
+from t5x_metrics._src.evaluation.predictor import Predictor
 from t5x_metrics._src.interop.seqio import registry
 from t5x_metrics._src.interop.seqio.batches import train_batches
 from t5x_metrics._src.interop.seqio.evaluator import SeqioEvaluator
-from t5x_metrics._src.interop.seqio.predictions import TaskPredictor
+from t5x_metrics._src.interop.seqio.predictions import task_predictor
 from t5x_metrics._src.interop.seqio.splits import Split
 from t5x_metrics._src.interop.seqio.text_tasks import file_task
 from t5x_metrics._src.interop.seqio.vocabulary import load_vocabulary
@@ -67,7 +67,7 @@ class SeqioTasks:
             raise ValueError(NO_INPUTS)
         settings = evaluation_settings(self._config, partitioner, self._config.batch_size)
         tasks = registry.subtasks(self._task, split.name, self._abilities)
-        return [TaskPredictor(task, split, self._abilities, settings) for task in tasks]
+        return [task_predictor(task, split, self._abilities, settings) for task in tasks]
 
     def _eval_split(self) -> Split | None:
         config, task = self._config, self._task
