@@ -265,6 +265,19 @@ def test_conversations(write, caplog):
     assert "line 2: the first of 1 row(s) that do not end in a reply" in caplog.text
 
 
+@pytest.mark.parametrize("content", [None, "Let me look."])
+@pytest.mark.parametrize("field", ["tool_calls", "function_call"])
+def test_a_call_of_a_tool_is_refused_and_not_dropped(write, field, content):
+    plain = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]
+    unused = [plain[0] | {field: None}, plain[1] | {field: []}]
+    (pair,) = read(write("a.jsonl", jsonl({"chat": unused})), messages="chat")
+    assert list(pair.messages) == plain
+    calling = [plain[0], {"role": "assistant", "content": content, field: [{"name": "search"}]}]
+    file = write("b.jsonl", jsonl({"chat": plain}, {"chat": calling}))
+    with pytest.raises(ValueError, match=f"line 2: turn 2 of 'chat' has `{field}`"):
+        read(file, messages="chat")
+
+
 RIGHT = {"choices": "{options}", "right_choice": "{label}"}
 MISTAKES = [
     ([2], RIGHT, "there are 2 choices, counted from 0"),

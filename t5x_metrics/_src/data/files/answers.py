@@ -118,6 +118,14 @@ def turns_of(record: Mapping[str, Any], column: str) -> tuple[dict[str, str], ..
     checked = []
     for number, turn in enumerate(turns, 1):
         fields = turn if isinstance(turn, dict) else {}
+        # Parquet gives every turn the field, as null. The second is an older name of the first.
+        for name in ("tool_calls", "function_call"):
+            if fields.get(name):
+                raise ValueError(
+                    f"turn {number} of {column!r} has `{name}`, and the chat template gets only "
+                    "a turn's `role` and `content`. Write the call into the `content` as the "
+                    "model spells it, or remove the chat."
+                )
         role, content = fields.get("role"), fields.get("content")
         if not isinstance(role, str) or isinstance(role, Number) or not isinstance(content, str):
             raise ValueError(
