@@ -18,7 +18,7 @@ from t5x_metrics import models
 from t5x_metrics._src.interop.t5x.models import SummingModel
 from t5x_metrics._src.interop.t5x.step import Carried, StateOptimizer, t5x_eval_step, t5x_train_step
 from t5x_metrics._src.models.abilities import abilities_of
-from t5x_metrics._src.step.train_step import StepConfig
+from t5x_metrics._src.step.train_step import Schedules, StepConfig
 from tests import toy
 from tests.models.test_t5 import V1_0, V1_1, params_of
 
@@ -99,16 +99,16 @@ def test_our_step_on_t5xs_state_with_the_guard():
     model = SummingModel(Normalising("real"), factor_and_weights)
     config = StepConfig(
         abilities_of(model),
-        optimizer=StateOptimizer(lambda step: jnp.where(step == 1, jnp.nan, 1.0)),
+        optimizer=StateOptimizer(),
         num_microbatches=2,
-        rng_at=jax.random.PRNGKey,
         weight_metrics_computer=None,
         peak_flops=None,
         batch_sharding=toy.mesh().placement.batch_sharding,
         param_shardings=None,
         skip_non_finite=True,
     )
-    step = jax.jit(functools.partial(t5x_train_step, config))
+    schedules = Schedules(jax.random.PRNGKey, lambda step: jnp.where(step == 1, jnp.nan, 1.0))
+    step = jax.jit(functools.partial(t5x_train_step, config, schedules))
     state, skipped, history = State(jnp.int32(0), {"w": jnp.ones(())}), jnp.int32(0), []
     for _ in range(3):
         (state, skipped), _ = step(Carried(state, skipped), BATCH)

@@ -71,7 +71,8 @@ def assert_close(ours, theirs):
 def test_the_rate_of_each_step(name, warmup, expected):
     schedule = NamedSchedule(4, name, warmup)
     schedule.fit_to(6)
-    np.testing.assert_allclose(jax.jit(schedule)(np.arange(6)), expected, rtol=1e-6)
+    rates = jax.jit(lambda rate_at: rate_at(np.arange(6)))(schedule.as_pytree())
+    np.testing.assert_allclose(rates, expected, rtol=1e-6)
 
 
 @pytest.mark.slow

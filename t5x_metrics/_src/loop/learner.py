@@ -1,12 +1,12 @@
 """Wires the step to a model, an optimiser and a mesh, and holds the state that it advances."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Mapping
 
 import jax
 from etils import epath
+from jax.tree_util import Partial
 
 from t5x_metrics._src.base.lazy_arrays import Array
 from t5x_metrics._src.base.processes import gather
@@ -22,7 +22,7 @@ from t5x_metrics._src.step.optimizer import Optimizer
 from t5x_metrics._src.step.schedules import NamedSchedule
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.state_factory import StateFactory
-from t5x_metrics._src.step.train_step import StepConfig, train_step
+from t5x_metrics._src.step.train_step import Schedules, StepConfig, StepMetrics, train_step
 from t5x_metrics._src.step.weight_metrics import WeightMetrics
 
 _logger = logging.getLogger(__name__)
@@ -83,7 +83,6 @@ class Learner:
             model=self.model,
             optimizer=self.optimizer,
             num_microbatches=self.num_microbatches,
-            rng_at=functools.partial(_dropout_key, self.seed),
             weight_metrics_computer=self.weight_metrics_computer,
             peak_flops=self.peak_flops,
             batch_sharding=placement.batch_sharding,
@@ -96,11 +95,18 @@ class Learner:
         if self.model.trainable is not None:
             trained = matching(self.model.trainable, abstract.params)
             _logger.info("Training %s of %s parameters.", _count(trained), _count(abstract.params))
+        # They go in beside the batch, so that one program serves any seed and learning rate.
+        schedules = Schedules(Partial(_dropout_key, self.seed), self.optimizer.schedule())
+        self._schedules = placement.replicate(schedules)
+
+        def step(
+            state: TrainState, inputs: tuple[Schedules, Batch]
+        ) -> tuple[TrainState, StepMetrics]:
+            schedules, batch = inputs
+            return train_step(config, schedules, state, batch)
+
         self.step: CompiledStep[TrainState] = CompiledStep(
-            functools.partial(train_step, config),
-            MeshCompiler(placement, abstract),
-            abstract,
-            batch,
+            step, MeshCompiler(placement, abstract), abstract, (self._schedules, batch)
         )
 
     def create_state(self, variables: Mapping[str, PyTree] | None) -> None:
@@ -160,7 +166,7 @@ class Learner:
 
     def advance(self, batch: Batch) -> None:
         """Dispatches one step on a global batch."""
-        self.state = self.step(self.state, batch)
+        self.state = self.step(self.state, (self._schedules, batch))
 
 
 def _check_scalars(batch: Batch) -> None:
@@ -177,6 +183,6 @@ def _count(params: PyTree) -> str:
     return f"{sum(param.size for param in jax.tree.leaves(params)):,}"
 
 
-def _dropout_key(seed: int, step: jax.Array) -> jax.Array:
+def _dropout_key(seed: jax.Array, step: jax.Array) -> jax.Array:
     """Key 0 of the seed is left to the parameters."""
     return jax.random.fold_in(jax.random.PRNGKey(seed), step + 1)

@@ -22,8 +22,8 @@ from t5x_metrics._src.models.protocol import Model, check_model
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import outside_users_mesh
 from t5x_metrics._src.step.flops import known_peak_flops
-from t5x_metrics._src.step.optax_optimizer import LearningRate, OptaxChoice, OptaxOptimizer
-from t5x_metrics._src.step.schedules import NamedSchedule
+from t5x_metrics._src.step.optax_optimizer import OptaxChoice, OptaxOptimizer
+from t5x_metrics._src.step.schedules import LearningRate, NamedSchedule
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.weight_decay import with_weight_decay
 from t5x_metrics._src.step.weight_metrics import WeightMetricsComputer
@@ -121,14 +121,14 @@ class Trainer:
             abilities = dataclasses.replace(abilities, trainable=trainable)
         schedule = None
         if warmup_steps is not None or lr_schedule is not None:
-            learning_rate = schedule = NamedSchedule(learning_rate, lr_schedule, warmup_steps)
+            schedule = NamedSchedule(learning_rate, lr_schedule, warmup_steps)
         if weight_decay is not None:
             optimizer = with_weight_decay(optimizer, weight_decay)
         self.learner = Learner(
             arguments=arguments,
             rate_schedule=schedule,
             model=abilities,
-            optimizer=OptaxOptimizer(optimizer, learning_rate, max_grad_norm),
+            optimizer=OptaxOptimizer(optimizer, schedule or learning_rate, max_grad_norm),
             partitioner=self.partitioner,
             num_microbatches=self.num_microbatches,
             seed=seed,

@@ -75,6 +75,10 @@ class Placement:
 
         return jax.tree.map(place, batch)
 
+    def replicate(self, tree: PyTree) -> PyTree:
+        """Gives every device the whole of each array or number, which every process has."""
+        return jax.tree.map(lambda x: put(x, self.replicated), tree)
+
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         """Makes the mesh and the rules known to a model's constraints, and sets its precision."""

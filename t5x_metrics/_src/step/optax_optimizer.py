@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import optax.contrib
+from jax.tree_util import Partial
 
 from t5x_metrics._src.base.arguments import require_number
-from t5x_metrics._src.base.dtypes import as_float, widen_half
+from t5x_metrics._src.base.dtypes import widen_half
 from t5x_metrics._src.base.trees import PyTree, by_name
 from t5x_metrics._src.base.warn_once import warn_once
 from t5x_metrics._src.step.optax_state import (
@@ -22,12 +23,12 @@ from t5x_metrics._src.step.optax_state import (
     with_settings_of,
 )
 from t5x_metrics._src.step.optimizer import Update
+from t5x_metrics._src.step.schedules import LearningRate, NamedSchedule, schedule_of
 from t5x_metrics._src.step.state import TrainState
 
 _logger = logging.getLogger(__name__)
 # An optax function that takes `learning_rate`, or what one has built.
 OptaxChoice: TypeAlias = Callable[..., optax.GradientTransformation] | optax.GradientTransformation
-LearningRate = float | Callable[[jax.Array], jax.typing.ArrayLike]  # Or a schedule, by step.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,7 +36,7 @@ class OptaxOptimizer:
     """An optax optimiser that is given each step's learning rate, so the logged one is its own."""
 
     make: OptaxChoice
-    learning_rate: LearningRate | None
+    learning_rate: LearningRate | NamedSchedule | None
     max_grad_norm: float | None
 
     def __post_init__(self) -> None:
@@ -47,27 +48,26 @@ class OptaxOptimizer:
                 )
         elif not callable(self.make):
             raise TypeError(f"`optimizer` must be like `@optax.adamw`, not {self.make!r}.")
-        elif not callable(self.learning_rate):
+        elif not (callable(self.learning_rate) or isinstance(self.learning_rate, NamedSchedule)):
             require_number("learning_rate", self.learning_rate)
         if self.max_grad_norm is not None:
             require_number("max_grad_norm", self.max_grad_norm)
         if self.max_grad_norm == 0:
             raise ValueError("`max_grad_norm=0` would zero every gradient. `None` clips nothing.")
 
-    def _rate(self, step: jax.Array) -> jax.Array | None:
-        rate = self.learning_rate(step) if callable(self.learning_rate) else self.learning_rate
-        if callable(rate):
-            raise TypeError("`learning_rate` must be a schedule, not its maker. Add `()` in gin.")
-        return None if rate is None else as_float(rate)
+    def schedule(self) -> Partial:
+        return schedule_of(self.learning_rate)
 
-    def init(self, params: PyTree) -> PyTree:
-        return self._with_rate(self._rate(jnp.int32(0))).init(widen_half(params))
+    def init(self, params: PyTree, rate: jax.Array | None) -> PyTree:
+        return self._with_rate(rate).init(widen_half(params))
 
-    def apply(self, state: TrainState, gradients: PyTree, loss: jax.Array) -> Update:
+    def apply(
+        self, state: TrainState, gradients: PyTree, loss: jax.Array, rate: jax.Array | None
+    ) -> Update:
         if self.max_grad_norm is not None:
             clip = optax.clip_by_global_norm(self.max_grad_norm)
             gradients, _ = clip.update(gradients, optax.EmptyState())
-        rate, wide = self._rate(state.step), widen_half(state.params)
+        wide = widen_half(state.params)
         update = jax.jit(self._update, inline=True)  # Traced once, to be read and to be run.
         arguments = rate, gradients, state.opt_state, wide, loss
         updates, opt_state = update(*arguments)
@@ -105,7 +105,7 @@ class OptaxOptimizer:
         stored = injected_settings(state.opt_state)
         if not stored or not isinstance(self.make, optax.GradientTransformation):
             return
-        given = jax.jit(lambda params: injected_settings(self.init(params)))(state.params)
+        given = jax.jit(lambda params: injected_settings(self.init(params, None)))(state.params)
         for before, now in zip(jax.device_get(stored), jax.device_get(given), strict=True):
             for name in before:
                 if not np.array_equal(before[name], now[name]):

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 import jax
+from jax.tree_util import Partial
 
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.step.state import TrainState
@@ -17,14 +18,19 @@ class Update(NamedTuple):
 class UpdateRule(Protocol):
     """Turns a gradient into the next state, inside the compiled step."""
 
-    def apply(self, state: TrainState, gradients: PyTree, loss: jax.Array) -> Update: ...
+    def apply(
+        self, state: TrainState, gradients: PyTree, loss: jax.Array, rate: jax.Array | None
+    ) -> Update: ...
 
 
 class Optimizer(UpdateRule, Protocol):
     """An update rule that also creates its own state."""
 
-    def init(self, params: PyTree) -> PyTree:
-        """Returns the optimiser's state at step 0."""
+    def schedule(self) -> Partial:
+        """Returns the function from a step to its `rate`, to be passed into compiled programs."""
+
+    def init(self, params: PyTree, rate: jax.Array | None) -> PyTree:
+        """Returns the optimiser's state at step 0, which has this rate."""
 
     def check_restored(self, state: TrainState) -> None:
         """Warns of settings that a checkpoint's state will override."""

@@ -1,23 +1,29 @@
-"""Learning rates by name, which may depend on the length of the run."""
+"""Learning rates by step, in a form that lets their numbers change without compiling."""
 
+import functools
 import logging
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import Partial
 
 from t5x_metrics._src.base.arguments import require_count, require_number
+from t5x_metrics._src.base.dtypes import as_float
 
 _logger = logging.getLogger(__name__)
 _NAMES = ("constant", "linear", "cosine", "rsqrt")
+LearningRate = float | Callable[[jax.Array], jax.typing.ArrayLike]  # Or a schedule, by step.
 
 
 class NamedSchedule:
     """Rises from 0 to `peak` in a straight line, and then stays or falls as its name says.
 
     Attributes:
-      needs_length: whether it can be called only after `fit_to`.
+      needs_length: whether it can be used only after `fit_to`.
     """
 
     def __init__(self, peak: object, name: str | None, warmup_steps: float | None) -> None:
@@ -54,17 +60,15 @@ class NamedSchedule:
                 self._warmup_steps,
             )
 
-    def __call__(self, step: jax.Array) -> jax.typing.ArrayLike:
+    def as_pytree(self) -> Partial:
         if not self._is_ready:
             raise ValueError(
                 "This `lr_schedule` or `warmup_steps` depends on the length of the run, which only "
                 "`train` knows. In a loop of your own, pass an optax schedule as `learning_rate`."
             )
-        warmup = self._warmup_steps
-        if not warmup:
-            return self._after_warmup(step)
-        rise = optax.linear_schedule(0.0, self._peak, warmup)
-        return optax.join_schedules([rise, self._after_warmup], [warmup])(step)
+        decay_steps = max(self._train_steps - self._warmup_steps, 1)
+        named = functools.partial(_named_rate, self._name)
+        return Partial(named, self._peak, self._warmup_steps, decay_steps)
 
     @property
     def _warmup_steps(self) -> int:
@@ -72,13 +76,44 @@ class NamedSchedule:
             return math.ceil(round(self._warmup * self._train_steps, 6))
         return int(self._warmup)
 
-    def _after_warmup(self, step: jax.typing.ArrayLike) -> jax.typing.ArrayLike:
-        warmup = self._warmup_steps
-        remaining = max(self._train_steps - warmup, 1)
-        if self._name == "linear":
-            return optax.linear_schedule(self._peak, 0.0, remaining)(step)
-        if self._name == "cosine":
-            return optax.cosine_decay_schedule(self._peak, remaining)(step)
-        if self._name == "rsqrt":
-            return self._peak * jnp.sqrt(max(warmup, 1) / jnp.maximum(step + warmup, 1))
-        return self._peak
+
+def schedule_of(learning_rate: LearningRate | NamedSchedule | None) -> Partial:
+    """Returns a function from the step to its rate, or to `None` if there is no rate.
+
+    It is a pytree of its numbers, so a program that takes it as an argument serves any rate.
+    Only a user's own function hides its numbers, which are then compiled in.
+    """
+    if isinstance(learning_rate, NamedSchedule):
+        return learning_rate.as_pytree()
+    if learning_rate is None:
+        return Partial(lambda step: None)
+    if callable(learning_rate):
+        return Partial(functools.partial(_users_rate, learning_rate))
+    return Partial(lambda rate, step: as_float(rate), float(learning_rate))
+
+
+def _users_rate(
+    schedule: Callable[[jax.Array], jax.typing.ArrayLike], step: jax.Array
+) -> jax.Array:
+    rate = schedule(step)
+    if callable(rate):
+        raise TypeError("`learning_rate` must be a schedule, not its maker. Add `()` in gin.")
+    return as_float(rate)
+
+
+def _named_rate(
+    name: str, peak: Any, warmup_steps: Any, decay_steps: Any, step: jax.Array
+) -> jax.Array:
+    # optax needs a schedule's length to be a constant, so these take shares of a length of 1.
+    ramp_steps = jnp.maximum(warmup_steps, 1)
+    rising = optax.linear_schedule(0.0, peak, 1)(step / ramp_steps)
+    decayed_share = (step - warmup_steps) / decay_steps
+    if name == "linear":
+        later = optax.linear_schedule(peak, 0.0, 1)(decayed_share)
+    elif name == "cosine":
+        later = optax.cosine_decay_schedule(peak, 1)(decayed_share)
+    elif name == "rsqrt":
+        later = peak * jnp.sqrt(ramp_steps / jnp.maximum(step, 1))
+    else:
+        later = peak
+    return as_float(jnp.where(step < warmup_steps, rising, later))

@@ -53,6 +53,7 @@ class StateFactory:
         self._may_be_absent = [new_parameters, abilities_of(model).new_parameters]
         self._partitioner = partitioner
         self._optimizer = optimizer
+        self._rate_at = optimizer.schedule() if optimizer else None
         shapes = jax.tree.map(lambda x: x.shape, batch)
         dtypes = jax.tree.map(lambda x: x.dtype, batch)
         axes: dict[str, Any] = {}
@@ -67,7 +68,7 @@ class StateFactory:
 
         self._random_variables = random_variables
         with partitioner.placement.tracing():
-            state = jax.eval_shape(self._create, 0, {})
+            state = jax.eval_shape(self._create, 0, self._rate_at, {})
         variables = partitioner.placement.shardings(_variables_of(state), axes)
         replicated: Any = partitioner.placement.replicated
         params = variables.pop("params")
@@ -91,13 +92,12 @@ class StateFactory:
         if self._optimizer is None and is_whole:  # Nothing to compile.
             zero = put(np.int32(0), self._partitioner.placement.replicated)
             return TrainState(zero, given.pop("params"), None, given, zero)
+        numbers = self._partitioner.placement.replicate((seed, self._rate_at))
         with self._partitioner.placement.tracing():
-            create = jax.jit(
-                self._create, static_argnums=0, donate_argnums=1, out_shardings=self.shardings
-            )
-            return create(seed, given)
+            create = jax.jit(self._create, donate_argnums=2, out_shardings=self.shardings)
+            return create(*numbers, given)
 
-    def _create(self, seed: Any, given: dict[str, PyTree]) -> TrainState:
+    def _create(self, seed: Any, rate_at: Any, given: dict[str, PyTree]) -> TrainState:
         # Compiling drops the random values that are not used.
         random = self._random_variables(jax.random.PRNGKey(seed))
         variables = {name: filled_from(tree, given.get(name)) for name, tree in random.items()}
@@ -105,8 +105,9 @@ class StateFactory:
         _require_match("`trainable` (TRAINABLE)", self._trainable, params)
         _require_match("`new_parameters` (NEW_PARAMETERS)", self._replaceable, params)
         trained = matching(self._trainable, params)
-        opt_state = self._optimizer.init(trained) if self._optimizer else None
-        return TrainState(jnp.int32(0), params, opt_state, variables, jnp.int32(0))
+        step = jnp.int32(0)
+        opt_state = self._optimizer.init(trained, rate_at(step)) if self._optimizer else None
+        return TrainState(step, params, opt_state, variables, jnp.int32(0))
 
     def _place(self, collection: str, given: PyTree, abstract: PyTree) -> PyTree:
         """Returns the arrays on the devices, with `None` for those that are to be initialised."""

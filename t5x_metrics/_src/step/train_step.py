@@ -24,12 +24,11 @@ _WORK_PREFIXES = ("timing/", "learning_rate")
 
 @dataclasses.dataclass(frozen=True)
 class StepConfig:
-    """All that a step depends on, besides the state and the batch."""
+    """All that a step depends on, besides its arguments."""
 
     model: Abilities
     optimizer: UpdateRule
     num_microbatches: int
-    rng_at: Callable[[jax.Array], jax.Array]  # By step, so a resumed run draws the same masks.
     weight_metrics_computer: WeightMetrics | None
     peak_flops: float | None  # Of one device.
     batch_sharding: jax.sharding.NamedSharding
@@ -37,6 +36,13 @@ class StepConfig:
     skip_non_finite: bool
     ema_decay: float | None = None
     gradient_noise: bool = False
+
+
+class Schedules(NamedTuple):
+    """What a step gets by its number, so that a resumed run has the same masks and rates."""
+
+    rng_at: Callable[[jax.Array], jax.Array]
+    rate_at: Callable[[jax.Array], jax.Array | None]
 
 
 class StepMetrics(NamedTuple):
@@ -47,7 +53,7 @@ class StepMetrics(NamedTuple):
 
 
 def train_step(
-    config: StepConfig, state: TrainState, batch: Batch
+    config: StepConfig, schedules: Schedules, state: TrainState, batch: Batch
 ) -> tuple[TrainState, StepMetrics]:
     """Returns the next state, and the metrics of this one step."""
     result = accumulate_gradients(
@@ -55,7 +61,7 @@ def train_step(
         state.params,
         state.flax_mutables,
         batch,
-        config.rng_at(state.step),
+        schedules.rng_at(state.step),
         state.step,
         config.num_microbatches,
         config.batch_sharding,
@@ -70,7 +76,8 @@ def train_step(
         )
     # Frozen parameters pass the rest of the step by, and so stay in their donated buffers.
     old = state.replace(params=matching(config.model.trainable, state.params))
-    update = config.optimizer.apply(old, result.gradients, result.objective)
+    rate = schedules.rate_at(state.step)
+    update = config.optimizer.apply(old, result.gradients, result.objective, rate)
     new = update.state.replace(flax_mutables=result.mutables)
     if old.ema is not None and config.ema_decay is not None:
         new = new.replace(ema=old.ema.add(new.params, config.ema_decay))

@@ -1,7 +1,6 @@
 """Our step on T5X's train state, whose optimiser does the update. It imports no T5X."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.core
@@ -16,7 +15,7 @@ from t5x_metrics._src.models.loss_calls import call_loss
 from t5x_metrics._src.step.gradients import divide_loss_terms, safe_divisor, with_loss
 from t5x_metrics._src.step.optimizer import Update
 from t5x_metrics._src.step.state import TrainState
-from t5x_metrics._src.step.train_step import StepConfig, StepMetrics, train_step
+from t5x_metrics._src.step.train_step import Schedules, StepConfig, StepMetrics, train_step
 from t5x_metrics._src.step.weight_metrics import WeightMetrics
 
 
@@ -27,15 +26,11 @@ class Carried(NamedTuple):
     skipped_in_a_row: Any  # The guard's count, for which T5X's state has no place.
 
 
-@dataclasses.dataclass(frozen=True)
 class StateOptimizer:
     """Updates by `apply_gradient` of the T5X state that rides along as `opt_state`."""
 
-    learning_rate_fn: Callable[[jax.Array], Any]
-
-    def apply(self, state: TrainState, gradients: PyTree, loss: jax.Array) -> Update:
+    def apply(self, state: TrainState, gradients: PyTree, loss: jax.Array, rate: Any) -> Update:
         theirs = state.opt_state
-        rate = self.learning_rate_fn(state.step)
         new = theirs.apply_gradient(gradients, rate).replace_flax_mutables(theirs.flax_mutables)
         state = state.replace(step=new.step, params=new.params, opt_state=new)
         return Update(state, as_float(rate))
@@ -52,12 +47,12 @@ class StateWeightMetrics:
 
 
 def t5x_train_step(
-    config: StepConfig, carried: Carried, batch: Batch
+    config: StepConfig, schedules: Schedules, carried: Carried, batch: Batch
 ) -> tuple[Carried, StepMetrics]:
     state = carried.train_state
     mutables = flax.core.unfreeze(state.flax_mutables)
     ours = TrainState(state.step, state.params, state, mutables, carried.skipped_in_a_row)
-    new, metrics = train_step(config, ours, batch)
+    new, metrics = train_step(config, schedules, ours, batch)
     del metrics.work["total"]  # T5X's checkpoints have no place for lifetime totals.
     state = new.opt_state
     if config.skip_non_finite:  # A skipped step counts too.

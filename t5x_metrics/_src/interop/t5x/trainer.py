@@ -37,7 +37,7 @@ from t5x_metrics._src.runs.rollback import roll_back
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.compiled import CompiledStep
 from t5x_metrics._src.step.flops import known_peak_flops
-from t5x_metrics._src.step.train_step import StepConfig
+from t5x_metrics._src.step.train_step import Schedules, StepConfig
 
 
 class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
@@ -82,8 +82,10 @@ class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
 
     def compile_train(self, batch: Batch) -> None:
         parts = internals.parts_of(self)
+        config = _step_config(parts, self._hooks.skips_non_finite)
+        schedules = Schedules(parts.rng_at, parts.learning_rate_fn)
         self._step = CompiledStep(
-            functools.partial(t5x_train_step, _step_config(parts, self._hooks.skips_non_finite)),
+            functools.partial(t5x_train_step, config, schedules),
             T5XCompiler(parts.partitioner, parts.state_axes),
             self._carried(),
             batch,
@@ -181,9 +183,8 @@ def _step_config(parts: internals.TrainerParts, skip_non_finite: bool) -> StepCo
         )
     return StepConfig(
         model=model,
-        optimizer=StateOptimizer(parts.learning_rate_fn),
+        optimizer=StateOptimizer(),
         num_microbatches=parts.num_microbatches or 1,
-        rng_at=parts.rng_at,
         weight_metrics_computer=None if computer is None else StateWeightMetrics(computer),
         peak_flops=known_peak_flops(mesh.devices.flat[0]),
         batch_sharding=NamedSharding(mesh, parts.partitioner.data_partition_spec),
