@@ -49,7 +49,7 @@ def test_every_command_takes_a_lora_run(command, tmp_path, file, family):
         )
         return tmp_path / output
 
-    command(*finetuning(base, file, run, 2, *ranked, *LORA))
+    assert "Newly initialised" not in command(*finetuning(base, file, run, 2, *ranked, *LORA))
     assert "Resuming from step 2" in command(*finetuning(base, file, run, 4, *ranked))
     best = scores_in(run, 2)
     assert sum(best) < sum(scores_in(run, 4)) - 0.1

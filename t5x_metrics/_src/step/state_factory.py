@@ -155,8 +155,11 @@ class StateFactory:
         )
         if unused:
             _logger.info("Not taken from the checkpoint's %s: %s.", collection, _some_of(unused))
-        if new:
-            _logger.info("Newly initialised %s: %s.", collection, _some_of(new))
+        # A base model never has adapters, so that they are new is no news.
+        if notable := [
+            name for name in new if self._lora is None or not _matches(name, [ADAPTERS])
+        ]:
+            _logger.info("Newly initialised %s: %s.", collection, _some_of(notable))
         return usable
 
     def _follow_params(self, state: TrainState, shardings: PyTree) -> PyTree:
