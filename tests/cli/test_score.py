@@ -98,6 +98,7 @@ def test_earlier_results_are_never_lost(file, tmp_path):
     [
         ({"metrics": ["accuracy", "perplexity"]}, "`perplexity` in METRICS needs a model"),
         ({"metrics": []}, "METRICS is empty"),
+        ({"eval_tasks": {"both": {"EVAL_FILE": {"a": "a.csv", "b": "b.csv"}}}}, "as one file"),
         ({"metrics": ["numeric_accuracy"], "extract": None}, "targets are none"),
     ],
 )

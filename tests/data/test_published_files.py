@@ -13,7 +13,7 @@ import pytest
 
 from t5x_metrics import cli
 from t5x_metrics._src.cli.data.config import reader_for
-from t5x_metrics._src.cli.data.tasks import eval_files
+from t5x_metrics._src.cli.data.tasks import settings_by_task
 from t5x_metrics._src.data.files.pairs import text_fields
 from t5x_metrics._src.interop.gin.files import flag_to_binding
 
@@ -171,7 +171,7 @@ def test_folders_and_globs(write, tmp_path):
     write("en/_SUCCESS", "")
     assert texts(tmp_path / "en") == [("en", "9"), ("en", "10")]
     assert texts(tmp_path / "*" / "test-9.jsonl") == [("de", "9"), ("en", "9")]
-    assert list(eval_files(cli.DataConfig(eval_file=f"{tmp_path}/en/"))) == ["en"]
+    assert list(settings_by_task(cli.DataConfig(eval_file=f"{tmp_path}/en/"))) == ["en"]
     write("en/train-0.jsonl", "")
     with pytest.raises(ValueError, match=r"files of the splits \['test', 'train'\]"):
         texts(tmp_path / "en")

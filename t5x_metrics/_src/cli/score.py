@@ -5,6 +5,7 @@ import itertools
 import pathlib
 import tempfile
 from collections.abc import Iterator
+from typing import cast
 
 from etils import epath
 
@@ -14,9 +15,9 @@ from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.cli.arguments import output_folder
 from t5x_metrics._src.cli.data.config import DataConfig, max_examples, reader_for, scorer_for
-from t5x_metrics._src.cli.data.tasks import check_files, eval_files, settings_by_task
+from t5x_metrics._src.cli.data.tasks import check_files, settings_by_task
 from t5x_metrics._src.data.files.pairs import PairReader, text_fields
-from t5x_metrics._src.data.files.tables import Table
+from t5x_metrics._src.data.files.tables import File, Table
 from t5x_metrics._src.evaluation.rows import Row, copy_rows, write_metrics, write_rows
 from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.loop.reporter import Reporter
@@ -70,11 +71,10 @@ class _Task:
     """Checks its settings and that its file is there, and reads no row yet."""
 
     def __init__(self, data: DataConfig) -> None:
-        (file,) = eval_files(data).values()
         if data.prediction_template is None or data.target_template is None:
             raise ValueError("`score` needs PREDICTION_TEMPLATE and TARGET_TEMPLATE.")
         self.reader = reader_for(data)
-        self.table = self.reader.open(file)
+        self.table = self.reader.open(cast(File, data.eval_file))
         self.scorer = _scorer(data, self.reader)
         self._extractor = Extractor(data.extract)
         self._limit = max_examples(data)

@@ -18,7 +18,7 @@ class OpenFile(Protocol):
 def settings_by_task(config: DataConfig) -> dict[str, DataConfig]:
     """The settings of each task that is evaluated, with its own `eval_file`."""
     changes: list[tuple[str, dict[str, Any]]]
-    changes = [(name, {"eval_file": file}) for name, file in eval_files(config).items()]
+    changes = [(name, {"eval_file": file}) for name, file in _eval_files(config).items()]
     changes += _task_changes(config.eval_tasks or {}, config.prediction_template is not None)
     tasks = {name: dataclasses.replace(config, eval_tasks=None, **own) for name, own in changes}
     if len(tasks) < len(changes):
@@ -46,7 +46,7 @@ def check_files(
         shared[0].reader.check_tables([task.table for task in shared])
 
 
-def eval_files(config: DataConfig) -> dict[str, File]:
+def _eval_files(config: DataConfig) -> dict[str, File]:
     """The files to evaluate, by the names of their tasks."""
     if not isinstance(config.eval_file, Mapping):
         file = config.eval_file

@@ -48,6 +48,11 @@ class Table:
     """A file, the shards of a folder or a glob, or a pair of line-aligned files."""
 
     def __init__(self, file: File, layout: Layout | None = None) -> None:
+        if isinstance(file, Mapping):
+            raise ValueError(
+                f"Cannot read {file} as one file. Give a path or a glob. Only a command's own "
+                "EVAL_FILE may be a dict, and not for files that go through seqio."
+            )
         self._layout = layout or Layout()
         self._is_pair = isinstance(file, list | tuple)
         given: Any = file if self._is_pair else [file]
