@@ -21,7 +21,7 @@ from t5x_metrics._src.metrics.clu_internals import merge_parts, metrics_of
 from t5x_metrics._src.metrics.layout import FLOAT_SUMS, INTEGER_SUMS, Layout, Slot, layout_of
 from t5x_metrics._src.metrics.merge_analysis import Merge, analyse_merge, merge_leaves, merge_steps
 from t5x_metrics._src.metrics.saved_state import STATE_VERSION, check_state
-from t5x_metrics._src.metrics.stacks import stack_values
+from t5x_metrics._src.metrics.stacks import over_leading_axes, stack_values
 from t5x_metrics._src.metrics.trees import (
     flatten_values,
     is_metric_obj,
@@ -62,9 +62,7 @@ class Accumulator(flax.struct.PyTreeNode):
         """Returns the Accumulator with one more optimiser step, its microbatches already merged."""
         stack = self._stack()
         leaves = zip(self._layout.slots, self._layout.flatten(metrics, stack), strict=True)
-        add: Callable[..., Self] = _add
-        for _ in stack:
-            add = jax.vmap(add)
+        add = over_leading_axes(_add, len(stack))
         return add(self, [_fit_32_bits(slot, leaf, stack) for slot, leaf in leaves])
 
     def merge(self, other: Self) -> Self:
@@ -79,10 +77,7 @@ class Accumulator(flax.struct.PyTreeNode):
                 f"Cannot merge Accumulators that are stacked as {self._stack()} and "
                 f"{other._stack()}. Create both under the same `jax.vmap`."
             )
-        merge: Callable[..., Self] = _merge
-        for _ in self._stack():
-            merge = jax.vmap(merge)
-        return merge(self, other)
+        return over_leading_axes(_merge, len(self._stack()))(self, other)
 
     def reset(self) -> Self:
         """Returns an empty Accumulator for the same metrics, stacked and sharded alike."""
@@ -205,9 +200,7 @@ def merge_devices(stacked: Accumulator) -> Accumulator:
         steps = jnp.where(wide.is_less(a._steps, b._steps), b._steps, a._steps)
         return _merge(a, b, merge_parts).replace(_steps=steps)
 
-    merge: Callable[..., Accumulator] = merge_two
-    for _ in stacked._stack()[1:]:
-        merge = jax.vmap(merge)
+    merge = over_leading_axes(merge_two, len(stacked._stack()) - 1)
     first = jax.tree.map(lambda x: x[0], stacked)
     rest = jax.tree.map(lambda x: x[1:], stacked)
     return jax.lax.scan(lambda merged, part: (merge(merged, part), None), first, rest)[0]

@@ -16,7 +16,7 @@ from t5x_metrics._src.metrics.classification import ConfusionMatrix
 from t5x_metrics._src.metrics.clu_internals import merge_parts
 from t5x_metrics._src.metrics.derived import variant
 from t5x_metrics._src.metrics.inputs import as_labels
-from t5x_metrics._src.metrics.stacks import holds_only, shape_of, unlike_shapes
+from t5x_metrics._src.metrics.stacks import holds_only, over_leading_axes, shape_of, unlike_shapes
 
 _FEW_GROUPS = 8  # Up to here, a pass for each is no slower than scattering the values.
 
@@ -82,8 +82,7 @@ class Grouped(Metric):
             if not other_stack and other._is_empty():
                 return self
             raise unlike_shapes(f"by_group({self.metric_cls.__name__})", stack, other_stack)
-        for _ in range(len(stack) + 1):
-            merge = jax.vmap(merge)
+        merge = over_leading_axes(merge, len(stack) + 1)
         return self._of(merge(self.metrics, other.metrics), stack)
 
     def reduce(self) -> Self:

@@ -13,13 +13,14 @@ bins depend on the set of scores alone, and not on how it was split or ordered.
 """
 
 import functools
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.metrics.base import Metric, merged_by
 from t5x_metrics._src.metrics.inputs import count_into, divide, library_for
+from t5x_metrics._src.metrics.stacks import over_leading_axes
 from t5x_metrics._src.metrics.wide import add_compensated
 
 LOGITS, PROBABILITIES = 1, 2  # Flags, so that a merge of both kinds shows.
@@ -60,9 +61,7 @@ class Ranking(Metric):
 
     def merge(self, other: Self) -> Self:
         mine, theirs = self._match_shapes(other)
-        merge: Any = _merge
-        for _ in jnp.shape(mine["kind"]):
-            merge = jax.vmap(merge)
+        merge = over_leading_axes(_merge, jnp.ndim(mine["kind"]))
         with jax.numpy_dtype_promotion("standard"):
             return merge(Ranking(**mine), Ranking(**theirs))
 

@@ -1,6 +1,6 @@
 """State that is stacked along leading axes, as by `jax.vmap`. Each entry is a metric of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import clu.values
@@ -13,6 +13,13 @@ def shape_of(leaf: Any) -> tuple[int, ...]:
     return getattr(leaf, "shape", ())
 
 
+def over_leading_axes(function: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """Maps a function of single entries over `count` axes of a stack."""
+    for _ in range(count):
+        function = jax.vmap(function)
+    return function
+
+
 def along_leading_axes(array: Any, like: Any) -> Any:
     """Lines one number an entry up with the entries of `like`, where each of those is an array."""
     shape, wider = shape_of(array), shape_of(like)
@@ -21,7 +28,7 @@ def along_leading_axes(array: Any, like: Any) -> Any:
     return array.reshape(shape + (1,) * (len(wider) - len(shape)))
 
 
-def match_shapes(name: str, mine: Any, theirs: Any, start: float = 0) -> tuple[Any, Any]:
+def match_shapes(name: str, mine: Any, theirs: Any, start: float) -> tuple[Any, Any]:
     """Returns two leaves that are about to merge, in one shape.
 
     Only state that is still at its `start` may gain axes, because `empty()` cannot know them.
