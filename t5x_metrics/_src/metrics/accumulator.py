@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.dtypes import is_too_wide
-from t5x_metrics._src.base.trees import key_name
 from t5x_metrics._src.metrics import wide
 from t5x_metrics._src.metrics.clu_internals import merge_parts, metrics_of
 from t5x_metrics._src.metrics.layout import FLOAT_SUMS, INTEGER_SUMS, Layout, Slot, layout_of
@@ -25,6 +24,8 @@ from t5x_metrics._src.metrics.stacks import over_leading_axes, stack_values
 from t5x_metrics._src.metrics.trees import (
     flatten_values,
     is_metric_obj,
+    is_metric_or_collection,
+    metric_key,
     set_step_metrics_num_steps,
     set_time_metrics_duration,
 )
@@ -280,7 +281,7 @@ def _compute_entry(
                 name: evaluate((*path, jax.tree_util.DictKey(name)), member)
                 for name, member in metrics_of(metric).items()
             }
-        key = key_name(path) if path else type(metric).__name__
+        key = metric_key(path, metric)
         try:
             value = _on_numpy_or_jax(read, metric)
         except ValueError as error:
@@ -295,7 +296,7 @@ def _compute_entry(
         metrics = set_step_metrics_num_steps(metrics, added if num_steps is None else num_steps)
         if duration is not None:
             metrics = set_time_metrics_duration(metrics, duration)
-        return jax.tree.map_with_path(evaluate, metrics, is_leaf=_is_metric_or_collection)
+        return jax.tree.map_with_path(evaluate, metrics, is_leaf=is_metric_or_collection)
 
 
 def _on_numpy_or_jax(method: Callable[..., Any], *metrics: Any) -> Any:
@@ -350,7 +351,3 @@ def _to_numpy(value: Any, *, known: bool) -> Any:
         return array[()]  # An array without axes becomes a NumPy scalar.
 
     return jax.tree.map(convert, value)
-
-
-def _is_metric_or_collection(node: Any) -> bool:
-    return is_metric_obj(node) or isinstance(node, clu.metrics.Collection)

@@ -8,21 +8,22 @@ import jax
 
 from t5x_metrics._src.base.trees import by_name
 from t5x_metrics._src.metrics.clu_internals import metrics_of
-from t5x_metrics._src.metrics.trees import Summary, flatten_values, is_metric_obj
+from t5x_metrics._src.metrics.trees import (
+    Summary,
+    flatten_values,
+    is_metric_obj,
+    is_metric_or_collection,
+)
 
 Collecting = dict[str, clu.metrics.CollectingMetric]  # By tag.
 
 
 def split_collecting(metrics: Mapping[str, Any]) -> tuple[dict[str, Any], Collecting]:
     """Returns the metrics with `None` in place of those that collect, and those."""
-
-    def is_collection(node: Any) -> bool:
-        return isinstance(node, clu.metrics.Collection)
-
     plain = jax.tree.map(
-        lambda node: metrics_of(node) if is_collection(node) else node,
+        lambda node: metrics_of(node) if isinstance(node, clu.metrics.Collection) else node,
         dict(metrics),
-        is_leaf=lambda node: is_collection(node) or is_metric_obj(node),
+        is_leaf=is_metric_or_collection,
     )
     found = by_name(plain, is_leaf=is_metric_obj)
     rest = jax.tree.map(lambda m: None if _collects(m) else m, plain, is_leaf=is_metric_obj)

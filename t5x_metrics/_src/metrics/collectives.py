@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.dtypes import as_array, widen_half
-from t5x_metrics._src.base.trees import key_name
 from t5x_metrics._src.metrics.accumulator import Accumulator, merge_devices
 from t5x_metrics._src.metrics.clu_internals import merge_parts
 from t5x_metrics._src.metrics.layout import not_a_metric
 from t5x_metrics._src.metrics.merge_analysis import only_adds
-from t5x_metrics._src.metrics.trees import Tree, is_metric_obj, is_step_metric
+from t5x_metrics._src.metrics.trees import Tree, is_metric_obj, is_step_metric, metric_key
 
 
 def all_reduce(tree: Tree, axis_name: Hashable) -> Tree:
@@ -35,7 +34,7 @@ def all_reduce(tree: Tree, axis_name: Hashable) -> Tree:
     [7.0, 7.0]
     """
     found, structure = jax.tree.flatten_with_path(tree, is_leaf=_is_mergeable)
-    keys = [key_name(path) or type(node).__name__ for path, node in found]
+    keys = [metric_key(path, node) for path, node in found]
     nodes = [_with_array_state(key, node) for key, (_, node) in zip(keys, found, strict=True)]
     sums, others = {}, {}
     for index, node in enumerate(nodes):

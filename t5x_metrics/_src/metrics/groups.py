@@ -1,6 +1,6 @@
 """Splits any metric by group, inside compiled code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import clu.metrics
@@ -16,6 +16,7 @@ from t5x_metrics._src.metrics.classification import ConfusionMatrix
 from t5x_metrics._src.metrics.clu_internals import merge_parts
 from t5x_metrics._src.metrics.derived import variant
 from t5x_metrics._src.metrics.inputs import as_labels
+from t5x_metrics._src.metrics.merge_analysis import Merge, merge_steps
 from t5x_metrics._src.metrics.stacks import holds_only, over_leading_axes, shape_of, unlike_shapes
 
 _FEW_GROUPS = 8  # Up to here, a pass for each is no slower than scattering the values.
@@ -69,12 +70,12 @@ class Grouped(Metric):
     def merge(self, other: Self) -> Self:
         if self.names != other.names:
             raise ValueError(f"Cannot merge the groups {self.names} with {other.names}.")
-        return self._merge_groups(other, lambda a, b: a.merge(b))
+        return self._merge_groups(other, merge_steps)
 
     def _reduce_merge(self, other: Self) -> Self:
         return self._merge_groups(other, merge_parts)
 
-    def _merge_groups(self, other: Self, merge: Callable[[Any, Any], Any]) -> Self:
+    def _merge_groups(self, other: Self, merge: Merge) -> Self:
         stack, other_stack = self._stack(), other._stack()
         if stack != other_stack:
             if not stack and self._is_empty():

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.trees import by_name, key_name
+from t5x_metrics._src.base.trees import by_name
 from t5x_metrics._src.metrics.merge_analysis import analyse_merge
 from t5x_metrics._src.metrics.stacks import shape_of
-from t5x_metrics._src.metrics.trees import is_metric_obj
+from t5x_metrics._src.metrics.trees import is_metric_obj, metric_key
 
 # The buffers of state that adds. Any other state is in a buffer named after its dtype.
 FLOAT_SUMS = "float_sums"
@@ -151,7 +151,7 @@ def _build(treedef: Any, described: tuple[Any, ...]) -> Layout:
 
 def _by_key(metrics: Any) -> list[tuple[str, Any]]:
     found = jax.tree.leaves_with_path(metrics, is_leaf=is_metric_obj)
-    return [(key_name(path) if path else type(metric).__name__, metric) for path, metric in found]
+    return [(metric_key(path, metric), metric) for path, metric in found]
 
 
 def not_a_metric(key: str, node: Any) -> TypeError:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.dtypes import widen_half
+from t5x_metrics._src.base.trees import key_name
 from t5x_metrics._src.metrics.clu_internals import merge_parts
 from t5x_metrics._src.metrics.sums import Scalar, Sum
 
@@ -40,6 +41,15 @@ def is_time_metric(obj: Any) -> bool:
 
 def is_step_metric(obj: Any) -> bool:
     return is_metric_obj(obj) and hasattr(obj, "replace_steps")
+
+
+def is_metric_or_collection(obj: Any) -> bool:
+    return is_metric_obj(obj) or isinstance(obj, clu.metrics.Collection)
+
+
+def metric_key(path: tuple[Any, ...], metric: Any) -> str:
+    """A metric goes by its path in the tree, or by its class if it is the whole tree."""
+    return key_name(path) if path else type(metric).__name__
 
 
 def create_metrics_dict(float_metrics_dict: Mapping[str, Scalar]) -> MetricsMap:

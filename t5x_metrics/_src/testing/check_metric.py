@@ -14,6 +14,7 @@ import numpy as np
 from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.metrics.clu_internals import merge_parts
 from t5x_metrics._src.metrics.collectives import all_reduce
+from t5x_metrics._src.metrics.merge_analysis import merge_steps
 from t5x_metrics._src.metrics.stacks import stack_values
 from t5x_metrics._src.metrics.trees import (
     set_step_metrics_num_steps,
@@ -216,5 +217,5 @@ def _stacked(build: Callable[[Any], Any], parts: np.ndarray, rtol: float) -> tup
 
 def _accumulate(steps: list[Any]) -> tuple[Any, Any]:
     acc = functools.reduce(Accumulator.add, steps, Accumulator.create(steps[0]))
-    merged = functools.reduce(lambda a, b: a.merge(b), steps)
+    merged = functools.reduce(merge_steps, steps)
     return acc.compute(num_steps=1, duration=1.0), _value(merged)
