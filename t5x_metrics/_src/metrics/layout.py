@@ -63,7 +63,7 @@ class Layout:
     def slots(self) -> list[Slot]:
         return [slot for entry in self.entries for slot in entry.slots]
 
-    def flatten(self, metrics: Any, stack: tuple[int, ...] = ()) -> list[Any]:
+    def flatten(self, metrics: Any, stack: tuple[int, ...]) -> list[Any]:
         """Returns the leaves of `metrics`, after checking that they fit, stacked as `stack`."""
         leaves, treedef = jax.tree.flatten(metrics)
         # JAX's `==` takes two dataclasses with equally many fields as equal; its hash does not.

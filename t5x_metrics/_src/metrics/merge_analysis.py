@@ -65,7 +65,7 @@ def _follow_sums(jaxpr: Any, inputs: Sequence[_Terms]) -> list[_Terms]:
     for equation in jaxpr.eqns:
         name, operands = equation.primitive.name, [read(var) for var in equation.invars]
         result = equation.outvars[0] if equation.outvars else None
-        if name in ("jit", "pjit"):
+        if name == "jit":
             results = _follow_sums(equation.params["jaxpr"].jaxpr, operands)
             known.update(zip(equation.outvars, results, strict=True))
         elif name == "add" and None not in operands:

@@ -15,9 +15,8 @@ from t5x_metrics._src.metrics.stacks import along_leading_axes, shape_of
 
 Scalar = int | float | np.number | np.ndarray | jax.Array
 _STEP_SETTINGS = {"num_steps": "Call `replace_steps`, or pass it to `Accumulator.compute`."}
-_TIME_SETTINGS = dict.fromkeys(
-    ["duration", "seconds"], "Call `replace_duration`, or pass `duration` to `Accumulator.compute`."
-)
+_SET_DURATION = "Call `replace_duration`, or pass `duration` to `Accumulator.compute`."
+_TIME_SETTINGS = dict.fromkeys(["duration", "seconds"], _SET_DURATION)
 
 
 class Sum(Metric):
@@ -141,8 +140,7 @@ class Time(Metric):
         return self.replace(duration=duration)
 
     def compute(self) -> jax.Array:
-        remedy = "Call `replace_duration`, or pass `duration` to `Accumulator.compute`."
-        return _required(self, "duration", remedy)
+        return _required(self, "duration", _SET_DURATION)
 
 
 class TimeRate(Time):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from t5x_metrics._src.scoring import table
-from t5x_metrics._src.scoring.estimates import Interval, without_slice
+from t5x_metrics._src.scoring.estimates import Interval
 from t5x_metrics._src.writers.format import format_interval, format_number, name_in_table, shorten
 
 COMPARISON_COLUMNS = [
@@ -60,7 +60,7 @@ def comparison_notes(comparison: Mapping[str, Any]) -> list[str]:
 
 
 def is_lower_better(tag: str) -> bool:
-    metric = table.find(tag) or table.find(without_slice(tag))
+    metric = table.find(tag)
     return metric is not None and not metric.higher_is_better
 
 

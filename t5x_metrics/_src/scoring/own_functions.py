@@ -29,7 +29,7 @@ _AUX = "aux_"
 MetricFn = Callable[..., Mapping[str, Any]]
 
 
-def needs_of(function: MetricFn) -> frozenset[str]:
+def _needs_of(function: MetricFn) -> frozenset[str]:
     """Goes by the names of the required parameters, and refuses what seqio refuses."""
     required = tuple(
         name
@@ -102,7 +102,7 @@ class OwnMetric:
     """
 
     def __init__(self, function: MetricFn) -> None:
-        self.needs = needs_of(function)
+        self.needs = _needs_of(function)
         self._function = function
         self._warn_once = functools.cache(_logger.warning)
 

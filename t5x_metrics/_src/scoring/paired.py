@@ -107,7 +107,7 @@ def difference(
         detectable = max(detectable + one_example, _FEWEST_GAINS * one_example)
     swaps = 999 if is_slice or clusters.examples > 10_000 else 9999
     both = metric.reducer(np.concatenate([*a, *b]))
-    return Difference(interval, swap_test(both, clusters, swaps), detectable)
+    return Difference(interval, _swap_test(both, clusters, swaps), detectable)
 
 
 def over_seeds(metric: TextMetric, runs: Side, clusters: Clusters) -> Estimate:
@@ -130,7 +130,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted.tolist()
 
 
-def swap_test(both: Measure, clusters: Clusters, swaps: int = 9999) -> float:
+def _swap_test(both: Measure, clusters: Clusters, swaps: int) -> float:
     """How often swapping A's and B's outputs at random gives as large a difference, either way.
 
     `both` measures A's examples followed by B's. A cluster is swapped as a whole. Unlike a p-value

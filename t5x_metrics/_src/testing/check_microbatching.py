@@ -19,8 +19,6 @@ from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.state_factory import StateFactory
 from t5x_metrics._src.testing.compare import first_difference
 
-_FLOOR = 1e-3  # Smaller values may differ by as much as one of this size.
-
 
 class _Results(NamedTuple):
     loss: jax.Array
@@ -106,11 +104,11 @@ def _counts_to_compare(size: int, asked: Sequence[int] | None) -> list[int]:
 
 
 def _differences(split: _Results, whole: _Results, rtol: float) -> Iterator[str]:
-    if difference := first_difference(split.loss, whole.loss, rtol, _FLOOR):
+    if difference := first_difference(split.loss, whole.loss, rtol):
         yield f"the loss is {difference}"
     # A gradient that is zero in theory, as for attention's key bias, is all rounding.
     largest = max(float(abs(x).max(initial=0)) for x in jax.tree.leaves(whole.gradients))
     if difference := first_difference(split.gradients, whole.gradients, rtol, largest / 10):
         yield f"the gradient has {difference}"
-    if difference := first_difference(split.metrics, whole.metrics, rtol, _FLOOR):
+    if difference := first_difference(split.metrics, whole.metrics, rtol):
         yield f"the metrics have {difference}"
