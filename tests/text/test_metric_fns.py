@@ -15,7 +15,8 @@ from t5x_metrics import TerminalWriter
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.runs.logs import RunLogs
 from t5x_metrics._src.scoring import own_functions
-from t5x_metrics._src.scoring.metric_functions import check_targets, metric_fns
+from t5x_metrics._src.scoring.metric_functions import metric_fns
+from t5x_metrics._src.scoring.scorer import Scorer
 
 TARGETS, PREDICTIONS, _ = made_up.labels(np.random.default_rng(0), 40)
 SCORES = -np.arange(40, dtype=np.float32)
@@ -123,9 +124,9 @@ def test_a_group_stands_for_its_metrics():
     ],
 )
 def test_mistakes(name, targets, message):
-    check_targets(["spearman", "f1/1", "wer"], ["1", "2.5"])
+    Scorer(["spearman", "f1/1", "wer"]).check_targets(["1", "2.5"])
     with pytest.raises(ValueError, match=message):
-        check_targets([name], targets)
+        Scorer([name]).check_targets(targets)
 
 
 def test_the_terminal_shows_an_interval_beside_its_value(capsys):

@@ -1,12 +1,12 @@
 """Metrics of labels, by scikit-learn's definitions. A prediction that is no label is wrong."""
 
-import hashlib
 import math
 from collections.abc import Callable, Collection
 
 import numpy as np
 
 from t5x_metrics._src.scoring.bootstrap import Measure, dot
+from t5x_metrics._src.scoring.grouping import fingerprint
 from t5x_metrics._src.scoring.text_metric import (
     Invalid,
     Misfits,
@@ -28,8 +28,7 @@ def squeeze(text: str) -> str:
 
 def _fingerprint(text: str) -> int:
     """Stands for a text, so that none is kept. Its 53 bits are what a float64 holds exactly."""
-    digest = hashlib.blake2b(squeeze(text).encode(errors="surrogatepass"), digest_size=8).digest()
-    return int.from_bytes(digest) >> (64 - 53)
+    return fingerprint(squeeze(text)) >> (64 - 53)
 
 
 def _fingerprints(target: str, prediction: str) -> list[float]:
@@ -84,7 +83,7 @@ def _tally(fingerprints: np.ndarray) -> Callable[[np.ndarray], list[np.ndarray]]
     ids: dict[float, int] = {}
 
     def number(column: np.ndarray) -> np.ndarray:
-        return np.array([ids.setdefault(fingerprint, len(ids)) for fingerprint in column.tolist()])
+        return np.array([ids.setdefault(key, len(ids)) for key in column.tolist()])
 
     actual, predicted = number(fingerprints[:, 0]), number(fingerprints[:, 1])
     hits, distinct = actual == predicted, len(ids)

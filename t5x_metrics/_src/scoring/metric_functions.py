@@ -46,7 +46,3 @@ def metric_fns(
     by_field: dict[str, MetricFn] = {"prediction": of_predictions, "score": of_scores}
     asked = [by_field[field] for field in _FIELDS if field in scorer.needs or field in offered]
     return [*asked, *(function.for_seqio() for function in scorer.functions)]
-
-
-def check_targets(metrics: Metrics, targets: Iterable[str]) -> None:
-    Scorer(metrics).check_targets(targets)

@@ -15,7 +15,9 @@ from t5x_metrics._src.data.files.tables import File, Table
 from t5x_metrics._src.data.tokenized import Reading
 from t5x_metrics._src.interop.seqio.packing import CHUNK
 from t5x_metrics._src.interop.seqio.stored_texts import StoredTexts
-from t5x_metrics._src.scoring.metric_functions import MetricFn, check_targets, metric_fns
+from t5x_metrics._src.scoring.metric_functions import metric_fns
+from t5x_metrics._src.scoring.own_functions import MetricFn
+from t5x_metrics._src.scoring.scorer import Scorer
 
 _TEXTS_AT_ONCE = 1024
 
@@ -36,7 +38,7 @@ class TextTask(seqio.Task):
         self._texts = {split: StoredTexts(pairs) for split, pairs in splits.items()}
         if "validation" in splits and metrics:
             blocks = self._texts["validation"].texts()
-            check_targets(metrics, [text.decode() for _, targets in blocks for text in targets])
+            Scorer(metrics).check_targets(text.decode() for _, texts in blocks for text in texts)
         self._vocabulary = vocabulary
         self._counted: dict[str, source.LengthCounts] = {}
         self._metrics, self._labels = metrics, labels
