@@ -5,7 +5,7 @@ import io
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from t5x_metrics._src.reports.curves import Curve
+from t5x_metrics._src.reports.curves import Curve, has_band
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -59,7 +59,7 @@ def chart(curves: Sequence[tuple[str, Curve]]) -> str:
 def _draw(axes: "Axes", curve: Curve, color: str) -> None:
     marker = "o" if len(curve.steps) < 25 else None
     axes.plot(curve.steps, curve.values, color=color, linewidth=1.4, marker=marker, markersize=2.5)
-    if (curve.high > curve.low).any():
+    if has_band(curve):
         axes.fill_between(
             curve.steps,
             curve.low,

@@ -72,7 +72,7 @@ def _evaluation_series(run: Run) -> dict[str, _Series]:
         if len(by_step) > 1:
             series = _series(by_step.items())
             for tag, points in series.items():
-                if is_main(tag, _has_band(points)):
+                if is_main(tag, has_band(points)):
                     name = name_in_table(tag, of_answers=False, beside=series)
                     titled[f"{task}: {name} (loss evaluation)"] = points
     return titled
@@ -100,12 +100,12 @@ def _over_seeds(seeds: Sequence[_Series]) -> _Series:
         return _Series(steps, values.mean(axis=0), values.min(axis=0), values.max(axis=0))
 
 
-def is_main(tag: str, has_band: bool) -> bool:
+def is_main(tag: str, with_band: bool) -> bool:
     """The loss per token is for its band alone. A metric `with_error` logs `<tag>/value`."""
-    return is_headline(tag.removesuffix("/value")) or (has_band and tag == TOKEN_LOSS)
+    return is_headline(tag.removesuffix("/value")) or (with_band and tag == TOKEN_LOSS)
 
 
-def _has_band(curve: Curve | _Series) -> bool:
+def has_band(curve: Curve | _Series) -> bool:
     return bool((curve.high > curve.low).any())
 
 
@@ -114,7 +114,7 @@ def by_importance(runs: Iterable[Mapping[str, Curve]]) -> tuple[list[str], list[
     tags: dict[str, bool] = collections.defaultdict(bool)  # Whether any run's has a band.
     for curves in runs:
         for tag, curve in curves.items():
-            tags[tag] |= _has_band(curve)
+            tags[tag] |= has_band(curve)
     first = [tag for tag in _SHOWN_FIRST if tag in tags]
     first += [tag for tag in tags if is_main(tag, tags[tag]) and tag not in first]
     details = [tag for tag in tags if tag not in first]

@@ -1,5 +1,6 @@
 """Images and histograms, in the forms that back ends store."""
 
+from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
@@ -30,8 +31,15 @@ class CountedValues(np.ndarray):
         return values
 
 
-def to_buckets(values: npt.ArrayLike, num_buckets: int | None) -> Buckets:
-    """Counts the finite values into equal buckets, unless they are counted already."""
+def to_buckets(
+    arrays: Mapping[str, npt.ArrayLike], num_buckets: Mapping[str, int] | None
+) -> dict[str, Buckets]:
+    """Counts each array's finite values into equal buckets, unless they are counted already."""
+    sizes = num_buckets or {}
+    return {tag: _count(values, sizes.get(tag)) for tag, values in arrays.items()}
+
+
+def _count(values: npt.ArrayLike, num_buckets: int | None) -> Buckets:
     if isinstance(values, CountedValues) and values.buckets is not None:
         return values.buckets
     flat = np.asarray(values, np.float64).ravel()

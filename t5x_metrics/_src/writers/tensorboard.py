@@ -49,8 +49,7 @@ class TensorBoardWriter(Writer):
     def write_histograms(
         self, step: int, arrays: Mapping[str, Any], num_buckets: Mapping[str, int] | None = None
     ) -> None:
-        sizes = num_buckets or {}
-        counted = {tag: to_buckets(values, sizes.get(tag)) for tag, values in arrays.items()}
+        counted = to_buckets(arrays, num_buckets)
         self._write(step, [_histogram(tag, buckets) for tag, buckets in counted.items()])
 
     def write_hparams(self, hparams: Mapping[str, Any]) -> None:
