@@ -38,10 +38,10 @@ class BinaryClassification(Metric):
     """
 
     # With `with_labels`, each field has a row for each label, and a last one for all together.
-    sums: dict[str, jax.Array]
-    ranked: ranking.Ranking
+    _sums: dict[str, jax.Array]
+    _ranked: ranking.Ranking
     num_labels: ClassVar[int | None] = None
-    names: ClassVar[tuple[str, ...]] = ()
+    _names: ClassVar[tuple[str, ...]] = ()
     num_bins: ClassVar[int] = 8192
     _foreign_settings: ClassVar[Mapping[str, str]] = {
         "threshold": "A logit above 0 predicts 1. Subtract the threshold's logit from the logits.",
@@ -65,7 +65,7 @@ class BinaryClassification(Metric):
         Given the labels' names in place of their number, writers log the vectors too.
         """
         count, names = count_and_names("num_labels", num_labels)
-        return variant(cls, num_labels=count, names=names)
+        return variant(cls, num_labels=count, _names=names)
 
     @classmethod
     def with_bins(cls, num_bins: int) -> type[Self]:
@@ -118,11 +118,11 @@ class BinaryClassification(Metric):
     def merge(self, other: Self) -> Self:
         if (self.num_labels, self.num_bins) != (other.num_labels, other.num_bins):
             raise ValueError(f"Cannot merge {type(self).__name__} with {type(other).__name__}.")
-        summed = Metric.merge(self.replace(ranked=None), other.replace(ranked=None))
-        return summed.replace(ranked=self.ranked.merge(other.ranked))
+        summed = Metric.merge(self.replace(_ranked=None), other.replace(_ranked=None))
+        return summed.replace(_ranked=self._ranked.merge(other._ranked))
 
     def compute(self) -> dict[str, jax.Array]:
-        sums = self.sums
+        sums = self._sums
         xp = library_for(sums["weight"])
         scores = {
             "accuracy": divide(sums["right"], sums["weight"]),
@@ -131,7 +131,7 @@ class BinaryClassification(Metric):
             "f1": ratio_or_zero(2 * sums["true_positive"], sums["predicted"] + sums["positive"]),
             "brier": divide(sums["squared_error"], sums["weight"]),
             "log_loss": divide(sums["log_loss"], sums["weight"]),
-            **self.ranked.compute(),
+            **self._ranked.compute(),
         }
         is_valid = sums["weight"] > 0  # Neither empty nor NaN.
         scores = {name: xp.where(is_valid, score, xp.nan) for name, score in scores.items()}
@@ -145,7 +145,7 @@ class BinaryClassification(Metric):
         return scores
 
     def compute_value(self) -> clu.values.Value:
-        return for_writers(self.compute(), "class_", self.names)
+        return for_writers(self.compute(), "class_", self._names)
 
 
 @functools.partial(jax.jit, static_argnames=("kind", "bins"))

@@ -29,10 +29,10 @@ class Calibration(Metric):
     0.25
     """
 
-    count: jax.Array
-    weights: jax.Array  # `[bins]`, as are the two below.
-    confidences: jax.Array
-    hits: jax.Array
+    _count: jax.Array
+    _weights: jax.Array  # `[bins]`, as are the two below.
+    _confidences: jax.Array
+    _hits: jax.Array
     num_bins: ClassVar[int] = 15
     log_curve: ClassVar[bool] = False
     _foreign_settings: ClassVar[Mapping[str, str]] = {
@@ -69,10 +69,10 @@ class Calibration(Metric):
 
     def compute(self) -> dict[str, jax.Array]:
         return {
-            "ece": divide(abs(self.hits - self.confidences).sum(axis=-1), self.count),
-            "bin_confidence": divide(self.confidences, self.weights),
-            "bin_accuracy": divide(self.hits, self.weights),
-            "bin_share": divide(self.weights, self.count[..., None]),
+            "ece": divide(abs(self._hits - self._confidences).sum(axis=-1), self._count),
+            "bin_confidence": divide(self._confidences, self._weights),
+            "bin_accuracy": divide(self._hits, self._weights),
+            "bin_share": divide(self._weights, self._count[..., None]),
         }
 
     def compute_value(self) -> clu.values.Value:

@@ -173,7 +173,7 @@ class ConfusionMatrix(Metric):
 
     matrix: jax.Array
     num_classes: ClassVar[int | None] = None
-    names: ClassVar[tuple[str, ...]] = ()
+    _names: ClassVar[tuple[str, ...]] = ()
     _foreign_settings: ClassVar[Mapping[str, str]] = {
         **_LOGIT_SETTINGS,
         **dict.fromkeys(
@@ -192,7 +192,7 @@ class ConfusionMatrix(Metric):
         """
         count, names = count_and_names("num_classes", num_classes)
         if names:
-            return variant(cls, num_classes=count, names=names)
+            return variant(cls, num_classes=count, _names=names)
         return variant(cls, num_classes=count)
 
     @classmethod
@@ -272,7 +272,7 @@ class ConfusionMatrix(Metric):
     def compute_value(self) -> clu.values.Value:
         results = self.compute()
         del results["matrix"]
-        return for_writers(results, "class_", self.names)
+        return for_writers(results, "class_", self._names)
 
 
 def _ahead_of(labels: jax.Array, logits: jax.Array) -> jax.Array:

@@ -41,5 +41,7 @@ def variant(cls: Any, **settings: Any) -> Any:
 @functools.cache
 def _variant(cls: Any, settings: tuple[tuple[str, Any], ...]) -> Any:
     # In the name, because the Accumulator tells metrics apart by it.
-    shown = ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in settings)
+    shown = ", ".join(
+        f"{name.lstrip('_')}={getattr(value, '__name__', value)}" for name, value in settings
+    )
     return derive(cls, f"{cls.__name__}({shown})", dict(settings), (_variant, (cls, settings)))

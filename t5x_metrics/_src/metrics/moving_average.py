@@ -30,9 +30,9 @@ class MovingAverage(Metric):
     3.0
     """
 
-    sums: jax.Array  # `[2]`: of the weighted values, and of the weights.
-    residuals: jax.Array  # What rounding took from `sums`.
-    steps: jax.Array
+    _sums: jax.Array  # `[2]`: of the weighted values, and of the weights.
+    _residuals: jax.Array  # What rounding took from `_sums`.
+    _steps: jax.Array
     decay: ClassVar[float] = 0.99
     _foreign_settings: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(["decay", "momentum", "beta"], "Use `MovingAverage.with_decay(d)`."),
@@ -65,22 +65,22 @@ class MovingAverage(Metric):
     def merge(self, other: Self) -> Self:
         earlier, later = self._paired(other)
         # A decay of 0 has no logarithm, and this one is as good.
-        exponent = later.steps[..., None] * math.log(max(self.decay, 1e-300))
+        exponent = later._steps[..., None] * math.log(max(self.decay, 1e-300))
         # Float32 cannot hold a decay near 1 well, so there it subtracts the part that is lost.
         is_slow, kept = exponent > -0.1, jnp.exp(exponent)
         sums, residuals = add_compensated(
-            jnp.where(is_slow, earlier.sums, earlier.sums * kept),
-            earlier.residuals * kept,
-            jnp.where(is_slow, earlier.sums * jnp.expm1(exponent), 0),
+            jnp.where(is_slow, earlier._sums, earlier._sums * kept),
+            earlier._residuals * kept,
+            jnp.where(is_slow, earlier._sums * jnp.expm1(exponent), 0),
         )
-        sums, residuals = add_compensated(sums, residuals + later.residuals, later.sums)
+        sums, residuals = add_compensated(sums, residuals + later._residuals, later._sums)
         # No plain sum, which an Accumulator would take for one over devices too.
-        steps = jnp.minimum(earlier.steps + later.steps, _MOST_STEPS)
-        return self.replace(sums=sums, residuals=residuals, steps=steps)
+        steps = jnp.minimum(earlier._steps + later._steps, _MOST_STEPS)
+        return self.replace(_sums=sums, _residuals=residuals, _steps=steps)
 
     def _reduce_merge(self, other: Self) -> Self:
         a, b = self._paired(other)
-        return Metric.merge(a, b).replace(steps=jnp.maximum(a.steps, b.steps))
+        return Metric.merge(a, b).replace(_steps=jnp.maximum(a._steps, b._steps))
 
     def _paired(self, other: Self) -> tuple[Self, Self]:
         if self.decay != other.decay:
@@ -89,7 +89,7 @@ class MovingAverage(Metric):
         return self.replace(**mine), self.replace(**theirs)
 
     def compute(self) -> jax.Array:
-        sums = self.sums + self.residuals
+        sums = self._sums + self._residuals
         total, count = sums[..., 0], sums[..., 1]
         return divide(total, library_for(sums).where(abs(count) < _FORGOTTEN, jnp.nan, count))
 
@@ -102,6 +102,6 @@ def without_decay(metrics: Any) -> Any:
     """For batches between which no optimiser steps: their moving averages merge as plain ones."""
 
     def stop(node: Any) -> Any:
-        return node.replace(steps=jnp.zeros_like(node.steps)) if is_moving_average(node) else node
+        return node.replace(_steps=jnp.zeros_like(node._steps)) if is_moving_average(node) else node
 
     return jax.tree.map(stop, metrics, is_leaf=is_moving_average)

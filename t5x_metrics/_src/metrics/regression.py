@@ -56,13 +56,13 @@ class Regression(Metric):
     (0.5, 0.982)
     """
 
-    count: jax.Array
-    squared_errors: jax.Array
-    absolute_errors: jax.Array
-    products: jax.Array  # Of both sides' deviations from their means.
-    residual: jax.Array  # What rounding took from `products`.
-    predictions: _Spread
-    labels: _Spread
+    _count: jax.Array
+    _squared_errors: jax.Array
+    _absolute_errors: jax.Array
+    _products: jax.Array  # Of both sides' deviations from their means.
+    _residual: jax.Array  # What rounding took from `_products`.
+    _predictions: _Spread
+    _labels: _Spread
     _foreign_settings: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(
             ["multioutput", "num_outputs"],
@@ -73,7 +73,7 @@ class Regression(Metric):
 
     @classmethod
     def empty(cls) -> Self:
-        return super().empty().replace(predictions=_Spread.empty(), labels=_Spread.empty())
+        return super().empty().replace(_predictions=_Spread.empty(), _labels=_Spread.empty())
 
     @classmethod
     def from_model_output(
@@ -93,40 +93,40 @@ class Regression(Metric):
         of_predictions, of_labels = _Spread.of(predictions, kept), _Spread.of(labels, kept)
         products = (kept * of_predictions.centred(predictions) * of_labels.centred(labels)).sum()
         return cls(
-            count=kept.sum(),
-            squared_errors=(kept * errors**2).sum(),
-            absolute_errors=(kept * jnp.abs(errors)).sum(),
-            products=products,
-            residual=jnp.zeros_like(products),
-            predictions=of_predictions,
-            labels=of_labels,
+            _count=kept.sum(),
+            _squared_errors=(kept * errors**2).sum(),
+            _absolute_errors=(kept * jnp.abs(errors)).sum(),
+            _products=products,
+            _residual=jnp.zeros_like(products),
+            _predictions=of_predictions,
+            _labels=of_labels,
         )
 
     def merge(self, other: Self) -> Self:
-        nested = {"predictions": None, "labels": None}
+        nested = {"_predictions": None, "_labels": None}
         summed = Metric.merge(self.replace(**nested), other.replace(**nested))
         # Chan's formula: the two sides' means differ, which adds to the products.
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            share = other.count / jnp.where(summed.count == 0, 1, summed.count)
-            between = self.count * share * self.labels.gap_to(other.labels)
-            between *= self.predictions.gap_to(other.predictions)
-            products, residual = add_compensated(self.products, summed.residual, other.products)
+            share = other._count / jnp.where(summed._count == 0, 1, summed._count)
+            between = self._count * share * self._labels.gap_to(other._labels)
+            between *= self._predictions.gap_to(other._predictions)
+            products, residual = add_compensated(self._products, summed._residual, other._products)
             products, residual = add_compensated(products, residual, between)
         return summed.replace(
-            products=products,
-            residual=residual,
-            predictions=self.predictions.merge(other.predictions),
-            labels=self.labels.merge(other.labels),
+            _products=products,
+            _residual=residual,
+            _predictions=self._predictions.merge(other._predictions),
+            _labels=self._labels.merge(other._labels),
         )
 
     def compute(self) -> dict[str, jax.Array]:
-        mse = divide(self.squared_errors, self.count)
-        covariance = divide(self.products + self.residual, self.count)
-        label_std = self.labels.compute()
+        mse = divide(self._squared_errors, self._count)
+        covariance = divide(self._products + self._residual, self._count)
+        label_std = self._labels.compute()
         return {
             "mse": mse,
             "rmse": mse**0.5,
-            "mae": divide(self.absolute_errors, self.count),
+            "mae": divide(self._absolute_errors, self._count),
             "r2": 1 - divide(mse, label_std**2),
-            "pearson": divide(covariance, label_std * self.predictions.compute()).clip(-1, 1),
+            "pearson": divide(covariance, label_std * self._predictions.compute()).clip(-1, 1),
         }
