@@ -10,7 +10,7 @@ from etils import epath
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.runs.layout import TRAIN
 from t5x_metrics._src.writers.jsonl import JsonlWriter
-from t5x_metrics._src.writers.multi import Lane, MultiWriter
+from t5x_metrics._src.writers.multi import Lane, LanesWriter
 from t5x_metrics._src.writers.tensorboard import TensorBoardWriter
 from t5x_metrics._src.writers.terminal import TerminalWriter
 from t5x_metrics._src.writers.writer import write_values
@@ -47,23 +47,23 @@ class RunLogs:
 
     def write(self, collection: str, step: int, values: Mapping[str, Any]) -> None:
         with self._lock:
-            own = MultiWriter(self._lanes_of(collection))
+            own = LanesWriter(self._lanes_of(collection))
             write_values(own, step, values)
             tagged = values if collection == TRAIN else {collection: values}
-            write_values(MultiWriter(self._shared), step, tagged)
+            write_values(LanesWriter(self._shared), step, tagged)
             # Not waited for. A remote file shows nothing until it is flushed.
             for lane in self._lanes_of(collection):
                 lane.flush_soon()
 
-    def writer(self, collection: str) -> MultiWriter:
+    def writer(self, collection: str) -> LanesWriter:
         """The writers of one collection's folder, for code that calls a writer itself."""
         with self._lock:
-            return MultiWriter(self._lanes_of(collection))
+            return LanesWriter(self._lanes_of(collection))
 
-    def training_writer(self) -> MultiWriter:
+    def training_writer(self) -> LanesWriter:
         """All the writers that get the training metrics."""
         with self._lock:
-            return MultiWriter([*self._lanes_of(TRAIN), *self._shared])
+            return LanesWriter([*self._lanes_of(TRAIN), *self._shared])
 
     def flush(self) -> None:
         """Raises if the run's own folder still lacks something, as it does on a full disk."""
@@ -95,6 +95,6 @@ class RunLogs:
             self._by_collection[collection] = [Lane(make(folder)) for make in self._factories]
         return self._by_collection[collection]
 
-    def _all(self) -> MultiWriter:
+    def _all(self) -> LanesWriter:
         own = [lane for lanes in self._by_collection.values() for lane in lanes]
-        return MultiWriter([*self._shared, *own])
+        return LanesWriter([*self._shared, *own])

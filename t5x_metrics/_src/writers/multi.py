@@ -105,8 +105,8 @@ class MultiWriter(Writer):
     step 1  loss 0.5
     """
 
-    def __init__(self, writers: Sequence[AnyWriter | Lane]) -> None:
-        self._lanes = [writer if isinstance(writer, Lane) else Lane(writer) for writer in writers]
+    def __init__(self, writers: Sequence[AnyWriter]) -> None:
+        self._lanes = [Lane(writer) for writer in writers]
 
     def write_scalars(self, step: int, scalars: Mapping[str, Any]) -> None:
         self._send("write_scalars", int(step), _snapshot(scalars))
@@ -162,6 +162,13 @@ class MultiWriter(Writer):
     def _send(self, method: str, *args: Any, **kwargs: Any) -> None:
         for lane in self._lanes:
             lane.submit(method, *args, **kwargs)
+
+
+class LanesWriter(MultiWriter):
+    """A MultiWriter on lanes that exist already, and that others may share."""
+
+    def __init__(self, lanes: Sequence[Lane]) -> None:
+        self._lanes = list(lanes)
 
 
 def _snapshot(values: Mapping[str, Any]) -> dict[str, Any]:
