@@ -36,6 +36,16 @@ def test_wandb_reads_back_from_one_offline_run(tmp_path):
     assert {i.key: i.value_json for r in records for i in r.config.update}["lr"] == "0.5"
 
 
+def test_wandb_keeps_a_metric_that_is_named_step(tmp_path):
+    writer = tm.WandbWriter(tmp_path, mode="offline")
+    writer.write_scalars(1, {"step": 7})
+    writer.close()
+    (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    items = [item for record in wandb_records(file) for item in record.history.item]
+    row = {item.key or ".".join(item.nested_key): item.value_json for item in items}
+    assert (row["step"], row["metric/step"]) == ("1", "7")
+
+
 def wandb_records(file):
     """W&B's log is in LevelDB's format: after 7 bytes, records with a 7-byte header each."""
     from wandb.proto import wandb_internal_pb2

@@ -10,7 +10,7 @@ from etils import epath
 from t5x_metrics._src.base.files import LogFile
 from t5x_metrics._src.base.json_lines import METRICS, keep_rows, spell_non_finite
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers
+from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers, with_step_free
 
 _appending = threading.Lock()
 
@@ -38,29 +38,27 @@ class JsonlWriter(Writer):
         self._write(int(step), to_numbers(scalars))
 
     def write_texts(self, step: int, texts: Mapping[str, str]) -> None:
-        self._write(int(step), dict(texts))
+        self._write(int(step), texts)
 
     def flush(self) -> None:
         if self._file:
             self._file.flush()
 
-    def _write(self, step: int, values: dict[str, Any]) -> None:
+    def _write(self, step: int, values: Mapping[str, Any]) -> None:
         with _appending:
             self._append(step, values)
 
-    def _append(self, step: int, values: dict[str, Any]) -> None:
+    def _append(self, step: int, values: Mapping[str, Any]) -> None:
         if self._file is None or not self._file.is_as_left():  # Another writer has the folder too.
             whole_lines = keep_rows(self._path, lambda step: True)
             self._last_line = whole_lines[-1] if whole_lines else b""
             self._file = LogFile(self._path)
-        if "step" in values:  # That key is taken.
-            values["metric/step"] = values.pop("step")
         row = {"step": step}
         replacing = 0
         last_row = json.loads(self._last_line or "{}")
         if last_row.get("step") == step:
             row = last_row
             replacing = len(self._last_line)
-        row.update(spell_non_finite(values))
+        row.update(spell_non_finite(with_step_free(values)))
         self._last_line = json.dumps(row, allow_nan=False).encode() + b"\n"
         self._file.append(self._last_line, replacing=replacing)

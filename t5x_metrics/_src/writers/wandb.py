@@ -14,7 +14,7 @@ from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.metrics.histogram import Buckets
 from t5x_metrics._src.writers.media import to_buckets, to_pixels
 from t5x_metrics._src.writers.trackers import read_run_id, require_extra, save_run_id
-from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers
+from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers, with_step_free
 
 # The exit codes that W&B itself records for an exception and for Ctrl-C.
 _FAILED, _KILLED = 1, 255
@@ -92,7 +92,7 @@ class WandbWriter(Writer):
         self._exit_code = 0
 
     def _log(self, step: int, values: Mapping[str, Any]) -> None:
-        self._run.log({**values, "step": int(step)})
+        self._run.log({**with_step_free(values), "step": int(step)})
 
     def _histogram(self, buckets: Buckets) -> Any:
         """Joins neighbouring buckets where there are more than W&B takes."""

@@ -147,3 +147,8 @@ def to_numbers(scalars: Mapping[str, Any]) -> dict[str, int | float]:
     if others:
         raise TypeError(f"{others} are no numbers. Use `write_texts` or `write_values`.")
     return {tag: value.value for tag, value in flat.items()}
+
+
+def with_step_free(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Renames the tag `step`, for a back end whose rows hold the step under that key."""
+    return {"metric/step" if tag == "step" else tag: value for tag, value in values.items()}
