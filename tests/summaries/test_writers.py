@@ -1,4 +1,5 @@
 import io
+import json
 import math
 import sys
 import threading
@@ -200,3 +201,22 @@ writer.write_histograms(1, {{"sizes": [1, 2]}})
 assert not {{"tensorflow", "torch"}} & set(sys.modules)
 """
     processes.run([sys.executable, "-c", script])
+
+
+def test_a_background_write_keeps_nested_values_as_they_were(tmp_path):
+    may_write = threading.Event()
+
+    class Late(tm.JsonlWriter):
+        def write_scalars(self, step, scalars):
+            may_write.wait()
+            super().write_scalars(step, scalars)
+
+    writer = tm.MultiWriter([Late(tmp_path)])
+    aux, sizes = {"balance": 1, "l2": jnp.float32(2)}, [3, 4]
+    writer.write_scalars(1, {"aux": aux, "sizes": sizes})
+    aux["balance"], sizes[0] = 0, 0
+    aux["l2"].delete()  # As donating it does.
+    may_write.set()
+    writer.close()
+    row = json.loads((tmp_path / "metrics.jsonl").read_text())
+    assert row == {"step": 1, "aux/balance": 1, "aux/l2": 2, "sizes/0": 3, "sizes/1": 4}

@@ -171,11 +171,13 @@ class LanesWriter(MultiWriter):
         self._lanes = list(lanes)
 
 
-def _snapshot(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies arrays, which the caller may change or donate before the write happens."""
-    copies = dict(values)
-    for tag, value in values.items():
-        # Counted values are made for this write, and a copy of them would lose the counts.
-        if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, CountedValues):
-            copies[tag] = value.copy()
-    return copies
+def _snapshot(value: Any) -> Any:
+    """Copies arrays, dicts and lists, which the caller may change or donate before the write."""
+    if isinstance(value, Mapping):
+        return {key: _snapshot(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_snapshot(part) for part in value]
+    # Counted values are made for this write, and a copy of them would lose the counts.
+    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, CountedValues):
+        return value.copy()
+    return value
