@@ -135,6 +135,22 @@ def test_mistakes():
         Scorer(["wer", "f1/1", "pearson"]).check_targets(iter(["1", "2", "three"]))
 
 
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (0.5, "The metric function own returned 0.5. Return a dict"),
+        (None, "The metric function own returned None. Return a dict"),
+        ({"by_class": [0.5, 1.0]}, "returned 2 values for 'by_class'"),
+    ],
+)
+def test_says_what_a_function_must_return(result, message):
+    def own(targets, predictions):
+        return result
+
+    with pytest.raises(ValueError, match=message):
+        Scorer([own]).score(rows())
+
+
 def test_named_metrics_keep_no_texts():
     size, length = 2000, 5000
     stream = ({"target": f"{i:0{length}}", "prediction": f"{i:1<{length}}"} for i in range(size))

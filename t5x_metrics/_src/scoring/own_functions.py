@@ -104,6 +104,7 @@ class OwnMetric:
     def __init__(self, function: MetricFn) -> None:
         self.needs = _needs_of(function)
         self._function = function
+        self._name = getattr(function, "__name__", "function")
         self._warn_once = functools.cache(_logger.warning)
 
     def for_seqio(self) -> MetricFn:
@@ -121,7 +122,13 @@ class OwnMetric:
         self, arguments: Mapping[str, Any], subsets: Sequence[Subset]
     ) -> tuple[dict[str, Any], list[dict[str, Estimate]]]:
         """All results on the first subset, which is all examples, and the numbers on each other."""
-        results = dict(self._function(**arguments))
+        returned = self._function(**arguments)
+        if np.isscalar(returned) or returned is None:
+            raise ValueError(
+                f"The metric function {self._name} returned {returned!r}. Return a dict by tag, "
+                f"such as {{{self._name!r}: 0.5}}."
+            )
+        results = dict(returned)
         by_subset = [from_tags(_scalars(results))]
         by_subset += [from_tags(self._call_on(arguments, subset.rows)) for subset in subsets[1:]]
         # A function's own intervals stay.
@@ -157,11 +164,10 @@ class OwnMetric:
                     "`%s` gets no interval: it depends on the order of the examples.", tag
                 )
         if tags and seconds > _SECONDS_TO_MENTION:
-            name = getattr(self._function, "__name__", "function")
             self._warn_once(
                 f"The intervals of {', '.join(tags)} take {bootstrap.RESAMPLES * len(subsets)} "
                 f"calls, about {seconds / 60:.0f} minute(s) at each evaluation. To go without "
-                f"them, set `{name}.intervals = False` below the function."
+                f"them, set `{self._name}.intervals = False` below the function."
             )
         return tags
 

@@ -12,7 +12,7 @@ from t5x_metrics._src.scoring.grouping import Grouping, Groups, Subset
 from t5x_metrics._src.scoring.own_functions import Columns, MetricFn, OwnMetric
 from t5x_metrics._src.scoring.tally import Tally
 from t5x_metrics._src.scoring.text_metric import Misfits, Target, references
-from t5x_metrics._src.scoring.values import to_clu
+from t5x_metrics._src.scoring.values import to_summary
 
 _logger = logging.getLogger(__name__)
 _MISFITS_TO_SHOW = 8
@@ -114,7 +114,7 @@ class Scorer:
         for subset, estimates in zip(slices, by_slice, strict=True):
             _add(values, _of_slice(subset, estimates))
             _add(values, _of_slice(subset, {EXAMPLES: Estimate(len(subset.rows))}))
-        return {tag: to_clu(value) for tag, value in values.items()}
+        return to_summary(values)
 
     def warn_if_few(self, size: int) -> None:
         """A proportion's interval holds on any number of examples."""

@@ -1,16 +1,23 @@
 """Turns what a metric function returns into CLU's values, which the writers take."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import clu.values
 import numpy as np
 
+from t5x_metrics._src.metrics.trees import Summary
+
 _DEFAULT_BUCKETS = 30  # TensorBoard's.
 
 
-def to_clu(value: Any) -> clu.values.Value:
-    """Takes a number, a text or one of `seqio.metrics`' values."""
+def to_summary(values: Mapping[str, Any]) -> Summary:
+    """Takes numbers, texts and `seqio.metrics`' values, by tag."""
+    return {tag: _to_clu(tag, value) for tag, value in values.items()}
+
+
+def _to_clu(tag: str, value: Any) -> clu.values.Value:
     # Whoever made one of seqio's values has imported seqio, and no one else should pay for that.
     seqio_metrics = sys.modules.get("seqio.metrics")
     if seqio_metrics is not None:
@@ -25,5 +32,11 @@ def to_clu(value: Any) -> clu.values.Value:
                 return clu.values.Audio(audio, rate)
             case seqio_metrics.Generic(tensor=tensor, metadata=metadata):
                 return clu.values.Summary(tensor, metadata)
-    plain = np.asarray(getattr(value, "value", value)).item()
+    array = np.asarray(getattr(value, "value", value))
+    if array.size != 1:
+        raise ValueError(
+            f"A metric function returned {array.size} values for {tag!r}. Give each a tag of its "
+            "own, or wrap them in a `seqio.metrics.Histogram`."
+        )
+    plain = array.item()
     return clu.values.Text(plain) if isinstance(plain, str) else clu.values.Scalar(plain)

@@ -34,7 +34,7 @@ from t5x_metrics._src.interop.seqio.text_tasks import TextTask
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS
-from t5x_metrics._src.scoring.values import to_clu
+from t5x_metrics._src.scoring.values import to_summary
 from t5x_metrics._src.step.state import TrainState
 
 _OutputType: TypeAlias = seqio.metrics.ModelOutputType
@@ -145,10 +145,7 @@ class SeqioEvaluator:
 
         model_fns = {kind: functools.partial(replay, kind) for kind in _NEEDS}
         metrics, _ = self._evaluator.evaluate(compute_metrics=True, step=step, model_fns=model_fns)
-        return {
-            task: {tag: to_clu(value) for tag, value in values.items()}
-            for task, values in metrics.result().items()
-        }
+        return {task: to_summary(values) for task, values in metrics.result().items()}
 
     def write_by_default_to(self, output_dir: epath.Path) -> None:
         self._folder = self._own_folder or output_dir / INFERENCE_EVAL
