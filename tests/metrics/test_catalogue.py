@@ -180,6 +180,11 @@ def test_keywords_pickles_and_stacks(cls, caplog):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), results, expected)
 
 
+def test_numbered_classes_drop_the_earlier_names():
+    numbered = tm.ConfusionMatrix.with_classes(["cat", "dog"]).with_classes(3)
+    assert "class_recall" not in numbered.empty().compute_value().value
+
+
 @pytest.mark.slow
 def test_named_classes_and_the_curve_reach_the_writers():
     confusion = tm.ConfusionMatrix.with_classes(["cat", "dog"]).from_model_output(**CLASSES)

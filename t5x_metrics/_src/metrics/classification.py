@@ -191,7 +191,7 @@ class ConfusionMatrix(Metric):
         Given the classes' names in place of their number, writers log each one's scores too.
         """
         count, names = count_and_names("num_classes", num_classes)
-        if names:
+        if names or cls._names:
             return variant(cls, num_classes=count, _names=names)
         return variant(cls, num_classes=count)
 
