@@ -7,7 +7,7 @@ import scipy.special
 import scipy.stats
 
 from t5x_metrics import models
-from t5x_metrics._src.models.decoding import Decoding, Ending
+from t5x_metrics._src.models.decoding import Decoding, Ending, _argmax
 from tests.models.test_t5 import logits_of, params_of
 
 SIZE, LENGTH = 5, 4
@@ -130,3 +130,10 @@ def test_several_ids_that_end_a_text_crowd_out_no_beam():
     tokens, scores = run(first)
     assert tokens.tolist() == [[4, 0]]
     np.testing.assert_allclose(scores, np.log(0.13 * 0.96), rtol=1e-5)
+
+
+@pytest.mark.parametrize("size", [5, 128, 1001])
+def test_greedy_decoding_takes_numpys_argmax(size):
+    logits = -np.random.default_rng(0).integers(1, 200, (40, size)).astype(np.float32)  # With ties.
+    logits[0], logits[1], logits[2, -1] = -np.inf, np.nan, 0
+    np.testing.assert_array_equal(jax.jit(jax.vmap(_argmax))(logits), logits.argmax(axis=1))
