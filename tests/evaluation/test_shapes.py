@@ -36,10 +36,18 @@ def test_a_very_long_example_goes_alone():
     assert plan == [(1, (5000,)), (32, (16,)), (32, (16,))]
 
 
+def test_one_side_that_is_longer_by_nature_does_not_hide_the_other():
+    """By their sums, the rows with long targets would lie between those with short ones."""
+    targets = np.where(np.arange(1000) % 20, 8, 200)
+    lengths = np.stack([250 + np.arange(1000) // 20 - targets, targets], axis=1)
+    plan = plan_batches(lengths, (296, 200), 10, ())
+    assert [widths[1] for _, widths in plan] == [200] * 5 + [8] * 95
+
+
 @pytest.fixture
 def task(tmp_path):
     rng = np.random.default_rng(0)
-    texts = ["".join(rng.choice(list("abc"), n)) for n in [70, *rng.integers(1, 7, 40)]]
+    texts = ["".join(rng.choice(list("abc"), n)) for n in [150, *rng.integers(1, 7, 40)]]
     rows = [f"{text},{text[:9]}" for text in rng.permutation(texts)]
     (tmp_path / "dev.csv").write_text("\n".join(["inputs,targets", *rows]))
     return tasks.file_task(tiny_tasks.VOCABULARY, eval_file=tmp_path / "dev.csv")
@@ -66,7 +74,7 @@ def test_grouping_by_length_changes_no_sample_score_or_order(task, tmp_path):
         return logs.read_jsonl(tmp_path / "inference_eval/dev-000000.jsonl")
 
     grouped, padded = rows(model, 3), rows(Untrimmed(), 41)
-    assert widths == {8, 71}
+    assert widths == {8, 151}
     assert len({row["prediction"] for row in padded}) > 20
     assert [row["prediction"] for row in grouped] == [row["prediction"] for row in padded]
     assert [r["score"] for r in grouped] == pytest.approx([r["score"] for r in padded], rel=1e-5)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 # A new shape costs seconds of compiling, so it must be this much smaller and save this many tokens.
-_SHRINKAGE, _TOKENS_SAVED = 0.85, 1024
+_SHRINKAGE, _TOKENS_SAVED = 0.85, 4096
 _USUAL_WIDTH = 512
 Widths = tuple[int, ...]
 
@@ -17,9 +17,8 @@ def plan_batches(
 
     The longest come first, so that a lack of memory shows at once.
     """
-    order = np.argsort(-lengths.sum(axis=1), kind="stable")
-    # What each example needs, together with all that follow it.
-    needs = np.maximum.accumulate(lengths[order][::-1])[::-1]
+    order = _longest_first(lengths)
+    needs = _needs_from_here_on(lengths[order])
     known = set(compiled)
     start = 0
     while start < len(order):
@@ -34,6 +33,19 @@ def plan_batches(
         rows = order[start : start + rows_that_fit(batch_size, widths)]
         start += len(rows)
         yield rows, widths
+
+
+def _longest_first(lengths: np.ndarray) -> np.ndarray:
+    """By the sum of the sides, or by the side that is longer for its kind, if that pads less."""
+    relative = lengths / np.maximum(lengths.mean(axis=0), 1)
+    sizes = lengths.sum(axis=1), relative.max(axis=1, initial=0)
+    orders = [np.argsort(-size, kind="stable") for size in sizes]
+    return min(orders, key=lambda order: _needs_from_here_on(lengths[order]).sum())
+
+
+def _needs_from_here_on(lengths: np.ndarray) -> np.ndarray:
+    """The widths that hold each example, together with all that follow it."""
+    return np.maximum.accumulate(lengths[::-1])[::-1]
 
 
 def rounded_widths(lengths: np.ndarray) -> np.ndarray:
