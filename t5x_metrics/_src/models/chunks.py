@@ -48,7 +48,8 @@ def map_wanted(
     @jax.checkpoint
     def compute(of_chunk: Any) -> Any:
         is_needed, chunk = of_chunk
-        return jax.lax.cond(is_needed, function, skip, *chunk)
+        # Without this one, the branch would pass copies of the output head to its gradient.
+        return jax.lax.cond(is_needed, jax.checkpoint(function), skip, *chunk)
 
     is_needed = jnp.arange(count) * columns < wanted.sum(axis=1).max()
     results = jax.lax.map(compute, (is_needed, [in_chunks(array) for array in arrays]))
