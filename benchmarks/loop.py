@@ -25,7 +25,7 @@ LARGE += ["--gin.TASK_FEATURE_LENGTHS={'inputs': 64, 'targets': 64}", "--gin.DRO
 
 def bare_step(trainer):
     """The same gradient and update. The compiler drops the model's unused metrics."""
-    model, count = trainer.model, trainer.num_microbatches
+    model, count, optimizer = trainer.model, trainer.num_microbatches, trainer.learner.optimizer
     differentiate = jax.value_and_grad(lambda p, b, n: model.loss_fn(p, b, None)[0] / n)
 
     @functools.partial(jax.jit, donate_argnums=0)
@@ -41,7 +41,8 @@ def bare_step(trainer):
             parts = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
             zeros = jax.tree.map(jnp.zeros_like, (0.0, state.params))
             (loss, gradients), _ = jax.lax.scan(add, zeros, parts)
-        return trainer.learner.optimizer.apply(state, gradients), loss
+        rate = optimizer.schedule()(state.step)
+        return optimizer.apply(state, gradients, loss, rate).state, loss
 
     return step
 
@@ -54,7 +55,8 @@ class Turns:
     def __init__(self, trainer, first_batches):
         self._step, self._batches = bare_step(trainer), jax.device_put(first_batches)
         params = nn.unbox(jax.jit(trainer.model.get_initial_variables)(jax.random.PRNGKey(0)))
-        opt_state = trainer.learner.optimizer.init(params["params"])
+        optimizer = trainer.learner.optimizer
+        opt_state = optimizer.init(params["params"], optimizer.schedule()(jnp.int32(0)))
         self._state = tm.TrainState(jnp.int32(0), params["params"], opt_state, {}, jnp.int32(0))
         self.first_loss = np.mean(self._run())
         self.loop, self.bare, self._left = [], [], time.perf_counter()
