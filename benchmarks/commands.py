@@ -50,6 +50,16 @@ def printed_values(pattern):
     return lambda *printed: " and ".join(re.findall(pattern, text)[-1] for text in printed)
 
 
+def equal_predictions(*paths):
+    ours, theirs = (
+        [json.loads(line)["prediction"].strip() for line in path.read_bytes().splitlines()]
+        for path in paths
+    )
+    different = [pair for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1]]
+    shown = "".join(f"\n    {ours!r}\n    {theirs!r}" for ours, theirs in different[:10])
+    return f"{len(ours) - len(different)} of {len(ours)} predictions are the same{shown}"
+
+
 def first_lines(file, count, folder):
     path = folder / file.name
     path.write_bytes(b"".join(file.read_bytes().splitlines(keepends=True)[:count]))
@@ -82,7 +92,13 @@ def wmt(file, scratch):
         MAX_DECODE_LENGTH=128,
         EVAL_OUTPUT_DIR=f"{scratch}/ours",
     )
-    return Work(ours, script("translate", *files, 128), printed_values(r"bleu +[\d.]+"))
+
+    def results(*printed):
+        (rows,) = scratch.glob("ours/inference_eval/*-[0-9]*.jsonl")
+        bleu = printed_values(r"bleu +[\d.]+")(*printed)
+        return f"{bleu}; {equal_predictions(rows, scratch / 'peer')}"
+
+    return Work(ours, script("translate", *files, 128, scratch / "peer"), results)
 
 
 def arc(file, scratch):
@@ -130,11 +146,7 @@ def nq(file, scratch):
     )
 
     def results(*_):
-        answers = [
-            [json.loads(line)["prediction"].strip() for line in path.read_text().splitlines()]
-            for path in (scratch / "ours/dev-predict.jsonl", scratch / "peer")
-        ]
-        return f"{sum(map(str.__eq__, *answers))} of 256 answers are the same"
+        return equal_predictions(scratch / "ours/dev-predict.jsonl", scratch / "peer")
 
     return Work(ours, script("answer", questions, scratch / "peer"), results)
 

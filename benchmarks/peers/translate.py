@@ -1,5 +1,6 @@
-"""Prints t5-small's BLEU. It takes a file of English lines, one of German, and a length limit."""
+"""Prints t5-small's BLEU. It takes files of English and German lines, a limit and an output."""
 
+import json
 import pathlib
 import sys
 
@@ -12,12 +13,15 @@ NAME = "google-t5/t5-small"
 english, german = (pathlib.Path(path).read_text().splitlines() for path in sys.argv[1:3])
 tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModelForSeq2SeqLM.from_pretrained(NAME)
 inputs = [tokenizer(f"translate English to German: {line}") for line in english]
-examples = sorted(zip(inputs, german, strict=True), key=lambda pair: len(pair[0]["input_ids"]))
-predictions = []
-for start in range(0, len(examples), 32):
-    batch = tokenizer.pad([pair[0] for pair in examples[start : start + 32]], return_tensors="pt")
+order = sorted(range(len(inputs)), key=lambda row: len(inputs[row]["input_ids"]))
+by_row = {}
+for start in range(0, len(order), 32):
+    rows = order[start : start + 32]
+    batch = tokenizer.pad([inputs[row] for row in rows], return_tensors="pt")
     with torch.inference_mode():
         ids = model.generate(**batch, max_new_tokens=int(sys.argv[3]))
-    predictions += tokenizer.batch_decode(ids, skip_special_tokens=True)
-targets = [target for _, target in examples]
-print(f"bleu {sacrebleu.corpus_bleu(predictions, [targets], tokenize='intl').score:.2f}")
+    by_row.update(zip(rows, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True))
+predictions = [by_row[row] for row in range(len(inputs))]
+lines = [json.dumps({"prediction": text}) + "\n" for text in predictions]
+pathlib.Path(sys.argv[4]).write_text("".join(lines))
+print(f"bleu {sacrebleu.corpus_bleu(predictions, [german], tokenize='intl').score:.2f}")
