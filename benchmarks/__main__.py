@@ -39,6 +39,9 @@ print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_ve
 failed = []
 for name in flags.names or NAMES:
     print(f"\n== {name}", flush=True)
-    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=environment).returncode:
+    # Huge pages, as our commands ask for. `commands` leaves that to each program that it times.
+    pages = {} if name == "commands" else {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    arguments = [sys.executable, "-m", f"benchmarks.{name}"]
+    if subprocess.run(arguments, env=pages | environment).returncode:
         failed.append(name)
 sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

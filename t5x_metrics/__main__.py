@@ -2,7 +2,7 @@
 
 import sys
 
-from t5x_metrics.cli import main
+from t5x_metrics._src.cli.launch import launch
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(launch())
