@@ -2,11 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=worksteal
 DEMO_DIR ?= runs/demo
+GPU_TESTS := tests/test_on_a_gpu.py tests/metrics/test_accumulator.py \
+	tests/models/test_long_inputs.py::test_cudnns_attention_equals_xlas
 
 # Compiling every installed module takes minutes, so Python caches those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-thorough bench docs lint format
+.PHONY: demo test test-fast test-thorough gpu bench docs lint format
 
 demo: .venv/with-demo
 	$(BIN)/t5x-metrics train --gin_file=demo.gin --gin.MODEL_DIR=$(DEMO_DIR)
@@ -21,6 +23,15 @@ test-fast: .venv/with-test
 
 test-thorough: .venv/with-test
 	$(PYTEST) -m thorough
+
+# One process, since they share the GPU. It stops at once if JAX finds none.
+gpu: export JAX_PLATFORMS = cuda,cpu
+gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+gpu: .venv/with-test .venv/with-cuda
+	$(BIN)/python -c 'import jax; print(jax.devices("gpu")[0].device_kind)'
+	JAX_DISABLE_MOST_OPTIMIZATIONS=false JAX_DEFAULT_MATMUL_PRECISION=highest \
+		timeout 300 $(BIN)/pytest -m 'not online' $(GPU_TESTS)
+	timeout 280 $(BIN)/python -m benchmarks step accumulate
 
 bench: .venv/with-bench
 	$(BIN)/python -m benchmarks $(BENCH)
