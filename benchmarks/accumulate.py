@@ -1,4 +1,4 @@
-"""Accumulating many of CLU's averages around a trivial step, in four ways."""
+"""Accumulating many of CLU's averages in four ways, around a trivial step and a gradient step."""
 
 import functools
 
@@ -11,24 +11,37 @@ from flax import nnx
 import t5x_metrics as tm
 from benchmarks.timing import race, show
 
+ROWS = 32
 
-def trivial_step(x):
-    x = 0.5 * x + 1
+
+def trivial_step(weights):
+    return 0.5 * weights + 1
+
+
+def gradient_step(weights):
+    """Of least squares, on a fixed batch."""
+    inputs = np.random.default_rng(0).normal(size=(ROWS, len(weights))).astype(np.float32)
+    gradient = jax.grad(lambda w: jnp.square(inputs @ w - 1).mean())(weights)
+    return weights - 0.001 * gradient
+
+
+def with_values(update, x):
+    x = update(x)
     return x, {f"m{i:04}": x[i] for i in range(len(x))}
 
 
-def step_with_metrics(x):
-    x, values = trivial_step(x)
+def with_metrics(update, x):
+    x, values = with_values(update, x)
     return x, {k: clu.metrics.Average.from_model_output(v) for k, v in values.items()}
 
 
-def ours(count):
+def ours(update, count):
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(x, acc):
         x, metrics = traced(x)
         return x, acc.add(metrics)
 
-    traced = jax.jit(lambda x: step_with_metrics(x))
+    traced = jax.jit(lambda x: with_metrics(update, x))
     empty = tm.Accumulator.create(jax.eval_shape(traced, jnp.zeros(count))[1])
 
     def run(x, steps):
@@ -40,8 +53,8 @@ def ours(count):
     return run, lambda acc: acc.compute()
 
 
-def merge_after_step(count):
-    step = jax.jit(lambda x: step_with_metrics(x), donate_argnums=0)
+def merge_after_step(update, count):
+    step = jax.jit(lambda x: with_metrics(update, x), donate_argnums=0)
     merge = jax.jit(lambda a, b: {key: a[key].merge(b[key]) for key in a})
 
     def run(x, steps):
@@ -54,13 +67,13 @@ def merge_after_step(count):
     return run, lambda total: {key: metric.compute() for key, metric in total.items()}
 
 
-def multi_metric(count):
+def multi_metric(update, count):
     names = [f"m{i:04}" for i in range(count)]
     graph, empty = nnx.split(nnx.MultiMetric(**{k: nnx.metrics.Average(k) for k in names}))
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))  # Split once, as Flax advises for speed.
     def step(x, state):
-        x, values = trivial_step(x)
+        x, values = with_values(update, x)
         metrics = nnx.merge(graph, state)
         metrics.update(**values)
         return x, nnx.state(metrics)
@@ -74,8 +87,8 @@ def multi_metric(count):
     return run, lambda state: nnx.merge(graph, state).compute()
 
 
-def fetch_each_step(count):
-    step = jax.jit(lambda x: trivial_step(x), donate_argnums=0)
+def fetch_each_step(update, count):
+    step = jax.jit(lambda x: with_values(update, x), donate_argnums=0)
 
     def run(x, steps):
         totals = {}
@@ -92,25 +105,37 @@ def start(count):
     return jnp.arange(count, dtype=jnp.float32)
 
 
+def mean_in_float64(update, count, steps):
+    step, history = jax.jit(update), [start(count)]
+    for _ in range(steps):
+        history.append(step(history[-1]))
+    return np.mean(jax.device_get(history[1:]), axis=0, dtype=np.float64)
+
+
+def compare(update, count, steps):
+    ways = (ours, merge_after_step, multi_metric, fetch_each_step)
+    built = {way.__name__: way(update, count) for way in ways}
+    runs = {name: lambda run=run: run(start(count), steps) for name, (run, _) in built.items()}
+    expected = mean_in_float64(update, count, steps)
+    for name, (_, read) in built.items():
+        values = [float(value) for _, value in sorted(read(runs[name]()).items())]
+        np.testing.assert_allclose(values, expected, rtol=1e-4, atol=1e-4)
+    times = race(runs, rounds=7)
+    show(f"{count} metrics, {update.__name__}, ours", 1e6 * times["ours"] / steps, " us a step")
+    for name in list(built)[1:]:
+        show(f"  faster than {name}", times[name] / times["ours"], "x")
+
+
 def from_nothing(way, count):
     jax.clear_caches()
-    return way(count)[0](start(count), 2)
+    return way(trivial_step, count)[0](start(count), 2)
 
 
 def main():
-    for count, steps in [(10, 2000), (100, 400), (1000, 60)]:
-        ways = {
-            w.__name__: w(count) for w in (ours, merge_after_step, multi_metric, fetch_each_step)
-        }
-        runs = {k: lambda r=r, n=count, s=steps: r(start(n), s) for k, (r, _) in ways.items()}
-        expected = 2 + (np.arange(count) - 2) * (1 - 0.5**steps) / steps
-        for name, (_, read) in ways.items():
-            values = [float(value) for _, value in sorted(read(runs[name]()).items())]
-            np.testing.assert_allclose(values, expected, rtol=1e-4)
-        times = race(runs, rounds=7)
-        show(f"{count} metrics, ours", 1e6 * times["ours"] / steps, " us a step")
-        for name in list(ways)[1:]:
-            show(f"  faster than {name}", times[name] / times["ours"], "x")
+    for update in (gradient_step, trivial_step):
+        compare(update, count=10, steps=2000)
+        compare(update, count=100, steps=400)
+    compare(trivial_step, count=1000, steps=60)
     builds = {
         w.__name__: functools.partial(from_nothing, w, 1000) for w in (ours, merge_after_step)
     }
