@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests. Subprocesses inherit them."""
 
+import gc
 import importlib.util
 import os
 import re
@@ -31,6 +32,8 @@ os.environ["XDG_CACHE_HOME"] = _cache.name
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # Else it is the user's, or the first process's.
     os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(_cache.name, "jax")
     os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)  # With a limit, JAX locks it.
+
+gc.set_threshold(50_000)  # As the command does: tracing makes many objects, which live on.
 
 # Under nohup, the commands that the tests start would inherit an ignored SIGHUP, and respect that.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
