@@ -1,6 +1,6 @@
 """What users wrote against a release must keep working.
 
-fixtures/interface-0.1.json is what `interface.PARTS` gave for that release. It never changes.
+Each fixtures/interface-*.json is what `interface.PARTS` gave for that release. It never changes.
 """
 
 import json
@@ -13,7 +13,6 @@ from tests.compatibility import interface
 from tests.compatibility.changes import breaking_changes
 from tests.processes import ROOT
 
-RELEASED = json.loads((ROOT / "tests/fixtures/interface-0.1.json").read_text())
 # MODEL is the checkpoint's model in these files, and may be built in any way that keeps a T5 a T5.
 MAY_BE_REBOUND = {"eval.gin: MODEL", "infer.gin: MODEL", "finetune.gin: MODEL"}
 # To correct a wrong result is no break: "min" kept the checkpoint with the worst accuracy.
@@ -21,11 +20,13 @@ CORRECTED_DEFAULT = "keep_best_mode='min'", "keep_best_mode=None"
 TINY_T5, ERRANDS = "tests/fixtures/tiny-t5", "tests/fixtures/errands-dev.csv"
 
 
-@pytest.mark.parametrize("part", RELEASED)
-def test_the_released_interface_is_kept(part):
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+@pytest.mark.parametrize("part", interface.PARTS)
+def test_the_released_interface_is_kept(part, release):
+    stored = json.loads((ROOT / f"tests/fixtures/interface-{release}.json").read_text())
     released = {
         name: "" if name in MAY_BE_REBOUND else text.replace(*CORRECTED_DEFAULT)
-        for name, text in RELEASED[part].items()
+        for name, text in stored[part].items()
     }
     problems = breaking_changes(released, interface.PARTS[part]())
     assert not problems, "\n".join(f"{name}: {problem}" for name, problem in problems.items())
