@@ -34,7 +34,8 @@ def curve(log_dir, tag):
 
 
 def saved_steps(run_dir):
-    return sorted(int(path.name) for path in pathlib.Path(run_dir, "checkpoints").iterdir())
+    names = [path.name for path in pathlib.Path(run_dir, "checkpoints").iterdir()]
+    return sorted(int(name) for name in names if name != "base")
 
 
 def contents(folder):

@@ -1,6 +1,6 @@
 """What users stored with a release must keep working.
 
-Release 0.1 made each run from the gin file beside it, and saved it inside a logging window.
+The release in a run's name made it from the gin file beside it, and saved it inside a window.
 """
 
 import shutil
@@ -20,6 +20,8 @@ RUNS = {
     "run-0.1": ("stored_run.gin", [4, 8, 12, 16], [10, 16]),
     "run-0.1-mixture": ("stored_mixture.gin", [4, 8, 12, 16, 20], [5, 20]),
     "run-0.1-finetune": ("stored_finetune.gin", [4, 8, 12, 16, 20], [10, 20]),
+    "run-0.2-decoder": ("stored_decoder.gin", [4, 8, 12, 16, 20], [10, 20]),
+    "run-0.2-lora": ("stored_lora.gin", [4, 8, 12, 16, 20], [10, 20]),
 }
 
 
@@ -50,7 +52,8 @@ def assert_logs_are_unbroken(run):
     for name, unbroken in files.items():
         expected_rows = logs.without_timing(logs.read_jsonl(unbroken))
         for row, expected in zip(logs.read_jsonl(run / name), expected_rows, strict=True):
-            if "log_likelihood" in expected and expected["step"] > STORED_STEP:
+            is_of_0_1 = run.name.startswith("run-0.1")
+            if is_of_0_1 and "log_likelihood" in expected and expected["step"] > STORED_STEP:
                 expected.update(corrected_interval(run, expected["step"]))
             for field, value in expected.items():
                 wanted = pytest.approx(value, rel=1e-4) if isinstance(value, float) else value
@@ -94,7 +97,8 @@ def test_a_stored_run_is_loaded(stored):
     config = models.load_config(stored)
     table = models.load_variables(stored)["params"]["token_embedder"]["embedding"]
     assert np.shape(table) == (config.vocab_size, config.emb_dim)
-    assert np.shape(table) == (64 if stored.name == "run-0.1-finetune" else 259, 4)
+    shapes = {"run-0.1-finetune": (64, 4), "run-0.2-lora": (64, 4), "run-0.2-decoder": (272, 16)}
+    assert np.shape(table) == shapes.get(stored.name, (259, 4))
 
 
 @pytest.mark.parametrize(
@@ -103,6 +107,8 @@ def test_a_stored_run_is_loaded(stored):
         ("run-0.1", "pets", "log_likelihood", "it barks"),
         ("run-0.1-mixture", "shout", "mean_score", "CAFE"),
         ("run-0.1-finetune", "errands_dev", "log_likelihood", "shop: buy a rye loaf"),
+        ("run-0.2-decoder", "errands_dev", "log_likelihood", "shop: buy a rye loaf"),
+        ("run-0.2-lora", "errands_dev", "log_likelihood", "shop: buy a rye loaf"),
     ],
     indirect=["stored"],
 )
