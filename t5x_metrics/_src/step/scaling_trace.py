@@ -122,7 +122,7 @@ class _Reader:
         """What a loop over rows carries is taken to be their sum."""
         params = small.params
         if small.primitive.name == "scan":
-            key, start, num_carried = "jaxpr", params["num_consts"], params["num_carry"]
+            key, start, num_carried = "jaxpr", *_constants_and_carried(small)
             steps = _degree(params["length"], large.params["length"])
         else:
             operands = operands[params["cond_nconsts"] :]
@@ -172,6 +172,14 @@ class _Reader:
 
     def _reduces_rows(self, output: Any, degree: float) -> bool:
         return degree > 0 if self.has_two_sizes else not _shape(output)
+
+
+def _constants_and_carried(scan: Any) -> tuple[int, int]:
+    """How many of a scan's operands are of each kind."""
+    if "num_consts" in scan.params:  # As in JAX 0.10.
+        return scan.params["num_consts"], scan.params["num_carry"]
+    constants, carried, _ = map(list, scan.params["ft_in"].update(scan.invars).unpack())
+    return len(constants), len(carried)
 
 
 def _elementwise(equation: Any, operands: list[Scaling]) -> Scaling:
