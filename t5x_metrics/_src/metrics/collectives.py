@@ -68,6 +68,8 @@ def _gather(axis_name: Hashable, array: jax.Array) -> jax.Array:
     for name in reversed(axis_name if isinstance(axis_name, tuple) else (axis_name,)):
         # JAX can mark a result as replicated only along an axis of a mesh, not one of `vmap`.
         to = "invarying" if name in jax.sharding.get_abstract_mesh().manual_axes else "varying"
+        if to == "invarying" and name not in jax.typeof(stacked).manual_axis_type.varying:
+            stacked = jax.lax.pcast(stacked, name, to="varying")  # JAX 0.12 refuses a constant.
         stacked = jax.lax.all_gather(stacked, name, tiled=True, to=to)
     return stacked
 
