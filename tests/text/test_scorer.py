@@ -103,10 +103,15 @@ def test_seqios_values_become_clus():
     values = Scorer([everything]).score(rows())
     assert values["scalar"] == clu.values.Scalar(2.0)
     assert values["text"] == clu.values.Text("é")
-    assert values["image"] == clu.values.Image(array)
-    assert values["histogram"] == clu.values.Histogram(array, 30)
-    assert values["audio"] == clu.values.Audio(array, 8000)
-    assert values["generic"] == clu.values.Summary(array, "metadata")
+    with_arrays = {
+        "image": clu.values.Image(array),
+        "histogram": clu.values.Histogram(array, 30),
+        "audio": clu.values.Audio(array, 8000),
+        "generic": clu.values.Summary(array, "metadata"),
+    }
+    for name, expected in with_arrays.items():
+        assert type(values[name]) is type(expected)
+        np.testing.assert_equal(vars(values[name]), vars(expected))
 
 
 @pytest.mark.parametrize(
