@@ -1,4 +1,4 @@
-"""Accumulating many of CLU's averages in four ways, around a trivial step and a gradient step."""
+"""Accumulating many of CLU's averages in four ways, around a trivial step and gradient steps."""
 
 import functools
 
@@ -11,18 +11,20 @@ from flax import nnx
 import t5x_metrics as tm
 from benchmarks.timing import race, show
 
-ROWS = 32
-
 
 def trivial_step(weights):
     return 0.5 * weights + 1
 
 
-def gradient_step(weights):
+def gradient_step(weights, rows=32):
     """Of least squares, on a fixed batch."""
-    inputs = np.random.default_rng(0).normal(size=(ROWS, len(weights))).astype(np.float32)
+    inputs = np.random.default_rng(0).normal(size=(rows, len(weights))).astype(np.float32)
     gradient = jax.grad(lambda w: jnp.square(inputs @ w - 1).mean())(weights)
     return weights - 0.001 * gradient
+
+
+def larger_gradient_step(weights):
+    return gradient_step(weights, rows=200_000 // len(weights))
 
 
 def with_values(update, x):
@@ -101,6 +103,17 @@ def fetch_each_step(update, count):
     return run, lambda totals: totals
 
 
+def without_metrics(update):
+    step = jax.jit(update, donate_argnums=0)
+
+    def run(x, steps):
+        for _ in range(steps):
+            x = step(x)
+        return x
+
+    return run
+
+
 def start(count):
     return jnp.arange(count, dtype=jnp.float32)
 
@@ -120,8 +133,10 @@ def compare(update, count, steps):
     for name, (_, read) in built.items():
         values = [float(value) for _, value in sorted(read(runs[name]()).items())]
         np.testing.assert_allclose(values, expected, rtol=1e-4, atol=1e-4)
-    times = race(runs, rounds=7)
+    bare = without_metrics(update)
+    times = race(runs | {"bare": lambda: bare(start(count), steps)}, rounds=7)
     show(f"{count} metrics, {update.__name__}, ours", 1e6 * times["ours"] / steps, " us a step")
+    show("  with no metrics", 1e6 * times["bare"] / steps, " us a step")
     for name in list(built)[1:]:
         show(f"  faster than {name}", times[name] / times["ours"], "x")
 
@@ -132,7 +147,7 @@ def from_nothing(way, count):
 
 
 def main():
-    for update in (gradient_step, trivial_step):
+    for update in (larger_gradient_step, gradient_step, trivial_step):
         compare(update, count=10, steps=2000)
         compare(update, count=100, steps=400)
     compare(trivial_step, count=1000, steps=60)
