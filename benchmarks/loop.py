@@ -96,7 +96,7 @@ def measure(trainer, batches, model_dir, window, rounds, **_):
 
 
 def main():
-    for name, flags, window, rounds in [("demo", [], 50, 21), ("flan-t5-small", LARGE, 3, 11)]:
+    for name, flags, window, rounds in [("demo", [], 50, 21), ("flan-t5-small", LARGE, 3, 41)]:
         print(f"{name} shape, logging every {window} steps:")
         gin.clear_config()
         with tempfile.TemporaryDirectory() as folder:
