@@ -75,7 +75,8 @@ def test_each_group_has_the_state_that_its_own_mask_gives(by_row):
     groups = outputs.pop("groups")
     groups = groups[:, 0] if by_row else groups
     outputs["values"][~outputs["mask"]] = np.nan
-    first = tuple(np.argwhere(outputs["mask"] & (groups.reshape(24, -1) == 1))[0])
+    is_in_a_group = np.isin(groups.reshape(24, -1), range(COUNT))
+    first = tuple(np.argwhere(outputs["mask"] & is_in_a_group)[0])
     outputs["values"][first] = outputs["logits"][first] = np.nan  # It must stay in its group.
 
     @jax.jit
