@@ -132,7 +132,7 @@ def compare(update, count, steps):
     expected = mean_in_float64(update, count, steps)
     for name, (_, read) in built.items():
         values = [float(value) for _, value in sorted(read(runs[name]()).items())]
-        np.testing.assert_allclose(values, expected, rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(values, expected, rtol=1e-4)
     bare = without_metrics(update)
     times = race(runs | {"bare": lambda: bare(start(count), steps)}, rounds=7)
     show(f"{count} metrics, {update.__name__}, ours", 1e6 * times["ours"] / steps, " us a step")
