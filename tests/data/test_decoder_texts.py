@@ -95,7 +95,7 @@ def test_packed_texts_have_their_own_positions_and_weigh_their_targets():
 )
 def test_a_long_input_loses_its_start_or_its_end(options, inputs, trained):
     cut = DecoderOnly(4, **options).cut(example([1, 2, 3, 4, 5, 6], [7, 9], trained=[1, 4]))
-    assert [part.tolist() for part in cut] == [inputs, [7, 9], trained]
+    assert [part.tolist() for part in cut[:3]] == [inputs, [7, 9], trained]
 
 
 def test_a_cut_target_gets_no_eos():
@@ -157,6 +157,14 @@ def test_a_document_that_was_saved_with_its_bos_has_one():
 def test_a_template_and_a_tokeniser_that_each_add_a_bos_give_one():
     one = chat_example(vocabulary(TEMPLATES["with a BOS"], adds_bos=True))
     assert np.flatnonzero(one.inputs == END_OF_TEXT).tolist() == [0]
+
+
+@pytest.mark.parametrize("before", ["\n", " "])
+def test_an_input_knows_which_tokens_its_template_wrote(before):
+    plain = vocabulary(CHATML.replace("'\n' + message", f"'{before}' + message"))
+    (encoded,) = Chat(plain).encode([Pair("the red hat", "a", HERE)])
+    text = np.delete(encoded.inputs, encoded.template_inputs)
+    assert plain.decode(text) == before.strip("\n") + "the red hat"
 
 
 def test_only_the_replies_and_their_ends_of_turn_have_weight():

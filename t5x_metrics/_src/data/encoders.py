@@ -12,12 +12,16 @@ Turns = Sequence[Mapping[str, str]]
 
 
 class Encoded(NamedTuple):
-    """As an `Example`. Each of the `choices` could stand in the place of `targets`."""
+    """As an `Example`. Each of the `choices` could stand in the place of `targets`.
+
+    `template_inputs` are the positions in `inputs` that a chat's template wrote, and no message.
+    """
 
     inputs: Ids
     targets: Ids
     trained_inputs: Ids = ()
     choices: Sequence[Ids] = ()
+    template_inputs: Ids = ()
 
 
 class Encoder(Protocol):
@@ -147,7 +151,15 @@ class Chat:
         target, *choices = (
             self._reply(turns, prompt, ids, text) for text in (pair.target, *pair.choices)
         )
-        return Encoded(ids or with_start(self.vocabulary, ids), target, trained, choices)
+        spans = [self._template.span_of(n, turns, for_reply=True) for n in range(len(turns))]
+        template = [
+            position
+            for position, (first, last) in enumerate(offsets)
+            if not any(
+                start < last <= end and not prompt[first:start].strip(" ") for start, end in spans
+            )
+        ]
+        return Encoded(ids or with_start(self.vocabulary, ids), target, trained, choices, template)
 
     def _earlier_replies(self, turns: Turns, prompt: str) -> list[tuple[int, int]]:
         spans = []

@@ -22,9 +22,10 @@ from t5x_metrics._src.data.source import FEATURES, Example
 
 _ROWS_IN_A_PART, _CHARACTERS_IN_A_PART = 1024, 2**18  # Whichever comes first.
 _CHOICES = ("choice_tokens", "choice_lengths")
+_LISTS = ("inputs", "targets", "trained_inputs", *_CHOICES, "template_inputs")
 _SCHEMA = pa.schema(
     [("text_fields", pa.string())]  # As JSON.
-    + [(name, pa.list_(pa.int32())) for name in (*Example._fields, *_CHOICES)]
+    + [(name, pa.list_(pa.int32())) for name in _LISTS]
     + [(name, pa.int64()) for name in Place._fields]
 )
 Part = Sequence[tuple[Pair, Encoded]]
@@ -50,10 +51,7 @@ class Tokenized:
         self.notes = json.loads(metadata["notes"])
         self._parts = [reader.get_batch(number) for number in range(last)]
         self._starts = [0, *itertools.accumulate(part.num_rows for part in self._parts)]
-        self._tokens = [
-            {name: _Ragged(part[name]) for name in (*Example._fields, *_CHOICES)}
-            for part in self._parts
-        ]
+        self._tokens = [{name: _Ragged(part[name]) for name in _LISTS} for part in self._parts]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -142,10 +140,10 @@ def write_tokenized(path: os.PathLike[str], parts: Iterable[Part], notes: Any = 
     with pa.ipc.new_file(os.fspath(path), _SCHEMA) as writer:
         for part in parts:
             rows = []
-            for pair, (inputs, targets, trained, choices) in part:
+            for pair, (inputs, targets, trained, choices, template) in part:
                 joined = [token for choice in choices for token in choice]
                 tokens = inputs, targets, trained, joined, [len(choice) for choice in choices]
-                rows.append((json.dumps(text_fields(pair)), *tokens, *pair.place))
+                rows.append((json.dumps(text_fields(pair)), *tokens, template, *pair.place))
                 digest.update(repr((pair.input, pair.references or pair.target, tokens)).encode())
                 uses_id_0 = uses_id_0 or 0 in inputs or 0 in targets or 0 in joined
                 has_choices = has_choices or bool(choices)
