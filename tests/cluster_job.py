@@ -91,7 +91,7 @@ def losses_of_each_worker(folder):
     index = jax.process_index()
     saver = tm.LossSaver(tm.JsonlWriter(folder))
     saver.add([1.0, 2.0 + 1e-12][index], step=1)
-    saver.accumulate(0.0)
+    saver.accumulate([1.0, 2.0 + 1e-12][index])
     saver.accumulate([None, 6.0][index])
     saver.writer.write_scalars(1, {f"from_process_{index}": 1})
     os.makedirs(folder, exist_ok=True)

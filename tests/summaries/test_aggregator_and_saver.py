@@ -88,10 +88,10 @@ def test_loss_saver_totals_and_writes(tmp_path):
     saver = tm.LossSaver(tm.JsonlWriter(tmp_path))
     assert math.isnan(saver.average_loss)
     saver.add(jnp.bfloat16(1.5), step=1)
-    saver.accumulate(999)  # Reuses the mean that `add` took.
+    saver.accumulate(2.5)  # Another loss than the one that was written.
     saver.accumulate(np.array([0.1]))
     saver.add(2, step=2, epoch=0)
-    assert (saver.total_loss, saver.average_loss) == (1.6, 0.8)
+    assert (saver.total_loss, saver.average_loss) == (2.6, 1.3)
     expected = [{"step": 1, "loss": 1.5}, {"step": 2, "loss (epoch 0)": 2}]
     assert logs.read_jsonl(tmp_path / "metrics.jsonl") == expected
     saver.clear()

@@ -41,25 +41,22 @@ class LossSaver:
         """Resets the total."""
         self.total_loss = 0.0
         self._count = 0
-        self._just_added: list[float] | None = None
 
     def add(self, loss: Any, step: int, epoch: int | None = None) -> None:
         """Writes the mean over workers as `loss`, or as `loss (epoch N)`."""
-        self._just_added = _of_all_workers(loss)
-        if self.writer is None or jax.process_index() != 0 or not self._just_added:
+        losses = _of_all_workers(loss)
+        if self.writer is None or jax.process_index() != 0 or not losses:
             return
         tag = "loss" if epoch is None else f"loss (epoch {epoch})"
-        mean = self.mean_reduce(self._just_added)
+        mean = self.mean_reduce(losses)
         if hasattr(self.writer, "write_scalars"):
             self.writer.write_scalars(step, {tag: mean})
         else:
             self.writer.add_scalar(tag, mean, step)
 
     def accumulate(self, loss: Any) -> None:
-        """Adds the mean over workers to `total_loss`. Right after `add`, it reuses that mean."""
-        losses = _of_all_workers(loss) if self._just_added is None else self._just_added
-        self._just_added = None
-        if losses:
+        """Adds the mean over workers to `total_loss`."""
+        if losses := _of_all_workers(loss):
             self.total_loss += self.mean_reduce(losses)
             self._count += 1
 
