@@ -37,7 +37,7 @@ def test_ctrl_c_to_train_and_tee_saves(tmp_path):
         wait_until(lambda: last_logged_step(tmp_path / "run"), process)
         os.killpg(process.pid, signal.SIGINT)
         assert process.wait(timeout=100) == 130
-        assert process.stderr.read().startswith("Stopping once the work so far is saved.")
+        assert "\nStopping once the work so far is saved." in process.stderr.read()
     (step,) = logs.saved_steps(tmp_path / "run")
     assert 0 <= step - last_logged_step(tmp_path / "run") < 20
 
@@ -45,7 +45,7 @@ def test_ctrl_c_to_train_and_tee_saves(tmp_path):
 def test_train_into_head_saves(tmp_path):
     with piped(endless_training(tmp_path), ["head", "-3"]) as process:
         assert process.wait(timeout=200) == 141
-        assert process.stderr.read().startswith("The output was closed.")
+        assert "\nThe output was closed." in process.stderr.read()
     (step,) = logs.saved_steps(tmp_path)
     assert 0 <= step - last_logged_step(tmp_path) < 20
 
@@ -54,7 +54,7 @@ def test_infer_stops_at_a_closed_pipe_and_goes_on_from_its_journal(command, fold
     command(*inferring(folder, tmp_path / "unbroken"))
     reading, writing = os.pipe()
     os.close(reading)
-    with open(writing, "w") as pipe, contextlib.redirect_stdout(pipe):
+    with open(writing, "w") as pipe, contextlib.redirect_stderr(pipe):
         command(*inferring(folder, tmp_path / "stopped"), status=141)
     assert re.search(
         r"Resuming after \d+ of 200", command(*inferring(folder, tmp_path / "stopped"))

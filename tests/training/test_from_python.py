@@ -46,7 +46,7 @@ def test_arguments_are_recorded_and_a_change_is_named(tmp_path, caplog):
 def test_notes_are_printed_unless_the_program_takes_them(tmp_path, capsys, caplog):
     def train(steps, **options):
         tm.train(sgd(Scale()), [batch_of(1)] * 4, steps, model_dir=tmp_path, **options)
-        return capsys.readouterr().out
+        return capsys.readouterr().err
 
     train(1)
     assert "Resuming from step 1." in train(2)
@@ -70,7 +70,7 @@ def test_the_commands_take_its_best_step(command, tmp_path, capsys):
     # Every step's accuracy is 0, so the first is the best.
     options = {"inference_eval": evaluator, "eval_period": 1, "keep_best": ("dev", "accuracy")}
     tm.train(trainer, batches, epochs=1, model_dir=run, **options)
-    printed = capsys.readouterr().out
+    printed = "".join(capsys.readouterr())
     assert "prediction" in printed
     assert f"{run}/checkpoints/1." in printed
 

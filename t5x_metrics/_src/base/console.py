@@ -1,4 +1,4 @@
-"""The one place that prints: lines, tables and progress bars.
+"""The one place that prints: results on stdout, and notes and progress on stderr.
 
 It imports neither JAX nor rich until it prints, so that `--help` is quick.
 """
@@ -46,15 +46,18 @@ def format_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def print_line(text: str) -> None:
-    global _last_printed
-    _last_printed = time.monotonic()
-    if _is_first_process():
-        _console().print(printable(text), soft_wrap=True)
+    """A line of the results."""
+    _print(text, _for_results())
+
+
+def print_note(text: str) -> None:
+    """A warning, or a line about the work itself."""
+    _print(text, _console(stderr=True))
 
 
 def print_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """Prints a table on a terminal, and aligned plain lines elsewhere."""
-    if not _console().is_terminal:
+    if not _console(stderr=False).is_terminal:
         print_line(f"\n{format_table(columns, rows)}\n")
     elif _is_first_process():
         import rich.box
@@ -65,7 +68,7 @@ def print_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         table = Table(*headers, box=rich.box.SIMPLE_HEAD)
         for row in rows:
             table.add_row(*map(Text, _cells(row)))
-        _console().print(table)
+        _for_results().print(table)
 
 
 @contextlib.contextmanager
@@ -76,13 +79,13 @@ def progress(title: str, total: int | None, start: int = 0) -> Iterator[UpdatePr
     def print_now_and_then(done: int, note: str = "") -> None:
         note_progress()
         if time.monotonic() - max(started, _last_printed) > _SECONDS_OF_SILENCE:
-            print_line(f"{title}: {done} of {total}" if total else f"{title}: {done}")
+            print_note(f"{title}: {done} of {total}" if total else f"{title}: {done}")
 
     if in_notebook() and _is_first_process():
         with _notebook_bars.showing(printable(title), total, start) as update:
             yield update
         return
-    if not _console().is_terminal or not _is_first_process():
+    if not _console(stderr=True).is_terminal or not _is_first_process():
         yield print_now_and_then
         return
     bars = _bars()
@@ -103,6 +106,22 @@ def progress(title: str, total: int | None, start: int = 0) -> Iterator[UpdatePr
             bars.stop()
 
 
+def _print(text: str, console: "rich.console.Console") -> None:
+    global _last_printed
+    _last_printed = time.monotonic()
+    if _is_first_process():
+        console.print(printable(text), soft_wrap=True)
+
+
+def _for_results() -> "rich.console.Console":
+    """Where both streams are the terminal, only the bars' console can print above the bars."""
+    return _console(stderr=_share_a_terminal() and bool(_bars().tasks))
+
+
+def _share_a_terminal() -> bool:
+    return _console(stderr=False).is_terminal and _console(stderr=True).is_terminal
+
+
 def _cells(row: Sequence[str]) -> list[str]:
     return [printable(cell).replace("\n", " ") for cell in row]
 
@@ -116,14 +135,14 @@ def _is_first_process() -> bool:
 
 
 @functools.cache
-def _console() -> "rich.console.Console":
+def _console(*, stderr: bool) -> "rich.console.Console":
     import rich.console
 
     # Without markup and emoji codes, users' text stays text.
     plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
-    if in_notebook():  # rich would make each line an output of its own, in HTML.
+    if in_notebook():  # rich would make each line an output of its own. Jupyter paints stderr red.
         return rich.console.Console(force_jupyter=False, force_terminal=False, **plain)
-    return rich.console.Console(**plain)
+    return rich.console.Console(stderr=stderr, **plain)
 
 
 @functools.cache
@@ -140,7 +159,8 @@ def _bars() -> "rich.progress.Progress":
         rich.progress.TimeRemainingColumn(compact=True, table_column=Column(no_wrap=True)),
         rich.progress.TextColumn("{task.fields[left]}"),
         expand=True,
-        console=_console(),
+        console=_console(stderr=True),
+        redirect_stdout=_share_a_terminal(),
         transient=True,
         refresh_per_second=4,
         speed_estimate_period=120,

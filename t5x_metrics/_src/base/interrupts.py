@@ -27,7 +27,7 @@ class Interrupted(BaseException):  # Not an Exception: no library in between may
 class Interrupts:
     """While entered, Ctrl-C, SIGTERM and SIGHUP are only noted. A second Ctrl-C acts as usual.
 
-    A pipe on stdout that its reader has closed counts as SIGPIPE.
+    A pipe on stdout or stderr that its reader has closed counts as SIGPIPE.
     """
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator
 
-from t5x_metrics._src.base.console import in_notebook, print_line
+from t5x_metrics._src.base.console import in_notebook, print_note
 
 _NOISY_LOGGERS = ("absl", "tensorflow", "huggingface_hub", "jax._src.xla_bridge")
 
@@ -18,9 +18,9 @@ class _Notes(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.WARNING:
-            print_line(record.getMessage())
+            print_note(record.getMessage())
         elif self._prints_warnings:
-            print_line(f"warning: {record.getMessage()}")
+            print_note(f"warning: {record.getMessage()}")
         else:
             logging.root.handle(record)
 

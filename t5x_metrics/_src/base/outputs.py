@@ -53,14 +53,14 @@ class Output:
 
 @contextlib.contextmanager
 def guarded_outputs() -> Iterator[Callable[[], bool]]:
-    """Inside, no `print` fails. Yields a function that says if stdout's reader has gone."""
+    """Inside, no `print` fails. Yields a function that says if a stream's reader has gone."""
     with contextlib.ExitStack() as stack:
         if _needs_guard(sys.stdout):
             stack.enter_context(_guarding("stdout"))
         if _needs_guard(sys.stderr):
             stack.enter_context(_guarding("stderr"))
-        stdout = sys.stdout
-        yield lambda: isinstance(stdout, Output) and stdout.has_lost_reader
+        guarded = [stream for stream in (sys.stdout, sys.stderr) if isinstance(stream, Output)]
+        yield lambda: any(stream.has_lost_reader for stream in guarded)
 
 
 def _needs_guard(stream: object) -> bool:

@@ -22,7 +22,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     130, 143, 129 or 141 after Ctrl-C, SIGTERM, SIGHUP or a closed pipe.
 
     >>> main(["train", "--gin_file=no_such_file.gin"])
-    Starting train: loading JAX and the config.
     1
     """
     flags = command_line.parse(sys.argv[1:] if argv is None else argv)

@@ -19,7 +19,7 @@ def announce(flags: argparse.Namespace) -> None:
     """Says something before the libraries load, unless another process may be the one to speak."""
     is_first = hasattr(flags, "multiprocess") and not flags.multiprocess and not flags.process_index
     if is_first:
-        print(f"Starting {flags.command}: loading JAX and the config.", flush=True)
+        print(f"Starting {flags.command}: loading JAX and the config.", file=sys.stderr, flush=True)
 
 
 def set_library_logging(verbose: bool) -> None:
