@@ -11,6 +11,8 @@ import pytest
 
 import t5x_metrics as tm
 from t5x_metrics import cli
+from t5x_metrics._src.base.paths import to_path
+from t5x_metrics._src.runs.config import stored_data_settings
 from t5x_metrics._src.runs.folder import first_format_version, including
 from tests import processes, toy
 from tests.toy import Scale, batch_of, sgd
@@ -83,3 +85,24 @@ def test_finding_runs_and_evaluating_import_neither_orbax_nor_optax():
         "import t5x_metrics._src.evaluation.by_loss"
     )
     processes.run([sys.executable, "-c", script])
+
+
+def test_a_run_records_its_data_settings_as_values(tmp_path):
+    data = cli.DataConfig(train_batches=[batch_of(1)], task_feature_lengths={"inputs": 7})
+    train_fn = functools.partial(tm.train, train_steps=1, writers=[])
+    trainer_cls = functools.partial(tm.Trainer, learning_rate=0.1, partitioner=toy.mesh())
+    cli.run_training(Scale(), str(tmp_path), data, train_fn=train_fn, trainer_cls=trainer_cls)
+    stored = stored_data_settings(to_path(tmp_path))
+    assert (stored["task_feature_lengths"], stored["chat"]) == ({"inputs": 7}, False)
+    assert "train_batches" not in stored
+
+
+def test_runs_of_earlier_releases_give_their_data_settings(tmp_path):
+    stored = stored_data_settings(to_path(processes.ROOT / "tests/fixtures/run-0.1-finetune"))
+    assert (stored["input_template"], stored["labels"]) == ("shop: {text}", None)
+    assert stored["task_feature_lengths"] == {"inputs": 32, "targets": 12}
+    (tmp_path / "arguments.txt").write_text(
+        """CHAT = True\nINPUT_TEMPLATE = '{q}'\nLABELS = "{0: 'no'}"\n"""
+    )
+    expected = {"chat": True, "input_template": "{q}", "labels": {0: "no"}}
+    assert stored_data_settings(to_path(tmp_path)) == expected

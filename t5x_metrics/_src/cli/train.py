@@ -18,6 +18,7 @@ from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.models.checkpoints import resuming
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.runs import folder as run_folder
+from t5x_metrics._src.runs.config import CONFIG, DATA_SETTINGS, encode_data_settings
 
 
 def run_training(
@@ -66,7 +67,9 @@ def run_training(
     )
 
     config = config_text()
-    with run_folder.including({run_folder.CONFIG: config.encode()}):
+    settings = {name: x for name, x in vars(data).items() if not name.endswith("_batches")}
+    files = {CONFIG: config.encode(), DATA_SETTINGS: encode_data_settings(settings)}
+    with run_folder.including(files):
         return train_fn(
             trainer,
             batches,

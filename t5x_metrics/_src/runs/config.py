@@ -1,12 +1,71 @@
-"""The config that a run's folder holds."""
+"""What a run's folder says of its settings."""
 
+import ast
+import contextlib
+import os
 import re
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from etils import epath
 
+from t5x_metrics._src.base.encoding import decode, encode
+
 CONFIG = "config.gin"
 ARGUMENTS = "arguments.txt"  # Of a run that gin did not configure, in the same form.
+DATA_SETTINGS = "model/data.json"  # Beside the vocabulary, since both say how text becomes tokens.
+
+
+def encode_data_settings(settings: Mapping[str, Any]) -> bytes:
+    """Leaves out those that are or hold objects, such as batches or a function."""
+    plain = {}
+    for name, value in settings.items():
+        with contextlib.suppress(TypeError):
+            plain[name] = _plain(value)
+    return encode(plain)
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple):
+        return [_plain(part) for part in value]
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(part) for key, part in value.items()}
+    raise TypeError(type(value))
+
+
+def stored_data_settings(run: epath.Path) -> dict[str, Any]:
+    """The plain-valued fields of the `DataConfig` that a run trained with, by their names.
+
+    One that was not recorded is missing. A run from Python that had no `DataConfig` gives its
+    other arguments too, so look up the names that you need.
+    """
+    path = run / DATA_SETTINGS
+    if path.exists():
+        try:
+            return decode(path.read_bytes())
+        except ValueError:
+            raise ValueError(f"{path} is no whole JSON file. Restore it from a copy.") from None
+    bindings = stored_bindings(run)
+    texts = {
+        name.rpartition(".")[2]: text for name, text in bindings.items() if "DataConfig." in name
+    }
+    is_from_python = not texts
+    if is_from_python:
+        texts = {name.lower(): text for name, text in bindings.items() if name.isupper()}
+    settings = {}
+    for name, text in texts.items():
+        while text.startswith("%"):
+            text = bindings.get(text[1:], "")
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):  # A reference to an object.
+            settings[name] = value = ast.literal_eval(text)
+            # Release 0.2 spelled a list or a dict as a text there.
+            if is_from_python and isinstance(parsed := ast.literal_eval(value), list | dict):
+                settings[name] = parsed
+    return settings
 
 
 def stored_bindings(folder: epath.Path) -> dict[str, str]:
