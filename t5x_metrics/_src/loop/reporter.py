@@ -13,7 +13,12 @@ from t5x_metrics._src.loop.seen import EPOCHS, EXAMPLES
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN
 from t5x_metrics._src.runs.logs import RunLogs
-from t5x_metrics._src.scoring.estimates import from_tags, from_tags_with_errors, split_slices
+from t5x_metrics._src.scoring.estimates import (
+    Coverage,
+    from_tags,
+    from_tags_with_errors,
+    split_slices,
+)
 from t5x_metrics._src.writers.format import (
     explain_intervals,
     format_estimate,
@@ -83,6 +88,8 @@ class Reporter:
                 if shows_all or is_headline(tag):
                     results[collection, name][step] = format_estimate(estimate)
                     shown.append(estimate)
+            if coverage := Coverage.from_tags(_scalars(summary)):
+                results[collection, "examples evaluated"][step] = str(coverage)
         steps = sorted({step for by_step in results.values() for step in by_step})
         rows = [
             [collection, tag, *(by_step.get(step, "") for step in steps)]

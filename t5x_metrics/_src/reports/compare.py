@@ -127,6 +127,7 @@ class Comparison:
             "metric": tag,
             "slice": None if subset.slice is None else subset.slice._asdict(),
             "examples": subset.clusters.examples,
+            "available": self.paired[task].available if subset.slice is None else None,
             "clusters": None if subset.clusters.are_single else subset.clusters.count,
             "a": a,
             "b": b,

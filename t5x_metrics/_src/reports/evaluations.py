@@ -11,7 +11,7 @@ import numpy as np
 from t5x_metrics._src.runs.reading import Example, Run
 from t5x_metrics._src.scoring import table
 from t5x_metrics._src.scoring.clusters import Clusters
-from t5x_metrics._src.scoring.estimates import from_tags
+from t5x_metrics._src.scoring.estimates import Coverage, from_tags
 from t5x_metrics._src.scoring.grouping import Groups, Subset, as_text, fingerprint
 from t5x_metrics._src.scoring.text_metric import Row, TextMetric
 
@@ -38,6 +38,7 @@ class Evaluation:
         self.run, self.task = run, task
         self.grouping = run.grouping(task)
         self.logged = from_tags(run.at_step(run.inferences)[task])
+        self.coverage = Coverage.from_tags(run.at_step(run.inferences)[task])
         self.tags = [tag for tag in self.logged if not self.grouping.is_slice(tag)]
         self._metrics = {tag: found for tag in self.tags if (found := table.find(tag))}
         self._statistics = {tag: metric.empty_statistics() for tag, metric in self._metrics.items()}

@@ -15,6 +15,7 @@ class Paired:
 
     Attributes:
       orders: for each evaluation, the row of each example.
+      available: the most examples that any had before a cap, if one says.
       notes: what a reader should know of the pairing.
     """
 
@@ -37,6 +38,8 @@ class Paired:
             self.orders.append(order)
             self.notes += _notes(first, other, order, basis)
         self.subsets = self._subsets()
+        coverages = [each.coverage for each in evaluations if each.coverage]
+        self.available = max((coverage.available for coverage in coverages), default=None)
 
     def measured(self, tag: str) -> tuple[TextMetric, list[np.ndarray]]:
         """As an evaluation's, with the row statistics of each."""

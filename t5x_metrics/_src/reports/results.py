@@ -14,7 +14,7 @@ from t5x_metrics._src.reports.pairing import Paired
 from t5x_metrics._src.reports.tables import is_lower_better
 from t5x_metrics._src.runs.reading import Example
 from t5x_metrics._src.scoring import bootstrap, intervals, paired, table
-from t5x_metrics._src.scoring.estimates import Estimate, Interval, from_tags_with_errors
+from t5x_metrics._src.scoring.estimates import Coverage, Estimate, Interval, from_tags_with_errors
 from t5x_metrics._src.scoring.grouping import Subset
 from t5x_metrics._src.writers.format import name_in_table
 
@@ -42,11 +42,11 @@ class TableRow:
 
 @dataclasses.dataclass
 class TaskResults:
-    """`slices` is by column and metric, and then by value. A size is 0 where there are no rows."""
+    """`slices` is by column and metric, and then by value. A size is 0 where it is not known."""
 
     metrics: dict[str, TableRow] = dataclasses.field(default_factory=dict)
     slices: dict[tuple[str, str], dict[str, TableRow]] = dataclasses.field(default_factory=dict)
-    sizes: dict[int, int] = dataclasses.field(default_factory=dict)
+    sizes: dict[int, Coverage | int] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
     classes: dict[int, Classes] = dataclasses.field(default_factory=dict)
     worst: dict[int, list[Example]] = dataclasses.field(default_factory=dict)
@@ -79,7 +79,7 @@ def results_by_task(systems: Sequence[System]) -> Mapping[str, TaskResults]:
 def _add_answers(task: TaskResults, index: int, system: System, name: str) -> None:
     seeds = system.evaluations(name)
     first = seeds[0]
-    task.sizes[index] = first.size
+    task.sizes[index] = first.coverage or first.size
     try:
         pairs = Paired(seeds) if len(seeds) > 1 else None
     except ValueError as reason:
@@ -153,7 +153,7 @@ def _of_seeds(system: System, task: str, pairs: Paired, tag: str) -> Iterator[_F
 def _add_losses(tasks: dict[str, TaskResults], index: int, system: System) -> None:
     by_seed = [run.at_step(run.losses) for run in system.runs]
     for name, values in by_seed[0].items():
-        tasks[name].sizes.setdefault(index, 0)
+        tasks[name].sizes.setdefault(index, Coverage.from_tags(values) or 0)
         for tag, estimate in from_tags_with_errors(values).items():
             seeds = [own[name][tag] for own in by_seed if tag in own.get(name, {})]
             if not is_main(tag, estimate.interval is not None) or len(seeds) < len(by_seed):

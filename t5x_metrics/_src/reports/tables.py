@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from t5x_metrics._src.scoring import table
-from t5x_metrics._src.scoring.estimates import Interval
+from t5x_metrics._src.scoring.estimates import Coverage, Interval
 from t5x_metrics._src.writers.format import format_interval, format_number, name_in_table, shorten
 
 COMPARISON_COLUMNS = [
@@ -32,6 +32,8 @@ class ComparisonRow(NamedTuple):
 
 def comparison_row(result: Mapping[str, Any]) -> ComparisonRow:
     difference, interval, clusters = result["difference"], result["interval"], result["clusters"]
+    examples, available = result["examples"], result["available"]
+    covered = str(Coverage(examples, available) if available else examples)
     return ComparisonRow(
         task=result["task"],
         metric=shorten(name_in_table(result["metric"], of_answers=True)),
@@ -42,7 +44,7 @@ def comparison_row(result: Mapping[str, Any]) -> ComparisonRow:
         p_value=_probability(result["p_value"]),
         adjusted_p_value=_probability(result["adjusted_p_value"]),
         detectable="" if result["detectable"] is None else format_number(result["detectable"]),
-        examples=str(result["examples"]) + (f" in {clusters} cluster(s)" if clusters else ""),
+        examples=covered + (f" in {clusters} cluster(s)" if clusters else ""),
     )
 
 

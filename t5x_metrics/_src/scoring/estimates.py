@@ -14,6 +14,7 @@ _LOW, _HIGH = "/ci95_low", "/ci95_high"
 _ERROR = "/stderr"
 NORMAL = 1.959963984540054  # The standard errors that a normal 95% interval reaches each way.
 EXAMPLES = "examples"  # In place of a metric in a slice's tag, for its count.
+_EVALUATED, _AVAILABLE = f"{EXAMPLES}/evaluated", f"{EXAMPLES}/available"
 _READS_AS_SUFFIX = re.compile(r"/(ci95_low|ci95_high|stderr)/*\Z")
 _SLICE = re.compile(r"/[^/=]*=.*", re.DOTALL)
 
@@ -38,6 +39,30 @@ class Estimate(NamedTuple):
 
     value: float
     interval: Interval | None = None
+
+
+class Coverage(NamedTuple):
+    """How many examples a result covers, and how many its task has.
+
+    >>> print(Coverage(32, 3080), Coverage(32, 3080).to_tags())
+    32 of 3080 {'examples/evaluated': 32, 'examples/available': 3080}
+    """
+
+    evaluated: int
+    available: int
+
+    def __str__(self) -> str:
+        return f"{self.evaluated} of {self.available}"
+
+    def to_tags(self) -> dict[str, int]:
+        return {_EVALUATED: self.evaluated, _AVAILABLE: self.available}
+
+    @classmethod
+    def from_tags(cls, values: Mapping[str, Any]) -> "Coverage | None":
+        """There is none for a user's own batches, nor in what releases 0.1 and 0.2 logged."""
+        if _EVALUATED in values and _AVAILABLE in values:
+            return cls(int(values[_EVALUATED]), int(values[_AVAILABLE]))
+        return None
 
 
 class Slice(NamedTuple):
@@ -106,8 +131,13 @@ def to_tags(estimates: Mapping[str, Estimate]) -> dict[str, float]:
 
 
 def from_tags(values: Mapping[str, Any]) -> dict[str, Estimate]:
-    """The reverse of `to_tags`. An end without its value or its other end is a plain value."""
-    estimates = {tag: Estimate(value) for tag, value in values.items()}
+    """The reverse of `to_tags`. An end without its value or its other end is a plain value.
+
+    The coverage is no estimate, and is left out.
+    """
+    estimates = {
+        tag: Estimate(value) for tag, value in values.items() if tag not in (_EVALUATED, _AVAILABLE)
+    }
     for tag, value in values.items():
         low, high = tag + _LOW, tag + _HIGH
         if low in values and high in values and not tag.endswith((_LOW, _HIGH)):

@@ -7,7 +7,7 @@ from typing import Any
 
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.scoring import bootstrap, table
-from t5x_metrics._src.scoring.estimates import EXAMPLES, Estimate, to_tags
+from t5x_metrics._src.scoring.estimates import EXAMPLES, Coverage, Estimate, to_tags
 from t5x_metrics._src.scoring.grouping import Grouping, Groups, Subset
 from t5x_metrics._src.scoring.own_functions import Columns, MetricFn, OwnMetric
 from t5x_metrics._src.scoring.tally import Tally
@@ -82,8 +82,11 @@ class Scorer:
         for index, check in enumerate(checks):
             check.verdict(Misfits(refused[index], total, examples[index]))
 
-    def score(self, rows: Iterable[Mapping[str, Any]]) -> Summary:
-        """Takes rows as they are read from an evaluation's file, in one pass."""
+    def score(self, rows: Iterable[Mapping[str, Any]], available: int | None = None) -> Summary:
+        """Takes rows as they are read from an evaluation's file, in one pass.
+
+        With `available`, the task's examples before any cap, the values include their `Coverage`.
+        """
         tally = Tally(self.named, self._labels)
         columns = Columns(self._function_needs)
         groups = Groups(self.grouping)
@@ -114,6 +117,8 @@ class Scorer:
         for subset, estimates in zip(slices, by_slice, strict=True):
             _add(values, _of_slice(subset, estimates))
             _add(values, _of_slice(subset, {EXAMPLES: Estimate(len(subset.rows))}))
+        if available is not None:
+            _add(values, Coverage(tally.size, available).to_tags())
         return to_summary(values)
 
     def warn_if_few(self, size: int) -> None:

@@ -13,7 +13,7 @@ from t5x_metrics._src.scoring import (
     squad,
     translation,
 )
-from t5x_metrics._src.scoring.text_metric import TextMetric
+from t5x_metrics._src.scoring.text_metric import CUT, TextMetric
 
 # A metric's name is also its tag.
 TEXT_METRICS: dict[str, TextMetric] = {
@@ -70,7 +70,7 @@ def select(names: Iterable[object]) -> dict[str, TextMetric]:
 
 
 def is_invalid_count(tag: str) -> bool:
-    kinds = [extraction.NO_MATCH, *(metric.invalid for metric in TEXT_METRICS.values())]
+    kinds = [extraction.NO_MATCH, CUT, *(metric.invalid for metric in TEXT_METRICS.values())]
     return any(kind and kind.tag == tag for kind in kinds)
 
 

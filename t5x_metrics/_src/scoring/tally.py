@@ -11,7 +11,7 @@ from t5x_metrics._src.scoring.estimates import Estimate
 from t5x_metrics._src.scoring.extraction import NO_MATCH
 from t5x_metrics._src.scoring.grouping import Subset
 from t5x_metrics._src.scoring.labels import INVALID_LABELS
-from t5x_metrics._src.scoring.text_metric import Invalid, PackedStatistics, TextMetric
+from t5x_metrics._src.scoring.text_metric import CUT, Invalid, PackedStatistics, TextMetric
 
 _logger = logging.getLogger(__name__)
 _MOST_QUOTES = 1000
@@ -27,6 +27,7 @@ class Tally:
         self._statistics = {name: metric.empty_statistics() for name, metric in metrics.items()}
         kinds = [NO_MATCH, INVALID_LABELS] if labels else [NO_MATCH]
         kinds += [metric.invalid for metric in metrics.values() if metric.invalid]
+        kinds.append(CUT)
         self._invalid = {kind: PackedStatistics(kind.row_statistics) for kind in kinds}
         # Only the last row settles what is invalid, so the first distinct predictions are kept
         # for the warning to quote, each with its row.
@@ -60,7 +61,7 @@ class Tally:
     def _count(self, kind: Invalid, statistics: np.ndarray) -> int:
         is_invalid = kind.find(statistics, self._labels)
         count = int(is_invalid.sum())
-        if count:
+        if count and kind.warning:
             quotes = [text for text, row in self._quotes.items() if is_invalid[row]]
             _logger.warning(kind.warning, count, f", such as {quotes[0]!r}" if quotes else "")
         return count

@@ -38,21 +38,30 @@ class TargetCheck(NamedTuple):
 
 
 class Invalid(NamedTuple):
-    """Predictions that a metric cannot read. Their count is logged beside it.
+    """Predictions that a metric cannot read, or that are not whole. Their count is logged.
 
     Attributes:
       tag: of the count.
-      warning: formats the count, and words that quote one such prediction.
+      warning: formats the count, and words that quote one such prediction. Or `None`.
       row_statistics: as a metric's.
       find: from those statistics and the task's labels, to whether each example is invalid.
       needs: the field without which there is nothing to count.
     """
 
     tag: str
-    warning: str
+    warning: str | None
     row_statistics: RowStatistics
     find: Callable[[np.ndarray, Collection[str]], np.ndarray]
     needs: str = "prediction"
+
+
+CUT = Invalid(
+    tag="cut_predictions",
+    warning=None,
+    row_statistics=lambda row: [row["is_cut"]],
+    find=lambda is_cut, labels: is_cut[:, 0] > 0,
+    needs="is_cut",
+)
 
 
 def references(row: Row) -> Sequence[str]:
