@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import sys
 
 import numpy as np
 import PIL.Image
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 import t5x_metrics as tm
 from t5x_metrics._src.writers.mlflow_names import Names
-from tests import toy
+from tests import processes, toy
 from tests.summaries.test_writers import write_everything
 
 pytestmark = pytest.mark.slow
@@ -34,6 +35,21 @@ def test_wandb_reads_back_from_one_offline_run(tmp_path):
     assert (history[2]["note"], history[2]["sizes.values"]) == ("<b>é</b>", [2, 1, 1])
     assert history[2]["picture.count"] == 1
     assert {i.key: i.value_json for r in records for i in r.config.update}["lr"] == "0.5"
+
+
+def test_wandb_gets_neither_the_command_line_nor_what_is_printed(tmp_path):
+    program = (
+        "import sys, t5x_metrics as tm; writer = tm.WandbWriter('.', mode='offline');"
+        "writer.write_scalars(1, {'loss': 2}); print(sys.argv[1]); writer.close()"
+    )
+    (tmp_path / "job.py").write_text(program)
+    arguments = [sys.executable, "job.py", "--gin.API_KEY=swordfish"]
+    assert "swordfish" in processes.run(arguments, cwd=tmp_path)
+    (run,) = tmp_path.glob("wandb/offline-run-*")
+    uploaded = [*run.glob("*.wandb"), *run.glob("files/*.*")]
+    content = b"".join(path.read_bytes() for path in uploaded)
+    assert b"loss" in content
+    assert b"swordfish" not in content
 
 
 def test_wandb_keeps_a_metric_that_is_named_step(tmp_path):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,8 @@ from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbe
 
 # The exit codes that W&B itself records for an exception and for Ctrl-C.
 _FAILED, _KILLED = 1, 255
+# By itself W&B also uploads the command line, all that is printed, the code and its git remote.
+_ONLY_LOGS = {"console": "off", "x_disable_meta": True, "disable_git": True, "disable_code": True}
 
 
 @first_process_only
@@ -26,7 +29,8 @@ class WandbWriter(Writer):
 
     Args:
       log_dir: keeps the run's id, so that a restart continues the same run.
-      **init_options: passed to `wandb.init`, such as `project` or `mode`.
+      **init_options: passed to `wandb.init`, such as `project` or `mode`. Unless its `settings`
+        ask for them, W&B gets neither the command line, nor what is printed, nor the code.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as log_dir:
@@ -51,11 +55,15 @@ class WandbWriter(Writer):
         defaults = {
             "id": run_id,
             "name": self._log_dir.name,
-            "dir": str(self._log_dir) if is_local(self._log_dir) else None,
+            # W&B's service is another process, which may have another working folder.
+            "dir": os.path.abspath(self._log_dir) if is_local(self._log_dir) else None,
             "resume": "allow",
             "reinit": "create_new",
         }
-        run = self._wandb.init(**(defaults | self._options))
+        own = self._options.get("settings") or {}
+        if isinstance(own, self._wandb.Settings):
+            own = {name: getattr(own, name) for name in own.model_fields_set}
+        run = self._wandb.init(**(defaults | self._options | {"settings": _ONLY_LOGS | own}))
         # W&B's own step may never go back, as it does after a restart.
         run.define_metric("*", step_metric="step")
         return run
