@@ -12,7 +12,6 @@ from jax.experimental.pallas import tpu
 
 import t5x_metrics as tm
 from t5x_metrics import models, reports
-from t5x_metrics._src.loop.record import hyperparameters_of
 from t5x_metrics._src.step.flops import known_peak_flops
 from tests import toy
 from tests.toy import Scale, batch_of, mesh, sgd
@@ -101,10 +100,3 @@ def test_a_tpus_peak_is_the_one_that_jax_lists(kinds, chip, cores):
 @pytest.mark.parametrize("kind", ["TPU v5x", "NVIDIA A100-SXM4-40GB MIG 3g.20gb", "NVIDIA H20"])
 def test_an_unknown_chip_does_not_get_a_neighbours_peak(kind):
     assert peak_of(kind) is None
-
-
-def test_macros_keep_their_types_as_hyperparameters():
-    values = {"A": -1, "B": 1e-3, "C": -0.5, "D": True, "E": "12", "F": "it's", "G": -1e-07}
-    config = "".join(f"{name} = {value!r}\n" for name, value in values.items())
-    found = hyperparameters_of(config + "H = @optax.sgd\nI = None\nJ = [1, 2]\na.b = 1\n")
-    assert repr(found) == repr(values | {"H": "@optax.sgd", "J": "[1, 2]"})

@@ -5,7 +5,6 @@ import importlib.util
 import json
 import logging
 import os
-import pathlib
 import re
 import sys
 from collections.abc import Sequence
@@ -16,12 +15,10 @@ from etils import epath
 
 from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.paths import to_path
+from t5x_metrics._src.base.shipped import CONFIGS
 from t5x_metrics._src.interop.gin import internals
 
 _logger = logging.getLogger(__name__)
-_PACKAGE = pathlib.Path(__file__).parents[3]
-# A wheel has the gin files inside the package, and a checkout beside it.
-CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 # Shipped files include each other by this prefix, which no file of the user's can shadow.
 _SHIPPED_PREFIX = "t5x_metrics/configs/"
 _TEXT_MACRO = re.compile(r"[A-Z_]+_(DIR|PATH|FILE|NAME|SPLIT)|VOCABULARY")
