@@ -24,6 +24,12 @@ OWN = "--gin_file=examples/own_model.gin"
         ([OWN, "--gin.TRAIN_FILE=a.csv"], "are both set"),
         ([OWN, "--gin.train.eval_batches={}"], "has no effect. Set EVAL_BATCHES"),
         ([OWN, "--gin.Trainer.model=None"], "has no effect. Set MODEL"),
+        ([OWN, "--gin.LORA_RANK=8"], "LORA_RANK is a setting of the built-in models"),
+        ([OWN, "--gin.CHECKPOINT_PATH=a"], "`train` starts from INITIAL_CHECKPOINT_PATH"),
+        (
+            [OWN, "--gin.Trainer.learning_rate=0.1", "--gin.LEARNING_RATE=0.5"],
+            "LEARNING_RATE would have no effect",
+        ),
         ([OWN, "--gin.PACK=no"], "PACK must be True or False"),
         ([OWN, "--gin.METRICS=['bleu']"], "METRICS applies to TRAIN_FILE"),
         ([OWN, "--gin.Trainer.max_grad_norm=0"], "would zero every gradient"),
@@ -67,6 +73,7 @@ def test_a_mistake_gets_a_few_lines_and_writes_nothing(command, tmp_path, flags,
     ("text", "message"),
     [
         ("include 'demo.gin'\nMODEL = models.T5Model()\n", "train.gin, line 2"),
+        ("include 'finetune.gin'\nMODEL = 1\nBEAM_SIZE = 4\n", "MODEL is your own"),
         ("include 'demo.gin'\nLEARNING_RAT = 1.0\n", "Did you mean LEARNING_RATE?"),
     ],
 )
@@ -103,10 +110,10 @@ def test_flag_values_need_no_inner_quotes(name, value, parsed):
 
 
 def test_a_config_of_the_users_own_is_never_overwritten(command, tmp_path):
-    text = "include 'examples/own_model.gin'\nCHECKPOINT_PATH = 'meant as the initial one'\n"
+    text = "include 'examples/own_model.gin'\nNOTE = 'mine'\n"
     (tmp_path / "config.gin").write_text(text)
     flags = [f"--gin_file={tmp_path}/config.gin", "--gin_search_paths=examples"]
     printed = command("train", *flags, f"--gin.MODEL_DIR={tmp_path}", status=1)
-    assert "CHECKPOINT_PATH is set, but nothing in this config uses it" in printed
+    assert "NOTE is set, but nothing in this config uses it" in printed
     assert "holds `config.gin`" in printed
     assert (tmp_path / "config.gin").read_text() == text

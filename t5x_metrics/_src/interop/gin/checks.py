@@ -2,16 +2,23 @@
 
 import difflib
 import logging
-import re
 from collections.abc import Callable, Collection
 from typing import Any
 
 import gin
 
-from t5x_metrics._src.interop.gin.files import CONFIGS
-from t5x_metrics._src.interop.gin.internals import MACRO, Bindings, unevaluated_bindings
+from t5x_metrics._src.base.shipped import shipped_defaults, shipped_macros
+from t5x_metrics._src.interop.gin.internals import (
+    MACRO,
+    Bindings,
+    unevaluated_bindings,
+    unevaluated_macro,
+)
 
 _logger = logging.getLogger(__name__)
+_Key = tuple[str, str]  # A macro's name, if it is one, and the selector.
+_NOT_USERS = ("t5x_metrics.", MACRO)
+_BUILT_IN = (".checkpoint_model", ".T5Model", ".DecoderModel")
 # The `train` command passes these itself, and gin lets a caller win. Each has its way to be set.
 _PASSED = {
     "Trainer.model": "MODEL",
@@ -20,7 +27,6 @@ _PASSED = {
     "train.initial_variables": "INITIAL_CHECKPOINT_PATH",
     "train.eval_batches": "EVAL_BATCHES",
     "train.inference_eval": "EVAL_FILE or MIXTURE_OR_TASK_NAME",
-    "train.hparams": "macros",
 }
 
 
@@ -33,9 +39,11 @@ def check_config(command: Callable[..., Any], base_file: str, flagged: Collectio
             f"No gin file configures this command. Add --gin_file={base_file}, or a file that "
             "includes it."
         )
+    reached = _reached(config, roots[0])
+    _check_ignored_macros(config, reached, base_file, flagged)
     _check_unused_macros(config, flagged)
     _check_overridden(config)
-    if unset := [name for name in _macros_reached(config, roots[0]) if _is_unset(config, name)]:
+    if unset := sorted(name for name, _ in reached if name and _is_unset(config, name)):
         flags = " ".join(f"--gin.{name}=..." for name in unset)
         other_way = " EPOCHS may take the place of TRAIN_STEPS." if "TRAIN_STEPS" in unset else ""
         raise ValueError(
@@ -43,11 +51,37 @@ def check_config(command: Callable[..., Any], base_file: str, flagged: Collectio
         )
 
 
+def _check_ignored_macros(
+    config: Bindings, reached: Collection[_Key], base_file: str, flagged: Collection[str]
+) -> None:
+    """Refuses a macro of ours that was set to change this command's result, and would not."""
+    # The user's own code may be called from anywhere.
+    own = [bound for (_, name), bound in config.items() if not name.startswith(_NOT_USERS)]
+    used = {name for name, _ in reached} | set(map(_macro_name, gin.config.iterate_references(own)))
+    ignored = {name for name, selector in config if selector == MACRO and name not in used}
+
+    has_own_model = "MODEL" in used and not any(name.endswith(_BUILT_IN) for _, name in reached)
+    for name, default in shipped_defaults("t5.gin").items():
+        if has_own_model and name in ignored and unevaluated_macro(name) != default:
+            raise ValueError(
+                f"{name} is a setting of the built-in models, and MODEL is your own. Unset it, or "
+                f"bind it to an argument of your model, as in `MyModel.{name.lower()} = %{name}`."
+            )
+    if "CHECKPOINT_PATH" in ignored and unevaluated_macro("INITIAL_CHECKPOINT_PATH") is None:
+        raise ValueError(
+            "CHECKPOINT_PATH is for `eval` and `infer`. Unset it. `train` starts from "
+            "INITIAL_CHECKPOINT_PATH, and `score` loads no model."
+        )
+    for name in sorted(ignored & set(flagged) & shipped_macros(base_file)):
+        raise ValueError(
+            f"{name} would have no effect, since this config binds its argument to something "
+            "else. Set that binding, or remove it."
+        )
+
+
 def _check_unused_macros(config: Bindings, flagged: Collection[str]) -> None:
     used = {_macro_name(reference) for reference in gin.config.iterate_references(config)} - {""}
-    text = "\n".join(path.read_text() for path in CONFIGS.glob("*.gin"))
-    shipped = re.findall(r"%([A-Z_]+)", text)
-    defaults = re.findall(r"^(\w+) =", text, re.MULTILINE)
+    shipped, defaults = shipped_macros(), shipped_defaults()
     for name in [scope for scope, selector in config if selector == MACRO and scope not in used]:
         close = difflib.get_close_matches(name.upper(), used, n=1, cutoff=0.8)
         if name not in shipped and (close or name in flagged):
@@ -74,7 +108,7 @@ def _check_overridden(config: Bindings) -> None:
                 raise ValueError(f"Binding {name} has no effect. Set {_PASSED[name]} instead.")
 
 
-def _macros_reached(config: Bindings, root: str) -> list[str]:
+def _reached(config: Bindings, root: str) -> list[_Key]:
     seen = {("", root): None}
     waiting = list(seen)
     while waiting:
@@ -89,7 +123,7 @@ def _macros_reached(config: Bindings, root: str) -> list[str]:
             if key not in seen:
                 seen[key] = None
                 waiting.append(key)
-    return sorted(name for name, _ in seen if name)
+    return list(seen)
 
 
 def _macro_name(reference: Any) -> str:
