@@ -35,6 +35,7 @@ class TextExamples:
     """The first examples of a file, as one model reads them.
 
     Attributes:
+      total: how many the file has, of which `max_examples` may leave fewer.
       lengths: `[examples, 2]`, before any cutting. A target counts as its longest choice.
       sizes: the same by feature.
       limits: the most tokens of each feature that an example keeps.
@@ -52,6 +53,7 @@ class TextExamples:
         check_lengths(settings.lengths, FEATURES, complete=False)
         self.name, self.tokenized, self.encoder = name, tokenized, encoder
         self.model, self.settings, self._name_of = model, settings, name_of
+        self.total = len(tokenized)
         self._own_lengths = np.concatenate(list(tokenized.lengths()))[: settings.max_examples]
         self.lengths = self._own_lengths.copy()
         if tokenized.has_choices:

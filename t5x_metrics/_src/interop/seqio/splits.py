@@ -1,5 +1,6 @@
 """A split's examples as evaluation and inference read them, and their lengths."""
 
+import contextlib
 import hashlib
 import inspect
 import logging
@@ -34,6 +35,14 @@ class Split(NamedTuple):
             lengths or None, self.name, self.use_cached, shuffle=False, seed=_SEED
         )
         return examples.take(settings.max_examples or -1)
+
+    def total(self, task: seqio.Task) -> int | None:
+        """How many examples there are before any cap, if the task's source or cache says."""
+        with contextlib.suppress(KeyError, NotImplementedError, TypeError, ValueError):
+            if self.use_cached:
+                return task.get_cached_stats(self.name)["examples"]
+            return task.num_input_examples(self.name)
+        return None
 
     def measure(
         self, task: str, examples: tf.data.Dataset, features: Collection[str]
