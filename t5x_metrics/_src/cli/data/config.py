@@ -15,13 +15,19 @@ FILE_SETTINGS = """
     num_shots shots_file eval_tasks
 """.split()  # noqa: SIM905
 _ALLOWED = {"objective": ("language_model", "span_corruption"), "cut_inputs": ("start", "end")}
+AS_TRAINED = "as trained"  # How a gin file leaves a text unset.
+
+
+class Unset(str):
+    """A default that gives way to a run's own text format. The same text, if given, does not."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig:
     """Where a command's data comes from: a registered seqio task, files, or ready batches.
 
-    `data.gin` binds each field to the macro of its name in capitals.
+    `data.gin` binds each field to the macro of its name in capitals. In `eval` and `infer`, the
+    templates, `labels`, `chat` and `target_separator` are by default those of the run.
 
     >>> DataConfig(eval_file="dev.tsv", input_template="sst2 sentence: {sentence}").batch_size
     32
@@ -36,8 +42,8 @@ class DataConfig:
     columns: Sequence[str] | None = None
     records: str | None = None
     encoding: str | None = None
-    input_template: str = "{inputs}"
-    target_template: str | Sequence[str] | None = "{targets}"
+    input_template: str = Unset("{inputs}")
+    target_template: str | Sequence[str] | None = Unset("{targets}")
     labels: Mapping[Any, str] | None = None
     choices: str | Sequence[str] | None = None
     right_choice: str | None = None
@@ -47,13 +53,13 @@ class DataConfig:
     id_column: str | None = None
     slice_by: str | Sequence[str] | None = None
     cluster_by: str | None = None
-    chat: bool = False
-    target_separator: str = " "
+    chat: bool | None = None
+    target_separator: str = Unset(" ")
     objective: str | None = None
     cut_inputs: str | None = None
     num_shots: int = 0
     shots_file: str | Sequence[str] | None = None
-    shots_target_template: str = "{targets}"
+    shots_target_template: str = Unset("{targets}")
     eval_tasks: Mapping[str, Mapping[str, Any]] | None = None
     metrics: Sequence[str | Callable[..., dict[str, Any]]] | None = ("accuracy",)
     vocabulary: Vocabulary | str | None = None
@@ -67,11 +73,14 @@ class DataConfig:
     random_seed: int = 0
 
     def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if isinstance(field.default, Unset) and getattr(self, field.name) == AS_TRAINED:
+                object.__setattr__(self, field.name, field.default)
         require_count("BATCH_SIZE", self.batch_size)
         if self.eval_steps is not None:
             require_count("EVAL_STEPS", self.eval_steps)
-        for name in ("pack", "use_cached_tasks", "chat"):
-            if not isinstance(getattr(self, name), bool):
+        for name, kind in {"pack": bool, "use_cached_tasks": bool, "chat": bool | None}.items():
+            if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]
                 raise ValueError(
                     f"{name.upper()} must be True or False, not {getattr(self, name)!r}."
                 )
@@ -118,7 +127,7 @@ def file_settings(config: DataConfig) -> list[str]:
     def is_set(name: str) -> bool:
         default = getattr(DataConfig, name)
         as_list = list(default) if isinstance(default, tuple) else []  # As gin spells it.
-        return getattr(config, name) not in (None, default, as_list)
+        return getattr(config, name) not in (None, False, default, as_list)
 
     return list(filter(is_set, FILE_SETTINGS))
 

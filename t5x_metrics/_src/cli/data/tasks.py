@@ -17,10 +17,18 @@ class OpenFile(Protocol):
 
 def settings_by_task(config: DataConfig) -> dict[str, DataConfig]:
     """The settings of each task that is evaluated, with its own `eval_file`."""
+    return {
+        name: dataclasses.replace(config, eval_tasks=None, **own)
+        for name, own in changes_by_task(config).items()
+    }
+
+
+def changes_by_task(config: DataConfig) -> dict[str, dict[str, Any]]:
+    """What each task sets for itself."""
     changes: list[tuple[str, dict[str, Any]]]
     changes = [(name, {"eval_file": file}) for name, file in _eval_files(config).items()]
     changes += _task_changes(config.eval_tasks or {}, config.prediction_template is not None)
-    tasks = {name: dataclasses.replace(config, eval_tasks=None, **own) for name, own in changes}
+    tasks = dict(changes)
     if len(tasks) < len(changes):
         names = [name for name, _ in changes]
         raise ValueError(f"The tasks would be logged as {names}. Give them distinct names.")
@@ -70,6 +78,7 @@ def _task_changes(tasks: Any, has_predictions: bool) -> list[tuple[str, dict[str
         "task_feature_lengths",
         "eval_steps",
         "max_decode_length",
+        "shots_target_template",
     }
     known.remove("eval_tasks")
     if has_predictions:

@@ -1,0 +1,140 @@
+"""Gives `eval` and `infer` the checkpoint's text format, where the user has set none."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Any, cast
+
+from t5x_metrics._src.cli.data.config import DataConfig, Unset, has_files, reader_for
+from t5x_metrics._src.cli.data.tasks import changes_by_task, settings_by_task
+from t5x_metrics._src.data.files.tables import File
+from t5x_metrics._src.models.checkpoints import Checkpoint
+from t5x_metrics._src.models.text_format import (
+    PLAIN,
+    are_wrapped_twice,
+    trained_format,
+    words_around,
+)
+
+_logger = logging.getLogger(__name__)
+_ROWS_TRIED = 20
+_Settings = dict[str, Any]
+
+
+def as_trained(data: DataConfig, checkpoint: Checkpoint) -> DataConfig:
+    """Each task gets what suits its own settings and its file's columns."""
+    trained = trained_format(checkpoint)
+    if trained == PLAIN or not has_files(data):
+        return data
+    changes = changes_by_task(data)
+    taken = {
+        name: _taken(task, trained, given=_given(task) | changes[name].keys())
+        for name, task in settings_by_task(data).items()
+    }
+    if len(taken) == 1 and not data.eval_tasks:
+        return dataclasses.replace(data, **taken.popitem()[1])
+    tasks = {name: own | taken[name] for name, own in changes.items()}
+    return dataclasses.replace(data, eval_file=None, eval_tasks=tasks) if tasks else data
+
+
+def _given(task: DataConfig) -> set[str]:
+    values = {name: getattr(task, name) for name in PLAIN}
+    return {name for name, x in values.items() if x is not None and not isinstance(x, Unset)}
+
+
+def _taken(task: DataConfig, trained: _Settings, given: set[str]) -> _Settings:
+    """The first of the ways to apply the run's format that reads the task's file."""
+    failure = None
+    for settings in _candidates(task, trained, given):
+        taken = {
+            name: value
+            for name, value in settings.items()
+            if name not in given and value != (getattr(task, name) or PLAIN.get(name))
+        }
+        inputs: list[str] = []
+        if taken.keys() - {"chat", "target_separator"}:
+            try:
+                inputs = _first_inputs(dataclasses.replace(task, **taken))
+            except ValueError as error:
+                failure = failure or (taken, error)
+                continue
+        template = taken.get("input_template", "")
+        if "{inputs}" in template and are_wrapped_twice(inputs, template):
+            raise ValueError(
+                f"The inputs of {task.eval_file} already have the words of the run's template, "
+                f"{template!r}, and would get them twice. Set INPUT_TEMPLATE='{{inputs}}'."
+            )
+        _say(task, taken, trained, given)
+        return taken
+    assert failure is not None
+    raise ValueError(
+        f"{failure[1]}\nThe checkpoint was trained with {_listed(failure[0])}, which is the "
+        "default. To read this file in another way, set those macros."
+    )
+
+
+def _candidates(task: DataConfig, trained: _Settings, given: set[str]) -> Iterator[_Settings]:
+    if task.objective or trained["objective"]:  # Plain text shares no form with other kinds.
+        names = ("input_template", "target_template")
+        if task.objective and trained["objective"] and given.isdisjoint(names):
+            texts = (trained[name] for name in names if trained[name] not in ("", PLAIN[name]))
+            yield from ({"target_template": text} for text in texts)
+        yield {}
+        return
+    turns = {name: trained[name] for name in ("chat", "target_separator")}
+    if task.messages:
+        yield turns
+        return
+    if trained["messages"] and given.isdisjoint(PLAIN.keys() - turns.keys()):
+        yield turns | {"messages": trained["messages"]}
+
+    targets: list[_Settings] = [{}]
+    if task.target_template is not None and given.isdisjoint(("choices", "right_choice")):
+        labels = {"labels": trained["labels"]}
+        if "target_template" not in given:
+            ways = _ways(trained["target_template"], "targets")
+            targets = [labels | {"target_template": way} for way in ways]
+            choices = {name: trained[name] for name in ("choices", "right_choice")}
+            targets = [each | choices for each in targets] + (targets if choices["choices"] else [])
+        elif task.target_template == trained["target_template"]:
+            targets = [labels]
+    elif task.num_shots and isinstance(task.shots_target_template, Unset):  # Of `infer`.
+        targets = [
+            {"labels": trained["labels"], "shots_target_template": trained["target_template"]}
+        ]
+    for way, target in itertools.product(_ways(trained["input_template"], "inputs"), targets):
+        yield turns | {"input_template": way} | target
+
+
+def _ways(template: Any, column: str) -> list[Any]:
+    """As it is, or else with its words around the column that is read by default."""
+    words = words_around(template)
+    if words is None:
+        return [template]
+    before, after = (text.replace("{", "{{").replace("}", "}}") for text in words)
+    return [template, f"{before}{{{column}}}{after}"]
+
+
+def _first_inputs(task: DataConfig) -> list[str]:
+    if task.objective:
+        task = dataclasses.replace(task, input_template="")
+    reader = reader_for(task)
+    pairs = reader.read(reader.open(cast(File, task.eval_file)))
+    return [pair.input for pair in itertools.islice(pairs, _ROWS_TRIED)]
+
+
+def _say(task: DataConfig, taken: _Settings, trained: _Settings, given: set[str]) -> None:
+    if taken:
+        _logger.info("As in the checkpoint's training: %s.", _listed(taken))
+    if task.objective or trained["objective"] or task.messages:
+        return
+    for name in ("chat", "target_separator", "input_template"):
+        now, then = getattr(task, name), trained[name]
+        is_alike = now == then or (words_around(now) or 0) == words_around(then)
+        if name in given and not is_alike:
+            _logger.info("%s is %r, but the run trained on %r.", name.upper(), now, then)
+
+
+def _listed(settings: _Settings) -> str:
+    return ", ".join(f"{name.upper()}={value!r}" for name, value in settings.items())
