@@ -31,6 +31,8 @@ class Pair:
       record_digest: then also of all its fields. It pairs examples whatever the templates.
       prediction: what PREDICTION_TEMPLATE gives.
       indent: the white space that the file has before the target. To a decoder, it is tokens.
+      column_spans: where the columns' texts are in `input`, not counting any shots before it.
+      shot_ends: where in `input` each shot ends, with what follows it.
     """
 
     input: str
@@ -44,6 +46,8 @@ class Pair:
     prediction: str | None = None
     record_digest: str | None = None
     indent: str = ""
+    column_spans: tuple[tuple[int, int], ...] = ()
+    shot_ends: tuple[int, ...] = ()
 
 
 def text_fields(pair: Pair) -> dict[str, Any]:
@@ -196,7 +200,7 @@ class PairReader:
             empty_targets.warn(table, "that have an empty target.")
 
     def _pair(self, record: Mapping[str, Any], texts: Mapping[str, str], place: Place) -> Pair:
-        pair = Pair(str(self._input.fill(texts)), "", place)
+        pair = Pair(str(self._input.fill(texts)), "", place, column_spans=self._input.spans(texts))
         if self._messages:
             pair.messages = before = answers.turns_of(record, self._messages)
             if before[-1]["role"] == "assistant":

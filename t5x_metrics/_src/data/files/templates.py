@@ -32,6 +32,20 @@ class Template:
             lambda part: part[0][0] if part[1] is None else texts[part[1]], self._text
         )
 
+    def spans(self, texts: Mapping[str, str]) -> tuple[tuple[int, int], ...]:
+        """Where `fill` puts each column's text.
+
+        >>> Template("INPUT_TEMPLATE", "{{{a}}} or {b}").spans({"a": "red", "b": "green"})
+        ((1, 4), (9, 14))
+        """
+        spans, shift = [], 0
+        for part in _PARTS.finditer(self._text):
+            size = 1 if part[1] is None else len(texts[part[1]])
+            if part[1] is not None:
+                spans.append((part.start() + shift, part.start() + shift + size))
+            shift += size - len(part[0])
+        return tuple(spans)
+
     def fill_each(self, record: Mapping[str, Any]) -> str | list[str]:
         """If it names lists, it is filled once for each of their items.
 
