@@ -5,19 +5,22 @@ rows. So the batches do not depend on the number of processes.
 """
 
 import copy
+import dataclasses
 import hashlib
 import itertools
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from t5x_metrics._src.base.console import progress
+from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.data.packing import Layout, Row
 from t5x_metrics._src.data.plain_text import SpanCorruption
 from t5x_metrics._src.data.source import Source
+from t5x_metrics._src.scoring.estimates import Coverage
 
 Shard = tuple[int, int]  # This process's index, and the count.
 _ROWS_PER_UPDATE = 256
@@ -96,6 +99,17 @@ class TrainBatches:
         self._used = used
         examples: Any = map(self._shuffled.__getitem__, range(used, self._end))
         self._rows = self._layout.fill_rows(examples)
+
+
+@dataclasses.dataclass(frozen=True)
+class CountedBatches:
+    """Gives a task's batches for its loss, and says how many of its examples they hold."""
+
+    read: Callable[[], Iterator[Batch]]
+    coverage: Coverage
+
+    def __call__(self) -> Iterator[Batch]:
+        return self.read()
 
 
 def batches_in_order(

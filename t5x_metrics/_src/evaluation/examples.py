@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.data.batches import batches_in_order
+from t5x_metrics._src.data.batches import CountedBatches, batches_in_order
 from t5x_metrics._src.data.encoders import Encoder, Joined
 from t5x_metrics._src.data.files.splits import VALIDATION
 from t5x_metrics._src.data.files.tables import Place
@@ -27,6 +26,7 @@ from t5x_metrics._src.data.tokenized import Tokenized
 from t5x_metrics._src.evaluation.rows import Row
 from t5x_metrics._src.evaluation.settings import Settings, packed_lengths
 from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.scoring.estimates import Coverage
 
 _logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class TextExamples:
     """The first examples of a file, as one model reads them.
 
     Attributes:
-      total: how many the file has, of which `max_examples` may leave fewer.
+      available: how many the file has, of which `max_examples` may leave fewer.
       lengths: `[examples, 2]`, before any cutting. A target counts as its longest choice.
       sizes: the same by feature.
       limits: the most tokens of each feature that an example keeps.
@@ -53,7 +53,7 @@ class TextExamples:
         check_lengths(settings.lengths, FEATURES, complete=False)
         self.name, self.tokenized, self.encoder = name, tokenized, encoder
         self.model, self.settings, self._name_of = model, settings, name_of
-        self.total = len(tokenized)
+        self.available = len(tokenized)
         self._own_lengths = np.concatenate(list(tokenized.lengths()))[: settings.max_examples]
         self.lengths = self._own_lengths.copy()
         if tokenized.has_choices:
@@ -124,7 +124,7 @@ class TextExamples:
                 self.model.context,
             )
 
-    def loss_batches(self) -> Callable[[], Iterator[Batch]]:
+    def loss_batches(self) -> CountedBatches:
         """Examples are packed, and weighed as in training."""
         source: Source = self.tokenized
         layout: Layout = self._joined
@@ -142,4 +142,5 @@ class TextExamples:
                 lengths = packed_lengths(cut, self.limits)
             layout = EncoderDecoder(lengths, pack, source.uses_id_0, self._cut_start)
         shard = self.settings.placement.data_shard
-        return functools.partial(batches_in_order, source, size, layout, rows, shard=shard)
+        read = functools.partial(batches_in_order, source, size, layout, rows, shard=shard)
+        return CountedBatches(read, Coverage(len(self), self.available))

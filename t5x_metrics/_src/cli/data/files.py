@@ -13,7 +13,7 @@ from t5x_metrics._src.cli.data.protocol import NO_INPUTS, NO_TRAINING_DATA, eval
 from t5x_metrics._src.cli.data.tasks import check_files, settings_by_task, tasks_with_own_settings
 from t5x_metrics._src.cli.data.vocabulary import NO_VOCABULARY, choose_vocabulary, stored_form
 from t5x_metrics._src.data import layouts, source
-from t5x_metrics._src.data.batches import TrainBatches, batches_in_order
+from t5x_metrics._src.data.batches import CountedBatches, TrainBatches, batches_in_order
 from t5x_metrics._src.data.packing import Layout
 from t5x_metrics._src.data.vocabulary import agree, require_room
 from t5x_metrics._src.evaluation.examples import TextExamples
@@ -25,6 +25,7 @@ from t5x_metrics._src.loop.evaluations import EvalBatches
 from t5x_metrics._src.models.abilities import abilities_of, fitted_to_data
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.scoring.estimates import Coverage
 from t5x_metrics._src.scoring.extraction import Extractor
 from t5x_metrics._src.sharding.partitioner import Partitioner
 
@@ -38,13 +39,7 @@ class Files:
             raise ValueError(NO_VOCABULARY)
         by_task = settings_by_task(config) if config.eval_split else {}
         self._vocabulary = stored_form(vocabulary)
-        self._stops = {
-            name: default_stop(own, abilities_of(model), self._vocabulary)
-            for name, own in by_task.items()
-        }
-        stops = set(self._stops.values())
-        stop = stops.pop() if len(stops) == 1 else ()  # The model can then end its rows early.
-        self.model = fitted_to_data(model, vocabulary, vocabulary, stop=stop)
+        self.model = fitted_to_data(model, vocabulary, vocabulary)
         self._config, self._abilities = config, abilities_of(self.model)
         require_room(vocabulary, self._abilities.vocab_size, of="The files")
         for own in (self._abilities.input_vocabulary, self._abilities.output_vocabulary):
@@ -98,14 +93,11 @@ class Files:
             if task.config.objective == "span_corruption":  # It has only a loss.
                 examples, layout = self._laid_out(task)
                 size = min(len(examples), settings.max_examples or len(examples))
-                batches[name] = functools.partial(
-                    batches_in_order,
-                    examples,
-                    size,
-                    layout,
-                    batch_size,
-                    shard=partitioner.data_shard,
+                shard = partitioner.data_shard
+                read = functools.partial(
+                    batches_in_order, examples, size, layout, batch_size, shard=shard
                 )
+                batches[name] = CountedBatches(read, Coverage(size, len(examples)))
             else:
                 measured.append(TextTask(self._examples(name, settings), *self._scorers[name]))
         if not measured:
@@ -127,7 +119,8 @@ class Files:
 
     def _examples(self, name: str, settings: Settings) -> TextExamples:
         task = self._tasks[name]
-        settings = dataclasses.replace(settings, stop=self._stops[name])
+        stop = default_stop(task.config, self._abilities, self._vocabulary)
+        settings = dataclasses.replace(settings, stop=stop)
         return TextExamples(
             name, task.for_evaluation(), task.encoder, self._abilities, settings, task.table.name_of
         )

@@ -1,5 +1,6 @@
 """Endless training batches from a seqio task or mixture."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,6 @@ from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.interop.seqio import registry
 from t5x_metrics._src.interop.seqio.decoder_converter import TASK, DecoderConverter
 from t5x_metrics._src.interop.seqio.packing import CHUNK, to_rows
-from t5x_metrics._src.interop.seqio.splits import Split
 from t5x_metrics._src.interop.seqio.tensorflow import iterate
 from t5x_metrics._src.interop.seqio.text_tasks import TextTask
 from t5x_metrics._src.models.abilities import abilities_of
@@ -90,7 +90,7 @@ def train_batches(
             provider = _numbering_tasks(provider, names)
         rows = converter(provider.get_dataset(lengths, **options), lengths)
     settings = sources, sorted(lengths.items()), names, split, batch_size, pack, seed, use_cached
-    size = None if isinstance(provider, seqio.Mixture) else Split(split, use_cached).total(provider)
+    size = _size_of(provider, split, use_cached)
 
     def for_epochs(epochs: int) -> Iterator[dict[str, Any]]:
         if size is None:
@@ -106,6 +106,17 @@ def train_batches(
     targets = provider.output_features.get("targets")
     batches.vocabulary = None if targets is None else targets.vocabulary
     return batches
+
+
+def _size_of(provider: registry.TaskOrMixture, split: str, use_cached: bool) -> int | None:
+    if isinstance(provider, seqio.Mixture):
+        return None
+    # Training by steps needs no size, however the source says that it has none.
+    with contextlib.suppress(KeyError, NotImplementedError, TypeError, ValueError):
+        if use_cached:
+            return provider.get_cached_stats(split)["examples"]
+        return provider.num_input_examples(split)
+    return None
 
 
 def _why_no_epochs(provider: registry.TaskOrMixture, split: str) -> str:

@@ -1,6 +1,5 @@
 """A split's examples as evaluation and inference read them, and their lengths."""
 
-import contextlib
 import hashlib
 import inspect
 import logging
@@ -17,6 +16,7 @@ from t5x_metrics._src.interop.seqio.text_tasks import TextTask
 
 _logger = logging.getLogger(__name__)
 _SEED = 42  # `seqio.Evaluator`'s, so that both kinds of evaluation see the same examples.
+_MOST_COUNTED = 200_000  # Examples. A cap is there to spare reading a huge split.
 
 
 class Split(NamedTuple):
@@ -24,25 +24,34 @@ class Split(NamedTuple):
     use_cached: bool
 
     def read(self, task: seqio.Task, settings: Settings) -> tf.data.Dataset:
+        if isinstance(task, TextTask) and settings.lengths:
+            task.report_truncation(self.name, settings.lengths)
+        return self._whole(task, settings).take(settings.max_examples or -1)
+
+    def available(self, task: seqio.Task, settings: Settings, evaluated: int) -> int | None:
+        """How many examples there are before the cap, unless they are too many to count.
+
+        The source's size does not tell, since preprocessors may add examples or drop them.
+        """
+        if evaluated != settings.max_examples:
+            return evaluated
+        if isinstance(task, TextTask):
+            return task.num_input_examples(self.name)
+        examples = self._whole(task, settings)
+        if examples.cardinality() == tf.data.INFINITE_CARDINALITY:
+            return None
+        count = int(examples.take(_MOST_COUNTED + 1).reduce(0, lambda count, _: count + 1))
+        return count if count <= _MOST_COUNTED else None
+
+    def _whole(self, task: seqio.Task, settings: Settings) -> tf.data.Dataset:
         lengths = {k: n for k, n in settings.lengths.items() if k in task.output_features}
         if not lengths and any(map(_needs_lengths, task.preprocessors)):
             raise ValueError(
                 f"The preprocessors of {task.name!r} need TASK_FEATURE_LENGTHS. Set it."
             )
-        if isinstance(task, TextTask) and lengths:
-            task.report_truncation(self.name, lengths)
-        examples = task.get_dataset(
+        return task.get_dataset(
             lengths or None, self.name, self.use_cached, shuffle=False, seed=_SEED
         )
-        return examples.take(settings.max_examples or -1)
-
-    def total(self, task: seqio.Task) -> int | None:
-        """How many examples there are before any cap, if the task's source or cache says."""
-        with contextlib.suppress(KeyError, NotImplementedError, TypeError, ValueError):
-            if self.use_cached:
-                return task.get_cached_stats(self.name)["examples"]
-            return task.num_input_examples(self.name)
-        return None
 
     def measure(
         self, task: str, examples: tf.data.Dataset, features: Collection[str]
