@@ -11,6 +11,7 @@ from t5x_metrics._src.loop.hooks.base import ActionMode
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
 from t5x_metrics._src.runs.logs import RunLogs
+from t5x_metrics._src.scoring.values import to_summary
 from t5x_metrics._src.step.state import TrainState
 
 EvalBatches = Mapping[str, Iterable[Batch] | Callable[[], Iterable[Batch]]]
@@ -84,7 +85,10 @@ class Evaluations:
                 update(rows)
                 check()
 
-            return self._loss.evaluate(state, self._read(task), on_batch)
+            summary = self._loss.evaluate(state, self._read(task), on_batch)
+        if coverage := getattr(self._batches[task], "coverage", None):
+            summary |= to_summary(coverage.to_tags())
+        return summary
 
     def _read(self, task: str) -> Iterable[Batch]:
         source = self._batches[task]

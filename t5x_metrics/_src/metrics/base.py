@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.metrics import keywords
-from t5x_metrics._src.metrics.derived import derive
+from t5x_metrics._src.metrics.derived import derive, variant
+from t5x_metrics._src.metrics.directions import Direction, require_direction
 from t5x_metrics._src.metrics.stacks import match_shapes
 
 
@@ -31,7 +32,8 @@ def merged_by(merge: Callable[[Any, Any], Any], empty: float) -> Any:
 class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
     """A CLU metric whose fields merge by adding, unless declared with `merged_by`.
 
-    A subclass lists its fields and writes `from_model_output` and `compute`.
+    A subclass lists its fields and writes `from_model_output` and `compute`. It may set `better`
+    to "higher" or "lower", or to a dict of those by the keys of its result.
 
     >>> from t5x_metrics import weigh
     >>> class RootMeanSquare(Metric):
@@ -92,6 +94,11 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
     def reduce(self) -> Self:
         """Merges along the first axis of the state, as after `jax.lax.all_gather`."""
         return super().reduce() if jax.tree.leaves(self) else self
+
+    @classmethod
+    def with_direction(cls, better: Direction) -> type[Self]:
+        """Returns a subclass of which "higher" or "lower" is better, for `keep_best` and hooks."""
+        return variant(cls, better=require_direction("better", better))
 
     @classmethod
     def from_output(cls, name: str) -> type[Self]:

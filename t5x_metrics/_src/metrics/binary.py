@@ -20,6 +20,11 @@ from t5x_metrics._src.metrics.inputs import divide, library_for, one_per_label, 
 
 _logger = logging.getLogger(__name__)
 _TOLERANCE = 1e-3
+_BETTER = {
+    **dict.fromkeys(["accuracy", "precision", "recall", "f1"], "higher"),
+    **dict.fromkeys(["auroc", "average_precision"], "higher"),
+    **dict.fromkeys(["brier", "log_loss"], "lower"),
+}
 
 
 class BinaryClassification(Metric):
@@ -40,6 +45,11 @@ class BinaryClassification(Metric):
     # With `with_labels`, each field has a row for each label, and a last one for all together.
     _sums: dict[str, jax.Array]
     _ranked: ranking.Ranking
+    better: ClassVar[Any] = {
+        prefix + name: better
+        for prefix in ("", "micro_", "macro_", "class_")
+        for name, better in _BETTER.items()
+    }
     num_labels: ClassVar[int | None] = None
     _names: ClassVar[tuple[str, ...]] = ()
     num_bins: ClassVar[int] = 8192

@@ -23,6 +23,7 @@ class BitsPerByte(Average):
     2.0
     """
 
+    better = "lower"
     _forwarded = ("mask", "weights", "num_bytes")
     _foreign_settings: ClassVar[Mapping[str, str]] = {
         "base": "It takes losses in nats. Multiply others by the log of their base.",

@@ -33,6 +33,7 @@ class Calibration(Metric):
     _weights: jax.Array  # `[bins]`, as are the two below.
     _confidences: jax.Array
     _hits: jax.Array
+    better: ClassVar[Any] = {"ece": "lower"}
     num_bins: ClassVar[int] = 15
     log_curve: ClassVar[bool] = False
     _foreign_settings: ClassVar[Mapping[str, str]] = {

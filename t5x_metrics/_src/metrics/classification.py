@@ -41,6 +41,7 @@ class Accuracy(Average):
     0.5
     """
 
+    better = "higher"
     _foreign_settings: ClassVar[Mapping[str, str]] = {
         **_LOGIT_SETTINGS,
         **_TOP_K_SETTINGS,
@@ -127,6 +128,7 @@ class Perplexity(Average):
     3.0
     """
 
+    better = "lower"
     _foreign_settings: ClassVar[Mapping[str, str]] = {
         "from_logits": _LOGIT_SETTINGS["from_logits"],
         "base": "It takes losses in nats. Multiply others by the log of their base.",
@@ -172,6 +174,10 @@ class ConfusionMatrix(Metric):
     """
 
     matrix: jax.Array
+    better: ClassVar[Any] = {
+        **dict.fromkeys(["accuracy", "matthews", "precision", "recall", "f1"], "higher"),
+        **dict.fromkeys(["class_precision", "class_recall", "class_f1"], "higher"),
+    }
     num_classes: ClassVar[int | None] = None
     _names: ClassVar[tuple[str, ...]] = ()
     _foreign_settings: ClassVar[Mapping[str, str]] = {

@@ -1,14 +1,21 @@
-"""The standard error of a ratio of two sums, with the example as its unit."""
+"""The standard error of a ratio of two sums, with the example as its unit, and its interval."""
 
-from typing import Self
+from typing import Any, Self
 
+import clu.values
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from t5x_metrics._src.base.dtypes import Values
 from t5x_metrics._src.metrics.base import Metric
+from t5x_metrics._src.metrics.directions import INTERVAL_ENDS
 from t5x_metrics._src.metrics.inputs import as_labels, divide, library_for, weigh
 from t5x_metrics._src.metrics.statistics import Average, Std
+from t5x_metrics._src.metrics.trees import Beside
+
+_TAIL = 0.025  # What a 95% interval leaves out on each side.
+_ROUNDING = 1e-6  # Of float32 sums. Examples that are all alike may show that much spread.
 
 
 class StandardError(Metric):
@@ -64,3 +71,68 @@ class StandardError(Metric):
         squares = spread.count * (spread.compute() ** 2 + gap**2) + self.uncounted
         degrees = library_for(self.examples).where(self.examples > 1, self.examples - 1, jnp.nan)
         return divide(divide(squares * self.examples, degrees) ** 0.5, abs(self.mean.count))
+
+    def reach(self, stderr: Any) -> np.ndarray:
+        """How far Student's 95% interval goes each way, for so many examples."""
+        import scipy.special
+
+        return scipy.special.stdtrit(_on_host(self.examples) - 1, 1 - _TAIL) * _on_host(stderr)
+
+    def positive_interval(self) -> tuple[np.ndarray, np.ndarray]:
+        """Student's on the logarithm, for a ratio that cannot be negative. NaN without a spread."""
+        value, reach = _on_host(self.mean.compute()), self.reach(self.compute())
+        with np.errstate(all="ignore"):
+            varies = (value > 0) & (reach > _ROUNDING * value)
+            factor = np.exp(np.where(varies, reach / value, np.nan))
+            return value / factor, value * factor
+
+    def share_interval(self) -> tuple[np.ndarray, np.ndarray]:
+        """Clopper and Pearson's, of as many coin flips as are as uncertain (Korn and Graubard).
+
+        Near 0 or 1, few examples have the rarer outcome, and their spread shows little. So the
+        flips move towards the worst case, in which each example is all right or all wrong.
+        """
+        import scipy.special
+
+        share, count = _on_host(self.mean.compute()).clip(0, 1), _on_host(self.mean.count)
+        squares, mean = _on_host(self.spread.count), _on_host(self.spread.mean)
+        variance, stderr = _on_host(self.spread.compute()) ** 2, self.compute()
+        with np.errstate(all="ignore"):
+            worst = count**2 / squares
+            reach = self.reach(stderr) / scipy.special.ndtri(1 - _TAIL)
+            flips = np.fmax(np.fmin(share * (1 - share) / reach**2, count), worst)
+            flips = np.where(np.isnan(reach), worst, flips)
+            # In effect, how many examples hold the hits, and how many the misses.
+            with_hits = worst * share**2 / (variance + mean**2)
+            with_misses = worst * (1 - share) ** 2 / (variance + (1 - mean) ** 2)
+            evidence = np.nan_to_num(np.minimum(with_hits, with_misses), posinf=0)
+            flips *= (worst / flips) ** (1 / (1 + evidence))
+
+        def lowest(cases: np.ndarray) -> np.ndarray:
+            end = scipy.special.betaincinv(cases, flips - cases + 1, _TAIL)
+            return np.where(cases == 0, 0, end)
+
+        return lowest(share * flips), 1 - lowest((1 - share) * flips)
+
+
+class ShareError(StandardError):
+    """Of a share. Keyed as `x/stderr`, it also logs the interval of `x`."""
+
+    def compute_value(self) -> clu.values.Value:
+        return _with_ends(self.compute(), self.share_interval())
+
+
+class LossError(StandardError):
+    """Of a loss that cannot be negative. Keyed as `x/stderr`, it also logs the interval of `x`."""
+
+    def compute_value(self) -> clu.values.Value:
+        return _with_ends(self.compute(), self.positive_interval())
+
+
+def _with_ends(stderr: Any, ends: tuple[np.ndarray, np.ndarray]) -> clu.values.Value:
+    parts: Any = {"": stderr, **dict(zip(map(Beside, INTERVAL_ENDS), ends, strict=True))}
+    return clu.values.Scalar(parts)
+
+
+def _on_host(value: Any) -> np.ndarray:
+    return np.asarray(value, np.float64)

@@ -15,6 +15,7 @@ from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.classification import ConfusionMatrix
 from t5x_metrics._src.metrics.clu_internals import merge_parts
 from t5x_metrics._src.metrics.derived import variant
+from t5x_metrics._src.metrics.directions import Direction, direction_of, part_of
 from t5x_metrics._src.metrics.inputs import as_labels
 from t5x_metrics._src.metrics.merge_analysis import Merge, merge_steps
 from t5x_metrics._src.metrics.stacks import holds_only, over_leading_axes, shape_of, unlike_shapes
@@ -36,6 +37,13 @@ class Grouped(Metric):
     names: ClassVar[tuple[str, ...]]
     mask_argument: ClassVar[str]
     _forwarded = ("mask", "weights", "groups", "segment_ids", "num_bytes")
+
+    @classmethod
+    def better(cls, part: str) -> Direction | None:
+        for name in sorted(cls.names, key=len, reverse=True):
+            if (within := part_of(part, name)) is not None:
+                return direction_of(cls.metric_cls, within)
+        return None
 
     @classmethod
     def _of(cls, metrics: Any, stack: tuple[int, ...] = ()) -> Self:

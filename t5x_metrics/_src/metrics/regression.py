@@ -12,6 +12,8 @@ from t5x_metrics._src.metrics.inputs import divide, library_for, one_per_label, 
 from t5x_metrics._src.metrics.statistics import Max, Min, Std
 from t5x_metrics._src.metrics.wide import add_compensated
 
+_BETTER = {"mse": "lower", "rmse": "lower", "mae": "lower", "r2": "higher", "pearson": "higher"}
+
 
 class _Spread(Metric):
     """Of the labels, or of the predictions."""
@@ -63,6 +65,9 @@ class Regression(Metric):
     _residual: jax.Array  # What rounding took from `_products`.
     _predictions: _Spread
     _labels: _Spread
+    better: ClassVar[Any] = {
+        prefix + name: better for prefix in ("", "output_") for name, better in _BETTER.items()
+    }
     _foreign_settings: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(
             ["multioutput", "num_outputs"],

@@ -111,6 +111,10 @@ def merge_parts_of_batch(a: Tree, b: Tree) -> Tree:
     return jax.tree.map(merge_parts, a, b, is_leaf=is_metric_obj)
 
 
+class Beside(str):
+    """The key of a part that is logged beside its metric's tag, and not under it."""
+
+
 def flatten_values(values: Any) -> dict[str, clu.values.Value]:
     """Flattens computed values into one CLU value per tag.
 
@@ -133,7 +137,8 @@ def flatten_values(values: Any) -> dict[str, clu.values.Value]:
         if isinstance(value, Mapping | list | tuple):
             parts = value.items() if isinstance(value, Mapping) else enumerate(value)
             for key, part in parts:
-                visit("/".join(name for name in (tag, str(key)) if name), part)
+                under = tag.rpartition("/")[0] if isinstance(key, Beside) else tag
+                visit("/".join(name for name in (under, str(key)) if name), part)
         elif not hasattr(value, "value"):
             raise TypeError(f"Cannot log {tag!r}: a {type(value).__name__} is no number or text.")
         elif tag in flat:

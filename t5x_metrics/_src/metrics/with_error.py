@@ -14,7 +14,10 @@ from t5x_metrics._src.base.dtypes import Values, as_float
 from t5x_metrics._src.base.trees import by_name
 from t5x_metrics._src.metrics import splitting
 from t5x_metrics._src.metrics.base import Metric
+from t5x_metrics._src.metrics.bits_per_byte import BitsPerByte
+from t5x_metrics._src.metrics.classification import Accuracy, Perplexity
 from t5x_metrics._src.metrics.derived import variant
+from t5x_metrics._src.metrics.directions import INTERVAL_ENDS, Direction, direction_of
 from t5x_metrics._src.metrics.error_bars import StandardError
 from t5x_metrics._src.metrics.inputs import as_labels, as_result, whole
 from t5x_metrics._src.metrics.merge_analysis import only_adds
@@ -33,6 +36,10 @@ class WithError(Metric):
     metric_cls: ClassVar[Any]
     mask_argument: ClassVar[str]
     _forwarded = ("mask", "weights", "segment_ids", "num_bytes")
+
+    @classmethod
+    def better(cls, part: str) -> Direction | None:
+        return None if part.partition("/")[0] == "stderr" else direction_of(cls.metric_cls)
 
     @classmethod
     def empty(cls) -> Self:
@@ -86,9 +93,32 @@ class WithError(Metric):
             stderr = abs(slope) * stderr
         return {"value": self.metric.compute(), "stderr": stderr}
 
+    def interval(self) -> tuple[np.ndarray, np.ndarray]:
+        """The ends of the 95% interval, inside the values that the metric can have. On the host."""
+        compute = self.metric_cls.compute
+        if self._is_share():
+            return self.error.share_interval()
+        if compute is Perplexity.compute:
+            low, high = self.error.positive_interval()
+            with np.errstate(over="ignore"):
+                return np.exp(low), np.exp(high)
+        if compute is Average.compute and issubclass(self.metric_cls, BitsPerByte):
+            return self.error.positive_interval()
+        results = self.compute()
+        value, reach = np.asarray(results["value"]), self.error.reach(results["stderr"])
+        return value - reach, value + reach
+
+    def _is_share(self) -> bool:
+        cls = self.metric_cls
+        is_mean = cls.compute in (Average.compute, clu.metrics.Average.compute)
+        return is_mean and issubclass(cls, Accuracy | clu.metrics.Accuracy)
+
     def compute_value(self) -> clu.values.Value:
         results = self.compute()
         parts: Any = {"": results["value"], "stderr": results["stderr"]}
+        # The logs' readers take the value plus or minus its error, unless they are given the ends.
+        if self._is_share() or issubclass(self.metric_cls, Perplexity | BitsPerByte):
+            parts.update(zip(INTERVAL_ENDS, self.interval(), strict=True))
         return clu.values.Scalar(parts)
 
 
@@ -141,7 +171,8 @@ def with_error(
 
     The unit is the example, since the tokens of one are correlated. An example is a row, or, if
     `from_model_output` is given `segment_ids`, each positive id of a row; 0 marks padding.
-    The error is NaN of fewer than two examples.
+    The error is NaN of fewer than two examples. The metric's `interval()` gives the ends of the
+    95% interval, which the accuracies, `Perplexity` and `BitsPerByte` log too.
 
     Args:
       metric_cls: a mean or ratio, or a function of one: any CLU metric whose state is two sums,
