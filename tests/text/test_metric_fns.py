@@ -104,7 +104,6 @@ def test_invalid_predictions_are_counted(caplog):
     values = evaluate(metric_fns(["f1", "matthews", "pearson"]), targets, predictions)
     assert (values["invalid_labels"], values["invalid_numbers"]) == (3, 2)
     assert "2 prediction(s) are no number, such as 'two'" in caplog.text
-    assert "only 4 evaluation example(s)" in caplog.text
     assert "invalid_labels" not in evaluate(metric_fns("accuracy"), targets, predictions)
     assert evaluate(metric_fns("accuracy", "123"), targets, predictions)["invalid_labels"] == 2
 

@@ -1,6 +1,7 @@
 """Each metric against its standard library, on the examples and on a resample of them."""
 
 import math
+import tracemalloc
 
 import jiwer
 import numpy as np
@@ -11,6 +12,7 @@ from rouge_score import rouge_scorer
 from sklearn import metrics as sklearn
 
 from benchmarks import made_up
+from t5x_metrics._src.scoring import rouge as own_rouge
 from t5x_metrics._src.scoring import table
 from tests.text.rows import rows_of
 
@@ -37,7 +39,7 @@ REFERENCES = {
     "spearman": ("numbers", lambda *texts: scipy.stats.spearmanr(*np.float64(texts))[0]),
     "bleu": ("sentences", lambda t, p: sacrebleu.corpus_bleu(p, [t], tokenize="intl").score / 100),
     "chrf": ("sentences", lambda t, p: sacrebleu.corpus_chrf(p, [t]).score / 100),
-    **{kind: ("sentences", rouge(kind)) for kind in ("rouge1", "rouge2", "rougeL")},
+    **{kind: ("sentences", rouge(kind)) for kind in ("rouge1", "rouge2", "rougeL", "rougeLsum")},
     "wer": ("sentences", jiwer.wer),
     "cer": ("sentences", jiwer.cer),
 }
@@ -85,6 +87,33 @@ def test_squad(target, prediction, exact, overlap):
 )
 def test_rouge_reads_any_script(target, prediction, expected):
     assert value("rouge1", [target], [prediction]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("kind", ["rougeL", "rougeLsum"])
+@pytest.mark.parametrize("most_kept", [3, 512])
+def test_subsequences_are_rouge_scores_where_many_are_as_long(kind, most_kept, monkeypatch):
+    monkeypatch.setattr(own_rouge, "_MOST_KEPT", most_kept)
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        words = [*"abcdefg"[: rng.integers(1, 8)] * 2, "\n", "?"]
+        texts = [[" ".join(rng.choice(words, rng.integers(40)))] for _ in range(2)]
+        assert value(kind, *texts) == pytest.approx(100 * rouge(kind)(*texts))
+
+
+@pytest.mark.parametrize("kind", ["rougeL", "rougeLsum"])
+def test_rouge_of_a_long_text_takes_linear_memory(kind):
+    words = [f"w{number}" for number in range(8000)]
+    tracemalloc.start()
+    found = value(kind, [" ".join(words)], [" ".join(words[::2] + words[::-2])])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert found == pytest.approx(100 * 4001 / 8000)
+    assert peak < 6e6  # A table of mere bits would take 8 MB.
+
+
+@pytest.mark.parametrize("name", ["accuracy", "f1", "squad_em", "squad_f1", "rouge1", "rougeL"])
+def test_composed_and_decomposed_accents_are_one_text(name):
+    assert value(name, ["cafe\u0301"], ["caf\xe9"]) == 100
 
 
 def test_a_prediction_that_is_no_number_counts_as_the_mean_target():

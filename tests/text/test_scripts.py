@@ -31,26 +31,50 @@ def score(name, targets, predictions):
         ("bleu", CHINESE + 5 * SPACED, "bleu/zh", 100),
         ("wer", CHINESE, "cer", 0),
         ("wer", THAI, "cer", 0),
+        ("wer", ["བཀྲ་ཤིས་བདེ་ལེགས་ཞུ་རྒྱུ་ཡིན།"], "cer", 0),
+        ("squad_em", ["A", "B", "C", "A"], "accuracy", 100),
+        ("squad_f1", ["+", "-"], "accuracy", 100),
         ("squad_f1", ["北京大学", "三年"], "rouge1", 100),
         ("bleu", ["yes", "no way"], "chrf", 100),
         ("rouge2", ["yes", "no way"], "chrf", 100),
         ("rougeL", ["👍", "+ -"], "chrf", 100),
     ],
 )
-def test_one_warning_names_a_metric_that_fits(name, targets, instead, perfect, caplog):
-    Scorer(name).check_targets(targets)
-    (message,) = caplog.messages
-    assert f"`{name}`" in message
-    assert f"`{instead}`" in message
+def test_a_refusal_names_a_metric_that_fits(name, targets, instead, perfect):
+    with pytest.raises(ValueError, match=f"`{name}`.*`{instead}`"):
+        Scorer(name).check_targets(targets)
     Scorer(instead).check_targets(targets)
-    assert len(caplog.messages) == 1
     assert score(instead, targets, targets) == pytest.approx(perfect)
 
 
-@pytest.mark.parametrize("targets", [SEGMENTED, SPACED, 20 * SPACED + CHINESE])
-def test_words_that_are_set_apart_get_no_warning(targets, caplog):
+@pytest.mark.parametrize(
+    "targets",
+    [
+        SEGMENTED,
+        SPACED,
+        20 * SPACED + CHINESE,
+        SPACED + CHINESE[:1],
+        [*SPACED, "北京", "寿司"],
+        3 * SEGMENTED + ["是的", "谢谢"],
+        ["ประเทศไทย มี ประชากร ประมาณ เจ็ดสิบ ล้าน", "นักเรียน กำลัง เดินทาง ไป โรงเรียน"],
+    ],
+)
+def test_words_that_are_set_apart_and_a_few_foreign_ones_are_ordinary(targets, caplog):
     Scorer(["bleu", "wer", "squad", "rouge"]).check_targets(targets)
     assert not caplog.messages
+
+
+def test_unanswerable_questions_are_ordinary():
+    Scorer("squad").check_targets(["", "", "Paris"])
+
+
+def test_a_small_language_is_refused_where_it_is_a_slice():
+    texts = {"en": SPACED[:1] * 200, "zh": CHINESE * 3}
+    rows = [{"target": t, "columns": {"l": name}} for name, own in texts.items() for t in own]
+    Scorer("bleu").check_rows(rows)
+    Scorer("bleu/zh", slice_by="l").check_rows(rows)
+    with pytest.raises(ValueError, match=r"slice 'l=zh'.* 6 of 6 .*`bleu/zh`"):
+        Scorer("bleu", slice_by="l").check_rows(rows)
 
 
 @pytest.mark.parametrize("tokenizer", ["zh", "13a", "intl", "char", "none"])

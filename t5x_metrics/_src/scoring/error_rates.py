@@ -37,7 +37,7 @@ def _metric(name: str, *, of_words: bool) -> TextMetric:
 
     checks = [TargetCheck(lambda target: bool(target.strip()), require_some_text)]
     if of_words:
-        checks.append(needs_spaces(name, instead="`cer`"))
+        checks += needs_spaces(name, instead="`cer`")
     return TextMetric(
         needs="prediction",
         row_statistics=of_one_reference(edits),

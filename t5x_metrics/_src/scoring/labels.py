@@ -1,6 +1,7 @@
 """Metrics of labels, by scikit-learn's definitions. A prediction that is no label is wrong."""
 
 import math
+import unicodedata
 from collections.abc import Callable, Collection
 
 import numpy as np
@@ -22,8 +23,8 @@ from t5x_metrics._src.scoring.text_metric import (
 
 
 def squeeze(text: str) -> str:
-    """Takes any run of white space as one space, since tokenisers do not keep it."""
-    return " ".join(text.split())
+    """Takes any run of white space as one space, and composes accents: tokenisers keep neither."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def _fingerprint(text: str) -> int:

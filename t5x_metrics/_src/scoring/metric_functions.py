@@ -37,12 +37,12 @@ def metric_fns(
     # seqio predicts or scores only for a function that asks, by the names of its parameters.
     # They measure all the names, since seqio decodes the predictions anew for each function.
     def of_predictions(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
-        scorer.warn_if_few(len(targets))
         return measure("prediction", targets, predictions)
 
     def of_scores(targets: Sequence[str], scores: Iterable[float]) -> dict[str, float]:
         return measure("score", targets, scores)
 
+    of_predictions.directions = of_scores.directions = scorer.directions  # type: ignore[attr-defined]
     by_field: dict[str, MetricFn] = {"prediction": of_predictions, "score": of_scores}
     asked = [by_field[field] for field in _FIELDS if field in scorer.needs or field in offered]
     return [*asked, *(function.for_seqio() for function in scorer.functions)]

@@ -1,21 +1,21 @@
 """Reduces a stream of example rows to the values that an evaluation logs."""
 
-import functools
-import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import collections
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.scoring import bootstrap, table
-from t5x_metrics._src.scoring.estimates import EXAMPLES, Coverage, Estimate, to_tags
-from t5x_metrics._src.scoring.grouping import Grouping, Groups, Subset
+from t5x_metrics._src.scoring import table
+from t5x_metrics._src.scoring.estimates import EXAMPLES, Coverage, Estimate, Slice, to_tags
+from t5x_metrics._src.scoring.grouping import Grouping, Groups, Subset, as_text
 from t5x_metrics._src.scoring.own_functions import Columns, MetricFn, OwnMetric
 from t5x_metrics._src.scoring.tally import Tally
-from t5x_metrics._src.scoring.text_metric import Misfits, Target, references
+from t5x_metrics._src.scoring.text_metric import Misfits, Row, Target, references
 from t5x_metrics._src.scoring.values import to_summary
 
-_logger = logging.getLogger(__name__)
 _MISFITS_TO_SHOW = 8
+_STRAYS = 4  # So many misfits may be all of a small slice by chance.
 Metrics = str | Sequence[str | MetricFn]
 
 
@@ -33,6 +33,7 @@ class Scorer:
       needs: of "prediction", "aux", "score", "is_greedy" and "choice_scores", those that the
         metrics read.
       named: the metrics that were given by name.
+      directions: of those, whether "higher" or "lower" is better.
       functions: the others.
 
     >>> scorer = Scorer("accuracy")
@@ -55,32 +56,47 @@ class Scorer:
         self.grouping = Grouping(slice_by, cluster_by, id_column)
         chosen = [metrics] if isinstance(metrics, str) else metrics
         self.named = table.select(metric for metric in chosen if not callable(metric))
+        self.directions = {
+            name: "higher" if metric.higher_is_better else "lower"
+            for name, metric in self.named.items()
+        }
         own = dict.fromkeys(metric for metric in chosen if callable(metric))
         self.functions = [OwnMetric(function) for function in own]
         self._function_needs = frozenset[str]().union(*(each.needs for each in self.functions))
         self.needs = self._function_needs.union(metric.needs for metric in self.named.values())
         self._labels = labels
-        self._warn_once = functools.cache(_logger.warning)
 
     def check_targets(self, targets: Iterable[Target]) -> None:
-        """Says before training what would else show only at the first evaluation."""
+        """As `check_rows`, where there are no slices."""
+        self.check_rows({"target": target} for target in targets)
+
+    def check_rows(self, rows: Iterable[Row]) -> None:
+        """Refuses, before any work, targets that a metric does not fit. Needs no predictions."""
         checks = [check for metric in self.named.values() for check in metric.target_checks]
         single = [name for name, metric in self.named.items() if not metric.takes_references]
         if not checks and not single:
             return
-        total = 0
-        refused = [0] * len(checks)
-        examples: list[list[str]] = [[] for _ in checks]
-        for target in _each_reference(targets, single):
-            total += 1
-            for index, check in enumerate(checks):
-                if check.accepts(target):
-                    continue
-                refused[index] += 1
-                if len(examples[index]) < _MISFITS_TO_SHOW and target not in examples[index]:
-                    examples[index].append(target)
+        totals: collections.Counter[Slice | None] = collections.Counter()
+        refused: collections.Counter[tuple[Slice | None, int]] = collections.Counter()
+        examples: dict[tuple[Slice | None, int], list[str]] = collections.defaultdict(list)
+        for row in rows:
+            columns = row.get("columns", {})
+            slices = [Slice(name, as_text(columns.get(name))) for name in self.grouping.slice_by]
+            for target in _references(row, single):
+                totals.update([None, *slices])
+                failed = [index for index, check in enumerate(checks) if not check.accepts(target)]
+                for key in itertools.product([None, *slices], failed):
+                    refused[key] += 1
+                    if len(examples[key]) < _MISFITS_TO_SHOW and target not in examples[key]:
+                        examples[key].append(target)
         for index, check in enumerate(checks):
-            check.verdict(Misfits(refused[index], total, examples[index]))
+            check.verdict(Misfits(refused[None, index], totals[None], examples[None, index]))
+        for (part, index), number in refused.items():
+            if part and checks[index].judges_slices and number > max(_STRAYS, totals[part] / 2):
+                try:
+                    checks[index].verdict(Misfits(number, totals[part], examples[part, index]))
+                except ValueError as reason:
+                    raise ValueError(f"In the slice {str(part)!r} of SLICE_BY, {reason}") from None
 
     def score(self, rows: Iterable[Mapping[str, Any]], available: int | None = None) -> Summary:
         """Takes rows as they are read from an evaluation's file, in one pass.
@@ -102,8 +118,6 @@ class Scorer:
         if not tally.size:
             raise ValueError("There are no examples to score.")
         everything, *slices = groups.subsets()
-        if everything.is_plain:
-            self.warn_if_few(tally.size)
 
         values: dict[str, Any] = to_tags(tally.estimates(everything))
         by_slice = [tally.estimates(subset) for subset in slices]
@@ -121,16 +135,6 @@ class Scorer:
             _add(values, Coverage(tally.size, available).to_tags())
         return to_summary(values)
 
-    def warn_if_few(self, size: int) -> None:
-        """A proportion's interval holds on any number of examples."""
-        are_proportions = all(metric.is_proportion for metric in self.named.values())
-        if size < bootstrap.FEW_EXAMPLES and (self.functions or not are_proportions):
-            self._warn_once(
-                "With only %d evaluation example(s), intervals may be too narrow, except those of "
-                "accuracies.",
-                size,
-            )
-
 
 def _of_slice(subset: Subset, estimates: Mapping[str, Estimate]) -> dict[str, float]:
     return to_tags({subset.tag(name): estimate for name, estimate in estimates.items()})
@@ -143,13 +147,12 @@ def _add(values: dict[str, Any], more: Mapping[str, Any]) -> None:
         values[tag] = value
 
 
-def _each_reference(targets: Iterable[Target], single: Sequence[str]) -> Iterator[str]:
-    """Refuses several references if there are metrics, named in `single`, that take one."""
-    for target in targets:
-        texts = references({"target": target})
-        if single and len(texts) > 1:
-            raise ValueError(
-                f"`{single[0]}` takes one reference, and a target is {list(texts)}. Add [0] to the "
-                "list in TARGET_TEMPLATE, or choose other METRICS."
-            )
-        yield from texts
+def _references(row: Row, single: Sequence[str]) -> Sequence[str]:
+    """Refuses several if there are metrics, named in `single`, that take one."""
+    texts = references(row)
+    if single and len(texts) > 1:
+        raise ValueError(
+            f"`{single[0]}` takes one reference, and a target is {list(texts)}. Add [0] to the "
+            "list in TARGET_TEMPLATE, or choose other METRICS."
+        )
+    return texts

@@ -4,9 +4,11 @@ import collections
 import re
 import string
 
-from t5x_metrics._src.scoring.scripts import needs_spaces
+from t5x_metrics._src.scoring.labels import squeeze
+from t5x_metrics._src.scoring.scripts import FEW, needs_spaces, refuse_above
 from t5x_metrics._src.scoring.text_metric import (
     Row,
+    TargetCheck,
     TextMetric,
     best_of_references,
     mean,
@@ -25,7 +27,7 @@ def word_f1(target: str, prediction: str) -> float:
 
 
 def _answer_words(text: str) -> list[str]:
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+    return re.sub(r"\b(a|an|the)\b", " ", squeeze(text).lower().translate(_NO_PUNCTUATION)).split()
 
 
 def _exact_match(target: str, prediction: str) -> bool:
@@ -37,11 +39,23 @@ def _answers(row: Row) -> list[str]:
     return [answer for answer in references(row) if _answer_words(answer)] or [""]
 
 
+def _needs_words(name: str) -> TargetCheck:
+    """An empty target is SQuAD 2.0's way to say that there is no answer."""
+    return refuse_above(
+        FEW,
+        lambda target: bool(target.strip()) and not _answer_words(target),
+        name,
+        fault="it drops their punctuation and articles, so an empty answer would count as right",
+        instead="`accuracy`",
+    )
+
+
 EXACT_MATCH = TextMetric(
     needs="prediction",
     row_statistics=best_of_references(_exact_match, of=_answers),
     reducer=mean,
     higher_is_better=True,
+    target_checks=[_needs_words("squad_em")],
     is_proportion=True,
 )
 F1 = TextMetric(
@@ -49,5 +63,8 @@ F1 = TextMetric(
     row_statistics=best_of_references(word_f1, of=_answers),
     reducer=mean,
     higher_is_better=True,
-    target_checks=[needs_spaces("squad_f1", instead="`rouge1`, which is F1 over characters there")],
+    target_checks=[
+        _needs_words("squad_f1"),
+        *needs_spaces("squad_f1", instead="`rouge1`, which is F1 over characters there"),
+    ],
 )

@@ -30,11 +30,13 @@ class TargetCheck(NamedTuple):
 
     Attributes:
       accepts: judges one target.
-      verdict: after the last target, warns or raises a `ValueError` if the misfits are too many.
+      verdict: after the last target, raises a `ValueError` if the misfits are too many.
+      judges_slices: whether it also gets each slice that is mostly misfits, as one language is.
     """
 
     accepts: Callable[[str], bool]
     verdict: Callable[[Misfits], None]
+    judges_slices: bool = False
 
 
 class Invalid(NamedTuple):

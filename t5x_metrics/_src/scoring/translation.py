@@ -5,7 +5,6 @@ again for each resample. tests/text/test_metrics.py holds the results to those p
 """
 
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -19,14 +18,15 @@ if TYPE_CHECKING:
     import sacrebleu
     from sacrebleu.metrics.base import Metric
 
-_logger = logging.getLogger(__name__)
 _LONGEST_NGRAM = 4
 # By tokeniser, the scripts that it does not split into words.
 _UNSPLIT_SCRIPTS = {
     "intl": scripts.UNSPACED,
-    "13a": scripts.UNSPACED,
-    "none": scripts.UNSPACED,
-    "zh": scripts.UNSPACED_BUT_CHINESE,
+    "13a": scripts.UNSPACED + scripts.TIBETAN,
+    "none": scripts.UNSPACED + scripts.TIBETAN,
+    "zh": scripts.KANA + scripts.UNSPACED_ALPHABETS + scripts.TIBETAN,
+    "ja-mecab": scripts.UNSPACED_ALPHABETS + scripts.TIBETAN,
+    "ko-mecab": scripts.UNSPACED + scripts.TIBETAN,
 }
 _INSTEAD = (
     "`bleu/zh` for Chinese, `bleu/ja-mecab` for Japanese, or `bleu/char` or `chrf` for any script"
@@ -87,21 +87,17 @@ def _bleu_metric(name: str, tokenizer: str) -> TextMetric:
         tokenize = _bleu(tokenizer).tokenizer  # Refuses a missing one before any training.
         if len(target.split()) >= _LONGEST_NGRAM:
             return True
-        if unsplit and scripts.is_unspaced(target, unsplit):  # The other check speaks of those.
-            return True
         return len(tokenize(target).split()) >= _LONGEST_NGRAM
 
-    def warn_if_all_are_short(misfits: Misfits) -> None:
+    def refuse_if_all_are_short(misfits: Misfits) -> None:
         if misfits.total and misfits.number == misfits.total:
-            _logger.warning(
-                "`%s`: no target has four words, so even right predictions score 0. In METRICS, "
-                "use `chrf` or `accuracy`.",
-                name,
+            raise ValueError(
+                f"`{name}` counts runs of four words, and no target has one, so even right "
+                "predictions would score 0. In METRICS, use `chrf` or `accuracy`."
             )
 
-    checks = [TargetCheck(is_long_enough, warn_if_all_are_short)]
-    if unsplit:
-        checks.append(scripts.needs_spaces(name, _INSTEAD, unsplit))
+    checks = scripts.needs_spaces(name, _INSTEAD, unsplit) if unsplit else []
+    checks.append(TargetCheck(is_long_enough, refuse_if_all_are_short))
     return _metric(functools.partial(_bleu, tokenizer), checks)
 
 
