@@ -135,3 +135,14 @@ def test_the_scorer_says_what_the_model_must_give():
     for name in names:
         with pytest.raises(ValueError, match="which seqio's evaluator does not give"):
             metric_fns([name])
+
+
+def test_a_tie_between_choices_is_wrong_and_nan_is_an_error():
+    def accuracy(choices, scores):
+        row = {"target": choices[0], "choices": choices, "right_choice": 0, "choice_scores": scores}
+        return Scorer("accuracy_norm").score([row])["accuracy_norm"].value
+
+    assert accuracy(["a", "bb"], [-1, -3]) == accuracy(["a", "a"], [-1, -1]) == 100
+    assert accuracy(["a", "bb"], [-1, -2]) == accuracy(["a", "b"], ["-Infinity"] * 2) == 0
+    with pytest.raises(ValueError, match="a score is NaN"):
+        accuracy(["a", "b"], ["NaN", "NaN"])

@@ -40,9 +40,10 @@ def _is_right_per_character(row: Row) -> list[float]:
     choices = row["choices"]
     scores = np.array([float(score) for score in row["choice_scores"]])
     if np.isnan(scores).any():
-        return [math.nan]
-    likeliest = np.argmax(scores / [len(choice) for choice in choices])
-    return [100 * (choices[likeliest] == choices[row["right_choice"]])]
+        raise ValueError(f"`accuracy_norm` cannot rank the choices {choices}: a score is NaN.")
+    per_character = scores / [max(1, len(choice)) for choice in choices]
+    likeliest = {choices[index] for index in np.flatnonzero(per_character == per_character.max())}
+    return [100 * (likeliest == {choices[row["right_choice"]]})]  # A tie is no answer.
 
 
 LOG_LIKELIHOOD = TextMetric(
