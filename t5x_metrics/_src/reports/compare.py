@@ -122,12 +122,13 @@ class Comparison:
     def _untested(self, task: str, metric: str, subset: Subset, note: str | None) -> Result:
         tag = subset.tag(metric)
         a, b = self._logged(task, tag)
+        coverage = self.paired[task].coverage
         return {
             "task": task,
             "metric": tag,
             "slice": None if subset.slice is None else subset.slice._asdict(),
             "examples": subset.clusters.examples,
-            "available": self.paired[task].available if subset.slice is None else None,
+            "coverage": coverage._asdict() if coverage and subset.slice is None else None,
             "clusters": None if subset.clusters.are_single else subset.clusters.count,
             "a": a,
             "b": b,

@@ -1,5 +1,6 @@
 """Finds each example of one evaluation in the others, or says why they are different examples."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,7 +16,7 @@ class Paired:
 
     Attributes:
       orders: for each evaluation, the row of each example.
-      available: the most examples that any had before a cap, if one says.
+      coverage: that of the one with the most examples before its cap, if any says.
       notes: what a reader should know of the pairing.
     """
 
@@ -39,7 +40,7 @@ class Paired:
             self.notes += _notes(first, other, order, basis)
         self.subsets = self._subsets()
         coverages = [each.coverage for each in evaluations if each.coverage]
-        self.available = max((coverage.available for coverage in coverages), default=None)
+        self.coverage = max(coverages, key=lambda own: own.available or math.inf, default=None)
 
     def measured(self, tag: str) -> tuple[TextMetric, list[np.ndarray]]:
         """As an evaluation's, with the row statistics of each."""

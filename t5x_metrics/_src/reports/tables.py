@@ -32,8 +32,7 @@ class ComparisonRow(NamedTuple):
 
 def comparison_row(result: Mapping[str, Any]) -> ComparisonRow:
     difference, interval, clusters = result["difference"], result["interval"], result["clusters"]
-    examples, available = result["examples"], result["available"]
-    covered = str(Coverage(examples, available) if available else examples)
+    covered = str(Coverage(**result["coverage"]) if result["coverage"] else result["examples"])
     return ComparisonRow(
         task=result["task"],
         metric=shorten(name_in_table(result["metric"], of_answers=True)),

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 _LOW, _HIGH = "/ci95_low", "/ci95_high"
 _ERROR = "/stderr"
 NORMAL = 1.959963984540054  # The standard errors that a normal 95% interval reaches each way.
+TOKEN_LOSS = "loss_per_nonpadding_target_token"
 EXAMPLES = "examples"  # In place of a metric in a slice's tag, for its count.
 _EVALUATED, _AVAILABLE = f"{EXAMPLES}/evaluated", f"{EXAMPLES}/available"
 _READS_AS_SUFFIX = re.compile(r"/(ci95_low|ci95_high|stderr)/*\Z")
@@ -42,27 +43,29 @@ class Estimate(NamedTuple):
 
 
 class Coverage(NamedTuple):
-    """How many examples a result covers, and how many its task has.
+    """How many examples a result covers, and how many its task has, unless too many to count.
 
     >>> print(Coverage(32, 3080), Coverage(32, 3080).to_tags())
     32 of 3080 {'examples/evaluated': 32, 'examples/available': 3080}
     """
 
     evaluated: int
-    available: int
+    available: int | None
 
     def __str__(self) -> str:
-        return f"{self.evaluated} of {self.available}"
+        return f"{self.evaluated} of {self.available or 'more'}"
 
     def to_tags(self) -> dict[str, int]:
-        return {_EVALUATED: self.evaluated, _AVAILABLE: self.available}
+        counts = {_EVALUATED: self.evaluated, _AVAILABLE: self.available}
+        return {tag: count for tag, count in counts.items() if count is not None}
 
     @classmethod
     def from_tags(cls, values: Mapping[str, Any]) -> "Coverage | None":
         """There is none for a user's own batches, nor in what releases 0.1 and 0.2 logged."""
-        if _EVALUATED in values and _AVAILABLE in values:
-            return cls(int(values[_EVALUATED]), int(values[_AVAILABLE]))
-        return None
+        if _EVALUATED not in values:
+            return None
+        available = int(values[_AVAILABLE]) if _AVAILABLE in values else None
+        return cls(int(values[_EVALUATED]), available)
 
 
 class Slice(NamedTuple):
@@ -147,15 +150,21 @@ def from_tags(values: Mapping[str, Any]) -> dict[str, Estimate]:
 
 
 def from_tags_with_errors(values: Mapping[str, Any]) -> dict[str, Estimate]:
-    """Also makes an interval of `x/stderr`, for `x` or for the `x/value` of `with_error`.
+    """Also takes in `x/stderr`, of `x` or of the `x/value` of `with_error`.
 
-    >>> from_tags_with_errors({"loss": 0, "loss/stderr": 1})
-    {'loss': Estimate(value=0, interval=Interval(low=-1.959963984540054, high=1.959963984540054))}
+    It gives the interval where none was logged. An error of 0 would claim certainty: it gives none.
+
+    >>> from_tags_with_errors({"x": 0, "x/stderr": 1})
+    {'x': Estimate(value=0, interval=Interval(low=-1.959963984540054, high=1.959963984540054))}
     """
     estimates = from_tags(values)
+    # Release 0.2 logged no ends for the token metrics, which it always logged together.
+    bounds = {TOKEN_LOSS: (0, math.inf), "accuracy": (0, 1)} if TOKEN_LOSS in values else {}
     for tag, (value, interval) in list(estimates.items()):
-        error = tag.removesuffix("/value") + _ERROR
-        if interval is None and error in estimates:
-            reach = NORMAL * estimates.pop(error).value
-            estimates[tag] = Estimate(value, Interval(value - reach, value + reach))
+        error = estimates.pop(tag.removesuffix("/value") + _ERROR, None)
+        if error is not None and interval is None:
+            least, most = bounds.get(tag, (-math.inf, math.inf))
+            reach = NORMAL * error.value
+            ends = max(least, value - reach), min(most, value + reach)
+            estimates[tag] = Estimate(value, Interval(*ends) if reach > 0 else Interval())
     return estimates
