@@ -99,6 +99,13 @@ def flag_to_binding(name: str, value: str) -> str:
     if _TEXT_MACRO.fullmatch(name) or _PATTERN_MACRO.fullmatch(name):
         is_quoted = re.fullmatch(r"""(["'])(?:\\.|(?!\1).)*\1""", value)
         text = _literal(value) if is_quoted and isinstance(_literal(value), str) else value
+        is_prose = name.endswith(("_TEMPLATE", "_SEPARATOR"))
+        if is_prose and not is_quoted and (escape := re.search(r"\\[nt]", value)):
+            raise ValueError(
+                f"--gin.{name} has `{escape[0]}`, which a shell passes on as two characters. For "
+                f"""a line break or a tab, add quotes, as in --gin.{name}="'a{escape[0]}b'". """
+                "There, two backslashes give one."
+            )
         if _TEXT_MACRO.fullmatch(name):
             text = os.path.expanduser(text)  # A shell leaves a `~` after `=` alone.
         return f"{name} = {text!r}"
