@@ -12,11 +12,13 @@ import inspect
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from t5x_metrics._src.base.shipped import shipped_macros
-from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.runs.config import bindings_of
+
+if TYPE_CHECKING:  # A report imports no JAX.
+    from t5x_metrics._src.loop.learner import Learner
 
 _HEADER = "# The arguments of a run from Python. They are a record, and do not repeat it.\n"
 _MACROS = {"seed": "RANDOM_SEED", "initial_variables": "INITIAL_CHECKPOINT_PATH"}
@@ -34,7 +36,9 @@ _TEXT_OR_MACRO = re.compile(rf"{_TEXT}|%(\w+)")
 _OF_OPTAX = ("OPTIMIZER", "LEARNING_RATE")
 
 
-def record_of_run(learner: Learner, arguments: Mapping[str, Any], others: Mapping[str, Any]) -> str:
+def record_of_run(
+    learner: "Learner", arguments: Mapping[str, Any], others: Mapping[str, Any]
+) -> str:
     """Takes the arguments of `train`, and other settings by the names to record them under."""
     given = {**learner.arguments, **arguments}
     if not isinstance(given["initial_variables"], str | os.PathLike):

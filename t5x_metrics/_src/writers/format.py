@@ -4,11 +4,10 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import SupportsFloat
 
-from t5x_metrics._src.scoring.estimates import EXAMPLES, Estimate, Interval
+from t5x_metrics._src.scoring.estimates import EXAMPLES, TOKEN_LOSS, Estimate, Interval
 
 _DETAILS = re.compile(r".*/.*|.*_per_.*_tokens?|z_loss|cross_ent_loss")
 _NOISE_SCALE = "gradient_noise/scale"  # It is logged only if it was asked for.
-TOKEN_LOSS = "loss_per_nonpadding_target_token"
 
 
 def format_number(value: SupportsFloat) -> str:

@@ -6,9 +6,8 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from t5x_metrics._src.base.console import print_line
-from t5x_metrics._src.scoring.estimates import Estimate, from_tags, split_slices
+from t5x_metrics._src.scoring.estimates import TOKEN_LOSS, Estimate, from_tags, split_slices
 from t5x_metrics._src.writers.format import (
-    TOKEN_LOSS,
     format_estimate,
     format_number,
     is_headline,
