@@ -14,10 +14,10 @@ from t5x_metrics._src.base.interrupts import Interrupts
 from t5x_metrics._src.base.processes import gather, on_first_process
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.cli.arguments import open_model, output_folder, require_path
+from t5x_metrics._src.cli.data.as_trained import as_trained
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.opening import open_data
 from t5x_metrics._src.cli.results import claim_output, open_on_all_processes, read_unless_removed
-from t5x_metrics._src.cli.templates_note import note_other_templates
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.evaluation.journal import Resume, Unfinished
 from t5x_metrics._src.evaluation.protocols import Evaluator
@@ -73,8 +73,8 @@ def run_evaluation(
     require_instance("data", data, DataConfig)
     folder = output_folder("EVAL_OUTPUT_DIR", output_dir)
     checkpoints = _find_checkpoints(checkpoint, checkpoint_mode)
+    data = as_trained(data, checkpoints[0])
     opened = open_data(data, open_model(model), checkpoint)
-    note_other_templates(checkpoint, data)
     batches, evaluator = opened.evaluation(partitioner, data.batch_size, folder)
     if not batches:
         raise ValueError("No evaluation data is set. Set EVAL_FILE, EVAL_SPLIT or EVAL_BATCHES.")

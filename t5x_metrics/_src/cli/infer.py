@@ -4,10 +4,10 @@ from t5x_metrics._src.base.arguments import require_instance
 from t5x_metrics._src.base.console import print_line
 from t5x_metrics._src.base.interrupts import Interrupts
 from t5x_metrics._src.cli.arguments import open_model, output_folder, require_path
+from t5x_metrics._src.cli.data.as_trained import as_trained
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.opening import open_data
 from t5x_metrics._src.cli.results import claim_output, open_on_all_processes, read_unless_removed
-from t5x_metrics._src.cli.templates_note import note_other_templates
 from t5x_metrics._src.evaluation.journal import Resume, Unfinished
 from t5x_metrics._src.models.digest import weights_digest
 from t5x_metrics._src.models.protocol import Model
@@ -44,8 +44,8 @@ def run_inference(
     require_instance("data", data, DataConfig)
     folder = output_folder("INFER_OUTPUT_DIR", output_dir)
     saved = open_on_all_processes(checkpoint)
+    data = as_trained(data, saved)
     opened = open_data(data, open_model(model), checkpoint)
-    note_other_templates(checkpoint, data)
     predictors = opened.predictors(partitioner)
     states = StateFactory(opened.model, predictors[0].first_batch(), partitioner)
     variables = read_unless_removed(saved, opened.model)

@@ -81,10 +81,11 @@ class _Task:
 
     def score(self, rows_file: epath.Path) -> Summary:
         """Writes the example rows there."""
-        rows = itertools.islice(_rows(self.reader, self.table), self._limit)
-        write_rows(rows_file, map(self._extractor, rows))
-        self.scorer.check_targets(row["target"] for row in read_rows(rows_file))
-        return self.scorer.score(read_rows(rows_file))
+        rows = _rows(self.reader, self.table)
+        write_rows(rows_file, map(self._extractor, itertools.islice(rows, self._limit)))
+        available = sum(1 for _ in itertools.chain(read_rows(rows_file), rows))
+        self.scorer.check_rows(read_rows(rows_file))
+        return self.scorer.score(read_rows(rows_file), available=available)
 
 
 def _scorer(data: DataConfig, reader: PairReader) -> Scorer:

@@ -108,7 +108,7 @@ def train(
       checkpoint_period: steps between checkpoints.
       keep_checkpoints: how many of the latest to keep; `None` keeps all.
       keep_best: `(task, metric)`, by which one more checkpoint is kept.
-      keep_best_mode: "min" or "max". By default the metric's name decides.
+      keep_best_mode: "min" or "max". By default the direction that the metric declares.
       actions: lists of hooks by `ActionMode` or its name.
       writers: classes, built on each log folder, and objects, which get all logs. The run
         closes them. By default the terminal, TensorBoard and JSONL.
