@@ -61,6 +61,7 @@ class Partitioner:
         for name, axis in rules:
             if axis not in (*AXES, None):
                 raise ValueError(f"The rule for {name!r} names {axis!r}; use 'data' or 'model'.")
+        self.float32_products = float32_products
         self.mesh = make_mesh(devices, num_partitions)
         pairs = [(name, axis) for name, axis in rules]
         self.placement = Placement(self.mesh, pairs, shard_params_over_data, float32_products)
