@@ -12,6 +12,7 @@ import numpy as np
 
 from t5x_metrics._src.scoring.clusters import Clusters
 from t5x_metrics._src.scoring.estimates import Slice
+from t5x_metrics._src.scoring.spelling import label_key, usual_spellings
 
 _logger = logging.getLogger(__name__)
 _GROUPING = "grouping"  # Its key in a row of `<task>-metrics.jsonl`.
@@ -105,7 +106,8 @@ class Groups:
     def add(self, row: Mapping[str, Any]) -> None:
         self._size += 1
         if self._cluster_by is not None:
-            self._cluster_keys.append(fingerprint(self._text(row, "CLUSTER_BY", self._cluster_by)))
+            cluster = label_key(self._text(row, "CLUSTER_BY", self._cluster_by))
+            self._cluster_keys.append(fingerprint(cluster))
         for column, numbers in self._numbers.items():
             text = self._text(row, "SLICE_BY", column)
             self._slices[column].append(numbers.setdefault(text, len(numbers)))
@@ -115,8 +117,11 @@ class Groups:
         everything = np.arange(self._size)
         keys = everything if self._cluster_by is None else np.array(self._cluster_keys)
         yield Subset(None, everything, Clusters(keys))
-        for column, numbers in self._numbers.items():
-            slices = np.array(self._slices[column])
+        for column, spellings in self._numbers.items():
+            spelt = np.array(self._slices[column])
+            usual = usual_spellings(dict(zip(spellings, np.bincount(spelt).tolist(), strict=True)))
+            numbers = {value: number for number, value in enumerate(dict.fromkeys(usual.values()))}
+            slices = np.array([numbers[value] for value in usual.values()])[spelt]
             sizes = np.bincount(slices)
             in_order, ends = np.argsort(slices, kind="stable"), sizes.cumsum()
             for value in _values_to_show(column, list(numbers), sizes):
@@ -139,6 +144,11 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     return json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def as_label(value: Any) -> str:
+    """The same for all spellings of a column's value, such as the ids 7 and 7.0."""
+    return label_key(as_text(value))
 
 
 def fingerprint(text: str) -> int:
