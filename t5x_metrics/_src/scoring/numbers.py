@@ -22,7 +22,8 @@ from t5x_metrics._src.scoring.text_metric import (
 
 # A comma only sets thousands apart, since 1,5 and 15 are different answers.
 _AMOUNT = re.compile(
-    r"([-+]?)[$€£]?((?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,4})?)\.?"
+    r"([-+]?[$€£]?|[$€£][-+])"
+    r"((?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,4})?)[.,]?"
 )
 
 
@@ -33,7 +34,7 @@ def _amount(text: str) -> decimal.Decimal | None:
     (True, None)
     """
     found = _AMOUNT.fullmatch(text.strip().replace("\N{MINUS SIGN}", "-"))
-    return decimal.Decimal(found[1] + found[2].replace(",", "")) if found else None
+    return decimal.Decimal(found[1].strip("$€£") + found[2].replace(",", "")) if found else None
 
 
 def _is_same_amount(target: str, prediction: str) -> bool:
@@ -46,7 +47,8 @@ def _number(text: str) -> float:
     try:
         number = float(text)
     except ValueError:
-        return math.nan
+        amount = _amount(text)
+        number = math.nan if amount is None else float(amount)
     return number if math.isfinite(number) else math.nan
 
 
