@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.dtypes import as_float
-from t5x_metrics._src.metrics import keywords
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.inputs import as_result, divide
 from t5x_metrics._src.metrics.stacks import unlike_shapes
@@ -26,6 +25,8 @@ class LossTerm(AveragePerStep):
     >>> float(LossTerm.from_model_output([0.5, 0.25]).compute())
     0.75
     """
+
+    better = "lower"
 
 
 class Named(flax.struct.PyTreeNode):
@@ -53,6 +54,7 @@ class AuxLosses(Metric):
 
     totals: dict[str, jax.Array]
     counts: dict[str, jax.Array]
+    better = "lower"
     _result_keyword: ClassVar[str | None] = "aux_losses"
 
     @classmethod
@@ -61,12 +63,17 @@ class AuxLosses(Metric):
 
     @classmethod
     def from_model_output(cls, aux_losses: Any, **others: Any) -> Self:
-        """Takes any pytree or dataclass of losses. An array counts as its mean."""
+        """Takes any pytree or dataclass of losses, each one number."""
         totals = {}
         for name, loss in cls.as_logs(aux_losses).items():
-            remedy = "An array counts as its plain mean, so reduce the loss with it first."
-            keywords.warn_of_unapplied_mask(cls.__name__, others, loss, remedy)
-            totals[name] = as_float(loss).mean()
+            array = as_float(loss)
+            if array.size != 1:
+                raise ValueError(
+                    f"`aux_losses` has {name} of shape {array.shape}, whose axes may run over "
+                    "layers or over rows. Give one number: `.sum()` over layers that `scan` or "
+                    "`vmap` stacked, since unrolled layers add up, and `.mean()` over rows."
+                )
+            totals[name] = array.reshape(())
         return cls(totals=totals, counts={name: jnp.ones_like(v) for name, v in totals.items()})
 
     @staticmethod
