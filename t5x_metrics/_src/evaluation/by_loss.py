@@ -34,6 +34,7 @@ from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.train_step import target_weights
 
 _EVALUATION_KEY = 2**32 - 1  # Of the seed. The parameters and the training steps have the first.
+_MeanLoss = Average.with_direction("lower")
 
 
 def eval_step(model: Abilities, state: TrainState, batch: Batch, rng: jax.Array) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def eval_step(model: Abilities, state: TrainState, batch: Batch, rng: jax.Array)
         metrics = form.weigh_means(metrics, count)
     else:
         count = _real_count(model, batch)
-    metrics = map_loss_terms(lambda term: Average(term.total, count), metrics)
+    metrics = map_loss_terms(lambda term: _MeanLoss(term.total, count), metrics)
 
     def weigh_by_rows(metric: Any) -> Any:
         return jax.tree.map(lambda x: x * rows, metric) if isinstance(metric, AuxLosses) else metric
@@ -117,6 +118,7 @@ class LossEvaluator:
             return split_collecting(eval_step(model, state, batch, rng))
 
         self._placement = partitioner.placement
+        self.training_batch: dict[str, float] | None = None
         self._step = jax.jit(step)
         self._compiled: dict[Any, Any] = {}
 
@@ -156,6 +158,14 @@ class LossEvaluator:
             return []
         empty, collecting = self._empty(self._arguments(state, first))
         return None if collecting else list(empty.compute_values(duration=1))
+
+    def metrics(self, state: TrainState, batches: Iterable[Batch]) -> Any:
+        """The shapes of the metrics that `evaluate` will compute."""
+        first = next(self._pieces(batches), None)
+        if first is None:
+            return {}
+        with self._placement.tracing():
+            return jax.eval_shape(self._step, *self._arguments(state, first))[0]
 
     def _arguments(self, state: TrainState, piece: _Piece) -> _Arguments:
         place = np.array([piece.number, piece.part], np.uint32)

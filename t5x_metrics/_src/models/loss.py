@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.arguments import require_number
-from t5x_metrics._src.metrics.error_bars import StandardError
+from t5x_metrics._src.metrics.error_bars import LossError, ShareError
 from t5x_metrics._src.metrics.groups import by_group
 from t5x_metrics._src.metrics.losses import LossTerm
 from t5x_metrics._src.metrics.statistics import Average
@@ -22,6 +22,7 @@ from t5x_metrics._src.models.segments import segment_ids, target_ids, target_wei
 REAL_TOKENS, _ALL_TOKENS = "NUM_REAL_TARGET_TOKENS", "NUM_TOTAL_TARGET_TOKENS"
 Head = Callable[[jax.Array], jax.Array]  # From `[B, T, E]` states to float32 logits.
 _Batch = Mapping[str, jax.Array]
+_Hits, _MeanLoss = Average.with_direction("higher"), Average.with_direction("lower")
 
 
 @dataclasses.dataclass
@@ -145,12 +146,10 @@ def token_metrics(
     losses = cross_entropies + z_losses
     packing = batch.get("decoder_segment_ids")
     metrics: dict[str, Any] = {
-        "accuracy": Average.from_model_output(is_correct, mask=weights),
-        "accuracy/stderr": StandardError.of_tokens(is_correct, weights != 0, packing),
-        "loss_per_nonpadding_target_token": Average.from_model_output(losses, weights=weights),
-        "loss_per_nonpadding_target_token/stderr": StandardError.of_tokens(
-            losses, weights, packing
-        ),
+        "accuracy": _Hits.from_model_output(is_correct, mask=weights),
+        "accuracy/stderr": ShareError.of_tokens(is_correct, weights != 0, packing),
+        "loss_per_nonpadding_target_token": _MeanLoss.from_model_output(losses, weights=weights),
+        "loss_per_nonpadding_target_token/stderr": LossError.of_tokens(losses, weights, packing),
         "non_padding_fraction/loss_weights": Average.from_model_output(weights != 0),
     }
     for name, term in {
@@ -159,7 +158,7 @@ def token_metrics(
         "cross_ent_loss": cross_entropies,
     }.items():
         metrics[name] = LossTerm.from_model_output(term, weights=weights)
-        metrics[f"{name}_per_all_target_tokens"] = Average.from_model_output(term * weights)
+        metrics[f"{name}_per_all_target_tokens"] = _MeanLoss.from_model_output(term * weights)
 
     real = []
     for side in ("encoder", "decoder") if "encoder_input_tokens" in batch else ("decoder",):
@@ -172,10 +171,11 @@ def token_metrics(
 
     if task_names and "decoder_task_ids" in batch:
         tasks, per_task = batch["decoder_task_ids"], by_group(Average, task_names)
-        counted = per_task.from_model_output(is_correct, mask=weights, groups=tasks)
+        hits, mean_loss = by_group(_Hits, task_names), by_group(_MeanLoss, task_names)
+        counted = hits.from_model_output(is_correct, mask=weights, groups=tasks)
         tokens = counted.metrics.count
         metrics["per_task"] = {
-            "loss": per_task.from_model_output(losses, weights=weights, groups=tasks),
+            "loss": mean_loss.from_model_output(losses, weights=weights, groups=tasks),
             "accuracy": counted,
             "token_share": per_task(Average(tokens, jnp.full_like(tokens, tokens.sum()))),
         }

@@ -33,12 +33,14 @@ class Window:
 
     Attributes:
       accumulators: what the next step is to be given.
+      metrics: the shapes of the model's metrics.
       steps: how many steps were dispatched into this window.
       seconds: time spent on other things than steps, by name; taken by whoever logs it.
     """
 
     def __init__(self, metrics: StepMetrics, sharding: jax.sharding.Sharding) -> None:
         self._empty = jax.eval_shape(lambda: _create_accumulators(metrics))
+        self.metrics = metrics.results
         self._sharding = sharding
         self._description = _describe(metrics)
         self._metrics_of_version_1 = _without_errors(metrics)
