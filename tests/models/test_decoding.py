@@ -127,9 +127,9 @@ def test_several_ids_that_end_a_text_crowd_out_no_beam():
 
     search = Decoding(2, length_penalty=1, temperature=0, sampling_seed=0, top_k=None, top_p=None)
     run = jax.jit(lambda first: search.run(next_logits, (), Ending(2, (0, 1, 2)), [0], first))
-    tokens, scores = run(first)
+    tokens, aux = run(first)
     assert tokens.tolist() == [[4, 0]]
-    np.testing.assert_allclose(scores, np.log(0.13 * 0.96), rtol=1e-5)
+    np.testing.assert_allclose(aux["scores"], np.log(0.13 * 0.96), rtol=1e-5)
 
 
 @pytest.mark.parametrize("size", [5, 128, 1001])

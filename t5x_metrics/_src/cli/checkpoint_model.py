@@ -12,6 +12,8 @@ from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.models.t5.model import T5Model
 
 _T5_DROPOUT_RATE = 0.1  # As in t5.gin.
+# Left unset, these are not passed, so a family whose model does not know them need not take them.
+_OF_THE_CHECKPOINT = ("beam_size", "length_penalty", "repetition_penalty", "generation_config")
 
 
 def checkpoint_model(checkpoint: str, **settings: Any) -> Model:
@@ -32,6 +34,9 @@ def checkpoint_model(checkpoint: str, **settings: Any) -> Model:
         settings.pop("dropout_rate", None)
         with gin.unlock_config():  # So that the run's config.gin repeats the run.
             gin.parse_config("DROPOUT_RATE = None")
+    for name in _OF_THE_CHECKPOINT:
+        if settings.get(name) is None:
+            settings.pop(name, None)
     try:
         settings |= gin.get_bindings(model_class)
     except ValueError as error:

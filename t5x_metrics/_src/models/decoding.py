@@ -6,7 +6,7 @@ No row's result depends on the other rows.
 import dataclasses
 import functools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.arguments import require_count, require_number
+from t5x_metrics._src.models.generation import Generation, generation_of
 from t5x_metrics._src.models.stopping import START, STOPPED
 
 # (last tokens [rows], how many are written, cache) -> (logits [rows, vocabulary], cache)
 NextLogits = Callable[[jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
+# (logits [B, vocabulary], tokens [B, length + 1], how many are written) -> those to choose by
+_Adjust = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+REACHED_LIMIT = "reached_limit"  # Of a search's aux values: with more room, it would have gone on.
 _UNWRITTEN = -1
 _ARGMAX_BLOCK = 128
 
@@ -36,6 +40,9 @@ class Ending(NamedTuple):
     def is_full(self, count: jax.Array) -> jax.Array:
         return count >= (jnp.array([self.length]) if self.limits is None else self.limits)
 
+    def stop_states(self, states: jax.Array, tokens: jax.Array) -> jax.Array:
+        return states if self.stops is None else jnp.asarray(self.stops)[states, tokens]
+
     def padded(self, tokens: jax.Array) -> jax.Array:
         """Each row's text, then EOS if there is room, then zeros."""
         endings = jnp.cumsum(self.is_eos(tokens) | (tokens == _UNWRITTEN), axis=1)
@@ -53,6 +60,7 @@ class Decoding:
     sampling_seed: int
     top_k: int | None
     top_p: float | None
+    generation: Generation = Generation()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         require_count("beam_size", self.beam_size)
@@ -79,22 +87,34 @@ class Decoding:
         ending: Ending,
         example_ids: jax.Array,
         first_logits: jax.Array | None = None,
-    ) -> tuple[jax.Array, jax.Array]:
-        """Returns `[B, length]` tokens, padded with 0 after EOS, and their `[B]` log-likelihoods.
+        prompts: jax.Array | None = None,
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """Returns `[B, length]` tokens, padded with 0 after EOS, and their aux values.
 
         The cache's first axis holds each example's beams side by side. Decoding starts from the
-        `[B, vocabulary]` `first_logits` if they are known, and else by reading token 0.
+        `[B, vocabulary]` `first_logits` if they are known, and else by reading token 0, which is
+        then all of the `prompts`. -1 pads those at their start. A row whose logits are NaN ends
+        there, with NaN among the `scores`.
         """
-        if self.beam_size > 1:
-            shape = len(example_ids), self.beam_size
-            tokens, scores = _beam_search(
-                next_logits, cache, shape, ending, self.length_penalty, first_logits
+        self.generation.require_all_obeyed()
+        size = len(example_ids)
+        prompts = jnp.zeros((size, 1), jnp.int32) if prompts is None else prompts
+
+        def adjust(logits: jax.Array, tokens: jax.Array, count: jax.Array) -> jax.Array:
+            of_row = functools.partial(
+                self.generation.adjusted, count=count, eos_ids=ending.eos_ids
             )
+            return jax.vmap(of_row)(logits, prompts, tokens[:, 1:])
+
+        if self.beam_size > 1:
+            tokens, aux = _beam_search(next_logits, cache, size, ending, self, adjust, first_logits)
         else:
             key_of = functools.partial(jax.random.fold_in, jax.random.key(self.sampling_seed))
             keys = jax.vmap(key_of)(example_ids)
-            tokens, scores = _sample(next_logits, cache, keys, ending, self._choose, first_logits)
-        return ending.padded(tokens), scores
+            tokens, aux = _sample(
+                next_logits, cache, keys, ending, self._choose, adjust, first_logits
+            )
+        return ending.padded(tokens), aux
 
     def _choose(self, key: jax.Array, logits: jax.Array) -> jax.Array:
         """Takes one row. Tokens that tie with the last one kept are kept too."""
@@ -107,6 +127,28 @@ class Decoding:
         if self.top_p is not None and self.top_p < 1:
             logits = jnp.where(_in_nucleus(jax.nn.softmax(logits), self.top_p), logits, -jnp.inf)
         return jax.random.categorical(key, logits)
+
+
+def decoding_for(
+    of_checkpoint: Mapping[str, Any] | None,
+    changes: Mapping[str, Any] | None,
+    *,
+    beam_size: int | None,
+    length_penalty: float | None,
+    repetition_penalty: float | None,
+    temperature: float,
+    **sampling: Any,
+) -> Decoding:
+    """Takes a model's arguments. A beam size or a penalty that is `None` is the checkpoint's."""
+    generation = generation_of(
+        of_checkpoint,
+        changes,
+        num_beams=1 if beam_size is None and temperature else beam_size,
+        length_penalty=length_penalty,
+        repetition_penalty=repetition_penalty,
+    )
+    beams, penalty = generation.num_beams, generation.length_penalty
+    return Decoding(beams, penalty, temperature, **sampling, generation=generation)
 
 
 def _argmax(logits: jax.Array) -> jax.Array:
@@ -148,8 +190,9 @@ def _sample(
     keys: jax.Array,
     ending: Ending,
     choose: Callable[[jax.Array, jax.Array], jax.Array],
+    adjust: _Adjust,
     first_logits: jax.Array | None,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, dict[str, jax.Array]]:
     """Draws each row with its own key."""
 
     def extend(samples: _Samples) -> _Samples:
@@ -157,18 +200,18 @@ def _sample(
         return add_token(samples, *next_logits(last_tokens, samples.position, samples.cache))
 
     def add_token(samples: _Samples, logits: jax.Array, cache: Any) -> _Samples:
-        position, ended, states = samples.position, samples.ended, samples.stop_states
+        position, ended = samples.position, samples.ended
         step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, position)
-        chosen = jax.vmap(choose)(step_keys, logits).astype(jnp.int32)
+        adjusted = adjust(logits, samples.tokens, position)
+        chosen = jax.vmap(choose)(step_keys, adjusted).astype(jnp.int32)
         score = _pick(logits, chosen) - jax.nn.logsumexp(logits, axis=-1)
-        if ending.stops is not None:
-            states = jnp.asarray(ending.stops)[states, chosen]
+        states = ending.stop_states(samples.stop_states, chosen)
         ends = ending.is_eos(chosen) | ending.is_full(position + 1) | (states == STOPPED)
         return _Samples(
             position=position + 1,
             tokens=samples.tokens.at[:, position + 1].set(jnp.where(ended, _UNWRITTEN, chosen)),
             scores=samples.scores + jnp.where(ended, 0, score),
-            ended=ended | ends,
+            ended=ended | ends | jnp.isnan(score),
             stop_states=states,
             cache=cache,
         )
@@ -185,7 +228,7 @@ def _sample(
     if first_logits is not None:
         start = add_token(start, first_logits, cache)
     samples = jax.lax.while_loop(lambda samples: ~samples.ended.all(), extend, start)
-    return samples.tokens[:, 1:], samples.scores
+    return samples.tokens[:, 1:], {"scores": samples.scores}
 
 
 class _Search(NamedTuple):
@@ -195,25 +238,29 @@ class _Search(NamedTuple):
     best_tokens: jax.Array  # [B, length + 1], of the best finished sequence.
     best_score: jax.Array  # [B]
     ranks: jax.Array  # [B, beams], the highest scores of finished ones, after the length penalty.
+    stop_states: jax.Array  # [B, beams]
     done: jax.Array  # [B]
+    reached_limit: jax.Array  # [B]
     cache: Any
 
 
 def _beam_search(
     next_logits: NextLogits,
     cache: Any,
-    shape: tuple[int, int],
+    size: int,
     ending: Ending,
-    length_penalty: float,
+    settings: Decoding,
+    adjust: _Adjust,
     first_logits: jax.Array | None,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, dict[str, jax.Array]]:
     """Looks for the highest `log-likelihood / tokens ** length_penalty`, EOS being a token.
 
-    A sequence that reaches its limit counts as finished. As by default in transformers, a row is
-    done once `beams` sequences have finished that rank above every live beam at its present length.
-    Stop texts end nothing here, since that would change which sequence wins.
+    A sequence that reaches its limit or a stop text counts as finished. As by default in
+    transformers, a row is done once `beams` sequences have finished that rank above every live beam
+    at its present length. As there, a repetition penalty lowers the log-likelihood itself.
     """
-    size, beams = shape
+    beams, generation = settings.beam_size, settings.generation
+    shape = size, beams
     candidates_a_beam = 1 + max(1, len(set(ending.eos_ids)))  # It may end with each of them.
 
     def any_unfinished(search: _Search) -> jax.Array:
@@ -225,30 +272,43 @@ def _beam_search(
 
     def add_token(search: _Search, logits: jax.Array, cache: Any) -> _Search:
         position = search.position
-        totals = search.scores[:, :, None] + jax.nn.log_softmax(logits).reshape(size, beams, -1)
+        steps = jax.nn.log_softmax(logits).reshape(size, beams, -1)
+        is_nan = jnp.isnan(steps[:, :, 0]).any(axis=1) & ~search.done  # One NaN makes all NaN.
+        steps = jax.vmap(adjust, (1, 1, None), 1)(steps, search.tokens, position)
+        if generation.renormalize_logits:
+            steps = jax.nn.log_softmax(steps)
+        totals = search.scores[:, :, None] + steps
         candidates = beams * min(candidates_a_beam, logits.shape[-1])
         scores, flat = jax.lax.top_k(totals.reshape(size, -1), candidates)
         parents, chosen = jnp.divmod(flat, logits.shape[-1])
         tokens = _pick(search.tokens, parents).at[:, :, position + 1].set(chosen)
-        ends = ending.is_eos(chosen) | ending.is_full(position + 1)[:, None]
+        states = ending.stop_states(_pick(search.stop_states, parents), chosen)
+        is_full = ending.is_full(position + 1)
+        ends = ending.is_eos(chosen) | is_full[:, None] | (states == STOPPED)
 
         # A sequence may end only where it would otherwise have been kept.
         finished = jnp.where(ends & ~search.done[:, None], scores, -jnp.inf)[:, :beams]
-        penalty = (position + 1.0) ** length_penalty
+        penalty = (position + 1.0) ** settings.length_penalty
         first = finished.argmax(axis=1)
         improves = _pick(finished, first) / penalty > search.ranks[:, 0]
         ranks, _ = jax.lax.top_k(jnp.concat([search.ranks, finished / penalty], axis=1), beams)
 
         live_scores, live = jax.lax.top_k(jnp.where(ends, -jnp.inf, scores), beams)
         rows = (_pick(parents, live) + beams * jnp.arange(size)[:, None]).ravel()
+        is_settled = live_scores[:, 0] / penalty <= ranks[:, -1]
+        if generation.early_stopping:
+            is_settled |= ranks[:, -1] > -jnp.inf
+        best_score = jnp.where(improves, _pick(scores, first), search.best_score)
         return _Search(
             position=position + 1,
             tokens=_pick(tokens, live),
             scores=live_scores,
             best_tokens=jnp.where(improves[:, None], _pick(tokens, first), search.best_tokens),
-            best_score=jnp.where(improves, _pick(scores, first), search.best_score),
+            best_score=jnp.where(is_nan, jnp.nan, best_score),
             ranks=ranks,
-            done=search.done | (live_scores[:, 0] / penalty <= ranks[:, -1]),
+            stop_states=_pick(states, live),
+            done=search.done | is_nan | is_full | is_settled,
+            reached_limit=search.reached_limit | (is_full & ~search.done),
             cache=jax.tree.map(lambda x: x[rows], cache),
         )
 
@@ -261,13 +321,16 @@ def _beam_search(
         best_tokens=tokens[:, 0],
         best_score=jnp.full(size, jnp.nan, jnp.float32),
         ranks=lowest,
+        stop_states=jnp.full(shape, START, jnp.int16),
         done=jnp.zeros(size, bool),
+        reached_limit=jnp.zeros(size, bool),
         cache=cache,
     )
     if first_logits is not None:
         start = add_token(start, first_logits.repeat(beams, axis=0), cache)
     search = jax.lax.while_loop(any_unfinished, extend, start)
-    return search.best_tokens[:, 1:], search.best_score
+    aux = {"scores": search.best_score, REACHED_LIMIT: search.reached_limit}
+    return search.best_tokens[:, 1:], aux
 
 
 def _pick(array: jax.Array, indices: jax.Array) -> jax.Array:

@@ -37,13 +37,13 @@ def stop_table(vocabulary: Vocabulary | None, stop: Sequence[str], size: int) ->
     A state is the longest end of the text that begins a stop text. `START` is apart, since a
     vocabulary may drop a text's first space. It reaches `STOPPED` only if a stop text is certain.
     """
-    decisive = _decisive(stop)
-    if vocabulary is None or not decisive:
+    certain = decisive(stop)
+    if vocabulary is None or not certain:
         return None
-    return _table(_pieces(_ByIdentity(vocabulary), size), decisive)
+    return _table(_pieces(_ByIdentity(vocabulary), size), certain)
 
 
-def _decisive(stop: Sequence[str]) -> tuple[str, ...]:
+def decisive(stop: Sequence[str]) -> tuple[str, ...]:
     """Leaves out one inside another, which may yet complete and cut the text earlier."""
     shortest = [a for a in stop if not any(a != b and a.startswith(b) for b in stop)]
     return tuple(

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 from t5x_metrics._src.base.arguments import require_count, require_number
 from t5x_metrics._src.models.activations import ACTIVATIONS
@@ -29,6 +30,7 @@ class DecoderConfig:
       eos_ids: all the ids that end a text.
       pad_id: marks nothing in a batch. As in transformers, reading it trains no embedding.
       lora: set by `DecoderModel`'s arguments, and by `load_config` of a LoRA run.
+      generation: the keys of its `generation_config.json` that change a prediction.
 
     >>> DecoderConfig("qwen3", num_layers=2, sliding_layers=[0], sliding_window=64).sliding_layers
     (0,)
@@ -63,6 +65,7 @@ class DecoderConfig:
     bos_id: int | None = None
     pad_id: int | None = None
     lora: Lora | None = None
+    generation: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(DecoderConfig):

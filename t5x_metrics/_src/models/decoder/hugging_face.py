@@ -15,6 +15,7 @@ from t5x_metrics._src.models.decoder.tensors import (
     tensors_from_params,
 )
 from t5x_metrics._src.models.family import GENERATION, Description, Family
+from t5x_metrics._src.models.generation import generation_keys
 
 # By our field: Hugging Face's key, and transformers' default for it.
 _Keys = dict[str, tuple[str, Any]]
@@ -145,7 +146,7 @@ def read_config(description: Description) -> DecoderConfig:
         fields |= _read_ropes(description, fields["max_length"])
     elif not description.get("scale_attn_weights", True):
         fields["attention_divisor"] = 1
-    return DecoderConfig(family, **fields)
+    return DecoderConfig(family, **fields, generation=generation_keys(description))
 
 
 def write_config(config: DecoderConfig) -> dict[str, Any]:
@@ -179,7 +180,9 @@ def write_config(config: DecoderConfig) -> dict[str, Any]:
             del description["rope_scaling"]
             ropes = {_FULL: config.rope.write(), _SLIDING: sliding_rope.write()}
             description["rope_parameters"] = ropes
-    _require_all_written(dataclasses.replace(config, lora=None), read_config(description))
+    _require_all_written(
+        dataclasses.replace(config, lora=None, generation=None), read_config(description)
+    )
     return description
 
 

@@ -17,7 +17,7 @@ from t5x_metrics._src.models.decoder.config import DecoderConfig
 from t5x_metrics._src.models.decoder.network import Layout, Network
 from t5x_metrics._src.models.decoder.parameters import initial_params
 from t5x_metrics._src.models.decoder.tensors import matrices
-from t5x_metrics._src.models.decoding import Decoding, Ending
+from t5x_metrics._src.models.decoding import Decoding, Ending, decoding_for
 from t5x_metrics._src.models.lora import ADAPTERS, add_adapters, with_lora
 from t5x_metrics._src.models.loss import REAL_TOKENS, Head, TokenLoss, log_likelihoods, token_scores
 from t5x_metrics._src.models.segments import segment_ids, target_weights
@@ -64,12 +64,14 @@ class DecoderModel:
         label_smoothing: float = 0.0,
         loss_normalizing_factor: float | str | None = REAL_TOKENS,
         task_names: Sequence[str] = (),
-        beam_size: int = 1,
-        length_penalty: float = 1.0,
+        beam_size: int | None = None,
+        length_penalty: float | None = None,
         temperature: float = 0.0,
         sampling_seed: int = 0,
         top_k: int | None = None,
         top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        generation_config: Mapping[str, Any] | None = None,
         stop: Sequence[str] = (),
         remat: bool = False,
         lora_rank: int | None = None,
@@ -102,9 +104,22 @@ class DecoderModel:
             )
         self._network = Network(config, activation_dtype(dtype), remat)
         self._loss = TokenLoss(z_loss, label_smoothing, loss_normalizing_factor)
-        self._decoding = Decoding(
-            beam_size, length_penalty, temperature, sampling_seed, top_k, top_p
+        self._decoding = decoding_for(
+            config.generation,
+            generation_config,
+            beam_size=beam_size,
+            length_penalty=length_penalty,
+            repetition_penalty=repetition_penalty,
+            temperature=temperature,
+            sampling_seed=sampling_seed,
+            top_k=top_k,
+            top_p=top_p,
         )
+
+    @property
+    def decoding(self) -> Decoding:
+        """How it predicts, by its arguments and its checkpoint together."""
+        return self._decoding
 
     def get_initial_variables(
         self, rng: jax.Array, input_shapes: PyTree = None, input_types: PyTree = None
@@ -132,7 +147,7 @@ class DecoderModel:
         return log_likelihoods(*self._read(params, batch), batch)
 
     def score_tokens(self, params: PyTree, batch: _Batch) -> tuple[jax.Array, jax.Array]:
-        """Returns each target's log-probability, and whether greedy decoding would write it.
+        """Returns each target's log-probability, and whether it is the likeliest token.
 
         They are `[rows, width]`, whatever the weights. A negative target gets 0 and false, and
         costs no logits.
@@ -186,14 +201,14 @@ class DecoderModel:
             cache = [(cache[0][:, layer], cache[1][:, layer]) for layer in range(depth)]
         repeat = functools.partial(jnp.repeat, repeats=self._decoding.beam_size, axis=0)
         next_logits = functools.partial(self._next_logits, params, repeat(prompt_lengths), width)
-        tokens, scores = self._decoding.run(
+        return self._decoding.run(
             next_logits,
             jax.tree.map(repeat, cache),
             self._ending(prompt_lengths, length),
             jnp.arange(size) if example_ids is None else example_ids,
             first_logits,
+            _padded_at_start(prompts, prompt_lengths),
         )
-        return tokens, {"scores": scores}
 
     def _next_logits(
         self,
@@ -252,6 +267,11 @@ class DecoderModel:
         positions = batch.get("decoder_positions", visible.sum(axis=2) - 1)
         positions = jnp.where(segments == 0, 0, positions)
         return jnp.where(segments == 0, 0, tokens), Layout(positions, positions, visible)
+
+
+def _padded_at_start(prompts: jax.Array, lengths: jax.Array) -> jax.Array:
+    places = jnp.arange(-prompts.shape[1], 0)[None] + lengths[:, None]
+    return jnp.where(places < 0, -1, jnp.take_along_axis(prompts, places, axis=1))
 
 
 def _with_segments(batch: _Batch) -> _Batch:

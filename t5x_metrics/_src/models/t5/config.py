@@ -1,6 +1,8 @@
 """The shape of a T5 network."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.models.activations import ACTIVATIONS
@@ -12,7 +14,9 @@ class T5Config:
     """Sizes under T5X's names. The defaults are T5 1.1 small.
 
     T5 1.0 has `mlp_activations=("relu",)` and `logits_via_embedding=True`. `lora` is set by
-    `T5Model`'s arguments, and by `load_config` of a LoRA run.
+    `T5Model`'s arguments, and by `load_config` of a LoRA run. `generation` has the keys of a
+    `generation_config.json` that change a prediction, and `other_eos_ids` the ids that end one
+    there, beside the vocabulary's EOS.
 
     >>> T5Config(num_encoder_layers=2).mlp_activations
     ('gelu', 'linear')
@@ -31,6 +35,8 @@ class T5Config:
     max_distance: int = 128
     epsilon: float = 1e-6
     lora: Lora | None = None
+    generation: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False)
+    other_eos_ids: tuple[int, ...] = dataclasses.field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(T5Config):

@@ -11,7 +11,8 @@ import numpy as np
 
 from t5x_metrics._src.base.lazy_arrays import Array
 from t5x_metrics._src.models.activations import OURS_BY_THEIRS, their_name
-from t5x_metrics._src.models.family import Description, Family, Tensors
+from t5x_metrics._src.models.family import GENERATION, Description, Family, Tensors
+from t5x_metrics._src.models.generation import generation_keys
 from t5x_metrics._src.models.t5.config import T5Config
 from t5x_metrics._src.models.t5.model import T5Model
 from t5x_metrics._src.models.t5.names import matrices, tensor_names
@@ -47,6 +48,13 @@ def read_config(description: Description) -> T5Config:
                 f"The checkpoint's config.json sets `{key}` to {description[key]!r}, which this T5 "
                 "would not obey. Bind MODEL to a model of your own."
             )
+    generation = description.get(GENERATION) or description
+    if start := generation.get("decoder_start_token_id"):
+        raise ValueError(
+            f"The checkpoint's generation_config.json sets `decoder_start_token_id` to {start!r}, "
+            "and this T5 starts with 0. Bind MODEL to a model of your own."
+        )
+    ends = np.ravel(generation.get("eos_token_id") or ()).tolist()
     keys = dict(description)
     keys |= {key: keys[alias] for alias, key in _ALIASES.items() if alias in keys}
     sizes: dict[str, Any] = {field: keys.get(key, default) for field, key, default in _SIZES}
@@ -58,6 +66,8 @@ def read_config(description: Description) -> T5Config:
         mlp_activations=_read_activations(description),
         logits_via_embedding=tied and description["model_type"] != "mt5",  # mT5 never scales.
         epsilon=description.get("layer_norm_epsilon", 1e-6),
+        generation=generation_keys(description),
+        other_eos_ids=tuple(end for end in ends if end != 1),
     )
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from t5x_metrics._src.base.arguments import require_instance, require_number
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabulary import Vocabulary
-from t5x_metrics._src.models.decoding import Decoding, Ending
+from t5x_metrics._src.models.decoding import Decoding, Ending, decoding_for
 from t5x_metrics._src.models.lora import ADAPTERS, add_adapters, with_lora
 from t5x_metrics._src.models.loss import REAL_TOKENS, Head, TokenLoss, log_likelihoods, token_scores
 from t5x_metrics._src.models.products import BLOCK, on_cpu
@@ -52,12 +52,15 @@ class T5Model:
       loss_normalizing_factor: divides the batch's loss: `None`, a number,
         "NUM_REAL_TARGET_TOKENS" or "NUM_TOTAL_TARGET_TOKENS".
       task_names: a mixture's tasks, for the `per_task/...` metrics.
-      beam_size: above 1, predictions come from a beam search.
+      beam_size: above 1, predictions come from a beam search. By default it is the checkpoint's,
+        as both penalties are, and else 1.
       length_penalty: the search maximises `log-likelihood / tokens ** length_penalty`.
       temperature: above 0, predictions are sampled from the logits divided by it.
       sampling_seed: with an example's number, it decides that example's sample.
       top_k: samples come from the likeliest so many tokens.
       top_p: and of those, from the fewest that have this share of the probability.
+      repetition_penalty: above 1, tokens of the decoder's text so far become less likely.
+      generation_config: replaces keys of the checkpoint's file of that name. `None` drops one.
       stop: texts that end a prediction. Its tokens may go on; the commands cut the text.
       remat: recompute each layer's activations in the backward pass, to save memory.
       lora_rank: adds adapters of this rank, and trains them alone.
@@ -86,12 +89,14 @@ class T5Model:
         label_smoothing: float = 0.0,
         loss_normalizing_factor: float | str | None = REAL_TOKENS,
         task_names: Sequence[str] = (),
-        beam_size: int = 1,
-        length_penalty: float = 1.0,
+        beam_size: int | None = None,
+        length_penalty: float | None = None,
         temperature: float = 0.0,
         sampling_seed: int = 0,
         top_k: int | None = None,
         top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        generation_config: Mapping[str, Any] | None = None,
         stop: Sequence[str] = (),
         remat: bool = False,
         lora_rank: int | None = None,
@@ -117,9 +122,22 @@ class T5Model:
         self.stop = stop_texts(stop)
         self._network = T5(config, activation_dtype(dtype), dropout_rate, remat)
         self._loss = TokenLoss(z_loss, label_smoothing, loss_normalizing_factor)
-        self._decoding = Decoding(
-            beam_size, length_penalty, temperature, sampling_seed, top_k, top_p
+        self._decoding = decoding_for(
+            config.generation,
+            generation_config,
+            beam_size=beam_size,
+            length_penalty=length_penalty,
+            repetition_penalty=repetition_penalty,
+            temperature=temperature,
+            sampling_seed=sampling_seed,
+            top_k=top_k,
+            top_p=top_p,
         )
+
+    @property
+    def decoding(self) -> Decoding:
+        """How it predicts, by its arguments and its checkpoint together."""
+        return self._decoding
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_beam_size" not in state:
@@ -163,7 +181,7 @@ class T5Model:
         return log_likelihoods(*self._read(params, batch), batch)
 
     def score_tokens(self, params: PyTree, batch: _Batch) -> tuple[jax.Array, jax.Array]:
-        """Returns each target's log-probability, and whether greedy decoding would write it.
+        """Returns each target's log-probability, and whether it is the likeliest token.
 
         They are `[rows, width]`, whatever the weights.
         """
@@ -233,14 +251,13 @@ class T5Model:
             first_logits = first.logits
             cache = jax.tree.map(lambda room, x: room.at[:, :, :1].set(x), cache, first.cache)
         stops = stop_table(self.output_vocabulary, self.stop, self.config.vocab_size)
-        tokens, scores = self._decoding.run(
+        return self._decoding.run(
             next_logits,
             cache,
-            Ending(length, (self._eos_id(),), stops),
+            Ending(length, (self._eos_id(), *self.config.other_eos_ids), stops),
             jnp.arange(size) if example_ids is None else example_ids,
             first_logits,
         )
-        return tokens, {"scores": scores}
 
     def _eos_id(self) -> int:
         vocabulary = self.output_vocabulary
