@@ -46,6 +46,7 @@ def evaluator(tmp_path):
     def make(model, metrics="accuracy", pairs=PAIRS, batch_size=8, devices=1, **options):
         examples = tiny_text.tokenized(tmp_path / f"{uuid.uuid4()}.arrow", pairs)
         lengths = options.pop("lengths", {})
+        options.setdefault("max_decode_length", 48)  # An untrained model never ends.
         settings = Settings(batch_size, toy.mesh(devices).placement, lengths, **options)
         task = TextExamples(
             "dev", examples, Apart(tiny_text.vocabulary()), abilities_of(model), settings
@@ -83,7 +84,7 @@ def test_the_files_are_those_that_seqios_evaluator_writes(evaluator, tmp_path):
     def lowest(targets, predictions, aux_values):
         return {"lowest": min(aux_values["scores"]), "first": seqio.metrics.Text(predictions[0])}
 
-    metrics, lengths = ["accuracy", "bleu", "log_likelihood", lowest], {"inputs": 20}
+    metrics, lengths = ["accuracy", "chrf", "log_likelihood", lowest], {"inputs": 20}
     model = models.T5Model(CONFIG, tiny_text.vocabulary(), temperature=1.0)
     run(evaluator(model, metrics, lengths=lengths, max_examples=35, devices=2), t5_state())
 
@@ -98,6 +99,7 @@ def test_the_files_are_those_that_seqios_evaluator_writes(evaluator, tmp_path):
         metrics=metrics,
     )
     options = {"lengths": lengths, "max_examples": 35, "partitioner": toy.mesh(1)}
+    options["max_decode_length"] = 48
     tasks.TaskEvaluator(task, Separately(), tmp_path / "seqio", **options)(t5_state(), 0)
     for name, count in {"dev-000000.jsonl": 35, "dev-metrics.jsonl": 1}.items():
         ours = logs.read_jsonl(tmp_path / "inference_eval" / name)
@@ -111,7 +113,11 @@ def test_the_files_are_those_that_seqios_evaluator_writes(evaluator, tmp_path):
 @pytest.mark.parametrize(
     ("metrics", "fields", "decodes"),
     [
-        (["accuracy", "log_likelihood"], {"prediction", "output", "score", "scored_tokens"}, 1),
+        (
+            ["accuracy", "log_likelihood"],
+            {"prediction", "output", "is_cut", "score", "scored_tokens"},
+            1,
+        ),
         (["log_likelihood"], {"score", "scored_tokens"}, 0),
     ],
 )
@@ -143,7 +149,7 @@ def test_a_subclass_that_predicts_in_its_own_way_is_obeyed(evaluator, rows):
         return {"lowest": min(aux_values["scores"])}
 
     for metrics in (["accuracy"], ["accuracy", lowest]):
-        run(evaluator(Own(CONFIG), metrics, batch_size=40, max_decode_length=48), t5_state())
+        run(evaluator(Own(CONFIG), metrics, batch_size=40), t5_state())
         assert [row["prediction"] for row in rows()] == [text for text, _ in PAIRS]
 
 
@@ -264,7 +270,7 @@ def test_a_row_that_no_memory_could_hold_is_refused_unless_it_is_cut(evaluator, 
 def test_targets_beyond_the_limit_of_a_prediction_are_counted(evaluator, caplog):
     size = len(tiny_text.vocabulary().encode("red cat"))
     evaluator(Echo(), pairs=[("cat", "red cat"), ("cat", "red cat sings")], max_decode_length=size)
-    assert f"1 of 2 targets of 'dev' are longer than the {size} tokens" in caplog.text
+    assert f"1 target(s) of 'dev' are longer than the {size} tokens" in caplog.text
 
 
 @pytest.mark.slow

@@ -47,14 +47,15 @@ def evaluate(evaluator, step=0):
 
 @pytest.mark.parametrize(("batch_size", "devices"), [(1, 1), (3, 4), (32, 2)])
 @pytest.mark.slow
-def test_every_example_once_and_in_order_at_any_batch_size(tmp_path, batch_size, devices):
+def test_every_example_once_and_in_order_at_any_batch_size(tmp_path, batch_size, devices, caplog):
     options = {"batch_size": batch_size, "partitioner": toy.mesh(devices)}
     evaluator = tasks.TaskEvaluator("tiny", Echo(), tmp_path, **options)
     scores = [-len(word) - 1 for word in WORDS]
     mean = pytest.approx(np.mean(scores))
+    counts = {"examples/evaluated": 7, "examples/available": 7, "cut_predictions": 0}
     assert evaluate(evaluator, 7) == {
-        "copy": {"exact": 100, "mean_score": mean},
-        "upper": {"exact": 0, "mean_score": mean},
+        "copy": {"exact": 100, "mean_score": mean, **counts},
+        "upper": {"exact": 0, "mean_score": mean, **counts},
     }
     rows = logs.read_jsonl(tmp_path / "inference_eval/copy-000007.jsonl")
     assert [(row["prediction"], row["score"]) for row in rows] == list(
@@ -62,6 +63,7 @@ def test_every_example_once_and_in_order_at_any_batch_size(tmp_path, batch_size,
     )
     targets = [row for b in evaluator.loss_batches["copy"]() for row in b["decoder_target_tokens"]]
     assert list(map(VOCABULARY.decode, targets)) == WORDS
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
 @pytest.mark.slow

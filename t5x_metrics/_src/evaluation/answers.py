@@ -1,20 +1,29 @@
 """Runs the passes that some metrics need, and gives the model's part of each example's row."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from t5x_metrics._src.base.trees import Batch
+from t5x_metrics._src.data.encoders import Chat
+from t5x_metrics._src.data.source import Example
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.features import PairFeatures, PromptFeatures
-from t5x_metrics._src.evaluation.journal import Journal, Resume
+from t5x_metrics._src.evaluation.journal import Resume
 from t5x_metrics._src.evaluation.likelihoods import Likelihoods
 from t5x_metrics._src.evaluation.limits import require_memory
 from t5x_metrics._src.evaluation.model_pass import Outputs, Passes, shared_passes
+from t5x_metrics._src.evaluation.predictions import (
+    IS_CUT,
+    Endings,
+    Predictions,
+    Rooms,
+    not_a_number,
+)
 from t5x_metrics._src.evaluation.rows import Row, decode_prediction
 from t5x_metrics._src.evaluation.stream import Stream
+from t5x_metrics._src.scoring.text_metric import references
 from t5x_metrics._src.step.state import TrainState
 
 _OF_ONE_ROW = {"prediction", "aux", "score"}  # What a model's own methods give.
@@ -26,7 +35,7 @@ class Answers:
     Args:
       task: the examples, the model and the settings.
       needs: of "prediction", "aux", "score", "is_greedy" and "choice_scores".
-      decode_length: the most tokens in a prediction.
+      likely_room: the tokens that a prediction will probably do with, for all or by example.
       passes: lets several tasks share their compiled programs.
     """
 
@@ -34,28 +43,26 @@ class Answers:
         self,
         task: TextExamples,
         needs: Collection[str],
-        decode_length: int,
+        likely_room: int | np.ndarray,
         passes: Passes | None = None,
     ) -> None:
         self._task = task
         model, settings, wanted = task.model, task.settings, set(needs)
         passes = passes or shared_passes(model, settings.placement)
-        stream = functools.partial(
-            Stream,
-            batch_size=settings.batch_size,
-            trim=model.takes_any_layout,
-            round_widths=settings.round_widths,
-        )
+        likely = np.broadcast_to(likely_room, len(task))
+        decode_length = settings.chosen_decode_limit or int(likely.max())
         has_choices = task.tokenized.has_choices
         if "choice_scores" in wanted and not has_choices:
             raise ValueError("The metrics rank choices, and there are none. Set CHOICES.")
+        if has_choices:
+            _require_distinct_choices(task)
         by_token = has_choices or "is_greedy" in wanted
         by_token = by_token or (model.is_decoder_only and "score" in wanted)
         by_row = set() if has_choices else wanted & _OF_ONE_ROW
         if by_token:
             by_row.discard("score")
 
-        self._streams: dict[str, Stream] = {}
+        self._streams: dict[str, Predictions | Stream] = {}
         if by_row:
             features: PairFeatures | PromptFeatures
             if model.is_decoder_only:
@@ -68,8 +75,15 @@ class Answers:
                 {"inputs": inputs, "targets": targets} if "score" in by_row else {"inputs": inputs}
             )
             require_memory(sizes, model, settings, task.name_of)
-            self._streams[""] = stream(
-                passes(frozenset(by_row), decode_length=decode_length), features
+            self._streams[""] = Predictions(
+                passes,
+                by_row,
+                features,
+                settings,
+                Rooms.plan(model, settings, likely),
+                self._endings(),
+                task.name_of,
+                trim=model.takes_any_layout,
             )
         if by_token:
             self._likelihoods = likelihoods = Likelihoods(task)
@@ -81,8 +95,9 @@ class Answers:
                 lambda row: task.name_of(likelihoods.example_of(row)),
             )
             output = "tokens" if model.score_tokens or "is_greedy" in wanted else "score"
-            self._streams["-scores"] = stream(
-                passes(frozenset([output]), decode_length=0), likelihoods
+            scoring = passes(frozenset([output]), decode_length=0)
+            self._streams["-scores"] = Stream(
+                scoring, likelihoods, settings, trim=model.takes_any_layout
             )
         digests = [each.digest for each in self._streams.values()]
         self.digest = f"{digests} {decode_length if by_row else None}"
@@ -103,7 +118,27 @@ class Answers:
                     journals[suffix] = journal
             yield self._rows(journals) if journals else None
 
-    def _rows(self, journals: dict[str, Journal]) -> Iterator[Row]:
+    def _stop_of(self, row: Row) -> tuple[str, ...]:
+        """A stop text that the user did not choose never cuts what its row's target has."""
+        task = self._task
+        if task.model.stop or not task.settings.stop:
+            return task.model.stop
+        targets = references(row) if row.get("target") is not None else ()
+        return tuple(end for end in task.settings.stop if not any(end in each for each in targets))
+
+    def _endings(self) -> Endings:
+        task, encoder = self._task, self._task.encoder
+        # The encoder cuts an answer there, whatever the stop texts.
+        turn = (encoder.end_of_turn,) if isinstance(encoder, Chat) and encoder.end_of_turn else ()
+        default = () if task.model.stop else task.settings.stop
+        is_of_all = default and all(self._stop_of(row) == default for row in task.text_fields())
+        return Endings(
+            encoder.vocabulary,
+            lambda: (self._stop_of(row) + turn for row in task.text_fields()),
+            default if is_of_all else (),
+        )
+
+    def _rows(self, journals: Mapping[str, Iterable[Outputs]]) -> Iterator[Row]:
         by_row = iter(journals[""]) if "" in journals else None
         scores = journals.get("-scores")
         by_token = None if scores is None else self._likelihoods.by_example(scores)
@@ -111,21 +146,46 @@ class Answers:
             if by_row is not None:
                 self._add_outputs(row, number, next(by_row))
             if by_token is not None:
-                _add_scores(row, next(by_token))
+                choices = next(by_token)
+                if np.isnan([choice["score"] for choice in choices]).any():
+                    raise not_a_number(self._task.name_of(number))
+                _add_scores(row, choices)
             yield row
 
     def _add_outputs(self, row: Row, number: int, outputs: Outputs) -> None:
         task = self._task
         if "prediction" in outputs:
-            text = decode_prediction(task.encoder.vocabulary, outputs["prediction"], task.stop)
+            stop = self._stop_of(row)
+            text = decode_prediction(task.encoder.vocabulary, outputs["prediction"], stop)
             if isinstance(text, str):
                 text = task.encoder.answer(row["input"]["inputs_pretokenized"], text)
             # seqio's `output` is the text before a task's postprocessor.
             row["output"] = row["prediction"] = text
+            row[IS_CUT] = outputs[IS_CUT]
         if "score" in outputs:
             row["score"], row["scored_tokens"] = outputs["score"], len(task[number].targets)
         if "aux" in outputs:
             row["aux"] = outputs["aux"]
+
+
+def _require_distinct_choices(task: TextExamples) -> None:
+    """Two wrong choices may be alike, since it does not matter which of them is preferred."""
+    for number, row in enumerate(task.text_fields()):
+        inputs, texts = task.tokenized[number].inputs, row["choices"]
+        right = None if row.get("right_choice") is None else texts[row["right_choice"]]
+        by_tokens: dict[bytes, str] = {}
+        for text, tokens in zip(texts, task.tokenized.choices(number), strict=True):
+            read = (
+                tokens if task.model.is_decoder_only else task.cut(Example(inputs, tokens)).targets
+            )
+            other = by_tokens.setdefault(np.asarray(read).tobytes(), text)
+            if other != text and right in (None, text, other):
+                raise ValueError(
+                    f"{task.name_of(number)}: the choices {other!r} and {text!r} have the same "
+                    "tokens, so the model cannot tell them apart. Use a model whose vocabulary has "
+                    "their characters, or other CHOICES, such as letters that stand for them."
+                    + (" Or raise TASK_FEATURE_LENGTHS." if len(read) < len(tokens) else "")
+                )
 
 
 def _add_scores(row: Row, choices: list[Row]) -> None:
@@ -133,6 +193,10 @@ def _add_scores(row: Row, choices: list[Row]) -> None:
         row.update(choices[0])
         return
     row["choice_scores"] = [choice["score"] for choice in choices]
-    row["output"] = row["prediction"] = row["choices"][np.argmax(row["choice_scores"])]
+    best = max(row["choice_scores"])
+    scored = zip(row["choices"], row["choice_scores"], strict=True)
+    likeliest = {text for text, score in scored if score == best}
+    # In a tie the model has chosen none.
+    row["output"] = row["prediction"] = likeliest.pop() if len(likeliest) == 1 else ""
     if row.get("right_choice") is not None:
         row.update(choices[row["right_choice"]])

@@ -1,8 +1,10 @@
 """A checkpoint that is ready to use, as in a notebook."""
 
 import functools
+import logging
 import math
 import pathlib
+import secrets
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -11,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
+from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.encoders import Apart, Chat, Encoder, Joined
@@ -22,17 +25,30 @@ from t5x_metrics._src.data.vocabulary import Vocabulary, require_row_for
 from t5x_metrics._src.evaluation.answers import Answers
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.model_pass import shared_passes
+from t5x_metrics._src.evaluation.predictions import IS_CUT
 from t5x_metrics._src.evaluation.rows import Row
-from t5x_metrics._src.evaluation.settings import Settings
+from t5x_metrics._src.evaluation.settings import DEFAULT_LIMIT, Settings
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.checkpoints import open_checkpoint, open_vocabulary
 from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.models.text_format import PLAIN, fill_inputs, trained_format
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.state_factory import StateFactory
 
-Input = str | Sequence[Mapping[str, str]]  # A text, or a chat's turns.
+_logger = logging.getLogger(__name__)
+# A text, the columns of a template, or a chat's turns.
+Input = str | Mapping[str, Any] | Sequence[Mapping[str, str]]
 _MOST_ROWS = 32
+_LIKELY_ROOM = 64  # Tokens. A prediction that needs more runs again.
+_SEEDS = 2**30  # A seed is added to the examples' numbers, in 32 bits.
+_SPREAD = 2654435761  # An odd factor, so that near seeds share no example's draws.
+
+
+class Prediction(str):
+    """A text whose `is_cut` says whether it reached the limit, or the end of the context."""
+
+    is_cut = False
 
 
 class LoadedModel:
@@ -52,9 +68,19 @@ class LoadedModel:
         *,
         chat: bool = False,
         target_separator: str = " ",
+        input_template: str = "{inputs}",
+        template_is_the_runs: bool = False,
+        cut_inputs: str | None = None,
         partitioner: Partitioner | None = None,
+        seed: int | None = None,
     ) -> None:
-        self.model, self.vocabulary = model, vocabulary
+        if cut_inputs not in (None, "start", "end"):
+            raise ValueError(f'`cut_inputs` must be "start" or "end", not {cut_inputs!r}.')
+        self._cut_start = None if cut_inputs is None else cut_inputs == "start"
+        self._fill = functools.partial(
+            fill_inputs, template=input_template, is_the_runs=template_is_the_runs
+        )
+        self.model, self.vocabulary, self._seed = model, vocabulary, seed
         self._abilities, partitioner = abilities_of(model), partitioner or Partitioner()
         self._encoder: Encoder
         if not self._abilities.is_decoder_only:
@@ -69,18 +95,42 @@ class LoadedModel:
             "params": StateFactory(model, {}, partitioner).create(0, variables).params
         }
 
-    def predict(self, texts: Sequence[Input], max_decode_length: int = 64) -> list[str]:
-        """Takes a list of inputs. For a model with a chat template, each may be a list of turns."""
+    def predict(
+        self, texts: Sequence[Input], max_decode_length: int | None = None, seed: int | None = None
+    ) -> list[Prediction]:
+        """Returns a text for each input, with `is_cut` true if it had not ended.
+
+        Args:
+          texts: the inputs. For a model with a chat template, each may be a list of turns.
+          max_decode_length: the most tokens of a prediction, by default 512.
+          seed: of the samples. Without it or a `sampling_seed` for `load`, each call draws anew.
+        """
         inputs = _as_list("texts", texts)
-        rows = self._rows(inputs, [""] * len(inputs), {"prediction"}, max_decode_length)
-        return [row["prediction"] for row in rows]
+        seed = self._seed if seed is None else seed
+        if seed is None:
+            seed = on_first_process(lambda: secrets.randbelow(_SEEDS))
+        require_count("seed", seed, least=0)
+        options = {"max_decode_length": max_decode_length, "first_id": int(seed) * _SPREAD % _SEEDS}
+        predictions = []
+        for row in self._rows(inputs, [""] * len(inputs), {"prediction"}, **options):
+            predictions.append(Prediction(row["prediction"]))
+            predictions[-1].is_cut = row[IS_CUT]
+        if max_decode_length is None and (cut := sum(each.is_cut for each in predictions)):
+            _logger.warning(
+                "%d of %d predictions did not end within %d tokens or the model's context. Give "
+                "`predict` a `max_decode_length`, or `load` the texts to `stop` at.",
+                cut,
+                len(predictions),
+                DEFAULT_LIMIT,
+            )
+        return predictions
 
     def score(self, inputs: Sequence[Input], targets: Sequence[str]) -> np.ndarray:
         """Returns the log-likelihood of each target, given its input."""
         inputs, targets = _as_list("inputs", inputs), _as_list("targets", targets)
         if len(inputs) != len(targets) or not all(isinstance(text, str) for text in targets):
             raise ValueError(f"`targets` must be {len(inputs)} texts, one for each input.")
-        return np.array([row["score"] for row in self._rows(inputs, targets, {"score"}, 1)], float)
+        return np.array([row["score"] for row in self._rows(inputs, targets, {"score"})], float)
 
     @functools.cached_property
     def _chat(self) -> Chat:
@@ -97,11 +147,22 @@ class LoadedModel:
             )
         return self._encoder
 
+    def _default_stop(self, encoder: Encoder) -> tuple[str, ...]:
+        """Left alone, a base model goes on to invent the next turn."""
+        ending = encoder.end_of_turn if isinstance(encoder, Chat) else ""
+        is_eos = not ending or self.vocabulary.encode(ending) == [self.vocabulary.eos_id]
+        return () if is_eos else (ending,)
+
     def _rows(
-        self, inputs: Sequence[Input], targets: Sequence[str], needs: Collection[str], length: int
+        self,
+        inputs: Sequence[Input],
+        targets: Sequence[str],
+        needs: Collection[str],
+        **options: Any,
     ) -> list[Row]:
         if not inputs:
             return []
+        inputs = self._fill(inputs)
         pairs = [
             _pair(number, *texts) for number, texts in enumerate(zip(inputs, targets, strict=True))
         ]
@@ -114,27 +175,35 @@ class LoadedModel:
         require_row_for(tokenized.highest_id, self.vocabulary, vocab_size, of="The texts")
         # Round sizes let the next call use the same compiled program.
         rows = min(_MOST_ROWS, 2 ** math.ceil(math.log2(len(pairs))))
-        settings = Settings(rows, self._placement, {}, max_decode_length=length, round_widths=True)
+        options |= {"stop": self._default_stop(encoder), "cut_start": self._cut_start}
+        settings = Settings(rows, self._placement, {}, round_widths=True, **options)
         task = TextExamples("texts", tokenized, encoder, self._abilities, settings, _name_of)
         state = TrainState(jnp.zeros((), jnp.int32), self.variables["params"])
-        with Answers(task, needs, length, self._passes).run(state, lambda: None, None, "") as found:
+        answers = Answers(task, needs, _LIKELY_ROOM, self._passes)
+        with answers.run(state, lambda: None, None, "") as found:
             return on_first_process(lambda: list(found or ()))
 
 
 def load(
     checkpoint: epath.PathLike,
     *,
-    chat: bool = False,
-    target_separator: str = " ",
+    chat: bool | None = None,
+    target_separator: str | None = None,
+    input_template: str | None = None,
+    cut_inputs: str | None = None,
     partitioner: Partitioner | None = None,
     **settings: Any,
 ) -> LoadedModel:
     """Opens a Hugging Face name, a folder in that format or a run, with its vocabulary.
 
+    A run, and its export, bring the defaults of `chat`, `target_separator` and `input_template`.
+
     Args:
       checkpoint: as for `load_config`.
       chat: wraps each input as a user's turn in the checkpoint's chat template.
-      target_separator: between a decoder-only model's input and its target.
+      target_separator: between a decoder-only model's input and its target; else a space.
+      input_template: a text fills its one column, and a dict several.
+      cut_inputs: lets an input that is too long for the model lose its "start" or "end".
       partitioner: lays the parameters out over the devices.
       settings: keywords of the model, such as `temperature`, `top_p`, `stop` or `dtype`.
 
@@ -144,13 +213,22 @@ def load(
     opened = open_checkpoint(checkpoint)
     vocabulary = open_vocabulary(opened.name)
     model = opened.family().model(opened.config(), vocabulary, **settings)
+    trained = trained_format(opened)
+    if trained["objective"]:  # Its template made documents, and no inputs.
+        trained["input_template"] = PLAIN["input_template"]
+    given = {"chat": chat, "target_separator": target_separator, "input_template": input_template}
+    text_format: dict[str, Any] = {
+        name: trained[name] if own is None else own for name, own in given.items()
+    }
     return LoadedModel(
         model,
         opened.lazy_variables(),
         vocabulary,
-        chat=chat,
-        target_separator=target_separator,
+        **text_format,
+        template_is_the_runs=input_template is None,
+        cut_inputs=cut_inputs,
         partitioner=partitioner,
+        seed=0 if "sampling_seed" in settings else None,
     )
 
 

@@ -1,5 +1,6 @@
 """One compiled call of a model, which gives all that an evaluation needs of a batch."""
 
+import copy
 import functools
 import hashlib
 import inspect
@@ -12,7 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.trees import Batch, PyTree
-from t5x_metrics._src.models.abilities import Abilities, BatchMethod
+from t5x_metrics._src.models.abilities import Abilities, BatchMethod, abilities_of, fitted_to_data
+from t5x_metrics._src.models.decoder.model import DecoderModel
+from t5x_metrics._src.models.decoding import REACHED_LIMIT
+from t5x_metrics._src.models.t5.model import T5Model
 from t5x_metrics._src.sharding.placement import Placement
 from t5x_metrics._src.step.state import TrainState
 
@@ -20,6 +24,10 @@ _logger = logging.getLogger(__name__)
 # What can be asked for. "aux" comes with "prediction", and "intermediates" with "score".
 Outputs = dict[str, PyTree]
 _PREDICTED, _SCORED = {"prediction", "aux"}, {"score", "intermediates", "tokens"}
+# What may come with a prediction, as may REACHED_LIMIT.
+IS_NAN = "is_nan"
+IN_CONTEXT = "in_context"  # How many new tokens a decoder's context has room for.
+_BUILT_IN = T5Model, DecoderModel
 
 
 class ModelPass:
@@ -31,16 +39,26 @@ class ModelPass:
         what `score_tokens` returns.
       placement: that of the parameters.
       decode_length: of a prediction. T5X's decoders take none, and decode into their rows.
+      stop: the texts at which a model that has none of its own may end its rows early.
     """
 
     def __init__(
-        self, model: Abilities, needs: Collection[str], placement: Placement, decode_length: int
+        self,
+        model: Abilities,
+        needs: Collection[str],
+        placement: Placement,
+        decode_length: int,
+        stop: tuple[str, ...] = (),
     ) -> None:
+        if stop and isinstance(model.model, _BUILT_IN):  # A copy, since other tasks share it.
+            model = abilities_of(fitted_to_data(copy.copy(model.model), None, None, stop=stop))
         self.model, self.placement = model, placement
         self._needs, self._decode_length = set(needs), decode_length
         self.predicts = bool(self._needs & _PREDICTED)
         self.scores = bool(self._needs & _SCORED)
         _require_methods(model, self._needs)
+        if self.predicts and isinstance(model.model, _BUILT_IN):
+            model.model.decoding.generation.require_all_obeyed()
         self._has_run = False
         self._jitted = jax.jit(self._compute, out_shardings=placement.replicated)
 
@@ -88,13 +106,26 @@ class ModelPass:
                 outputs |= self._predict(call, _with_room(batch, self._decode_length))
             if self.scores:
                 outputs |= self._score(call, batch)
+        if self.predicts:
+            outputs |= self._how_it_ended(outputs, batch)
         if "aux" not in needs:
             outputs.pop("aux", None)
         return numbers, outputs
 
+    def _how_it_ended(self, outputs: Outputs, batch: Batch) -> Outputs:
+        found, aux = {}, outputs.get("aux")
+        if self.model.is_decoder_only:  # The last token is never read, so it needs no position.
+            found[IN_CONTEXT] = self.model.context + 1 - batch["decoder_prompt_lengths"]
+        if isinstance(aux, dict) and isinstance(aux.get("scores"), jax.Array):
+            found[IS_NAN] = jax.vmap(jnp.any)(jnp.isnan(aux["scores"]))
+        if isinstance(aux, dict) and REACHED_LIMIT in aux:
+            found["aux"] = {name: value for name, value in aux.items() if name != REACHED_LIMIT}
+            found[REACHED_LIMIT] = aux[REACHED_LIMIT]
+        return found
+
     def _predict(self, call: Callable[..., Any], batch: Batch) -> Outputs:
         plain, with_aux = self.model.predict_batch, self.model.predict_batch_with_aux
-        if plain and "aux" not in self._needs:
+        if plain and "aux" not in self._needs and not decodes_as_built_in(self.model):
             return {"prediction": call(plain, batch)}
         tokens, aux = call(with_aux, batch)
         if self.model.aux_is_apart:
@@ -113,11 +144,28 @@ class ModelPass:
 class Passes(Protocol):
     """Makes the passes of one model on one mesh, and may give the same one again."""
 
-    def __call__(self, needs: frozenset[str], /, *, decode_length: int) -> ModelPass: ...
+    def __call__(
+        self, needs: frozenset[str], /, *, decode_length: int, stop: tuple[str, ...] = ()
+    ) -> ModelPass: ...
 
 
 def shared_passes(model: Abilities, placement: Placement) -> Passes:
     return functools.cache(functools.partial(ModelPass, model, placement=placement))
+
+
+def decodes_as_built_in(model: Abilities) -> bool:
+    """Whether it predicts with the very methods of one of ours, and not with a subclass's own."""
+    methods = model.predict_batch, model.predict_batch_with_aux
+    functions = [getattr(method, "__func__", None) for method in methods]
+    return any(functions == [cls.predict_batch, cls.predict_batch_with_aux] for cls in _BUILT_IN)
+
+
+def may_search(model: Abilities) -> bool:
+    """A search may prefer a short text only because a longer one had no room."""
+    if isinstance(model.model, _BUILT_IN):
+        return model.model.decoding.beam_size > 1
+    with_aux = model.predict_batch_with_aux
+    return with_aux is not None and "num_decodes" in inspect.signature(with_aux).parameters  # T5X.
 
 
 def _require_methods(model: Abilities, needs: Collection[str]) -> None:

@@ -8,8 +8,8 @@ from etils import epath
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.answers import Answers
 from t5x_metrics._src.evaluation.journal import Resume
+from t5x_metrics._src.evaluation.predictions import Predictions
 from t5x_metrics._src.evaluation.rows import Row, write_rows
-from t5x_metrics._src.evaluation.stream import Stream
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.runs.layout import predictions_file
 from t5x_metrics._src.step.state import TrainState
@@ -28,7 +28,10 @@ class Predictor:
     """
 
     def __init__(
-        self, name: str, stream: Stream | Answers, to_rows: Callable[[Iterable[Any]], Iterable[Row]]
+        self,
+        name: str,
+        stream: Predictions | Answers,
+        to_rows: Callable[[Iterable[Any]], Iterable[Row]],
     ) -> None:
         self.name, self.digest = name, stream.digest
         self._stream, self._to_rows = stream, to_rows

@@ -19,6 +19,10 @@ class Evaluator(Protocol):
         """For every task, a text that differs if its examples or their limits do."""
 
     @property
+    def directions(self) -> Mapping[str, Mapping[str, str]]:
+        """By task and tag, whether "higher" or "lower" is better, where a metric declares it."""
+
+    @property
     def loss_batches(self) -> Mapping[str, Callable[[], Iterable[Batch]]]:
         """For every task, a function that yields this process's shard of its batches."""
 

@@ -9,6 +9,7 @@ from t5x_metrics._src.data.source import Lengths
 from t5x_metrics._src.evaluation.shapes import rows_that_fit
 from t5x_metrics._src.sharding.placement import Placement
 
+DEFAULT_LIMIT = 512  # The most tokens of a prediction, unless the user sets another limit.
 _ROOM_BY_DEFAULT = 256  # As in lm-evaluation-harness.
 _WIDEST_PACKED = 128  # Beyond this, attention costs more than packing saves.
 
@@ -21,6 +22,7 @@ class Settings:
       cut_start: whether a long input loses its start. By default only a decoder's does.
       round_widths: rows then have one of few widths, so later examples need no new program.
       stop: the texts that end a prediction, unless the model has its own.
+      first_id: the number by which the first example is sampled. The others count on from it.
     """
 
     batch_size: int
@@ -31,6 +33,7 @@ class Settings:
     cut_start: bool | None = None
     round_widths: bool = False
     stop: tuple[str, ...] = ()
+    first_id: int = 0
 
     def __post_init__(self) -> None:
         require_count("batch_size", self.batch_size)
@@ -43,17 +46,19 @@ class Settings:
         """The width of a row, by feature: as it is set, or else that of the longest example."""
         return {**longest, **self.lengths}
 
-    def decode_length(self, longest: int) -> int:
-        """The limit on a prediction that is expected to have at most about `longest` tokens."""
-        return self._chosen_decode_length() or 2 * longest + 8
+    @property
+    def chosen_decode_limit(self) -> int | None:
+        return self.max_decode_length or self.lengths.get("targets")
+
+    @property
+    def decode_limit(self) -> int:
+        """The most tokens of any prediction."""
+        return self.chosen_decode_limit or DEFAULT_LIMIT
 
     @property
     def room_after_prompt(self) -> int:
-        """For a decoder's prediction. It is the same whatever the examples, and so is each cut."""
-        return self._chosen_decode_length() or _ROOM_BY_DEFAULT
-
-    def _chosen_decode_length(self) -> int | None:
-        return self.max_decode_length or self.lengths.get("targets")
+        """What a prompt that is cut leaves for a decoder's prediction, whatever the examples."""
+        return self.chosen_decode_limit or _ROOM_BY_DEFAULT
 
     def loss_batch_size(self, limits: Lengths) -> int:
         """Fewer rows if they are very long, unless the user has chosen their length."""

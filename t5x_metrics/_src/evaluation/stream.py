@@ -17,6 +17,7 @@ from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.features import Features
 from t5x_metrics._src.evaluation.journal import Journal, Resume
 from t5x_metrics._src.evaluation.model_pass import ModelPass, Outputs
+from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.evaluation.shapes import Widths, plan_batches, rounded_widths, rows_that_fit
 from t5x_metrics._src.step.state import TrainState
 
@@ -35,40 +36,44 @@ class Stream:
     Args:
       model_pass: may serve other streams too.
       features: the examples.
-      batch_size: over all processes.
+      numbers: of the examples to run, in rising order. By default all run.
       trim: whether examples may be grouped by length, in rows that are no wider than they need.
-      round_widths: whether those rows then have one of few widths.
       shapes: the widths that earlier streams of `model_pass` compile. This one's are added.
+
+    Attributes:
+      widest: of `shapes`, those that hold every example.
     """
 
     def __init__(
         self,
         model_pass: ModelPass,
         features: Features,
-        batch_size: int,
+        settings: Settings,
+        numbers: np.ndarray | None = None,
         *,
         trim: bool,
-        round_widths: bool = False,
         shapes: set[Widths] | None = None,
     ) -> None:
-        self._pass, self._features = model_pass, features
-        self.size, self.digest = len(features.lengths), features.digest
+        self._pass, self._features, self._first_id = model_pass, features, settings.first_id
+        self.numbers = np.arange(len(features.lengths)) if numbers is None else numbers
+        self.size, self.digest = len(self.numbers), features.digest
         # Of (inputs, targets), those whose lengths shape a batch. The others keep their limits.
         trimmed = 0
         if trim:
             trimmed = 2 if model_pass.scores else 1
         lengths = features.lengths[:, :trimmed]
         limits, fixed_widths = features.limits[:trimmed], features.limits[trimmed:]
-        if round_widths:
+        if settings.round_widths:
             lengths = rounded_widths(lengths)
             limits = tuple(lengths.max(axis=0).tolist())
-        batch_size = self._round_up(batch_size)
+        batch_size = self._round_up(settings.batch_size)
+        self.widest = limits
         shapes = set() if shapes is None else shapes
         self._plan = []
-        for numbers, widths in plan_batches(lengths, limits, batch_size, shapes):
+        for places, widths in plan_batches(lengths[self.numbers], limits, batch_size, shapes):
             shapes.add(widths)
             rows = self._round_up(rows_that_fit(batch_size, widths))
-            self._plan.append(_Planned(numbers, widths + fixed_widths, rows))
+            self._plan.append(_Planned(self.numbers[places], widths + fixed_widths, rows))
 
     def first_batch(self) -> Batch:
         return self._features.batch(self._plan[0].numbers, self._plan[0].widths)
@@ -88,13 +93,12 @@ class Stream:
                     file: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())
                 else:
                     file = stack.enter_context(resume.unfinished.open(name))
-                journal = Journal(file, [planned.numbers for planned in self._plan], fingerprint)
+                places = [np.searchsorted(self.numbers, each.numbers) for each in self._plan]
+                journal = Journal(file, places, fingerprint)
                 return journal.finished
 
             finished = on_first_process(open_journal)
             self._run_from(finished, state, journal, on_batch)
-            if journal is not None and self._pass.predicts and self._pass.model.output_vocabulary:
-                _note_cut_predictions(journal, self._pass.model.output_vocabulary.eos_id)
             yield journal
 
     def _run_from(
@@ -107,7 +111,8 @@ class Stream:
         with progress(title, self.size, done) as update:
             for planned, results in self._results(state, self._plan[first:]):
                 if journal is not None:
-                    journal.append(_by_example(planned.numbers, *jax.device_get(results)))
+                    ids = planned.numbers + self._first_id
+                    journal.append(_by_example(ids, *jax.device_get(results)))
                 else:
                     jax.block_until_ready(results)
                 done += len(planned.numbers)
@@ -131,12 +136,13 @@ class Stream:
         filled = np.pad(planned.numbers, (0, planned.rows - len(planned.numbers)), mode="edge")
         index, count = self._pass.placement.data_shard
         numbers = np.split(filled, count)[index]
-        return self._features.batch(numbers, planned.widths), numbers
+        return self._features.batch(numbers, planned.widths), numbers + self._first_id
 
     def _fingerprint(self, state: TrainState, weights: str) -> str:
         program = self._pass.program_digest(state, *self._own_rows(self._plan[0]))
         shapes = [(planned.rows, planned.widths) for planned in self._plan]
-        parts = weights, program, self._features.digest, shapes
+        chosen = hashlib.sha256(self.numbers.tobytes()).hexdigest()
+        parts = weights, program, self._features.digest, shapes, chosen
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def _round_up(self, rows: int) -> int:
@@ -147,22 +153,3 @@ def _by_example(wanted: np.ndarray, numbers: np.ndarray, outputs: Outputs) -> li
     """By number, since the mesh decides the order of the processes' rows."""
     rows = {number: row for row, number in reversed(list(enumerate(numbers.tolist())))}
     return [jax.tree.map(operator.itemgetter(rows[number]), outputs) for number in wanted.tolist()]
-
-
-def _note_cut_predictions(journal: Journal, eos_id: int | None) -> None:
-    if eos_id is None:
-        return
-    total = cut = length = 0
-    for outputs in journal:
-        tokens = outputs["prediction"]
-        total += 1
-        cut += int((tokens != eos_id).all(axis=-1).any())
-        length = tokens.shape[-1]
-    if cut:
-        _logger.warning(
-            "%d of %d predictions were cut at %d tokens. Unless MAX_DECODE_LENGTH sets that limit, "
-            "it depends on the longest example.",
-            cut,
-            total,
-            length,
-        )

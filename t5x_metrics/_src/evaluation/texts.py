@@ -3,21 +3,25 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.evaluation.answers import Answers
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.journal import Resume
-from t5x_metrics._src.evaluation.limits import warn_of_long_targets
 from t5x_metrics._src.evaluation.model_pass import Passes
+from t5x_metrics._src.evaluation.predictions import IS_CUT, check_targets_fit, room_for
 from t5x_metrics._src.evaluation.predictor import Predictor, prediction_needs
 from t5x_metrics._src.evaluation.rows import Row, write_metrics, write_rows
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS, examples_file
 from t5x_metrics._src.scoring.extraction import Extractor
 from t5x_metrics._src.scoring.scorer import Scorer
+from t5x_metrics._src.scoring.text_metric import references
 from t5x_metrics._src.step.state import TrainState
+
+_LIKELY_REPLY = 256  # Tokens.
 
 
 class TextTask(NamedTuple):
@@ -34,6 +38,7 @@ class TextEvaluator:
     ) -> None:
         self._tasks, self._output_dir = tasks, output_dir
         self.task_names = [task.examples.name for task in tasks]
+        self.directions = {task.examples.name: task.scorer.directions for task in tasks}
         self.loss_batches = {task.examples.name: task.examples.loss_batches() for task in tasks}
         self._answers = {task.examples.name: _answers_for(*task, passes) for task in tasks}
         self.digests = {name: answers.digest for name, answers in self._answers.items()}
@@ -52,7 +57,7 @@ class TextEvaluator:
                 if rows is None:
                     continue
                 write_rows(path, map(extract, _as_seqio_writes(task, rows)))
-            summaries[task.name] = scorer.score(read_rows(path))
+            summaries[task.name] = scorer.score(read_rows(path), available=task.available)
             log = self._output_dir / INFERENCE_EVAL / f"{task.name}{SEQIO_METRICS}"
             write_metrics(log, step, summaries[task.name], scorer.grouping)
         return summaries
@@ -61,7 +66,7 @@ class TextEvaluator:
 def _answers_for(
     task: TextExamples, scorer: Scorer, extract: Extractor, passes: Passes | None
 ) -> Answers:
-    scorer.check_targets(extract.target(row["target"]) for row in task.text_fields())
+    scorer.check_rows(map(extract, task.text_fields()))
     is_cut = not task.model.is_decoder_only and task.sizes["targets"].max() > task.limits["targets"]
     if is_cut and "bits_per_byte" in scorer.named:
         raise ValueError(
@@ -71,10 +76,23 @@ def _answers_for(
     needs = set(scorer.needs or {"prediction"})
     if task.model.predict_and_score_batch:  # It costs little then, and reports rank examples by it.
         needs.add("score")
-    decode_length = task.settings.decode_length(task.limits["targets"])
     if "prediction" in needs and not task.tokenized.has_choices:
-        warn_of_long_targets(task.sizes["targets"], decode_length, task.name)
-    return Answers(task, needs, decode_length, passes)
+        check_targets_fit(list(_unwritable(task, extract)), task.settings, task.name)
+    return Answers(task, needs, room_for(task.sizes["targets"]), passes)
+
+
+def _unwritable(task: TextExamples, extract: Extractor) -> Iterator[int]:
+    """Yields the tokens of each example whose shortest right answer is beyond the limit."""
+    limit, sizes = task.settings.decode_limit, task.sizes["targets"] - 1  # It may lack its EOS.
+    for size, row in zip(
+        np.trim_zeros(sizes * (sizes > limit), "b"), task.text_fields(), strict=False
+    ):
+        if size:
+            answers = references({"target": extract.target(row["target"])})
+            if list(answers) != [row["target"]]:
+                size = min(len(task.encoder.vocabulary.encode(answer)) for answer in answers)
+            if size > limit:
+                yield int(size)
 
 
 def _as_seqio_writes(task: TextExamples, rows: Iterable[Row]) -> Iterator[Row]:
@@ -88,11 +106,9 @@ def _as_seqio_writes(task: TextExamples, rows: Iterable[Row]) -> Iterator[Row]:
 
 def text_predictor(task: TextExamples) -> Predictor:
     """With choices, it writes the likeliest and their scores."""
-    if task.model.is_decoder_only:  # A prompt's length says nothing of its reply's.
-        decode_length = task.settings.room_after_prompt
-    else:
-        decode_length = task.settings.decode_length(task.limits["inputs"])
-    answers = Answers(task, prediction_needs(task.model), decode_length)
+    # A prompt's length says nothing of its reply's.
+    likely = _LIKELY_REPLY if task.model.is_decoder_only else room_for(task.sizes["inputs"])
+    answers = Answers(task, prediction_needs(task.model), likely)
     return Predictor(task.name, answers, lambda rows: map(_as_t5x_writes, rows))
 
 
@@ -102,4 +118,5 @@ def _as_t5x_writes(row: Row) -> Row:
         "prediction": row["prediction"],
         "aux": row.get("aux", {}),
     }
-    return written | {name: row[name] for name in ("choice_scores", "columns") if name in row}
+    others = IS_CUT, "choice_scores", "columns"
+    return written | {name: row[name] for name in others if name in row}

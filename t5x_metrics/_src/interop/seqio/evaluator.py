@@ -6,6 +6,8 @@ its files, and since seqio's metrics take all examples at once, it holds them in
 
 import contextlib
 import functools
+import itertools
+import logging
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -19,21 +21,32 @@ from etils import epath
 from t5x_metrics._src.base.batches import batch_size, take_rows
 from t5x_metrics._src.base.json_lines import keep_rows
 from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.evaluation.journal import Journal, Resume
-from t5x_metrics._src.evaluation.limits import require_memory, warn_of_long_targets
-from t5x_metrics._src.evaluation.model_pass import ModelPass, Outputs
+from t5x_metrics._src.data.batches import CountedBatches
+from t5x_metrics._src.evaluation.journal import Resume
+from t5x_metrics._src.evaluation.limits import require_memory
+from t5x_metrics._src.evaluation.model_pass import Outputs, decodes_as_built_in, shared_passes
+from t5x_metrics._src.evaluation.predictions import (
+    IS_CUT,
+    Endings,
+    Finished,
+    Predictions,
+    check_targets_fit,
+    room_for,
+)
 from t5x_metrics._src.evaluation.rows import decode_prediction
 from t5x_metrics._src.evaluation.settings import Settings, packed_lengths
 from t5x_metrics._src.evaluation.shapes import Widths
-from t5x_metrics._src.evaluation.stream import Stream
 from t5x_metrics._src.interop.seqio import registry
 from t5x_metrics._src.interop.seqio.features import ConvertedFeatures
 from t5x_metrics._src.interop.seqio.json_encoder import StrictEncoder
+from t5x_metrics._src.interop.seqio.predictions import decodes_into_its_row, rooms_for
 from t5x_metrics._src.interop.seqio.splits import Split, digest_of, longest
 from t5x_metrics._src.interop.seqio.text_tasks import TextTask
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS
+from t5x_metrics._src.scoring.estimates import Coverage
+from t5x_metrics._src.scoring.text_metric import CUT
 from t5x_metrics._src.scoring.values import to_summary
 from t5x_metrics._src.step.state import TrainState
 
@@ -83,37 +96,54 @@ class SeqioEvaluator:
             )
             for name, data in examples.items()
         }
-        self.loss_batches = {name: functools.partial(self._own_batches, name) for name in examples}
+        counts = {name: len(of_task["targets"]) for name, of_task in sizes.items()}
+        self._coverage = {
+            t.name: Coverage(counts[t.name], split.available(t, settings, counts[t.name]))
+            for t in tasks
+        }
+        self.loss_batches = {
+            name: CountedBatches(functools.partial(self._own_batches, name), coverage)
+            for name, coverage in self._coverage.items()
+        }
 
         measured = [_for_model(task, model) for task in tasks if task.metric_objs]
         self.task_names = [task.name for task in measured]
+        self.directions = {task.name: _directions_of(task) for task in measured}
         if not measured:
             return
-        decode_length = settings.decode_length(limits["targets"])
-        has_encoder = "encoder_input_tokens" in converter(pack=False).MODEL_FEATURES
-        if not has_encoder and not model.is_decoder_only:  # T5X's decodes into its row.
-            limits = limits | {"targets": max(limits["targets"], decode_length)}
+        if decodes_into_its_row(converter(pack=False), model):
+            limits = limits | {"targets": max(limits["targets"], settings.decode_limit)}
         needs = {task.name: _needs_of(task) for task in measured}
         for task in tasks:
             if "prediction" in needs.get(task.name, ()):
-                warn_of_long_targets(sizes[task.name]["targets"], decode_length, task.name)
+                if task.postprocessor is None:  # Else a shorter text may count as right.
+                    written = sizes[task.name]["targets"] - task.output_features["targets"].add_eos
+                    check_targets_fit(written[written > settings.decode_limit], settings, task.name)
                 split.warn_of_unwritable_targets(task, examples[task.name])
-        passes = {
-            wanted: ModelPass(model, wanted, settings.placement, decode_length)
-            for wanted in needs.values()
-        }
+        passes = shared_passes(model, settings.placement)
         self._evaluator = self._seqio_evaluator(measured, split, converter(pack=False), limits)
-        shapes: dict[frozenset[str], set[Widths]] = {wanted: set() for wanted in passes}
-        self._streams = {}
-        for name, wanted in needs.items():
-            rows = self._evaluator.cached_model_datasets[name].map(lambda _, row: row)
-            self._streams[name] = Stream(
-                passes[wanted],
+        shapes: dict[frozenset[str], set[Widths]] = {wanted: set() for wanted in needs.values()}
+        # Our models share one program between the tasks.
+        most = room_for(np.array(limits["targets"]))
+        self._streams, self._eos_ids = {}, {}
+        for task in measured:
+            rows = self._evaluator.cached_model_datasets[task.name].map(lambda _, row: row)
+            own = room_for(sizes[task.name]["targets"])
+            likely = np.full_like(own, most) if decodes_as_built_in(model) else own
+            vocabulary = task.output_features["targets"].vocabulary
+            self._eos_ids[task.name] = vocabulary.eos_id
+            self._streams[task.name] = Predictions(
+                passes,
+                needs[task.name],
                 ConvertedFeatures(rows, limits),
-                settings.batch_size,
+                settings,
+                rooms_for(converter(pack=False), model, settings, likely),
+                Endings(vocabulary, lambda: itertools.repeat(model.stop)),
+                split.namer(task.name),
                 trim=trim,
-                shapes=shapes[wanted],
+                shapes=shapes[needs[task.name]],
             )
+        self._predicting = {name for name, wanted in needs.items() if "prediction" in wanted}
 
     def __call__(
         self,
@@ -132,7 +162,7 @@ class SeqioEvaluator:
                     journals[name] = journal
             return self._measure(journals, step) if journals else {}
 
-    def _measure(self, journals: Mapping[str, Journal], step: int) -> dict[str, Summary]:
+    def _measure(self, journals: Mapping[str, Finished], step: int) -> dict[str, Summary]:
         if self._folder is not None:
             self._folder.mkdir(parents=True, exist_ok=True)
             for name in self.task_names:  # A step that is evaluated again keeps one row.
@@ -141,18 +171,31 @@ class SeqioEvaluator:
 
         def replay(kind: _OutputType, dataset: tf.data.Dataset) -> Any:
             (name,) = (name for name in journals if datasets[name] is dataset)
-            return _as_model_fn_result(map(self._stopped, journals[name]), *_NEEDS[kind])
+            outputs = map(self._stopped, journals[name])
+            return _as_model_fn_result(outputs, self._eos_ids[name], *_NEEDS[kind])
 
         model_fns = {kind: functools.partial(replay, kind) for kind in _NEEDS}
+        self._is_cut = {name: journals[name].is_cut.tolist() for name in self._predicting}
         metrics, _ = self._evaluator.evaluate(compute_metrics=True, step=step, model_fns=model_fns)
-        return {task: to_summary(values) for task, values in metrics.result().items()}
+        results = metrics.result().items()
+        return {task: to_summary({**values, **self._counts(task)}) for task, values in results}
+
+    def _counts(self, task: str) -> dict[str, float]:
+        cut = {CUT.tag: sum(self._is_cut[task])} if task in self._predicting else {}
+        return cut | self._coverage[task].to_tags()
 
     def write_by_default_to(self, output_dir: epath.Path) -> None:
         self._folder = self._own_folder or output_dir / INFERENCE_EVAL
 
-    def _write_files(self, **results: Any) -> None:
-        if self._folder is not None and jax.process_index() == 0:
-            seqio.JSONLogger(str(self._folder), json_encoder_cls=StrictEncoder)(**results)
+    def _write_files(self, task_name: str, metrics: Any, inferences: Any, **results: Any) -> None:
+        if self._folder is None or jax.process_index() != 0:
+            return
+        counts = {tag: seqio.metrics.Scalar(n) for tag, n in self._counts(task_name).items()}
+        if inferences and task_name in self._predicting:
+            inferences = {**inferences, IS_CUT: self._is_cut[task_name]}
+        seqio.JSONLogger(str(self._folder), json_encoder_cls=StrictEncoder)(
+            task_name=task_name, metrics={**metrics, **counts}, inferences=inferences, **results
+        )
 
     def _stopped(self, outputs: Outputs) -> Outputs:
         """seqio decodes the tokens itself, so a text that STOP cuts is encoded again."""
@@ -163,8 +206,8 @@ class SeqioEvaluator:
         text = decode_prediction(vocabulary, tokens, stop)
         if text == vocabulary.decode(tokens.tolist()):
             return outputs
-        ids = [*vocabulary.encode(text), *[vocabulary.eos_id] * len(tokens)]
-        return outputs | {"prediction": np.array(ids[: len(tokens)], tokens.dtype)}
+        ids = [*vocabulary.encode(text), vocabulary.eos_id]
+        return outputs | {"prediction": np.array(ids, tokens.dtype)}
 
     def _own_batches(self, task: str) -> Iterator[Batch]:
         index, count = self._settings.placement.data_shard
@@ -182,6 +225,7 @@ class SeqioEvaluator:
         # It takes only a registered name, and a file's task should not stay in the registry.
         name = f"evaluation_{uuid.uuid4().hex}"
         seqio.MixtureRegistry.add(name, tasks, default_rate=1.0)
+        logging.getLogger("absl").addFilter(_is_not_about_lengths)
         try:
             return seqio.Evaluator(
                 name,
@@ -195,6 +239,7 @@ class SeqioEvaluator:
                 async_compute_metrics=False,
             )
         finally:
+            logging.getLogger("absl").removeFilter(_is_not_about_lengths)
             seqio.MixtureRegistry.remove(name)
 
 
@@ -205,16 +250,44 @@ def _for_model(task: seqio.Task, model: Abilities) -> seqio.Task:
     return task
 
 
+def _directions_of(task: seqio.Task) -> dict[str, str]:
+    declared = (getattr(function, "directions", {}) for function in task.metric_fns)
+    return {tag: direction for each in declared for tag, direction in each.items()}
+
+
+def _is_not_about_lengths(record: logging.LogRecord) -> bool:
+    """seqio takes the lengths that we measured for a user's guess, and doubts them."""
+    return not str(record.msg).startswith("Given sequence lengths")
+
+
 def _needs_of(task: seqio.Task) -> frozenset[str]:
     return frozenset(
         need for metric in task.metric_objs for need in _NEEDS[metric.model_output_type]
     )
 
 
-def _as_model_fn_result(journal: Iterable[Outputs], main: str, extra: str | None = None) -> Any:
+def _of_one_width(predictions: list[np.ndarray], eos_id: int | None) -> list[np.ndarray]:
+    """seqio stacks them. One that the context cut has no EOS, and a 0 after it may be a token."""
+    width = max(tokens.shape[-1] for tokens in predictions)
+
+    def padded(tokens: np.ndarray) -> np.ndarray:
+        wider = np.zeros((*tokens.shape[:-1], width), tokens.dtype)
+        size = tokens.shape[-1]
+        wider[..., :size] = tokens
+        has_eos = (tokens == eos_id).any(axis=-1, keepdims=True)
+        wider[..., size : size + 1] = np.where(has_eos, 0, eos_id or 0)
+        return wider
+
+    return list(map(padded, predictions))
+
+
+def _as_model_fn_result(
+    journal: Iterable[Outputs], eos_id: int | None, main: str, extra: str | None = None
+) -> Any:
     """seqio takes numbered values, and any others as a pytree of lists."""
     outputs = list(journal)
-    numbered = [(number, each[main]) for number, each in enumerate(outputs)]
+    values = [each[main] for each in outputs]
+    numbered = list(enumerate(_of_one_width(values, eos_id) if main == "prediction" else values))
     if extra is None:
         return numbered
     return numbered, jax.tree.map(lambda *values: list(values), *(each[extra] for each in outputs))

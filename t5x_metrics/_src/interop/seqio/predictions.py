@@ -1,17 +1,19 @@
 """Inference on a seqio task, which need have no targets."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import seqio
 import tensorflow as tf
 
 from t5x_metrics._src.evaluation.limits import require_memory
-from t5x_metrics._src.evaluation.model_pass import ModelPass, Outputs
+from t5x_metrics._src.evaluation.model_pass import Outputs, shared_passes
+from t5x_metrics._src.evaluation.predictions import IS_CUT, Endings, Predictions, Rooms, room_for
 from t5x_metrics._src.evaluation.predictor import Predictor, prediction_needs
 from t5x_metrics._src.evaluation.rows import Row, decode_prediction
 from t5x_metrics._src.evaluation.settings import Settings
-from t5x_metrics._src.evaluation.stream import Stream
 from t5x_metrics._src.interop.seqio import registry
 from t5x_metrics._src.interop.seqio.features import ConvertedFeatures
 from t5x_metrics._src.interop.seqio.json_encoder import StrictEncoder
@@ -32,25 +34,46 @@ def task_predictor(
     sizes = split.measure(task.name, examples, ["inputs"])
     require_memory(sizes, model, settings, split.namer(task.name))
     limits = settings.limits(longest([sizes]))
-    limits["targets"] = settings.decode_length(limits["inputs"])
+    likely = room_for(sizes["inputs"])
+    converter = registry.converter_for(task, model, pack=False)
+    rooms = rooms_for(converter, model, settings, likely)
+    limits["targets"] = rooms.sizes[0]
     # Any targets are hidden from the model.
     blank = examples.map(lambda example: example | {"targets": tf.zeros(0, tf.int32)})
-    rows = registry.converter_for(task, model, pack=False)(blank, limits)
+    rows = converter(blank, limits)
     feature = task.output_features.get("targets", task.output_features["inputs"])
     vocabulary = model.output_vocabulary or feature.vocabulary
-    stream = Stream(
-        ModelPass(model, prediction_needs(model), settings.placement, limits["targets"]),
+    stream = Predictions(
+        shared_passes(model, settings.placement),
+        prediction_needs(model),
         ConvertedFeatures(rows, limits),
-        settings.batch_size,
+        settings,
+        rooms,
+        Endings(vocabulary, lambda: itertools.repeat(model.stop)),
+        split.namer(task.name),
         trim=registry.takes_any_layout(model),
     )
 
     def to_rows(journal: Iterable[Outputs]) -> Iterator[Row]:
         for inputs, outputs in zip(_shown_inputs(examples), journal, strict=True):
             prediction = decode_prediction(vocabulary, outputs["prediction"], model.stop)
-            yield {"inputs": inputs, "prediction": prediction, "aux": outputs.get("aux", {})}
+            row = {"inputs": inputs, "prediction": prediction, "aux": outputs.get("aux", {})}
+            yield row | {IS_CUT: outputs[IS_CUT]}
 
     return Predictor(task.name, stream, to_rows)
+
+
+def decodes_into_its_row(converter: seqio.FeatureConverter, model: Abilities) -> bool:
+    """As T5X's decoders do. Their rows must have room for the longest prediction."""
+    return "encoder_input_tokens" not in converter.MODEL_FEATURES and not model.is_decoder_only
+
+
+def rooms_for(
+    converter: seqio.FeatureConverter, model: Abilities, settings: Settings, likely: np.ndarray
+) -> Rooms:
+    if decodes_into_its_row(converter, model):
+        return Rooms.at_once(settings.decode_limit, len(likely))
+    return Rooms.plan(model, settings, likely)
 
 
 def _shown_inputs(examples: tf.data.Dataset) -> Iterator[Row]:

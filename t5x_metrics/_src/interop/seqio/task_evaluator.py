@@ -31,7 +31,7 @@ class TaskEvaluator:
       split: of the tasks; those without it are left out.
       lengths: limits by task feature; any that is missing is measured.
       max_examples: evaluate only the first so many of each task.
-      max_decode_length: by default the `targets` limit, or twice the longest target plus 8.
+      max_decode_length: the most tokens of a prediction: by default the `targets` limit, or 512.
       use_cached: read seqio's offline cache.
 
     >>> from t5x_metrics import models
@@ -65,6 +65,7 @@ class TaskEvaluator:
         )
         self.task_names = self._evaluator.task_names
         self.digests = self._evaluator.digests  # By which a run notices other examples.
+        self.directions = self._evaluator.directions
         self.write_by_default_to = self._evaluator.write_by_default_to
 
     @property
