@@ -51,6 +51,7 @@ class DecoderModel:
     """
 
     takes_any_layout = True
+    loss_reduction = "sum"
     is_decoder_only = True
 
     def __init__(

@@ -77,6 +77,7 @@ class T5Model:
     """
 
     takes_any_layout = True
+    loss_reduction = "sum"
 
     def __init__(
         self,
