@@ -88,10 +88,10 @@ def accuracy_coverage(world, accuracy, trials, seeds=1):
 
 
 def differences(world, gain, trials, seeds=(1, 1)):
-    """Of accuracies around 70. Each is tested as a slice is, with the fewer swaps."""
+    """Of accuracies around 70."""
     rng = np.random.default_rng(0)
     drawn = (world.draw(rng, [70 - gain / 2, 70 + gain / 2], seeds) for _ in range(trials))
-    return [paired.difference(ACCURACY, a, b, world.clusters, is_slice=True) for a, b in drawn]
+    return [paired.difference(ACCURACY, a, b, world.clusters) for a, b in drawn]
 
 
 def share_significant(found):
@@ -132,13 +132,23 @@ def metric_coverage(name, make, size, trials, most_copies=1):
 
 
 def difference_coverage(name, make, size, trials):
-    """Two equal seeds of B add no variance, and spare the swaps, which give only p."""
     metric, (a, b) = table.find(name), population(name, make)
     rng, clusters = np.random.default_rng(1), Clusters(np.arange(size))
     drawn = (rng.integers(10_000, size=size) for _ in range(trials))
-    found = [paired.difference(metric, [a[i]], [b[i]] * 2, clusters).interval for i in drawn]
+    found = [paired.difference(metric, [a[i]], [b[i]], clusters).interval for i in drawn]
     truths = [metric.reducer(own)(np.ones(10_000)) for own in (a, b)]
     return share_holding(found, truths[1] - truths[0])
+
+
+def false_alarms(name, make, size, trials):
+    """A coin gives each example's two outputs to A and B, which makes the systems equal."""
+    metric, both = table.find(name), np.array(population(name, make))
+    rng, clusters, found = np.random.default_rng(1), Clusters(np.arange(size)), []
+    for _ in range(trials):
+        drawn, coins = rng.integers(10_000, size=size), rng.integers(2, size=size)
+        a, b = both[coins, drawn], both[1 - coins, drawn]
+        found.append(paired.difference(metric, [a], [b], clusters))
+    return share_significant(found)
 
 
 def show(title, *cells):
@@ -191,7 +201,7 @@ def seeds():
 
 
 def metrics():
-    show("holds", "200 examples", "20 examples", "40 clusters", "B - A, 100")
+    show("holds", "200 examples", "20 examples", "40 clusters", "B - A, 100", "alarms, 20")
     for title, name, make in [
         ("f1, 5 labels", "f1", made_up.labels),
         ("f1, 77 labels", "f1", functools.partial(made_up.labels, classes=77)),
@@ -205,7 +215,8 @@ def metrics():
             metric_coverage(name, make, size, TRIALS // 2, most_copies)
             for size, most_copies in [(200, 1), (20, 1), (40, 5)]
         ]
-        show(title, *cells, difference_coverage(name, make, 100, TRIALS // 2))
+        cells.append(difference_coverage(name, make, 100, TRIALS // 2))
+        show(title, *cells, false_alarms(name, make, 20, TRIALS // 2))
 
 
 if __name__ == "__main__":

@@ -31,12 +31,8 @@ def test_on_the_files_that_seqio_writes(tmp_path):
     results = by_metric(f"{tmp_path}@0", tmp_path)
     differences = {"f1": 75, "invalid_labels": -3, "log_likelihood": 0, "exact": 75}
     assert {tag: result["difference"] for tag, result in results.items()} == differences
-    assert results["f1"]["p_value"] == pytest.approx(2 / 2**3, abs=0.015)
-    assert (results["log_likelihood"]["interval"], results["log_likelihood"]["p_value"]) == (
-        [0, 0],
-        1,
-    )
-    assert "same on every resample" in results["log_likelihood"]["note"]
+    assert results["f1"]["p_value"] >= 2 / 2**4
+    assert results["log_likelihood"]["p_value"] == 1
     assert "task's own function" in results["exact"]["note"]
     assert "no difference can be significant" in results["f1"]["note"]
 
@@ -54,26 +50,29 @@ def test_the_table_and_the_json(tmp_path, capsys):
         75,
         15,
     ]
-    students = scipy.stats.ttest_1samp([100] * 6 + [0] * 34, 0).confidence_interval()
-    assert accuracy["interval"] == pytest.approx(students, abs=1.25)  # Half an example.
+    exact = 100 * scipy.stats.binomtest(6, 40).proportion_ci().high
+    assert 0 < accuracy["interval"][0] < 15 < accuracy["interval"][1] == pytest.approx(exact, 1e-3)
     assert accuracy["p_value"] == pytest.approx(2 / 2**6, abs=0.006)
     assert (pearson["a"], pearson["p_value"], extra["b"]) == ("NaN", None, None)
     command("compare", a, "--json", b)
     assert json.loads(capsys.readouterr().out) == printed
     command("compare", a, b)
     table = capsys.readouterr().out
-    assert re.search(r"accuracy +60 +75 +\+15 +\[2.362, 27.64\] +0.03", table)
+    assert re.search(r"accuracy +60 +75 +\+15 +\[1.183, 29.84\] +0.03", table)
     assert "extra: Only one of the runs logged it." in table
 
 
-def test_perplexities_of_two_tokenisers_get_a_note(tmp_path):
+def test_perplexities_of_two_tokenisers_get_no_difference(tmp_path):
     def run(name, tokens):
         rows = [row | {"scored_tokens": tokens} for row in rows_of(20)]
         return evaluated(tmp_path / name, rows, perplexity=math.exp(19.5 / tokens))
 
     a = run("a", 4)
-    assert "different tokens" in by_metric(a, run("b", 5))["perplexity"]["note"]
-    assert "different tokens" not in by_metric(a, run("c", 4))["perplexity"]["note"]
+    other, same = (by_metric(a, run(*b))["perplexity"] for b in [("b", 5), ("c", 4)])
+    assert "different tokens" in other["note"]
+    assert other["difference"] is other["interval"] is other["p_value"] is None
+    assert (same["difference"], same["interval"], same["p_value"]) == (0, [0, 0], 1)
+    assert "same on every resample" in same["note"]
 
 
 def test_a_metric_with_our_name_and_another_definition_gets_no_interval(tmp_path):

@@ -104,6 +104,9 @@ def test_each_sides_slices_count_with_the_coarser_clusters(tmp_path):
     is_owl = [record["label"] == "owl" for record in A]
     assert results["accuracy/label=owl"]["difference"] == pytest.approx(GAINS[is_owl].mean())
     for swapped in compare(b, a)["results"]:
+        if swapped["clusters"] < 6:
+            assert swapped["interval"] is None
+            continue
         low, high = results[swapped["metric"]]["interval"]
         assert swapped["interval"] == pytest.approx([-high, -low])
 
@@ -135,3 +138,9 @@ def test_seeds_that_scatter_make_a_difference_uncertain(tmp_path, capsys):
     assert "--vs" in capsys.readouterr().err
     with pytest.raises(ValueError, match="cannot count as two seeds"):
         compare([runs[0], f"{runs[0]}@0"], runs[2:])
+
+
+def test_ids_pair_however_a_tool_spelt_them(tmp_path):
+    a = scored(tmp_path / "a", A, id_column="id")
+    b = scored(tmp_path / "b", [record | {"id": f"{record['id']}.0"} for record in B[::-1]])
+    assert compare(a, b)["results"][0]["difference"] == pytest.approx(GAINS.mean())

@@ -140,3 +140,22 @@ def test_the_interval_of_f1_holds_with_many_rare_labels():
 def test_the_interval_of_skewed_scores_holds_on_few_of_them(size, most_copies):
     held = simulation.metric_coverage("perplexity", made_up.scores, size, 2000, most_copies)
     assert 93 <= held <= 97
+
+
+@pytest.mark.parametrize("clusters", [3, 7])
+def test_an_own_functions_interval_stays_within_what_it_can_return(clusters):
+    def right(targets, scores):
+        return {"right": scores.mean()}
+
+    rows = scored([0] + [1] * 20, np.arange(21) % clusters)
+    interval = estimates([right], rows, cluster_by="c")["right"].interval
+    assert 0 < interval.low < interval.high <= 1 if clusters > 5 else not interval.is_defined
+
+
+def test_an_own_function_may_change_its_arguments():
+    def doubled(targets, scores):
+        scores *= 2
+        return {"doubled": scores.mean()}
+
+    found = estimates([doubled], scored([1.0, 3.0] * 4, [0, 1] * 4), slice_by="c")
+    assert [found[f"doubled{part}"].value for part in ("", "/c=0", "/c=1")] == [4, 2, 6]

@@ -55,7 +55,10 @@ def test_own_functions_get_bootstrap_percentiles():
     assert values["accuracy/ci95_low"] < values["accuracy"] < values["accuracy/ci95_high"]
     binomial = 2.5 * scipy.stats.binom(40, values["accuracy"] / 100).ppf([0.025, 0.975])
     assert ends(values, "exact") == pytest.approx(binomial.tolist(), abs=2.6)  # One example.
-    theirs = scipy.stats.bootstrap([SCORES], np.mean, n_resamples=1000, method="percentile", rng=0)
+    level = 2 * scipy.stats.norm.cdf(scipy.stats.t(39).ppf(0.975) * np.sqrt(40 / 39)) - 1
+    theirs = scipy.stats.bootstrap(
+        [SCORES], np.mean, n_resamples=1000, confidence_level=level, method="percentile", rng=0
+    )
     for tag in ("mean", "aux"):
         assert ends(values, tag) == pytest.approx(tuple(theirs.confidence_interval))
     assert [tag for tag in values if "first" in tag] == ["first"]

@@ -1,5 +1,7 @@
 """Differences of two systems, against SciPy, sacreBLEU and simulation."""
 
+import itertools
+
 import numpy as np
 import pytest
 import sacrebleu
@@ -26,7 +28,7 @@ def test_a_mean_gets_the_paired_t_interval_and_that_tests_power():
     b = a + rng.normal(0.1, 1, 300)
     found, expected = difference(a, b), scipy.stats.ttest_rel(b, a)
     assert found.interval == pytest.approx(expected.confidence_interval())
-    assert found.p_value == pytest.approx(expected.pvalue, abs=0.015)
+    assert found.p_value == pytest.approx(expected.pvalue)
     shifted = scipy.stats.nct(299, found.detectable / scipy.stats.sem(b - a))
     assert shifted.sf(scipy.stats.t(299).ppf(0.975)) == pytest.approx(0.8, abs=0.002)
 
@@ -40,13 +42,84 @@ def test_the_p_value_of_accuracy_is_mcnemars_exact_one(only_a, only_b):
     assert found.interval.has_width
 
 
+def test_the_interval_of_accuracy_is_dirichlets():
+    a, b = 100 * np.transpose([(1, 0)] * 4 + [(0, 1)] * 15 + [(1, 1)] * 31)
+    rng = np.random.default_rng(0)
+    worse, better = (rng.dirichlet(x, 200_000) @ [100, -100, 0] for x in ([15, 5, 31], [16, 4, 31]))
+    expected = np.quantile(worse, 0.025), np.quantile(better, 0.975)
+    assert difference(a, b, "accuracy").interval == pytest.approx(expected, abs=0.15)
+    unseen = 100 * scipy.stats.binomtest(0, 50).proportion_ci().high
+    assert difference(a, a, "accuracy").interval == pytest.approx((-unseen, unseen))
+
+
+def assert_agreement(found):
+    low, high = found.interval
+    assert (found.p_value < 0.05) == (low > 0 or high < 0), found
+
+
+def test_an_accuracys_interval_agrees_with_its_test_on_every_count():
+    for gains, losses in itertools.product(range(13), range(4)):
+        for ties in {0 if gains else 1, 30}:
+            a, b = 100 * np.transpose([(0, 1)] * gains + [(1, 0)] * losses + [(0, 0)] * ties)
+            assert_agreement(difference(a, b, "accuracy"))
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        *[(name, made_up.labels) for name in ("accuracy", "f1", "matthews")],
+        ("spearman", made_up.numbers),
+        *[(name, made_up.sentences) for name in ("squad_f1", "bleu", "wer")],
+        *[(name, made_up.scores) for name in ("log_likelihood", "perplexity")],
+        ("example_perplexity", made_up.long_tailed_scores),
+    ],
+)
+def test_an_interval_leaves_out_0_just_when_its_test_is_significant(name, make):
+    """B goes from A's outputs to much better ones, a row at a time."""
+    metric, (targets, own, _) = table.find(name), make(np.random.default_rng(0), 36)
+    best = own / 3 if metric.needs == "score" else targets
+    rows = (
+        [
+            {"target": t, metric.needs: o, "scored_tokens": 4}
+            for t, o in zip(targets, x, strict=True)
+        ]
+        for x in (own, best)
+    )
+    a, better = (np.array([*map(metric.row_statistics, x)], float) for x in rows)
+    verdicts = set()
+    for changed, size, seeds in itertools.product([1, 4, 7, 12, 20, 36], [1, 3], [1, 2]):
+        b = [np.concatenate([better[: changed - i], a[changed - i :]]) for i in range(seeds)]
+        found = paired.difference(metric, [a], b, Clusters(np.arange(36) // size))
+        assert_agreement(found)
+        verdicts.add(found.p_value < 0.05)
+    assert verdicts == {False, True}
+
+
+def test_perplexities_are_tested_by_their_losses():
+    rng = np.random.default_rng(0)
+    a = -rng.exponential(4, 48)
+    b = a * rng.normal(0.92, 0.15, 48)
+    metric = table.find("example_perplexity")
+    sides = ([np.stack([scores, np.ones(48)], 1)] for scores in (a, b))
+    found = paired.difference(metric, *sides, Clusters(np.arange(48)))
+    assert 0.01 < found.p_value < 0.05
+    assert found.p_value == pytest.approx(scipy.stats.ttest_rel(a, b).pvalue)
+    assert found.interval.low < np.exp(-b.mean()) - np.exp(-a.mean()) < found.interval.high < 0
+
+
+@pytest.mark.parametrize("size", [2, 5])
+def test_fewer_than_six_examples_show_nothing(size):
+    found = difference(np.zeros(size), np.linspace(1, 1.001, size))
+    assert (found.p_value, found.interval.is_defined) == (2 / 2**size, False)
+
+
 def test_a_clear_difference_has_no_floor_and_errs_on_the_safe_side():
     gains = np.repeat([-1, 1], [10, 60]) + np.linspace(0, 1e-6, 70)  # Too uneven to be counted.
     found = difference(np.zeros(70), gains)
     assert scipy.stats.binomtest(10, 70).pvalue < found.p_value < 1e-7
 
 
-def test_clusters_are_swapped_whole():
+def test_the_p_value_of_clusters_is_near_that_of_swapping_them_whole():
     rng = np.random.default_rng(0)
     gains = rng.normal(0.5, 1, (9, 1)) + rng.normal(0, 0.1, (9, 6))
     found = difference(np.zeros(54), gains.ravel(), clusters=np.arange(54) // 6)

@@ -20,8 +20,8 @@ FORMAT_VERSION = 1
 Seeds: TypeAlias = epath.PathLike | Sequence[epath.PathLike]  # One run, or several of one setting.
 Result = dict[str, Any]
 _OTHER_TOKENS = (
-    "The runs split the targets into different tokens, so their values per token do not say which "
-    "is better. Compare `bits_per_byte`."
+    "No difference. The runs split the targets into different tokens, so their values per token do "
+    "not say which is better. Compare `bits_per_byte`."
 )
 
 
@@ -43,7 +43,7 @@ def compare(a: Seeds, b: Seeds) -> dict[str, Any]:
     >>> with tempfile.TemporaryDirectory() as a, tempfile.TemporaryDirectory() as b:
     ...     (result,) = compare(evaluated(a, 70), evaluated(b, 80))["results"]
     >>> result["difference"], [round(end) for end in result["interval"]], result["p_value"] < 0.01
-    (10.0, [4, 16], True)
+    (10.0, [3, 18], True)
     """
     return Comparison(System(open_runs(a)), System(open_runs(b))).to_json()
 
@@ -105,19 +105,30 @@ class Comparison:
                     measured[tag] = pairs.measured(tag)
                 except NotMeasurable as reason:
                     excuses[tag] = f"No interval or test. {reason}"
+            if tag in measured and _counts_other_tokens(*measured[tag]):
+                excuses[tag] = _OTHER_TOKENS
+                del measured[tag]
 
+        directions = {tag: self._direction(task, tag) for tag in tags}
         for subset in pairs.subsets:
             for tag in tags:
                 result = self._untested(task, tag, subset, excuses.get(tag))
+                result["better"] = directions[tag]
                 if tag in measured:
                     result |= self._test(*measured[tag], subset)
-                if None not in (result["a"], result["b"]):
+                if None not in (result["a"], result["b"]) and excuses.get(tag) != _OTHER_TOKENS:
                     result["difference"] = result["b"] - result["a"]
                 if subset.slice is None or result["difference"] is not None:
                     yield result
 
     def _logged(self, task: str, tag: str) -> tuple[float | None, float | None]:
         return self._a.mean(task, tag), self._b.mean(self._tasks[task], tag)
+
+    def _direction(self, task: str, tag: str) -> str | None:
+        for evaluation in self.paired[task].evaluations:
+            if metric := evaluation.named_metric(tag):
+                return "higher" if metric.higher_is_better else "lower"
+        return None
 
     def _untested(self, task: str, metric: str, subset: Subset, note: str | None) -> Result:
         tag = subset.tag(metric)
@@ -144,14 +155,14 @@ class Comparison:
         mean_a, mean_b = _mean(metric, a), _mean(metric, b)
         if not math.isfinite(mean_b - mean_a):
             return {"a": mean_a, "b": mean_b, "note": "No interval or test. It is undefined here."}
-        found = paired.difference(metric, a, b, subset.clusters, is_slice=subset.slice is not None)
+        found = paired.difference(metric, a, b, subset.clusters)
         return {
             "a": mean_a,
             "b": mean_b,
             "interval": list(found.interval) if found.interval.is_defined else None,
             "p_value": None if math.isnan(found.p_value) else found.p_value,
             "detectable": None if math.isnan(found.detectable) else found.detectable,
-            "note": _OTHER_TOKENS if _counts_other_tokens(metric, own) else _caveat(found),
+            "note": _caveat(found),
         }
 
     def _notes(self) -> list[str]:
@@ -192,15 +203,13 @@ def _counts_other_tokens(metric: TextMetric, runs: paired.Side) -> bool:
 
 
 def _caveat(found: paired.Difference) -> str | None:
-    interval = found.interval
-    if not interval.is_defined:
+    if math.isnan(found.p_value):
         return (
-            "No interval. There is one example or cluster, or the metric is undefined without one."
+            "No interval or test. There is one example or cluster, or the metric is undefined "
+            "without one."
         )
-    if not interval.has_width:
+    if found.interval.is_defined and not found.interval.has_width:
         return "The difference is the same on every resample; on other examples it may not be."
     if math.isnan(found.detectable):
         return "With so few examples or clusters, no difference can be significant."
-    if found.p_value > paired.LEVEL and not interval.low <= 0 <= interval.high:
-        return "The interval leaves out 0, yet p is above 0.05. Trust p."
     return None

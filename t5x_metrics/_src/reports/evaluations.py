@@ -1,6 +1,7 @@
 """Evaluations, read back as a few numbers for each example. Texts stay on disk."""
 
 import array
+import contextlib
 import functools
 import itertools
 import math
@@ -12,9 +13,10 @@ from t5x_metrics._src.runs.reading import Example, Run
 from t5x_metrics._src.scoring import table
 from t5x_metrics._src.scoring.clusters import Clusters
 from t5x_metrics._src.scoring.estimates import Coverage, from_tags
-from t5x_metrics._src.scoring.grouping import Groups, Subset, as_text, fingerprint
+from t5x_metrics._src.scoring.grouping import Groups, Subset, as_label, fingerprint
 from t5x_metrics._src.scoring.text_metric import Row, TextMetric
 
+_INPUTS = ("inputs_pretokenized", "inputs")  # A seqio task's example may hold any other feature.
 _OWN_DEFINITION = (
     "The example rows do not give the logged value, so the task defines it its own way."
 )
@@ -46,7 +48,7 @@ class Evaluation:
         keys = array.array("q")
         for row in self.rows():
             example = Example.of(row)
-            texts = example.input, as_text(row["target"]), row.get("record_digest", "")
+            texts = example.input, as_label(row["target"]), row.get("record_digest", "")
             keys.extend(fingerprint(text) if text else 0 for text in texts)
             self._add_statistics(row)
         self.inputs, self.targets, self.records = np.array(keys).reshape(-1, 3).T
@@ -57,7 +59,14 @@ class Evaluation:
 
     def examples(self, numbers: Collection[int]) -> dict[int, Example]:
         rows = itertools.islice(self.rows(), max(numbers, default=-1) + 1)
-        return {number: Example.of(row) for number, row in enumerate(rows) if number in numbers}
+        return {number: self.shown(row) for number, row in enumerate(rows) if number in numbers}
+
+    def shown(self, row: Row) -> Example:
+        """What a report may show: the model's texts, and the columns that a setting names."""
+        features, columns = row.get("input", {}), row.get("columns", {})
+        inputs = {name: features[name] for name in _INPUTS if name in features}
+        named = {name: columns[name] for name in self.grouping.columns if name in columns}
+        return Example.of({**row, "input": inputs, "columns": named})
 
     def fingerprints(self, text_of: Callable[[Row], str]) -> np.ndarray:
         return np.fromiter((fingerprint(text_of(row)) for row in self.rows()), np.int64)
@@ -100,6 +109,16 @@ class Evaluation:
         if not math.isclose(value, logged, rel_tol=1e-6, abs_tol=1e-9):
             raise NotMeasurable(_OWN_DEFINITION)
         return metric, statistics
+
+    def named_metric(self, tag: str) -> TextMetric | None:
+        """`None` if the tag only has such a metric's name, which does not tell its direction."""
+        with contextlib.suppress(NotMeasurable):
+            return self.measured(tag)[0]
+        return None
+
+    def is_lower_better(self, tag: str) -> bool:
+        metric = self.named_metric(tag)
+        return metric is not None and not metric.higher_is_better
 
     def _add_statistics(self, row: Row) -> None:
         for tag, statistics in list(self._statistics.items()):

@@ -1,5 +1,6 @@
 """Finds each example of one evaluation in the others, or says why they are different examples."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from t5x_metrics._src.reports.evaluations import Evaluation
 from t5x_metrics._src.runs.reading import Example
-from t5x_metrics._src.scoring.grouping import Grouping, Subset, as_text
+from t5x_metrics._src.scoring.grouping import Grouping, Subset, as_label, as_text
 from t5x_metrics._src.scoring.text_metric import Row, TextMetric
 
 
@@ -120,8 +121,7 @@ def _by_id(first: Evaluation, first_id: str, second: Evaluation, second_id: str)
     ids = _ids(first, first_id), _ids(second, second_id)
     order = _match(*ids)
     if order is None:
-        number = _first_unmatched(*ids)
-        value = first.examples([number])[number].columns.get(first_id)
+        value = _id_at(first, first_id, _first_unmatched(*ids))
         raise _Unpaired(f"the second has no example whose {second_id!r} is {value!r}")
     # Two files may well number their rows alike. One record has two targets under other LABELS.
     is_same_record = (first.records != 0) & (first.records == second.records[order])
@@ -133,16 +133,19 @@ def _by_id(first: Evaluation, first_id: str, second: Evaluation, second_id: str)
 
 
 def _ids(evaluation: Evaluation, column: str) -> np.ndarray:
-    ids = evaluation.fingerprints(lambda row: as_text(row.get("columns", {}).get(column)))
+    ids = evaluation.fingerprints(lambda row: as_label(row.get("columns", {}).get(column)))
     found = np.unique_all(ids)
     if len(found.values) < len(ids):
-        number = int(found.indices[found.counts.argmax()])
-        value = evaluation.examples([number])[number].columns.get(column)
+        value = _id_at(evaluation, column, int(found.indices[found.counts.argmax()]))
         raise ValueError(
             f"ID_COLUMN {column!r} is {value!r} in {found.counts.max()} examples of "
             f"{evaluation.run.name}. Name a column that differs in every row, or unset it."
         )
     return ids
+
+
+def _id_at(evaluation: Evaluation, column: str, number: int) -> object:
+    return next(itertools.islice(evaluation.rows(), number, None)).get("columns", {}).get(column)
 
 
 def _without_inputs(first: Evaluation, second: Evaluation) -> tuple[np.ndarray, str]:
@@ -154,13 +157,14 @@ def _without_inputs(first: Evaluation, second: Evaluation) -> tuple[np.ndarray, 
     shared = sorted(first.columns & second.columns)
 
     def known(row: Row) -> str:
-        return as_text([row["target"], *(row.get("columns", {}).get(name) for name in shared)])
+        values = [row["target"], *(row.get("columns", {}).get(name) for name in shared)]
+        return as_text(list(map(as_label, values)))
 
     differs = first.fingerprints(known) != second.fingerprints(known)
     if differs.any():
         raise _Unpaired(
             f"there are no inputs to go by, and row {differs.argmax() + 1} has another target, or "
-            f"another value in one of the columns {shared}"
+            "another value in one of its other columns"
         )
     return np.arange(first.size), "their order, as there are no inputs to go by"
 

@@ -1,6 +1,7 @@
 """What the report says of each task: its estimates, slices, classes and worst examples."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,14 +12,22 @@ from t5x_metrics._src.reports.curves import is_main
 from t5x_metrics._src.reports.evaluations import Evaluation, NotMeasurable, System
 from t5x_metrics._src.reports.examples import worst
 from t5x_metrics._src.reports.pairing import Paired
-from t5x_metrics._src.reports.tables import is_lower_better
 from t5x_metrics._src.runs.reading import Example
-from t5x_metrics._src.scoring import bootstrap, intervals, paired, table
-from t5x_metrics._src.scoring.estimates import Coverage, Estimate, Interval, from_tags_with_errors
+from t5x_metrics._src.scoring import intervals, paired, table
+from t5x_metrics._src.scoring.estimates import (
+    EXAMPLES,
+    Coverage,
+    Estimate,
+    Interval,
+    from_tags_with_errors,
+)
 from t5x_metrics._src.scoring.grouping import Subset
 from t5x_metrics._src.writers.format import name_in_table
 
-_NO_INTERVAL = "The metric is the same on all resamples, undefined on some, or was not resampled."
+_NO_INTERVAL = (
+    "The examples are too few, or the metric is the same on all resamples, undefined on some, or "
+    "was not resampled."
+)
 
 
 class Bar(NamedTuple):
@@ -67,6 +76,9 @@ def results_by_task(systems: Sequence[System]) -> Mapping[str, TaskResults]:
     for index, system in enumerate(systems):
         for name in system.tasks:
             _add_answers(tasks[name], index, system, name)
+        for run in system.runs:
+            for name in run.at_step(run.inferences).keys() - set(system.tasks):
+                tasks[name].note(f"{run.name} is left out, as its other seeds lack this task.")
         _add_losses(tasks, index, system)
     for task in tasks.values():
         for row in task.metrics.values():
@@ -92,7 +104,7 @@ def _add_answers(task: TaskResults, index: int, system: System, name: str) -> No
         found = _of_one_run(first, tag) if pairs is None else _of_seeds(system, name, pairs, tag)
         for subset, estimate, excuse in found:
             if subset.slice is None:
-                row = task.metrics.setdefault(title, TableRow(is_lower_better(tag)))
+                row = task.metrics.setdefault(title, TableRow(first.is_lower_better(tag)))
                 row.seeds[index] = [seed.logged[tag].value for seed in seeds]
                 if estimate.interval is not None and not estimate.interval.is_defined:
                     task.note(f"{title}: No interval. {excuse}")
@@ -109,11 +121,6 @@ def _add_answers(task: TaskResults, index: int, system: System, name: str) -> No
         task.note(
             f"Examples with the same {column} are resampled together: {clusters.count} clusters."
         )
-    elif first.size < bootstrap.FEW_EXAMPLES:
-        task.note(
-            f"On fewer than {bootstrap.FEW_EXAMPLES} examples, intervals may be too narrow, "
-            "except those of accuracies."
-        )
     if classes := by_class(seeds):
         task.classes[index] = classes
     if {"prediction", "score"} & next(first.rows()).keys():
@@ -124,6 +131,12 @@ def _of_one_run(evaluation: Evaluation, tag: str) -> Iterator[_Found]:
     """The intervals that were logged, or else ones from the rows."""
     for subset in evaluation.subsets:
         logged = evaluation.logged.get(subset.tag(tag))
+        count = evaluation.logged.get(subset.tag(EXAMPLES))
+        if subset.slice and (count is None or count.value != len(subset.rows)):
+            # Release 0.2 logged a slice for each spelling of a value.
+            with contextlib.suppress(NotMeasurable):
+                yield _Found(subset, intervals.estimate(*evaluation.measured(tag), subset))
+            continue
         if logged is None:
             continue
         if table.is_invalid_count(tag) or (logged.interval and logged.interval.is_defined):

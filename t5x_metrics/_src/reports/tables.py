@@ -4,7 +4,6 @@ import collections
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from t5x_metrics._src.scoring import table
 from t5x_metrics._src.scoring.estimates import Coverage, Interval
 from t5x_metrics._src.writers.format import format_interval, format_number, name_in_table, shorten
 
@@ -54,15 +53,10 @@ def comparison_notes(comparison: Mapping[str, Any]) -> list[str]:
         subject = f"{result['task']} {shorten(result['metric'])}"
         if result["note"]:
             subjects_by_note[result["note"]].append(subject)
-        if result["slice"] is None and is_lower_better(result["metric"]):
+        if result["slice"] is None and result["better"] == "lower":
             subjects_by_note["Lower is better."].append(subject)
     notes = [f"{_listed(subjects)}: {note}" for note, subjects in subjects_by_note.items()]
     return comparison["notes"] + notes + _legend(comparison)
-
-
-def is_lower_better(tag: str) -> bool:
-    metric = table.find(tag)
-    return metric is not None and not metric.higher_is_better
 
 
 def _legend(comparison: Mapping[str, Any]) -> list[str]:

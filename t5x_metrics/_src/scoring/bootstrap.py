@@ -4,6 +4,7 @@ A metric comes here as a `Measure`: its value when example `i` is taken `counts[
 is tokenised once, and a resample is one vector of counts.
 """
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -13,9 +14,9 @@ from t5x_metrics._src.scoring.estimates import Interval
 
 Measure = Callable[[np.ndarray], float]
 RESAMPLES = 1000
-FEW_EXAMPLES = 30  # Below this, a skewed metric's interval may be too narrow.
 SEED = 0
 _TAIL = 0.025
+_LEAST_TAIL = 2 / RESAMPLES
 
 
 def dot(a: np.ndarray, b: np.ndarray) -> float:
@@ -50,14 +51,19 @@ def resamples(size: int) -> Iterator[np.ndarray]:
         yield np.bincount(rng.integers(size, size=size), minlength=size).astype(np.float64)
 
 
-def interval_of(values: npt.ArrayLike) -> Interval:
-    """From a metric's resampled values. One without width would claim certainty: it is dropped.
+def interval_of(values: npt.ArrayLike, freedom: float) -> Interval:
+    """From a metric's resampled values, so it stays within whatever bounds the metric has.
 
-    Leaves out undefined values, unless they are enough to fill a tail.
+    With few degrees of `freedom`, the percentiles lie further out, as Student's t does (Hesterberg
+    2015). There is no interval if that is past the last resamples, if it has no width, or if
+    undefined values are enough to fill a tail.
     """
+    import scipy.special
+
     array = np.asarray(values, np.float64)
     defined = array[np.isfinite(array)]
-    if len(defined) < (1 - _TAIL) * len(array):
+    tail = scipy.special.ndtr(scipy.special.stdtrit(freedom, _TAIL) * math.sqrt(1 + 1 / freedom))
+    if tail < _LEAST_TAIL or len(defined) < (1 - _TAIL) * len(array):
         return Interval()
-    found = Interval(*np.quantile(defined, [_TAIL, 1 - _TAIL]).tolist())
+    found = Interval(*np.quantile(defined, [tail, 1 - tail]).tolist())
     return found if found.has_width else Interval()

@@ -25,8 +25,8 @@ def estimate(metric: TextMetric, statistics: np.ndarray, subset: Subset) -> Esti
     if math.isfinite(most - least):
         return Estimate(value, _between_bounds(metric, measure, clusters))
     if metric.is_exponential:
-        loss = _away_from(0, lambda counts: math.log(measure(counts)), clusters)
-        return Estimate(value, Interval(*map(_exp, loss)))
+        loss = _away_from(0, logarithm_of(measure), clusters)
+        return Estimate(value, Interval(*map(capped_exp, loss)))
     bound = least if math.isfinite(least) else most
     return Estimate(value, _away_from(bound, measure, clusters))
 
@@ -40,11 +40,12 @@ def proportion_interval(share: float, size: float) -> Interval:
     return Interval(_lower_bound(share, size), 1 - _lower_bound(1 - share, size))
 
 
-def widened(value: float, percentiles: Interval, clusters: Clusters) -> Interval:
-    """Stretches a bootstrap's interval by as much as Student's is wider, for so few clusters."""
-    freedom = clusters.degrees_of_freedom()
-    factor = critical_value(freedom) / NORMAL * math.sqrt(1 + 1 / freedom)
-    return Interval(*(value + factor * (end - value) for end in percentiles))
+def logarithm_of(measure: Measure) -> Measure:
+    return lambda counts: math.log(measure(counts))
+
+
+def capped_exp(power: float) -> float:
+    return math.exp(min(power, _LARGEST_POWER))
 
 
 def _lower_bound(share: float, size: float) -> float:
@@ -89,12 +90,8 @@ def _away_from(bound: float, measure: Measure, clusters: Clusters) -> Interval:
     distance = found.value - bound
     if not 0 < abs(distance) < math.inf:
         return Interval(found.value - reach, found.value + reach)
-    factor = _exp(reach / abs(distance))
+    factor = capped_exp(reach / abs(distance))
     return Interval(*sorted([bound + distance / factor, bound + distance * factor]))
-
-
-def _exp(power: float) -> float:
-    return math.exp(min(power, _LARGEST_POWER))
 
 
 def _size_for_mean(size: float, shares: np.ndarray, clusters: Clusters, is_binary: bool) -> float:

@@ -1,5 +1,6 @@
 """A user's own metric function: its arguments, as seqio gives them, and its intervals."""
 
+import copy
 import functools
 import inspect
 import logging
@@ -15,7 +16,6 @@ from t5x_metrics._src.base.json_lines import is_number
 from t5x_metrics._src.scoring import bootstrap
 from t5x_metrics._src.scoring.estimates import Estimate, Interval, from_tags, to_tags
 from t5x_metrics._src.scoring.grouping import Subset
-from t5x_metrics._src.scoring.intervals import widened
 
 _logger = logging.getLogger(__name__)
 _SECONDS_TO_MENTION = 60
@@ -69,10 +69,10 @@ class Columns:
                     self._aux_values.setdefault(field.removeprefix(_AUX), []).append(value)
 
     def arguments(self, needs: Collection[str]) -> dict[str, Any]:
-        """Lists of texts and arrays of numbers. They are copies, which a function may change."""
-        arguments: dict[str, Any] = {"targets": list(self._targets)}
+        """Lists of texts and arrays of numbers."""
+        arguments: dict[str, Any] = {"targets": self._targets}
         if "prediction" in needs:
-            arguments["predictions"] = list(self._predictions)
+            arguments["predictions"] = self._predictions
         if "score" in needs:
             arguments["scores"] = _to_array(self._scores)
         if "aux" in needs:
@@ -122,7 +122,7 @@ class OwnMetric:
         self, arguments: Mapping[str, Any], subsets: Sequence[Subset]
     ) -> tuple[dict[str, Any], list[dict[str, Estimate]]]:
         """All results on the first subset, which is all examples, and the numbers on each other."""
-        returned = self._function(**arguments)
+        returned = self._function(**copy.deepcopy(dict(arguments)))  # It may change them.
         if np.isscalar(returned) or returned is None:
             raise ValueError(
                 f"The metric function {self._name} returned {returned!r}. Return a dict by tag, "
@@ -187,10 +187,8 @@ class OwnMetric:
             results = self._call_on(arguments, rows)
             for tag, drawn in draws.items():
                 drawn.append(results.get(tag, math.nan))
-        intervals = {tag: bootstrap.interval_of(drawn) for tag, drawn in draws.items()}
-        if subset.is_plain:
-            return intervals
-        return {tag: widened(estimates[tag].value, intervals[tag], clusters) for tag in intervals}
+        freedom = clusters.degrees_of_freedom()
+        return {tag: bootstrap.interval_of(drawn, freedom) for tag, drawn in draws.items()}
 
     def _call_on(self, arguments: Mapping[str, Any], rows: np.ndarray) -> dict[str, float]:
         try:

@@ -1,12 +1,16 @@
-"""The difference of two systems on the same examples, each from one run or from several seeds."""
+"""The difference of two systems on the same examples, each from one run or from several seeds.
+
+An interval and its p-value always come from one method: p is the level at which the interval would
+end at 0.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from t5x_metrics._src.scoring.bootstrap import SEED, Mean, Measure, dot
+from t5x_metrics._src.scoring.bootstrap import Measure, dot
 from t5x_metrics._src.scoring.clusters import (
     Clusters,
     Jackknife,
@@ -15,14 +19,15 @@ from t5x_metrics._src.scoring.clusters import (
     jackknife,
 )
 from t5x_metrics._src.scoring.estimates import Estimate, Interval
+from t5x_metrics._src.scoring.intervals import capped_exp, logarithm_of
 from t5x_metrics._src.scoring.text_metric import TextMetric
 
 Side = Sequence[np.ndarray]  # For each seed, the metric's row statistics.
 LEVEL = 0.05
+_FAR_OUT = 0.01  # A p-value. It is below `LEVEL`, so no 95% interval depends on it.
 _POWER = 0.8
-_FEWEST_CLUSTERS = 6  # Five can be swapped in 32 ways, which gives no p below 2 / 32.
 _FEWEST_GAINS = 7.9  # On average, for six or more to show 80 times in 100.
-_SWAPS_AT_ONCE = 1_000_000
+_QUANTILES = (np.arange(1000) + 0.5) / 1000  # Stand for a distribution in an integral.
 
 
 class Difference(NamedTuple):
@@ -79,41 +84,58 @@ class _Noise(NamedTuple):
             return math.nan
         if not difference:
             return 1.0
-        low, high = -40.0, 0.0  # Logarithms of the level.
-        for _ in range(30):
-            middle = (low + high) / 2
-            if self.reach(math.exp(middle)) < abs(difference):
-                high = middle
-            else:
-                low = middle
-        return math.exp(high)
+
+        def leaves_out_0(log_level: float) -> bool:
+            return self.reach(math.exp(log_level)) < abs(difference)
+
+        # Far out, where adjusted p-values are decided, Student's tail is too thin for a few
+        # examples that are mostly right or wrong. That of swapping the runs' outputs is not.
+        freedom, error = self.examples_freedom, math.sqrt(self.examples) / difference
+        z_squared = (freedom + 1) / (1 + freedom * error * error)
+        of_swaps = math.erfc(math.sqrt(z_squared / 2))
+        return max(math.exp(_where_true_from(leaves_out_0, -40, 0)), min(of_swaps, _FAR_OUT))
 
 
-def difference(
-    metric: TextMetric, a: Side, b: Side, clusters: Clusters, *, is_slice: bool = False
-) -> Difference:
-    """A slice gets fewer swaps, since there may be hundreds of slices."""
-    value, noise = _contrast(metric, [(-1, a), (1, b)], clusters)
-    least, most = metric.bounds
-    interval = _within(value, noise.reach(), least - most, most - least)
-    detectable = noise.detectable()
-    if len(a) > 1 or len(b) > 1:
-        return Difference(interval, noise.p_value(value), detectable)
+def difference(metric: TextMetric, a: Side, b: Side, clusters: Clusters) -> Difference:
+    values, by_side = zip(*(_jackknives(metric, runs, clusters) for runs in (a, b)), strict=True)
+    gap, noise = values[1] - values[0], _noise(metric, [a, b], by_side, [-1, 1], clusters)
+    # Among equal systems, one wins on every cluster this often. So no test can give less.
+    least_p = 2.0 ** (1 - clusters.count)
+    detectable = noise.detectable() if least_p < LEVEL else math.nan
 
-    if clusters.count < _FEWEST_CLUSTERS:
-        detectable = math.nan
-    elif metric.is_proportion:
+    if metric.is_proportion and len(a) == len(b) == 1:
         one_example = 100 / clusters.examples  # Counts are whole, which costs the test that much.
         detectable = max(detectable + one_example, _FEWEST_GAINS * one_example)
-    swaps = 999 if is_slice or clusters.examples > 10_000 else 9999
-    both = metric.reducer(np.concatenate([*a, *b]))
-    return Difference(interval, _swap_test(both, clusters, swaps), detectable)
+        if clusters.are_single:
+            return Difference(*_mcnemar(b[0][:, 0] - a[0][:, 0]), detectable)
+
+    p_value = max(noise.p_value(gap), least_p)
+    if least_p > LEVEL or math.isnan(p_value):
+        return Difference(Interval(), p_value, math.nan)
+    if not metric.is_exponential:
+        least, most = metric.bounds
+        interval = _within(gap, noise.reach(), least - most, most - least)
+        return Difference(interval, p_value, detectable)
+
+    # e^b - e^a has the sign of b - a, and a size that also depends on where the two lie.
+    middle, reach = sum(values) / 2, _noise(metric, [a, b], by_side, [0.5, 0.5], clusters).reach()
+    ends = [
+        _exponential_gap(place, distance)
+        for place in (middle - reach, middle + reach)
+        for distance in (gap - noise.reach(), gap + noise.reach())
+    ]
+    return Difference(Interval(min(ends), max(ends)), p_value, _exponential_gap(middle, detectable))
 
 
 def over_seeds(metric: TextMetric, runs: Side, clusters: Clusters) -> Estimate:
     """The runs' mean, with an interval that covers the choice of examples and of seeds."""
-    value, noise = _contrast(metric, [(1, runs)], clusters)
-    interval = _within(value, noise.reach(), *metric.bounds)
+    value, jackknives = _jackknives(metric, runs, clusters)
+    reach = _noise(metric, [runs], [jackknives], [1], clusters).reach()
+    if metric.is_exponential:
+        interval = Interval(*map(capped_exp, _within(value, reach, 0, math.inf)))
+        value = float(np.exp(value))
+    else:
+        interval = _within(value, reach, *metric.bounds)
     return Estimate(value, interval if interval.has_width else Interval())
 
 
@@ -130,32 +152,45 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted.tolist()
 
 
-def _swap_test(both: Measure, clusters: Clusters, swaps: int) -> float:
-    """How often swapping A's and B's outputs at random gives as large a difference, either way.
+def _mcnemar(changes: np.ndarray) -> tuple[Interval, float]:
+    """The exact test of outcomes that are 0 or 100, and an interval that agrees with it."""
+    import scipy.special
 
-    `both` measures A's examples followed by B's. A cluster is swapped as a whole. Unlike a p-value
-    from a standard error, this one holds its level on any number of examples or clusters.
+    gains, losses = int(np.sum(changes > 0)), int(np.sum(changes < 0))
+    ties = len(changes) - gains - losses
+    interval = Interval(_least_gain(gains, losses, ties), -_least_gain(losses, gains, ties))
+    p_value = 2 * float(scipy.special.bdtr(min(gains, losses), gains + losses, 0.5))
+    return interval, min(1.0, p_value)
+
+
+def _least_gain(gains: int, losses: int, ties: int) -> float:
+    """Clopper and Pearson's bound, for three outcomes: a quantile of Dirichlet's distribution of
+    their shares, after one more loss. Its tail below 0 is that of McNemar's test.
     """
-    as_they_are = np.repeat([0.0, 1.0], clusters.examples)
-    observed = abs(both(as_they_are) - both(1 - as_they_are))
-    if isinstance(both, Mean):
-        a, b = np.split(both.values, 2)
-        gains = clusters.sums(b - a) / clusters.examples
-        gains = gains[gains != 0]
-        if len(np.unique(np.abs(gains))) < 2:
-            return _sign_test(gains)
-        swapped = _sums_with_random_signs(gains, swaps)
-    else:
-        swapped = _swapped_gaps(both, clusters, swaps)
-    gaps = np.abs(np.fromiter(swapped, np.float64))
-    # Ties count, whatever rounding does to them, and so does a gap that is undefined.
-    as_large = swaps - np.count_nonzero(gaps < observed * (1 - 1e-9) - 1e-12)
-    p_value = (as_large + 1) / (swaps + 1)
-    if as_large or not gaps.any():
-        return float(p_value)
-    # A floor would keep any difference from being significant once it is adjusted for many tests.
-    # This far out, the normal tail is heavier than that of a sum of random signs.
-    return min(p_value, math.erfc(observed / math.sqrt(2 * dot(gaps, gaps) / swaps)))
+    import scipy.special
+
+    if not gains:
+        return -100 * float(
+            scipy.special.betaincinv(losses + 1, ties, 1 - LEVEL / 2) if ties else 1
+        )
+    changed = scipy.special.betaincinv(gains + losses + 1, ties, _QUANTILES) if ties else 1.0
+
+    def tail(net_gain: float) -> float:
+        share_of_gains = np.clip((1 + net_gain / changed) / 2, 0, 1)
+        return float(np.mean(scipy.special.betainc(gains, losses + 1, share_of_gains)))
+
+    return 100 * _where_true_from(lambda net_gain: tail(net_gain) > LEVEL / 2, -1, 1)
+
+
+def _where_true_from(holds: Callable[[float], bool], low: float, high: float) -> float:
+    for _ in range(32):
+        middle = (low + high) / 2
+        low, high = (low, middle) if holds(middle) else (middle, high)
+    return high
+
+
+def _exponential_gap(middle: float, distance: float) -> float:
+    return capped_exp(middle + distance / 2) - capped_exp(middle - distance / 2)
 
 
 def _errors_to_detect(freedom: float) -> float:
@@ -170,56 +205,43 @@ def _errors_to_detect(freedom: float) -> float:
     return float(noncentrality / math.sqrt(median_variance))
 
 
-def _sign_test(gains: np.ndarray) -> float:
-    """Counts every swap of gains that are all of one size. For accuracy, it is McNemar's test."""
-    import scipy.special
-
-    rarer = min(np.count_nonzero(gains > 0), np.count_nonzero(gains < 0))
-    return min(1.0, 2 * float(scipy.special.bdtr(rarer, len(gains), 0.5)))
-
-
-def _sums_with_random_signs(gains: np.ndarray, swaps: int) -> Iterator[float]:
-    rng = np.random.default_rng(SEED)
-    at_once = max(1, _SWAPS_AT_ONCE // len(gains))
-    for start in range(0, swaps, at_once):
-        swapped = rng.integers(2, size=(min(at_once, swaps - start), len(gains)), dtype=bool)
-        yield from (gains.sum() - 2 * np.einsum("ji,i", swapped, gains)).tolist()
+def _jackknives(
+    metric: TextMetric, runs: Side, clusters: Clusters
+) -> tuple[float, list[Jackknife]]:
+    """The runs' mean, and each one's. An exponential metric's are logarithms."""
+    measures: list[Measure] = [metric.reducer(run) for run in runs]
+    mean = float(np.mean([measure(np.ones(clusters.examples)) for measure in measures]))
+    if metric.is_exponential:
+        mean, measures = math.log(mean), list(map(logarithm_of, measures))
+    return mean, [jackknife(measure, clusters) for measure in measures]
 
 
-def _swapped_gaps(both: Measure, clusters: Clusters, swaps: int) -> Iterator[float]:
-    rng = np.random.default_rng(SEED)
-    for _ in range(swaps):
-        swapped = (rng.random(clusters.count) < 0.5)[clusters.ids]
-        counts = np.concatenate([swapped, ~swapped], dtype=np.float64)
-        yield both(counts) - both(1 - counts)
-
-
-def _contrast(
-    metric: TextMetric, sides: Sequence[tuple[int, Side]], clusters: Clusters
-) -> tuple[float, _Noise]:
-    """The sum of each side's mean times its sign."""
-    by_side = [[jackknife(metric.reducer(run), clusters) for run in runs] for _, runs in sides]
-    signs = [sign for sign, _ in sides]
-    means = [np.mean([run.value for run in runs]) for runs in by_side]
-    value = float(np.dot(signs, means))
-    if any(math.isnan(run.variance) for runs in by_side for run in runs):
-        return value, _Noise(math.nan, math.nan)
-    moves = np.einsum("s,si", signs, [_mean_moves(runs) for runs in by_side])
+def _noise(
+    metric: TextMetric,
+    sides: Sequence[Side],
+    by_side: Sequence[Sequence[Jackknife]],
+    weights: Sequence[float],
+    clusters: Clusters,
+) -> _Noise:
+    """Of the weighted sum of the sides' means. The weights are all of one size."""
+    if not all(math.isfinite(run.variance) for runs in by_side for run in runs):
+        return _Noise(math.nan, math.nan)
+    moves = np.einsum("s,si", weights, [_mean_moves(runs) for runs in by_side])
     variance = dot(moves, moves)
     if metric.is_proportion:
-        outcomes = sum(sign * np.mean(runs, axis=0)[:, 0] for sign, runs in sides)
-        variance += _unseen_variance(np.asarray(outcomes), clusters)
+        outcomes = np.einsum("s,si", weights, [np.mean(runs, axis=0)[:, 0] for runs in sides])
+        variance += _unseen_variance(outcomes, clusters)
     of_examples = _Noise(variance, by_side[0][0].degrees_of_freedom)
-    return value, _with_seeds(of_examples, by_side)
+    return _with_seeds(of_examples, by_side, weights[0] ** 2)
 
 
-def _with_seeds(noise: _Noise, by_side: Sequence[Sequence[Jackknife]]) -> _Noise:
+def _with_seeds(noise: _Noise, by_side: Sequence[Sequence[Jackknife]], scale: float) -> _Noise:
     """A side with one run is taken to vary between seeds as the other does."""
     several = [runs for runs in by_side if len(runs) > 1]
     lone_runs = len(by_side) - len(several)
     parts, shared = [], 0.0
     for runs in several:
-        weight = 1 / len(runs) + lone_runs
+        weight = scale * (1 / len(runs) + lone_runs)
         parts.append(weight * float(np.var([run.value for run in runs], ddof=1)))
         own_luck = (np.array([run.moves for run in runs]) - _mean_moves(runs)).ravel()
         shared += weight * dot(own_luck, own_luck) / (len(runs) - 1)
