@@ -12,7 +12,7 @@ from t5x_metrics._src.reports import curves as curve_data
 from t5x_metrics._src.runs.reading import Run
 from t5x_metrics.reports import write_report
 from tests import processes
-from tests.reports.folders import append, command, evaluated, rows_of
+from tests.reports.folders import append, command, evaluated, records_of, rows_of, scored
 
 MARKUP = '<script>alert("é")</script> {{ 7 * 7 }} $\\frac$ &amp;'
 
@@ -38,7 +38,7 @@ def test_two_runs(tmp_path):
         rows[38].update(prediction="yes indeed")
         logged = {"accuracy/ci95_low": 1, "accuracy/ci95_high": 99} if name == "a" else {}
         run = evaluated(tmp_path / name, rows, 2, "<i>", **logged)
-        (run / "config.gin").write_text(f"SEED = 0\nPROMPT = \\\n    '{name}'\n")
+        (run / "config.gin").write_text(f"RANDOM_SEED = 0\nINPUT_TEMPLATE = \\\n    '{name}'\n")
         timing = {"timing/seconds": 4, "timing/data_seconds": 1}
         append(run / "train/metrics.jsonl", [{"step": 1, MARKUP: 2, "text": "hello", **timing}])
         append(run / "train/metrics.jsonl", [{"step": 2, MARKUP: "NaN", **timing}])
@@ -55,7 +55,7 @@ def test_two_runs(tmp_path):
         in page.text
     )
     assert f"score {MARKUP} yes (empty) -39 question 37 yes no -37" in page.text
-    assert "PROMPT 'a' '<b>' 1 bindings in common SEED 0" in page.text
+    assert "INPUT_TEMPLATE 'a' '<b>' 1 bindings in common RANDOM_SEED 0" in page.text
     assert "script" not in {tag for tag, _ in page.elements}
     assert f"{MARKUP} by step" in [attributes.get("alt") for _, attributes in page.elements]
     addresses = [v for _, own in page.elements for k, v in own.items() if k in ("src", "href")]
@@ -70,7 +70,6 @@ def test_runs_that_lack_a_part_or_share_no_examples(tmp_path):
     text = Page(tmp_path / "report.html").text
     for expected in [
         "answer accuracy 100 [70.09, 100]",
-        "intervals may be too narrow",
         "Every prediction is right.",
         "evaluated on different examples",
         "loss (loss evaluation) 1.25",
@@ -80,6 +79,69 @@ def test_runs_that_lack_a_part_or_share_no_examples(tmp_path):
         assert expected in text
     with pytest.raises(ValueError, match="is a folder"):
         write_report(runs, tmp_path)
+
+
+def test_only_a_report_is_replaced_and_only_by_html(tmp_path):
+    run, page = evaluated(tmp_path / "run", rows_of(9)), tmp_path / "index.html"
+    with pytest.raises(ValueError, match=r"is HTML.*r\.html"):
+        write_report(run, tmp_path / "r.md")
+    page.write_text(mine := "<!doctype html>\n<h1>Run report</h1>")
+    with pytest.raises(ValueError, match="no report of t5x_metrics"):
+        write_report(run, page)
+    assert (page.read_text(), set(tmp_path.iterdir())) == (mine, {run, page})
+    page.write_text("")
+    write_report(run, page)
+    write_report(evaluated(tmp_path / "other", rows_of(30)), page)
+    assert "accuracy 75" in Page(page).text
+
+
+def test_nothing_is_shown_that_no_one_named(tmp_path):
+    def run(seed):
+        hidden = {"email": f"private{seed}@example.org", "user": {"name": "Al", "phone": "private"}}
+        records = [record | hidden for record in records_of(seed)]
+        template = "{question} by {user.name}"
+        folder = scored(tmp_path / str(seed), records, input_template=template, id_column="id")
+        (folder / "config.gin").write_text(
+            f"api_key = 'private{seed}'\nTOKEN = 'private'\nmine.Model.key = 'private'\n"
+            f"BATCH_SIZE = {seed}\n"
+        )
+        return folder
+
+    passed_through = [row | {"input": {"inputs": [7], "email": "private"}} for row in rows_of(9)]
+    runs = [run(1), run(2), evaluated(tmp_path / "seqio", passed_through)]
+    write_report(runs, tmp_path / "report.html")
+    assert not re.search("private|email|phone|api_key", (tmp_path / "report.html").read_text())
+    text = Page(tmp_path / "report.html").text
+    assert re.search(r"question (\d+) by Al id: \1 ", text)
+    assert "BATCH_SIZE 1 2" in text
+
+
+def test_control_characters_are_spelt_out_everywhere(tmp_path, capsys):
+    odd = "x\x1b[2J\x07\u202e"
+    for seed in (1, 2):
+        records = [r | {odd: odd * (r["id"] < 2)} for r in records_of(seed)]
+        scored(tmp_path / f"{odd}{seed}", records, slice_by=[odd])
+    runs = [tmp_path / f"{odd}{seed}" for seed in (1, 2)]
+    append(runs[0] / "train/metrics.jsonl", [{"step": 1, odd: 2}])
+    command("report", *runs, "--output", tmp_path / "report.html")
+    command("compare", *runs)
+    for text in (tmp_path / "report.html").read_text(), capsys.readouterr().out:
+        assert not set("\x1b\x07\u202e") & set(text)
+        assert r"=x\x1b[2J\x07\u202e: With so few" in text
+
+
+def test_a_capped_evaluation_says_so(tmp_path, capsys):
+    counts = {"examples/evaluated": 40, "examples/available": 3080}
+    a, b = (evaluated(tmp_path / str(n), rows_of(n), **counts) for n in (20, 30))
+    by_loss = {"step": 0, "loss": 1, "examples/evaluated": 8}
+    append(a / "training_eval/endless/metrics.jsonl", [by_loss])
+    command("compare", a, b)
+    (row,) = re.findall("my-dev.*", capsys.readouterr().out)
+    assert row.endswith(" 40 of 3080")
+    write_report([a, b], tmp_path / "report.html")
+    text = Page(tmp_path / "report.html").text
+    assert text.count("40 of 3080") == 3
+    assert "8 of more examples" in text
 
 
 def test_rows_with_only_scores_or_only_predictions(tmp_path, capsys):
@@ -92,9 +154,9 @@ def test_rows_with_only_scores_or_only_predictions(tmp_path, capsys):
         return tmp_path / name
 
     both = write("both", rows_of(30), wer=25, log_likelihood=-19.5)
-    scored = write("scored", without("prediction", rows_of(20)), log_likelihood=-19.5)
+    only_scored = write("scored", without("prediction", rows_of(20)), log_likelihood=-19.5)
     predicted = write("predicted", without("score", rows_of(20)), wer=50)
-    write_report([both, scored, predicted], tmp_path / "report.html")
+    write_report([both, only_scored, predicted], tmp_path / "report.html")
     text = Page(tmp_path / "report.html").text
     assert re.search(r"wer lower is better 25 \[\S+ \S+\] 50 \[", text)
     assert "dev log_likelihood 0 [0, 0] 1.0000" in text
@@ -102,7 +164,7 @@ def test_rows_with_only_scores_or_only_predictions(tmp_path, capsys):
     assert "input target score question 39 yes -39 question 38 yes -38" in text
     assert "input target prediction question 20 yes no question 21" in text
 
-    command("compare", scored, predicted)
+    command("compare", only_scored, predicted)
     printed = capsys.readouterr().out
     assert "dev log_likelihood, dev wer: Only one of the runs logged it." in printed
     assert "dev wer: Lower is better." in printed

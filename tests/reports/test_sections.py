@@ -13,6 +13,7 @@ from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.reports import curves
 from t5x_metrics._src.runs.logs import RunLogs
 from t5x_metrics._src.runs.reading import Run
+from t5x_metrics._src.scoring.estimates import from_tags_with_errors
 from t5x_metrics._src.scoring.scorer import Scorer
 from t5x_metrics.reports import write_report
 from tests.reports.folders import append, evaluated, outcomes, records_of, rows_of, scored
@@ -48,7 +49,7 @@ def test_slices_classes_and_disagreements(tmp_path):
     assert f"b is better on {sum(gains > 0)} example(s)" in text
     assert f"a is better on {sum(gains < 0)} example(s)" in text
     section = text.partition("Where the runs disagree")[2].partition("Worst examples")[0]
-    shown = re.findall(r"question \d+ id: (\d+) passage: \d+ topic: \w+ (\S+) (\S+) (\S+)", section)
+    shown = re.findall(r"question (\d+) topic: \w+ (\S+) (\S+) (\S+)", section)
     assert len(shown) == 10 + min(10, sum(gains < 0))
     for number, *texts in shown:
         in_a, in_b = a[int(number)], b[int(number)]
@@ -85,6 +86,25 @@ def test_seeds_are_one_curve_with_their_range(tmp_path):
     loss = curves.training_curves(*map(Run, runs))[0]["loss"]
     assert np.array([loss.low, loss.values, loss.high]).tolist() == [[4, 2], [5, 3], [6, 5]]
     assert re.search(r"62.5 \[\S+ \S+\] seeds: 50, 62.5, 75", page_of(runs, tmp_path).text)
+
+
+@pytest.mark.parametrize(
+    ("file", "other"), [("config.gin", "DATA_DIR"), ("config.gin", "a.seed"), ("arguments.txt", "")]
+)
+def test_runs_that_may_differ_in_more_than_their_seed_are_not_averaged(tmp_path, file, other):
+    runs = [evaluated(tmp_path / str(seed), rows_of(20 + seed)) for seed in range(2)]
+    for seed, run in enumerate(runs):
+        (run / file).write_text(f"RANDOM_SEED = {seed}\n{other} = {seed}\n")
+    assert "seeds:" not in page_of(runs, tmp_path).text
+
+
+def test_a_stored_standard_error_gives_a_possible_interval():
+    def interval(accuracy, error):
+        values = {"accuracy": accuracy, "accuracy/stderr": error, TOKEN_LOSS: 1}
+        return from_tags_with_errors(values)["accuracy"].interval
+
+    assert interval(0.99, 0.01) == pytest.approx((0.9704, 1), abs=1e-4)
+    assert not interval(1, 0).is_defined
 
 
 def test_a_standard_error_is_a_band_and_no_curve(tmp_path):
@@ -126,3 +146,22 @@ def test_the_terminal_has_a_table_of_slices_and_names_the_accuracies(capsys):
     tags = {f"inference_eval/dev/{tag}": scalar.value for tag, scalar in summary.items()}
     TerminalWriter(brief=True).write_scalars(5, tags)
     assert capsys.readouterr().out.endswith("dev  answer accuracy 50 [35.2, 64.8]\n")
+
+
+def test_the_terminal_counts_examples_and_cut_predictions(capsys, caplog):
+    rows = [row | {"is_cut": number < 3} for number, row in enumerate(rows_of(4, 8))]
+    reporter = Reporter(RunLogs(None, []))
+    reporter.remember("inference_eval/dev", 0, Scorer("wer").score(rows, available=3080))
+    reporter.print_results()
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "cut_predictions 3 inference_eval/dev examples evaluated 8 of 3080" in printed
+    assert not caplog.messages
+
+
+def test_a_stored_slice_in_two_spellings_is_measured_as_one(tmp_path):
+    rows = [row | {"columns": {"c": " geo " if i else "geo"}} for i, row in enumerate(rows_of(10))]
+    logged = {"accuracy/c=geo": 100, "examples/c=geo": 1}
+    logged |= {"accuracy/c=geo/ci95_low": 2.5, "accuracy/c=geo/ci95_high": 100}
+    grouping = {"slice_by": ["c"], "cluster_by": None, "id_column": None}
+    evaluated(tmp_path, rows, **logged, grouping=grouping)
+    assert "geo 40 25 [" in page_of(tmp_path, tmp_path).text

@@ -28,8 +28,9 @@ def compare(flags: argparse.Namespace) -> None:
         for run in comparison[side].get("seeds", [comparison[side]])
     ]
     rows = [comparison_row(result) for result in comparison["results"]]
-    lines += ["", format_table(COMPARISON_COLUMNS, rows), ""]
-    print(printable("\n".join([*lines, *comparison_notes(comparison)])))
+    lines += ["", *format_table(COMPARISON_COLUMNS, rows).split("\n"), ""]
+    for line in [*lines, *comparison_notes(comparison)]:
+        print(printable(line).replace("\n", " "))
 
 
 def report(flags: argparse.Namespace) -> None:

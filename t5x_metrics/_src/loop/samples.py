@@ -1,7 +1,6 @@
 """Shows a few of an evaluation's predictions."""
 
 import itertools
-import textwrap
 from collections.abc import Sequence
 
 import jax
@@ -10,6 +9,7 @@ from etils import epath
 from t5x_metrics._src.base.console import print_line, print_table
 from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.runs.layout import examples_file
+from t5x_metrics._src.writers.format import shorten
 
 
 def print_samples(folder: epath.Path, tasks: Sequence[str], step: int) -> None:
@@ -21,7 +21,7 @@ def print_samples(folder: epath.Path, tasks: Sequence[str], step: int) -> None:
             if "prediction" in row:
                 shown = row["input"].get("inputs_pretokenized", ""), row.get("target", "")
                 cells = map(str, (*shown, row["prediction"]))
-                rows.append([textwrap.shorten(cell, 60, placeholder="...") for cell in cells])
+                rows.append([shorten(" ".join(cell.split()), 56) for cell in cells])
     if any(row[0] for row in rows):
         print_table(["input", "target", "prediction"], rows)
     elif rows:  # `score` needs no inputs.

@@ -3,11 +3,12 @@
 import contextlib
 import json
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from t5x_metrics._src.reports.evaluations import Evaluation
 from t5x_metrics._src.runs.named_steps import best_checkpoint
 from t5x_metrics._src.runs.reading import ByStep, Run
-from t5x_metrics._src.scoring import table
 from t5x_metrics._src.scoring.estimates import Estimate, from_tags_with_errors
 from t5x_metrics._src.writers.format import name_in_table
 
@@ -21,15 +22,16 @@ class BestStep(NamedTuple):
     estimates: dict[int, Estimate]
 
 
-def best_step(run: Run) -> BestStep | None:
-    """The one that `keep_best` kept, or else the best evaluated one by the first metric."""
+def best_step(run: Run, evaluations: Iterable[Evaluation]) -> BestStep | None:
+    """The one that `keep_best` kept, or else the best evaluated one by the first named metric."""
     if _is_ranked(run):
         with contextlib.suppress(ValueError):  # All scores are NaN, or a checkpoint is damaged.
             return _kept(run)
-    for task, by_step in run.inferences.items():
-        for tag in next(iter(by_step.values())):
-            if metric := table.find(tag):
-                title = f"{task}: {name_in_table(tag, of_answers=True)}"
+    for evaluation in evaluations:
+        for tag in evaluation.tags:
+            if metric := evaluation.named_metric(tag):
+                title = f"{evaluation.task}: {name_in_table(tag, of_answers=True)}"
+                by_step = run.inferences[evaluation.task]
                 return _best_evaluated(by_step, tag, title, metric.higher_is_better)
     for task, by_step in run.losses.items():
         return _best_evaluated(by_step, "loss", f"{task}: loss", higher_is_better=False)

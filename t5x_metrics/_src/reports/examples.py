@@ -44,7 +44,7 @@ def worst(evaluation: Evaluation) -> list[Example]:
     def distinct_wrong() -> Iterator[Example]:
         seen = set()
         for number, row in enumerate(evaluation.rows()):
-            example = Example.of(row)
+            example = evaluation.shown(row)
             is_right = _is_a_reference(example) if outcomes is None else outcomes[number] > 0
             key = hash((example.input, example.target, example.prediction))
             if not is_right and key not in seen:

@@ -2,7 +2,6 @@
 
 import importlib.resources
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from etils import epath
 from t5x_metrics._src.base.console import printable
 from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.paths import to_path
+from t5x_metrics._src.loop.record import shared_bindings
 from t5x_metrics._src.reports import curves, tables
 from t5x_metrics._src.reports.best import best_step
 from t5x_metrics._src.reports.charts import COLORS, chart
@@ -19,12 +19,20 @@ from t5x_metrics._src.reports.curves import Curve
 from t5x_metrics._src.reports.evaluations import System
 from t5x_metrics._src.reports.examples import Disagreements, disagreements
 from t5x_metrics._src.reports.results import results_by_task
+from t5x_metrics._src.runs.config import ARGUMENTS, CONFIG, bindings_of
 from t5x_metrics._src.runs.reading import Run
 from t5x_metrics._src.scoring.grouping import as_text
 from t5x_metrics._src.writers.format import format_interval, format_number, name_in_table, shorten
 
-_SEED = re.compile(r"RANDOM_SEED|.*[._]seed")
-_FOLDER = re.compile(r"\w+_DIR|.*\.\w+_dir")
+_SEED = "RANDOM_SEED"
+_FOLDERS = {"MODEL_DIR", "EVAL_OUTPUT_DIR"}
+# Every release's report has these, the first at its start.
+_MARKS = (
+    b"<!doctype html>\n",
+    b"content=\"default-src 'none'; img-src data:;",
+    b"<h1>Run report</h1>",
+)
+_HEAD_BYTES = 1_000_000
 _MOST_CHARTS = 24  # In each group.
 _CurvesByRun = Mapping[int, Mapping[str, Curve]]  # Systems go by their index in the report.
 
@@ -53,7 +61,8 @@ def write_report(runs: Sequence[Seeds] | epath.PathLike, output: epath.PathLike)
     """Writes one HTML file that needs no network and no script. Runs are named as for `compare`.
 
     A list among `runs` holds the seeds of one setting, which are shown as one. So are runs whose
-    configs differ only in their seed.
+    gin configs differ only in their seed and folder. An earlier report at `output` is replaced, and
+    any other file there is a `ValueError`.
 
     >>> import pathlib, tempfile
     >>> from t5x_metrics import JsonlWriter
@@ -63,11 +72,10 @@ def write_report(runs: Sequence[Seeds] | epath.PathLike, output: epath.PathLike)
     ...     pathlib.Path(run, "report.html").read_text()[:15]
     '<!doctype html>'
     """
+    _check_output(to_path(output))
     systems = _systems([runs] if isinstance(runs, str | os.PathLike) else runs)
     if not systems:
         raise ValueError("A report needs at least one run.")
-    if to_path(output).is_dir():
-        raise ValueError(f"{output} is a folder. Name a file, such as report.html.")
 
     training, evaluation, seconds, best = {}, {}, {}, {}
     for index, system in enumerate(systems):
@@ -75,7 +83,12 @@ def write_report(runs: Sequence[Seeds] | epath.PathLike, output: epath.PathLike)
             continue  # Two steps of one run share its curves.
         training[index], seconds[index] = curves.training_curves(*system.runs)
         evaluation[index] = curves.evaluation_curves(*system.runs)
-        best[index] = {run: found for run in system.runs if (found := best_step(run))}
+        by_task = [system.evaluations(task) for task in system.tasks]
+        best[index] = {
+            run: found
+            for seed, run in enumerate(system.runs)
+            if (found := best_step(run, [seeds[seed] for seeds in by_task]))
+        }
         if len(system.runs) == 1 and (found := best[index].get(system.runs[0])):
             for title, curve in evaluation[index].items():
                 evaluation[index][title] = curve._replace(best_step=found.step)
@@ -96,7 +109,25 @@ def write_report(runs: Sequence[Seeds] | epath.PathLike, output: epath.PathLike)
         configs=_configs(systems),
         most_points=curves.MOST_POINTS,
     )
-    write_atomically(to_path(output), page.encode(errors="backslashreplace"))
+    write_atomically(to_path(output), printable(page).encode(errors="backslashreplace"))
+
+
+def _check_output(output: epath.Path) -> None:
+    if output.is_dir():
+        raise ValueError(f"{output} is a folder. Name a file, such as report.html.")
+    if output.suffix.lower() not in (".html", ".htm", ""):
+        raise ValueError(
+            f"A report is HTML, and {output} would seem to be something else. Name a file such as "
+            f"{output.with_suffix('.html')}."
+        )
+    if output.exists():
+        with output.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+        if head and not (head.startswith(_MARKS[0]) and all(mark in head for mark in _MARKS)):
+            raise ValueError(
+                f"{output} is no report of t5x_metrics, and would be lost. Name another file, or "
+                "remove it."
+            )
 
 
 def _systems(named: Sequence[Seeds]) -> list[System]:
@@ -115,14 +146,17 @@ def _systems(named: Sequence[Seeds]) -> list[System]:
 
 
 def _is_another_seed(run: Run, seeds: Sequence[Run]) -> bool:
-    own = run.bindings()
-    for seed in seeds:
-        other = seed.bindings()
-        keys = [key for key in own | other if own.get(key) != other.get(key)]
-        keys = [key for key in keys if not _FOLDER.fullmatch(key)]
-        if not keys or not all(map(_SEED.fullmatch, keys)):
-            return False
-    return True
+    """Only gin's config is whole: a run from Python does not record its data or its functions."""
+    own, *others = (bindings_of(_text_of(each, CONFIG)) for each in (run, *seeds))
+    return all(
+        {key for key in own | other if own.get(key) != other.get(key)} - _FOLDERS == {_SEED}
+        for other in others
+    )
+
+
+def _text_of(run: Run, name: str) -> str:
+    path = run.folder / name
+    return path.read_bytes().decode(errors="replace") if path.exists() else ""
 
 
 def _folders(system: System) -> list[epath.Path]:
@@ -194,8 +228,9 @@ def _configs(systems: Sequence[System]) -> _Configs:
 
 
 def _bindings(system: System) -> dict[str, str]:
-    """Where the seeds differ, each of their values."""
-    by_seed = [run.bindings() for run in system.runs]
+    """Those that the product itself defines. Where the seeds differ, each of their values."""
+    configs = [_text_of(run, CONFIG) or _text_of(run, ARGUMENTS) for run in system.runs]
+    by_seed = list(map(shared_bindings, configs))
     return {
         key: " | ".join(dict.fromkeys(bindings.get(key, "unset") for bindings in by_seed))
         for key in _all_keys(by_seed)
