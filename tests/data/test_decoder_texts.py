@@ -138,7 +138,8 @@ def test_a_split_target_does_not_get_the_space_that_starts_a_sentence():
     assert pieces.decode([*encoded.inputs, *encoded.targets]) == "ab"
     (after_a_turn,) = Joined(pieces, "").encode([Pair("</s>a", "b", HERE)])
     assert after_a_turn.targets == encoded.targets
-    assert Joined(pieces, " a").answer("b", pieces.decode(pieces.encode(" ab"))) == "b"
+    spaced = Joined(pieces, " a")
+    assert spaced.answer("b", spaced.decode(pieces.encode(" ab"))) == "b"
 
 
 @pytest.mark.parametrize("text", ["a cat", "<|endoftext|>a cat", ""])
@@ -188,7 +189,9 @@ def test_a_prediction_is_the_reply_without_what_the_template_adds(template, repl
     plain = vocabulary(template)
     one = chat_example(plain, [*TURNS[:2], {"role": "assistant", "content": reply}])
     assert weighted(one) == [*plain.encode(written), END_OF_TURN]
-    assert Chat(plain).answer("", f"{written}<|im_end|>\n<|im_start|>user") == answer
+    chat = Chat(plain)
+    going_on = plain.encode(f"{written}<|im_end|>\n<|im_start|>user")
+    assert chat.answer("", chat.decode(going_on)) == answer
 
 
 def test_a_template_with_no_end_of_turn_gets_an_eos():
@@ -240,8 +243,8 @@ def test_training_drops_the_turns_that_no_reply_follows(tmp_path):
         read_chats(tmp_path, [TURNS, TURNS[:2]])
 
 
-def test_a_templates_date_can_be_fixed(tmp_path, monkeypatch):
-    for seconds, year in [("0", "1970"), ("1000000000", "2001")]:
+def test_a_templates_date_is_fixed(tmp_path, monkeypatch):
+    for seconds, year in [("", "2024"), ("0", "1970"), ("1000000000", "2001")]:
         monkeypatch.setenv("SOURCE_DATE_EPOCH", seconds)
         examples = read_chats(tmp_path, [TURNS], "{{ strftime_now('%Y') }}" + CHATML)
         assert vocabulary().decode(examples[0].inputs).startswith(year)
@@ -262,6 +265,8 @@ def test_shots_depend_on_the_seed_and_never_hold_the_question_itself():
     assert len({Shots(solved, 2, seed, " ")(solved[0]).input for seed in range(9)}) > 2
     indented = Pair("q", "a", HERE, indent=" ")
     assert Shots([indented], 1, 0, "")(solved[0]).input == "q a\n\nq0"
+    paragraphs = Shots([Pair("q", "a\n\nb", HERE)], 1, 0, " ")
+    assert paragraphs(solved[0]).input == "q a\n\nb\n\n\nq0"
     turns = Shots(solved[:2], 1, 0, None)(solved[0]).messages
     assert [tuple(t.values()) for t in turns] == [
         ("user", "q1"),

@@ -1,20 +1,31 @@
 """Turns texts into an example's tokens, in the way that each kind of model reads them."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+import contextlib
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
+from t5x_metrics._src.data import chat
+from t5x_metrics._src.data.files.answers import is_trained
 from t5x_metrics._src.data.files.pairs import Pair
-from t5x_metrics._src.data.vocabularies.tokenizer_json import TokenizerJson
+from t5x_metrics._src.data.vocabularies.tokenizer_json import AS_TEXT, TokenizerJson
 from t5x_metrics._src.data.vocabulary import StoredVocabulary, Vocabulary, encode_batch
 
 Ids = Sequence[int]
-Turns = Sequence[Mapping[str, str]]
+_LONGER_THAN_A_TOKEN = 128  # Characters.
+_NO_WEIGHT: dict[str, Any] = {"weight": 0}
 
 
 class Encoded(NamedTuple):
     """As an `Example`. Each of the `choices` could stand in the place of `targets`.
 
     `template_inputs` are the positions in `inputs` that a chat's template wrote, and no message.
+    `question_starts` are those at which the content of each of the user's turns starts.
     """
 
     inputs: Ids
@@ -22,6 +33,7 @@ class Encoded(NamedTuple):
     trained_inputs: Ids = ()
     choices: Sequence[Ids] = ()
     template_inputs: Ids = ()
+    question_starts: Ids = ()
 
 
 class Encoder(Protocol):
@@ -37,6 +49,9 @@ class Encoder(Protocol):
         """A target that starts with these is scored after them, since they are not its own."""
 
     def encode(self, pairs: Sequence[Pair]) -> list[Encoded]: ...
+
+    def decode(self, ids: Iterable[int], /) -> str:
+        """The text of a prediction up to its end, as it follows the input."""
 
     def answer(self, input_text: str, decoded: str) -> str:
         """Takes away what only joins a prediction to its input."""
@@ -55,6 +70,9 @@ class Apart:
         targets = self._encode([pair.target for pair in pairs])
         choices = [self._encode(pair.choices) if pair.choices else () for pair in pairs]
         return [Encoded(i, t, choices=c) for i, t, c in zip(inputs, targets, choices, strict=True)]
+
+    def decode(self, ids: Iterable[int], /) -> str:
+        return self.vocabulary.decode(ids)
 
     def answer(self, input_text: str, decoded: str) -> str:
         return decoded
@@ -84,7 +102,7 @@ class Joined:
         prompt_ids = encode_batch(self.vocabulary, prompts)
         encoded = []
         for pair, prompt, ids in zip(pairs, prompts, prompt_ids, strict=True):
-            answers = [written_target(pair, self.separator), *pair.choices]
+            answers = written_answers(pair, self.separator)
             texts = [self._joint(pair.input) + text for text in answers]
             inputs = with_start(self.vocabulary, ids)
             found = continuations(self.vocabulary, prompt, ids, texts)
@@ -94,11 +112,15 @@ class Joined:
             encoded.append(Encoded(inputs, target, choices=choices))
         return encoded
 
+    def decode(self, ids: Iterable[int], /) -> str:
+        return _decode_within_text(self.vocabulary, ids)
+
     def answer(self, input_text: str, decoded: str) -> str:
-        joint = self._joint(input_text)
-        if not decoded.startswith(joint):  # Some vocabularies drop a text's first space.
-            joint = joint.removeprefix(" ")
-        return decoded.removeprefix(joint)
+        # Besides the separator, a tokeniser may put a space first, as after BOS. A trial shows it.
+        prompt = input_text.rstrip(" ")[-_LONGER_THAN_A_TOKEN:]
+        prompt_ids, trial = self.vocabulary.encode(prompt), self._joint(input_text) + "a"
+        (ids,) = continuations(self.vocabulary, prompt, prompt_ids, [trial])
+        return decoded.removeprefix(_before_the_letter(self.vocabulary, ids))
 
     def _joint(self, input_text: str) -> str:
         spaces = input_text[len(input_text.rstrip(" ")) :]
@@ -109,9 +131,11 @@ class Chat:
     """Turns under the checkpoint's template, which alone decides on a BOS.
 
     The inputs are all that comes before the last reply. That reply ends with its end of turn.
+    A message cannot open or end a turn: such tokens in it are spelt out as text.
 
     Attributes:
       end_of_turn: that token's text, if the template has one.
+      end_id: the id that ends a reply, which is else EOS.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -127,63 +151,154 @@ class Chat:
         self.settings = f"chat at {template.fixed_time}"
         self._opening, self.end_of_turn = template.around_a_reply()
         self.opening_ids = vocabulary.encode(self._opening.rstrip(" "))
+        end_id = vocabulary.token_id(self.end_of_turn)
+        self.end_id = self._eos_id if end_id is None else end_id
+        of_turns = {*template.turn_tokens(), *vocabulary.named_tokens().values(), self.end_of_turn}
+        # A reply keeps the other special tokens, since a model writes them, as to call a tool.
+        self._spelt_in_replies = _finder(of_turns)
+        self._spelt_elsewhere = _finder(of_turns | vocabulary.special_tokens())
 
     def encode(self, pairs: Sequence[Pair]) -> list[Encoded]:
         return [self._encode(pair) for pair in pairs]
 
-    def answer(self, input_text: str, decoded: str) -> str:
+    def decode(self, ids: Iterable[int], /) -> str:
         # A base model's config does not list the end of a turn as an EOS.
+        reply = itertools.takewhile(lambda token: token != self.end_id, ids)
+        return _decode_within_text(self.vocabulary, reply)
+
+    def answer(self, input_text: str, decoded: str) -> str:
         reply = decoded.partition(self.end_of_turn)[0] if self.end_of_turn else decoded
-        return reply.removeprefix(self._opening)
+        return reply.removeprefix(self._added_space).removeprefix(self._opening)
+
+    def trained_apart(self, pair: Pair) -> list[Pair]:
+        """Makes an example of each earlier reply that the whole chat would not have whole.
+
+        Qwen 3's template has only the last reply's thoughts.
+        """
+        turns: list[dict[str, Any]] = list(pair.messages)
+        pairs = []
+        if not any(map(is_trained, turns[:-1])):
+            return [pair]
+        prompt = self._template.render(turns[:-1], for_reply=True)
+        spans = self._template.spans(turns[:-1], prompt)
+        for index, (turn, span) in enumerate(zip(pair.messages, spans, strict=False)):
+            if is_trained(turn) and (
+                chat.other_keys(turn)
+                or self._template.lost_part(pair.messages[:-1], index, prompt, span)
+            ):
+                messages = (*[each | _NO_WEIGHT for each in turns[:index]], turn)
+                pairs.append(dataclasses.replace(pair, messages=messages, target=turn["content"]))
+                turns[index] = turn | _NO_WEIGHT
+        return [*pairs, dataclasses.replace(pair, messages=tuple(turns))]
+
+    @functools.cached_property
+    def _added_space(self) -> str:
+        """The space that some tokenisers put before any text that follows a special token."""
+        with contextlib.suppress(ValueError):  # The template may insist on other turns.
+            prompt = self._template.render(self._template.opening_turns(), for_reply=True)
+            (ids,) = continuations(self.vocabulary, prompt, self.vocabulary.encode(prompt), ["a"])
+            return "" if self._opening[:1] == " " else _before_the_letter(self.vocabulary, ids)
+        return ""
 
     def _encode(self, pair: Pair) -> Encoded:
-        turns = list(pair.messages) or [{"role": "user", "content": pair.input}]
-        if turns[-1]["role"] == "assistant":
-            turns.pop()
+        given = list(pair.messages) or [{"role": "user", "content": pair.input}]
+        last = given.pop() if given[-1]["role"] == "assistant" else {"role": "assistant"}
+        turns = list(map(self._as_text, given))
         prompt = self._template.render(turns, for_reply=True)
-        ids, offsets = self.vocabulary.encode_with_offsets(prompt)
-        trained = [
-            position
-            for start, end in self._earlier_replies(turns, prompt)
-            for position, (first, last) in enumerate(offsets)
-            if first < end and last > start
-        ]
+        ids, offsets = self._reader_of(prompt).encode_with_offsets(prompt)
+        first, after = np.array(offsets, int).reshape(-1, 2).T
+        is_text, is_reply = np.zeros((2, len(ids)), bool)
+        questions = []
+        for index, span in enumerate(self._template.spans(turns, prompt)):
+            turn, (start, end) = turns[index], span
+            # A token carries the space before it.
+            is_text |= (first >= start - prompt.endswith(" ", 0, start)) & (after <= end)
+            if turn["role"] == "user":
+                questions.append(int(np.searchsorted(after, start, "right")))
+            if is_trained(turn):
+                end += len(self._template.ending_at(prompt, end))
+                is_reply |= (first < end) & (after > start)
+            # An earlier reply may lose its thoughts, as when it is served: see `trained_apart`.
+            if turn["role"] != "assistant" and (
+                key := self._template.lost_part(turns, index, prompt, span)
+            ):
+                raise chat.lost(index, turn, key)
         target, *choices = (
-            self._reply(turns, prompt, ids, text) for text in (pair.target, *pair.choices)
+            self._reply(turns, prompt, ids, self._as_text({**last, "content": text}))
+            for text in written_answers(pair, None)
         )
-        spans = [self._template.span_of(n, turns, for_reply=True) for n in range(len(turns))]
-        template = [
-            position
-            for position, (first, last) in enumerate(offsets)
-            if not any(
-                start < last <= end and not prompt[first:start].strip(" ") for start, end in spans
-            )
-        ]
-        return Encoded(ids or with_start(self.vocabulary, ids), target, trained, choices, template)
+        trained, template = (np.flatnonzero(each).tolist() for each in (is_reply, ~is_text))
+        inputs = ids or with_start(self.vocabulary, ids)
+        return Encoded(inputs, target, trained, choices, template, questions)
 
-    def _earlier_replies(self, turns: Turns, prompt: str) -> list[tuple[int, int]]:
-        spans = []
-        for index, turn in enumerate(turns):
-            if turn["role"] == "assistant":
-                start, end = self._template.span_of(index, turns, for_reply=True)
-                spans.append((start, end + len(self._template.ending_at(prompt, end))))
-        return spans
-
-    def _reply(self, turns: Turns, prompt: str, prompt_ids: Ids, content: str) -> Ids:
-        whole = [*turns, {"role": "assistant", "content": content}]
-        text = self._template.render(whole)
-        start, end = self._template.span_of(len(turns), whole)
-        if text.startswith(prompt):  # Then all that follows it is the model's to write.
-            start = len(prompt)
-        ending = self._template.ending_at(text, end)
-        (ids,) = continuations(self.vocabulary, prompt, prompt_ids, [text[start:end] + ending])
+    def _reply(self, turns: chat.Turns, prompt: str, prompt_ids: Ids, turn: chat.Turn) -> Ids:
+        text, ending = self._template.reply(turns, prompt, turn)
+        reader = self._reader_of(prompt + text)
+        (ids,) = continuations(reader, prompt, prompt_ids, [text + ending])
         return ids if ending else [*ids, self._eos_id]
 
+    def _reader_of(self, text: str) -> TokenizerJson:
+        return self.vocabulary.spelling if AS_TEXT in text else self.vocabulary
 
-def written_target(pair: Pair, separator: str) -> str:
-    """After a separator, mere spaces before a target come from how the file was laid out."""
-    keeps_indent = "\n" in pair.indent or not separator
-    return pair.indent + pair.target if keeps_indent else pair.target
+    def _as_text(self, turn: chat.Turn) -> chat.Turn:
+        finder = self._spelt_in_replies if turn["role"] == "assistant" else self._spelt_elsewhere
+
+        def marked(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {marked(key): marked(part) for key, part in value.items()}
+            if isinstance(value, list):
+                return list(map(marked, value))
+            if not isinstance(value, str):
+                return value
+            if AS_TEXT in value:
+                raise ValueError(f"a message has {AS_TEXT!r}, which is no character. Remove it.")
+            return finder.sub(self._mark, value)
+
+        return marked(turn)
+
+    def _mark(self, found: re.Match[str]) -> str:
+        """Takes a token's first character."""
+        token = found[1]
+        spelt = self.vocabulary.spelling.encode(token[0] + AS_TEXT + token[1:])
+        if self.vocabulary.token_id(token) in spelt:
+            raise ValueError(
+                f"a message has {token!r}, which this tokeniser cannot keep apart from the token "
+                "of that name. Remove it."
+            )
+        return token[0] + AS_TEXT
+
+
+def _finder(tokens: Collection[str]) -> re.Pattern[str]:
+    """Matches the first character of each, so that it finds those that overlap too."""
+    texts = sorted(filter(str.strip, tokens), key=len, reverse=True)
+    return re.compile(f"(?=({'|'.join(map(re.escape, texts)) or '(?!)'})).", re.DOTALL)
+
+
+def written_target(pair: Pair, separator: str | None) -> str:
+    """With its indent. `separator` is None in a chat."""
+    return _indented(pair.indent, pair.target, separator)
+
+
+def written_answers(pair: Pair, separator: str | None) -> list[str]:
+    """The target, and then any choices."""
+    return [written_target(pair, separator), *pair.choices]
+
+
+def _indented(indent: str, text: str, separator: str | None) -> str:
+    """One space, as in `q, a` or " Paris", is the file's own separator, which ours replaces."""
+    return text if indent == " " and separator != "" else indent + text
+
+
+def _decode_within_text(vocabulary: Vocabulary, ids: Iterable[int]) -> str:
+    """On their own, the ids would lose a first space under Llama 2's tokeniser and its like."""
+    letter = [token for token in vocabulary.encode("a") if token != vocabulary.eos_id]
+    return vocabulary.decode([*letter, *ids]).removeprefix(vocabulary.decode(letter))
+
+
+def _before_the_letter(vocabulary: Vocabulary, ids: Ids) -> str:
+    """Takes those of a text that ends in "a"."""
+    letter = vocabulary.decode(vocabulary.encode("a")).lstrip()
+    return _decode_within_text(vocabulary, ids).removesuffix(letter)
 
 
 def continuations(

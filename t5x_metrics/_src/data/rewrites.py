@@ -4,13 +4,13 @@ import dataclasses
 import hashlib
 import itertools
 import random
+import re
 from collections.abc import Iterable
 from typing import Protocol
 
 from t5x_metrics._src.data.encoders import written_target
+from t5x_metrics._src.data.files.answers import is_trained, transcript
 from t5x_metrics._src.data.files.pairs import Pair
-
-BETWEEN_SHOTS = "\n\n"
 
 
 class Rewrite(Protocol):
@@ -25,25 +25,29 @@ class Shots:
     """Puts solved examples before each input: as text, or with no `separator` as a chat's turns.
 
     The draw depends on the seed and on that input alone, and never has that input itself.
+
+    Attributes:
+      between: parts the shots. No answer has it, so it can end a prediction.
     """
 
     def __init__(
         self, solved: Iterable[Pair], count: int, seed: int, separator: str | None
     ) -> None:
-        answers = {
-            pair.input: pair.target if separator is None else written_target(pair, separator)
-            for pair in solved
-        }
+        answers = {pair.input: written_target(pair, separator) for pair in solved}
         self._solved = list(answers.items())
         self._count, self._seed, self._separator = count, seed, separator
         digest = hashlib.sha256(repr(self._solved).encode()).hexdigest()
         self.settings = f"{count} shots of {digest}, by {seed}, with {separator!r}"
+        written = [] if separator is None else [separator + text for text in answers.values()]
+        breaks = [len(run) for text in written for run in re.findall("\n+", text)]
+        self.between = "\n" * (max(breaks, default=1) + 1)
 
     def __call__(self, pair: Pair, /) -> Pair:
         shots = self._draw(pair.input)
-        between = " " if self._separator is None else self._separator
-        solved = [f"{question}{between}{answer}" for question, answer in shots]
-        longer = dataclasses.replace(pair, input=BETWEEN_SHOTS.join([*solved, pair.input]))
+        joint = " " if self._separator is None else self._separator
+        solved = [f"{question}{joint}{answer}{self.between}" for question, answer in shots]
+        ends = tuple(itertools.accumulate(map(len, solved)))
+        longer = dataclasses.replace(pair, input="".join([*solved, pair.input]), shot_ends=ends)
         if self._separator is None:
             texts = [*(text for shot in shots for text in shot), pair.input]
             turns = zip(itertools.cycle(["user", "assistant"]), texts)
@@ -76,14 +80,27 @@ class RightChoiceOnly:
         return dataclasses.replace(pair, choices=(), right_choice=None)
 
 
+@dataclasses.dataclass(frozen=True)
 class UpToLastReply:
-    """A chat that is trained on loses the turns that no reply follows."""
+    """A chat loses the turns after its last reply that has weight, which is then its target.
 
-    settings = "up to the last reply"
+    Attributes:
+      shortens_input: for evaluation, whose rows show it. In training it is only in the digest.
+    """
+
+    shortens_input: bool = False
+
+    @property
+    def settings(self) -> str:
+        return repr(self)
 
     def __call__(self, pair: Pair, /) -> Pair:
-        replies = [n for n, turn in enumerate(pair.messages) if turn["role"] == "assistant"]
+        replies = [n for n, turn in enumerate(pair.messages) if is_trained(turn)]
         if not replies:
-            raise ValueError("the chat has no turn of the assistant's to train on. Remove it.")
+            raise ValueError(
+                "the chat has no turn of the assistant's, or only ones whose `weight` is 0, so it "
+                "has no target. Remove it."
+            )
         turns = pair.messages[: replies[-1] + 1]
-        return dataclasses.replace(pair, messages=turns, target=turns[-1]["content"])
+        text = transcript(turns[:-1]) if self.shortens_input else pair.input
+        return dataclasses.replace(pair, input=text, messages=turns, target=turns[-1]["content"])

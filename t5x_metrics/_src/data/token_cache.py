@@ -20,6 +20,7 @@ from t5x_metrics._src.data import files
 from t5x_metrics._src.data.files.tables import Table
 from t5x_metrics._src.data.tokenized import Reading, Tokenized, write_tokenized
 from t5x_metrics._src.data.vocabulary import StoredVocabulary
+from t5x_metrics._src.scoring import spelling
 
 _logger = logging.getLogger(__name__)
 _KEPT_SECONDS = 30 * 24 * 3600  # Since an entry's last use.
@@ -64,7 +65,8 @@ def _key(content: str, settings: str, vocabulary: StoredVocabulary) -> str:
     for name, file in sorted(vocabulary.files.items()):
         key.update(name.encode() + file)
     # With this folder's code, no entry outlives a change to how files are read or stored.
-    for module in sorted(pathlib.Path(__file__).parent.rglob("*.py")):
+    modules = sorted(pathlib.Path(__file__).parent.rglob("*.py"))
+    for module in (*modules, pathlib.Path(spelling.__file__)):
         key.update(module.read_bytes())
     return key.hexdigest()[:32]
 
@@ -113,5 +115,6 @@ def _repeat_notes(notes: dict[str, Any], table: Table) -> None:
 def _remove_unused(folder: pathlib.Path) -> None:
     for path in folder.iterdir():
         with contextlib.suppress(FileNotFoundError):  # Another process has removed it.
-            if time.time() - path.stat().st_mtime > _KEPT_SECONDS:
+            is_entry = re.fullmatch(r"[0-9a-f]{32}\.(arrow|lock|partial)", path.name)
+            if is_entry and time.time() - path.stat().st_mtime > _KEPT_SECONDS:
                 path.unlink()

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from t5x_metrics._src.base.console import progress
-from t5x_metrics._src.data.encoders import Encoded, Encoder
+from t5x_metrics._src.data.encoders import Chat, Encoded, Encoder
 from t5x_metrics._src.data.files.pairs import Pair, PairReader, text_fields
 from t5x_metrics._src.data.files.tables import Place, Table
 from t5x_metrics._src.data.files.vocabulary_check import VocabularyCheck
@@ -22,7 +22,7 @@ from t5x_metrics._src.data.source import FEATURES, Example
 
 _ROWS_IN_A_PART, _CHARACTERS_IN_A_PART = 1024, 2**18  # Whichever comes first.
 _CHOICES = ("choice_tokens", "choice_lengths")
-_LISTS = ("inputs", "targets", "trained_inputs", *_CHOICES, "template_inputs")
+_LISTS = ("inputs", "targets", "trained_inputs", *_CHOICES, "template_inputs", "question_starts")
 _SCHEMA = pa.schema(
     [("text_fields", pa.string())]  # As JSON.
     + [(name, pa.list_(pa.int32())) for name in _LISTS]
@@ -84,18 +84,20 @@ class Tokenized:
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """All that turns a file into tokens."""
+    """All that turns a file into tokens. Examples that are `trained` must teach all their text."""
 
     table: Table
     reader: PairReader
     encoder: Encoder
     keep_columns: bool = False
     rewrite: Rewrite | None = None
+    trained: bool = False
 
     @property
     def settings(self) -> str:
         rewrite = None if self.rewrite is None else self.rewrite.settings
-        return repr((self.reader.settings, self.encoder.settings, self.keep_columns, rewrite))
+        switches = self.keep_columns, self.trained
+        return repr((self.reader.settings, self.encoder.settings, rewrite, switches))
 
     def parts(self) -> Iterator[Part]:
         """Warns at the end about the texts that the vocabulary cannot hold."""
@@ -113,6 +115,8 @@ class Reading:
     def _encode(self, pairs: Sequence[Pair]) -> Part:
         try:
             rewritten = pairs if self.rewrite is None else list(map(self.rewrite, pairs))
+            if self.trained and isinstance(self.encoder, Chat):
+                rewritten = [each for one in rewritten for each in self.encoder.trained_apart(one)]
             return list(zip(rewritten, self.encoder.encode(rewritten), strict=True))
         except ValueError as error:
             if len(pairs) == 1:
@@ -140,10 +144,10 @@ def write_tokenized(path: os.PathLike[str], parts: Iterable[Part], notes: Any = 
     with pa.ipc.new_file(os.fspath(path), _SCHEMA) as writer:
         for part in parts:
             rows = []
-            for pair, (inputs, targets, trained, choices, template) in part:
+            for pair, (inputs, targets, trained, choices, *positions) in part:
                 joined = [token for choice in choices for token in choice]
                 tokens = inputs, targets, trained, joined, [len(choice) for choice in choices]
-                rows.append((json.dumps(text_fields(pair)), *tokens, template, *pair.place))
+                rows.append((json.dumps(text_fields(pair)), *tokens, *positions, *pair.place))
                 digest.update(repr((pair.input, pair.references or pair.target, tokens)).encode())
                 uses_id_0 = uses_id_0 or 0 in inputs or 0 in targets or 0 in joined
                 has_choices = has_choices or bool(choices)

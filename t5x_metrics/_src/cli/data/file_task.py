@@ -1,13 +1,13 @@
 """How one file's texts become tokens, by the macros and the kind of model."""
 
 import dataclasses
+import functools
 
 from t5x_metrics._src.cli.data.config import DataConfig, is_chat, reader_for
 from t5x_metrics._src.data.encoders import Apart, Chat, Encoder, Joined
 from t5x_metrics._src.data.files import text
 from t5x_metrics._src.data.files.tables import File, Table
 from t5x_metrics._src.data.rewrites import (
-    BETWEEN_SHOTS,
     Rewrite,
     RightChoiceOnly,
     Shots,
@@ -46,18 +46,30 @@ class FileTask:
             rewrite = UpToLastReply()
         elif self.config.choices:
             rewrite = RightChoiceOnly()
-        return self._tokenize(rewrite, keep_columns=False)
+        return self._tokenize(rewrite, trained=True)
 
     def for_evaluation(self) -> Tokenized:
-        return self._tokenize(self._shots(), keep_columns=True)
+        rewrite: Rewrite | None = self._shots
+        if self.config.messages and self.config.target_template is not None:
+            rewrite = UpToLastReply(shortens_input=True)
+        return self._tokenize(rewrite, trained=False)
 
-    def _tokenize(self, rewrite: Rewrite | None, *, keep_columns: bool) -> Tokenized:
-        examples = tokenize(Reading(self.table, self.reader, self.encoder, keep_columns, rewrite))
+    def default_stop(self) -> tuple[str, ...]:
+        """Left alone, a base model goes on to invent the next turn or the next shot."""
+        encoder = self.encoder
+        if isinstance(encoder, Chat):
+            return () if encoder.end_id == encoder.vocabulary.eos_id else (encoder.end_of_turn,)
+        return (self._shots.between,) if isinstance(encoder, Joined) and self._shots else ()
+
+    def _tokenize(self, rewrite: Rewrite | None, *, trained: bool) -> Tokenized:
+        reading = Reading(self.table, self.reader, self.encoder, not trained, rewrite, trained)
+        examples = tokenize(reading)
         texts = f"The texts of {self.table}"
         require_row_for(examples.highest_id, self.encoder.vocabulary, self._vocab_size, of=texts)
         return examples
 
-    def _shots(self) -> Rewrite | None:
+    @functools.cached_property
+    def _shots(self) -> Shots | None:
         config = self.config
         if not config.num_shots:
             return None
@@ -79,7 +91,7 @@ def default_stop(config: DataConfig, model: Abilities, vocabulary: Vocabulary) -
     if is_chat(config):
         ending = Chat(vocabulary).end_of_turn
         return (ending,) if ending and vocabulary.encode(ending) != [vocabulary.eos_id] else ()
-    return (BETWEEN_SHOTS,) if config.num_shots else ()
+    return ("\n\n",) if config.num_shots else ()
 
 
 def _check_for_model(config: DataConfig, model: Abilities) -> None:

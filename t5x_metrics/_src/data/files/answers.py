@@ -1,12 +1,14 @@
 """What a record holds beside its input: a target, references, choices or a conversation."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from t5x_metrics._src.data.files.fields import find
 from t5x_metrics._src.data.files.templates import Template, Templates
-from t5x_metrics._src.data.files.values import ClassLabel, Number, shown
+from t5x_metrics._src.data.files.values import ClassLabel, Number, shown, to_json
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 
 
 class Labels:
@@ -75,6 +77,11 @@ class Choices:
             raise ValueError(f"a choice is empty in {shown(filled)}, so it has no likelihood.")
         return tuple(texts)
 
+    def indents(self, record: Mapping[str, Any]) -> tuple[str, ...]:
+        """The white space before each of the `texts`."""
+        filled = self._choices.fill_each(record)
+        return tuple(text.removesuffix(text.lstrip()) for text in filled if text.strip())
+
     def right(self, record: Mapping[str, Any], texts: tuple[str, ...], target: str) -> int:
         """By RIGHT_CHOICE, or else the one that is the target."""
         if self._right is None:
@@ -111,26 +118,49 @@ class Choices:
         return ord(text.upper()) - ord("A") if is_letter else int(float(text))
 
 
-def turns_of(record: Mapping[str, Any], column: str) -> tuple[dict[str, str], ...]:
+def turns_of(record: Mapping[str, Any], column: str) -> tuple[dict[str, Any], ...]:
     turns = find(record, column)
     if not isinstance(turns, list) or not turns:
         raise ValueError(f"MESSAGES must name a list of turns, and {column!r} is {shown(turns)}.")
-    checked = []
-    for number, turn in enumerate(turns, 1):
-        fields = turn if isinstance(turn, dict) else {}
-        # Parquet gives every turn the field, as null. The second is an older name of the first.
-        for name in ("tool_calls", "function_call"):
-            if fields.get(name):
-                raise ValueError(
-                    f"turn {number} of {column!r} has `{name}`, and the chat template gets only "
-                    "a turn's `role` and `content`. Write the call into the `content` as the "
-                    "model spells it, or remove the chat."
-                )
-        role, content = fields.get("role"), fields.get("content")
-        if not isinstance(role, str) or isinstance(role, Number) or not isinstance(content, str):
+    return tuple(_turn(turn, f"turn {n} of {column!r}") for n, turn in enumerate(turns, 1))
+
+
+def _turn(given: Any, name: str) -> dict[str, Any]:
+    """It keeps a `weight` only if that is 0 on a reply, and other keys if they hold anything."""
+    fields = dict(given) if isinstance(given, Mapping) else {}
+    for key in ("tool_calls", "function_call"):  # The second is an older name of the first.
+        if fields.get(key):
             raise ValueError(
-                f"turn {number} of {column!r} is {shown(turn)}. Give each a `role` and a `content`"
-                " that are text."
+                f"{name} has `{key}`, and the chat template gets no tools. Write the call into "
+                "the `content` as the model spells it, or remove the chat."
             )
-        checked.append({"role": role, "content": str(content)})
-    return tuple(checked)
+    role, content = fields.pop("role", None), fields.pop("content", None)
+    if not isinstance(role, str) or isinstance(role, Number) or not isinstance(content, str):
+        raise ValueError(
+            f"{name} is {shown(given)}. Give each a `role` and a `content` that are text."
+        )
+    if role not in _ROLES:
+        raise ValueError(
+            f"{name} has the role {role[:80]!r}, so it is unclear whether to train on it. Rename "
+            f"it to one of {', '.join(_ROLES)}: ShareGPT's human is user, and gpt is assistant."
+        )
+    # Parquet gives every turn each key that any turn has, as null.
+    others = {key: x for key, x in to_json(fields).items() if x not in (None, "", [], {})}
+    weight = others.pop("weight", None)
+    if weight not in (None, 0, int(role == "assistant")):
+        raise ValueError(
+            f"{name}, the {role}'s, has the `weight` {shown(weight)}. Only the assistant's turns "
+            "are trained: give one 0 to leave it out, or else 1."
+        )
+    if weight == 0 and role == "assistant":
+        others["weight"] = 0
+    return {"role": role, "content": str(content), **others}
+
+
+def is_trained(turn: Mapping[str, Any]) -> bool:
+    return turn["role"] == "assistant" and turn.get("weight") != 0
+
+
+def transcript(turns: Sequence[Mapping[str, Any]]) -> str:
+    """In a form to be read."""
+    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)

@@ -1,20 +1,20 @@
 """Hugging Face's `tokenizer.json`."""
 
+import functools
 import json
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import tokenizers
 from etils import epath
 
+from t5x_metrics._src.data.chat import ChatTemplate
 from t5x_metrics._src.data.vocabulary import StoredVocabulary
-
-if TYPE_CHECKING:
-    from t5x_metrics._src.data.chat import ChatTemplate
 
 FILE, SETTINGS_FILE = "tokenizer.json", "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
+AS_TEXT = "\ufdd0"  # Unicode keeps it for a program's own use: see `spelling`.
 _ENDS = ("bos_token", "eos_token")
 
 
@@ -88,16 +88,36 @@ class TokenizerJson(StoredVocabulary):
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
         return encoding.ids, encoding.offsets
 
-    def chat_template(self) -> "ChatTemplate | None":
-        from t5x_metrics._src.data.chat import ChatTemplate  # Only a chat pays for Jinja.
+    @functools.cached_property
+    def spelling(self) -> Self:
+        """The same, but an added token with `AS_TEXT` inside it is spelt out as ordinary text."""
+        definition = json.loads(self._files[FILE])
+        removal = {"type": "Replace", "pattern": {"String": AS_TEXT}, "content": ""}
+        steps = [removal, *filter(None, [definition.get("normalizer")])]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in definition["added_tokens"]:  # Then they are looked for before the removal.
+            token["normalized"] = False
+        return type(self)(json.dumps(definition).encode(), self._files.get(SETTINGS_FILE))
 
+    def token_id(self, text: str) -> int | None:
+        return self._tokenizer.token_to_id(text)
+
+    def named_tokens(self) -> dict[str, str]:
+        """The texts of `eos_token` and its like."""
+        names = [name for name in self._settings if name.endswith("_token")]
+        return {name: text for name in names if (text := self._special_text(name))}
+
+    def special_tokens(self) -> set[str]:
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        return {token.content for token in added if token.special}
+
+    def chat_template(self) -> ChatTemplate | None:
         source = self._files.get(TEMPLATE_FILE, b"").decode() or self._settings.get("chat_template")
         if isinstance(source, list):  # Of several, one is for a plain chat.
             source = {each["name"]: each["template"] for each in source}.get("default")
         if not source:
             return None
-        names = [name for name in self._settings if name.endswith("_token")]
-        named = {name: text for name in names if (text := self._special_text(name))}
+        named = self.named_tokens()
         added = [token.content for token in self._tokenizer.get_added_tokens_decoder().values()]
         return ChatTemplate(source, named, {*added, *named.values()})
 
