@@ -1,12 +1,13 @@
 """What a record holds beside its input: a target, references, choices or a conversation."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from t5x_metrics._src.data.files.fields import find
 from t5x_metrics._src.data.files.templates import Template, Templates
 from t5x_metrics._src.data.files.values import ClassLabel, Number, shown, to_json
+from t5x_metrics._src.scoring.spelling import label_key
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 
@@ -20,31 +21,41 @@ class Labels:
         labels = labels or {}
         self.words = [str(word) for word in labels.values()]
         self._by_spelling = dict(zip(map(str, labels), self.words, strict=True))
-        # A boolean is `true` in JSON, `True` from pandas and `TRUE` from a spreadsheet.
-        for label, word in labels.items():
-            if isinstance(label, bool):
-                self._by_spelling.setdefault(str(label).lower(), str(word))
-                self._by_spelling.setdefault(str(label).upper(), str(word))
+        self._spelt = _spelt_like(self._by_spelling)
+        self._word_keys = set(map(label_key, self.words))
 
     def __call__(self, text: str) -> str:
         known = self._by_spelling
         if known and isinstance(text, ClassLabel) and not known.keys() <= set(text.names):
             text = str(text.number)
         label = str(text).strip()
-        if known and label not in known:
+        if not known:
+            return label
+        if (key := self._spelt(label)) is None:
             raise ValueError(f"the target {label[:80]!r} is not among the LABELS {list(known)}.")
-        return known.get(label, label)
+        return known[key]
 
     def of_prediction(self, text: str) -> str:
         """A classifier predicts the file's own labels, and a language model their words."""
-        label = text.strip()
-        word = self._by_spelling.get(label, label)
-        if word != label and label in self.words:
+        key = self._spelt(text.strip()) if self.words else None
+        if key is None:
+            return text
+        word = self._by_spelling[key]
+        if label_key(word) != label_key(key) and label_key(key) in self._word_keys:
             raise ValueError(
                 f"the prediction {text!r} may be a key or a value of LABELS. Unset LABELS, or "
                 "give it other values."
             )
-        return text if word == label else word
+        return word
+
+
+def _spelt_like(labels: Iterable[str]) -> Callable[[str], str | None]:
+    """Finds a text among them: as it is, or else the only one that it is another spelling of."""
+    exact = set(labels)
+    by_key: dict[str, str | None] = {}
+    for label in exact:
+        by_key[label_key(label)] = None if label_key(label) in by_key else label
+    return lambda text: text if text in exact else by_key.get(label_key(text))
 
 
 def references_of(texts: list[str], labels: Labels) -> tuple[str, ...]:
@@ -85,12 +96,13 @@ class Choices:
     def right(self, record: Mapping[str, Any], texts: tuple[str, ...], target: str) -> int:
         """By RIGHT_CHOICE, or else the one that is the target."""
         if self._right is None:
-            if target not in texts:
+            choice = target if target in texts else _spelt_like(texts)(target)
+            if choice is None:
                 raise ValueError(
                     f"the target {target[:80]!r} is not among the CHOICES {shown(list(texts))}. "
                     "Set RIGHT_CHOICE for an index, or LABELS for other words."
                 )
-            return texts.index(target)
+            return texts.index(choice)
         given = self._right.fill(self._right.texts(record))
         if isinstance(given, ClassLabel) and not self._labels.words:
             given = str(given.number)
