@@ -6,19 +6,21 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from t5x_metrics._src.base.console import progress
+from t5x_metrics._src.data.chat import other_keys
 from t5x_metrics._src.data.encoders import Chat, Encoded, Encoder
 from t5x_metrics._src.data.files.pairs import Pair, PairReader, text_fields
 from t5x_metrics._src.data.files.tables import Place, Table
-from t5x_metrics._src.data.files.vocabulary_check import VocabularyCheck
+from t5x_metrics._src.data.files.vocabulary_check import VocabularyCheck, require_scorable
 from t5x_metrics._src.data.rewrites import Rewrite
 from t5x_metrics._src.data.source import FEATURES, Example
+from t5x_metrics._src.data.vocabulary import Vocabulary
 
 _ROWS_IN_A_PART, _CHARACTERS_IN_A_PART = 1024, 2**18  # Whichever comes first.
 _CHOICES = ("choice_tokens", "choice_lengths")
@@ -77,6 +79,27 @@ class Tokenized:
         for part in self._parts:
             yield from map(json.loads, part["text_fields"].to_pylist())
 
+    def require_scorable(
+        self, vocabulary: Vocabulary, name_of: Callable[[Place], str], *, per_byte: bool = False
+    ) -> None:
+        """Raises if the likelihoods of the targets' or choices' tokens are not their texts'."""
+
+        def targets() -> Iterator[tuple[str, str, list[int]]]:
+            for number, row in enumerate(self.text_fields()):
+                name = name_of(self.place(number))
+                if per_byte and "messages" in row and (keys := other_keys(row["messages"][-1])):
+                    raise ValueError(
+                        f"{name}: `bits_per_byte` counts the bytes of a reply's `content`, and its "
+                        f"{keys[0]!r} is scored too. Write that into the `content`."
+                    )
+                texts = row.get("choices", [row["input"]["targets_pretokenized"]])
+                for text, ids in zip(
+                    texts, self.choices(number) or [self[number].targets], strict=True
+                ):
+                    yield name, text, ids[:-1].tolist()
+
+        require_scorable(vocabulary, targets(), per_byte=per_byte)
+
     def _locate(self, number: int) -> tuple[int, int]:
         part = bisect.bisect_right(self._starts, number) - 1
         return part, number - self._starts[part]
@@ -100,7 +123,7 @@ class Reading:
         return repr((self.reader.settings, self.encoder.settings, rewrite, switches))
 
     def parts(self) -> Iterator[Part]:
-        """Warns at the end about the texts that the vocabulary cannot hold."""
+        """Reports or refuses at the end the texts that the vocabulary cannot hold."""
         check, count = VocabularyCheck(self.table, self.encoder.vocabulary), 0
         with progress(f"reading {self.table.paths[0].name}", None) as update:
             for pairs in _in_parts(self.reader.read(self.table, keep_columns=self.keep_columns)):
@@ -110,7 +133,7 @@ class Reading:
                 count += len(part)
                 update(count)
                 yield part
-        check.warn()
+        check.finish(trained=self.trained)
 
     def _encode(self, pairs: Sequence[Pair]) -> Part:
         try:

@@ -58,6 +58,10 @@ class StoredVocabulary(abc.ABC):
     def encode(self, text: str, /) -> list[int]:
         return self.encode_batch([text])[0]
 
+    def named_tokens(self) -> dict[str, str]:
+        """The texts that stand for `eos_token` and its like, by those names."""
+        return {}
+
     def before_eos(self, ids: Iterable[int]) -> list[int]:
         return list(itertools.takewhile(lambda token: token != self.eos_id, map(int, ids)))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from t5x_metrics._src.cli.data.config import DataConfig, is_chat, reader_for
+from t5x_metrics._src.cli.data.config import DataConfig, is_chat, reader_for, scorer_for
 from t5x_metrics._src.data.encoders import Apart, Chat, Encoder, Joined
 from t5x_metrics._src.data.files import text
 from t5x_metrics._src.data.files.tables import File, Table
@@ -52,7 +52,15 @@ class FileTask:
         rewrite: Rewrite | None = self._shots
         if self.config.messages and self.config.target_template is not None:
             rewrite = UpToLastReply(shortens_input=True)
-        return self._tokenize(rewrite, trained=False)
+        examples = self._tokenize(rewrite, trained=False)
+        scorer = scorer_for(self.config, self.reader)
+        has_targets = self.config.target_template is not None
+        if examples.has_choices or (has_targets and scorer.needs & {"score", "is_greedy"}):
+            per_byte = "bits_per_byte" in scorer.named
+            examples.require_scorable(
+                self.encoder.vocabulary, self.table.name_of, per_byte=per_byte
+            )
+        return examples
 
     def default_stop(self) -> tuple[str, ...]:
         """Left alone, a base model goes on to invent the next turn or the next shot."""

@@ -103,7 +103,6 @@ class TokenizerJson(StoredVocabulary):
         return self._tokenizer.token_to_id(text)
 
     def named_tokens(self) -> dict[str, str]:
-        """The texts of `eos_token` and its like."""
         names = [name for name in self._settings if name.endswith("_token")]
         return {name: text for name in names if (text := self._special_text(name))}
 
