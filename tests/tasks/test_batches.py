@@ -258,3 +258,32 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
 def test_a_misspelt_metric_does_not_wait_for_the_file():
     with pytest.raises(ValueError, match="metrics are: accuracy"):
         tasks.file_task(seqio.ByteVocabulary(), eval_file="absent.csv", metrics=["acuracy"])
+
+
+def first_example(task, **lengths):
+    batch = next(tasks.train_batches(task, None, 1, lengths, pack=False))
+    return [batch[name][0].tolist() for name in ("encoder_input_tokens", "decoder_target_tokens")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["task", "mixture"])
+def test_a_tasks_target_that_is_cut_has_no_eos(kind):
+    def source(split, shuffle_files, seed=None):
+        return tf.data.Dataset.from_tensor_slices(["abcd"])
+
+    task = provider = tiny_tasks.make_task("cut", "=", tf.identity, source)
+    if kind == "mixture":
+        provider = seqio.Mixture("of_cut", [task], default_rate=1)
+    encode = tiny_tasks.VOCABULARY.encode
+    assert first_example(provider, inputs=3, targets=3) == [[*encode("=a"), 1], encode("abc")]
+    assert task.preprocessors[-1] is seqio.preprocessors.append_eos_after_trim
+
+
+@pytest.mark.parametrize(
+    ("change", "size"), [(lambda ds: ds.map(lambda x: x), 43), (lambda ds: ds.repeat(2), None)]
+)
+def test_epochs_are_counted_in_examples_only_if_preprocessors_keep_their_number(change, size):
+    task = tiny_tasks.make_task("sized", "=", tf.identity)
+    sized = seqio.FunctionDataSource(tiny_tasks.words, ["train"], {"train": 43})
+    task = task.replace(source=sized, preprocessors=[change, *task.preprocessors])
+    assert tasks.train_batches(task, None, 4, LENGTHS).examples_per_epoch == size

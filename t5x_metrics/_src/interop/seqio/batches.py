@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -56,6 +57,8 @@ def train_batches(
     (4, 24)
     """
     provider, abilities = registry.find(task), abilities_of(model)
+    if isinstance(provider, seqio.Task):
+        provider = registry.without_eos_after_a_cut(provider)
     subtasks = registry.subtasks(provider, split, abilities)
     sources = [t.digest(split) if isinstance(t, TextTask) else t.name for t in subtasks]
     if isinstance(provider, seqio.Mixture):
@@ -86,8 +89,9 @@ def train_batches(
         rows = chunks.map(lambda examples: to_rows(examples, pack)).unbatch()
     else:
         converter = registry.converter_for(provider, abilities, pack=pack)
-        if isinstance(converter, DecoderConverter) and isinstance(provider, seqio.Mixture):
-            provider = _numbering_tasks(provider, names)
+        if isinstance(provider, seqio.Mixture):
+            takes_numbers = isinstance(converter, DecoderConverter)
+            provider = _numbering_tasks(provider, names if takes_numbers else ())
         rows = converter(provider.get_dataset(lengths, **options), lengths)
     settings = sources, sorted(lengths.items()), names, split, batch_size, pack, seed, use_cached
     size = _size_of(provider, split, use_cached)
@@ -100,7 +104,8 @@ def train_batches(
         return iterate(finite.batch(batch_size // count), (*settings, epochs))
 
     batches = iterate(rows.batch(batch_size // count, drop_remainder=True), settings)
-    batches.examples_per_epoch, batches.for_epochs = size, for_epochs
+    is_exact = size is not None and _keeps_its_size(provider, lengths, options)
+    batches.examples_per_epoch, batches.for_epochs = size if is_exact else None, for_epochs
     named = getattr(provider, "macros", {"MIXTURE_OR_TASK_NAME": provider.name})
     batches.macros = named | {"TASK_FEATURE_LENGTHS": lengths, "PACK": pack}
     targets = provider.output_features.get("targets")
@@ -117,6 +122,25 @@ def _size_of(provider: registry.TaskOrMixture, split: str, use_cached: bool) -> 
             return provider.get_cached_stats(split)["examples"]
         return provider.num_input_examples(split)
     return None
+
+
+def _keeps_its_size(
+    task: seqio.Task, lengths: Mapping[str, int], options: Mapping[str, Any]
+) -> bool:
+    """Whether tf.data can tell, without reading any, that each example is made into just one."""
+    if isinstance(task, TextTask):
+        return True
+    probe, size, sizes = copy.copy(task), 1009, set()
+
+    def watched(stage: Any, examples: tf.data.Dataset, *args: Any, **kwargs: Any) -> Any:
+        made = stage(examples.apply(tf.data.experimental.assert_cardinality(size)), *args, **kwargs)
+        sizes.add(int(made.cardinality()))
+        return made
+
+    probe.preprocess_precache = functools.partial(watched, task.preprocess_precache)
+    probe.preprocess_postcache = functools.partial(watched, task.preprocess_postcache)
+    probe.get_dataset(lengths, **options)
+    return sizes == {size}
 
 
 def _why_no_epochs(provider: registry.TaskOrMixture, split: str) -> str:
@@ -175,6 +199,7 @@ def _numbering_tasks(mixture: seqio.Mixture, names: Sequence[str]) -> seqio.Mixt
         raise ValueError(f"The model's `task_names` lack {unnamed}, which {mixture.name!r} has.")
 
     def numbered(task: seqio.Task, *args: Any, **kwargs: Any) -> tf.data.Dataset:
+        task = registry.without_eos_after_a_cut(task)
         examples = mixture.get_task_dataset(task, *args, **kwargs)
         return examples.map(lambda x: {**x, TASK: names.index(task.name)}) if names else examples
 

@@ -1,9 +1,12 @@
 """Looks tasks up, and checks them against the settings, with errors that list the choices."""
 
+import copy
 import difflib
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import seqio
+import tensorflow as tf
 
 from t5x_metrics._src.data import source
 from t5x_metrics._src.interop.seqio.decoder_converter import DecoderConverter
@@ -33,7 +36,27 @@ def subtasks(task: TaskOrMixture, split: str, model: Abilities) -> list[seqio.Ta
         raise ValueError(f"{task.name!r} has no split {split!r}, only {sorted(task.splits)}.")
     for subtask in found:
         check_vocabulary(subtask, model)
-    return found
+    return list(map(without_eos_after_a_cut, found))
+
+
+def without_eos_after_a_cut(task: seqio.Task) -> seqio.Task:
+    """seqio's usual last preprocessor would teach the model to stop where a target is cut."""
+    usual = seqio.preprocessors.append_eos_after_trim
+    if usual not in task.preprocessors:
+        return task
+    changed = copy.copy(task)  # `Task.replace` would lose a subclass.
+    changed.preprocessors = tuple(_append_eos if p is usual else p for p in task.preprocessors)
+    return changed
+
+
+def _append_eos(
+    dataset: tf.data.Dataset,
+    output_features: Mapping[str, seqio.Feature],
+    sequence_length: source.Lengths | None = None,
+) -> tf.data.Dataset:
+    """The task trims its targets after all its preprocessors, and so takes their EOS too."""
+    others = {name: size for name, size in (sequence_length or {}).items() if name != "targets"}
+    return seqio.preprocessors.append_eos_after_trim(dataset, output_features, others)
 
 
 def converter_for(task: TaskOrMixture, model: Abilities, *, pack: bool) -> seqio.FeatureConverter:
