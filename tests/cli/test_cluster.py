@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import sys
 
 import pytest
 
@@ -169,6 +170,22 @@ def test_open_mpi_launches_two_processes_that_equal_one(tmp_path, one_process):
     printed = processes.run([*launcher, *job(tmp_path, *flags)], devices=2, env=settings)
     assert printed.count("Devices: 4 x cpu, in 2 processes on 1 host(s).") == 1
     assert_same_values(tmp_path, one_process)
+
+
+def test_processes_that_read_the_same_batches_are_refused(tmp_path):
+    script = f"""
+import jax, pytest, sys
+jax.distributed.initialize("127.0.0.1:{processes.free_port()}", 2, int(sys.argv[1]))
+import t5x_metrics as tm
+from tests.toy import Scale, batch_of, sgd
+same = [batch_of(1, 2)]
+with pytest.raises(ValueError, match="same batches of the training data"):
+    tm.train(sgd(Scale(), partitioner=tm.Partitioner()), same, 1, writers=[])
+"""
+    commands = [[sys.executable, "-c", script, index] for index in "01"]
+    with processes.started(commands[0]) as first, processes.started(commands[1]) as second:
+        finish(first)
+        finish(second)
 
 
 def test_a_cluster_that_is_not_there_is_named(tmp_path):

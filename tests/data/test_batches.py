@@ -144,6 +144,15 @@ def test_a_position_in_other_data_or_another_order_is_refused(tokenized):
             other.set_state(state)
 
 
+def test_epochs_do_not_go_on_in_other_data(tokenized):
+    def feed(count):
+        batches = TrainBatches(tokenized(tiny_text.pairs(count)), PACKED, 4)
+        return Feed(Passes(batches, epochs=1), toy.mesh().placement)
+
+    with pytest.raises(ValueError, match="would skip examples that it has never read"):
+        feed(51).resume(1, feed(50).get_position())
+
+
 def test_default_lengths_and_the_count_of_cut_examples(tokenized, caplog):
     source = tokenized([("1 " * 29, "1"), *[("1 " * 9, "1 1 1")] * 3], Numbers())
     counts = count_lengths(source.lengths())

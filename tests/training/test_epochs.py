@@ -11,6 +11,7 @@ import pytest
 
 import t5x_metrics as tm
 from t5x_metrics._src.base.batches import count_examples, to_host
+from t5x_metrics._src.loop.passes import Passes
 from tests import logs, toy
 from tests.toy import Scale, batch_of, sgd
 from tests.training.test_resume import SignalAt
@@ -47,9 +48,12 @@ class Loader:
         return (batch_of(*order[start : start + 2]) for start in range(0, SIZE, 2))
 
 
+RECORDS = [{"x": np.float32(number)} for number in range(SIZE)]
+IN_ORDER = grain.MapDataset.source(RECORDS)
+
+
 def grain_loader():
-    source = [{"x": np.float32(number)} for number in range(SIZE)]
-    return grain.load(source, num_epochs=1, shuffle=True, seed=0, batch_size=2)
+    return IN_ORDER.shuffle(0).batch(2)
 
 
 def torch_loader():
@@ -137,6 +141,9 @@ class ReadsOnce:
         (ReadsOnce(), {"epochs": 2}, "none when it was read again"),
         (iter([batch_of(1)]), {"epochs": 1, "lr_schedule": "cosine"}, "cannot be counted"),
         (grain.MapDataset.source([batch_of(1)]).repeat(), {"epochs": 1}, "never ends"),
+        (IN_ORDER.shuffle(0).to_iter_dataset().batch(2), {"epochs": 2}, "shuffled once"),
+        (IN_ORDER.shuffle(0)[:4].batch(2), {"epochs": 2}, "Slice it before"),
+        (grain.load(RECORDS, num_epochs=1, shuffle=True, seed=0), {"epochs": 2}, "`num_epochs`"),
         ([], {"epochs": 1}, "ended after 0 batches"),
         ([batch_of(1)], {"epochs": 1, "train_steps": 1}, "either `train_steps` or `epochs`"),
         ([batch_of(1)], {}, "either `train_steps` or `epochs`"),
@@ -147,6 +154,24 @@ def test_mistakes(batches, options, message):
     trainer = sgd(Scale(), lr_schedule=options.pop("lr_schedule", None))
     with pytest.raises((TypeError, ValueError), match=message):
         tm.train(trainer, batches, writers=[], **options)
+
+
+def order_of(passes, count):
+    passes.start()
+    return [float(passes.read()["x"]) for _ in range(count)]
+
+
+@pytest.mark.parametrize("epochs", [3, None])
+def test_a_shuffled_grain_data_set_has_the_order_that_grain_gives_each_epoch(epochs):
+    shuffled = grain.MapDataset.range(20).map(lambda x: {"x": x}).shuffle(0)
+    order = order_of(Passes(shuffled, epochs), 60)
+    assert order == [record["x"] for record in shuffled.repeat(3)]
+    assert len({tuple(epoch) for epoch in np.reshape(order, (3, 20))}) == 3
+
+
+@pytest.mark.parametrize("data", [IN_ORDER.to_iter_dataset(), grain.load(RECORDS, num_epochs=1)])
+def test_grain_data_that_is_not_shuffled_keeps_its_order(data):
+    assert order_of(Passes(data, 2), 2 * SIZE) == 2 * [*range(SIZE)]
 
 
 class Line:

@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import hashlib
 import logging
 import math
 import threading
@@ -14,9 +13,13 @@ import jax
 from t5x_metrics._src.base.batches import batch_size, count_examples, to_host
 from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.encoding import encode
-from t5x_metrics._src.base.processes import gather
 from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.loop.global_batches import place_alone, place_together
+from t5x_metrics._src.loop.global_batches import (
+    digest_of,
+    place_alone,
+    place_together,
+    require_own_shards,
+)
 from t5x_metrics._src.loop.passes import Passes, Place
 from t5x_metrics._src.sharding.placement import Placement
 
@@ -70,15 +73,9 @@ class Feed:
         """Finds now what would otherwise show at the first save, or never."""
         if will_save:
             encode(self.get_position())
-        shard, num_shards = self._placement.data_shard
-        if num_shards > 1:
-            digest = _digest(self._ready[0].on_host if self._ready else None)
-            if len(set(dict(gather((shard, digest))).values())) == 1:
-                _logger.warning(
-                    "Every process reads the same first batch, so examples would count %d times. "
-                    "Read only the shard that `Partitioner.data_shard` gives, in evaluation too.",
-                    num_shards,
-                )
+        if not self._state_is_global:  # Such data shards itself, and its rows may be alike.
+            first = [batch.on_host for batch in self._ready]
+            require_own_shards(self._placement, lambda: first, "the training data")
 
     def start(self, train_steps: int | None) -> None:
         """Reads no further than training will, so the iterator can be used on afterwards."""
@@ -127,14 +124,14 @@ class Feed:
 
     def epochs_read(self) -> float | None:
         """Of this process's batches, or `None` while the length of an epoch is not known."""
-        last = self._last_place
+        last, each = self._last_place, self._passes.epochs_in_a_pass
         # With epochs, the run waits for the next batch in any case.
         if self._passes.epochs and self._has_finished_epoch():
-            return float(last.epoch + 1)
+            return float(each * (last.epoch + 1))
         length = last.earlier_length or self._passes.length
         if not length:
             return None
-        return last.epoch + min(last.number / length, 1.0)
+        return each * (last.epoch + min(last.number / length, 1.0))
 
     def close(self) -> None:
         with self._changed:
@@ -153,7 +150,7 @@ class Feed:
                 return {"iterator": self._ready[0].state_before, "unused": []}
             # After an error the iterator may be past a batch that was never used.
             if self._error or not self._has_state:
-                return {"places": [self._last_place], "last_batch": _digest(self._last_batch)}
+                return {"places": [self._last_place], "last_batch": digest_of(self._last_batch)}
             return {
                 "iterator": copy.deepcopy(self._passes.iterator.get_state()),
                 "unused": [jax.tree.leaves(batch.on_host) for batch in self._ready],
@@ -171,7 +168,7 @@ class Feed:
             self._used, self._last_place = step, places[0]
         elif step:
             self._read_again(step, places[0])
-            if position.get("last_batch") not in (None, _digest(self._last_batch)):
+            if position.get("last_batch") not in (None, digest_of(self._last_batch)):
                 _logger.warning(
                     "The data gives another batch for step %d than it did before, so from here "
                     "its order differs from that of an unbroken run. Seed all that it draws from.",
@@ -193,6 +190,12 @@ class Feed:
             self._passes.go_to(places[-1], position["iterator"])
         except Exception as error:
             reason = str(error).partition("\n")[0]
+            if self._state_is_global and self._passes.epochs:
+                raise ValueError(
+                    f"The run cannot go on in its epochs, since {reason} It would skip examples "
+                    "that it has never read. Restore what it trained on, or start a run in a new "
+                    "MODEL_DIR, with this one as its INITIAL_CHECKPOINT_PATH."
+                ) from None
             _logger.warning("The saved data position is of no use: %s", reason)
             return False
         self._ready = collections.deque(unused)
@@ -273,7 +276,3 @@ class Feed:
                         self._error = error
                         self._changed.notify_all()
                     return
-
-
-def _digest(batch: Batch) -> str:
-    return hashlib.sha256(encode(jax.tree.leaves(batch))).hexdigest()

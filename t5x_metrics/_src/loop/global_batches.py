@@ -1,12 +1,44 @@
 """Joins the processes' shards of a batch, which as an epoch ends may be short or missing."""
 
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable
+
 import jax
 import numpy as np
 
-from t5x_metrics._src.base.batches import batch_size, signature
+from t5x_metrics._src.base.batches import batch_size, signature, to_host
+from t5x_metrics._src.base.encoding import encode
 from t5x_metrics._src.base.processes import gather
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.sharding.placement import Placement, put
+
+_MOST_COMPARED = 16  # Batches.
+
+
+def digest_of(batch: Batch) -> str:
+    return hashlib.sha256(encode(jax.tree.leaves(batch))).hexdigest()
+
+
+def require_own_shards(
+    placement: Placement, read: Callable[[], Iterable[Batch]], data: str
+) -> None:
+    """Reads until the shards differ, as they usually do at once. Every process calls it."""
+    shard, num_shards = placement.data_shard
+    if num_shards == 1:
+        return
+    batches = (batch for batch in map(to_host, read()) if batch_size(batch))
+    compared = 0
+    for digest in itertools.chain(map(digest_of, itertools.islice(batches, _MOST_COMPARED)), [""]):
+        if len(set(dict(gather((shard, digest))).values())) > 1:
+            return
+        compared += bool(digest)
+    if compared:
+        raise ValueError(
+            f"Every process reads the same batches of {data}, so each example would count "
+            f"{num_shards} times. Have each read only its own shard, which "
+            "`Partitioner.data_shard` gives as (index, count)."
+        )
 
 
 def place_alone(placement: Placement, own: Batch) -> Batch | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -45,6 +46,7 @@ class Passes:
       examples_per_epoch: of all processes together, if the data says.
       length: the batches in a pass, if they are known.
       most_passes: 1 for `Endless` data, which makes its epochs itself.
+      epochs_in_a_pass: all of them for such data, and else 1.
     """
 
     def __init__(self, batches: Iterable[Batch], epochs: int | None = None) -> None:
@@ -56,7 +58,7 @@ class Passes:
         self._data, self.epochs = batches, epochs
         self._open: Callable[[], Iterator[Batch]] = functools.partial(iter, batches)
         self._is_one_shot = isinstance(batches, Iterator)
-        self.examples_per_epoch = None
+        self.examples_per_epoch, self.epochs_in_a_pass = None, 1
         self.length = _length_of(batches)
         self.place = Place()
         # Without `epochs`, a list is the batches of the run's steps.
@@ -65,6 +67,7 @@ class Passes:
         if isinstance(batches, Endless):
             self.examples_per_epoch, self.most_passes = batches.examples_per_epoch, 1
             if epochs:
+                self.epochs_in_a_pass = epochs
                 self._open, self._is_one_shot = functools.partial(batches.for_epochs, epochs), False
                 if hasattr(batches, "count_batches"):
                     self.length = batches.count_batches(epochs)
@@ -79,6 +82,8 @@ class Passes:
             if epochs:
                 raise ValueError("This data never ends, so it has no epochs. Remove its `repeat`.")
             self.length = None
+        if epochs and epochs > 1:
+            _grain_epoch(batches, 1)  # What it refuses must show now.
 
     def count(self) -> None:
         """Finds `length` by reading a pass, if need be. Call before `start`."""
@@ -137,7 +142,52 @@ class Passes:
         for part in _parts_of(self._data):
             if hasattr(part, "set_epoch") and self.most_passes > 1:
                 part.set_epoch(epoch)
+        if epoch and (reshuffled := _grain_epoch(self._data, epoch)) is not None:
+            return iter(reshuffled)
         return self._open()
+
+
+def _grain_epoch(data: Any, epoch: int) -> Iterable[Batch] | None:
+    """Grain shuffles alike at each reading. Returns a later epoch, unless nothing is shuffled."""
+    grain = sys.modules.get("grain")
+    if grain is None:
+        return None
+    if isinstance(data, grain.DataLoader):
+        # Its sampler is private, but its state describes that.
+        if "shuffle=True" not in json.loads(iter(data).get_state())["sampler"]:
+            return None
+        way_out = "Give the loader `num_epochs`"
+    elif isinstance(data, grain.MapDataset | grain.IterDataset):
+        plain, windows = grain.MapDataset.range(1), grain.experimental
+        shuffles = (
+            type(plain.shuffle(0))
+            | windows.WindowShuffleMapDataset
+            | windows.WindowShuffleIterDataset
+        )
+
+        def is_shuffled(dataset: Any) -> bool:
+            return any(isinstance(step, shuffles) for step in _steps_of(dataset))
+
+        if not is_shuffled(data):
+            return None
+        way_out = "Put `.repeat(epochs)` after its `shuffle`"
+        if any(isinstance(step, type(plain[:])) and is_shuffled(step) for step in _steps_of(data)):
+            # In another order the slice would hold other examples, perhaps those held out.
+            way_out = "Slice it before it is shuffled, put `.repeat(epochs)` after that"
+        elif isinstance(data, grain.MapDataset):
+            return data.repeat(epoch + 1)[epoch * len(data) :]
+    else:
+        return None
+    raise ValueError(
+        "This Grain data is shuffled once, so every epoch would have the same order. "
+        f"{way_out}, and train with `epochs=1` or by `train_steps`."
+    )
+
+
+def _steps_of(dataset: Any) -> Iterator[Any]:
+    yield dataset
+    for parent in dataset.parents:
+        yield from _steps_of(parent)
 
 
 def _length_of(batches: Any) -> int | None:
