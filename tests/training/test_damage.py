@@ -195,10 +195,12 @@ def test_a_rollback_keeps_what_it_will_not_log_again(run, unbroken, caplog, step
         assert "WARNING" not in caplog.text
 
 
-def test_a_changed_macro_on_a_finished_run_gets_a_note(run, caplog):
-    train(run, config=b"RATE = 2\n")
-    assert re.search(r"The run is finished.*\n  RATE: 1 -> 2", caplog.text)
-    assert (run / "config.gin").read_text() == "RATE = 1\n"
+def test_a_finished_run_does_not_pass_for_one_with_other_settings(run):
+    before = logs.contents(run)
+    with pytest.raises(ValueError, match=r"is finished.*\n  RATE: 1 -> 2"):
+        train(run, config=b"RATE = 2\n")
+    assert logs.contents(run) == before
+    assert train(run, config=b"RATE = 1\ntrain.stats_period = 5\n").train_state.step == 6
 
 
 def test_large_state_of_metrics_and_hooks_is_stored_as_arrays(tmp_path):

@@ -93,7 +93,7 @@ def test_a_run_records_its_data_settings_as_values(tmp_path):
     trainer_cls = functools.partial(tm.Trainer, learning_rate=0.1, partitioner=toy.mesh())
     cli.run_training(Scale(), str(tmp_path), data, train_fn=train_fn, trainer_cls=trainer_cls)
     stored = stored_data_settings(to_path(tmp_path))
-    assert (stored["task_feature_lengths"], stored["chat"]) == ({"inputs": 7}, False)
+    assert (stored["task_feature_lengths"], stored["pack"]) == ({"inputs": 7}, True)
     assert "train_batches" not in stored
 
 

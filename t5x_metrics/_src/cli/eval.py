@@ -1,5 +1,7 @@
 """What `eval` does once gin has bound its arguments."""
 
+import contextlib
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Collection, Iterable
@@ -11,16 +13,23 @@ from etils import epath
 from t5x_metrics._src.base.arguments import require_instance
 from t5x_metrics._src.base.batches import batch_size, to_host
 from t5x_metrics._src.base.interrupts import Interrupts
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.processes import gather, on_first_process
 from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.cli.arguments import open_model, output_folder, require_path
+from t5x_metrics._src.cli.arguments import open_model, require_path
 from t5x_metrics._src.cli.data.as_trained import as_trained
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.opening import open_data
-from t5x_metrics._src.cli.results import claim_output, open_on_all_processes, read_unless_removed
+from t5x_metrics._src.cli.results import (
+    model_settings,
+    open_on_all_processes,
+    read_unless_removed,
+    subject_of,
+)
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.evaluation.journal import Resume, Unfinished
 from t5x_metrics._src.evaluation.protocols import Evaluator
+from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations, by_collection
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.loop.samples import print_samples
@@ -29,7 +38,9 @@ from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.checkpoints import Checkpoint, all_steps_of
 from t5x_metrics._src.models.digest import weights_digest
 from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.runs.door import on_all_processes, open_results
 from t5x_metrics._src.runs.logs import RunLogs, Writers
+from t5x_metrics._src.runs.results import files_at, writing
 from t5x_metrics._src.runs.rollback import drop_steps
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
@@ -68,46 +79,64 @@ def run_evaluation(
     ...     run_evaluation(Scale(), run, out, DataConfig(eval_batches={"dev": batches}), writers=[])
     {'training_eval/dev': {'loss': Scalar(value=2.0)}}
     """
-    partitioner = partitioner or Partitioner()
     require_path("CHECKPOINT_PATH", checkpoint)
     require_instance("data", data, DataConfig)
-    folder = output_folder("EVAL_OUTPUT_DIR", output_dir)
-    checkpoints = _find_checkpoints(checkpoint, checkpoint_mode)
-    data = as_trained(data, checkpoints[0])
-    opened = open_data(data, open_model(model), checkpoint)
-    batches, evaluator = opened.evaluation(partitioner, data.batch_size, folder)
-    if not batches:
-        raise ValueError("No evaluation data is set. Set EVAL_FILE, EVAL_SPLIT or EVAL_BATCHES.")
-    measured = evaluator.task_names if evaluator else []
-    unmeasured = {task: source for task, source in batches.items() if task not in measured}
-    digests = evaluator.digests if evaluator else dict.fromkeys(batches, "")
-    by_loss = LossEvaluator(abilities_of(opened.model), partitioner, data.random_seed)
-    Evaluations(by_loss, unmeasured, None)  # Checks the names and kinds before they are used.
-    states = StateFactory(opened.model, _first_batch(next(iter(batches.values()))), partitioner)
+    require_path("EVAL_OUTPUT_DIR", output_dir)
+    folder = to_path(output_dir)
+    partitioner = partitioner or Partitioner()
+    settings = model_settings(model, partitioner)
+    with contextlib.ExitStack() as stack:
+        door = open_results(folder, "`output_dir` (EVAL_OUTPUT_DIR)")
+        check_lock = stack.enter_context(on_all_processes(door))
+        checkpoints = _find_checkpoints(checkpoint, checkpoint_mode)
+        data = as_trained(data, checkpoints[0])
+        opened = open_data(data, open_model(model), checkpoint)
+        batches, evaluator = opened.evaluation(partitioner, data.batch_size, folder)
+        if not batches:
+            raise ValueError(
+                "No evaluation data is set. Set EVAL_FILE, EVAL_SPLIT or EVAL_BATCHES."
+            )
+        measured = evaluator.task_names if evaluator else []
+        unmeasured = {task: source for task, source in batches.items() if task not in measured}
+        digests = {**dict.fromkeys(batches, ""), **(evaluator.digests if evaluator else {})}
+        by_loss = LossEvaluator(abilities_of(opened.model), partitioner, data.random_seed)
+        Evaluations(by_loss, unmeasured, None)  # Checks the names and kinds before they are used.
+        states = StateFactory(opened.model, _first_batch(next(iter(batches.values()))), partitioner)
 
-    with (
-        Unfinished(folder) as unfinished,
-        Interrupts() as interrupts,
-        RunLogs(folder, writers) as logs,
-    ):
+        unfinished = stack.enter_context(Unfinished(folder))
+        interrupts = stack.enter_context(Interrupts())
+        records = stack.enter_context(contextlib.ExitStack())  # They end after the logs are closed.
+        logs = stack.enter_context(RunLogs(folder, writers))
+
+        def check() -> None:
+            check_lock()
+            interrupts.check()
+
         reporter = Reporter(logs)
+        steps = [each.step for each in checkpoints]
         last = None
         for saved in checkpoints:
             variables = read_unless_removed(saved, opened.model)
             if variables is None:
                 _logger.warning("The run has removed %s, which is skipped.", saved.name)
                 continue
+            with contextlib.suppress(FileNotFoundError):  # Removed just now.
+                by_loss.training_batch = saved.training_batch()
             weights = weights_digest(variables, on_all_processes=True)
             step = put(np.int32(saved.step), partitioner.placement.replicated)
             state = states.create(0, variables).replace(step=step)
             del variables
-            claim_output(folder, "eval", saved, weights, digests)
+            subject = subject_of("eval", saved, weights, settings, data, digests)
+            replaced = functools.partial(files_at, folder, batches, steps if last is None else [])
+            records.enter_context(
+                on_all_processes(writing(folder, subject, config_text(), replaced))
+            )
             resume = Resume(unfinished, weights)
             inference = _Resuming(evaluator, resume) if evaluator else None
             evaluations = Evaluations(by_loss, unmeasured, inference)
             if last is None and jax.process_index() == 0:
-                _drop_rows(folder, evaluations, [each.step for each in checkpoints])
-            results = by_collection(evaluations.run(state, saved.step, logs, interrupts.check))
+                _drop_rows(folder, evaluations, steps)
+            results = by_collection(evaluations.run(state, saved.step, logs, check))
             del state  # Before the next one takes its room on the devices.
             for collection, summary in results.items():
                 reporter.remember(collection, saved.step, summary)

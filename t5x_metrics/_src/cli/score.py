@@ -13,9 +13,10 @@ from t5x_metrics._src.base.arguments import require_instance
 from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.cli.arguments import output_folder
+from t5x_metrics._src.cli.arguments import require_path
 from t5x_metrics._src.cli.data.config import DataConfig, max_examples, reader_for, scorer_for
 from t5x_metrics._src.cli.data.tasks import check_files, settings_by_task
+from t5x_metrics._src.cli.results import task_settings
 from t5x_metrics._src.data.files.pairs import PairReader, text_fields
 from t5x_metrics._src.data.files.tables import File, Table
 from t5x_metrics._src.evaluation.rows import Row, copy_rows, write_metrics, write_rows
@@ -23,9 +24,10 @@ from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.loop.samples import print_samples
 from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.runs.door import open_results
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS, examples_file
 from t5x_metrics._src.runs.logs import RunLogs, Writers
-from t5x_metrics._src.runs.results import Subject, claim_for
+from t5x_metrics._src.runs.results import Subject, files_at, writing
 from t5x_metrics._src.runs.rollback import drop_steps
 from t5x_metrics._src.scoring.extraction import Extractor
 from t5x_metrics._src.scoring.scorer import Scorer
@@ -50,21 +52,26 @@ def run_scoring(
     Scalar(value=50.0)
     """
     require_instance("data", data, DataConfig)
-    folder = output_folder("EVAL_OUTPUT_DIR", output_dir)
+    require_path("EVAL_OUTPUT_DIR", output_dir)
+    folder = to_path(output_dir)
     tasks = {name: _Task(own) for name, own in settings_by_task(data).items()}
     if not tasks:
         raise ValueError("`score` needs EVAL_FILE or EVAL_TASKS.")
     check_files(data, tasks)
 
     # The folder is left as it is until every file has been scored.
-    with tempfile.TemporaryDirectory() as scratch:
+    with (
+        open_results(folder, "`output_dir` (EVAL_OUTPUT_DIR)"),
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         staged = {name: pathlib.Path(scratch, f"{name}.jsonl") for name in tasks}
         summaries = {name: task.score(to_path(staged[name])) for name, task in tasks.items()}
         digests = {f"eval/{name}": _digest(path) for name, path in staged.items()}
-        claim_for(folder, Subject(_ORIGIN, {}, {}, digests), "eval", config_text())
-        for name, path in staged.items():
-            copy_rows(to_path(path), examples_file(folder, name, _STEP))
-    return _log(folder, summaries, tasks, writers)
+        subject = Subject(_ORIGIN, {}, {}, digests, task_settings("eval", data, tasks))
+        with writing(folder, subject, config_text(), lambda: files_at(folder, tasks, [_STEP])):
+            for name, path in staged.items():
+                copy_rows(to_path(path), examples_file(folder, name, _STEP))
+            return _log(folder, summaries, tasks, writers)
 
 
 class _Task:

@@ -11,7 +11,7 @@ from t5x_metrics._src.cli.arguments import open_model, require_path
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.opening import open_data
 from t5x_metrics._src.interop.gin.files import config_text
-from t5x_metrics._src.loop.origin import NamedCheckpoint
+from t5x_metrics._src.loop.origin import NamedCheckpoint, require_same_start, stored_start
 from t5x_metrics._src.loop.record import as_text, hyperparameters_of
 from t5x_metrics._src.loop.run import TrainResult
 from t5x_metrics._src.loop.trainer import Trainer
@@ -19,6 +19,7 @@ from t5x_metrics._src.models.checkpoints import resuming
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.runs.config import CONFIG, DATA_SETTINGS, encode_data_settings
+from t5x_metrics._src.runs.door import on_all_processes, reserve_run
 
 
 def run_training(
@@ -52,33 +53,39 @@ def run_training(
     """
     require_path("MODEL_DIR", model_dir)
     require_instance("data", data, DataConfig)
-    # Release 0.1 shuffled files with tf.data, and its runs go on in that order.
-    is_from_0_1 = on_first_process(lambda: run_folder.first_format_version(model_dir)) == 1
-    with resuming(model_dir):
-        opened = open_data(data, open_model(model), initial_checkpoint, through_seqio=is_from_0_1)
-    trainer = trainer_cls(opened.model)
-    batches = opened.train_batches(trainer.partitioner, trainer.num_microbatches)
-    # A microbatch is what is known to fit in memory.
-    eval_batch_size = max(1, data.batch_size // trainer.num_microbatches)
     folder = to_path(model_dir)
-    eval_batches, evaluator = opened.evaluation(trainer.partitioner, eval_batch_size, folder)
-    initial_variables = (
-        NamedCheckpoint(os.fspath(initial_checkpoint)) if initial_checkpoint else None
-    )
-
-    config = config_text()
-    settings = {name: x for name, x in vars(data).items() if not name.endswith("_batches")}
-    files = {CONFIG: config.encode(), DATA_SETTINGS: encode_data_settings(settings)}
-    with run_folder.including(files):
-        return train_fn(
-            trainer,
-            batches,
-            model_dir=model_dir,
-            initial_variables=initial_variables,
-            eval_batches=eval_batches,
-            inference_eval=evaluator,
-            hparams=hyperparameters_of(config) or _macros_of(data, initial_checkpoint),
+    with on_all_processes(reserve_run(folder)):
+        # Before the data is read, unless a `train_fn` has passed on something but the name.
+        if (start := stored_start(folder)) and start.name:
+            require_same_start(folder, initial_checkpoint or None)
+        # Release 0.1 shuffled files with tf.data, and its runs go on in that order.
+        is_from_0_1 = on_first_process(lambda: run_folder.first_format_version(model_dir)) == 1
+        with resuming(model_dir):
+            opened = open_data(
+                data, open_model(model), initial_checkpoint, through_seqio=is_from_0_1
+            )
+        trainer = trainer_cls(opened.model)
+        batches = opened.train_batches(trainer.partitioner, trainer.num_microbatches)
+        # A microbatch is what is known to fit in memory.
+        eval_batch_size = max(1, data.batch_size // trainer.num_microbatches)
+        eval_batches, evaluator = opened.evaluation(trainer.partitioner, eval_batch_size, folder)
+        initial_variables = (
+            NamedCheckpoint(os.fspath(initial_checkpoint)) if initial_checkpoint else None
         )
+
+        config = config_text()
+        settings = {name: x for name, x in vars(data).items() if not name.endswith("_batches")}
+        files = {CONFIG: config.encode(), DATA_SETTINGS: encode_data_settings(settings)}
+        with run_folder.including(files):
+            return train_fn(
+                trainer,
+                batches,
+                model_dir=model_dir,
+                initial_variables=initial_variables,
+                eval_batches=eval_batches,
+                inference_eval=evaluator,
+                hparams=hyperparameters_of(config) or _macros_of(data, initial_checkpoint),
+            )
 
 
 def _macros_of(data: DataConfig, initial_checkpoint: str | None) -> dict[str, Any]:

@@ -4,7 +4,6 @@ A journal is a header line, and then a JSON line for each example in the order t
 """
 
 import contextlib
-import fcntl
 import hashlib
 import logging
 import os
@@ -107,24 +106,14 @@ class Unfinished:
         if error_type is None and self._used:
             for path in self._used:
                 path.unlink(missing_ok=True)
-            with contextlib.suppress(OSError):  # Another command has a journal there.
+            with contextlib.suppress(OSError):  # A killed job of other tasks has left a journal.
                 self._folder.rmdir()
 
     def open(self, name: str) -> IO[bytes]:
         self._folder.mkdir(parents=True, exist_ok=True)
         path = self._folder / f"{name}.jsonl"
-        file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            raise RuntimeError(
-                f"Another command is writing {path}. Stop it, or use another output folder."
-            ) from None
-        except OSError as error:
-            _logger.warning("Cannot lock %s against a second command: %s", path, error)
         self._used.append(path)
-        return file
+        return os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")
 
 
 class Resume(NamedTuple):

@@ -6,12 +6,12 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from etils import epath
 
-from t5x_metrics._src.base.files import write_atomically
+from t5x_metrics._src.base.files import is_local, write_atomically
 from t5x_metrics._src.base.lazy_arrays import Array
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.base.same_arrays import check_same_arrays
@@ -29,10 +29,14 @@ from t5x_metrics._src.models.lora import ADAPTERS, require_same
 from t5x_metrics._src.models.lora_base import OWN_COPY, PLACE_FILE, Base, checksum_of_copy
 from t5x_metrics._src.runs.aside import Aside
 from t5x_metrics._src.runs.checkpoint_writer import CheckpointWriter
-from t5x_metrics._src.runs.folder import CHECKPOINTS
+from t5x_metrics._src.runs.checkpoints import latest_header
+from t5x_metrics._src.runs.config import stored_value
+from t5x_metrics._src.runs.folder import find_checkpoint
+from t5x_metrics._src.runs.layout import CHECKPOINTS
 from t5x_metrics._src.step.state import TrainState
 
 _logger = logging.getLogger(__name__)
+_OWN = "the model's own"
 Variables = Mapping[str, PyTree]
 InitialVariables: TypeAlias = Variables | Callable[[], Variables] | epath.PathLike
 
@@ -50,6 +54,94 @@ class NamedCheckpoint:
         return load_variables(self.name)
 
 
+class Start(NamedTuple):
+    """What a run started from.
+
+    Attributes:
+      name: the checkpoint's, as it was given.
+      digest: of the variables, or `_OWN` if they were the model's own, or `None` if not known.
+    """
+
+    name: str | None
+    digest: str | None
+
+
+def stored_start(folder: epath.Path) -> Start | None:
+    """`None` if the run has no checkpoint, or does not say. Every process calls it."""
+
+    def read() -> Start | None:
+        header = latest_header(folder / CHECKPOINTS)
+        if header is None or "start" in header:
+            return Start(**header["start"]) if header and header["start"] else None
+        # Releases 0.1 and 0.2 stored only the name, and for a LoRA run's base a checksum.
+        name = stored_value(folder, "initial_checkpoint", "INITIAL_CHECKPOINT_PATH", False)
+        base = header.get("base", {})
+        return None if name is False else Start(name, base.get("place") and base["checksum"])
+
+    return on_first_process(read)
+
+
+def require_same_start(folder: epath.Path, initial: InitialVariables | None) -> Start | None:
+    """A resume does not load `initial`, so other weights there would be passed over in silence.
+
+    Returns what the run records from here on. The same name is not opened, since it may be gone,
+    and a function is not called.
+    """
+    start, name = stored_start(folder), _name_of(initial)
+    if start is None or initial is None or (name is None and callable(initial)):
+        return start
+    if name is None:
+        digest, first = _digest_of(initial), start.digest or _digest_at(start.name)
+        if None in (digest, first) or digest == first:
+            return start
+    else:
+        if on_first_process(lambda: _means_the_same(name, start, folder)):
+            return start
+        digest = _digest_at(name)
+        if digest and (digest == start.digest or digest == _digest_at(start.name)):
+            return Start(name, digest)
+    given = "`initial_variables`" if name is None else f"{name} (INITIAL_CHECKPOINT_PATH)"
+    raise ValueError(
+        f"The run in {folder} started from {start.name or 'no checkpoint'}, and {given} is not "
+        "known to have its first weights. To start from those, use a new `model_dir` (MODEL_DIR). "
+        "To resume, give what the run started with; a checkpoint need not exist any more."
+    )
+
+
+def _name_of(initial: InitialVariables | None) -> str | None:
+    return os.fspath(initial) if isinstance(initial, str | os.PathLike) else None
+
+
+def _means_the_same(name: str, start: Start, folder: epath.Path) -> bool:
+    """The run's first checkpoint, or its latest, which is how other trainers are told to resume."""
+
+    def place(path: object) -> str:
+        return os.path.realpath(str(path)) if is_local(str(path)) else str(path).rstrip("/")
+
+    if start.name and place(name) == place(start.name):
+        return True
+    try:
+        return place(find_checkpoint(name)) == place(find_checkpoint(folder))
+    except ValueError:
+        return False
+
+
+def _digest_at(name: str | None) -> str | None:
+    if name is None:
+        return None
+    try:
+        return _digest_of(open_checkpoint(name).weights().variables(on_all_processes=True))
+    except (OSError, ValueError):
+        return None
+
+
+def _digest_of(variables: PyTree) -> str | None:
+    """`None` for arrays that are spread over processes, of which none can read one whole."""
+    if not all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(variables)):
+        return None
+    return weights_digest(variables, on_all_processes=True)
+
+
 class Origin:
     """Opens a run's initial variables, and keeps a LoRA run's base out of its checkpoints.
 
@@ -58,9 +150,12 @@ class Origin:
     Every process calls each method but `write_files`.
     """
 
-    def __init__(self, initial: InitialVariables | None, learner: Learner) -> None:
+    def __init__(
+        self, initial: InitialVariables | None, learner: Learner, start: Start | None
+    ) -> None:
+        self._start = start
         self._initial: Any = initial
-        self._name = os.fspath(initial) if isinstance(initial, str | os.PathLike) else None
+        self._name = _name_of(initial)
         self._learner = learner
         self._lora = learner.model.lora
         self._generation_config: bytes | None = None
@@ -73,12 +168,15 @@ class Origin:
         frozen = self._frozen()
         self._base_names = frozen.keys()
         if self._name is None:
-            return self._initial() if callable(self._initial) else self._initial
+            given = self._initial() if callable(self._initial) else self._initial
+            self._start = Start(None, _OWN if given is None else _digest_of(given))
+            return given
         _logger.info("Loading %s.", self._name)
         checkpoint = open_checkpoint(self._name)
         weights = checkpoint.weights()
         weights.require_fit(self._lora)
         variables = weights.variables(on_all_processes=True)
+        self._start = Start(self._name, _digest_of(variables))
         if (path := checkpoint.folder / GENERATION_FILE).exists():
             self._generation_config = path.read_bytes()
         self._place = weights.base.place if weights.base else checkpoint.lasting_name
@@ -119,13 +217,14 @@ class Origin:
 
     def to_save(self, state: TrainState, folder: epath.Path) -> tuple[TrainState, dict[str, Any]]:
         """Returns what a checkpoint holds of the state, and its fields that refer to the rest."""
+        fields: dict[str, Any] = {"start": self._start and self._start._asdict()}
         if self._lora is None:
-            return state, {}
+            return state, fields
         own = without(self._base_names, state.params)
         base = without(by_name(own), state.params)
         if self._checksum is None and self._base_names:
             self._checksum = self._write_own_copy({"params": base}, folder)
-        fields: dict[str, Any] = {"lora": dataclasses.asdict(self._lora)}
+        fields["lora"] = dataclasses.asdict(self._lora)
         if self._base_names:  # Else TRAINABLE has left nothing frozen.
             types = {name: str(array.dtype) for name, array in by_name(base).items()}
             fields["base"] = {"place": self._place, "checksum": self._checksum, "types": types}

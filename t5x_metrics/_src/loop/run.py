@@ -73,8 +73,6 @@ class Run:
     def execute(self, variables: _LoadVariables, hparams: Mapping[str, Any]) -> TrainResult:
         status = self.progress.status
         with contextlib.ExitStack() as stack:
-            if self.saver:
-                stack.enter_context(self.saver.claim())
             self._start(variables)
             stack.enter_context(self.interrupts)
             stack.push(self._close)

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 
 import jax
 from etils import epath
@@ -18,7 +18,8 @@ from t5x_metrics._src.loop.schedule import Schedule
 from t5x_metrics._src.runs import checkpoints, starting
 from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.runs.checkpoint_writer import CheckpointWriter
-from t5x_metrics._src.runs.layout import TRAIN
+from t5x_metrics._src.runs.layout import CHECKPOINTS, TRAIN
+from t5x_metrics._src.runs.lock import Check
 from t5x_metrics._src.runs.progress_file import read_progress
 from t5x_metrics._src.runs.rollback import warn_of_gaps
 from t5x_metrics._src.runs.stamp import FORMAT_VERSION
@@ -33,6 +34,7 @@ class Saver:
     def __init__(
         self,
         folder: epath.Path,
+        check_lock: Check,
         keep: int | None,
         best: BestBy | None,
         learner: Learner,
@@ -42,6 +44,7 @@ class Saver:
         origin: Origin,
     ) -> None:
         self._folder = folder
+        self._check_lock = check_lock
         self._best = best
         self._learner = learner
         self._progress = progress
@@ -49,17 +52,10 @@ class Saver:
         self._reporter = reporter
         self._origin = origin
         score_name = best.name if best else None
-        self._directory = folder / run_folder.CHECKPOINTS
+        self._directory = folder / CHECKPOINTS
         self._checkpoints = CheckpointWriter(self._directory, keep, score_name)
         self._first_format_version = FORMAT_VERSION
         self._settled: Hashable = None  # The latest point that was saved, or is not to be.
-
-    @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
-        """Holds the folder against other runs."""
-        with contextlib.ExitStack() as stack:
-            on_first_process(lambda: stack.enter_context(run_folder.claim(self._folder)))
-            yield
 
     def restore(self, schedule: Schedule) -> checkpoints.Found | None:
         """Goes back to the latest sound checkpoint, if there is one. It changes nothing on disk."""
@@ -102,6 +98,8 @@ class Saver:
         last_summary = status.step - self._progress.window.steps
 
         def prepare() -> None:
+            if not resumption.will_train:
+                starting.refuse_changes_to_a_finished_run(self._folder)
             self._checkpoints.remove_unfinished()
             starting.prepare_resumed_run(self._folder, resumption)
             self._origin.write_files(self._folder)
@@ -120,6 +118,7 @@ class Saver:
         """
         if self._settled == self._progress.point:
             return
+        self._check_lock()
         status = self._progress.status
         state = self._learner.state
         with self._progress.window.paused("checkpoint"):
@@ -138,6 +137,7 @@ class Saver:
             state, references = self._origin.to_save(state, self._folder)
             saved = self._progress.get_state() | references
             saved["data_shards"] = num_shards
+            saved["training_batch"] = self._learner.evaluator.training_batch
             saved["first_format_version"] = self._first_format_version
             self._checkpoints.start(status.step, state, self._feed.get_position(), shard)
         finish_logging()
@@ -155,7 +155,8 @@ class Saver:
         self._settled = self._progress.point
 
     def check(self) -> None:
-        """Raises if a background save has failed."""
+        """Raises if a background save has failed, or another job has taken the folder."""
+        self._check_lock()
         self._checkpoints.check()
 
     def wait(self) -> None:

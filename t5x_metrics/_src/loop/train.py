@@ -13,7 +13,7 @@ from t5x_metrics._src.base.arguments import require_count, require_instance
 from t5x_metrics._src.base.batches import batch_size
 from t5x_metrics._src.base.notes import notes_unless_configured, silence_libraries_in_a_notebook
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.base.processes import gather
+from t5x_metrics._src.base.processes import gather, on_first_process
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.loop.evaluations import EvalBatches, Evaluations, InferenceEval
 from t5x_metrics._src.loop.feed import Feed
@@ -21,7 +21,7 @@ from t5x_metrics._src.loop.hooks.base import ActionMode, Actions
 from t5x_metrics._src.loop.hooks.runner import Hooks
 from t5x_metrics._src.loop.keep_best import BestBy
 from t5x_metrics._src.loop.learner import Learner
-from t5x_metrics._src.loop.origin import InitialVariables, Origin
+from t5x_metrics._src.loop.origin import InitialVariables, Origin, require_same_start
 from t5x_metrics._src.loop.passes import Endless, Passes
 from t5x_metrics._src.loop.progress import EvaluationData, Progress, Status
 from t5x_metrics._src.loop.record import hyperparameters_of, record_of_run
@@ -35,9 +35,11 @@ from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.loop.watched_names import check_watched_names
 from t5x_metrics._src.models.checkpoints import description_files
 from t5x_metrics._src.runs.config import ARGUMENTS
-from t5x_metrics._src.runs.folder import including, is_configured_by_gin
+from t5x_metrics._src.runs.door import on_all_processes, open_run
+from t5x_metrics._src.runs.folder import included_names, including, is_configured_by_gin
 from t5x_metrics._src.runs.layout import TRAIN
 from t5x_metrics._src.runs.logs import RunLogs, Writers
+from t5x_metrics._src.runs.starting import checkpoints_to_keep
 from t5x_metrics._src.sharding.placement import outside_users_mesh
 from t5x_metrics._src.step.schedules import NamedSchedule
 from t5x_metrics._src.writers.terminal import TerminalWriter
@@ -45,6 +47,13 @@ from t5x_metrics._src.writers.terminal import TerminalWriter
 P = ParamSpec("P")
 R = TypeVar("R")
 _logger = logging.getLogger(__name__)
+
+
+class _Default(int):
+    """Tells an argument that was left out from the same number, given."""
+
+
+_KEEP = _Default(3)
 
 
 def _speaking_as_the_command(function: Callable[P, R]) -> Callable[P, R]:
@@ -77,7 +86,7 @@ def train(
     eval_batches: EvalBatches | None = None,
     inference_eval: InferenceEval | Callable[..., Any] | None = None,
     checkpoint_period: int | None = None,
-    keep_checkpoints: int | None = 3,
+    keep_checkpoints: int | None = _KEEP,
     keep_best: tuple[str, str] | None = None,
     keep_best_mode: str | None = None,
     actions: Actions | None = None,
@@ -98,7 +107,8 @@ def train(
       epochs: in its place, how many times to read `batches`.
       model_dir: the run's folder. Without one, nothing is written to disk.
       initial_variables: `{"params": ...}` for step 0, a function that loads them, or the name of a
-        checkpoint, which is read a shard at a time and which a LoRA run can refer to.
+        checkpoint, which is read a shard at a time and which a LoRA run can refer to. A resume
+        refuses other weights than the run started from.
       stats_period: steps in a logging window.
       eval_period: steps between evaluations.
       eval_at_start: also evaluate at step 0, without running hooks.
@@ -106,7 +116,8 @@ def train(
       inference_eval: measures predictions, as `tasks.TaskEvaluator` does. Or a function of
         `train_state`, and perhaps `step`, that returns numbers by name, or such dicts by task.
       checkpoint_period: steps between checkpoints.
-      keep_checkpoints: how many of the latest to keep; `None` keeps all.
+      keep_checkpoints: how many of the latest to keep; `None` keeps all. A resume that leaves
+        it out keeps no fewer than the run did.
       keep_best: `(task, metric)`, by which one more checkpoint is kept.
       keep_best_mode: "min" or "max". By default the direction that the metric declares.
       actions: lists of hooks by `ActionMode` or its name.
@@ -145,48 +156,57 @@ def train(
             f"To rank checkpoints by a training metric, `checkpoint_period` ({checkpoint_period}) "
             f"must be a multiple of `stats_period` ({stats_period}). Or rank by an evaluation."
         )
-    evaluations = Evaluations(learner.evaluator, eval_batches, inference_eval)
-    hooks = Hooks(actions)
-    best = None if keep_best is None else BestBy(keep_best, keep_best_mode, evaluations)
-    placement = learner.partitioner.placement
-    passes = Passes(batches, epochs)
-    schedule = _with_expected_steps(schedule, passes, learner.rate_schedule)
-    feed = Feed(passes, placement)
-    _check_first_batch(feed.peek(), learner, epochs)
-    logs = RunLogs(model_dir, writers)
+    with contextlib.ExitStack() as stack:
+        start = None
+        if model_dir is not None:
+            folder = to_path(model_dir)
+            check_lock = stack.enter_context(on_all_processes(open_run(folder, included_names())))
+            start = require_same_start(folder, initial_variables)
+            if keep_checkpoints is _KEEP:
+                kept = functools.partial(checkpoints_to_keep, folder, int(_KEEP))
+                arguments["keep_checkpoints"] = keep_checkpoints = on_first_process(kept)
+        evaluations = Evaluations(learner.evaluator, eval_batches, inference_eval)
+        hooks = Hooks(actions)
+        best = None if keep_best is None else BestBy(keep_best, keep_best_mode, evaluations)
+        placement = learner.partitioner.placement
+        passes = Passes(batches, epochs)
+        schedule = _with_expected_steps(schedule, passes, learner.rate_schedule)
+        feed = Feed(passes, placement)
+        _check_first_batch(feed.peek(), learner, epochs)
+        logs = RunLogs(model_dir, writers)
 
-    learner.trace(feed.peek(), skip_non_finite=hooks.skips_non_finite)
-    check_watched_names(learner, evaluations, hooks, best)
-    feed.check(will_save=model_dir is not None)
+        learner.trace(feed.peek(), skip_non_finite=hooks.skips_non_finite)
+        check_watched_names(learner, evaluations, hooks, best)
+        feed.check(will_save=model_dir is not None)
 
-    seen = Seen(feed, placement, passes.examples_per_epoch)
-    evaluation_data = EvaluationData(evaluations.digests)
-    progress = Progress(Status(), hooks, learner.step.window, evaluation_data, seen)
-    reporter = Reporter(logs)
-    origin = Origin(initial_variables, learner)
-    saver = None
-    if model_dir is not None:
-        folder = to_path(model_dir)
-        saver = Saver(folder, keep_checkpoints, best, learner, progress, feed, reporter, origin)
-    run = Run(learner, schedule, progress, feed, evaluations, best, logs, reporter, saver)
-    our_batches = batches if isinstance(batches, Endless) else None
-    files = description_files(trainer.model, getattr(our_batches, "vocabulary", None))
-    if not is_configured_by_gin():
-        of_data = {"BATCH_SIZE": batch_size(feed.peek()), **getattr(our_batches, "macros", {})}
-        text = record_of_run(learner, arguments, of_data | dict(hparams or {}))
-        files[ARGUMENTS] = text.encode(errors="backslashreplace")
-        hparams = hyperparameters_of(text) | dict(hparams or {})
-    if model_dir is not None and hasattr(inference_eval, "write_by_default_to"):
-        inference_eval.write_by_default_to(folder)  # type: ignore[union-attr]
-    with including(files):
+        seen = Seen(feed, placement, passes.examples_per_epoch)
+        evaluation_data = EvaluationData(evaluations.digests)
+        progress = Progress(Status(), hooks, learner.step.window, evaluation_data, seen)
+        reporter = Reporter(logs)
+        origin = Origin(initial_variables, learner, start)
+        saver = None
+        if model_dir is not None:
+            parts = best, learner, progress, feed, reporter, origin
+            saver = Saver(folder, check_lock, keep_checkpoints, *parts)
+        run = Run(learner, schedule, progress, feed, evaluations, best, logs, reporter, saver)
+        our_batches = batches if isinstance(batches, Endless) else None
+        files = description_files(trainer.model, getattr(our_batches, "vocabulary", None))
+        if not is_configured_by_gin():
+            of_data = {"BATCH_SIZE": batch_size(feed.peek()), **getattr(our_batches, "macros", {})}
+            text = record_of_run(learner, arguments, of_data | dict(hparams or {}))
+            files[ARGUMENTS] = text.encode(errors="backslashreplace")
+            hparams = hyperparameters_of(text) | dict(hparams or {})
+        if model_dir is not None and hasattr(inference_eval, "write_by_default_to"):
+            inference_eval.write_by_default_to(folder)  # type: ignore[union-attr]
+        stack.enter_context(including(files))
         result = run.execute(origin.variables, hparams or {})
 
-    if writers is None or writers:
-        reporter.print_results()
-        if saver and result.metrics and (tasks := evaluations.tasks[ActionMode.INFER_EVAL]):
-            print_samples(folder, tasks, progress.status.step)
-    if saver:
-        saver.name_the_best()
+        if writers is None or writers:
+            reporter.print_results()
+            if saver and result.metrics and (tasks := evaluations.tasks[ActionMode.INFER_EVAL]):
+                print_samples(folder, tasks, progress.status.step)
+        if saver:
+            saver.name_the_best()
     return result
 
 

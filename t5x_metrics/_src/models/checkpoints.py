@@ -27,12 +27,13 @@ from t5x_metrics._src.models.lora_base import OWN_COPY, PLACE_FILE, Base, Weight
 from t5x_metrics._src.models.t5 import t5x_checkpoints
 from t5x_metrics._src.models.tensor_files import open_tensors
 from t5x_metrics._src.runs.checkpoints import read_variables, saved_steps
-from t5x_metrics._src.runs.folder import CHECKPOINTS, find_checkpoint
+from t5x_metrics._src.runs.folder import find_checkpoint
+from t5x_metrics._src.runs.layout import CHECKPOINTS, MODEL
 from t5x_metrics._src.runs.progress_file import read_header
 
 DESCRIPTION_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 ADAPTER_FILE = "adapter_config.json"  # peft's.
-RUN_SUBFOLDER = "model"
+RUN_SUBFOLDER = MODEL
 _resumed_run = contextvars.ContextVar[epath.Path | None]("resumed_run", default=None)
 
 
@@ -75,6 +76,10 @@ class Checkpoint(abc.ABC):
     def is_removed(self) -> bool:
         return False
 
+    def training_batch(self) -> dict[str, float] | None:
+        """What puts an evaluation's loss on the scale of the run's training loss."""
+        return None
+
     def description(self) -> Description | None:
         return _read_json(self.folder / DESCRIPTION_FILE)
 
@@ -111,6 +116,9 @@ class _RunCheckpoint(Checkpoint):
 
     def is_removed(self) -> bool:
         return self.step not in saved_steps(to_path(self.name).parent)
+
+    def training_batch(self) -> dict[str, float] | None:
+        return read_header(to_path(self.name)).get("training_batch")
 
     def weights(self) -> Weights:
         checkpoint = to_path(self.name)

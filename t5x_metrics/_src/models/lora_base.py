@@ -14,7 +14,7 @@ from t5x_metrics._src.models.digest import weights_digest
 from t5x_metrics._src.models.lora import Lora, require_same
 from t5x_metrics._src.runs.checkpoints import read_variables
 from t5x_metrics._src.runs.checksums import checksum_of
-from t5x_metrics._src.runs.progress_file import PROGRESS
+from t5x_metrics._src.runs.layout import PROGRESS
 
 PLACE_FILE = "base.txt"  # Beside a run's description. It wins over what a checkpoint says.
 OWN_COPY = "base"  # Beside a run's checkpoints, and in their format, as a step 0.

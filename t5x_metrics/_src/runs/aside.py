@@ -1,5 +1,6 @@
 """Keeps what a command would otherwise destroy, under `aside/` in the same folder."""
 
+import contextlib
 import itertools
 import os
 import shutil
@@ -41,6 +42,13 @@ class Aside:
             file.copy(self.place_of(file))
         for file in files:
             file.unlink()
+
+    def discard(self) -> None:
+        """Removes copies that turned out not to be needed."""
+        self.folder.rmtree()
+        if is_local(self.folder):
+            with contextlib.suppress(OSError):  # It has other numbers.
+                os.rmdir(self.folder.parent)
 
     def place_of(self, path: epath.Path) -> epath.Path:
         return self.folder / os.fspath(path.relative_to(self._root))

@@ -3,6 +3,8 @@
 import concurrent.futures
 import json
 import logging
+import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,27 +13,35 @@ from etils import epath
 
 from t5x_metrics._src.base.encoding import Arrays, encode, to_json
 from t5x_metrics._src.base.files import write_atomically
-from t5x_metrics._src.base.processes import gather
+from t5x_metrics._src.base.processes import gather, on_first_process
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.runs import checksums
 from t5x_metrics._src.runs.aside import Aside
-from t5x_metrics._src.runs.checkpoints import describe, position_file, saved_steps, step_folders
+from t5x_metrics._src.runs.checkpoints import (
+    POSITION,
+    describe,
+    own_files,
+    position_file,
+    saved_steps,
+    step_folders,
+)
 from t5x_metrics._src.runs.checksums import Checksums, DamagedCheckpoint
-from t5x_metrics._src.runs.layout import STATE
+from t5x_metrics._src.runs.layout import PROGRESS, STATE, UNFINISHED
 from t5x_metrics._src.runs.named_steps import best_between_breaks
-from t5x_metrics._src.runs.progress_file import PROGRESS, read_header, write_progress
+from t5x_metrics._src.runs.progress_file import read_header, write_progress
 from t5x_metrics._src.runs.stamp import FORMAT_VERSION
 
 _logger = logging.getLogger(__name__)
 
 
 class CheckpointWriter:
-    """Keeps the latest `keep` checkpoints, and the best by one score. Every process has one.
+    """Keeps the latest `keep` checkpoints, and the best by each score. Every process has one.
 
     Args:
       directory: holds one folder a step.
       keep: how many of the latest to keep; `None` keeps all.
-      score_name: which of a checkpoint's `scores` ranks it, lowest first.
+      score_name: which of a checkpoint's `scores` ranks it, lowest first. The best by a score
+        that ranked them earlier stays too.
     """
 
     def __init__(self, directory: epath.Path, keep: int | None, score_name: str | None) -> None:
@@ -64,6 +74,7 @@ class CheckpointWriter:
         # Several processes may read one shard, and one of them writes its position.
         is_first_reader = gather(shard).index(shard) == jax.process_index()
         try:
+            on_first_process(lambda: _mark_unfinished(folder))
             if is_first_reader and position is not None:
                 write_atomically(folder / position_file(shard), encode(position))
             self._arrays.start_saving(folder, state)
@@ -78,7 +89,7 @@ class CheckpointWriter:
         It must never be ahead of the logs, which a resume could not write again.
         """
         header = {"format_version": FORMAT_VERSION, "step": step, "arrays": describe(state)}
-        header["score_breaks"] = self._breaks
+        header |= {"score_breaks": self._breaks, "keep_checkpoints": self._keep}
         large_arrays: Arrays = {}
         fields = to_json(header | dict(progress), large_arrays)
         is_new = step != self._latest_step
@@ -106,31 +117,45 @@ class CheckpointWriter:
 
     def remove_unfinished(self) -> None:
         for folder in step_folders(self._directory):
-            if not (folder / PROGRESS).exists():
-                folder.rmtree()
+            if not (folder / UNFINISHED).exists():
+                continue
+            if (folder / PROGRESS).exists():
+                (folder / UNFINISHED).unlink()
+            else:
+                _remove(folder)
 
     def best(self) -> epath.Path | None:
         """On process 0, the best checkpoint since the last break."""
-        return self._best_between_breaks().get(len(self._breaks))
-
-    def _best_between_breaks(self) -> dict[int, epath.Path]:
-        """By the number of breaks before it, the earliest with the lowest score but NaN."""
         if self._score_name is None or jax.process_index() != 0:
-            return {}
-        scores = {step: self._scores(step) for step in saved_steps(self._directory)}
-        best = best_between_breaks(scores, self._score_name, self._breaks)
-        return {stretch: self._folder(step) for stretch, step in best.items()}
+            return None
+        scores = {step: header["scores"] for step, header in self._headers().items()}
+        step = best_between_breaks(scores, self._score_name, self._breaks).get(len(self._breaks))
+        return None if step is None else self._folder(step)
 
-    def _scores(self, step: int) -> dict[str, float]:
-        folder = self._folder(step)
-        try:
-            return read_header(folder)["scores"]
-        except DamagedCheckpoint as damage:  # It may be the best, so it must not expire.
-            aside = Aside(self._directory.parent)
-            aside.move(folder)
-            place = aside.place_of(folder)
-            _logger.warning("%s. It cannot be ranked, and is now %s.", damage, place)
-            return {}
+    def _best_steps(self, headers: Mapping[int, Mapping[str, Any]]) -> set[int]:
+        """Between each two breaks, the earliest with the lowest score but NaN."""
+        scores = {step: header["scores"] for step, header in headers.items()}
+        steps: set[int] = set()
+        if self._score_name is not None:
+            steps.update(best_between_breaks(scores, self._score_name, self._breaks).values())
+        for name in {name for own in scores.values() for name in own} - {self._score_name}:
+            ranked = {step: own for step, own in scores.items() if name in own}
+            breaks = headers[max(ranked)].get("score_breaks", [])  # Format version 1 has none.
+            steps.update(best_between_breaks(ranked, name, breaks).values())
+        return steps
+
+    def _headers(self) -> dict[int, dict[str, Any]]:
+        headers = {}
+        for step in saved_steps(self._directory):
+            folder = self._folder(step)
+            try:
+                headers[step] = read_header(folder)
+            except DamagedCheckpoint as damage:  # It may be the best, so it must not expire.
+                aside = Aside(self._directory.parent)
+                aside.move(folder)
+                place = aside.place_of(folder)
+                _logger.warning("%s. It cannot be ranked, and is now %s.", damage, place)
+        return headers
 
     def _folder(self, step: int | None) -> epath.Path:
         return self._directory / str(step)
@@ -143,11 +168,13 @@ class CheckpointWriter:
             return
         if not is_new:
             of_arrays = _stored_checksums_of_arrays(folder)
-        positions = [path.name for path in folder.iterdir() if path.name.startswith("data-")]
+        positions = [path.name for path in folder.iterdir() if re.fullmatch(POSITION, path.name)]
         write_progress(folder, fields, arrays, checksums.compute(folder, positions) | of_arrays)
+        if is_new:
+            (folder / UNFINISHED).unlink()
         for old in self._expired():
-            (old / PROGRESS).unlink()
-            old.rmtree()
+            (old / PROGRESS).replace(old / UNFINISHED)
+            _remove(old)
 
     def _checksums_of_arrays(self, folder: epath.Path) -> Checksums:
         """Process 0 gets them all. They pass through files, as this is not the training thread."""
@@ -166,9 +193,30 @@ class CheckpointWriter:
     def _expired(self) -> list[epath.Path]:
         if self._keep is None or len(saved_steps(self._directory)) <= self._keep:
             return []
-        best = self._best_between_breaks().values()
-        older = [self._folder(step) for step in saved_steps(self._directory)[: -self._keep]]
-        return [folder for folder in older if folder not in best]
+        headers = self._headers()
+        best = self._best_steps(headers)
+        older = [self._folder(step) for step in list(headers)[: -self._keep] if step not in best]
+        return [
+            folder for folder in older if not os.path.islink(folder)
+        ]  # A link is another run's.
+
+
+def _mark_unfinished(folder: epath.Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / UNFINISHED).write_bytes(b"")
+
+
+def _remove(folder: epath.Path) -> None:
+    """Takes a checkpoint with the mark, which goes last. Files of others stay."""
+    for path in own_files(folder):
+        if path.is_dir() and not os.path.islink(path):
+            path.rmtree()
+        else:
+            path.unlink()
+    if [path.name for path in folder.iterdir()] == [UNFINISHED]:
+        folder.rmtree()
+    else:
+        (folder / UNFINISHED).unlink()
 
 
 def _stored_checksums_of_arrays(folder: epath.Path) -> Checksums:

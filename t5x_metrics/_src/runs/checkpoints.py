@@ -1,9 +1,11 @@
 """Reads checkpoints: `<step>/state` by Orbax, a data position per process, and `progress.json`.
 
 `progress.json` is written last and removed first, so a checkpoint is whole if it has one.
+While it is saved or removed it has the file `unfinished`. With neither, it is damaged.
 """
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,10 +19,16 @@ from t5x_metrics._src.base.same_arrays import check_same_arrays
 from t5x_metrics._src.base.trees import PyTree, by_name
 from t5x_metrics._src.runs import checksums
 from t5x_metrics._src.runs.checksums import DamagedCheckpoint
-from t5x_metrics._src.runs.layout import STATE
-from t5x_metrics._src.runs.progress_file import PROGRESS, read_header
+from t5x_metrics._src.runs.layout import PROGRESS, STATE, UNFINISHED
+from t5x_metrics._src.runs.optimizer_weights import optimizer_arrays, optimizer_weights
+from t5x_metrics._src.runs.progress_file import read_header
 
 _AVERAGE = "ema/"  # Before the name of a parameter, it names its average.
+POSITION = r"data-\d+-of-\d+\.json"
+_OWN_FILE = re.compile(
+    rf"\.?({STATE}(\.orbax-checkpoint-tmp.*)?|{POSITION}|progress\.json|progress-\w{{8}}\.npz"
+    r"|checksums-\d+\.json)(\.partial)?"
+)
 
 
 class Found(NamedTuple):
@@ -38,7 +46,30 @@ def saved_steps(directory: epath.Path) -> list[int]:
 def step_folders(directory: epath.Path) -> list[epath.Path]:
     if not directory.is_dir():
         return []
-    return [folder for folder in directory.iterdir() if folder.name.isdigit()]
+    return [folder for folder in directory.iterdir() if re.fullmatch("0|[1-9][0-9]*", folder.name)]
+
+
+def own_files(checkpoint: epath.Path) -> list[epath.Path]:
+    """What a save writes there, but for its mark. Users put their own files beside them."""
+    paths = checkpoint.iterdir() if checkpoint.is_dir() else []
+    return [path for path in paths if _OWN_FILE.fullmatch(path.name)]
+
+
+def steps_without_progress(directory: epath.Path) -> list[int]:
+    """Those that have lost it, and of which nothing says that they never had it."""
+    return sorted(
+        int(folder.name)
+        for folder in step_folders(directory)
+        if not (folder / PROGRESS).exists() and not (folder / UNFINISHED).exists()
+        if own_files(folder)
+    )
+
+
+def latest_header(directory: epath.Path) -> dict[str, Any] | None:
+    for step in reversed(saved_steps(directory)):
+        with contextlib.suppress(DamagedCheckpoint):
+            return read_header(directory / str(step))
+    return None
 
 
 def position_file(shard: tuple[int, int]) -> str:
@@ -66,9 +97,13 @@ def read_variables(checkpoint: epath.Path) -> dict[str, PyTree]:
         raise DamagedCheckpoint(f"{damage}. {_remedy(checkpoint)}") from None
     names = [name for name in header["arrays"] if name.split("/")[0] in ("params", "flax_mutables")]
     names = [_AVERAGE + name if _AVERAGE + name in header["arrays"] else name for name in names]
+    wanted = {
+        name: header["arrays"][name] for name in [*names, *optimizer_arrays(header["arrays"])]
+    }
     with _suspecting_damage(checkpoint, header):
-        stored = read_to_host(checkpoint, {name: header["arrays"][name] for name in names})
-    arrays = {name.removeprefix(_AVERAGE): array for name, array in by_name(stored).items()}
+        stored = by_name(read_to_host(checkpoint, wanted))
+    stored |= optimizer_weights(stored)
+    arrays = {name.removeprefix(_AVERAGE): stored[name] for name in names}
     state = flax.traverse_util.unflatten_dict(arrays, sep="/")
     return {"params": state["params"], **state.get("flax_mutables", {})}
 
@@ -80,7 +115,8 @@ def holds_average(checkpoint: epath.Path) -> bool:
 def find_sound(directory: epath.Path) -> Found | None:
     """Returns `None` if there is no checkpoint. Every process calls it, and it changes nothing."""
     damaged: dict[int, str] = {}
-    for step in reversed(on_first_process(lambda: saved_steps(directory))):
+    steps = on_first_process(lambda: saved_steps(directory) + steps_without_progress(directory))
+    for step in sorted(steps, reverse=True):
         problems = list(filter(None, gather(_problem_in_own_share(directory / str(step)))))
         if not problems:
             return Found(step, damaged)
@@ -114,6 +150,8 @@ def read_position(checkpoint: epath.Path, shard: tuple[int, int]) -> Any:
 
 
 def _problem_in_own_share(checkpoint: epath.Path) -> str | None:
+    if not (checkpoint / PROGRESS).exists():
+        return f"{checkpoint / PROGRESS} is missing"
     try:
         stored = read_header(checkpoint).get("checksums")
         if stored is not None:
@@ -129,7 +167,7 @@ def _problem_in_own_share(checkpoint: epath.Path) -> str | None:
 def _check_positions(checkpoint: epath.Path) -> None:
     """For a checkpoint of release 0.1, which has no checksums."""
     for path in checkpoint.iterdir():
-        if path.name.startswith("data-"):
+        if re.fullmatch(POSITION, path.name):
             try:
                 decode(path.read_bytes())
             except ValueError:

@@ -45,7 +45,7 @@ def compute(checkpoint: epath.Path, names: Iterable[str]) -> Checksums:
     """A missing file is left out."""
     names = list(names)
     with concurrent.futures.ThreadPoolExecutor(_READERS, "Checksums") as pool:
-        found = pool.map(_checksum_of_file, [checkpoint / name for name in names])
+        found = pool.map(checksum_of_file, [checkpoint / name for name in names])
         return {name: checksum for name, checksum in zip(names, found, strict=True) if checksum}
 
 
@@ -58,7 +58,7 @@ def verify(checkpoint: epath.Path, expected: Mapping[str, str]) -> None:
             raise DamagedCheckpoint(f"{checkpoint / name} is damaged: its checksum has changed")
 
 
-def _checksum_of_file(path: epath.Path) -> str | None:
+def checksum_of_file(path: epath.Path) -> str | None:
     crc = 0
     try:
         with path.open("rb") as file:

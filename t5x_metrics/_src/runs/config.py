@@ -9,15 +9,33 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from t5x_metrics._src.base.encoding import decode, encode
-
 CONFIG = "config.gin"
 ARGUMENTS = "arguments.txt"  # Of a run that gin did not configure, in the same form.
+# The first lines of those two, by which every release knows them as its own.
+CONFIG_HEADER = "# Written by t5x-metrics. Modules and gin files were looked for in: "
+ARGUMENTS_HEADER = (
+    "# The arguments of a run from Python. They are a record, and do not repeat it.\n"
+)
 DATA_SETTINGS = "model/data.json"  # Beside the vocabulary, since both say how text becomes tokens.
+
+# Where things are, how long the run is, and how its work is split, watched and saved. The model's
+# arrays and the initial checkpoint have checks of their own.
+_NOT_OF_TRAINING = re.compile(
+    r"(.*\.)?(model|model_dir|initial_checkpoint(_path)?|train_steps|epochs|\w+_period|keep_\w+"
+    r"|num_partitions|num_microbatches|remat|writers|hparams|actions)"
+    r"|.*(Writer|Partitioner|Action)\.\w+",
+    re.IGNORECASE,
+)
+
+
+def starts_with(path: epath.Path, header: str) -> bool:
+    return path.exists() and not path.is_dir() and path.read_bytes().startswith(header.encode())
 
 
 def encode_data_settings(settings: Mapping[str, Any]) -> bytes:
     """Leaves out those that are or hold objects, such as batches or a function."""
+    from t5x_metrics._src.base.encoding import encode  # It imports JAX; a report does without.
+
     plain = {}
     for name, value in settings.items():
         with contextlib.suppress(TypeError):
@@ -43,6 +61,8 @@ def stored_data_settings(run: epath.Path) -> dict[str, Any]:
     One that was not recorded is missing. A run from Python that had no `DataConfig` gives its
     other arguments too, so look up the names that you need.
     """
+    from t5x_metrics._src.base.encoding import decode
+
     path = run / DATA_SETTINGS
     if path.exists():
         try:
@@ -58,14 +78,28 @@ def stored_data_settings(run: epath.Path) -> dict[str, Any]:
         texts = {name.lower(): text for name, text in bindings.items() if name.isupper()}
     settings = {}
     for name, text in texts.items():
-        while text.startswith("%"):
-            text = bindings.get(text[1:], "")
         with contextlib.suppress(ValueError, SyntaxError, TypeError):  # A reference to an object.
-            settings[name] = value = ast.literal_eval(text)
+            settings[name] = value = ast.literal_eval(resolved(text, bindings))
             # Release 0.2 spelled a list or a dict as a text there.
             if is_from_python and isinstance(parsed := ast.literal_eval(value), list | dict):
                 settings[name] = parsed
     return settings
+
+
+def stored_value(run: epath.Path, binding: str, argument: str, default: Any) -> Any:
+    """Of a binding like `train.epochs`, or in a run from Python of an argument like `EPOCHS`."""
+    bindings = stored_bindings(run)
+    bound = (text for name, text in bindings.items() if f".{name}".endswith(f".{binding}"))
+    try:
+        return ast.literal_eval(resolved(next(bound, f"%{argument}"), bindings))
+    except (ValueError, SyntaxError, TypeError):
+        return default
+
+
+def resolved(text: str, bindings: Mapping[str, str]) -> str:
+    while text.startswith("%"):
+        text = bindings.get(text[1:], "")
+    return text
 
 
 def stored_bindings(folder: epath.Path) -> dict[str, str]:
@@ -86,6 +120,7 @@ class ConfigChanges(NamedTuple):
 
     changed: list[str]
     new_macros: list[str]
+    of_training: list[str]  # Those of `changed` that would have given other weights or scores.
 
 
 def compare_configs(before: str, now: str) -> ConfigChanges:
@@ -93,9 +128,16 @@ def compare_configs(before: str, now: str) -> ConfigChanges:
     new_macros = [key for key in new if key not in old and "." not in key]
     references = {f"%{macro}" for macro in new_macros}
     new_uses = [key for key in new if key not in old and new[key] in references]
-    changed = [
-        f"  {key}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
+    changed = {
+        key: f"  {key}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
         for key in dict.fromkeys([*old, *new])
         if old.get(key) != new.get(key) and key not in new_macros and key not in new_uses
+    }
+    # A release also drops bindings, and moves them to its macros.
+    of_training = [
+        line
+        for key, line in changed.items()
+        if not new.get(key, "%").startswith("%") and not _NOT_OF_TRAINING.fullmatch(key)
     ]
-    return ConfigChanges(changed, [f"{macro} = {new[macro]}" for macro in new_macros])
+    added = [f"{macro} = {new[macro]}" for macro in new_macros]
+    return ConfigChanges(list(changed.values()), added, of_training)

@@ -1,15 +1,14 @@
-"""A run's folder: its stamp, its lock and its config."""
+"""A run's folder: the files that say how it was made, and finding its checkpoints."""
 
 import contextlib
 import contextvars
 import json
-import logging
 import os
 from collections.abc import Iterator, Mapping
 
 from etils import epath
 
-from t5x_metrics._src.base.files import is_local, write_atomically
+from t5x_metrics._src.base.files import files_below, write_atomically
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.runs.aside import Aside
 from t5x_metrics._src.runs.checkpoints import saved_steps
@@ -17,23 +16,22 @@ from t5x_metrics._src.runs.checksums import DamagedCheckpoint
 from t5x_metrics._src.runs.config import (
     ARGUMENTS,
     CONFIG,
+    CONFIG_HEADER,
     ConfigChanges,
     bindings_of,
     compare_configs,
+    starts_with,
 )
-from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
+from t5x_metrics._src.runs.layout import CHECKPOINTS, MODEL
 from t5x_metrics._src.runs.named_steps import folder_and_step
 from t5x_metrics._src.runs.progress_file import read_header
 from t5x_metrics._src.runs.stamp import (
     FORMAT_VERSION,
     STAMP,
-    check_stamp,
     is_training_run,
     read_stamp,
 )
 
-_logger = logging.getLogger(__name__)
-CHECKPOINTS = "checkpoints"
 _EARLIER_CONFIGS = ("config-until-", "arguments-until-")
 _included_files: contextvars.ContextVar[Mapping[str, bytes]] = contextvars.ContextVar("files")
 
@@ -67,49 +65,8 @@ def including(files: Mapping[str, bytes]) -> Iterator[None]:
         _included_files.reset(token)
 
 
-@contextlib.contextmanager
-def claim(folder: epath.Path) -> Iterator[None]:
-    """Holds the folder against other runs, after checking that it is new or one of ours."""
-    if is_training_run(folder):
-        check_stamp(folder)
-    elif folder.exists() and not folder.is_dir():
-        raise ValueError(f"{folder} is a file. MODEL_DIR must be a folder.")
-    elif not saved_steps(folder / CHECKPOINTS):
-        _refuse_to_overwrite(folder)
-    with _lock(folder):
-        yield
-
-
-def _refuse_to_overwrite(folder: epath.Path) -> None:
-    for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL, CHECKPOINTS, *_included_files.get({})):
-        path = folder / name
-        is_empty_folder = path.is_dir() and not any(path.iterdir())
-        if path.exists() and not is_empty_folder:
-            raise ValueError(
-                f"{folder} holds `{name}` from something other than a t5x_metrics training "
-                "run, which training would overwrite. Use a new MODEL_DIR."
-            )
-
-
-@contextlib.contextmanager
-def _lock(folder: epath.Path) -> Iterator[None]:
-    if not is_local(folder) or os.name != "posix":
-        yield
-        return
-    import fcntl
-
-    folder.mkdir(parents=True, exist_ok=True)
-    # The system releases this lock however the process ends.
-    with open(folder / ".lock", "a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RuntimeError(
-                f"Another run is training in {folder}. Stop it, or use another MODEL_DIR."
-            ) from None
-        except OSError as error:
-            _logger.warning("Cannot lock %s against a second run: %s", folder, error)
-        yield
+def included_names() -> list[str]:
+    return list(_included_files.get({}))
 
 
 def write_stamp(folder: epath.Path) -> None:
@@ -125,12 +82,28 @@ def write_files(folder: epath.Path) -> None:
 
 
 def set_files_aside(folder: epath.Path, aside: Aside) -> None:
-    """Keeps what says how an earlier run in this folder was made."""
-    for name in (STAMP, CONFIG, *_included_files.get({})):
-        aside.copy(folder / name)
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(_EARLIER_CONFIGS):
-            aside.move(path)
+    """Keeps what says how an earlier run in this folder was made, which a new one must not use."""
+    aside.copy(folder / STAMP)
+    names = [ARGUMENTS, MODEL]
+    if CONFIG in included_names() or starts_with(folder / CONFIG, CONFIG_HEADER):
+        names.append(CONFIG)
+    names += sorted(p.name for p in folder.iterdir() if p.name.startswith(_EARLIER_CONFIGS))
+    for name in names:
+        if any(files_below(folder / name)):
+            aside.move(folder / name)
+
+
+def keep_replaced_files(folder: epath.Path, until: int, aside: Aside) -> None:
+    """Copies the stored files that a resume is about to replace by others."""
+    for name, content in _included_files.get({}).items():
+        stored = folder / name
+        if not stored.exists() or (before := stored.read_bytes()) == content:
+            continue
+        earlier = folder / f"{stored.stem}-until-{until}{stored.suffix}"
+        if name in (CONFIG, ARGUMENTS) and not earlier.exists():
+            write_atomically(earlier, before)
+        else:
+            aside.copy(stored)
 
 
 def is_configured_by_gin() -> bool:
@@ -140,24 +113,12 @@ def is_configured_by_gin() -> bool:
 
 def config_changes(folder: epath.Path) -> ConfigChanges:
     """How the included config differs from the stored one, if there are both."""
-    name = _config_name()
+    name = CONFIG if is_configured_by_gin() else ARGUMENTS
     config = _included_files.get({}).get(name)
     if config is None or not (folder / name).exists():
-        return ConfigChanges([], [])
+        return ConfigChanges([], [], [])
     stored = (folder / name).read_bytes().decode(errors="replace")
     return compare_configs(stored, config.decode())
-
-
-def keep_config(folder: epath.Path, until: int) -> None:
-    """Copies the stored config, before a resume replaces it."""
-    stored = folder / _config_name()
-    earlier = folder / f"{stored.stem}-until-{until}{stored.suffix}"
-    if not earlier.exists():
-        write_atomically(earlier, stored.read_bytes())
-
-
-def _config_name() -> str:
-    return CONFIG if is_configured_by_gin() else ARGUMENTS
 
 
 def find_checkpoint(path: epath.PathLike) -> epath.Path | None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from etils import epath
 
 from t5x_metrics._src.base.paths import to_path
+from t5x_metrics._src.runs.layout import CHECKPOINTS
 
 
 class Best(NamedTuple):
@@ -52,7 +53,6 @@ def best_checkpoint(run: epath.Path) -> Best:
     """By the score that ranked a checkpoint most recently."""
     # These import JAX, which reading a run's logs does without.
     from t5x_metrics._src.runs.checkpoints import saved_steps
-    from t5x_metrics._src.runs.folder import CHECKPOINTS
     from t5x_metrics._src.runs.progress_file import read_header
 
     directory = run if run.name == CHECKPOINTS and saved_steps(run) else run / CHECKPOINTS

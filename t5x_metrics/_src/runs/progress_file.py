@@ -14,9 +14,9 @@ from etils import epath
 from t5x_metrics._src.base.encoding import Arrays, from_json
 from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.runs.checksums import Checksums, DamagedCheckpoint, checksum_of
+from t5x_metrics._src.runs.layout import PROGRESS
 from t5x_metrics._src.runs.stamp import check_format
 
-PROGRESS = "progress.json"
 _KEYS_OF_VERSION_1 = {"step", "arrays", "scores", "evaluated_step", "hooks", "window"}
 
 

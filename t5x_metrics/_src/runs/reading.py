@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from t5x_metrics._src.base.json_lines import is_number, read_rows, read_scalars
-from t5x_metrics._src.runs.config import stored_bindings
 from t5x_metrics._src.runs.layout import (
     INFERENCE_EVAL,
     METRICS,
@@ -17,7 +16,7 @@ from t5x_metrics._src.runs.layout import (
     examples_file,
 )
 from t5x_metrics._src.runs.named_steps import folder_and_step
-from t5x_metrics._src.runs.stamp import check_stamp, is_training_run
+from t5x_metrics._src.runs.stamp import is_training_run, read_stamp
 from t5x_metrics._src.scoring.grouping import Grouping, as_text
 from t5x_metrics._src.scoring.text_metric import Row, references
 
@@ -99,13 +98,10 @@ class Run:
     def training_log(self) -> Iterator[tuple[int, dict[str, float]]]:
         return read_scalars(self.folder / TRAIN / METRICS)
 
-    def bindings(self) -> dict[str, str]:
-        return stored_bindings(self.folder)
-
 
 def _require_run(folder: epath.Path) -> None:
     if is_training_run(folder):
-        check_stamp(folder)
+        read_stamp(folder)  # It refuses a newer format.
     elif not any((folder / name).is_dir() for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL)):
         problem = "holds no run" if folder.exists() else "does not exist"
         raise ValueError(

@@ -1,38 +1,58 @@
-"""The folder of `eval` and `infer`, which holds the results of one model under one setting."""
+"""The folder of `eval`, `infer` and `score`: the results of one model under one setting."""
 
+import contextlib
 import dataclasses
 import json
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from etils import epath
 
 from t5x_metrics._src.base.files import write_atomically
+from t5x_metrics._src.base.json_lines import read_scalars, step_of
 from t5x_metrics._src.runs.aside import Aside
-from t5x_metrics._src.runs.config import CONFIG
-from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAINING_EVAL, predictions_file
-from t5x_metrics._src.runs.stamp import FORMAT_VERSION, check_format
+from t5x_metrics._src.runs.checksums import checksum_of_file
+from t5x_metrics._src.runs.config import CONFIG, CONFIG_HEADER, starts_with
+from t5x_metrics._src.runs.layout import (
+    INFERENCE_EVAL,
+    METRICS,
+    SEQIO_METRICS,
+    TRAINING_EVAL,
+    UNFINISHED,
+    examples_file,
+    predictions_file,
+)
+from t5x_metrics._src.runs.stamp import FORMAT_VERSION, check_format, read_json
 
 _logger = logging.getLogger(__name__)
-_RECORD, _INFER_CONFIG = "results.json", "config-infer.gin"
+RECORD, _INFER_CONFIG = "results.json", "config-infer.gin"
+_LOGS = (INFERENCE_EVAL, TRAINING_EVAL)
+NAMES = (RECORD, CONFIG, _INFER_CONFIG, *_LOGS, UNFINISHED)
+EVALUATOR_NAMES = (RECORD, INFERENCE_EVAL)
+_KEYS_OF_EVERY_RECORD = {"format_version", "origin", "settings", "weights", "data"}
+# They add values, or say where the examples are and how many run at once. No value depends on them.
+_FREE_TO_CHANGE = {"metrics", "slice_by", "id_column", "eval_file", "vocabulary", "batch_size"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
-    """What results are of.
+    """What results are of. Settings are plain values, under their arguments' names.
 
     Attributes:
       origin: the model's name, or its run's folder. A run's steps belong together.
-      settings: the bindings that decide what the model computes.
+      settings: those of the model.
       weights: by step, a digest of them.
       data: by command and task, as in `eval/dev`, a digest of the examples.
+      tasks: likewise, the settings of the data.
     """
 
     origin: str
-    settings: Mapping[str, str]
+    settings: Mapping[str, Any]
     weights: Mapping[str, str]
     data: Mapping[str, str]
+    tasks: Mapping[str, Mapping[str, Any]]
 
     def difference_from(self, earlier: "Subject") -> str | None:
         """Names what keeps the two from sharing a folder. Other steps and other tasks do not."""
@@ -41,64 +61,180 @@ class Subject:
         if steps := _disagreements(self.weights, earlier.weights):
             return f"of other weights at step {steps[0]}"
         if keys := _disagreements(self.settings, earlier.settings):
-            return f"with {keys[0]} = {earlier.settings[keys[0]]}"
+            return _with(keys[0], earlier.settings)
         if keys := sorted(self.settings.keys() ^ earlier.settings.keys()):
             return f"with another setting of {keys[0]}"
         if tasks := _disagreements(self.data, earlier.data):
             return f"on other examples of {tasks[0].partition('/')[2]}"
+        for task in _disagreements(self.tasks, earlier.tasks):
+            for key in _disagreements(self.tasks[task], earlier.tasks[task]):
+                if key not in _FREE_TO_CHANGE:
+                    return _with(key, earlier.tasks[task])
         return None
 
+    def added_to(self, earlier: "Subject") -> "Subject":
+        return dataclasses.replace(
+            self,
+            weights={**earlier.weights, **self.weights},
+            data={**earlier.data, **self.data},
+            tasks={**earlier.tasks, **self.tasks},
+        )
 
-def claim_for(folder: epath.Path, subject: Subject, command: str, config: str) -> None:
-    """Moves the results of anything else aside, and records what the folder now holds."""
-    earlier = _read_record(folder)
-    results = _results_in(folder)
+
+def _disagreements(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
+    return [key for key in a if key in b and a[key] != b[key]]
+
+
+def _with(key: str, settings: Mapping[str, Any]) -> str:
+    return f"with {key if '.' in key else key.upper()} = {settings[key]!r}"
+
+
+def written_in(folder: epath.Path) -> list[str]:
+    """The names there that a job of ours has written. Release 0.1 marked it only by its config."""
+    record = read_json(folder / RECORD)
+    configs = [
+        name for name in (CONFIG, _INFER_CONFIG) if starts_with(folder / name, CONFIG_HEADER)
+    ]
+    if _is_record(record):
+        check_format(record, folder)
+        tasks = [key.partition("/") for key in record["data"]]
+        logs = _LOGS if any(command == "eval" for command, _, _ in tasks) else ()
+        rows = [predictions_file(folder, task).name for job, _, task in tasks if job == "infer"]
+        return [*logs, *rows, UNFINISHED, *configs, RECORD]
+    if not configs:
+        return []
+    suffix = predictions_file(folder, "").name
+    rows = [path.name for path in folder.iterdir() if path.name.endswith(suffix)]
+    return [*_LOGS, *rows, UNFINISHED, *configs, *([RECORD] if record is None else [])]
+
+
+def unmarked_rows(folder: epath.Path) -> list[epath.Path]:
+    """A `TaskEvaluator` of releases 0.1 and 0.2 wrote seqio's files, and nothing beside them."""
+    inner = folder / INFERENCE_EVAL
+    if (folder / CONFIG).exists() or (folder / RECORD).exists() or not inner.is_dir():
+        return []
+    files = [path for path in inner.iterdir() if not path.is_dir() and path.name[0] != "."]
+    are_seqios = all(re.fullmatch(r".+-(metrics|\d{6,})\.jsonl", path.name) for path in files)
+    return files if are_seqios else []
+
+
+def _is_record(stored: Any) -> bool:
+    if not isinstance(stored, dict) or not stored.keys() >= _KEYS_OF_EVERY_RECORD:
+        return False
+    return isinstance(stored["format_version"], int) and isinstance(stored["data"], dict)
+
+
+@contextlib.contextmanager
+def writing(
+    folder: epath.Path,
+    subject: Subject,
+    config: str | None,
+    replaced: Callable[[], list[epath.Path]],
+) -> Iterator[None]:
+    """Behind the door, readies the folder for these results and records what they are of.
+
+    `config` is the command's, if any. `replaced` finds the files that will be written again.
+    """
+    _make_room(folder, subject)
+    with keeping(folder, replaced()):
+        _record(folder, subject, config)
+        yield
+
+
+def _make_room(folder: epath.Path, subject: Subject) -> None:
+    """Moves the results of anything else aside."""
+    earlier = _earlier_subject(folder)
     difference = (
         "that do not say what they are of" if earlier is None else subject.difference_from(earlier)
     )
-    if earlier is not None and difference is None:
-        weights, data = {**earlier.weights, **subject.weights}, {**earlier.data, **subject.data}
-        subject = dataclasses.replace(subject, weights=weights, data=data)
-    elif results:
-        aside = Aside(folder)
-        for path in [*results, *(folder / name for name in (CONFIG, _INFER_CONFIG, _RECORD))]:
-            aside.move(path)
+    if difference is None:
+        return
+    written = [folder / name for name in written_in(folder) if name != UNFINISHED]
+    aside = Aside(folder)
+    for path in written or unmarked_rows(folder):  # The record is last, in case of a kill.
+        aside.move(path)
+    if aside.folder.exists():
         _logger.warning("%s held results %s. They are now in %s.", folder, difference, aside.folder)
-    record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(subject)}
-    write_atomically(folder / _RECORD, json.dumps(record, indent=2).encode())
-    _write_config(folder, subject, command, config.encode())
 
 
-def _write_config(folder: epath.Path, subject: Subject, command: str, config: bytes) -> None:
-    """A report shows config.gin beside the evaluation, so that keeps the name if both are here."""
-    commands = {task.partition("/")[0] for task in subject.data}
-    if commands != {"eval", "infer"}:
-        write_atomically(folder / CONFIG, config)
-    elif command == "infer":
-        write_atomically(folder / _INFER_CONFIG, config)
-    else:
-        if not (folder / _INFER_CONFIG).exists() and (folder / CONFIG).exists():
-            (folder / CONFIG).replace(folder / _INFER_CONFIG)
-        write_atomically(folder / CONFIG, config)
+def _record(folder: epath.Path, subject: Subject, config: str | None) -> None:
+    """Adds to what the folder says that it holds."""
+    is_infer = any(task.startswith("infer/") for task in subject.data)
+    if earlier := _earlier_subject(folder):
+        subject = subject.added_to(earlier)
+    stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(subject)}
+    write_atomically(folder / RECORD, json.dumps(stored, indent=2).encode())
+    if config is None:
+        return
+    # A report shows config.gin beside the evaluation, so that keeps the name if both are here.
+    has_both = {task.partition("/")[0] for task in subject.data} == {"eval", "infer"}
+    is_taken = (folder / CONFIG).exists() and not (folder / _INFER_CONFIG).exists()
+    if has_both and is_taken and not is_infer:
+        (folder / CONFIG).replace(folder / _INFER_CONFIG)
+    write_atomically(folder / (_INFER_CONFIG if has_both and is_infer else CONFIG), config.encode())
 
 
-def _read_record(folder: epath.Path) -> Subject | None:
-    """Release 0.1 wrote none."""
-    try:
-        record: dict[str, Any] = json.loads((folder / _RECORD).read_bytes())
-    except (FileNotFoundError, ValueError):
+def _earlier_subject(folder: epath.Path) -> Subject | None:
+    """Release 0.1 wrote none, and that of 0.2 has gin's texts and no tasks' settings."""
+    stored = read_json(folder / RECORD)
+    if not _is_record(stored) or "tasks" not in stored:
         return None
-    check_format(record, folder)
-    return Subject(**{field.name: record[field.name] for field in dataclasses.fields(Subject)})
+    return Subject(**{field.name: stored[field.name] for field in dataclasses.fields(Subject)})
 
 
-def _results_in(folder: epath.Path) -> list[epath.Path]:
-    suffix = predictions_file(folder, "").name
-    paths = folder.iterdir() if folder.is_dir() else []
-    return [
-        p for p in paths if p.name in (INFERENCE_EVAL, TRAINING_EVAL) or p.name.endswith(suffix)
+def files_at(
+    folder: epath.Path, tasks: Collection[str], steps: Collection[int]
+) -> list[epath.Path]:
+    """Those that hold an evaluation of these tasks at these steps, except TensorBoard's."""
+    rows = [examples_file(folder, task, step) for task in tasks for step in steps]
+    logs = [folder / kind / task / METRICS for kind in _LOGS for task in tasks]
+    logs += [folder / INFERENCE_EVAL / f"{task}{SEQIO_METRICS}" for task in tasks]
+
+    def has_a_step(log: epath.Path) -> bool:
+        return any(step_of(line) in steps for line in log.read_bytes().splitlines())
+
+    return [path for path in rows if path.exists()] + [
+        log for log in logs if log.exists() and has_a_step(log)
     ]
 
 
-def _disagreements(a: Mapping[str, str], b: Mapping[str, str]) -> list[str]:
-    return [key for key in a if key in b and a[key] != b[key]]
+@contextlib.contextmanager
+def keeping(folder: epath.Path, paths: Collection[epath.Path]) -> Iterator[None]:
+    """Copies results aside while they are computed again, and leaves the copy if they change.
+
+    Much that decides a result is in no setting: a model's code, a metric's, or the hardware.
+    """
+    paths = [path for path in paths if path.exists()]
+    if not paths:
+        yield
+        return
+    aside = Aside(folder)
+    for path in [*paths, *(folder / name for name in (CONFIG, _INFER_CONFIG, RECORD))]:
+        aside.copy(path)
+    try:
+        yield
+    finally:
+        if all(_is_still_in(path, aside.place_of(path)) for path in paths):
+            aside.discard()
+        else:
+            _logger.info("The results that these replace are kept in %s.", aside.folder)
+
+
+def _is_still_in(path: epath.Path, earlier: epath.Path) -> bool:
+    if not path.exists():
+        return False
+    if not path.name.endswith(METRICS):
+        return checksum_of_file(path) == checksum_of_file(earlier)
+    try:
+        return _values(earlier) <= _values(path)
+    except ValueError:  # A damaged log.
+        return False
+
+
+def _values(log: epath.Path) -> set[tuple[int, str, str]]:
+    return {
+        (step, tag, repr(value))  # As text, NaN equals itself.
+        for step, row in read_scalars(log)
+        for tag, value in row.items()
+        if not tag.startswith("timing/")
+    }

@@ -50,7 +50,7 @@ def roll_back(folder: epath.Path, step: int, aside: Aside | None = None) -> None
                 restarted.add(path.parent)
             # Even an emptied file stays: a running TensorBoard may not get past one that is gone.
             write_atomically(path, kept)
-        elif path.name.endswith(METRICS):
+        elif _is_metrics(path):
             keep_rows(path, lambda logged: logged <= step)
         elif _last_step(path) > step:
             path.unlink()
@@ -73,8 +73,9 @@ def drop_steps(folder: epath.Path, steps: Collection[int]) -> None:
 
 
 def last_logged_step(run: epath.Path) -> int:
-    """The latest step in any log of training, or -1."""
-    return max(map(_last_step, files_below(run / TRAIN)), default=-1)
+    """The latest step in any log, or -1."""
+    folders = (run / name for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL))
+    return max((_last_step(file) for path in folders for file in files_below(path)), default=-1)
 
 
 def warn_of_gaps(run: epath.Path, collection: str, step: int) -> None:
@@ -104,12 +105,17 @@ def _is_events(path: epath.Path) -> bool:
     return path.name.startswith(event_files.EVENTS)
 
 
+def _is_metrics(path: epath.Path) -> bool:
+    is_seqios = path.parent.name == INFERENCE_EVAL and path.name.endswith(SEQIO_METRICS)
+    return is_seqios or path.name == METRICS
+
+
 def _last_step(path: epath.Path) -> int:
     """-1 for a file that holds none, or is no log."""
     if _is_events(path):
         return event_files.last_step(path.read_bytes())
-    if path.name.endswith(METRICS):
+    if _is_metrics(path):
         steps = map(step_of, reversed(path.read_bytes().splitlines()))
         return next((step for step in steps if step is not None), -1)
     examples = _EXAMPLES.fullmatch(path.name)
-    return int(examples["step"]) if examples else -1
+    return int(examples["step"]) if examples and path.parent.name == INFERENCE_EVAL else -1

@@ -7,11 +7,11 @@ from etils import epath
 
 from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.runs.aside import Aside
-from t5x_metrics._src.runs.checkpoints import Found
-from t5x_metrics._src.runs.config import ConfigChanges
-from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
+from t5x_metrics._src.runs.checkpoints import Found, latest_header, steps_without_progress
+from t5x_metrics._src.runs.config import stored_value
+from t5x_metrics._src.runs.layout import CHECKPOINTS, PROGRESS
 from t5x_metrics._src.runs.rollback import last_logged_step, roll_back_run
-from t5x_metrics._src.runs.stamp import read_stamp
+from t5x_metrics._src.runs.stamp import STAMP, read_stamp
 
 _logger = logging.getLogger(__name__)
 
@@ -32,14 +32,26 @@ class Resumption(NamedTuple):
     reach_of_a_kill: float
 
 
+def checkpoints_to_keep(folder: epath.Path, default: int) -> int | None:
+    """For a start that does not say. It must not remove those that the run was told to keep."""
+    header = latest_header(folder / CHECKPOINTS)
+    if header is None:
+        return default
+    before = stored_value(folder, "train.keep_checkpoints", "KEEP_CHECKPOINTS", default)
+    before = header.get("keep_checkpoints", before)  # Releases 0.1 and 0.2 stored only the config.
+    return None if before is None else max(before, default)
+
+
 def prepare_new_run(folder: epath.Path) -> None:
     """Writes the run's files. The logs and config of an earlier run there are kept aside."""
     aside = Aside(folder)
-    if any((folder / name).exists() for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL)):
+    has_logged = last_logged_step(folder) > 0
+    if (folder / STAMP).exists():
         run_folder.set_files_aside(folder, aside)
     roll_back_run(folder, last_logged=-1, last_evaluated=-1, aside=aside)
     if aside.folder.exists():
-        _logger.warning(
+        _logger.log(
+            logging.WARNING if has_logged else logging.INFO,
             "%s has no checkpoint, so its run starts over. The old logs are in %s.",
             folder,
             aside.folder,
@@ -47,14 +59,29 @@ def prepare_new_run(folder: epath.Path) -> None:
     run_folder.write_files(folder)
 
 
+def refuse_changes_to_a_finished_run(folder: epath.Path) -> None:
+    """Its results would pass for those of the new settings."""
+    if changes := run_folder.config_changes(folder).of_training:
+        raise ValueError(
+            f"The run in {folder} is finished, so these changes would train nothing. Use a new "
+            "`model_dir` (MODEL_DIR), or raise `train_steps` or `epochs` to go on with them.\n"
+            + "\n".join(changes)
+        )
+
+
 def prepare_resumed_run(folder: epath.Path, resumption: Resumption) -> None:
     """Removes what came after the restored checkpoint, and writes the run's files."""
     step, damaged = resumption.found
     changes = run_folder.config_changes(folder)
-    _report(changes, will_train=resumption.will_train)
+    if changes.changed and resumption.will_train:
+        _logger.warning("The config has changed:\n%s", "\n".join(changes.changed))
+    if changes.new_macros:
+        _logger.info(
+            "Settings that the run did not have before: %s.", ", ".join(changes.new_macros)
+        )
     aside = Aside(folder)
     for damaged_step, problem in damaged.items():
-        checkpoint = folder / run_folder.CHECKPOINTS / str(damaged_step)
+        checkpoint = folder / CHECKPOINTS / str(damaged_step)
         aside.move(checkpoint)
         _logger.warning(
             "%s. That checkpoint is now %s, and the run goes back to step %d.",
@@ -62,6 +89,9 @@ def prepare_resumed_run(folder: epath.Path, resumption: Resumption) -> None:
             aside.place_of(checkpoint),
             step,
         )
+    for earlier in steps_without_progress(folder / CHECKPOINTS):
+        missing = folder / CHECKPOINTS / str(earlier) / PROGRESS
+        _logger.warning("%s is missing. That checkpoint is of no use, and stays as it is.", missing)
 
     # After a mere kill, the run logs the same values again.
     is_repeated = (
@@ -78,24 +108,11 @@ def prepare_resumed_run(folder: epath.Path, resumption: Resumption) -> None:
     if aside.folder.exists():
         _logger.info("What came after step %d is kept in %s.", step, aside.folder)
 
+    if read_stamp(folder) is None and (folder / STAMP).exists():
+        aside.copy(folder / STAMP)
+        _logger.warning("%s is damaged. It is written again, from the checkpoint.", folder / STAMP)
     if resumption.will_train:  # Else the config would be one that never ran.
-        if changes.changed or changes.new_macros:
-            run_folder.keep_config(folder, until=step)
+        run_folder.keep_replaced_files(folder, step, aside)
         run_folder.write_files(folder)
     elif read_stamp(folder) is None:
         run_folder.write_stamp(folder)
-
-
-def _report(changes: ConfigChanges, *, will_train: bool) -> None:
-    if changes.changed and will_train:
-        _logger.warning("The config has changed:\n%s", "\n".join(changes.changed))
-    elif changes.changed:
-        _logger.warning(
-            "The run is finished, so these changes train nothing. For that, use a new "
-            "MODEL_DIR.\n%s",
-            "\n".join(changes.changed),
-        )
-    if changes.new_macros:
-        _logger.info(
-            "Settings that the run did not have before: %s.", ", ".join(changes.new_macros)
-        )
