@@ -92,13 +92,17 @@ def params_from_tensors(tensors: Tensors, config: DecoderConfig) -> PyTree:
             "The checkpoint has an output head of its own, but its config.json ties it to the "
             "embedding. Set `tie_word_embeddings` there to false."
         )
-    if unused := [name for name in stored_names.values() if not _UNUSED.fullmatch(name)]:
-        _logger.warning(
-            "The checkpoint has %d tensor(s) that its config.json does not call for, such as %s. "
-            "They are left out.",
-            len(unused),
-            unused[0],
+    unused = [name for name in stored_names.values() if not _UNUSED.fullmatch(name)]
+    # Such as a further layer, a bias or a scale of quantised weights, and not another head.
+    own = {_without_prefix(name).partition(".")[0] for name in MODULES[config.family].values()}
+    if within := [name for name in unused if _without_prefix(name).partition(".")[0] in own]:
+        raise ValueError(
+            f"The checkpoint has {len(within)} tensor(s) that its config.json does not call for, "
+            f"such as {within[0]}, and would be another model without them. Use the config.json "
+            "that was saved with it, or save it again without those."
         )
+    if unused:
+        _logger.info("Left out %d tensor(s) beside the model, such as %s.", len(unused), unused[0])
     return flax.traverse_util.unflatten_dict(params, sep="/")
 
 
