@@ -1,0 +1,79 @@
+"""The token that ends a decoder's replies, and whether a run could teach the model to write it."""
+
+import re
+
+import numpy as np
+
+from t5x_metrics._src.base.lazy_arrays import Array, LazyArray
+from t5x_metrics._src.base.trees import by_name
+from t5x_metrics._src.data.encoders import Chat
+from t5x_metrics._src.data.vocabulary import Vocabulary
+from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.checkpoints import open_checkpoint
+from t5x_metrics._src.models.decoder.model import DecoderModel
+from t5x_metrics._src.models.decoder.tensors import matrices
+from t5x_metrics._src.models.lora import FACTOR_B, HEAD
+
+# Of a usual row's distance from the mean. SmolLM2-135M's end of turn is at 0.02 before its tuning
+# on chats and at 0.2 after it. Words are at about 1.
+_TOO_NEAR = 0.05
+_ROWS_AT_ONCE = 4096
+
+
+def require_learnable_end(model: Abilities, checkpoint: str, *, chat: bool) -> None:
+    """Raises if the output head is frozen, and cannot tell the end of a reply from other tokens.
+
+    Tokens that never were a target all get the same updates, so their rows come out alike. No
+    change to the layers below can then make one of them much likelier than the rest.
+    """
+    decoder, vocabulary = model.model, model.output_vocabulary
+    if not isinstance(decoder, DecoderModel) or vocabulary is None or model.trainable is None:
+        return
+    (head,) = (matrix for matrix in matrices(decoder.config) if matrix.modules == (HEAD,))
+    name, adapter = head.tied_to or f"{head.name}/kernel", f"{head.name}/{FACTOR_B}"
+    is_adapted = model.lora is not None and head in model.lora.choose(matrices(decoder.config))
+    if re.search(model.trainable, name) or (is_adapted and re.search(model.trainable, adapter)):
+        return
+    stored = by_name(open_checkpoint(checkpoint).lazy_variables()["params"])
+    end = Chat(vocabulary).end_id if chat else vocabulary.eos_id
+    if name not in stored or adapter in stored or end is None:
+        return
+    rows = stored[name] if head.tied_to else stored[name].T
+    # It does no harm to mistake it for another token that ends a prediction.
+    ends = {end, vocabulary.eos_id, *decoder.config.eos_ids}
+    if end < rows.shape[0] and _is_untrained(rows, end, ends):
+        way_out = f"Add {head.tied_to or head.name!r} to TRAINABLE"
+        if model.lora is not None and not is_adapted:
+            way_out = f"Set LORA_TARGETS to {[*model.lora.targets, HEAD]}"
+        raise ValueError(
+            f"Each reply ends with {_text_of(vocabulary, end)}, which {checkpoint} was never "
+            "trained to write. With its output head frozen it could not learn to, and would never "
+            f"stop. {way_out}, or start from an instruction-tuned model."
+        )
+
+
+def _is_untrained(rows: Array, token: int, ends: set[int | None]) -> bool:
+    """Whether its row is nearly another's, or the mean or zero, as that of a new token is."""
+    count, width = rows.shape
+
+    def read(start: int, size: int = _ROWS_AT_ONCE) -> np.ndarray:
+        box = slice(start, min(start + size, count)), slice(0, width)
+        return np.asarray(rows.read(box) if isinstance(rows, LazyArray) else rows[box], np.float32)
+
+    starts = range(0, count, _ROWS_AT_ONCE)
+    (own,) = read(token, 1)
+    mean = np.sum([read(start).sum(axis=0) for start in starts], axis=0) / count
+    from_own, from_mean = np.concatenate(
+        [
+            [np.linalg.norm(part - point, axis=1) for point in (own, mean)]
+            for part in map(read, starts)
+        ],
+        axis=1,
+    )
+    from_own[[end for end in ends if end is not None and end < count]] = np.inf
+    nearest = min(from_own.min(), from_mean[token], np.linalg.norm(own))
+    return bool(nearest < _TOO_NEAR * np.median(from_mean))
+
+
+def _text_of(vocabulary: Vocabulary, token: int) -> str:
+    return repr(text) if (text := vocabulary.decode([token])) else "EOS"
