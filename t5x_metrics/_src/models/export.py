@@ -13,6 +13,7 @@ from etils import epath
 
 from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.paths import to_path
+from t5x_metrics._src.data.encoders import Chat
 from t5x_metrics._src.data.vocabularies.loading import vocabulary_file, vocabulary_from
 from t5x_metrics._src.data.vocabulary import StoredVocabulary
 from t5x_metrics._src.models import hub, lora_export
@@ -29,6 +30,7 @@ from t5x_metrics._src.models.decoder.hugging_face import one_or_list
 from t5x_metrics._src.models.export_vocabulary import vocabulary_files
 from t5x_metrics._src.models.lora import lora_of
 from t5x_metrics._src.models.lora_base import Base
+from t5x_metrics._src.models.text_format import text_format_files, trained_format
 
 _logger = logging.getLogger(__name__)
 _METADATA = {"format": "pt"}
@@ -58,19 +60,24 @@ def export(
     ['config.json', 'generation_config.json', 'model.safetensors']
     """
     folder = to_path(output)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ValueError(f"{output} exists and is no empty folder. Export to a new one.")
+    _require_empty(folder)
     opened = open_checkpoint(checkpoint)
     source = require_vocabulary_file(vocabulary) if vocabulary else vocabulary_file(opened.folder)
     tokens = None if source is None else vocabulary_from(source)
-    files = {} if tokens is None else vocabulary_files(tokens)
+    model_type = (opened.description() or {}).get("model_type")
+    files = {} if tokens is None else vocabulary_files(tokens, model_type)
+    files |= text_format_files(opened)
+    ending = _ending(opened, tokens, has_other_vocabulary=bool(vocabulary))
     if adapter:
         weights_file = "adapter_model.safetensors"
         descriptions, tensors = _adapter(opened)
     else:
         weights_file = "model.safetensors"
-        descriptions, tensors = _whole_model(opened, tokens, has_other_vocabulary=bool(vocabulary))
+        descriptions, tensors = _whole_model(opened, ending)
+    if not adapter or trained_format(opened)["chat"]:  # Its base may not know its end of turn.
+        files[GENERATION_FILE] = _json(_generation(opened) | ending)
     files |= descriptions
+    _require_empty(folder)  # Reading the weights may have taken minutes.
     if is_local(folder):
         _write_folder(pathlib.Path(folder).resolve(), files, weights_file, tensors)
     else:  # A bucket has no folder to rename, but none loads without its description, the last.
@@ -80,26 +87,41 @@ def export(
     return sorted([*files, weights_file])
 
 
-def _whole_model(
+def _require_empty(folder: epath.Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ValueError(f"{folder} exists and is no empty folder. Export to a new one.")
+
+
+def _ending(
     opened: Checkpoint, tokens: StoredVocabulary | None, has_other_vocabulary: bool
-) -> tuple[_Files, _Tensors]:
+) -> dict[str, Any]:
+    """A server must stop at each token at which we do, whichever file names it."""
+    if tokens is None:
+        return {}
+    config, ends = opened.config(), [tokens.eos_id]
+    if isinstance(config, DecoderConfig):
+        if not has_other_vocabulary:
+            ends += config.eos_ids
+        if trained_format(opened)["chat"]:
+            ends.append(Chat(tokens).end_id)
+    return {"eos_token_id": one_or_list([end for end in dict.fromkeys(ends) if end is not None])}
+
+
+def _generation(opened: Checkpoint) -> dict[str, Any]:
+    config, path = opened.config(), opened.folder / GENERATION_FILE
+    description = opened.family().write_config(config)
+    ids = {key: value for key, value in description.items() if key.endswith("_token_id")}
+    own = json.loads(path.read_bytes()) if path.exists() else {}
+    return ids | dict(getattr(config, "generation", None) or {}) | own
+
+
+def _whole_model(opened: Checkpoint, ending: dict[str, Any]) -> tuple[_Files, _Tensors]:
     family, config = opened.family(), opened.config()
     if lora_of(config):
         params, config = lora_export.merged(opened.lazy_variables()["params"], config, family)
     else:
         params = opened.variables()["params"]
-    description = family.write_config(config)
-    if tokens is not None:
-        description["eos_token_id"] = tokens.eos_id
-        if isinstance(config, DecoderConfig) and not has_other_vocabulary:
-            # A chat model ends its turn with another id than its tokeniser's EOS.
-            ends = dict.fromkeys([tokens.eos_id, *config.eos_ids])
-            description["eos_token_id"] = one_or_list([end for end in ends if end is not None])
-    generation = {key: value for key, value in description.items() if key.endswith("_token_id")}
-    if (path := opened.folder / GENERATION_FILE).exists():
-        own = json.loads(path.read_bytes())
-        generation = own | generation if has_other_vocabulary else generation | own
-    files = {GENERATION_FILE: _json(generation), DESCRIPTION_FILE: _json(description)}
+    files = {DESCRIPTION_FILE: _json(family.write_config(config) | ending)}
     return files, family.tensors_from_params(params, config)
 
 
@@ -148,7 +170,7 @@ def _write_folder(
         weights = partial / weights_file
         safetensors.numpy.save_file(tensors, weights, metadata=_METADATA)
         weights.chmod((partial / next(iter(files))).stat().st_mode)  # Else only its owner reads it.
-        os.replace(partial, folder)
+        os.replace(partial, folder)  # It fails if that has any file.
 
 
 def _json(value: Any) -> bytes:

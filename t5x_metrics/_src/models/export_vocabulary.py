@@ -14,6 +14,15 @@ _PROTO: Any = sentencepiece_model_pb2
 _KIND = _PROTO.ModelProto.SentencePiece
 _ALGORITHM = _PROTO.TrainerSpec
 _SPACE = "▁"
+# The settings by which transformers would depart from the tokenizer.json.
+_CHANGING_IDS = {
+    *("add_bos_token", "add_eos_token", "auto_map", "fix_mistral_regex", "split_special_tokens"),
+    *("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"),
+}
+_QWENS_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _PROBES = [
     "Größe 5 m², 日本語 🙂",
     "  two  spaces\tand a tab ",
@@ -22,10 +31,10 @@ _PROBES = [
 ]
 
 
-def vocabulary_files(vocabulary: StoredVocabulary) -> dict[str, bytes]:
+def vocabulary_files(vocabulary: StoredVocabulary, model_type: str | None) -> dict[str, bytes]:
     """transformers takes any `spiece.model` for T5's own kind, so another gets a tokenizer.json."""
     if not isinstance(vocabulary, sentence_piece.SentencePiece):
-        return _with_plain_class(vocabulary.files, vocabulary)
+        return _with_plain_class(vocabulary.files, model_type)
     proto = _PROTO.ModelProto.FromString(vocabulary.files[sentence_piece.FILE])
     if _is_like_t5s(proto, vocabulary):
         settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": vocabulary.extra_ids}
@@ -36,7 +45,7 @@ def vocabulary_files(vocabulary: StoredVocabulary) -> dict[str, bytes]:
     tokenizer = _convert(proto, vocabulary)
     _check(tokenizer, proto, vocabulary)
     files = vocabulary.files | {tokenizer_json.FILE: tokenizer.to_str().encode()}
-    return _with_plain_class(files, tokenizer_json.TokenizerJson(files[tokenizer_json.FILE], None))
+    return _with_plain_class(files, model_type)
 
 
 def _is_like_t5s(proto: Any, vocabulary: sentence_piece.SentencePiece) -> bool:
@@ -55,18 +64,35 @@ def _is_like_t5s(proto: Any, vocabulary: sentence_piece.SentencePiece) -> bool:
     )
 
 
-def _with_plain_class(files: dict[str, bytes], vocabulary: StoredVocabulary) -> dict[str, bytes]:
-    """Without a class, transformers would rebuild the tokeniser as T5's."""
-    settings = json.loads(files.get(tokenizer_json.SETTINGS_FILE, "{}"))
-    if "tokenizer_class" in settings:
-        return files
-    tokenizer = tokenizers.Tokenizer.from_buffer(files[tokenizer_json.FILE])
-    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-    if vocabulary.eos_id is not None:
-        settings.setdefault("eos_token", tokenizer.id_to_token(vocabulary.eos_id))
-    has_pad = tokenizer.token_to_id("<pad>") is not None
-    settings.setdefault("pad_token", "<pad>" if has_pad else settings.get("eos_token"))
+def _with_plain_class(files: dict[str, bytes], model_type: str | None) -> dict[str, bytes]:
+    """Under any other class, transformers 5 takes only the pieces, and has its own rules."""
+    content, given = files[tokenizer_json.FILE], files.get(tokenizer_json.SETTINGS_FILE)
+    ours, definition = tokenizer_json.TokenizerJson(content, given), json.loads(content)
+    added = {token["content"] for token in definition["added_tokens"]}
+    # transformers would make a token of any text that the settings name.
+    unknown = {name for name, text in ours.named_tokens().items() if text not in added}
+    dropped = _CHANGING_IDS | (unknown - {"bos_token", "eos_token"})
+    settings = {key: x for key, x in json.loads(given or "{}").items() if key not in dropped}
+    settings |= {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "add_prefix_space": (definition.get("pre_tokenizer") or {}).get("add_prefix_space", False),
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    if ours.eos_id is not None and not settings.get("eos_token"):
+        settings["eos_token"] = tokenizers.Tokenizer.from_buffer(content).id_to_token(ours.eos_id)
+    settings.setdefault("pad_token", "<pad>" if "<pad>" in added else settings.get("eos_token"))
+    if model_type == "qwen2" and not _has_qwens_rules(definition):
+        # AutoTokenizer gives this type Qwen's class, unless the folder has a class of its own.
+        settings["auto_map"] = {"AutoTokenizer": [None, "tokenization.PreTrainedTokenizerFast"]}
+        files = files | {"tokenization.py": b"from transformers import PreTrainedTokenizerFast\n"}
     return files | {tokenizer_json.SETTINGS_FILE: json.dumps(settings, indent=2).encode()}
+
+
+def _has_qwens_rules(definition: dict[str, Any]) -> bool:
+    steps = (definition.get("pre_tokenizer") or {}).get("pretokenizers", [])
+    patterns = [step.get("pattern", {}).get("Regex") for step in steps]
+    return definition.get("normalizer") == {"type": "NFC"} and patterns == [_QWENS_WORDS, None]
 
 
 def _convert(proto: Any, vocabulary: sentence_piece.SentencePiece) -> tokenizers.Tokenizer:

@@ -16,6 +16,7 @@ _SMALL_FILES = [
     "generation_config.json",
     "model.safetensors.index.json",
     "spiece.model",
+    "text_format.json",
     "tokenizer.json",
     "tokenizer_config.json",
 ]
