@@ -11,12 +11,10 @@ t5x-metrics train --gin_file=finetune.gin --gin.MODEL_DIR=runs/a \
     "eval": r"""
 t5x-metrics eval --gin_file=eval.gin --gin.CHECKPOINT_PATH=runs/a@best \
   --gin.EVAL_FILE=test.csv --gin.EVAL_OUTPUT_DIR=runs/a-test \
-  --gin.INPUT_TEMPLATE='intent: {text}' --gin.TARGET_TEMPLATE='{category}' \
   --gin.METRICS='["accuracy", "f1"]'""",
     "infer": r"""
 t5x-metrics infer --gin_file=infer.gin --gin.CHECKPOINT_PATH=runs/a \
-  --gin.INFER_FILE=questions.txt --gin.INPUT_TEMPLATE='intent: {inputs}' \
-  --gin.INFER_OUTPUT_DIR=runs/answers""",
+  --gin.INFER_FILE=questions.txt --gin.INFER_OUTPUT_DIR=runs/answers""",
     "score": r"""
 t5x-metrics score --gin_file=score.gin --gin.EVAL_FILE=answers.jsonl \
   --gin.PREDICTION_TEMPLATE='{answer}' --gin.TARGET_TEMPLATE='{gold}' \
@@ -39,7 +37,8 @@ _OF_A_MODEL = {
     "prompts": _PROMPTS,
     "seqio": "MIXTURE_OR_TASK_NAME MIXTURE_OR_TASK_MODULE EVAL_SPLIT USE_CACHED_TASKS",
     "sizes": "BATCH_SIZE TASK_FEATURE_LENGTHS CUT_INPUTS EVAL_STEPS",
-    "decoding": "MAX_DECODE_LENGTH STOP BEAM_SIZE LENGTH_PENALTY TEMPERATURE TOP_K TOP_P",
+    "decoding": "MAX_DECODE_LENGTH STOP BEAM_SIZE LENGTH_PENALTY TEMPERATURE TOP_K TOP_P "
+    "REPETITION_PENALTY GENERATION_CONFIG",
     "model": "MODEL ACTIVATION_DTYPE FLOAT32_PRODUCTS NUM_PARTITIONS RANDOM_SEED",
 }
 _MACROS = {
