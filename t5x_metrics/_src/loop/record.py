@@ -15,12 +15,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from t5x_metrics._src.base.shipped import shipped_macros
-from t5x_metrics._src.runs.config import bindings_of
+from t5x_metrics._src.runs.config import ARGUMENTS_HEADER, bindings_of
 
 if TYPE_CHECKING:  # A report imports no JAX.
     from t5x_metrics._src.loop.learner import Learner
 
-_HEADER = "# The arguments of a run from Python. They are a record, and do not repeat it.\n"
 _MACROS = {"seed": "RANDOM_SEED", "initial_variables": "INITIAL_CHECKPOINT_PATH"}
 _NOT_RECORDED = {
     *("trainer", "partitioner", "batches", "eval_batches", "inference_eval"),
@@ -60,13 +59,13 @@ def record_of_run(
 def as_text(arguments: Mapping[str, object]) -> str:
     """A line for each, as gin prints a macro. It is the same at each launch."""
     lines = [f"{name} = {_spelled(value)}\n" for name, value in sorted(arguments.items())]
-    return _HEADER + "".join(lines)
+    return ARGUMENTS_HEADER + "".join(lines)
 
 
 def shared_bindings(config: str) -> dict[str, str]:
     """Takes a config as gin prints it, or the record of a run from Python."""
     bindings = bindings_of(config)
-    if config.startswith(_HEADER):
+    if config.startswith(ARGUMENTS_HEADER):
         return _of_python_record(bindings)
     modules = {alias or ours or optax for ours, optax, alias in _IMPORTS.findall(config)}
     ours = shipped_macros()

@@ -17,6 +17,7 @@ from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.shipped import CONFIGS
 from t5x_metrics._src.interop.gin import internals
+from t5x_metrics._src.runs.config import CONFIG_HEADER
 
 _logger = logging.getLogger(__name__)
 # Shipped files include each other by this prefix, which no file of the user's can shadow.
@@ -27,7 +28,6 @@ _PATTERN_MACRO = re.compile(
     r"|TARGET_SEPARATOR"
 )
 _TEMPLATE_LISTS = ("TARGET_TEMPLATE", "CHOICES")
-HEADER = "# Written by t5x-metrics. Modules and gin files were looked for in: "
 _module_folders: list[str] = []
 _own_texts: list[str] = []  # The user's gin files and bindings.
 
@@ -37,8 +37,8 @@ def parse(files: Sequence[str], search_paths: Sequence[str], bindings: Sequence[
     folders = [".", *search_paths]
     for path in [_locate(folders, name) for name in files]:
         first_line = path.read_text().partition("\n")[0]
-        if first_line.startswith(HEADER):
-            folders += json.loads(first_line.removeprefix(HEADER))
+        if first_line.startswith(CONFIG_HEADER):
+            folders += json.loads(first_line.removeprefix(CONFIG_HEADER))
         else:
             folders.append(os.fspath(path.parent))
     folders = [folder for folder in dict.fromkeys(folders) if folder != str(CONFIGS)]
@@ -73,7 +73,7 @@ def is_set_by_user(macro: str) -> bool:
 
 def config_text() -> str:
     """The parsed config, as a file that is enough to repeat the command."""
-    return f"{HEADER}{json.dumps(_module_folders)}\n{gin.config_str()}"
+    return f"{CONFIG_HEADER}{json.dumps(_module_folders)}\n{gin.config_str()}"
 
 
 def flag_to_binding(name: str, value: str) -> str:
