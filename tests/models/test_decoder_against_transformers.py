@@ -35,6 +35,7 @@ VARIANTS = {
     },
 }
 TEXTS = [[7, 0, *np.random.default_rng(n).integers(0, 256, n).tolist()] for n in (14, 3, 9)]
+HALF = list(range(100, 236))  # Of the ids.
 
 
 def load(path):
@@ -86,7 +87,7 @@ def check_logits_loss_and_gradient(config, params, theirs, texts, tolerance):
     )
 
 
-def check_decoding(config, params, theirs, prompts, length, beams=1):
+def check_decoding(config, params, theirs, prompts, length, beams=None):
     """Ours decodes them together, and theirs one at a time."""
     batch = {
         "decoder_input_tokens": padded(prompts),
@@ -101,7 +102,7 @@ def check_decoding(config, params, theirs, prompts, length, beams=1):
             attention_mask=torch.ones_like(ids),
             max_new_tokens=length,
             do_sample=False,
-            num_beams=beams,
+            num_beams=beams or theirs.generation_config.num_beams or 1,
             eos_token_id=list(config.eos_ids),
         )
         new = output[0, len(prompt) :].tolist()
@@ -147,6 +148,40 @@ def test_rows_that_attend_in_blocks_equal_theirs(tmp_path):
 def test_beam_search_equals_theirs(tmp_path):
     config, params, theirs = load(tiny_decoder.write_checkpoint(tmp_path, "qwen3"))
     check_decoding(config, params, theirs, TEXTS, length=8, beams=3)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"repetition_penalty": 1.1},
+        {"no_repeat_ngram_size": 2, "eos_token_id": [256]},
+        pytest.param({"min_length": 14, "eos_token_id": HALF}, marks=pytest.mark.thorough),
+        pytest.param(
+            {"min_new_tokens": 5, "min_length": 20, "eos_token_id": HALF},
+            marks=pytest.mark.thorough,
+        ),
+        pytest.param({"suppress_tokens": HALF}, marks=pytest.mark.thorough),
+        {"num_beams": 3, "repetition_penalty": 1.5, "length_penalty": 2.0, "early_stopping": True},
+        pytest.param(
+            {"num_beams": 2, "no_repeat_ngram_size": 2, "renormalize_logits": True},
+            marks=pytest.mark.thorough,
+        ),
+    ],
+    ids=str,
+)
+def test_a_generation_config_is_obeyed_as_by_them(tmp_path, keys):
+    folder = tiny_decoder.write_checkpoint(tmp_path)
+    keys = {"eos_token_id": list(range(236, 256))} | keys  # So that some texts end early.
+    (folder / "generation_config.json").write_text(json.dumps(keys))
+    config, params, theirs = load(folder)
+    check_decoding(config, params, theirs, TEXTS, length=12)
+
+    def generate():
+        options = {"max_new_tokens": 12, "eos_token_id": list(config.eos_ids)}
+        return [theirs.generate(torch.tensor([text]), **options).tolist() for text in TEXTS]
+
+    with_keys, theirs.generation_config = generate(), transformers.GenerationConfig()
+    assert with_keys != generate()
 
 
 @pytest.mark.online

@@ -89,6 +89,8 @@ def test_samples_follow_the_tempered_distribution_and_their_example_ids(logits):
     ("options", "message"),
     [
         ({"beam_size": 0}, "beam_size"),
+        ({"repetition_penalty": 0}, "REPETITION_PENALTY"),
+        ({"generation_config": {"temperature": 0.7}}, "GENERATION_CONFIG"),
         ({"length_penalty": -1.0}, "length_penalty"),
         ({"beam_size": 2, "temperature": 1.0}, "not both"),
     ],
@@ -130,6 +132,26 @@ def test_several_ids_that_end_a_text_crowd_out_no_beam():
     tokens, aux = run(first)
     assert tokens.tolist() == [[4, 0]]
     np.testing.assert_allclose(aux["scores"], np.log(0.13 * 0.96), rtol=1e-5)
+
+
+def test_a_search_says_whether_more_room_could_change_its_result():
+    tables = np.random.default_rng(0).normal(0, 2, (200, 20, 4, 4)).astype(np.float32)
+    tables[0, 2] = np.nan
+
+    def next_logits(tokens, count, cache):
+        return jax.numpy.asarray(tables)[np.arange(200).repeat(2), count, tokens], cache
+
+    def search(length):
+        run = Decoding(2, 1.0, 0.0, 0, None, None).run
+        return jax.jit(lambda: run(next_logits, (), Ending(length, (1,)), np.arange(200)))()
+
+    (short, aux), (long, _) = jax.device_get([search(6), search(20)])
+    is_same, has_ended = (short == long[:, :6]).all(axis=1), (short == 1).any(axis=1)
+    is_settled = ~aux["reached_limit"]
+    assert is_settled.sum() > 20
+    assert is_same[is_settled].all()
+    assert not is_same[has_ended].all()  # So an EOS alone would not show it.
+    assert np.flatnonzero(np.isnan(aux["scores"])).tolist() == [0]
 
 
 @pytest.mark.parametrize("size", [5, 128, 1001])

@@ -19,16 +19,16 @@ EOS, SIZE = BYTES.eos_id, tiny_decoder.VOCAB_SIZE
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rows", [[0], [1], [0, 1]])
-def test_each_row_ends_at_its_own_stop_text(rows):
+@pytest.mark.parametrize(("rows", "beams"), [([0], 1), ([0, 1], 1), ([0, 1], 2)])
+def test_each_row_ends_at_its_own_stop_text(rows, beams):
     outputs = [BYTES.encode(text.ljust(24)) for text in ("red; more", "dark sea green; more")]
     script = jnp.array([outputs[row][:20] for row in rows])
 
     def next_logits(tokens, count, cache):
-        return jax.nn.one_hot(script[:, count], SIZE), cache
+        return 30 * jax.nn.one_hot(script[:, count].repeat(beams), SIZE), cache
 
     ending = Ending(20, (EOS,), stop_table(BYTES, [";"], SIZE))
-    decode = Decoding(1, 1.0, 0.0, 0, None, None).run
+    decode = Decoding(beams, 1.0, 0.0, 0, None, None).run
     tokens, _ = jax.jit(lambda: decode(next_logits, (), ending, jnp.array(rows)))()
     expected = [["red", "dark sea green"][row] for row in rows]
     assert [BYTES.decode(row) for row in tokens] == [f"{text};" for text in expected]

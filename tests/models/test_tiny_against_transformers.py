@@ -1,5 +1,6 @@
 """Unusual configs and vocabularies, on models that need no download."""
 
+import functools
 import io
 import json
 
@@ -77,6 +78,19 @@ def test_an_exported_vocabulary_gives_the_ids_of_training(tmp_path, options):
     assert theirs(texts)["input_ids"] == trained.encode(texts, add_eos=True)
     assert theirs.decode(theirs(texts[0])["input_ids"], skip_special_tokens=True) == texts[0]
     assert open_vocabulary(tmp_path / "exported").encode_batch(texts) == trained.encode(texts)
+
+
+def test_t5_obeys_the_decoding_of_a_config_json_from_before_generation_configs(tmp_path):
+    folder = tiny_text.write_checkpoint(tmp_path / "model")
+    keys = {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2, "min_length": 5}
+    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    edit_config(folder, keys)
+    inputs = np.random.default_rng(0).integers(2, 30, (4, 6))
+    generate = functools.partial(theirs.generate, torch.tensor(inputs), max_new_tokens=12)
+    batch = {"encoder_input_tokens": inputs, "decoder_input_tokens": np.zeros((4, 12), int)}
+    model = models.T5Model(models.load_config(folder))
+    ours = jax.jit(model.predict_batch)(models.load_variables(folder)["params"], batch)
+    assert ours.tolist() == generate(**keys)[:, 1:].tolist() != generate()[:, 1:].tolist()
 
 
 def test_a_vocabulary_that_cannot_be_converted_is_refused(tmp_path):

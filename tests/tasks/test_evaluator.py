@@ -162,11 +162,17 @@ def test_predictions_for_a_task_without_targets(tmp_path):
 
 @pytest.mark.slow
 def test_a_prediction_may_be_longer_than_every_target(tmp_path):
-    (tmp_path / "dev.csv").write_text("inputs,targets\n>yes indeed,yes\n>no,no\n")
-    metrics = ["accuracy", "bleu", "log_likelihood"]
+    (tmp_path / "dev.csv").write_text(f"inputs,targets\n>yes{' indeed' * 9},yes\n>no,no\n")
+    metrics = ["accuracy", "log_likelihood"]
     task = tasks.file_task(VOCABULARY, eval_file=tmp_path / "dev.csv", metrics=metrics)
-    values = evaluate(tasks.TaskEvaluator(task, Echo()))["dev"]
-    assert [values[name] for name in metrics] == [50, 0, -3.5]
+    for limit, length, cut in [(None, 66, 0), (9, 9, 1)]:
+        evaluator = tasks.TaskEvaluator(task, Echo(), tmp_path, max_decode_length=limit)
+        values = evaluate(evaluator)["dev"]
+        assert [values[name] for name in [*metrics, "cut_predictions"]] == [50, -3.5, cut]
+        rows = logs.read_jsonl(tmp_path / "inference_eval/dev-000000.jsonl")
+        assert [(len(row["prediction"]), row["is_cut"]) for row in rows] == [(length, cut), (2, 0)]
+        (stored,) = logs.read_jsonl(tmp_path / "inference_eval/dev-metrics.jsonl")
+        assert stored["cut_predictions"] == cut
 
 
 def test_mistakes():

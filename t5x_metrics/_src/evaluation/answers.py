@@ -128,14 +128,14 @@ class Answers:
 
     def _endings(self) -> Endings:
         task, encoder = self._task, self._task.encoder
-        # The encoder cuts an answer there, whatever the stop texts.
-        turn = (encoder.end_of_turn,) if isinstance(encoder, Chat) and encoder.end_of_turn else ()
         default = () if task.model.stop else task.settings.stop
         is_of_all = default and all(self._stop_of(row) == default for row in task.text_fields())
         return Endings(
             encoder.vocabulary,
-            lambda: (self._stop_of(row) + turn for row in task.text_fields()),
+            lambda: map(self._stop_of, task.text_fields()),
             default if is_of_all else (),
+            encoder.decode,
+            encoder.end_id if isinstance(encoder, Chat) else None,
         )
 
     def _rows(self, journals: Mapping[str, Iterable[Outputs]]) -> Iterator[Row]:
@@ -156,7 +156,7 @@ class Answers:
         task = self._task
         if "prediction" in outputs:
             stop = self._stop_of(row)
-            text = decode_prediction(task.encoder.vocabulary, outputs["prediction"], stop)
+            text = decode_prediction(task.encoder, outputs["prediction"], stop)
             if isinstance(text, str):
                 text = task.encoder.answer(row["input"]["inputs_pretokenized"], text)
             # seqio's `output` is the text before a task's postprocessor.

@@ -147,12 +147,6 @@ class LoadedModel:
             )
         return self._encoder
 
-    def _default_stop(self, encoder: Encoder) -> tuple[str, ...]:
-        """Left alone, a base model goes on to invent the next turn."""
-        ending = encoder.end_of_turn if isinstance(encoder, Chat) else ""
-        is_eos = not ending or self.vocabulary.encode(ending) == [self.vocabulary.eos_id]
-        return () if is_eos else (ending,)
-
     def _rows(
         self,
         inputs: Sequence[Input],
@@ -173,10 +167,12 @@ class LoadedModel:
             tokenized = Tokenized(path)
         vocab_size = self._abilities.vocab_size
         require_row_for(tokenized.highest_id, self.vocabulary, vocab_size, of="The texts")
+        if "score" in needs:
+            tokenized.require_scorable(self.vocabulary, _name_of)
         # Round sizes let the next call use the same compiled program.
         rows = min(_MOST_ROWS, 2 ** math.ceil(math.log2(len(pairs))))
-        options |= {"stop": self._default_stop(encoder), "cut_start": self._cut_start}
-        settings = Settings(rows, self._placement, {}, round_widths=True, **options)
+        options |= {"round_widths": True, "cut_start": self._cut_start}
+        settings = Settings(rows, self._placement, {}, **options)
         task = TextExamples("texts", tokenized, encoder, self._abilities, settings, _name_of)
         state = TrainState(jnp.zeros((), jnp.int32), self.variables["params"])
         answers = Answers(task, needs, _LIKELY_ROOM, self._passes)

@@ -1,6 +1,7 @@
 """One compiled call of a model, which gives all that an evaluation needs of a batch."""
 
 import copy
+import dataclasses
 import functools
 import hashlib
 import inspect
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.trees import Batch, PyTree
-from t5x_metrics._src.models.abilities import Abilities, BatchMethod, abilities_of, fitted_to_data
+from t5x_metrics._src.models.abilities import Abilities, BatchMethod, abilities_of
 from t5x_metrics._src.models.decoder.model import DecoderModel
 from t5x_metrics._src.models.decoding import REACHED_LIMIT
 from t5x_metrics._src.models.t5.model import T5Model
@@ -40,6 +41,7 @@ class ModelPass:
       placement: that of the parameters.
       decode_length: of a prediction. T5X's decoders take none, and decode into their rows.
       stop: the texts at which a model that has none of its own may end its rows early.
+      end_of_turn: an id at which a decoder may too.
     """
 
     def __init__(
@@ -49,9 +51,10 @@ class ModelPass:
         placement: Placement,
         decode_length: int,
         stop: tuple[str, ...] = (),
+        end_of_turn: int | None = None,
     ) -> None:
-        if stop and isinstance(model.model, _BUILT_IN):  # A copy, since other tasks share it.
-            model = abilities_of(fitted_to_data(copy.copy(model.model), None, None, stop=stop))
+        if isinstance(model.model, DecoderModel) and (stop or end_of_turn is not None):
+            model = abilities_of(_ending_also_at(model.model, stop, end_of_turn))
         self.model, self.placement = model, placement
         self._needs, self._decode_length = set(needs), decode_length
         self.predicts = bool(self._needs & _PREDICTED)
@@ -145,7 +148,7 @@ class Passes(Protocol):
     """Makes the passes of one model on one mesh, and may give the same one again."""
 
     def __call__(
-        self, needs: frozenset[str], /, *, decode_length: int, stop: tuple[str, ...] = ()
+        self, needs: frozenset[str], /, *, decode_length: int, **ending: Any
     ) -> ModelPass: ...
 
 
@@ -166,6 +169,15 @@ def may_search(model: Abilities) -> bool:
         return model.model.decoding.beam_size > 1
     with_aux = model.predict_batch_with_aux
     return with_aux is not None and "num_decodes" in inspect.signature(with_aux).parameters  # T5X.
+
+
+def _ending_also_at(model: DecoderModel, stop: tuple[str, ...], token: int | None) -> DecoderModel:
+    """Returns a copy, since other tasks share the model."""
+    own = copy.copy(model)
+    own.stop = model.stop or stop
+    if token is not None and token not in model.config.eos_ids:
+        own.config = dataclasses.replace(model.config, eos_ids=(*model.config.eos_ids, token))
+    return own
 
 
 def _require_methods(model: Abilities, needs: Collection[str]) -> None:

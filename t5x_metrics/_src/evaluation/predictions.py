@@ -116,11 +116,15 @@ class Endings:
     Attributes:
       of_examples: yields each example's stop texts.
       on_device: those of them that the model may end any row with, if it has none of its own.
+      decode: gives the text in which they are looked for, by default as the vocabulary does.
+      end_of_turn: an id that ends a prediction as EOS does.
     """
 
     vocabulary: Vocabulary
     of_examples: Callable[[], Iterator[Sequence[str]]]
     on_device: tuple[str, ...] = ()
+    decode: Callable[[list[int]], str] | None = None
+    end_of_turn: int | None = None
 
 
 class Predictions:
@@ -147,7 +151,9 @@ class Predictions:
         trim: bool,
         shapes: set[Widths] | None = None,
     ) -> None:
-        self._pass_for = functools.partial(passes, frozenset(needs), stop=endings.on_device)
+        self._pass_for = functools.partial(
+            passes, frozenset(needs), stop=endings.on_device, end_of_turn=endings.end_of_turn
+        )
         self._features, self._settings, self._trim = features, settings, trim
         self._rooms, self._endings, self._name_of = rooms, endings, name_of
         first_pass = self._pass_for(decode_length=rooms.sizes[0])
@@ -237,7 +243,7 @@ class Predictions:
         vocabulary = self._endings.vocabulary
         if tokens.ndim > 1:
             return all(self._has_eos(each, room, is_last) for each in tokens)
-        ends = tokens == vocabulary.eos_id
+        ends = (tokens == vocabulary.eos_id) | (tokens == self._endings.end_of_turn)
         if self._is_built_in:
             return bool(ends.any())
         # Another model may put an EOS where its room runs out, or end with none.
@@ -249,7 +255,8 @@ class Predictions:
         if tokens.ndim > 1:
             return all(self._has_stop(each, stop, is_last) for each in tokens)
         certain = stop if is_last else decisive(stop)
-        text = self._endings.vocabulary.decode(tokens.tolist()) if certain else ""
+        decode = self._endings.decode or self._endings.vocabulary.decode
+        text = decode(tokens.tolist()) if certain else ""
         return any(end in text for end in certain)
 
 

@@ -11,6 +11,7 @@ from etils import epath
 from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.json_lines import keep_rows
 from t5x_metrics._src.base.watchdog import note_progress
+from t5x_metrics._src.data.encoders import Encoder
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.stopping import cut_at_stop
@@ -50,11 +51,13 @@ def write_metrics(path: epath.Path, step: int, summary: Summary, grouping: Group
         write_atomically(path, b"".join([*others, _line(row)]))
 
 
-def decode_prediction(vocabulary: Vocabulary, tokens: np.ndarray, stop: Sequence[str]) -> Any:
+def decode_prediction(
+    decoder: Vocabulary | Encoder, tokens: np.ndarray, stop: Sequence[str]
+) -> Any:
     """A model may return several decodes an example, which give a list."""
     if tokens.ndim > 1:
-        return [decode_prediction(vocabulary, part, stop) for part in tokens]
-    return cut_at_stop(vocabulary.decode(tokens.tolist()), stop)
+        return [decode_prediction(decoder, part, stop) for part in tokens]
+    return cut_at_stop(decoder.decode(tokens.tolist()), stop)
 
 
 def _line(row: Row) -> bytes:
