@@ -166,6 +166,11 @@ def _values_to_show(column: str, values: list[str], sizes: np.ndarray) -> list[s
             _MOST_SLICES,
         )
         values = [values[number] for number in np.argsort(-sizes, kind="stable")[:_MOST_SLICES]]
+    alike: dict[str, str] = {}
+    for value in values:
+        if (other := alike.setdefault(value.casefold().rstrip("."), value)) != value:
+            _logger.warning("SLICE_BY: %r has a slice for both %r and %r.", column, other, value)
+            break
     if all(value.isdecimal() for value in values):
         return sorted(values, key=lambda digits: (len(digits), digits))
     return sorted(values)
