@@ -13,6 +13,7 @@ from t5x_metrics._src.data.files.format import Format, Layout, Record, Wanted
 from t5x_metrics._src.data.files.values import ClassLabel
 
 _ROWS_AT_ONCE = 256
+_BYTES_AT_ONCE = 2**25
 
 
 def _parquet(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Record]:
@@ -23,8 +24,10 @@ def _parquet(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Recor
             # Without a buffer it reads a row group at a time, which may be the whole file.
             file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
             names = _names_to_read(path, file.schema_arrow, layout, wanted)
-            batches = file.iter_batches(_ROWS_AT_ONCE, columns=names, use_threads=False)
-            yield from _records(batches, names, classes={})
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            sizes = [_rows_at_once(group.num_rows, group.total_byte_size) for group in groups]
+            batches = file.iter_batches(min(sizes, default=1), columns=names, use_threads=False)
+            yield from _records(batches, names, _class_names(file.schema_arrow), by_name=False)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{path} cannot be read as Parquet ({error}). Write it again.") from error
 
@@ -40,7 +43,7 @@ def _arrow(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Record]
                 file = pa.ipc.open_file(stream)
                 batches = map(file.get_batch, range(file.num_record_batches))
             names = _names_to_read(path, file.schema, layout, wanted)
-            yield from _records(batches, names, _class_names(file.schema))
+            yield from _records(batches, names, _class_names(file.schema), by_name=True)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{path} cannot be read as Arrow ({error}). Write it again.") from error
 
@@ -70,22 +73,35 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
     }
 
 
+def _rows_at_once(rows: int, size: int) -> int:
+    """Fewer of long rows, so that one past the limit is met before memory is full."""
+    return (
+        max(1, min(_ROWS_AT_ONCE, _BYTES_AT_ONCE * rows // size))
+        if rows and size
+        else _ROWS_AT_ONCE
+    )
+
+
 def _records(
-    batches: Iterable[pa.RecordBatch], names: list[str], classes: Mapping[str, Sequence[str]]
+    batches: Iterable[pa.RecordBatch],
+    names: list[str],
+    classes: Mapping[str, Sequence[str]],
+    *,
+    by_name: bool,
 ) -> Iterator[Record]:
     numbers = itertools.count(1)
     for batch in batches:
         for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
             rows = batch.slice(start, _ROWS_AT_ONCE)
-            columns = [_values(rows[name], classes.get(name)) for name in names]
+            columns = [_values(rows[name], classes.get(name), by_name) for name in names]
             for values in zip(*columns, strict=True):
                 yield next(numbers), dict(zip(names, values, strict=True))
 
 
-def _values(column: pa.Array, class_names: Sequence[str] | None) -> Iterable[Any]:
-    if class_names:  # A row without a label has -1.
-        numbers = column.to_pylist()
-        return [None if n is None or n < 0 else ClassLabel(n, class_names) for n in numbers]
+def _values(column: pa.Array, class_names: Sequence[str] | None, by_name: bool) -> Iterable[Any]:
+    if class_names and pa.types.is_integer(column.type):  # A row without a label has -1.
+        numbers = [None if n is None or n < 0 else n for n in column.to_pylist()]
+        return [n if n is None or not by_name else ClassLabel(n, class_names) for n in numbers]
     if pa.types.is_floating(column.type):  # As a Python float, 3.8 would be 3.799999952316284.
         return column.to_numpy(zero_copy_only=False)
     try:
@@ -96,5 +112,5 @@ def _values(column: pa.Array, class_names: Sequence[str] | None) -> Iterable[Any
         return [None] * len(column)  # Which is refused if a template names it.
 
 
-PARQUET = Format(_parquet, unit="row", is_nested=True)
-ARROW = Format(_arrow, unit="row", is_nested=True)
+PARQUET = Format(_parquet, unit="row", is_nested=True, has_types=True)
+ARROW = Format(_arrow, unit="row", is_nested=True, has_types=True)

@@ -13,7 +13,7 @@ class Layout(NamedTuple):
     """What the user says of a file, since the file cannot."""
 
     columns: Sequence[str] | None = None  # The names of the columns, if it has no header.
-    records: str | None = None  # The path to the rows of a nested document.
+    records: str | None = None  # The path to the rows of a nested document, or a sheet's name.
     encoding: str | None = None
 
 
@@ -22,6 +22,7 @@ class Wanted(NamedTuple):
 
     names: Sequence[str]  # As the templates spell them.
     and_others: bool = False
+    is_quiet: bool = False  # A second pass over a file logs nothing.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,3 +33,4 @@ class Format:
     unit: str = "line"  # What the number of a record counts.
     takes_column_names: bool = False
     is_nested: bool = False  # Whether RECORDS applies to it.
+    has_types: bool = False  # Whether it tells a number from a text of digits.

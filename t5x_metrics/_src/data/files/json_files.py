@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,11 +13,13 @@ from etils import epath
 
 from t5x_metrics._src.data.files.fields import rows_at
 from t5x_metrics._src.data.files.format import Format, Layout, Record, Wanted
-from t5x_metrics._src.data.files.lines import ROW_LIMIT, fault, read_chunks, read_lines
+from t5x_metrics._src.data.files.limits import ROW_LIMIT, TOO_DEEP, checked_json, fault
+from t5x_metrics._src.data.files.lines import read_chunks, read_lines
 from t5x_metrics._src.data.files.values import Number
 
 # Numbers stay as they were typed, as they do in the other formats.
 _DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)
+_BUFFER_BYTES = 2**19  # ijson scans an unfinished text again with each buffer.
 _ADVICE = "Write one whole JSON object on each line, or name a file that is one document .json."
 
 
@@ -49,7 +52,7 @@ def _decode(path: epath.Path, text: str, line: int | None, advice: str) -> Any:
     except json.JSONDecodeError as error:
         raise fault(path, line or error.lineno, f"not JSON ({error.msg}). {advice}") from None
     except RecursionError:
-        raise fault(path, line or 1, f"not JSON (nested too deeply). {advice}") from None
+        raise fault(path, line or 1, TOO_DEEP) from None
 
 
 def _document(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Record]:
@@ -67,9 +70,15 @@ def _document(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Reco
                 yield count, row
     except (ijson.JSONError, UnicodeDecodeError):
         # Python's parser takes the NaN that Python writes, and says where a fault is.
-        text = "".join(read_chunks(path, layout.encoding))
+        text = "".join(_chunks(path, layout))
         whole = _decode(path, text, None, "Mend it, or copy the file again.")
         yield from itertools.islice(enumerate(rows(whole), 1), count, None)
+
+
+def _chunks(path: epath.Path, layout: Layout) -> Iterator[str]:
+    # The last list in RECORDS may go without its brackets.
+    steps = re.findall(r"\[\]|[^.[\]]+", (layout.records or "").removesuffix("[]"))
+    return checked_json(path, read_chunks(path, layout.encoding), row_depth=len(steps) + 2)
 
 
 def _parts(path: epath.Path, layout: Layout) -> Iterator[Any]:
@@ -79,7 +88,7 @@ def _parts(path: epath.Path, layout: Layout) -> Iterator[Any]:
     # The fields beside the list may come after it, so they take a pass of their own.
     outline = ijson.ObjectBuilder()
     inside = has_list = False
-    for place, event, value in ijson.parse(_Utf8(path, layout)):
+    for place, event, value in ijson.parse(_Utf8(path, layout), buf_size=_BUFFER_BYTES):
         if event in ("start_array", "end_array") and place == ".".join(keys):
             inside, has_list = event == "start_array", True
             outline.event(event, value)
@@ -95,7 +104,7 @@ def _parts(path: epath.Path, layout: Layout) -> Iterator[Any]:
         if key not in items:
             raise ijson.JSONError("ijson cannot tell a dot in a key from one between keys.")
         items = items[key]
-    for item in ijson.items(_Utf8(path, layout), prefix):
+    for item in ijson.items(_Utf8(path, layout), prefix, buf_size=_BUFFER_BYTES):
         items[:] = [item]
         yield outline.value
 
@@ -104,7 +113,7 @@ class _Utf8(io.RawIOBase):
     """A text file as the bytes that ijson takes, whatever its compression and encoding."""
 
     def __init__(self, path: epath.Path, layout: Layout) -> None:
-        self._chunks = read_chunks(path, layout.encoding)
+        self._chunks = _chunks(path, layout)
         self._chunk = io.BytesIO()
 
     def readinto(self, buffer: Any) -> int:
@@ -118,5 +127,6 @@ class _Utf8(io.RawIOBase):
         return size
 
 
-JSONL = Format(_lines, is_nested=True)
-DOCUMENT = Format(_document, unit="record")  # It follows RECORDS itself, to stream the rows.
+JSONL = Format(_lines, is_nested=True, has_types=True)
+# It follows RECORDS itself, to stream the rows.
+DOCUMENT = Format(_document, unit="record", has_types=True)

@@ -9,15 +9,11 @@ from collections.abc import Generator, Iterator
 
 from etils import epath
 
-ROW_LIMIT = 1_000_000  # Characters.
-TOO_LONG = f"the row is longer than the limit of {ROW_LIMIT:,} characters."
+from t5x_metrics._src.data.files.limits import ROW_LIMIT, TOO_LONG, fault
+
 Line = tuple[int, str]  # Its number from 1, and its text without the line end.
 _CHUNK_BYTES = 2**20
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # Bytes that do not decode become surrogates.
-
-
-def fault(path: object, line: int, cause: str) -> ValueError:
-    return ValueError(f"{path}, line {line}: {cause}")
 
 
 def read_lines(path: epath.Path, encoding: str | None, *, is_table: bool = False) -> Iterator[Line]:

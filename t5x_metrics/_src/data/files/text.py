@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from etils import epath
 
 from t5x_metrics._src.data.files.format import Format, Layout, Record, Wanted
-from t5x_metrics._src.data.files.lines import fault, read_lines
+from t5x_metrics._src.data.files.limits import fault
+from t5x_metrics._src.data.files.lines import read_lines
 
 
 def aligned_records(inputs: epath.Path, targets: epath.Path, layout: Layout) -> Iterator[Record]:
