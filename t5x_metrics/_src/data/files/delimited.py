@@ -11,13 +11,19 @@ from typing import NamedTuple
 from etils import epath
 
 from t5x_metrics._src.data.files import quoting
-from t5x_metrics._src.data.files.fields import bare, find_column, matches
+from t5x_metrics._src.data.files.fields import (
+    PART_OF_A_HEADER,
+    bare,
+    find_column,
+    is_header,
+    matches,
+)
 from t5x_metrics._src.data.files.format import Format, Layout, Record, Wanted
-from t5x_metrics._src.data.files.lines import Line, fault, read_lines
+from t5x_metrics._src.data.files.limits import fault
+from t5x_metrics._src.data.files.lines import Line, read_lines
 
 _logger = logging.getLogger(__name__)
 _TOP_LINES = 50  # That are not blank. The header is among them.
-_LONGEST_NAME = 200
 _NO_HEADER = " If the file has no header, name its columns in COLUMNS."
 
 
@@ -42,10 +48,10 @@ def _rows(path: epath.Path, layout: Layout, wanted: Wanted, *, is_tsv: bool) -> 
             find_column(name, names, advice)
     except ValueError as error:
         raise fault(path, header.line or top[0][0], str(error)) from None
-    _check_title(path, [line for line in top if line[0] < header.line], header)
+    _check_title(path, [line for line in top if line[0] < header.line], header, wanted.is_quiet)
 
     bare_names = sorted(map(bare, names))
-    blank, warned = 0, False
+    blank, joins = 0, quoting.Joins(path, header.separator)
     header_text = dict(top).get(header.line, "")
     for line, fields, texts in _records(path, lines, header, is_tsv, header_text):
         if line == header.line:
@@ -61,40 +67,18 @@ def _rows(path: epath.Path, layout: Layout, wanted: Wanted, *, is_tsv: bool) -> 
                 f"{len(fields)} field(s), but {source} has {width}. Give the row every field, "
                 "and quote any that holds the separator or a line break.",
             )
-        if width > 1 and _is_header(fields, bare_names):
+        if is_header(fields, bare_names):
             raise fault(
                 path,
                 line,
                 "this row repeats the header, as where files are joined. A glob such as "
                 f"'part-*{path.suffix}' reads each file by its own header.",
             )
-        joins = len(texts) > 1 and any(_may_hold_rows(field, header.separator) for field in fields)
-        ends = [texts[0], texts[-1]]
-        if joins and not warned and quoting.are_whole_rows(ends, header.separator, width):
-            warned = True
-            _logger.warning(
-                "%s, line %d: quotes make one row of %d lines that look like rows. If the "
-                "quotes are text, double them and quote their fields.",
-                path,
-                line,
-                len(texts),
-            )
+        joins.add(line, fields, texts)
         yield line, dict(zip(names, fields, strict=True))
-    if blank:
+    joins.finish()
+    if blank and not wanted.is_quiet:
         _logger.info("Skipped %d blank row(s) of %s.", blank, path)
-
-
-def _is_header(fields: list[str], bare_names: list[str]) -> bool:
-    """In any order, letter case and punctuation. Most rows fail at their first field."""
-    if len(fields[0]) > _LONGEST_NAME or bare(fields[0]) not in bare_names:
-        return False
-    return sorted(map(bare, fields)) == bare_names
-
-
-def _may_hold_rows(field: str, separator: str) -> bool:
-    """Pasted prose may end in a line break, and has a space after each comma."""
-    is_unspaced = separator in field.replace(f"{separator} ", "")
-    return "\n" in field.strip() or ("\n" in field and is_unspaced)
 
 
 def _records(
@@ -136,13 +120,8 @@ def _find_header(
     best = max(candidates, key=lambda h: (named(h), -h.line, len(h.names)))
     if not columns or named(best) == len(columns):
         return best
-    if named(best) and best.line == top[0][0]:
-        _logger.warning(
-            "%s, line %d: this is read as a row, though it has some of the names in COLUMNS. If "
-            "it is a header, give COLUMNS its names.",
-            path,
-            best.line,
-        )
+    if any(named(header) for header in candidates if header.line == top[0][0]):
+        raise fault(path, top[0][0], PART_OF_A_HEADER)
     return _Header(0, list(columns), _fitting_separator(path, candidates, len(columns)))
 
 
@@ -166,7 +145,7 @@ def _first_fields(lines: list[Line], separator: str) -> list[str]:
         return lines[0][1].split(separator)
 
 
-def _check_title(path: epath.Path, above: list[Line], header: _Header) -> None:
+def _check_title(path: epath.Path, above: list[Line], header: _Header, is_quiet: bool) -> None:
     """A title is narrower than the table. Anything else above the header may be data."""
 
     def filled(fields: list[str]) -> int:
@@ -180,7 +159,8 @@ def _check_title(path: epath.Path, above: list[Line], header: _Header) -> None:
                 f"this may be a title or a row, and the header is on line {header.line}. "
                 "Remove it, or move it below the header.",
             )
-        _logger.info("%s, line %d: skipped %r, above the header.", path, line[0], line[1][:60])
+        if not is_quiet:
+            _logger.info("%s, line %d: skipped %r, above the header.", path, line[0], line[1][:60])
 
 
 CSV = Format(functools.partial(_rows, is_tsv=False), takes_column_names=True)

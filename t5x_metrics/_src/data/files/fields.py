@@ -12,6 +12,11 @@ from t5x_metrics._src.data.files.values import shown
 
 _INDEX = re.compile(r"\[(-?\d*)\]\.?")
 _MOST_SHOWN = 40
+_LONGEST_NAME = 200
+PART_OF_A_HEADER = (
+    "this may be a header or a row, since it has some of the names in COLUMNS. If it is a header, "
+    "unset COLUMNS and use its names. If it is a row, add a header above it."
+)
 
 
 class _NoSuchField(LookupError):
@@ -28,6 +33,13 @@ def matches(name: str, columns: Collection[str]) -> list[str]:
 def bare(column: str) -> str:
     column = unicodedata.normalize("NFKC", column).casefold()
     return re.sub(r"[\W_]", "", column) or column
+
+
+def is_header(fields: list[str], bare_names: list[str]) -> bool:
+    """In any order, letter case and punctuation. Most rows fail at their first field."""
+    if len(fields) < 2 or len(fields[0]) > _LONGEST_NAME or bare(fields[0]) not in bare_names:
+        return False
+    return sorted(map(bare, fields)) == bare_names
 
 
 def find_column(name: str, columns: Collection[str], advice: str = "") -> str:

@@ -1,17 +1,18 @@
-"""Splits lines into fields, and tells whether a TSV file's quotes are text or a CSV writer's."""
+"""Splits lines into fields, and tells whether quotes are text or a CSV writer's."""
 
 import csv
-import logging
 import re
 from collections.abc import Iterable, Iterator
 
 from etils import epath
 
-from t5x_metrics._src.data.files.lines import ROW_LIMIT, TOO_LONG, Line, fault
+from t5x_metrics._src.data.files.limits import ROW_LIMIT, TOO_LONG, fault
+from t5x_metrics._src.data.files.lines import Line
 
-_logger = logging.getLogger(__name__)
 Record = tuple[int, list[str], list[str]]  # The line that it starts on, its fields, its lines.
 _CLOSE = 'Close each quoted field, and double any " inside it.'
+_ROWS_REMEMBERED = 1000
+_LONGEST_LABEL = 80
 _FIELD = r'(?:"(?:[^"]|"")*+"|[^"\t]*+)'
 _WRITERS_ROW = re.compile(rf"{_FIELD}(?:\t{_FIELD})*+")
 
@@ -52,41 +53,104 @@ def quoted_records(
         raise fault(path, start, f"{error}. {_CLOSE}") from None
 
 
-def are_whole_rows(lines: list[str], separator: str, width: int) -> bool:
+def _are_whole_rows(lines: list[str], separator: str, width: int) -> bool:
     """Whether each line would be a row, were its quotes text."""
     return all(line.count(separator) + 1 == width for line in lines if line.strip())
 
 
+class Joins:
+    """Refuses a row that two stray quotes have made of several lines.
+
+    Its first and last line would be whole rows. So may those of a true text with a comma, so it
+    takes one more sign: the quotes hide a value that its column has in other rows, or else they
+    hide a separator that is not prose's, in a file with no text that surely has several lines.
+    """
+
+    def __init__(self, path: epath.Path, separator: str) -> None:
+        self._path, self._separator = path, separator
+        self._count = 0
+        self._values: set[tuple[int, str]] = set()  # With their columns, in the first rows.
+        self._previous: list[str] = []
+        self._doubtful: list[Record] = []
+        self._has_long_texts = False
+
+    def add(self, line: int, fields: list[str], texts: list[str]) -> None:
+        if len(texts) > 1 and self._may_be_rows(fields, texts):
+            record = line, fields, texts
+            if self._hides_a_value(record, self._previous):
+                raise self._fault(record)
+            if len(self._doubtful) < _ROWS_REMEMBERED:
+                self._doubtful.append((line, [], texts))
+            return
+        self._has_long_texts = self._has_long_texts or len(texts) > 1
+        self._count, self._previous = self._count + 1, fields
+        if self._count <= _ROWS_REMEMBERED:
+            self._values |= _short_values(fields)
+
+    def finish(self) -> None:
+        for record in self._doubtful:
+            hidden = "\n".join(record[2]).split('"')[1]
+            if self._separator != "\t":
+                hidden = hidden.replace(f"{self._separator} ", "")
+            is_unlike_prose = self._separator in hidden and not self._has_long_texts
+            if is_unlike_prose or self._hides_a_value(record, []):
+                raise self._fault(record)
+
+    def _may_be_rows(self, fields: list[str], texts: list[str]) -> bool:
+        has_two_quotes = sum(text.count('"') for text in texts) == 2
+        ends = [texts[0], texts[-1]]
+        return has_two_quotes and _are_whole_rows(ends, self._separator, len(fields))
+
+    def _hides_a_value(self, record: Record, neighbour: list[str]) -> bool:
+        _, fields, texts = record
+        first, last = texts[0].split(self._separator), texts[-1].split(self._separator)
+        quoted = next(column for column, field in enumerate(first) if '"' in field)
+        hidden = _short_values([*last[:quoted], "", *first[quoted + 1 :]])
+        return bool(
+            hidden & self._values or hidden & (_short_values(neighbour) | _short_values(fields))
+        )
+
+    def _fault(self, record: Record) -> ValueError:
+        line, _, texts = record
+        cause = (
+            f"quotes make one row of {len(texts)} lines that look like rows. If the quotes are "
+            "text, double them and quote their fields. If it is one row, quote all its fields."
+        )
+        return fault(self._path, line, cause)
+
+
+def _short_values(fields: list[str]) -> set[tuple[int, str]]:
+    values = enumerate(field.strip() for field in fields)
+    return {(column, value) for column, value in values if 0 < len(value) <= _LONGEST_LABEL}
+
+
 def tsv_is_quoted(path: epath.Path, lines: Iterable[Line], width: int) -> bool:
-    """Takes quotes as text, as GLUE does, unless a CSV writer evidently put them there."""
-    first = doubled = 0  # The first lines with a quoted field, and with `""` inside one.
-    in_every_row, stray = True, False
+    """Takes quotes as text, as GLUE does, if any is where no CSV writer would put it."""
+    first = 0  # The first line with a quoted field.
+    in_every_row, is_doubled, joins_rows = True, False, False
     try:
         for number, fields, texts in quoted_records(path, lines, "\t"):
             text = "\n".join(texts)
             if '"' not in text:
                 in_every_row = in_every_row and not text.strip()
                 continue
-            fits_raw = are_whole_rows(texts, "\t", width)
-            stray = not _WRITERS_ROW.fullmatch(text) or (fits_raw and len(fields) != width)
-            if stray:
-                break
+            fits_raw = _are_whole_rows(texts, "\t", width)
+            if not _WRITERS_ROW.fullmatch(text) or (fits_raw and len(fields) != width):
+                return False
             if not fits_raw and len(fields) == width:  # A field holds a tab or a line break.
                 return True
             first = first or number
-            if not doubled and '"' in "".join(fields):
-                doubled = number
+            is_doubled = is_doubled or '"' in "".join(fields)
             in_every_row = in_every_row and len(texts) == 1
+            joins_rows = joins_rows or (len(texts) > 1 and width > 1)
     except ValueError:  # Reading it raw meets again any fault that is not of the quotes.
-        stray = True
-    if first and not stray and (doubled or in_every_row):
+        return False
+    if first and (is_doubled or in_every_row):
         return True
-    doubtful = doubled if stray else first
-    if doubtful:
-        _logger.warning(
-            "%s, line %d: quotes enclose a field, but the file does not show that a CSV writer "
-            "put them there, so they are kept as text. To have them removed, name the file .csv.",
-            path,
-            doubtful,
+    if first and not joins_rows:
+        cause = (
+            "quotes enclose a field, and the file does not show whether they are part of its text. "
+            'If they are not, name the file .csv. If they are, write them three times: """a""".'
         )
+        raise fault(path, first, cause)
     return False

@@ -9,6 +9,7 @@ from etils import epath
 
 WILDCARD = re.compile(r"[*?]|\[[^]]+\]")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|dev|val)(?:id|idation|ing)?(?![a-z])")
+_ARCHIVES = (".zst", ".bz2", ".xz", ".zip")
 _NOT_SHARDS = re.compile(r"[._]|~\$|(readme|license|dataset_infos?)\.", re.IGNORECASE)
 
 
@@ -63,6 +64,14 @@ def _in_folder(folder: epath.Path, suffixes: Collection[str]) -> list[epath.Path
             f"{[each.name for each in entries[:8]]}. Name a file, or a glob such as "
             f"{folder / '*' / '*.parquet'}."
         )
+    names = {each.name for each in entries}
+    for each in entries:
+        unpacked = each.with_suffix("")
+        if each.suffix.lower() == ".gz" and unpacked.name in names and suffix_of(each) in suffixes:
+            raise ValueError(f"{folder} holds {unpacked.name} and {each.name}. Remove one.")
+        is_packed = each.suffix.lower() in _ARCHIVES and suffix_of(unpacked) in suffixes
+        if is_packed and unpacked.name not in names:
+            raise ValueError(f"{each} would be left out, since only .gz is read. Unpack it.")
     splits = {split for each in shards for split in _SPLIT.findall(each.name.lower())[-1:]}
     if len(splits) > 1:
         raise ValueError(
