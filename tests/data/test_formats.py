@@ -92,20 +92,27 @@ def test_columns_stand_in_for_a_header(write, name, header, separator):
 
 
 @pytest.mark.parametrize(
-    ("texts", "warning"),
+    "texts",
     [
-        (['"opens', "between", 'closes"'], "line 2: quotes enclose a field"),
-        (["b", '"whole"'], "line 3: quotes enclose a field"),
-        (['"a ""b"""', 'c "d'], "line 2: quotes enclose a field"),
-        (['"a" b', 'c "d'], ""),
-        (['"never closed', *["x" * 999] * 1100], ""),
-        (["x\u2028y", "z\rz"], ""),
+        ['"opens', "between", 'closes"'],
+        ['"a ""b"""', 'c "d'],
+        ['"whole"', '"a" b', 'c "d'],
+        ['"never closed', *["x" * 999] * 1100],
+        ["x\u2028y", "z\rz"],
     ],
 )
-def test_quotes_in_a_raw_tsv_are_text(write, texts, warning, caplog):
+def test_quotes_in_a_raw_tsv_are_text(write, texts, caplog):
     path = write("a.tsv", "label\ttext\n" + "".join(f"0\t{text}\n" for text in texts))
     assert pairs(path) == [(text, "0") for text in texts]
-    assert warning in caplog.text if warning else not caplog.text
+    assert not caplog.text
+
+
+def test_quotes_in_a_tsv_that_read_well_either_way(write):
+    content = 'label\ttext\n0\tb\n1\t"as Excel, too, writes it"\n'
+    with pytest.raises(ValueError, match="line 3: quotes enclose a field"):
+        pairs(write("a.tsv", content))
+    assert pairs(write("a.csv", content))[1][0] == "as Excel, too, writes it"
+    assert pairs(write("a.tsv", content.replace('"', '"""')))[1][0] == '"as Excel, too, writes it"'
 
 
 @pytest.mark.parametrize("is_raw", [True, False])
@@ -120,11 +127,8 @@ def test_random_tsv_files_read_back(write, is_raw):
         assert found == [(f"{a}|{b}", "0") for a, b, _ in rows]
 
 
-def test_quotes_that_may_merge_rows_are_reported(write, caplog):
+def test_pasted_prose_may_end_in_a_line_break(write):
     assert pairs(write("a.csv", 'text,label\n"a, b\n",0\n')) == [("a, b\n", "0")]
-    assert not caplog.text
-    assert pairs(write("a.csv", 'label,text\n0,"a\n1,b"\n')) == [("a\n1,b", "0")]
-    assert "line 2: quotes make one row of 2 lines" in caplog.text
 
 
 def test_a_pair_of_files_stays_aligned(write):
@@ -134,8 +138,11 @@ def test_a_pair_of_files_stays_aligned(write):
         write("news.en", "\r\n".join(inputs).encode("utf-16")),
         write("news.de.gz", gzip.compress("\n".join([*targets, ""]).encode())),
     ]
-    assert splits_of(files).name == "news"
-    assert pairs(files, **ALIGNED) == list(zip(inputs, targets, strict=True))
+    assert splits_of(files, **ALIGNED).name == "news"
+    found = pairs(files, input_template="{inputs}", target_template=["{targets}", ""])
+    assert found == list(zip(inputs, targets, strict=True))
+    with pytest.raises(ValueError, match="line 3: the target is empty"):
+        pairs(files, **ALIGNED)
 
 
 def test_a_pair_of_other_lengths_or_of_tables_is_refused(write):
@@ -152,9 +159,7 @@ def test_a_text_file_without_targets(write, caplog):
     file = write("a.txt", "a\tb\n\nc\n")
     texts = pairs(file, input_template="{inputs}", target_template=None)
     assert texts == [("a\tb", ""), ("", ""), ("c", "")]
-    assert caplog.messages == [
-        f"{file}, line 2: the first of 1 row(s) whose input column 'inputs' is empty."
-    ]
+    assert caplog.messages == [f"{file}, line 2: the first of 1 row(s) whose input is empty."]
 
 
 def test_a_pair_on_the_command_line(monkeypatch):
@@ -195,6 +200,10 @@ BAD_FILES = [
     ("a.csv", "a,0\nb,1\n", {}, "line 1: .*no header, name its columns in COLUMNS"),
     ("a.csv", "a,0\n" + HEAD + "b,1\n", {}, "line 1: this may be a title or a row"),
     ("a.csv", (HEAD + "a,0\n\ufeff") * 2, {}, "line 3: this row repeats the header"),
+    ("a.csv", "sentence,label\nfine,1\n", NAMES, "line 1: this may be a header or a row"),
+    ("a.csv", "sentence,y\na,1\nb,0\nc,1\n", NAMES, "line 1: .*This may be a header"),
+    ("a.csv", HEAD + '"a b,pos\nc, d,neg\n5 inch",neg\n', {}, "line 2: .* one row of 3 lines"),
+    ("a.csv", HEAD + ",0\n,1\n", {}, "every input is empty"),
     ("a.csv", "a, b;0\n", NAMES, "line 1: any of .* may separate"),
     ("a.csv", "a,0\nb\n", NAMES, "line 2: 1 field.*COLUMNS has 2"),
     ("a.csv", "a,0\n", {"columns": "text,label"}, "COLUMNS must be a list"),
@@ -229,10 +238,3 @@ def test_a_bad_file_is_named_with_its_line(write, name, content, options, messag
 def test_a_space_after_each_comma(write):
     file = write("spaced.csv", '"text", "label"\n"good, very", "pos"\n')
     assert pairs(file) == [("good, very", "pos")]
-
-
-def test_doubtful_rows_are_pointed_out(write, caplog):
-    assert len(pairs(write("a.csv", "sentence,label\nfine,1\n"), columns=["text", "label"])) == 2
-    assert "line 1: this is read as a row" in caplog.text
-    assert len(pairs(write("b.csv", 'text,label\n"a b,pos\nc, d,neg\n5 inch",neg\n'))) == 1
-    assert "line 2: quotes make one row of 3 lines" in caplog.text

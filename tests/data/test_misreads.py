@@ -15,9 +15,9 @@ from tests.data.test_formats import ALIGNED, pairs, splits_of
 
 
 @pytest.mark.parametrize("rows", ['",O\n",O', '"hi,O\n",O', '",O\nhi",O'])
-def test_quotes_that_are_tokens_are_pointed_out(write, caplog, rows):
-    assert len(pairs(write("a.csv", f"text,label\nsaid,O\n{rows}\nParis,LOC\n"))) == 3
-    assert "line 3: quotes make one row of 2 lines" in caplog.text
+def test_quotes_that_are_tokens_are_refused(write, rows):
+    with pytest.raises(ValueError, match="line 3: quotes make one row of 2 lines"):
+        pairs(write("a.csv", f"text,label\nsaid,O\n{rows}\nParis,LOC\n"))
 
 
 @pytest.mark.parametrize("header", ["Text,Label", "label,text", '"TEXT"," label"'])
@@ -42,22 +42,33 @@ def test_a_glob_reads_each_shard_by_its_own_header(write, tmp_path):
         pairs(tmp_path / "test-*.csv")
 
 
-def test_shards_in_a_list(write, caplog):
+def test_shards_in_a_list(write):
     files = [write("q1.txt", "a\n"), write("q2.txt", "b\n")]
-    pairs(files, input_template="{inputs}", target_template=None)
-    pairs(files, **ALIGNED)
-    pairs([files[0], write("answers.txt", "b\n")], **ALIGNED)
-    unread, paired = caplog.messages
-    assert f"No template reads {files[1]}. A list of files is a pair" in unread
-    assert "is read as the targets of" in paired
-    assert "A glob such as 'part-*.txt' reads shards" in paired
+    with pytest.raises(ValueError, match=r"No template reads .*q2.txt.* A list of files is a pair"):
+        pairs(files, input_template="{inputs}", target_template=None)
+    with pytest.raises(ValueError, match=r"named like shards.* 'part-\*.txt' reads shards"):
+        pairs(files, **ALIGNED)
+    assert pairs([files[0], write("answers.txt", "b\n")], **ALIGNED) == [("a", "b")]
     with pytest.raises(ValueError, match=r"is a pair .* 'part-\*.csv' reads shards"):
         pairs([write("a.csv", ""), write("b.csv", "")])
 
 
 def test_empty_inputs_are_counted_behind_a_prefix(write, caplog):
     pairs(write("a.csv", "text,label\na,0\n,1\n ,0\n"), input_template="classify: {text}")
-    assert "line 3: the first of 2 row(s) whose input column 'text' is empty." in caplog.text
+    assert "line 3: the first of 2 row(s) whose input is empty." in caplog.text
+
+
+def test_one_empty_column_of_an_input_is_ordinary(write, caplog):
+    pairs(write("a.csv", "text,more,label\na,,0\nb,c,1\n"), input_template="{text} {more}")
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("name", "message"), [("a.csv.gz", "Remove one"), ("b.csv.zst", "Unpack")])
+def test_a_folder_reads_no_shard_twice_and_leaves_none_out(write, tmp_path, name, message):
+    write("a.csv", "text,label\na,0\n")
+    write(name, "")
+    with pytest.raises(ValueError, match=message):
+        pairs(tmp_path)
 
 
 def test_boolean_labels_match_each_spelling(write):

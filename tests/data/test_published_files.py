@@ -199,6 +199,15 @@ def test_what_save_to_disk_writes(write, tmp_path):
         texts(tmp_path)
 
 
+def test_a_class_label_in_parquet_is_its_number_unless_it_is_missing(write):
+    features = {"label": {"_type": "ClassLabel", "names": ["bad", "good"]}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    table = pa.table({"text": ["a", "b"], "label": [1, -1]}).replace_schema_metadata(metadata)
+    assert texts(write("a.parquet", arrow(table[:1], pq.ParquetWriter))) == [("a", "1")]
+    with pytest.raises(ValueError, match="row 2: 'label' is null"):
+        texts(write("a.parquet", arrow(table, pq.ParquetWriter)))
+
+
 def test_a_workbook_reads_as_it_shows(write, caplog):
     day = datetime.date(2024, 2, 1)
     rows = [[], [None, "Reviews"], [None, "Text", "Label"], [None, "a", 1], []]
@@ -210,8 +219,11 @@ def test_a_workbook_reads_as_it_shows(write, caplog):
         texts(file, target_template="{y}")
 
     file = write("b.xlsx", workbook(first=[["a", 0]], second=[["b", 1]]))
-    assert texts(file, columns=["text", "label"]) == [("a", "0")]
-    assert "the sheet 'first' is read, and not ['second']" in caplog.text
+    assert texts(file, columns=["text", "label"], records="second") == [("b", "1")]
+    with pytest.raises(ValueError, match=r"each of the sheets \['first', 'second'\]"):
+        texts(file, columns=["text", "label"])
+    with pytest.raises(ValueError, match="row 1: this may be a header or a row"):
+        texts(file, columns=["a", "label"], input_template="{a}")
 
 
 @pytest.mark.parametrize(
@@ -252,17 +264,21 @@ def test_references_in_columns_and_none_at_all(write, caplog):
     (pair,) = read(file, input_template="", target_template=["{a}", "{c}", "{b}"])
     assert (pair.input, pair.references, caplog.messages) == ("", ("red", "green"), [])
     assert read(file, input_template="", target_template="{none}")[0].references == ("",)
-    assert "have an empty target" in caplog.text
+    assert read(file, input_template="{text}", target_template="{none}")[0].references == ("",)
+    assert not caplog.text
 
 
 def test_conversations(write, caplog):
     turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]
     file = write("a.jsonl", jsonl({"chat": turns * 2}, {"chat": turns[:1]}))
-    answered, unanswered = read(file, messages="chat")
+    answered, unanswered = read(file, messages="chat", target_template=None)
     assert (answered.input, answered.target) == ("user: hi\nassistant: ho\nuser: hi", "ho")
     assert text_fields(answered)["messages"] == turns * 2
     assert (unanswered.input, unanswered.target) == ("user: hi", "")
-    assert "line 2: the first of 1 row(s) that do not end in a reply" in caplog.text
+    assert len(read(file, keep_columns=False, messages="chat")) == 2  # As training reads it.
+    assert not caplog.text
+    with pytest.raises(ValueError, match="line 2: the chat does not end in a reply"):
+        read(file, messages="chat")
 
 
 @pytest.mark.parametrize("content", [None, "Let me look."])

@@ -1,20 +1,29 @@
 """Turns a table's rows into pairs of input and target texts."""
 
+import collections
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from t5x_metrics._src.data.files import answers, fields, json_files
+from t5x_metrics._src.data.files import answers, fields, json_files, workbooks
 from t5x_metrics._src.data.files.format import Layout, Wanted
-from t5x_metrics._src.data.files.lines import ROW_LIMIT, TOO_LONG
+from t5x_metrics._src.data.files.limits import ROW_LIMIT, TOO_LONG
+from t5x_metrics._src.data.files.stray_rows import StrayRows
 from t5x_metrics._src.data.files.tables import File, Place, Table
 from t5x_metrics._src.data.files.templates import Template, Templates
-from t5x_metrics._src.data.files.values import shown, to_json
+from t5x_metrics._src.data.files.values import is_gap, shown, text_of, to_json
+from t5x_metrics._src.scoring.spelling import composed, plain_value, usual_spellings
 
 _logger = logging.getLogger(__name__)
+_NO_REPLY = (
+    "the chat does not end in a reply of the assistant's, so it has no target. Add one, or remove "
+    "the row. `infer` takes chats without one."
+)
 
 
 @dataclasses.dataclass(slots=True)
@@ -88,6 +97,36 @@ class Finding:
             _logger.warning("%s: the first of %d row(s) %s", where, self.count, flaw)
 
 
+class _Spellings:
+    """Gives each whole number and boolean one spelling: the usual one among a file's targets.
+
+    Those take a pass of their own, but only once a cell may need it.
+    """
+
+    def __init__(self, targets: Callable[[], Iterable[str]]) -> None:
+        self._targets = targets
+
+    def of_target(self, text: str) -> str:
+        value = plain_value(text)
+        if value is None or (value == text and not text.isalpha()):
+            return text
+        return self._usual.get(text, text)
+
+    def of_prediction(self, text: str, target: str) -> str:
+        value = plain_value(text.strip())
+        if value is None or text == target:
+            return text
+        return self._usual.get(text.strip()) or self._by_value.get(value, text)
+
+    @functools.cached_property
+    def _usual(self) -> dict[str, str]:
+        return usual_spellings(collections.Counter(self._targets()))
+
+    @functools.cached_property
+    def _by_value(self) -> dict[str | None, str]:
+        return {plain_value(text): text for text in sorted(self._usual.values(), reverse=True)}
+
+
 class PairReader:
     """Checks its settings at once, and each row as it is read. Each argument is a macro's.
 
@@ -129,14 +168,16 @@ class PairReader:
         text = "" if messages else input_template
         self._input = Template("INPUT_TEMPLATE", text, may_be_constant=text == "")
         self._target = self._choices = self._prediction = None
+        self._may_be_empty = isinstance(target_template, list | tuple) and "" in target_template
         if self._has_targets and not messages and right_choice is None:
-            self._target = Templates("TARGET_TEMPLATE", target_template)
+            self._target = Templates("TARGET_TEMPLATE", _without_empty(target_template))
         if choices is not None:
             right = right_choice if self._has_targets else None
             self._choices = answers.Choices(choices, right, self._labels)
         if prediction_template is not None:
             self._prediction = Template("PREDICTION_TEMPLATE", prediction_template)
 
+        self._is_document = not (self._input.columns or labels or self._prediction or messages)
         parts = self._input, self._target, self._choices, self._prediction
         wanted = [column for part in parts if part for column in part.columns]
         self._wanted = [self._messages, *wanted] if self._messages else wanted
@@ -156,25 +197,37 @@ class PairReader:
             raise ValueError(
                 "COLUMNS applies to TSV and CSV files and workbooks, and there is none. Unset it."
             )
-        has_nested = any(format.is_nested or format is json_files.DOCUMENT for format in formats)
-        if self._layout.records and not has_nested:
+        follow_it = json_files.DOCUMENT, workbooks.WORKBOOK
+        if self._layout.records and not any(f.is_nested or f in follow_it for f in formats):
             raise ValueError(
-                "RECORDS applies to JSON, Parquet and Arrow files, and there is none. Unset it."
+                "RECORDS applies to JSON, Parquet and Arrow files and workbooks, and there is "
+                "none. Unset it."
             )
         for table in tables:
-            table.warn_if_shards_are_paired(self._wanted)
+            table.check_pair(self._wanted)
 
     def read(self, table: Table, *, keep_columns: bool = False) -> Iterator[Pair]:
         """With `keep_columns`, each pair has its `columns`, and the named ones must be there."""
-        count = 0
-        empty_inputs = {name: Finding() for name in self._input.columns}
-        empty_targets = Finding()
+        count = empty_targets = 0
+        empty_inputs, empty_predictions = Finding(), Finding()
+        strays = StrayRows(table)
+        spellings = _Spellings(lambda: self._labels.words or self._targets_in(table))
+        has_answers = self._target is not None and not (self._choices or self._is_document)
+        skips_blanks = self._has_targets and not (self._may_be_empty or self._is_document)
         names = self._wanted + self._named_columns if keep_columns else self._wanted
         for place, record in table.rows(Wanted(list(dict.fromkeys(names)), keep_columns)):
+            if skips_blanks and all(map(_is_blank, record.values())) and self._has_columns(record):
+                continue
             try:
                 texts = self._input.texts(record)
                 pair = self._pair(record, texts, place)
+                if has_answers and (
+                    self._prediction or pair.references or plain_value(pair.target)
+                ):
+                    self._respell(pair, record, table, spellings)
                 if keep_columns:
+                    if self._messages and self._has_targets and not pair.target:
+                        raise ValueError(_NO_REPLY)
                     pair.columns = self._columns(record)
                     pair.record_digest = _digest(record)
             except UnicodeEncodeError as error:  # JSON can spell half of an emoji.
@@ -182,22 +235,76 @@ class PairReader:
                 raise table.fault(place, f"{half!r} is half of a character. Remove it.") from None
             except ValueError as error:
                 raise table.fault(place, error) from None
+            if has_answers and not self._labels.words:  # LABELS refuses any other target itself.
+                strays.add(place, record, [pair.target, pair.prediction or ""])
             count += 1
-            for name, finding in empty_inputs.items():
-                if not texts[name].strip():
-                    finding.add(place)
-            if self._has_targets and not pair.target:
-                empty_targets.add(place)
+            empty_targets += not pair.target
+            if texts and not "".join(texts.values()).strip():
+                empty_inputs.add(place)
+            if pair.prediction is not None and not pair.prediction.strip():
+                empty_predictions.add(place)
             yield pair
         if not count:
             raise ValueError(f"{table} has no examples.")
+        strays.finish()
+        empties = {"input": empty_inputs}
+        if not empty_targets:  # With those, to give no answer is an answer.
+            empties["prediction"] = empty_predictions
+        for name, finding in empties.items():
+            if finding.count == count > 1:
+                raise ValueError(
+                    f"{table}: every {name} is empty. Fill that column, or name another in "
+                    f"{name.upper()}_TEMPLATE."
+                )
+            finding.warn(table, f"whose {name} is empty.")
         _logger.info("Read %d rows from %s.", count, table)
-        for name, finding in empty_inputs.items():
-            finding.warn(table, f"whose input column {name!r} is empty.")
-        if self._messages:
-            empty_targets.warn(table, "that do not end in a reply of the assistant's.")
-        else:
-            empty_targets.warn(table, "that have an empty target.")
+
+    def _has_columns(self, record: Mapping[str, Any]) -> bool:
+        return all(fields.first_step(name, record) for name in self._wanted)
+
+    def _targets_in(self, table: Table) -> Iterable[str]:
+        """A model may have to copy `2.0` from its input, so its targets count only as labels."""
+        assert self._target is not None
+        found: collections.Counter[str] = collections.Counter()
+        with contextlib.suppress(ValueError):  # The main pass meets it too, and names its row.
+            for _, record in table.rows(Wanted(self._wanted, is_quiet=True)):
+                if all(map(_is_blank, record.values())):
+                    continue
+                filled = self._target.fill_each(record)
+                for text in map(str.strip, [filled] if isinstance(filled, str) else filled):
+                    if plain_value(text):
+                        found[text] += 1
+                    elif text and not self._prediction:
+                        return ()
+        return found.elements()
+
+    def _respell(
+        self, pair: Pair, record: Mapping[str, Any], table: Table, spellings: _Spellings
+    ) -> None:
+        def is_quoted_number(text: str, template: Template | Templates) -> bool:
+            """JSON and Parquet tell the text "1.0" from the number."""
+            if not table.format.has_types or text.strip().isalpha():
+                return False
+            values = [fields.find(record, name) for name in template.columns]
+            return any(type(v) is str for x in values for v in (x if isinstance(x, list) else [x]))
+
+        def target(text: str) -> str:
+            assert self._target is not None
+            usual = spellings.of_target(text)
+            if (
+                usual != text
+                and not self._labels.words
+                and not is_quoted_number(text, self._target)
+            ):
+                return usual
+            return composed(text) if self._prediction else text
+
+        pair.target, pair.references = target(pair.target), tuple(map(target, pair.references))
+        if self._prediction and pair.prediction:
+            usual = spellings.of_prediction(pair.prediction, pair.target)
+            if usual == pair.prediction or is_quoted_number(pair.prediction, self._prediction):
+                usual = composed(pair.prediction)
+            pair.prediction = usual
 
     def _pair(self, record: Mapping[str, Any], texts: Mapping[str, str], place: Place) -> Pair:
         pair = Pair(str(self._input.fill(texts)), "", place, column_spans=self._input.spans(texts))
@@ -208,8 +315,9 @@ class PairReader:
             pair.input = "\n".join(f"{turn['role']}: {turn['content']}" for turn in before)
         if self._target:
             filled = self._target.fill_each(record)
-            is_document = not (self._input.columns or self._labels.words or self._prediction)
-            if isinstance(filled, str) and is_document:
+            if not (self._may_be_empty or self._is_document or self._labels.words):
+                self._require_target(filled)
+            if isinstance(filled, str) and self._is_document:
                 pair.target = filled  # A document stays as it is.
             elif isinstance(filled, str):
                 pair.target = self._labels(filled)
@@ -225,7 +333,9 @@ class PairReader:
                 pair.right_choice = self._choices.right(record, pair.choices, pair.target)
                 pair.target = pair.choices[pair.right_choice]
         if self._prediction:
-            prediction = str(self._prediction.fill(self._prediction.texts(record)))
+            cells = {name: fields.find(record, name) for name in self._prediction.columns}
+            cells = {name: "" if is_gap(v) else text_of(v, name) for name, v in cells.items()}
+            prediction = str(self._prediction.fill(cells))
             pair.prediction = self._labels.of_prediction(prediction)
 
         rest = "".join(pair.references or pair.choices or [pair.target])
@@ -233,6 +343,16 @@ class PairReader:
             raise ValueError(f"{TOO_LONG} Shorten or split it.")
         (pair.input + rest).encode()
         return pair
+
+    def _require_target(self, filled: str | list[str]) -> None:
+        """A file's own list may be empty, as for SQuAD 2.0's unanswerable questions."""
+        assert self._target is not None
+        is_of_cells = isinstance(filled, str) or (self._target.is_list and filled)
+        if is_of_cells and not (filled if isinstance(filled, str) else "".join(filled)).strip():
+            raise ValueError(
+                "the target is empty. Fill it in, or remove the row. If an empty text is a right "
+                f"answer, set TARGET_TEMPLATE to {[*self._target.texts, '']}."
+            )
 
     def _columns(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """Those that no template takes whole, and the named ones as the settings spell them."""
@@ -249,6 +369,18 @@ class PairReader:
                 )
             columns[name] = to_json(value)
         return columns
+
+
+def _without_empty(template: Any) -> Any:
+    """`['{answer}', '']` reads as `'{answer}'` does."""
+    if not isinstance(template, list | tuple) or "" not in template:
+        return template
+    others = [text for text in template if text != ""]
+    return others[0] if len(others) == 1 else others
+
+
+def _is_blank(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else is_gap(value)
 
 
 def _digest(record: Mapping[str, Any]) -> str:

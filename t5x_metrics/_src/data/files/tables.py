@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import logging
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -11,11 +10,11 @@ from etils import epath
 
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.data.files import arrow, delimited, json_files, text, workbooks
-from t5x_metrics._src.data.files.fields import matches, rows_at
+from t5x_metrics._src.data.files.fields import matches, own_fields, rows_at
 from t5x_metrics._src.data.files.format import Format, Layout, Wanted
+from t5x_metrics._src.data.files.limits import check_record
 from t5x_metrics._src.data.files.shards import WILDCARD, find_shards, suffix_of, without_gz
 
-_logger = logging.getLogger(__name__)
 File: TypeAlias = epath.PathLike | Sequence[epath.PathLike]
 
 FORMATS: dict[str, Format] = {
@@ -111,20 +110,21 @@ class Table:
     def fault(self, place: Place, cause: object) -> ValueError:
         return ValueError(f"{self.name_of(place)}: {cause}")
 
-    def warn_if_shards_are_paired(self, wanted: Collection[str]) -> None:
+    def check_pair(self, wanted: Collection[str]) -> None:
+        """Refuses a list of two files that may be meant as shards."""
         if not self._is_pair:
             return
         first, second = self.paths
         if not any(matches(name, ["targets"]) for name in wanted):
-            sign = f"No template reads {second}."
+            sign = f"No template reads {second}. To read only the first, give it alone, as a .txt."
         elif (
             re.sub(r"\d+", "", first.name) == re.sub(r"\d+", "", second.name)
             and first.name != second.name
         ):
-            sign = f"{second} is read as the targets of {first}."
+            sign = f"{first} and {second} are named like shards. If they are a pair, rename one."
         else:
             return
-        _logger.warning("%s %s", sign, _LIST_IS_A_PAIR.format(suffix=".txt"))
+        raise ValueError(f"{sign} {_LIST_IS_A_PAIR.format(suffix='.txt')}")
 
     def rows(self, wanted: Wanted) -> Iterator[tuple[Place, Mapping[str, Any]]]:
         """Yields where each record is, and its fields."""
@@ -137,11 +137,11 @@ class Table:
         for shard, records in enumerate(shards):
             for number, record in records:
                 place = Place(shard, number)
-                if not (layout.records and self.format.is_nested):
-                    yield place, record
-                    continue
+                rows = [record]
                 try:
-                    rows = list(rows_at(record, layout.records))
+                    check_record(own_fields(record))
+                    if layout.records and self.format.is_nested:
+                        rows = list(rows_at(record, layout.records))
                 except ValueError as error:
                     raise self.fault(place, error) from None
                 yield from ((place, row) for row in rows)

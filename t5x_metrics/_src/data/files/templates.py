@@ -73,21 +73,18 @@ class Templates:
     """A template, or a list of them, that may give several texts."""
 
     def __init__(self, name: str, given: Any, *, may_be_constant: bool = False) -> None:
-        self._is_list = isinstance(given, list | tuple) and len(given) > 0
-        if self._is_list:
+        self.is_list = isinstance(given, list | tuple) and len(given) > 0
+        if self.is_list:
             self._templates = [
                 Template(name, text, may_be_constant=may_be_constant) for text in given
             ]
         else:
             self._templates = [Template(name, given)]
+        self.texts: list[str] = list(given) if self.is_list else [given]
         self.columns = [column for template in self._templates for column in template.columns]
 
     def fill_each(self, record: Mapping[str, Any]) -> str | list[str]:
         filled = [template.fill_each(record) for template in self._templates]
-        if not self._is_list:
+        if not self.is_list:
             return filled[0]
         return [text for texts in filled for text in ([texts] if isinstance(texts, str) else texts)]
-
-
-def without_columns(template: str) -> str:
-    return _PARTS.sub(lambda part: part[0] if part[1] is None else "{}", template)

@@ -25,12 +25,16 @@ class ClassLabel(str):
         return label
 
 
+def is_gap(value: Any) -> bool:
+    """Null, or the NaN that pandas has for it."""
+    return value is None or (isinstance(value, float | np.floating) and math.isnan(value))
+
+
 def text_of(value: Any, name: str) -> str:
     if isinstance(value, str):
         return value
-    is_nan = isinstance(value, float | np.floating) and math.isnan(value)
-    if value is None or is_nan or isinstance(value, list | dict):
-        spelt = "NaN" if is_nan else shown(value)
+    if is_gap(value) or isinstance(value, list | dict):
+        spelt = "NaN" if isinstance(value, float | np.floating) else shown(value)
         raise ValueError(f"{name!r} is {spelt}; it must be text or a number.{_advice(value, name)}")
     if isinstance(value, bytes):
         return value.decode()
