@@ -12,6 +12,7 @@ from t5x_metrics._src.data.encoders import Apart
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.splits import VALIDATION, FileSplits
 from t5x_metrics._src.data.files.tables import File, Table
+from t5x_metrics._src.data.files.templates import Template
 from t5x_metrics._src.data.tokenized import Reading
 from t5x_metrics._src.interop.seqio.packing import CHUNK
 from t5x_metrics._src.interop.seqio.stored_texts import StoredTexts
@@ -26,6 +27,8 @@ class TextTask(seqio.Task):
     """A task that reads its examples once, keeps them on disk, and shuffles them in each epoch."""
 
     macros: dict[str, object]  # Of a task of files, for a run's record.
+    closing_tokens = 0  # That INPUT_TEMPLATE writes after its last column. A cut spares them.
+    shortest_inputs: Mapping[str, int] = {}  # By split, the least that keeps every template whole.
 
     def __init__(
         self,
@@ -47,7 +50,7 @@ class TextTask(seqio.Task):
             name,
             source=seqio.FunctionDataSource(self._dataset, list(splits), sizes),
             output_features={name: seqio.Feature(vocabulary) for name in source.FEATURES},
-            preprocessors=[seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim],
+            preprocessors=[seqio.preprocessors.tokenize, self._append_eos],
             metric_fns=metric_fns(metrics, labels),
             shuffle_buffer_size=1,  # The source has shuffled already.
         )
@@ -70,16 +73,37 @@ class TextTask(seqio.Task):
     ) -> tf.data.Dataset:
         """The endless shuffled examples of `get_dataset`, padded, but tokenised in chunks."""
 
-        def encode(texts: tf.Tensor, length: int) -> tf.Tensor:
-            tokens = self._encode_tf(texts)[:, : length - 1]
+        def encode(name: str, texts: tf.Tensor) -> tf.Tensor:
+            tokens, length = self._encode_tf(texts), lengths[name]
+            if name == "inputs":
+                sizes = tf.cast(tokens.row_lengths(), tf.int32)[:, None]
+                tokens = tf.ragged.boolean_mask(
+                    tokens, self._is_kept(tf.ragged.range(sizes[:, 0]), sizes, length)
+                )
             ends = tf.fill([CHUNK, 1], self._vocabulary.eos_id)
             return tf.concat([tokens, ends], axis=1).to_tensor(shape=[CHUNK, length])
 
         examples = self._texts[split].shuffled(seed).shard(shard.num_shards, shard.index).repeat()
         chunks = examples.batch(CHUNK, drop_remainder=True)
-        return chunks.map(
-            lambda x: {k: encode(x[k], lengths[k]) for k in source.FEATURES}
-        ).unbatch()
+        return chunks.map(lambda x: {k: encode(k, x[k]) for k in source.FEATURES}).unbatch()
+
+    def _append_eos(
+        self, dataset: tf.data.Dataset, sequence_length: Mapping[str, int] | None = None
+    ) -> tf.data.Dataset:
+        """seqio trims the targets afterwards, so one that is cut has no EOS."""
+
+        def append(example: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+            if length := (sequence_length or {}).get("inputs"):
+                size = tf.size(example["inputs"])
+                example["inputs"] = example["inputs"][self._is_kept(tf.range(size), size, length)]
+            return seqio.preprocessors.append_eos_after_trim_impl(example, self.output_features)
+
+        return seqio.map_over_dataset(append)(dataset)
+
+    def _is_kept(self, positions: Any, size: tf.Tensor, length: int) -> Any:
+        """Of an input of `size` tokens, which with its EOS may have `length`."""
+        closing = self.closing_tokens
+        return (positions < length - 1 - closing) | (positions >= size - closing)
 
     def training_lengths(self, split: str) -> dict[str, int]:
         return source.training_lengths(self._length_counts(split))
@@ -88,7 +112,15 @@ class TextTask(seqio.Task):
         return self._texts[split].digest
 
     def report_truncation(self, split: str, lengths: Mapping[str, int]) -> None:
-        source.report_truncation(self._length_counts(split), lengths, split, self.name)
+        """Refuses to cut through INPUT_TEMPLATE."""
+        counts, least = self._length_counts(split), self.shortest_inputs.get(split, 0)
+        if lengths.get("inputs", least) < min(least, max(counts["inputs"])):
+            raise ValueError(
+                f"Inputs of {lengths['inputs']} tokens would cut through the template of "
+                f"{self.name!r}, since a seqio task cuts only its last column. Raise the 'inputs' "
+                f"of `lengths` (TASK_FEATURE_LENGTHS) to {least}, or put the long column last."
+            )
+        source.report_truncation(counts, lengths, split, self.name)
 
     def _length_counts(self, split: str) -> source.LengthCounts:
         if split not in self._counted:
@@ -171,16 +203,32 @@ def file_task(
     metric_fns(metrics)  # A misspelt name should not wait for a long read.
     files = FileSplits(train_file, eval_file, reader)
 
+    closing = _closing_tokens(input_template, vocabulary)
+    shortest = dict.fromkeys(files.tables, closing + 2 if closing else 0)
+
     def texts(split: str, table: Table) -> Iterator[tuple[str, str]]:
         for part in Reading(table, reader, Apart(vocabulary)).parts():
             for pair, _ in part:
                 if split == VALIDATION and len(pair.references) > 1:
                     cause = "a seqio task takes one reference. Add [0] to the target's list."
                     raise table.fault(pair.place, cause)
+                if pair.column_spans and (start := pair.column_spans[-1][0]):
+                    size = len(vocabulary.encode(pair.input[:start].rstrip(" ")))
+                    shortest[split] = max(shortest[split], size + closing + 2)  # A word, and EOS.
                 yield pair.input, pair.target
 
     splits = {split: texts(split, table) for split, table in files.tables.items()}
     task = TextTask(files.name, splits, vocabulary, metrics, reader.label_words)
+    task.closing_tokens, task.shortest_inputs = closing, shortest
     task.macros = {"TRAIN_FILE": train_file, "EVAL_FILE": eval_file, "LABELS": labels}
     task.macros |= {"INPUT_TEMPLATE": input_template, "TARGET_TEMPLATE": target_template}
     return task
+
+
+def _closing_tokens(input_template: str, vocabulary: seqio.Vocabulary) -> int:
+    """How many tokens follow a word in the template's last column."""
+    template = Template("INPUT_TEMPLATE", input_template, may_be_constant=True)
+    words = dict.fromkeys(template.columns, "a")
+    text = template.fill(words)
+    end = max((end for _, end in template.spans(words)), default=len(text))
+    return max(len(vocabulary.encode(text)) - len(vocabulary.encode(text[:end])), 0)
