@@ -317,7 +317,7 @@ def test_one_limit_on_a_row_in_every_format(write, suffix):
 
 @pytest.mark.parametrize(
     ("start", "piece", "records"),
-    [('[\n{"a": "', "x", None), ('[\n{"a": [NaN', ",1", None), ('{\n"a": "', "x", "data[]")],
+    [('[\n{"a": "', "x", None), ('[\n{"a": [NaN', ",1234567", None), ('{\n"a": "', "x", "data[]")],
 )
 def test_a_huge_document_is_refused_before_its_end(write, start, piece, records):
     # The bad byte at the end is never reached.

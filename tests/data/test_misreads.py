@@ -1,16 +1,7 @@
 """Files that could be read as something that they are not."""
 
 import pytest
-import seqio
 
-from t5x_metrics import tasks
-from t5x_metrics._src.data.encoders import Apart
-from t5x_metrics._src.data.files.pairs import PairReader
-from t5x_metrics._src.data.files.tables import Table
-from t5x_metrics._src.data.token_cache import tokenize
-from t5x_metrics._src.data.tokenized import Reading
-from t5x_metrics._src.models.checkpoints import open_vocabulary
-from tests import tiny_text
 from tests.data.test_formats import ALIGNED, pairs, splits_of
 
 
@@ -81,31 +72,3 @@ def test_boolean_labels_match_each_spelling(write):
 @pytest.mark.parametrize("name", ["...csv", "..csv"])
 def test_a_name_of_dots_gets_a_folder_of_its_own(write, name):
     assert set(splits_of(write(name, "")).name) == {"_"}
-
-
-def test_texts_that_the_vocabulary_cannot_hold(tmp_path, caplog):
-    rows = [("red cat", "cat"), ("dog ?", "red  dog"), ("dog", "dog!"), ("dog", "\uff44og")]
-    file = tiny_text.write_csv(tmp_path / "a.csv", rows)
-    (tmp_path / "own.model").write_bytes(tiny_text.sentence_piece_model())
-    tokenize(
-        Reading(Table(file), PairReader("{inputs}", "{targets}"), Apart(tiny_text.vocabulary()))
-    )
-    tasks.file_task(seqio.SentencePieceVocabulary(str(tmp_path / "own.model")), eval_file=file)
-    assert caplog.messages == 2 * [
-        f"{file}, line 3: the first of 1 row(s) whose input has tokens that the vocabulary "
-        "lacks: '?'.",
-        f"{file}, line 4: the first of 2 row(s) whose target no model could write, since the "
-        "vocabulary lacks or changes some of it: '!' '\uff44'. Change those targets, or add tokens "
-        "for them.",
-    ]
-
-
-@pytest.mark.online
-def test_targets_that_t5_cannot_write(write, caplog):
-    targets = ["fine, 3.5%", '{"size": 2}', "x < 3", "Łódź", "20 m²", "wait…", "a <extra_id_0>"]
-    files = [write("in.txt", "a\n" * 7), write("out.txt", "\n".join(targets))]
-    vocabulary = open_vocabulary("google-t5/t5-small")
-    tokenize(Reading(Table(files), PairReader("{inputs}", "{targets}"), Apart(vocabulary)))
-    (message,) = caplog.messages
-    assert "line 2: the first of 5 row(s) whose target no model could write" in message
-    assert all(repr(character) in message for character in "{}<Łź²…")

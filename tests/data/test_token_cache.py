@@ -30,7 +30,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def file(tmp_path):
-    return tiny_text.write_csv(tmp_path / "a.csv", [("red cat", "cat"), ("dog", "")])
+    return tiny_text.write_csv(tmp_path / "a.csv", [("red cat", "cat"), ("", "dog")])
 
 
 def read(path, template="{inputs}", labels=None, **vocabulary_options):
@@ -53,19 +53,19 @@ def test_a_copy_is_not_read_again_and_gets_the_warnings_under_its_own_name(file,
     caplog.clear()
     copy = shutil.copy(file, file.with_name("b.csv"))
     assert (was_read, read(copy)) == (True, (texts, False))
-    assert "a.csv, line 3: the first of 1 row(s) that have an empty target." in first[1]
+    assert "a.csv, line 3: the first of 1 row(s) whose input is empty." in first[1]
     assert caplog.messages == [message.replace("a.csv", "b.csv") for message in first]
 
 
 def test_whatever_changes_the_tokens_is_read_anew(file):
     read(file)
-    assert read(file, "now {inputs}") == ([("now red cat", "cat"), ("now dog", "")], True)
-    assert read(file, labels={"cat": "red", "": "blue"})[0] == [("red cat", "red"), ("dog", "blue")]
+    assert read(file, "now {inputs}") == ([("now red cat", "cat"), ("now ", "dog")], True)
+    assert read(file, labels={"cat": "red", "dog": "blue"})[0] == [("red cat", "red"), ("", "blue")]
     assert read(file, pad_id=2, unk_id=0)[1]
     times = file.stat()
     file.write_text(file.read_text().replace("dog", "now"))  # The same size and date.
     os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
-    assert read(file) == ([("red cat", "cat"), ("now", "")], True)
+    assert read(file) == ([("red cat", "cat"), ("", "now")], True)
 
 
 def test_a_cut_entry_is_made_again(file, cache):
@@ -95,7 +95,7 @@ def test_entries_that_are_long_unused_are_removed(file, cache):
 
 def test_without_a_usable_home_it_only_takes_longer(file, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(file))
-    assert read(file) == read(file) == ([("red cat", "cat"), ("dog", "")], True)
+    assert read(file) == read(file) == ([("red cat", "cat"), ("", "dog")], True)
 
 
 @pytest.mark.slow
@@ -120,4 +120,4 @@ def test_a_silenced_first_reading_hides_no_warning_from_a_later_one(file, caplog
     with caplog.at_level(logging.ERROR):
         read(file)
     read(file)
-    assert "an empty target" in caplog.text
+    assert "input is empty" in caplog.text

@@ -1,13 +1,10 @@
 """Turns a table's rows into pairs of input and target texts."""
 
-import collections
-import contextlib
 import dataclasses
-import functools
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from t5x_metrics._src.data.files import answers, fields, json_files, workbooks
@@ -15,9 +12,9 @@ from t5x_metrics._src.data.files.format import Layout, Wanted
 from t5x_metrics._src.data.files.limits import ROW_LIMIT, TOO_LONG
 from t5x_metrics._src.data.files.stray_rows import StrayRows
 from t5x_metrics._src.data.files.tables import File, Place, Table
+from t5x_metrics._src.data.files.target_spellings import TargetSpellings
 from t5x_metrics._src.data.files.templates import Template, Templates
-from t5x_metrics._src.data.files.values import is_gap, shown, text_of, to_json
-from t5x_metrics._src.scoring.spelling import composed, plain_value, usual_spellings
+from t5x_metrics._src.data.files.values import is_blank, is_gap, shown, text_of, to_json
 
 _logger = logging.getLogger(__name__)
 _NO_REPLY = (
@@ -42,6 +39,7 @@ class Pair:
       indent: the white space that the file has before the target. To a decoder, it is tokens.
       column_spans: where the columns' texts are in `input`, not counting any shots before it.
       shot_ends: where in `input` each shot ends, with what follows it.
+      choice_indents: as `indent`, for each of the choices.
     """
 
     input: str
@@ -50,13 +48,14 @@ class Pair:
     references: tuple[str, ...] = ()
     choices: tuple[str, ...] = ()
     right_choice: int | None = None
-    messages: tuple[dict[str, str], ...] = ()
+    messages: tuple[dict[str, Any], ...] = ()
     columns: dict[str, Any] = dataclasses.field(default_factory=dict)
     prediction: str | None = None
     record_digest: str | None = None
     indent: str = ""
     column_spans: tuple[tuple[int, int], ...] = ()
     shot_ends: tuple[int, ...] = ()
+    choice_indents: tuple[str, ...] = ()
 
 
 def text_fields(pair: Pair) -> dict[str, Any]:
@@ -95,36 +94,6 @@ class Finding:
         if self._first is not None:
             where = table.name_of(self._first)
             _logger.warning("%s: the first of %d row(s) %s", where, self.count, flaw)
-
-
-class _Spellings:
-    """Gives each whole number and boolean one spelling: the usual one among a file's targets.
-
-    Those take a pass of their own, but only once a cell may need it.
-    """
-
-    def __init__(self, targets: Callable[[], Iterable[str]]) -> None:
-        self._targets = targets
-
-    def of_target(self, text: str) -> str:
-        value = plain_value(text)
-        if value is None or (value == text and not text.isalpha()):
-            return text
-        return self._usual.get(text, text)
-
-    def of_prediction(self, text: str, target: str) -> str:
-        value = plain_value(text.strip())
-        if value is None or text == target:
-            return text
-        return self._usual.get(text.strip()) or self._by_value.get(value, text)
-
-    @functools.cached_property
-    def _usual(self) -> dict[str, str]:
-        return usual_spellings(collections.Counter(self._targets()))
-
-    @functools.cached_property
-    def _by_value(self) -> dict[str | None, str]:
-        return {plain_value(text): text for text in sorted(self._usual.values(), reverse=True)}
 
 
 class PairReader:
@@ -211,20 +180,21 @@ class PairReader:
         count = empty_targets = 0
         empty_inputs, empty_predictions = Finding(), Finding()
         strays = StrayRows(table)
-        spellings = _Spellings(lambda: self._labels.words or self._targets_in(table))
-        has_answers = self._target is not None and not (self._choices or self._is_document)
+        spellings = None
+        if self._target and not (self._choices or self._is_document):
+            spellings = TargetSpellings(
+                table, self._wanted, self._target, self._labels.words, self._prediction
+            )
         skips_blanks = self._has_targets and not (self._may_be_empty or self._is_document)
         names = self._wanted + self._named_columns if keep_columns else self._wanted
         for place, record in table.rows(Wanted(list(dict.fromkeys(names)), keep_columns)):
-            if skips_blanks and all(map(_is_blank, record.values())) and self._has_columns(record):
+            if skips_blanks and is_blank(record) and self._has_columns(record):
                 continue
             try:
                 texts = self._input.texts(record)
                 pair = self._pair(record, texts, place)
-                if has_answers and (
-                    self._prediction or pair.references or plain_value(pair.target)
-                ):
-                    self._respell(pair, record, table, spellings)
+                if spellings:
+                    _respell(pair, record, spellings)
                 if keep_columns:
                     if self._messages and self._has_targets and not pair.target:
                         raise ValueError(_NO_REPLY)
@@ -235,7 +205,7 @@ class PairReader:
                 raise table.fault(place, f"{half!r} is half of a character. Remove it.") from None
             except ValueError as error:
                 raise table.fault(place, error) from None
-            if has_answers and not self._labels.words:  # LABELS refuses any other target itself.
+            if spellings and not self._labels.words:  # LABELS refuses any other target itself.
                 strays.add(place, record, [pair.target, pair.prediction or ""])
             count += 1
             empty_targets += not pair.target
@@ -247,6 +217,7 @@ class PairReader:
         if not count:
             raise ValueError(f"{table} has no examples.")
         strays.finish()
+        _logger.info("Read %d rows from %s.", count, table)
         empties = {"input": empty_inputs}
         if not empty_targets:  # With those, to give no answer is an answer.
             empties["prediction"] = empty_predictions
@@ -257,54 +228,9 @@ class PairReader:
                     f"{name.upper()}_TEMPLATE."
                 )
             finding.warn(table, f"whose {name} is empty.")
-        _logger.info("Read %d rows from %s.", count, table)
 
     def _has_columns(self, record: Mapping[str, Any]) -> bool:
         return all(fields.first_step(name, record) for name in self._wanted)
-
-    def _targets_in(self, table: Table) -> Iterable[str]:
-        """A model may have to copy `2.0` from its input, so its targets count only as labels."""
-        assert self._target is not None
-        found: collections.Counter[str] = collections.Counter()
-        with contextlib.suppress(ValueError):  # The main pass meets it too, and names its row.
-            for _, record in table.rows(Wanted(self._wanted, is_quiet=True)):
-                if all(map(_is_blank, record.values())):
-                    continue
-                filled = self._target.fill_each(record)
-                for text in map(str.strip, [filled] if isinstance(filled, str) else filled):
-                    if plain_value(text):
-                        found[text] += 1
-                    elif text and not self._prediction:
-                        return ()
-        return found.elements()
-
-    def _respell(
-        self, pair: Pair, record: Mapping[str, Any], table: Table, spellings: _Spellings
-    ) -> None:
-        def is_quoted_number(text: str, template: Template | Templates) -> bool:
-            """JSON and Parquet tell the text "1.0" from the number."""
-            if not table.format.has_types or text.strip().isalpha():
-                return False
-            values = [fields.find(record, name) for name in template.columns]
-            return any(type(v) is str for x in values for v in (x if isinstance(x, list) else [x]))
-
-        def target(text: str) -> str:
-            assert self._target is not None
-            usual = spellings.of_target(text)
-            if (
-                usual != text
-                and not self._labels.words
-                and not is_quoted_number(text, self._target)
-            ):
-                return usual
-            return composed(text) if self._prediction else text
-
-        pair.target, pair.references = target(pair.target), tuple(map(target, pair.references))
-        if self._prediction and pair.prediction:
-            usual = spellings.of_prediction(pair.prediction, pair.target)
-            if usual == pair.prediction or is_quoted_number(pair.prediction, self._prediction):
-                usual = composed(pair.prediction)
-            pair.prediction = usual
 
     def _pair(self, record: Mapping[str, Any], texts: Mapping[str, str], place: Place) -> Pair:
         pair = Pair(str(self._input.fill(texts)), "", place, column_spans=self._input.spans(texts))
@@ -312,7 +238,7 @@ class PairReader:
             pair.messages = before = answers.turns_of(record, self._messages)
             if before[-1]["role"] == "assistant":
                 before, pair.target = before[:-1], before[-1]["content"]
-            pair.input = "\n".join(f"{turn['role']}: {turn['content']}" for turn in before)
+            pair.input = answers.transcript(before)
         if self._target:
             filled = self._target.fill_each(record)
             if not (self._may_be_empty or self._is_document or self._labels.words):
@@ -321,17 +247,21 @@ class PairReader:
                 pair.target = filled  # A document stays as it is.
             elif isinstance(filled, str):
                 pair.target = self._labels(filled)
-                pair.indent = filled[: len(filled) - len(filled.lstrip())]
+                pair.indent = _indent(filled)
             else:
                 pair.references = answers.references_of(filled, self._labels)
                 pair.target = pair.references[0]
+                if not self._labels.words:
+                    pair.indent = _indent(next(filter(str.strip, filled), ""))
         if self._choices:
             if len(pair.references) > 1:
                 raise ValueError("the target is a list, but only one of the CHOICES can be right.")
             pair.choices, pair.references = self._choices.texts(record), ()
+            pair.choice_indents = self._choices.indents(record)
             if self._has_targets:
                 pair.right_choice = self._choices.right(record, pair.choices, pair.target)
                 pair.target = pair.choices[pair.right_choice]
+                pair.indent = pair.choice_indents[pair.right_choice]
         if self._prediction:
             cells = {name: fields.find(record, name) for name in self._prediction.columns}
             cells = {name: "" if is_gap(v) else text_of(v, name) for name, v in cells.items()}
@@ -371,6 +301,14 @@ class PairReader:
         return columns
 
 
+def _respell(pair: Pair, record: Mapping[str, Any], spellings: TargetSpellings) -> None:
+    pair.target = spellings.of_target(pair.target, record)
+    if pair.references:
+        pair.references = tuple(spellings.of_target(text, record) for text in pair.references)
+    if pair.prediction:
+        pair.prediction = spellings.of_prediction(pair.prediction, pair.target, record)
+
+
 def _without_empty(template: Any) -> Any:
     """`['{answer}', '']` reads as `'{answer}'` does."""
     if not isinstance(template, list | tuple) or "" not in template:
@@ -379,8 +317,8 @@ def _without_empty(template: Any) -> Any:
     return others[0] if len(others) == 1 else others
 
 
-def _is_blank(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else is_gap(value)
+def _indent(text: str) -> str:
+    return text[: len(text) - len(text.lstrip())]
 
 
 def _digest(record: Mapping[str, Any]) -> str:

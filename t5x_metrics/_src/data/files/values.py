@@ -3,7 +3,7 @@
 import decimal
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,13 @@ class ClassLabel(str):
 def is_gap(value: Any) -> bool:
     """Null, or the NaN that pandas has for it."""
     return value is None or (isinstance(value, float | np.floating) and math.isnan(value))
+
+
+def is_blank(record: Mapping[str, Any]) -> bool:
+    for value in record.values():
+        if value.strip() if isinstance(value, str) else not is_gap(value):
+            return False
+    return True
 
 
 def text_of(value: Any, name: str) -> str:
