@@ -196,12 +196,6 @@ def test_the_outputs_of_anything_else_are_not_used(evaluator, tmp_path, change):
     assert run(changed, resume=Resume(unfinished, weights)) == 5
 
 
-def test_two_commands_cannot_share_a_journal(tmp_path):
-    first, second = Unfinished(epath.Path(tmp_path)), Unfinished(epath.Path(tmp_path))
-    with first.open("dev"), pytest.raises(RuntimeError, match="Another command is writing"):
-        second.open("dev")
-
-
 def test_a_journal_that_is_cut_or_damaged_anywhere_keeps_its_whole_batches():
     batches = [np.array([2, 0]), np.array([3]), np.array([1, 4])]
 

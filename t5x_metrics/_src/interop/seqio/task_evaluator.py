@@ -12,6 +12,9 @@ from t5x_metrics._src.interop.seqio.evaluator import SeqioEvaluator
 from t5x_metrics._src.interop.seqio.splits import Split
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.abilities import abilities_of
+from t5x_metrics._src.models.digest import as_setting, settings_of
+from t5x_metrics._src.runs.door import check_for_evaluator, on_all_processes, open_for_evaluator
+from t5x_metrics._src.runs.results import Subject
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.step.state import TrainState
 
@@ -25,7 +28,8 @@ class TaskEvaluator:
       task: a seqio task or mixture, or its registered name.
       model: has `predict_batch`, `predict_batch_with_aux` and `score_batch` as the metrics need.
       output_dir: seqio's files go to `inference_eval` in here. By default they go to the
-        `model_dir` of the run that it evaluates for, if there is one.
+        `model_dir` of the run that it evaluates for, if there is one. It is locked during a call,
+        and results that a call replaces are kept in `aside/`.
       batch_size: examples in a global batch. Results do not depend on it.
       partitioner: the one that the parameters are laid out by.
       split: of the tasks; those without it are left out.
@@ -55,18 +59,28 @@ class TaskEvaluator:
         max_decode_length: int | None = None,
         use_cached: bool = False,
     ) -> None:
+        self._folder = None if output_dir is None else to_path(output_dir)
+        if self._folder is not None:
+            check_for_evaluator(self._folder)
         placement = (partitioner or Partitioner()).placement
         self._evaluator = SeqioEvaluator(
             registry.find(task),
             Split(split, use_cached),
             abilities_of(model),
             Settings(batch_size, placement, lengths or {}, max_examples, max_decode_length),
-            None if output_dir is None else to_path(output_dir),
+            self._folder,
         )
         self.task_names = self._evaluator.task_names
         self.digests = self._evaluator.digests  # By which a run notices other examples.
         self.directions = self._evaluator.directions
         self.write_by_default_to = self._evaluator.write_by_default_to
+        settings = {"split": split, "lengths": lengths, "max_examples": max_examples}
+        settings["max_decode_length"] = max_decode_length
+        digests = {f"eval/{name}": digest for name, digest in self.digests.items()}
+        by_task = dict.fromkeys(digests, as_setting(settings))
+        self._subject = Subject(
+            "states given to a TaskEvaluator", settings_of(model), {}, digests, by_task
+        )
 
     @property
     def loss_batches(self) -> dict[str, Callable[[], Iterator[Batch]]]:
@@ -77,4 +91,9 @@ class TaskEvaluator:
         self, train_state: TrainState, step: int, on_batch: Callable[[], None] = lambda: None
     ) -> dict[str, Summary]:
         """Evaluates, and on process 0 writes seqio's files and returns the values by task."""
-        return self._evaluator(train_state, step, on_batch)
+        if (
+            self._folder is None or not self.task_names
+        ):  # A run has locked the folder that it gives.
+            return self._evaluator(train_state, step, on_batch)
+        with on_all_processes(open_for_evaluator(self._folder, self._subject, int(step))):
+            return self._evaluator(train_state, step, on_batch)

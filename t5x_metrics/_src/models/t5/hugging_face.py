@@ -121,13 +121,16 @@ def params_from_tensors(tensors: Tensors, config: T5Config) -> dict[str, Any]:
             )
         params[ours] = _transposed(ours, tensors[name])
         used.add(name)
-    if unused := [name for name in tensors if name not in used and not _UNUSED.match(name)]:
-        _logger.warning(
-            "The checkpoint has %d tensor(s) that its config.json does not call for, such as %s. "
-            "They are left out.",
-            len(unused),
-            unused[0],
+    unused = [name for name in tensors if name not in used and not _UNUSED.match(name)]
+    # Such as a further layer, a bias or a scale of quantised weights, and not another head.
+    if within := [name for name in unused if name.startswith(("encoder.", "decoder."))]:
+        raise ValueError(
+            f"The checkpoint has {len(within)} tensor(s) that its config.json does not call for, "
+            f"such as {within[0]}, and would be another model without them. Use the config.json "
+            "that was saved with it, or save it again without those."
         )
+    if unused:
+        _logger.info("Left out %d tensor(s) beside the model, such as %s.", len(unused), unused[0])
     return flax.traverse_util.unflatten_dict(params, sep="/")
 
 
