@@ -40,10 +40,12 @@ def examples_of(batches, count):
 def test_the_rows_are_those_that_seqio_makes(tokenized, pack):
     pairs, vocabulary = tiny_text.pairs(1500), tiny_text.vocabulary()  # Two parts of the file.
     lengths = {"inputs": 24, "targets": 8}  # Some examples are cut.
+
+    def cut(ids, name):
+        return [*ids[:23], 1] if name == "inputs" else [*ids, 1][:8]
+
     ragged = {
-        name: tf.ragged.constant(
-            [[*vocabulary.encode(text)[: lengths[name] - 1], 1] for text in side]
-        )
+        name: tf.ragged.constant([cut(vocabulary.encode(text), name) for text in side])
         for name, side in zip(lengths, zip(*pairs, strict=True), strict=True)
     }
     examples = tf.data.Dataset.from_tensor_slices(ragged).map(lambda example: example)
@@ -157,10 +159,13 @@ def test_default_lengths_and_the_count_of_cut_examples(tokenized, caplog):
     source = tokenized([("1 " * 29, "1"), *[("1 " * 9, "1 1 1")] * 3], Numbers())
     counts = count_lengths(source.lengths())
     assert training_lengths(counts) == {"inputs": 32, "targets": 8}  # Two mean examples a row.
-    report_truncation(counts, {"inputs": 30, "targets": 3}, "validation", "dev")
-    assert [
-        record.getMessage()[:86] for record in caplog.records if record.levelname == "WARNING"
-    ] == ["3 of 4 targets in the validation data of 'dev' are cut to 3 tokens; the longest has 4."]
+    assert training_lengths(counts, {"inputs": 20}) == {"inputs": 20, "targets": 8}
+    with caplog.at_level("INFO", "t5x_metrics"):
+        report_truncation(counts, {"inputs": 30, "targets": 3}, "validation", "dev")
+    assert caplog.messages == [
+        "3 of 4 targets in the validation data of 'dev' are cut to 3 tokens, by "
+        "TASK_FEATURE_LENGTHS; the longest has 4."
+    ]
 
 
 @pytest.mark.parametrize("layout", [PACKED, UNPACKED])

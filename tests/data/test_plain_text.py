@@ -42,7 +42,7 @@ def test_the_spans_put_back_give_the_text(tokenized):
     examples, layout = corrupted(source, inputs=64)
     restored, hidden = [], 0
     for number, lengths in enumerate(lengths_of(examples)):
-        inputs, targets, _ = examples[number]
+        inputs, targets, *_ = examples[number]
         assert [len(inputs), len(targets)] == lengths.tolist()
         assert (inputs[-1], targets[-1]) == (1, 1)
         starts = np.flatnonzero(targets >= 30)

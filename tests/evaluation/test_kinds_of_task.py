@@ -29,6 +29,7 @@ QUESTIONS = [
     {"q": "abcdefghij" * 4 + "?", "options": ["x", "0123456789abc"], "gold": 1, "kind": "long"},
 ]
 CHOOSING = {"input_template": "{q}", "choices": "{options}", "right_choice": "{gold}"}
+CHOOSING["cut_inputs"] = "start"  # The last question does not fit before its longer choice.
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +108,7 @@ def write(path, records):
     return path
 
 
-def test_each_choice_scores_as_it_does_alone(decoder, alone, evaluate, caplog):
+def test_each_choice_scores_as_it_does_alone(decoder, alone, evaluate):
     metrics = ["accuracy", "accuracy_norm", "perplexity"]
     rows, values = evaluate(decoder, QUESTIONS, devices=2, metrics=metrics, **CHOOSING)
     right = []
@@ -121,7 +122,6 @@ def test_each_choice_scores_as_it_does_alone(decoder, alone, evaluate, caplog):
         assert row["columns"] == {"kind": record["kind"]}
         right.append(np.argmax(scores) == record["gold"])
     assert values["accuracy"] == pytest.approx(100 * np.mean(right))
-    assert "1 of 3 inputs of 'dev' lose their start" in caplog.text
 
 
 def test_t5_ranks_a_fixed_list_of_labels(t5, evaluate):
@@ -296,10 +296,13 @@ def test_training_on_choices_reads_the_right_one(alone, tmp_path):
     assert not examples.has_choices
 
 
-def test_how_a_prompt_is_cut_does_not_depend_on_the_other_rows(alone, tmp_path):
+@pytest.mark.parametrize(("side", "size"), [(None, 45), ("start", CONTEXT // 2)])
+def test_how_a_prompt_is_cut_does_not_depend_on_the_other_rows(alone, tmp_path, side, size):
     def first_prompt(other_target):
         records = [{"inputs": "x" * 45, "targets": "y"}, {"inputs": "x", "targets": other_target}]
-        data = cli.DataConfig(eval_file=str(write(tmp_path / "dev.jsonl", records)))
+        data = cli.DataConfig(
+            eval_file=str(write(tmp_path / "dev.jsonl", records)), cut_inputs=side
+        )
         settings = evaluation_settings(data, toy.mesh(1), 2)
         task = FileTask(data.eval_file, data, model, alone.loaded.vocabulary)
         examples = TextExamples("dev", task.for_evaluation(), task.encoder, model, settings)
@@ -307,7 +310,7 @@ def test_how_a_prompt_is_cut_does_not_depend_on_the_other_rows(alone, tmp_path):
         return answers.first_batch()["decoder_prompt_lengths"][0]
 
     model = abilities_of(alone.loaded.model)
-    assert first_prompt("y") == first_prompt("y" * 20) == CONTEXT // 2
+    assert first_prompt("y") == first_prompt("y" * 20) == size
 
 
 def test_a_decoder_that_scores_in_its_own_way_ranks_choices(decoder, alone, evaluate):

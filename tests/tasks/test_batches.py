@@ -287,3 +287,18 @@ def test_epochs_are_counted_in_examples_only_if_preprocessors_keep_their_number(
     sized = seqio.FunctionDataSource(tiny_tasks.words, ["train"], {"train": 43})
     task = task.replace(source=sized, preprocessors=[change, *task.preprocessors])
     assert tasks.train_batches(task, None, 4, LENGTHS).examples_per_epoch == size
+
+
+@pytest.mark.slow
+def test_a_file_task_cuts_its_last_column_and_no_template(tmp_path):
+    (tmp_path / "a.csv").write_text("a,b,targets\nxy,0123456789,abcd\n")
+    task = tasks.file_task(
+        tiny_tasks.VOCABULARY, train_file=tmp_path / "a.csv", input_template="{a}: {b} ="
+    )
+    encode, lengths = tiny_tasks.VOCABULARY.encode, {"inputs": 10, "targets": 3}
+    expected = [[*encode("xy: 012 ="), 1], encode("abc")]
+    assert first_example(task, **lengths) == expected
+    (example,) = task.get_dataset(lengths, "train", shuffle=False).as_numpy_iterator()
+    assert [example[name].tolist() for name in lengths] == expected
+    with pytest.raises(ValueError, match="would cut through the template"):
+        first_example(task, inputs=5, targets=3)

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from t5x_metrics._src.data.cutting import cut_input
 from t5x_metrics._src.data.source import Example, Lengths
 
 Row = list[Example]
@@ -34,7 +35,7 @@ class EncoderDecoder:
       pack: whether examples share a row, which segment ids then divide.
       with_lengths: unpacked rows need them if id 0 may be a token. They do not always get them,
         since a model may add to its rows, or expect only seqio's features.
-      cut_start: whether a long input loses its start, and not its end.
+      cut_start: whether a long input loses its start, and not its end. See `cut_input`.
     """
 
     lengths: Lengths
@@ -43,14 +44,14 @@ class EncoderDecoder:
     cut_start: bool = False
 
     def cut(self, example: Example) -> Example:
-        """Each side keeps its EOS."""
+        """A target that is cut gets no EOS, which would teach the model to stop short."""
+        if len(example.targets) > self.lengths["targets"]:
+            example = example._replace(targets=example.targets[: self.lengths["targets"]])
+        return self.cut_input(example, self.lengths["inputs"])
 
-        def cut_end(tokens: np.ndarray, limit: int) -> np.ndarray:
-            return tokens if len(tokens) <= limit else np.append(tokens[: limit - 1], tokens[-1])
-
-        limit = self.lengths["inputs"]
-        inputs = example.inputs[-limit:] if self.cut_start else cut_end(example.inputs, limit)
-        return Example(inputs, cut_end(example.targets, self.lengths["targets"]))
+    def cut_input(self, example: Example, limit: int) -> Example:
+        """It keeps its EOS."""
+        return cut_input(example, limit, self.cut_start, spared=[-1])
 
     def fill_rows(self, examples: Iterable[Example]) -> Iterator[Row]:
         row: Row = []
@@ -109,22 +110,13 @@ class DecoderOnly:
 
     def cut(self, example: Example) -> Example:
         """A target that is cut gets no EOS, which would teach the model to stop short."""
-        inputs = min(len(example.inputs), self.lengths.get("inputs", self.width))
-        room = max(self.width + 1 - inputs, self.width // 2)
-        targets = example.targets[: min(room, self.target_room)]
-        limit = min(inputs, self.width + 1 - len(targets))
+        targets = example.targets[: self.target_room]
+        limit = min(self.lengths.get("inputs", self.width), self.width + 1 - len(targets))
         return self.cut_input(example._replace(targets=targets), limit)
 
     def cut_input(self, example: Example, limit: int) -> Example:
-        size = len(example.inputs)
-        if size <= limit:
-            return example
-        kept = np.arange(limit)
-        if self.cut_start:
-            keeps_bos = limit > 1 and example.inputs[0] == self.bos_id
-            kept[int(keeps_bos) :] += size - limit
-        trained = np.flatnonzero(np.isin(kept, example.trained_inputs))
-        return Example(example.inputs[kept], example.targets, trained)
+        has_bos = example.inputs[0] == self.bos_id
+        return cut_input(example, limit, self.cut_start, spared=[0] if has_bos else [])
 
     def fill_rows(self, examples: Iterable[Example]) -> Iterator[Row]:
         row: Row = []

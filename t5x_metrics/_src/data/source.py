@@ -12,7 +12,7 @@ from t5x_metrics._src.base.arguments import require_count
 
 _logger = logging.getLogger(__name__)
 FEATURES = ("inputs", "targets")
-_LONGEST_BY_DEFAULT = 512  # What T5 was pretrained on.
+USUAL_WIDTH = 512  # What T5 was pretrained on. A row is wider only if an example needs that.
 Lengths = Mapping[str, int]  # Tokens in a row, by feature.
 LengthCounts = Mapping[str, collections.Counter[int]]  # By feature, the examples of each length.
 
@@ -23,6 +23,8 @@ class Example(NamedTuple):
     inputs: np.ndarray
     targets: np.ndarray  # The last one ends the text, as EOS does.
     trained_inputs: np.ndarray = np.zeros(0, np.int32)  # Where a chat's earlier replies are.
+    template_inputs: np.ndarray = np.zeros(0, np.int32)  # Where a template's own tokens are.
+    question_starts: np.ndarray = np.zeros(0, np.int32)  # Of each shot or user's turn, in order.
 
 
 class Source(Protocol):
@@ -52,34 +54,39 @@ def count_lengths(parts: Iterable[np.ndarray]) -> LengthCounts:
     return counts
 
 
-def training_lengths(counts: LengthCounts) -> dict[str, int]:
+def training_lengths(counts: LengthCounts, limits: Lengths | None = None) -> dict[str, int]:
     """Lengths that fit the longest example, in the ratio at which packing fills both sides."""
-    means, examples_per_row = {}, 1.0
+    limits = limits or {}
+    means, longest = {}, {}
     for feature, counter in counts.items():
-        capped = np.minimum(list(counter), _LONGEST_BY_DEFAULT)
-        means[feature] = np.average(capped, weights=list(counter.values()))
-        examples_per_row = max(examples_per_row, capped.max() / means[feature])
+        sizes = np.minimum(list(counter), limits.get(feature, max(counter)))
+        means[feature] = np.average(sizes, weights=list(counter.values()))
+        longest[feature] = limits.get(feature, max(counter))
+    examples_per_row = max(longest[feature] / mean for feature, mean in means.items())
     lengths = {
-        feature: min(math.ceil(examples_per_row * mean / 8 - 1e-9) * 8, _LONGEST_BY_DEFAULT)
+        feature: math.ceil(
+            max(min(examples_per_row * mean, USUAL_WIDTH), longest[feature]) / 8 - 1e-9
+        )
+        * 8
         for feature, mean in means.items()
     }
-    _logger.info("Training with TASK_FEATURE_LENGTHS = %s.", lengths)
+    lengths.update(limits)
+    if lengths != limits:
+        _logger.info("Training with TASK_FEATURE_LENGTHS = %s.", lengths)
     return lengths
 
 
 def report_truncation(counts: LengthCounts, lengths: Lengths, split: str, task: str) -> None:
+    """Says what the limits that the user has set cut."""
     # A task is named after what it is evaluated on, and a mixture evaluates several.
     data = "train data" if split == "train" else f"{split} data of {task!r}"
     for feature, counter in counts.items():
         limit = lengths.get(feature, math.inf)
-        cut = sum(examples for length, examples in counter.items() if length > limit)
-        if cut:
-            _logger.warning(
-                f"{cut} of {counter.total()} {feature} in the {data} are cut to {limit} tokens; "
-                f"the longest has {max(counter)}. Raise TASK_FEATURE_LENGTHS to keep them whole."
+        if cut := sum(examples for length, examples in counter.items() if length > limit):
+            _logger.info(
+                f"{cut} of {counter.total()} {feature} in the {data} are cut to {limit} tokens, by "
+                f"TASK_FEATURE_LENGTHS; the longest has {max(counter)}."
             )
-        else:
-            _logger.info("0 of %d %s in the %s are cut.", counter.total(), feature, data)
 
 
 def check_lengths(lengths: object, features: Iterable[str], *, complete: bool) -> None:

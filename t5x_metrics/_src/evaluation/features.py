@@ -48,15 +48,16 @@ class PairFeatures:
 
 
 class PromptFeatures:
-    """A decoder's inputs alone. They leave room for a prediction, up to half the context."""
+    """A decoder's inputs alone. Under CUT_INPUTS they leave a prediction up to half the context."""
 
     def __init__(self, task: TextExamples, decode_length: int) -> None:
         context = task.model.context
         self._task = task
         self._room = max(context - task.settings.room_after_prompt, context // 2, 1)
+        if task.settings.cut_start is None:  # Every prompt that the context holds stays whole.
+            self._room = int(np.clip(task.sizes["inputs"].max(), self._room, context))
+        task.require_room(self._room)
         limit = min(task.limits["inputs"], self._room)
-        cut = int((task.sizes["inputs"] > limit).sum())
-        task.warn_of_cut_inputs(cut, "a prediction (MAX_DECODE_LENGTH)")
         self.lengths = np.minimum(task.lengths, limit)
         self.limits = int(self.lengths[:, 0].max()), decode_length
         self.digest = f"{task.tokenized.digest} {len(task)} {limit} {task.settings.cut_start}"

@@ -34,14 +34,13 @@ class Likelihoods:
     def __init__(self, task: TextExamples) -> None:
         self._task, self._is_decoder = task, task.model.is_decoder_only
         self._requests = functools.lru_cache(1)(self._make_requests)
-        sizes, counts, cut = array.array("i"), array.array("i"), 0
+        if self._is_decoder:
+            task.require_room(self._room_before(task.sizes["targets"]), "its target")
+        sizes, counts = array.array("i"), array.array("i")
         for number in range(len(task)):
             requests = self._requests(number)
             counts.append(len(requests))
             sizes.extend(size for request in requests for size in self._sizes(request))
-            cut += any(len(request.prompt) < task.lengths[number, 0] for request in requests)
-        if self._is_decoder:
-            task.warn_of_cut_inputs(cut, "their targets")
         self._starts = np.concatenate([[0], np.cumsum(counts)])
         self.lengths = np.array(sizes).reshape(-1, 2)
         self.limits = tuple(self.lengths.max(axis=0).tolist())
@@ -81,8 +80,10 @@ class Likelihoods:
         example = task.tokenized[number]
         choices = task.tokenized.choices(number) or [example.targets]
         if not self._is_decoder:
-            cut = [task.cut(Example(example.inputs, choice)) for choice in choices]
-            return [_Request(each.inputs, {n: each.targets}) for n, each in enumerate(cut)]
+            inputs, targets, *_ = task.cut(example)
+            if not task.tokenized.has_choices:  # Choices that are cut might no longer differ.
+                choices = [targets]
+            return [_Request(inputs, {n: choice}) for n, choice in enumerate(choices)]
 
         window = task.model.context
         if len(example.inputs) == 1:  # A document.
@@ -90,15 +91,24 @@ class Likelihoods:
         requests: list[_Request] = []
         may_share = task.model.score_tokens is not None  # Else a row has one score.
         for choice, tokens in enumerate(choices):
-            scored = _after_opening(example.inputs, tokens, task.encoder.opening_ids)
-            target = scored.targets[:-1]  # A score covers no EOS.
-            prompt = task.cut(scored, room=max(window + 1 - len(target), window // 2, 1)).inputs
+            inputs = task.cut(example, int(self._room_before(np.array(len(tokens))))).inputs
+            prompt, target, *_ = _after_opening(inputs, tokens, task.encoder.opening_ids)
+            target = target[:-1]  # A score covers no EOS.
             for request in _windows(prompt, target, window, choice):
                 if may_share and requests and _can_share(requests[-1], request):
                     requests[-1].branches.update(request.branches)
                 else:
                     requests.append(request)
         return requests
+
+    def _room_before(self, targets: np.ndarray) -> np.ndarray:
+        """For the inputs of targets of these sizes, which count an EOS that is not scored.
+
+        A target rolls on in windows after a document's one token, or after half a context of an
+        input that may be cut.
+        """
+        context, may_cut = self._task.model.context, self._task.settings.cut_start is not None
+        return np.maximum(context + 2 - targets, max(context // 2, 1) if may_cut else 1)
 
     def _sizes(self, request: _Request) -> tuple[int, int]:
         scored = sum(map(len, request.branches.values()))

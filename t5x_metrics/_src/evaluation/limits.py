@@ -1,53 +1,103 @@
-"""Finds, before compiling, examples that are too long to run or to be written."""
+"""Refuses, before any work, an example that is too long for the devices' memory.
 
+XLA says what the model needs. It is asked only about rows that are long enough to be in doubt.
+"""
+
+import functools
 import logging
 import os
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.data.source import USUAL_WIDTH
 from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.families import family_of
+from t5x_metrics._src.sharding.placement import Placement
 
 _logger = logging.getLogger(__name__)
-Sizes = Mapping[str, np.ndarray]  # By feature, the tokens in each example.
+# By feature, the tokens in each example. A decoder's row holds all of them.
+Sizes = Mapping[str, np.ndarray]
+# In doubt is a row for which so many copies of a layer's attention logits would not fit.
+_COPIES, _COPIES_IN_TRAINING = 4, 32
 
 
 def require_memory(
     sizes: Sizes, model: Abilities, settings: Settings, name_of: Callable[[int], str]
 ) -> None:
-    """Refuses an example if one layer's attention logits would not fit on all the devices.
+    """For a pass over the longest row alone. `name_of` says where an example is."""
+    _require(sizes, model, settings.placement, name_of, rows=1, trains=False)
 
-    Only the built-in models are known to hold those. `name_of` says where an example is.
-    """
-    if family_of(model.model) is None:
+
+def require_memory_to_train(
+    sizes: Sizes, model: Abilities, placement: Placement, rows: int, name_of: Callable[[int], str]
+) -> None:
+    """For the gradient of a microbatch of `rows`, all as wide as the longest example."""
+    _require(sizes, model, placement, name_of, rows // placement.mesh.shape["data"], trains=True)
+
+
+def _require(
+    sizes: Sizes,
+    model: Abilities,
+    placement: Placement,
+    name_of: Callable[[int], str],
+    rows: int,
+    trains: bool,
+) -> None:
+    if family_of(model.model) is None:  # The batches of other models are not known.
         return
-    available = _memory(settings.placement.mesh)
-    for feature, lengths in sizes.items():
-        longest = min(int(lengths.max()), settings.lengths.get(feature, np.inf))
-        needed = 4 * (model.num_heads or 1) * longest**2
-        if needed > available:
-            raise ValueError(
-                f"{name_of(int(lengths.argmax()))}: attention over its {longest:,} tokens of "
-                f"{feature} would take {needed / 1e9:,.0f} GB of the {available / 1e9:,.0f} here. "
-                f"Cut it with TASK_FEATURE_LENGTHS, such as {{{feature!r}: 512}}."
-            )
-
-
-def warn_of_long_targets(lengths: np.ndarray, decode_length: int, task: str) -> None:
-    # A prediction that only lacks its EOS has the target's text.
-    if count := int((lengths - 1 > decode_length).sum()):
-        _logger.warning(
-            "%d of %d targets of %r are longer than the %d tokens that a prediction may have, so "
-            "no model could write them. Raise MAX_DECODE_LENGTH to %d.",
-            count,
-            len(lengths),
-            task,
-            decode_length,
-            lengths.max(),
+    if model.is_decoder_only:
+        sizes = {"inputs": np.minimum(np.sum(list(sizes.values()), axis=0), model.context)}
+    widths = {feature: int(lengths.max()) for feature, lengths in sizes.items()}
+    feature = max(widths, key=widths.__getitem__)
+    width, available = widths[feature], _memory(placement.mesh)
+    logits = 4 * rows * (model.num_heads or 1) * width**2
+    if width <= USUAL_WIDTH or logits * (_COPIES_IN_TRAINING if trains else _COPIES) <= available:
+        return
+    _logger.info("Compiling, to see whether rows of %d tokens fit in memory.", width)
+    measure = functools.partial(_temporary_bytes, model, trains, rows)
+    needed = measure(widths.get("inputs", 1), widths.get("targets", 1))
+    # What even a short row needs goes with the parameters, which the mesh may split.
+    if needed > available and needed - measure(1, 1) > available:
+        limits = dict.fromkeys(["inputs", "targets"] if model.is_decoder_only else [feature], 512)
+        what = f"training on {rows} row(s) as wide as" if trains else "reading"
+        raise ValueError(
+            f"{name_of(int(sizes[feature].argmax()))}: {what} its {width:,} tokens would take "
+            f"{needed / 1e9:,.1f} GB of the {available / 1e9:,.1f} here. Shorten it, or limit it "
+            f"with TASK_FEATURE_LENGTHS, such as {limits}."
+            + (" REMAT and more NUM_MICROBATCHES also save memory." if trains else "")
         )
+
+
+@functools.lru_cache(8)
+def _temporary_bytes(model: Abilities, trains: bool, rows: int, inputs: int, targets: int) -> int:
+    family: Any = family_of(model.model)
+    built_in = family.model  # A subclass may want other features.
+
+    def loss(params: PyTree, batch: Batch) -> jax.Array:
+        return built_in.loss_fn(model.model, params, batch, None)[0]
+
+    widths = (
+        {"decoder": inputs} if model.is_decoder_only else {"encoder": inputs, "decoder": targets}
+    )
+    batch = {
+        f"{side}_{name}": jax.ShapeDtypeStruct((rows, width), jnp.int32)
+        for side, width in widths.items()
+        for name in ("input_tokens", "segment_ids", "positions")
+    }
+    batch["decoder_target_tokens"] = batch["decoder_loss_weights"] = batch["decoder_positions"]
+    if model.task_names:
+        batch["decoder_task_ids"] = batch["decoder_positions"]
+    initialize = functools.partial(built_in.get_initial_variables, model.model)
+    params = jax.eval_shape(initialize, jax.random.key(0))["params"]
+    compiled = jax.jit(jax.grad(loss) if trains else loss).lower(params, batch).compile()
+    analysis = compiled.memory_analysis()
+    return 0 if analysis is None else analysis.temp_size_in_bytes
 
 
 def _memory(mesh: jax.sharding.Mesh) -> int:

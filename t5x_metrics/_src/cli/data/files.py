@@ -4,11 +4,12 @@ import dataclasses
 import functools
 from collections.abc import Iterable
 
+import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.cli.data.config import DataConfig, cuts_start, scorer_for
-from t5x_metrics._src.cli.data.file_task import FileTask, default_stop
+from t5x_metrics._src.cli.data.file_task import FileTask
 from t5x_metrics._src.cli.data.protocol import NO_INPUTS, NO_TRAINING_DATA, evaluation_settings
 from t5x_metrics._src.cli.data.tasks import check_files, settings_by_task, tasks_with_own_settings
 from t5x_metrics._src.cli.data.vocabulary import NO_VOCABULARY, choose_vocabulary, stored_form
@@ -17,6 +18,7 @@ from t5x_metrics._src.data.batches import CountedBatches, TrainBatches, batches_
 from t5x_metrics._src.data.packing import Layout
 from t5x_metrics._src.data.vocabulary import agree, require_room
 from t5x_metrics._src.evaluation.examples import TextExamples
+from t5x_metrics._src.evaluation.limits import require_memory_to_train
 from t5x_metrics._src.evaluation.model_pass import shared_passes
 from t5x_metrics._src.evaluation.predictor import Predictor
 from t5x_metrics._src.evaluation.settings import Settings
@@ -51,6 +53,7 @@ class Files:
             source.check_lengths(config.task_feature_lengths, source.FEATURES, complete=False)
         open_file = functools.partial(FileTask, model=self._abilities, vocabulary=self._vocabulary)
         self._train = open_file(config.train_file, config) if config.train_file else None
+        self._trains = False
         self._tasks: dict[str, FileTask] = {}
         for name, task_config in by_task.items():
             try:
@@ -74,11 +77,11 @@ class Files:
         if self._train is None:
             raise ValueError(NO_TRAINING_DATA)
         partitioner.placement.check_batch_size(config.batch_size, num_microbatches)
-        is_partial = self._abilities.is_decoder_only or config.objective
-        if config.task_feature_lengths is not None and not is_partial:
-            source.check_lengths(config.task_feature_lengths, source.FEATURES, complete=True)
+        examples, layout = self._laid_out(self._train, partitioner, num_microbatches)
+        self._trains = True
         return TrainBatches(
-            *self._laid_out(self._train),
+            examples,
+            layout,
             config.batch_size,
             shard=partitioner.data_shard,
             seed=config.random_seed,
@@ -91,7 +94,7 @@ class Files:
         for name, task in self._tasks.items():
             settings = evaluation_settings(task.config, partitioner, batch_size)
             if task.config.objective == "span_corruption":  # It has only a loss.
-                examples, layout = self._laid_out(task)
+                examples, layout = self._corrupted(task)
                 size = min(len(examples), settings.max_examples or len(examples))
                 shard = partitioner.data_shard
                 read = functools.partial(
@@ -104,6 +107,9 @@ class Files:
             return batches, None
         passes = shared_passes(self._abilities, partitioner.placement)
         evaluator = TextEvaluator(measured, output_dir, passes)
+        if self._trains:  # Only training evaluates the loss. What it refuses must show now.
+            for read_loss_batches in evaluator.loss_batches.values():
+                read_loss_batches()
         return batches | evaluator.loss_batches, evaluator
 
     def predictors(self, partitioner: Partitioner) -> list[Predictor]:
@@ -119,24 +125,45 @@ class Files:
 
     def _examples(self, name: str, settings: Settings) -> TextExamples:
         task = self._tasks[name]
-        stop = default_stop(task.config, self._abilities, self._vocabulary)
-        settings = dataclasses.replace(settings, stop=stop)
+        settings = dataclasses.replace(settings, stop=task.default_stop())
         return TextExamples(
             name, task.for_evaluation(), task.encoder, self._abilities, settings, task.table.name_of
         )
 
-    def _laid_out(self, task: FileTask) -> tuple[source.Source, Layout]:
-        config, model, examples = task.config, self._abilities, task.for_training()
-        limits = config.task_feature_lengths or {}
+    def _laid_out(
+        self, task: FileTask, partitioner: Partitioner, num_microbatches: int
+    ) -> tuple[source.Source, Layout]:
+        config, model = task.config, self._abilities
         if config.objective == "span_corruption":
-            return layouts.for_span_corruption(
-                examples, limits, self._vocabulary, model.vocab_size, config.random_seed
-            )
+            return self._corrupted(task)
+        tokenized, limits = task.for_training(), config.task_feature_lengths or {}
+        fitting = layouts.Fitting(
+            tokenized,
+            layouts.lengths_of(tokenized),
+            limits,
+            cuts_start(config),
+            lambda number: task.table.name_of(tokenized.place(number)),
+        )
+        sizes = dict(zip(source.FEATURES, fitting.limited.T, strict=True))
+        examples: source.Source = tokenized
+        layout: Layout
         if model.is_decoder_only:
-            cut_start = cuts_start(config) is not False
-            return layouts.for_decoder(
-                examples, limits, model.context, self._vocabulary, config.pack, cut_start
+            examples, joined = layouts.for_decoder(
+                fitting, model.context, self._vocabulary, config.pack
             )
-        return examples, layouts.for_encoder_decoder(
-            examples, limits, config.pack, bool(cuts_start(config))
+            layout, sizes = joined, {"inputs": np.minimum(sum(sizes.values()), joined.width)}
+        else:
+            layout = layouts.for_encoder_decoder(fitting, config.pack)
+        if len(limits) < len(source.FEATURES):  # Then the longest example has set the width.
+            rows = config.batch_size // num_microbatches
+            require_memory_to_train(sizes, model, partitioner.placement, rows, fitting.name_of)
+        return examples, layout
+
+    def _corrupted(self, task: FileTask) -> tuple[source.Source, Layout]:
+        return layouts.for_span_corruption(
+            task.for_training(),
+            task.config.task_feature_lengths or {},
+            self._vocabulary,
+            self._abilities.vocab_size,
+            task.config.random_seed,
         )
