@@ -348,6 +348,23 @@ def test_a_limit_on_nesting(write, depth, name, form):
         read(file)
 
 
+def test_an_ods_file_has_the_same_limit(write):
+    def ods(*rows):
+        cell = '<table:table-cell office:value-type="string"><text:p>%s</text:p></table:table-cell>'
+        table = "".join(f"<table:table-row>{cell * 2 % row}</table:table-row>" for row in rows)
+        content = io.BytesIO()
+        with zipfile.ZipFile(content, "w") as file:
+            file.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+            file.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+            file.writestr("content.xml", f'<table:table table:name="a">{table}</table:table>')
+        return write("a.ods", content.getvalue())
+
+    half = "x" * (limits.ROW_LIMIT // 2)
+    assert score(ods(("targets", "predictions"), (half, half), (half, "y"))) == 50
+    with pytest.raises(ValueError, match="Shorten its longest cell"):
+        read(ods(("targets", "predictions"), (half * 3, "y")))
+
+
 def test_a_cell_far_from_the_table_is_refused(write):
     content = in_format("xlsx", [("a", 1, 1), (None, None, 1)])
     content = with_xml(content, r'<row r="3"(.*?)r="C3"', r'<row r="1000000"\1r="XFD1000000"')

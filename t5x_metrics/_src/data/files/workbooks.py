@@ -161,7 +161,7 @@ def _faulty_cells(path: epath.Path, file: IO[bytes]) -> dict[str, dict[Cell, str
 
     It also refuses a zipped workbook that is past a limit, before calamine loads it whole.
     """
-    if not zipfile.is_zipfile(file):
+    if file.read(2) != b"PK":  # `is_zipfile` also takes an .xls file for one, by its theme.
         return {}
     with zipfile.ZipFile(file) as archive:
 
