@@ -4,8 +4,8 @@ import scipy.stats
 from sklearn import metrics as sklearn
 
 from benchmarks import made_up
-from t5x_metrics._src.loop.hooks.directions import known_mode
 from t5x_metrics._src.scoring import grouping
+from t5x_metrics._src.scoring.estimates import without_slice
 from t5x_metrics._src.scoring.scorer import Scorer
 from tests.text.rows import rows_of
 from tests.text.test_intervals import estimates
@@ -58,7 +58,7 @@ def test_a_value_is_never_read_as_part_of_the_tag():
     rows = [ROWS[0] | {"columns": {"c": value}} for value in values]
     tags = [tag for tag in estimates("accuracy", rows, slice_by="c") if tag.startswith("accuracy/")]
     assert len(tags) == len(values)
-    assert {known_mode(tag) for tag in tags} == {"max"}
+    assert {without_slice(tag) for tag in tags} == {"accuracy"}
     assert "".join(tags).encode()
 
 

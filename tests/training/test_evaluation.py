@@ -111,6 +111,7 @@ def test_a_collecting_metric_can_choose_the_best_checkpoint(tmp_path):
         model_dir=tmp_path,
         eval_batches={"dev": [scored(8)]},
         keep_best=("dev", "exact/auroc"),
+        keep_best_mode="max",
     )
     assert logs.rows(tmp_path, "training_eval/dev")[-1]["exact/rows"] == 8
 

@@ -31,6 +31,7 @@ def test_its_values_are_logged_ranked_and_watched(tmp_path):
         eval_period=1,
         eval_batches={"dev": [ONE]},
         keep_best=("dev", "error"),
+        keep_best_mode="min",
         keep_checkpoints=1,
         actions={"INFER_EVAL": [stop]},
         writers=[tm.JsonlWriter],
@@ -48,7 +49,11 @@ def test_its_values_are_logged_ranked_and_watched(tmp_path):
         (lambda *, state: {}, {}, r"must take `\(train_state\)`"),
         (lambda state: 0.5, {}, "returned a float"),
         (lambda state, step, on_batch: {"../up": {"a": 1}}, {}, "cannot name an evaluation task"),
-        (by_task, {"keep_best": ("deb", "error")}, "task 'deb'.*Did you mean 'dev'"),
+        (
+            by_task,
+            {"keep_best": ("deb", "error"), "keep_best_mode": "min"},
+            "task 'deb'.*Did you mean 'dev'",
+        ),
     ],
 )
 def test_mistakes_are_named(function, options, message):

@@ -8,20 +8,24 @@ from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.loop.function_eval import FunctionEval
 from t5x_metrics._src.loop.hooks.base import ActionMode
+from t5x_metrics._src.metrics.directions import INTERVAL_ENDS, Direction, require_direction
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
 from t5x_metrics._src.runs.logs import RunLogs
+from t5x_metrics._src.scoring.estimates import without_slice
 from t5x_metrics._src.scoring.values import to_summary
 from t5x_metrics._src.step.state import TrainState
 
 EvalBatches = Mapping[str, Iterable[Batch] | Callable[[], Iterable[Batch]]]
 COLLECTIONS = {ActionMode.TRAIN_EVAL: TRAINING_EVAL, ActionMode.INFER_EVAL: INFERENCE_EVAL}
+_SAME_DIRECTION = ("", *(f"/{end}" for end in INTERVAL_ENDS))
 
 
 class InferenceEval(Protocol):
     """Measures a model's predictions. `tasks.TaskEvaluator` does so with seqio.
 
-    It may have `digests`: by task, a text that changes if the examples do. With
+    It may have `digests`: by task, a text that changes if the examples do. It may have
+    `directions`: by task and tag, whether "higher" or "lower" is better. With
     `write_by_default_to(folder)`, it is told the run's folder.
     """
 
@@ -53,6 +57,7 @@ class Evaluations:
         self._inference = _as_inference_eval(inference)
         self.has_unnamed_tasks = isinstance(self._inference, FunctionEval)
         self.digests: Mapping[str, str] = getattr(inference, "digests", {})
+        self._directions: Mapping[str, Mapping[str, str]] = getattr(inference, "directions", {})
         self.tasks = {
             ActionMode.TRAIN_EVAL: list(self._batches),
             ActionMode.INFER_EVAL: list(self._inference.task_names) if self._inference else [],
@@ -63,6 +68,16 @@ class Evaluations:
 
     def loss_tags(self, state: TrainState, task: str) -> list[str] | None:
         return self._loss.tags(state, self._read(task))
+
+    def loss_metrics(self, state: TrainState, task: str) -> Any:
+        return self._loss.metrics(state, self._read(task))
+
+    def inference_direction(self, task: str, tag: str) -> Direction | None:
+        """A metric's slices, and the ends of its intervals, have its direction."""
+        for name, better in self._directions.get(task, {}).items():
+            if tag.startswith(name) and without_slice(tag[len(name) :]) in _SAME_DIRECTION:
+                return require_direction("inference_eval.directions", better)
+        return None
 
     def run(
         self, state: TrainState, step: int, logs: RunLogs, check: Callable[[], None]

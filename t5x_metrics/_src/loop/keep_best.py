@@ -1,16 +1,18 @@
 """Which metric ranks a run's checkpoints."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations
-from t5x_metrics._src.loop.hooks.directions import choose_mode
+from t5x_metrics._src.loop.hooks.base import ActionMode
 from t5x_metrics._src.loop.hooks.watching import (
     as_metric_name,
+    choose_mode,
     read_scalar,
     require_watched,
     sign_of,
 )
+from t5x_metrics._src.metrics.directions import Direction
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN
 
@@ -28,9 +30,9 @@ class BestBy:
         self, watched: tuple[str, str], mode: str | None, evaluations: Evaluations
     ) -> None:
         self._task, self._metric = as_metric_name("keep_best", watched)
-        mode = choose_mode("keep_best_mode", mode, self._metric)
-        self._sign = sign_of("keep_best_mode", mode)
-        self.name = f"{mode} {self._task}/{self._metric}"
+        self._mode = mode
+        if mode is not None:
+            sign_of("keep_best_mode", mode)
         task_of = {TRAIN: TRAIN}
         for kind, names in evaluations.tasks.items():
             task_of |= {f"{COLLECTIONS[kind]}/{name}": name for name in names}
@@ -44,6 +46,21 @@ class BestBy:
             require_watched(_WATCHER, "task", self._task, set(task_of.values()))
         self.task = task_of[self._collections[0]]
         self.ranks_by_training = self._collections == [TRAIN]
+
+    @property
+    def name(self) -> str:
+        """As in `max dev/accuracy`. Without a mode of the user's, call `set_direction` first."""
+        return f"{self._mode} {self._task}/{self._metric}"
+
+    def set_direction(self, declared: Callable[[ActionMode, str, str], Direction | None]) -> None:
+        """A tag has one direction in a task, whichever kind of evaluation declares it."""
+        kinds = {TRAIN: ActionMode.TRAIN} | {name: kind for kind, name in COLLECTIONS.items()}
+        found = (
+            declared(kinds[collection.partition("/")[0]], self.task, self._metric)
+            for collection in reversed(self._collections)
+        )
+        direction = next(filter(None, found), None)
+        self._mode = choose_mode("keep_best_mode", self._mode, self._metric, direction)
 
     def check(self, tags_by_collection: Mapping[str, Collection[str]]) -> None:
         """Checks the metric's name, unless it may be in a collection whose tags are not known."""
@@ -67,4 +84,4 @@ class BestBy:
                 require_watched(_WATCHER, "task", self.task, known)
             return {}
         value = read_scalar(_WATCHER, {self._task: values}, self._task, self._metric)
-        return {self.name: self._sign * value}
+        return {self.name: sign_of("keep_best_mode", str(self._mode)) * value}

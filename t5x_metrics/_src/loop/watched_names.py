@@ -1,4 +1,7 @@
-"""Checks, before training, that the metrics which hooks and `keep_best` watch will exist."""
+"""Checks, before training, that the metrics which hooks and `keep_best` watch will exist.
+
+It also tells them which way each is better.
+"""
 
 from t5x_metrics._src.loop.evaluations import Evaluations
 from t5x_metrics._src.loop.hooks.base import ActionMode
@@ -6,6 +9,7 @@ from t5x_metrics._src.loop.hooks.runner import Hooks
 from t5x_metrics._src.loop.keep_best import BestBy
 from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.seen import EPOCHS, EXAMPLES
+from t5x_metrics._src.metrics.directions import Direction, direction_in
 from t5x_metrics._src.runs.layout import TRAIN, TRAINING_EVAL
 
 
@@ -30,3 +34,17 @@ def check_watched_names(
         hooks.check(ActionMode.INFER_EVAL, dict.fromkeys(evaluations.tasks[ActionMode.INFER_EVAL]))
     if best:
         best.check(tags_by_collection)
+
+    def declared(kind: ActionMode, task: str, tag: str) -> Direction | None:
+        if kind is ActionMode.INFER_EVAL:
+            return evaluations.inference_direction(task, tag)
+        if kind is ActionMode.TRAIN:
+            metrics = learner.step.window.metrics
+        else:
+            metrics = evaluations.loss_metrics(learner.abstract, task)
+        # The trainer defines this tag as what it minimises, in whichever class a model logs it.
+        return direction_in(metrics, tag) or ("lower" if tag == "loss" else None)
+
+    hooks.set_directions(declared)
+    if best:
+        best.set_direction(declared)

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 import clu.values
 
+from t5x_metrics._src.metrics.directions import Direction
 from t5x_metrics._src.step.state import TrainState
 
 MetricsByTask = Mapping[str, Mapping[str, clu.values.Value]]
@@ -71,6 +72,13 @@ class WatchesMetric(Protocol):
     """Has its `(task, metric)` checked before training starts."""
 
     watches: tuple[str, str]
+
+
+@runtime_checkable
+class NeedsDirection(WatchesMetric, Protocol):
+    """Is told before training starts which way its metric is better, if that is declared."""
+
+    def set_direction(self, declared: Direction | None, /) -> None: ...
 
 
 @runtime_checkable

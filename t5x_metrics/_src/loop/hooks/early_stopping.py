@@ -5,13 +5,15 @@ import math
 
 from t5x_metrics._src.base.arguments import require_count, require_number
 from t5x_metrics._src.loop.hooks.base import BaseAction, MetricsByTask
-from t5x_metrics._src.loop.hooks.directions import warn_if_reversed
-from t5x_metrics._src.loop.hooks.watching import as_metric_name, read_scalar, sign_of
+from t5x_metrics._src.loop.hooks.watching import as_metric_name, choose_mode, read_scalar, sign_of
+from t5x_metrics._src.metrics.directions import Direction
 from t5x_metrics._src.step.state import TrainState
 
 
 class EarlyStoppingAction(BaseAction):
     """Stops when a metric has not improved for `patience` values.
+
+    `mode` is "min" or "max". In `train` it defaults to the direction that the metric declares.
 
     A value improves on another if it is better by more than `atol + rtol * abs(other)`. NaN never
     improves. With `against="previous"`, as in T5X, it stops when `patience` values in a row hold
@@ -25,11 +27,12 @@ class EarlyStoppingAction(BaseAction):
     """
 
     _against = "previous"  # For a hook that release 0.1 pickled.
+    _mode: str | None = None  # As given. Such a hook has only its `_sign`.
 
     def __init__(
         self,
         metric: tuple[str, str],
-        mode: str,
+        mode: str | None = None,
         patience: int = 3,
         atol: float = 0.0,
         rtol: float = 0.0,
@@ -37,8 +40,8 @@ class EarlyStoppingAction(BaseAction):
         against: str = "previous",
     ) -> None:
         self.watches = as_metric_name("metric", metric)
-        self._sign = sign_of("mode", mode)
-        warn_if_reversed("mode", mode, self.watches[1])
+        self._sign = 0 if mode is None else sign_of("mode", mode)
+        self._mode = mode
         require_count("patience", patience)
         require_number("atol", atol)
         require_number("rtol", rtol)
@@ -50,7 +53,15 @@ class EarlyStoppingAction(BaseAction):
         self._rtol = rtol
         self._history: list[float] = []
 
+    def set_direction(self, declared: Direction | None) -> None:
+        """Takes the direction that the watched metric declares. `train` calls it."""
+        if self._mode or not self._sign:
+            mode = choose_mode("EarlyStoppingAction.mode", self._mode, self.watches[1], declared)
+            self._sign = sign_of("mode", mode)
+
     def run(self, train_state: TrainState, metrics_by_task: MetricsByTask) -> bool:
+        if not self._sign:
+            raise ValueError("Outside `train`, EarlyStoppingAction needs a `mode`: 'min' or 'max'.")
         value = read_scalar(type(self).__name__, metrics_by_task, *self.watches)
         if self._against == "best":
             self._history = self._since_the_best([*self._history, value])

@@ -15,6 +15,7 @@ from t5x_metrics._src.loop.hooks.base import (
     DetectsDivergence,
     Hook,
     MetricsByTask,
+    NeedsDirection,
     RecordsSteps,
     SkipsNonFinite,
     StandsIn,
@@ -23,6 +24,7 @@ from t5x_metrics._src.loop.hooks.base import (
     watches_metric,
 )
 from t5x_metrics._src.loop.hooks.watching import require_watched
+from t5x_metrics._src.metrics.directions import Direction
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.writers.writer import Writer
 
@@ -69,6 +71,13 @@ class Hooks:
                 require_watched(watcher, "task", task, tags_by_task)
                 if (tags := tags_by_task[task]) is not None:
                     require_watched(watcher, "metric", metric, tags)
+
+    def set_directions(self, declared: Callable[[ActionMode, str, str], Direction | None]) -> None:
+        """`declared` takes a hook's mode, task and metric."""
+        for mode, hooks in self._by_mode.items():
+            for hook in hooks:
+                if isinstance(hook, NeedsDirection):
+                    hook.set_direction(declared(mode, *hook.watches))
 
     def run(
         self, state: TrainState, metrics: Mapping[ActionMode, MetricsByTask], writer: Writer

@@ -1,9 +1,14 @@
-"""Names a metric to watch, checks that it exists, and reads it."""
+"""Names a metric to watch, checks that it exists, settles which way is better, and reads it."""
 
 import difflib
+import logging
 from collections.abc import Collection
 
 from t5x_metrics._src.loop.hooks.base import MetricsByTask
+from t5x_metrics._src.metrics.directions import Direction
+
+_logger = logging.getLogger(__name__)
+_MODES = {"lower": "min", "higher": "max"}
 
 
 def as_metric_name(name: str, value: object) -> tuple[str, str]:
@@ -17,6 +22,27 @@ def sign_of(name: str, mode: str) -> int:
     if mode not in ("min", "max"):
         raise ValueError(f"`{name}` must be 'min' or 'max', not {mode!r}.")
     return 1 if mode == "min" else -1
+
+
+def choose_mode(argument: str, mode: str | None, metric: str, declared: Direction | None) -> str:
+    """Returns the user's `mode`, or else the one that the metric declares."""
+    if mode is None and declared is None:
+        raise ValueError(
+            f"No metric of that task declares whether a higher or a lower {metric!r} is better. "
+            f"If the name is right, set `{argument}` to 'max' or 'min'."
+        )
+    if declared is None or mode == _MODES[declared]:
+        return str(mode)
+    if mode is not None:
+        _logger.warning(
+            "`%s` is %r, but a %s %r is better, so the worst counts as the best. Did you mean %r?",
+            argument,
+            mode,
+            declared,
+            metric,
+            _MODES[declared],
+        )
+    return mode or _MODES[declared]
 
 
 def require_watched(watcher: str, kind: str, name: str, known: Collection[str]) -> None:
