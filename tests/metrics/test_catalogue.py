@@ -10,7 +10,6 @@ import optax
 import pytest
 
 import t5x_metrics as tm
-from t5x_metrics._src.metrics import keywords
 from tests.metrics import references
 
 Binary = tm.BinaryClassification.with_bins(16)
@@ -94,8 +93,8 @@ def test_all_reduce_of_whole_accumulators_gives_the_value_of_one_device():
     def measure(x):
         return {
             "moving": tm.MovingAverage.with_decay(0.5).from_model_output(x, mask=x > 0),
-            "binary": Binary.from_model_output(logits=x, labels=x % 0.7 < 0.3),
-            "regression": tm.Regression.from_model_output(predictions=x, labels=x**3),
+            "binary": Binary.from_model_output(logits=x[..., None], labels=x % 0.7 < 0.3),
+            "regression": tm.Regression.from_model_output(predictions=x[..., None], labels=x**3),
         }
 
     def run(steps):
@@ -127,7 +126,7 @@ def test_bytes_count_where_their_tokens_do(num_bytes, total):
         (Binary, PAIR | {"logits": [np.nan, 2.0]}),
         (Binary, {"probabilities": [-1.0, 0.5], "labels": [0, 1]}),
         (Binary.with_labels(2), ROWS | {"labels": [[2, 0], [0, 1]]}),
-        (tm.Calibration, CLASSES | {"labels": [-100, 0]}),
+        (tm.Calibration, CLASSES | {"labels": [-1, 0]}),
         (tm.Calibration, CLASSES | {"logits": [[np.nan, 0.0], [1.0, 3.0]]}),
         (tm.Regression, NUMBERS | {"labels": [np.nan, 3.0]}),
     ],
@@ -165,14 +164,14 @@ def test_mistakes_are_named(call, message):
 @pytest.mark.slow
 @pytest.mark.parametrize("cls", SAMPLES, ids=lambda cls: cls.__name__)
 def test_keywords_pickles_and_stacks(cls, caplog):
-    keywords.warn_once.cache_clear()
     outputs = SAMPLES[cls]
     weighted = cls.from_model_output(**outputs, weights=[2.0, 1.0])
     assert repr(cls.from_model_output(**outputs, sample_weight=[2.0, 1.0])) == repr(weighted)
     assert repr(pickle.loads(pickle.dumps(weighted))) == repr(weighted)
     assert not caplog.messages
-    plain = cls.from_model_output(**outputs, maks=[1, 0])
-    assert "ignores `maks`" in caplog.messages[0]
+    with pytest.raises(ValueError, match="would ignore `maks`"):
+        cls.from_model_output(**outputs, maks=[1, 0])
+    plain = cls.from_model_output(**outputs)
 
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), weighted, plain)
     results = cls.empty().merge(stacked).compute()

@@ -89,9 +89,11 @@ def test_a_collection_gathered_over_devices():
 
 
 @pytest.mark.parametrize("cls", [tm.Accuracy, tm.TopKAccuracy.with_k(1)])
-def test_ties_nans_and_stray_labels_are_no_hits(cls):
-    logits = [[1.0, 1.0], [1.0, 1.0], [np.nan, np.nan], [0.0, 1.0], [0.0, 1.0]]
-    assert cls.from_model_output(logits=logits, labels=[0, 1, 0, -1, 2]).total == 1
+def test_a_tie_goes_as_argmax_has_it_and_bad_input_gives_nan(cls):
+    assert cls.from_model_output(logits=[[1.0, 1.0]] * 3, labels=[0, 1, 1]).total == 1
+    for logits, label in (([0.0, np.nan], 0), ([0.0, 1.0], -1), ([0.0, 1.0], 2)):
+        metric = cls.from_model_output(logits=[[0.0, 1.0], logits], labels=[1, label])
+        assert np.isnan(metric.compute())
 
 
 def test_bad_labels_are_refused():

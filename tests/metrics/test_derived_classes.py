@@ -22,6 +22,10 @@ OUTPUTS = {
 }
 
 
+def first(values, **_):
+    return values[0]
+
+
 def scaled(values, factor=2.0, **_):
     return factor * values
 
@@ -37,7 +41,7 @@ def classes():
         "with_buckets": tm.Histogram.with_buckets([0, 2], [0.5]),
         "from_output": tm.LastValue.from_output("values"),
         "from_fun": tm.Average.from_fun(scaled),
-        "aux": tm.AuxLosses.from_output("values"),
+        "aux": tm.AuxLosses.from_fun(first),
         "by_group": tm.by_group(clu.metrics.Average, ["a", "b"]),
         "nested": tm.by_group(tm.Sum.from_fun(scaled), ["a", "b"]).from_fun(dict),
         "subclass": Top2,

@@ -14,7 +14,7 @@ OTHERS = {
     "Time": lambda _: tm.Time(),
     "StepsPerTime": lambda _: tm.StepsPerTime.from_model_output(),
     "TimeRate": lambda d: tm.TimeRate.from_model_output(d["mask"].sum()),
-    "AuxLosses": lambda d: tm.AuxLosses.from_model_output({"balance": d["values"]}),
+    "AuxLosses": lambda d: tm.AuxLosses.from_model_output({"balance": d["values"].mean()}),
 }
 MASK = np.arange(ROWS) % 7 > 2  # Uneven, with nothing on the first device.
 BATCHES = [draw(seed) | {"mask": MASK} for seed in (0, 1)]

@@ -108,3 +108,15 @@ def test_logits_and_probabilities_are_not_ranked_together():
     assert (results["log_loss"], results["brier"]) == pytest.approx(expected)
     mixed = logits.merge(probabilities).compute()
     assert (mixed["accuracy"], np.isnan(mixed["auroc"])) == (1, True)
+
+
+@pytest.mark.slow
+def test_a_result_that_the_default_bins_cannot_resolve_is_nan():
+    """Two classes that a narrow cluster parts, below a wide spread of scores."""
+    cluster, spread = 1000 + np.arange(20_000) / 2**14, 2000 + 100 * np.arange(12_000)
+    scores = np.float32([*cluster, *spread])
+    labels = np.r_[np.arange(20_000) >= 10_000, np.zeros(12_000, bool)]
+    results = tm.BinaryClassification.from_model_output(logits=scores, labels=labels).compute()
+    assert results["auroc_bound"] > 0.01
+    assert np.isnan(results["auroc"])
+    assert results["recall"] == 1

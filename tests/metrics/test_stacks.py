@@ -1,6 +1,7 @@
 """Each entry of stacked state has the value that it would have alone."""
 
 import functools
+import itertools
 import operator
 
 import clu.metrics
@@ -192,12 +193,33 @@ def test_only_empty_state_merges_with_stacked_state(name):
         assert_close(jax.tree.leaves(merged), jax.tree.leaves(stacked))
 
 
-def test_compiled_code_merges_empty_state_and_gives_nan_for_other():
+def test_compiled_code_merges_empty_state_and_refuses_other():
     merge = jax.jit(lambda a, b: a.merge(b).compute())
     stacked = jax.vmap(tm.Average.from_model_output)(jnp.array([1.0, 2.0]))
     assert merge(tm.Average.empty(), stacked).tolist() == [1, 2]
-    assert np.isnan(merge(tm.Average.from_model_output(5.0), stacked)).all()
+    with pytest.raises((ValueError, RuntimeError), match="Expected same shape"):
+        merge(tm.Average.from_model_output(5.0), stacked).block_until_ready()
+    for a, b in itertools.permutations([tm.Sum(10), tm.Sum(jnp.arange(2))]):
+        with pytest.raises(ValueError, match=r"^Expected same shape"):
+            merge(a, b)
     assert merge(ByColumn.empty(), ByColumn.from_model_output(jnp.eye(2))) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (tm.Min, tm.Max),
+        (tm.Sum, tm.Average),
+        (tm.Accuracy, tm.Perplexity),
+        (tm.Accuracy, tm.TopKAccuracy),
+        (tm.TopKAccuracy.with_k(1), tm.TopKAccuracy.with_k(2)),
+        (Buckets, tm.Histogram.with_buckets([0, 2])),
+        (tm.ConfusionMatrix.with_classes(NAMES), tm.ConfusionMatrix.with_classes(NAMES[::-1])),
+    ],
+)
+def test_unlike_metrics_do_not_merge_though_their_state_would(a, b):
+    with pytest.raises(ValueError, match="Cannot merge"):
+        a.empty().merge(b.empty())
 
 
 @pytest.mark.slow

@@ -1,21 +1,24 @@
 """Shapes and keywords that mean something else than a metric's usual ones."""
 
 import clu.metrics
+import jax
 import numpy as np
 import pytest
 import scipy.special
+import sklearn.datasets
+import sklearn.linear_model
 import sklearn.metrics
 
 import t5x_metrics as tm
-from t5x_metrics._src.metrics import keywords
 
 LOGITS = {"logits": [[3.0, 2.0, 1.0, 0.0, -1.0, -2.0]] * 2, "labels": [1, 2]}
 VALUES = {"values": [1.0, 100.0]}
 
 
-@pytest.fixture(autouse=True)
-def nothing_was_said_yet():
-    keywords.warn_once.cache_clear()
+class Own(tm.Sum):
+    @classmethod
+    def from_model_output(cls, values, **_):
+        return cls(sum(values))
 
 
 @pytest.mark.slow
@@ -46,9 +49,9 @@ def test_logits_in_the_shape_of_the_labels_are_refused(shape):
 
 def test_a_k_that_holds_every_class_and_a_mask_in_place_of_steps(caplog):
     tm.TopKAccuracy.with_k(11).from_model_output(**LOGITS)
-    assert tm.AveragePerStep.from_model_output([1, 2], [1, 0]).compute().shape == ()
     assert "among the top 11 of 6 classes" in caplog.messages[0]
-    assert "Pass a mask as `mask=`" in caplog.messages[1]
+    with pytest.raises(ValueError, match="Pass a mask as `mask=`"):
+        tm.AveragePerStep.from_model_output([1, 2], [1, 0])
 
 
 @pytest.mark.parametrize("keyword", ["sample_weights", "sample_weight"])
@@ -61,6 +64,9 @@ def test_a_k_that_holds_every_class_and_a_mask_in_place_of_steps(caplog):
         (tm.LossTerm, VALUES),
         (tm.LastValue, {"value": [1.0, 100.0]}),
         (tm.by_group(tm.Average, ["a"]), {**VALUES, "groups": [0, 0]}),
+        (tm.Average.from_output("values"), VALUES),
+        (tm.Accuracy.from_fun(lambda **_: LOGITS), {}),
+        (tm.TimeRate, {"numerator": [3, 4]}),
     ],
 )
 def test_sample_weights_are_weights(cls, outputs, keyword, caplog):
@@ -74,6 +80,7 @@ def test_k_and_the_number_of_classes_are_obeyed(caplog):
     assert tm.TopKAccuracy.from_model_output(**LOGITS, k=2).compute() == 0.5
     assert tm.TopKAccuracy.from_model_output(**LOGITS, top_k=1).compute() == 0
     assert tm.TopKAccuracy.with_k(2).from_model_output(**LOGITS, k=2).compute() == 0.5
+    assert tm.TopKAccuracy.from_fun(lambda **_: LOGITS).from_model_output(k=2).compute() == 0.5
     counted = tm.ConfusionMatrix.from_model_output(predictions=[0], labels=[1], num_classes=3)
     assert counted.matrix.shape == (3, 3)
     assert not caplog.messages
@@ -89,27 +96,28 @@ def test_k_and_the_number_of_classes_are_obeyed(caplog):
         (tm.Average, VALUES, "axis", 0, "vmap"),
         (tm.Std, VALUES, "ddof", 1, "population"),
         (tm.Histogram, VALUES, "bins", 10, "with_buckets"),
-        (tm.Average.from_output("values"), VALUES, "sample_weights", [1, 0], "`weights`"),
+        (tm.Average, VALUES, "loss_mask", [1, 0], "`mask`"),
+        (tm.Average, VALUES, "isValid", [True, False], "`mask`"),
+        (tm.Average, {"values": 2.0}, "weight", 8, "`weights`"),
+        (tm.Average, VALUES, "ignore_index", 0, "mask="),
+        (tm.Average.from_output("values"), VALUES, "attention_mask", [1, 0], "`mask`"),
+        (tm.Std.from_output("values"), VALUES, "ddof", 1, "population"),
+        (Own.from_output("values"), VALUES, "decoder_loss_weights", [1, 0], "`weights`"),
+        (tm.Accuracy.from_fun(lambda **_: LOGITS), {}, "label_mask", [1, 0], "`mask`"),
+        (tm.with_error(tm.Average).from_output("values"), VALUES, "padding", [0, 1], "`mask`"),
+        (tm.Accuracy, LOGITS, "class_weight", np.ones(6), "weights="),
         (tm.by_group(tm.Sum, ["a"]), {**VALUES, "groups": [0, 0]}, "maks", [1, 0], "`mask`"),
         (tm.Accuracy, LOGITS, "top_k", 2, "with_k"),
-        (tm.Accuracy, LOGITS, "ignore_index", 2, "mask="),
         (tm.TopKAccuracy.with_k(1), LOGITS, "k", 2, "with_k"),
-        (tm.TopKAccuracy.from_fun(lambda **_: LOGITS), {}, "k", 2, "with_k"),
         (tm.ConfusionMatrix, LOGITS, "average", "micro", "macro"),
         (tm.TimeRate, {"numerator": 3}, "duration", 2.0, "replace_duration"),
-        (tm.TimeRate, {"numerator": [3, 4]}, "mask", [1, 0], "Sum"),
         (tm.StepsPerTime, {}, "num_steps", 2, "replace_steps"),
-        (tm.AuxLosses, {"aux_losses": np.ones(2)}, "mask", [1, 0], "plain mean"),
     ],
 )
-def test_any_other_that_was_meant_gets_one_warning(cls, outputs, keyword, given, remedy, caplog):
-    plain = cls.from_model_output(**outputs)
-    assert not caplog.messages
-    for _ in range(2):
-        assert repr(cls.from_model_output(**outputs, **{keyword: given})) == repr(plain)
-    (message,) = caplog.messages
-    assert f"ignores `{keyword}`" in message
-    assert remedy in message
+def test_any_other_that_may_be_meant_is_refused(cls, outputs, keyword, given, remedy):
+    cls.from_model_output(**outputs, **{keyword: None})
+    with pytest.raises(ValueError, match=f"would ignore `{keyword}`.*{remedy}"):
+        cls.from_model_output(**outputs, **{keyword: given})
 
 
 def test_a_collections_other_outputs_are_ignored_in_silence(caplog):
@@ -126,3 +134,99 @@ def test_a_collections_other_outputs_are_ignored_in_silence(caplog):
     tm.Average.from_model_output([1], **unrelated)
     tm.Average.from_output("weight").from_model_output(weight=[70, 80])
     assert not caplog.messages
+
+
+def test_an_output_that_does_not_line_up_or_that_a_function_takes_is_no_mask():
+    tokens = {"attention_mask": np.ones((2, 5)), "router_weights": np.ones(3), "mask_name": "a"}
+    assert tm.Average.from_model_output(**VALUES, **tokens).compute() == 50.5
+    unmasked = tm.Average.from_fun(lambda values, loss_mask, **_: values)
+    assert unmasked.from_model_output(**VALUES, loss_mask=[1, 0]).compute() == 50.5
+
+
+SCORES = np.float32([[2, 0, 1], [0, 1, 3], [1, 2, 0], [np.nan] * 3])
+
+
+@pytest.mark.parametrize(
+    ("cls", "name", "scores"),
+    [
+        (tm.Accuracy, "logits", SCORES),
+        (tm.TopKAccuracy.with_k(2), "logits", SCORES),
+        (tm.Perplexity, "logits", SCORES),
+        (tm.Perplexity.from_output("loss"), "loss", SCORES[:, 0]),
+        (tm.ConfusionMatrix, "logits", SCORES),
+        (tm.Calibration, "logits", SCORES),
+        (tm.BinaryClassification.with_bins(16), "logits", SCORES[:, 0]),
+        (tm.with_error(tm.Accuracy).from_fun(lambda **x: x), "logits", SCORES),
+    ],
+)
+def test_ignored_labels_are_left_out(cls, name, scores):
+    @jax.jit
+    def measure(labels, mask=None, ignore_index=None):
+        outputs = {name: scores, "labels": labels, "mask": mask, "ignore_index": ignore_index}
+        return cls.from_model_output(**outputs)
+
+    everything, seven = np.ones(4, bool), np.array([0, 1, 1, 7])
+    masked = measure(seven, seven != 7, 9)
+    assert not np.isnan(jax.tree.leaves(masked)[0]).any()
+    for metric in (
+        measure(np.array([0, 1, 1, -100]), everything, 9),
+        measure(seven, everything, 7),
+    ):
+        jax.tree.map(np.testing.assert_array_equal, metric, masked)
+
+
+def test_minus_100_is_no_class_but_a_number_like_any_other():
+    assert tm.Accuracy.from_model_output(logits=[[0, 1], [0, 1]], labels=[1, -100]).compute() == 1
+    errors = tm.Regression.from_model_output(predictions=[0, 0], labels=[0, -100]).compute()
+    assert errors["mae"] == 50
+
+
+def test_predictions_count_where_logits_are_given_too():
+    outputs = {"logits": [[0.0, 1.0], [0.0, 1.0]], "labels": [0, 1]}
+    for predictions, right in (([0, 1], 1), (np.ones((2, 2)), 0.5)):
+        metric = tm.ConfusionMatrix.from_model_output(**outputs, predictions=predictions)
+        assert metric.compute()["accuracy"] == right
+
+
+@pytest.mark.parametrize(
+    ("cls", "name", "remedy"),
+    [
+        (tm.Regression, "predictions", "with_outputs"),
+        (tm.BinaryClassification.with_bins(16), "logits", "with_labels"),
+    ],
+)
+def test_outputs_are_pooled_only_on_request(cls, name, remedy):
+    scores, labels = np.float32([[1, -2], [3, 4]]), np.array([[1, 0], [0, 1]])
+    with pytest.raises(ValueError, match=rf"{remedy}\(2\).*{name}\[..., None\]"):
+        cls.from_model_output(**{name: scores}, labels=labels)
+    pooled = cls.from_model_output(**{name: scores[..., None]}, labels=labels)
+    assert repr(pooled) == repr(
+        cls.from_model_output(**{name: scores.ravel()}, labels=labels.ravel())
+    )
+
+
+@pytest.mark.slow
+def test_several_outputs_match_scikit_learn():
+    x, labels = sklearn.datasets.load_linnerud(return_X_y=True)
+    predictions = sklearn.linear_model.LinearRegression().fit(x, labels).predict(x)
+    cls = tm.Regression.with_outputs(["weight", "waist", "pulse"])
+    measure = jax.jit(
+        lambda rows: cls.from_model_output(predictions=predictions, labels=labels, mask=rows)
+    )
+    first, second = measure(np.arange(20) < 7), measure(np.arange(20) >= 7)
+    acc = tm.Accumulator.create(cls.empty()).add(first).add(second)
+    results = acc.compute()
+    assert results["r2"] == pytest.approx(0.297, abs=5e-4)
+    for name, reference in {
+        "r2": sklearn.metrics.r2_score,
+        "rmse": sklearn.metrics.root_mean_squared_error,
+        "mae": sklearn.metrics.mean_absolute_error,
+    }.items():
+        by_output = reference(labels, predictions, multioutput="raw_values")
+        np.testing.assert_allclose(results[f"output_{name}"], by_output, rtol=1e-4)
+        assert results[name] == pytest.approx(reference(labels, predictions), rel=1e-4)
+    assert acc.compute_values()["output_r2/waist"].value == results["output_r2"][1]
+    with pytest.raises(ValueError, match="merge the outputs"):
+        first.reduce()
+    with pytest.raises(ValueError, match="last axis of 3"):
+        cls.from_model_output(predictions=predictions.T, labels=labels.T)

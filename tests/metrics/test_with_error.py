@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import metrax
 import numpy as np
 import pytest
+import scipy.stats
 
 import t5x_metrics as tm
-from t5x_metrics._src.metrics.error_bars import StandardError
+from t5x_metrics._src.metrics.error_bars import ShareError, StandardError
 from tests.metrics.references import standard_error
 from tests.metrics.test_many_groups import WholeRowsRight
 
@@ -89,6 +90,8 @@ def test_other_means_and_functions_of_them():
         "rmse": rmse,
         "rmse/stderr": standard_error(kept**2, EXAMPLES) / (2 * rmse),
     }
+    for tag in ("accuracy", "perplexity", "bits"):
+        assert logged.pop(f"{tag}/ci95_low") < logged[tag] < logged.pop(f"{tag}/ci95_high")
     assert logged == pytest.approx(expected, rel=1e-5)
 
 
@@ -180,3 +183,41 @@ def test_bytes_that_several_examples_or_groups_would_each_count_are_refused(cls,
 
 def test_it_pickles():
     assert type(pickle.loads(pickle.dumps(Mean.empty()))) is Mean
+
+
+def interval_of(hits):
+    metrics = {"accuracy/stderr": jax.jit(ShareError.of_tokens)(hits, np.ones_like(hits), None)}
+    logged = tm.Accumulator.create(metrics).add(metrics).compute_values()
+    return logged["accuracy/ci95_low"].value, logged["accuracy/ci95_high"].value
+
+
+def test_an_accuracys_interval_is_inside_0_to_1_and_has_a_width():
+    exact = scipy.stats.binomtest(20, 20).proportion_ci()  # Each example is one flip.
+    assert interval_of(np.ones((20, 5))) == pytest.approx(exact)
+    assert interval_of(np.zeros((20, 5))) == pytest.approx((0, 1 - exact.low))
+    low, high = interval_of(np.arange(100.0).reshape(20, 5).clip(0, 1))
+    assert exact.low < low < 0.99 < high < 1
+
+    measure = jax.jit(tm.with_error(tm.Accuracy).from_model_output)
+    metric = measure(logits=np.tile([0.0, 1.0], (20, 1)), labels=np.ones(20, int))
+    logged = metric.compute_value().value
+    assert (logged["ci95_low"], logged["ci95_high"]) == pytest.approx(exact)
+    assert metric.interval() == pytest.approx(exact)
+
+
+@pytest.mark.parametrize("wrong", [0.002, 0.02, 0.4])
+def test_an_accuracys_interval_holds_where_errors_cluster(wrong):
+    rng = np.random.default_rng(0)
+    rates = rng.beta(2 * wrong, 2 * (1 - wrong), (2000, 50))
+    hits = np.float32(20 - rng.binomial(20, rates))
+    errors = jax.jit(jax.vmap(ShareError.of_examples))(hits, np.full_like(hits, 20))
+    low, high = errors.share_interval()
+    assert np.mean((low <= 1 - wrong) & (high >= 1 - wrong)) > 0.94
+    if wrong == 0.4:  # Far from the ends it is hardly wider than the normal one.
+        assert np.mean(high - low) < 1.15 * 2 * 1.96 * np.mean(errors.compute())
+
+
+def test_a_perplexitys_interval_stays_above_1():
+    metric = jax.jit(tm.with_error(tm.Perplexity).from_model_output)(np.float32([0.01] * 4 + [3]))
+    low, high = metric.interval()
+    assert 1 < low < metric.compute()["value"] < high

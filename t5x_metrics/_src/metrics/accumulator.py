@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.dtypes import is_too_wide
-from t5x_metrics._src.metrics import wide
+from t5x_metrics._src.metrics import integers, wide
 from t5x_metrics._src.metrics.clu_internals import merge_parts, metrics_of
 from t5x_metrics._src.metrics.layout import FLOAT_SUMS, INTEGER_SUMS, Layout, Slot, layout_of
 from t5x_metrics._src.metrics.merge_analysis import Merge, analyse_merge, merge_leaves, merge_steps
@@ -224,8 +224,12 @@ def _add_floats(pair: jax.Array, leaves: list[jax.Array]) -> jax.Array:
         marked = list(zip(leaves, is_integer, strict=True))
         low_bytes = [x & 0xFF if split else jnp.zeros_like(x) for x, split in marked]
         total = add(total, low_bytes)
-        leaves = [x - (x & 0xFF) if split else x for x, split in marked]
+        leaves = [_high_bytes(x, pair.dtype) if split else x for x, split in marked]
     return jnp.stack(add(total, leaves))
+
+
+def _high_bytes(leaf: jax.Array, dtype: np.dtype) -> jax.Array:
+    return jnp.where(integers.is_marked(leaf), jnp.nan, (leaf - (leaf & 0xFF)).astype(dtype))
 
 
 def _add_integers(limbs: jax.Array, leaves: list[Any]) -> jax.Array:
@@ -334,6 +338,13 @@ def _widen(acc: Accumulator) -> tuple[Any, int]:
         else:
             widest = {"f": np.float64, "i": np.int64}.get(buffer.dtype.kind, buffer.dtype)
             widened[name] = buffer.astype(widest)
+    for entry in acc._layout.entries:
+        sums = (slot.read(widened) for slot in entry.slots if slot.buffer == INTEGER_SUMS)
+        if any(map(wide.has_overflowed, sums)):
+            raise OverflowError(
+                f"Metric {entry.key!r} passed 32 bits within one step. Give it floats, which "
+                "cannot wrap."
+            )
     leaves = [slot.read(widened) for slot in acc._layout.slots]
     steps = wide.host_from_limbs(np.asarray(acc._steps)).item()
     return acc._layout.treedef.unflatten(leaves), steps

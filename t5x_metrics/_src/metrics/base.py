@@ -12,10 +12,12 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from t5x_metrics._src.metrics import keywords
-from t5x_metrics._src.metrics.derived import derive, variant
+from t5x_metrics._src.base.dtypes import as_array, as_float
+from t5x_metrics._src.metrics import integers, keywords
+from t5x_metrics._src.metrics.derived import derive, underived, variant
 from t5x_metrics._src.metrics.directions import Direction, require_direction
-from t5x_metrics._src.metrics.stacks import match_shapes
+from t5x_metrics._src.metrics.inputs import NO_LABEL, weigh
+from t5x_metrics._src.metrics.stacks import match_shapes, raise_if
 
 
 def merged_by(merge: Callable[[Any, Any], Any], empty: float) -> Any:
@@ -54,7 +56,13 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
 
     _forwarded: ClassVar[tuple[str, ...]] = ("mask", "weights")  # By `from_fun`.
     _result_keyword: ClassVar[str | None] = None  # Under which it passes any result, mappings too.
-    _foreign_settings: ClassVar[Mapping[str, str]] = {}  # Keywords to warn of, with their remedies.
+    _foreign_settings: ClassVar[Mapping[str, str]] = {}  # Keywords to refuse, with their remedies.
+    _must_match: ClassVar[tuple[str, ...]] = ()  # Settings that two states need alike to merge.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if inspect.isfunction(compute := vars(cls).get("compute")):
+            cls.compute = _checking_integers(compute)  # type: ignore[method-assign]
 
     @classmethod
     def empty(cls) -> Self:
@@ -67,7 +75,7 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
         mine, theirs = self._match_shapes(other)
         merged = {}
         for field in _state_fields(self):
-            merge = field.metadata.get("merge", operator.add)
+            merge = field.metadata.get("merge", integers.add)
             try:
                 with jax.numpy_dtype_promotion("standard"):
                     merged[field.name] = jax.tree.map(merge, mine[field.name], theirs[field.name])
@@ -78,6 +86,7 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
 
     def _match_shapes(self, other: Self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Both metrics' state by field, with each pair of leaves in one shape."""
+        self._require_alike(other)
         mine, theirs = {}, {}
         for field in _state_fields(self):
             name, start = f"{type(self).__name__}.{field.name}", field.metadata.get("empty", 0)
@@ -91,9 +100,23 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
             theirs[field.name] = jax.tree.unflatten(their_structure, [pair[1] for pair in pairs])
         return mine, theirs
 
+    def _require_alike(self, other: Any) -> None:
+        """Unlike metrics may have fields of one name, as `Min` and `Max` do."""
+        if not isinstance(other, Metric):
+            return
+        mine, theirs = underived(type(self)), underived(type(other))
+        settings = (*self._must_match, *other._must_match)
+        differ = any(getattr(self, name, None) != getattr(other, name, None) for name in settings)
+        is_related = issubclass(mine, theirs) or issubclass(theirs, mine)
+        # A class that is defined in a function is a new one at each call.
+        if differ or not (is_related or mine.__qualname__ == theirs.__qualname__):
+            raise ValueError(f"Cannot merge {type(self).__name__} with {type(other).__name__}.")
+
     def reduce(self) -> Self:
         """Merges along the first axis of the state, as after `jax.lax.all_gather`."""
-        return super().reduce() if jax.tree.leaves(self) else self
+        if not jax.tree.leaves(self):
+            return self
+        return super(Metric, jax.tree.map(lambda x: integers.widened(as_array(x)), self)).reduce()
 
     @classmethod
     def with_direction(cls, better: Direction) -> type[Self]:
@@ -114,20 +137,61 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
         return _measuring(cls, fun)
 
     @classmethod
-    def _weights_meant(cls, mask: Any, weights: Any, others: Mapping[str, Any]) -> Any:
-        """Returns the weights, under any of their names, and warns of other keywords as meant."""
-        for name in keywords.SAMPLE_WEIGHTS:
-            if weights is None:
-                weights = others.get(name)
-        cls._warn_of_ignored(others, mask, weights)
+    def _weights_meant(cls, values: Any, mask: Any, weights: Any, others: Mapping[str, Any]) -> Any:
+        """Returns the weights, under any of their names, and refuses what else may be meant."""
+        weights = keywords.sample_weights(weights, others)
+        common = {} if jnp.isscalar(values) else keywords.COMMON_SETTINGS
+        keywords.refuse_settings(cls.__name__, others, {**common, **cls._foreign_settings})
+        keywords.refuse_other_names(cls.__name__, others, values, mask=mask, weights=weights)
         return weights
 
     @classmethod
-    def _warn_of_ignored(cls, ignored: Mapping[str, Any], mask: Any, weights: Any) -> None:
-        unset = [name for name, given in (("mask", mask), ("weights", weights)) if given is None]
-        given = [name for name, value in ignored.items() if value is not None]
-        settings = {**keywords.COMMON_SETTINGS, **cls._foreign_settings}
-        keywords.warn_of_ignored(cls.__name__, given, settings, unset)
+    def _weights_of_labels(
+        cls,
+        labels: jax.Array,
+        mask: Any,
+        weights: Any,
+        others: Mapping[str, Any],
+        ignored: tuple[int, ...] = (NO_LABEL,),
+    ) -> jax.Array:
+        """One weight for each label, which is 0 where that is masked, -100 or `ignore_index`."""
+        rest = {name: x for name, x in others.items() if name not in keywords.IGNORED_LABELS}
+        keywords.refuse_settings(cls.__name__, rest, keywords.CLASS_WEIGHTS)
+        _, kept = weigh(labels, mask, cls._weights_meant(labels, mask, weights, rest))
+        for label in (*ignored, *map(others.get, keywords.IGNORED_LABELS)):
+            if label is not None:
+                kept = jnp.where(jnp.isin(as_float(labels), as_float(label)), 0, kept)
+        return kept
+
+    @classmethod
+    def _wants(cls, keyword: str) -> bool:
+        """Whether `from_model_output` obeys or refuses it, so that `from_fun` must pass it on."""
+        settings = {**keywords.COMMON_SETTINGS, **keywords.CLASS_WEIGHTS, **cls._foreign_settings}
+        return keyword in (*cls._forwarded, *settings) or bool(keywords.resembled(keyword))
+
+
+def wants(metric_cls: Any, keyword: str) -> bool:
+    return issubclass(metric_cls, Metric) and metric_cls._wants(keyword)
+
+
+def _checking_integers(compute: Callable[..., Any]) -> Callable[..., Any]:
+    """Has `compute` raise if a field that adds has passed the range of its integers."""
+
+    @functools.wraps(compute)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        for field in _state_fields(self):
+            leaves, structure = jax.tree.flatten(getattr(self, field.name))
+            if "merge" in field.metadata or not any(map(integers.can_wrap, leaves)):
+                continue
+            if isinstance(getattr(self, field.name), clu.metrics.Metric):  # It checks itself.
+                continue
+            message = f"`{type(self).__name__}.{field.name}` passed 32 bits. {integers.REMEDY}"
+            kept = [raise_if(integers.is_marked(x), x, OverflowError(message)) for x in leaves]
+            if any(map(operator.is_not, kept, leaves)):
+                self = self.replace(**{field.name: jax.tree.unflatten(structure, kept)})
+        return compute(self, *args, **kwargs)
+
+    return checked
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,10 +221,13 @@ def _measuring(cls: Any, fun: Callable[..., Any]) -> Any:
 
 def _new_measuring(cls: Any, fun: Callable[..., Any]) -> Any:
     build = cls.from_model_output.__func__
-    read = {*cls._forwarded, *_outputs_read_by(fun)}
+    read = _outputs_read_by(fun)
+    parameters = inspect.signature(build).parameters.values()
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
     def from_model_output(subclass: Any, **outputs: Any) -> Any:
         result = fun(**outputs)
+        unread = {key: output for key, output in outputs.items() if key not in read}
         args, named = [], {key: outputs[key] for key in cls._forwarded if key in outputs}
         if cls._result_keyword:
             named[cls._result_keyword] = result
@@ -168,10 +235,14 @@ def _new_measuring(cls: Any, fun: Callable[..., Any]) -> Any:
             named.update(result)
         else:
             args.append(result)
-        # A scalar belongs to no example, so no mask or weights can have been meant for it.
-        if not jnp.isscalar(result):
-            dropped = {k: v for k, v in outputs.items() if k not in read and k not in named}
-            cls._warn_of_ignored(dropped, named.get("mask"), named.get("weights"))
+        if (weights := keywords.sample_weights(named.get("weights"), unread)) is not None:
+            named["weights"] = weights
+        if args:  # A user's own class would not check.
+            unread = {key: output for key, output in unread.items() if key not in named}
+            given = {"mask": named.get("mask"), "weights": weights}
+            keywords.refuse_other_names(cls.__name__, unread, result, **given)
+        if takes_any:
+            named = {key: output for key, output in unread.items() if cls._wants(key)} | named
         return build(subclass, *args, **named)
 
     attributes = {"from_model_output": classmethod(from_model_output)}

@@ -16,10 +16,18 @@ from t5x_metrics._src.metrics import ranking
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.class_scores import count_and_names, for_writers, ratio_or_zero
 from t5x_metrics._src.metrics.derived import variant
-from t5x_metrics._src.metrics.inputs import divide, library_for, one_per_label, weigh, whole
+from t5x_metrics._src.metrics.inputs import (
+    divide,
+    library_for,
+    one_per_label,
+    refuse_pooling,
+    weigh,
+    whole,
+)
 
 _logger = logging.getLogger(__name__)
 _TOLERANCE = 1e-3
+_MOST_ERROR = 1e-2
 _BETTER = {
     **dict.fromkeys(["accuracy", "precision", "recall", "f1"], "higher"),
     **dict.fromkeys(["auroc", "average_precision"], "higher"),
@@ -32,10 +40,12 @@ class BinaryClassification(Metric):
 
     `compute` returns `accuracy`, `precision`, `recall`, `f1`, `auroc`, `average_precision`,
     `brier` and `log_loss`, as scikit-learn defines them. A logit above 0, or a probability above
-    0.5, predicts 1. A NaN, another label or a probability outside 0 to 1 makes the results NaN.
+    0.5, predicts 1. A NaN, another label or a probability outside 0 to 1 makes the results NaN,
+    but a label of -100 is left out.
 
     AUROC and average precision come from bins that follow the scores. `auroc_bound` and
     `average_precision_bound` are the most that each can be off, and one above 0.001 is warned of.
+    Above 0.01 the result is NaN, unless fewer bins than the default were asked for.
 
     >>> metric = BinaryClassification.from_model_output(logits=[-2, 1, 3], labels=[0, 0, 1])
     >>> float(metric.compute()["precision"]), float(metric.compute()["auroc"])
@@ -53,6 +63,7 @@ class BinaryClassification(Metric):
     num_labels: ClassVar[int | None] = None
     _names: ClassVar[tuple[str, ...]] = ()
     num_bins: ClassVar[int] = 8192
+    _must_match = ("num_labels", "_names", "num_bins")
     _foreign_settings: ClassVar[Mapping[str, str]] = {
         "threshold": "A logit above 0 predicts 1. Subtract the threshold's logit from the logits.",
         "from_logits": "Pass either `logits` or `probabilities`.",
@@ -101,20 +112,23 @@ class BinaryClassification(Metric):
         weights: Values | None = None,
         **others: Any,
     ) -> Self:
-        weights = cls._weights_meant(mask, weights, others)
         name, kind, given = "logits", ranking.LOGITS, logits
         if logits is None:
             name, kind, given = "probabilities", ranking.PROBABILITIES, probabilities
         if given is None:
             raise ValueError("BinaryClassification needs `logits` or `probabilities`.")
         advice = "Of two classes' logits, pass `logits[..., 1] - logits[..., 0]`."
+        if not cls.num_labels:
+            remedy = "several labels, use `BinaryClassification.with_labels({})`"
+            refuse_pooling(name, given, labels, remedy)
         scores, labels = one_per_label(name, given, labels, advice)
         if cls.num_labels and labels.shape[-1:] != (cls.num_labels,):
             raise ValueError(
                 f"`{name}` and `labels` need a last axis of {cls.num_labels} labels, each 0 or 1, "
                 f"but have the shape {labels.shape}."
             )
-        scores, weights = weigh(scores, mask, weights)
+        weights = cls._weights_of_labels(labels, mask, weights, others)
+        scores, weights = weigh(scores, weights=weights)
         arrays = [whole(array) for array in (scores, as_float(labels), weights)]
         measure = functools.partial(_measure, kind=kind, bins=cls.num_bins)
         together = measure(*[array.ravel() for array in arrays])
@@ -126,10 +140,13 @@ class BinaryClassification(Metric):
         )
 
     def merge(self, other: Self) -> Self:
-        if (self.num_labels, self.num_bins) != (other.num_labels, other.num_bins):
-            raise ValueError(f"Cannot merge {type(self).__name__} with {type(other).__name__}.")
         summed = Metric.merge(self.replace(_ranked=None), other.replace(_ranked=None))
         return summed.replace(_ranked=self._ranked.merge(other._ranked))
+
+    def reduce(self) -> Self:
+        if self.num_labels and jnp.ndim(self._sums["weight"]) == 1:
+            raise ValueError("Only stacked state can be reduced. It would merge the labels here.")
+        return super().reduce()
 
     def compute(self) -> dict[str, jax.Array]:
         sums = self._sums
@@ -152,6 +169,9 @@ class BinaryClassification(Metric):
             is_known = not isinstance(bound, jax.core.Tracer)
             if is_checked and is_known and (np.asarray(bound) > _TOLERANCE).any():
                 _warn_of_bound(name, self.num_bins)
+            if name.endswith("_bound") and self.num_bins >= BinaryClassification.num_bins:
+                result = name.removesuffix("_bound")
+                scores[result] = xp.where(bound > _MOST_ERROR, xp.nan, scores[result])
         return scores
 
     def compute_value(self) -> clu.values.Value:

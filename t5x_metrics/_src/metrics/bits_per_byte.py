@@ -39,7 +39,7 @@ class BitsPerByte(Average):
         num_bytes: Values,
         **others: Any,
     ) -> Self:
-        weights = cls._weights_meant(mask, weights, others)
+        weights = cls._weights_meant(values, mask, weights, others)
         losses, kept = weigh(values, mask, weights)
         sizes = as_float(num_bytes)
         line_up("num_bytes", sizes, losses.shape)

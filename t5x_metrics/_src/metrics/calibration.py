@@ -22,7 +22,7 @@ class Calibration(Metric):
     Confidences fall into 15 bins of equal width, each with its upper edge. `compute` returns
     `ece`, the weighted mean of `|accuracy - confidence|` over the bins, and the vectors
     `bin_confidence`, `bin_accuracy` and `bin_share`. A NaN logit or a label that is no class
-    makes the results NaN.
+    makes the results NaN, but a label of -100 is left out.
 
     >>> metric = Calibration.from_model_output(logits=jnp.log(jnp.array([[1, 3]])), labels=[1])
     >>> round(float(metric.compute()["ece"]), 4)
@@ -63,9 +63,8 @@ class Calibration(Metric):
         weights: Values | None = None,
         **others: Any,
     ) -> Self:
-        weights = cls._weights_meant(mask, weights, others)
         logits, labels = check_logits(as_float(logits), labels)
-        _, weights = weigh(labels, mask, weights)
+        weights = cls._weights_of_labels(labels, mask, weights, others)
         return cls(*_count_by_confidence(logits, labels, weights, cls.num_bins))
 
     def compute(self) -> dict[str, jax.Array]:

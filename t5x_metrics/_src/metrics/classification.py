@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.dtypes import Values, as_float
+from t5x_metrics._src.base.dtypes import Values, as_array, as_float
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.class_scores import count_and_names, for_writers, ratio_or_zero
 from t5x_metrics._src.metrics.derived import variant
@@ -35,7 +35,9 @@ _TOP_K_SETTINGS = dict.fromkeys(["k", "top_k", "topk"], "Use `TopKAccuracy.with_
 class Accuracy(Average):
     """The share of labels that have the largest logit. A tie goes to the lower class.
 
-    A single logit, in a last axis of size 1, stands for class 1 where it is above 0.
+    A single logit, in a last axis of size 1, stands for class 1 where it is above 0. A label
+    of -100, or of `ignore_index`, is left out. Any other that is no class, or a NaN logit, makes
+    the result NaN.
 
     >>> float(Accuracy.from_model_output(logits=[[0, 1], [1, 0]], labels=[1, 1]).compute())
     0.5
@@ -58,11 +60,11 @@ class Accuracy(Average):
         weights: Values | None = None,
         **others: Any,
     ) -> Self:
-        weights = cls._weights_meant(mask, weights, others)
         logits, labels = check_logits(logits, labels)
+        weights = cls._weights_of_labels(labels, mask, weights, others)
         beaten = _ahead_of(labels, logits).any(axis=-1)  # On a CPU, `argmax` is five times slower.
-        hits = ~beaten & ~jnp.isnan(_logit_of(labels, logits))
-        return super().from_model_output(hits, mask, weights)
+        hits, weights = weigh(_unless_invalid(~beaten, labels, logits), weights=weights)
+        return cls(total=(hits * weights).sum(), count=weights.sum())
 
 
 class TopKAccuracy(Accuracy):
@@ -74,6 +76,7 @@ class TopKAccuracy(Accuracy):
     """
 
     k: ClassVar[int] = 5
+    _must_match = ("k",)
 
     @classmethod
     def with_k(cls, k: int) -> type[Self]:
@@ -96,12 +99,12 @@ class TopKAccuracy(Accuracy):
             given = others.get(name)
             if isinstance(given, int | np.integer) and (given == k or not has_own_k):
                 k = _check_k(int(others.pop(name)))
-        weights = cls._weights_meant(mask, weights, others)
         logits, labels = check_logits(logits, labels)
+        weights = cls._weights_of_labels(labels, mask, weights, others)
         if k >= logits.shape[-1]:
             _warn_of_large_k(k, logits.shape[-1])
         ahead = _ahead_of(labels, logits).sum(axis=-1)
-        hits, weights = weigh((ahead < k) & ~jnp.isnan(_logit_of(labels, logits)), mask, weights)
+        hits, weights = weigh(_unless_invalid(ahead < k, labels, logits), weights=weights)
         return cls(total=(hits * weights).sum(), count=weights.sum())
 
 
@@ -124,11 +127,14 @@ def _warn_of_large_k(k: int, classes: int) -> None:
 class Perplexity(Average):
     """`exp(total loss / total tokens)`, from per-token losses in nats or from logits and labels.
 
+    A token whose label is -100, or `ignore_index`, is left out.
+
     >>> round(float(Perplexity.from_model_output(logits=[[0, 0, 0]], labels=[1]).compute()), 4)
     3.0
     """
 
     better = "lower"
+    _forwarded = ("mask", "weights", "labels")
     _foreign_settings: ClassVar[Mapping[str, str]] = {
         "from_logits": _LOGIT_SETTINGS["from_logits"],
         "base": "It takes losses in nats. Multiply others by the log of their base.",
@@ -145,12 +151,15 @@ class Perplexity(Average):
         labels: Values | None = None,
         **others: Any,
     ) -> Self:
-        weights = cls._weights_meant(mask, weights, others)
         if values is None:
             if logits is None or labels is None:
                 raise ValueError("Perplexity needs per-token losses, or `logits` and `labels`.")
             logits, labels = check_logits(as_float(logits), labels)
             values = jax.nn.logsumexp(logits, axis=-1) - _logit_of(labels, logits)
+        if labels is not None and as_array(labels).shape == as_array(values).shape:
+            mask, weights = None, cls._weights_of_labels(as_array(labels), mask, weights, others)
+        else:
+            weights = cls._weights_meant(values, mask, weights, others)
         return super().from_model_output(values, mask, weights)
 
     def compute(self) -> jax.Array:
@@ -163,9 +172,10 @@ class ConfusionMatrix(Metric):
     `compute` returns `accuracy`, `matthews`, and `precision`, `recall` and `f1` averaged over the
     classes that occur, all of which writers log. It also returns `matrix` and the vectors
     `class_precision`, `class_recall` and `class_f1`. A score with nothing to divide by is 0, as
-    in scikit-learn. A NaN logit or a class out of range makes the results NaN.
+    in scikit-learn. A NaN logit or a class out of range makes the results NaN, but a label of
+    -100 is left out.
 
-    Logits give the number of classes. For integer `predictions`, use `with_classes`.
+    Integer `predictions` need `with_classes`, or `logits` beside them for the number of classes.
 
     >>> binary = ConfusionMatrix.with_classes(2)
     >>> scores = binary.from_model_output(predictions=[1, 1, 0], labels=[1, 0, 0]).compute()
@@ -212,7 +222,7 @@ class ConfusionMatrix(Metric):
         *,
         labels: Values,
         logits: Values | None = None,
-        predictions: Values | None = None,
+        predictions: Any = None,
         mask: Values | None = None,
         weights: Values | None = None,
         **others: Any,
@@ -220,11 +230,15 @@ class ConfusionMatrix(Metric):
         size, given = cls.num_classes, others.get("num_classes")
         if isinstance(given, int | np.integer) and given > 0 and size in (None, given):
             size = int(others.pop("num_classes"))
-        weights = cls._weights_meant(mask, weights, others)
         if logits is not None:
             logits, labels = check_logits(logits, labels)
-            predictions = jnp.where(jnp.isnan(logits).any(axis=-1), -1, logits.argmax(axis=-1))
             size = size or logits.shape[-1]
+            # A Collection may also pass probabilities or texts under that name.
+            if not _are_classes(predictions, labels.shape):
+                predictions = logits.argmax(axis=-1)
+            predictions = jnp.where(
+                jnp.isnan(logits).any(axis=-1), -1, as_labels("predictions", predictions)
+            )
         if predictions is None or size is None:
             raise ValueError(
                 "ConfusionMatrix needs `logits`, or `predictions` and the number of classes: "
@@ -236,12 +250,20 @@ class ConfusionMatrix(Metric):
                 f"`predictions` of shape {predictions.shape} do not fit `labels` of shape "
                 f"{labels.shape}. Give one prediction per label."
             )
+        weights = cls._weights_of_labels(labels, mask, weights, others)
         lowest, highest = jnp.minimum(labels, predictions), jnp.maximum(labels, predictions)
         invalid = (lowest < 0) | (highest >= size)
-        unmasked_invalid, kept = weigh(invalid, mask, weights)
+        unmasked_invalid, kept = weigh(invalid, weights=weights)
         cells = jnp.where(invalid, 0, labels * size + predictions)
         matrix = count_into(size * size, cells, kept)
         return cls(jnp.where(unmasked_invalid.any(), jnp.nan, matrix.reshape(size, size)))
+
+    def merge(self, other: Self) -> Self:
+        if self._names and other._names and self._names != other._names:
+            raise ValueError(f"Cannot merge the classes {self._names} with {other._names}.")
+        # A scalar is from `empty()`. Said here, compiled code need not check that.
+        a, b = (x if jnp.ndim(x.matrix) else x.replace(matrix=np.float32(0)) for x in (self, other))
+        return Metric.merge(a, b)
 
     def reduce(self) -> Self:
         if jnp.ndim(self.matrix) == 2:
@@ -281,6 +303,11 @@ class ConfusionMatrix(Metric):
         return for_writers(results, "class_", self._names)
 
 
+def _are_classes(predictions: Any, shape: tuple[int, ...]) -> bool:
+    array = predictions if hasattr(predictions, "dtype") else np.asarray(predictions)
+    return array.dtype.kind in "biu" and array.shape == shape
+
+
 def _ahead_of(labels: jax.Array, logits: jax.Array) -> jax.Array:
     """Marks the other classes that beat the label. A NaN on either side does."""
     logits = as_float(logits)
@@ -289,6 +316,12 @@ def _ahead_of(labels: jax.Array, logits: jax.Array) -> jax.Array:
     # XLA may compute a logit twice and round it differently, so none is compared with itself.
     lower, higher = classes < labels[..., None], classes > labels[..., None]
     return (lower & ~(logits < own)) | (higher & ~(logits <= own))
+
+
+def _unless_invalid(hits: jax.Array, labels: jax.Array, logits: jax.Array) -> jax.Array:
+    """As a miss, a NaN logit or a label that is no class would pass for a plausible result."""
+    is_valid = (labels >= 0) & (labels < logits.shape[-1]) & ~jnp.isnan(logits).any(axis=-1)
+    return jnp.where(is_valid, as_float(hits), jnp.nan)
 
 
 def _logit_of(labels: jax.Array, logits: jax.Array) -> jax.Array:

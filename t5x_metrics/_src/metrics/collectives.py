@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.dtypes import as_array, widen_half
+from t5x_metrics._src.metrics import integers
 from t5x_metrics._src.metrics.accumulator import Accumulator, merge_devices
 from t5x_metrics._src.metrics.clu_internals import merge_parts
 from t5x_metrics._src.metrics.layout import not_a_metric
@@ -43,7 +44,7 @@ def all_reduce(tree: Tree, axis_name: Hashable) -> Tree:
         else:
             others[index] = node
 
-    merged = _packed(functools.partial(jax.lax.psum, axis_name=axis_name), sums)
+    merged = _add_up(axis_name, sums)
     for index, stacked in _packed(functools.partial(_gather, axis_name), others).items():
         merged[index] = _reduce(keys[index], stacked)
     result = jax.tree.unflatten(structure, [merged[index] for index in range(len(nodes))])
@@ -61,6 +62,15 @@ def _with_array_state(key: str, node: Any) -> Any:
     if jax.tree_util.all_leaves([node]):
         raise TypeError(f"Metric {key!r} is no pytree. Decorate it with `@flax.struct.dataclass`.")
     return widen_half(jax.tree.map(as_array, node))
+
+
+def _add_up(axis_name: Hashable, tree: Tree) -> Tree:
+    """Integers are added as floats too, which shows where they wrap."""
+    leaves, structure = jax.tree.flatten(tree)
+    rough = [integers.roughly(x) if integers.can_wrap(x) else None for x in leaves]
+    psum = functools.partial(jax.lax.psum, axis_name=axis_name)
+    totals, rough = _packed(psum, (list(map(integers.widened, leaves)), rough))
+    return jax.tree.unflatten(structure, map(integers.unless_wrapped, totals, rough))
 
 
 def _gather(axis_name: Hashable, array: jax.Array) -> jax.Array:

@@ -33,6 +33,11 @@ def derive(cls: Any, name: str, attributes: Mapping[str, Any], recipe: Recipe) -
     return subclass
 
 
+def underived(cls: type) -> type:
+    """The class that someone wrote, from which `cls` was made."""
+    return next(base for base in cls.__mro__ if base not in _RECIPES)
+
+
 def variant(cls: Any, **settings: Any) -> Any:
     """Returns the one subclass of `cls` that has these class attributes."""
     return _variant(cls, tuple(settings.items()))

@@ -11,7 +11,7 @@ import numpy as np
 
 from t5x_metrics._src.base.dtypes import Values
 from t5x_metrics._src.metrics import splitting
-from t5x_metrics._src.metrics.base import Metric
+from t5x_metrics._src.metrics.base import Metric, wants
 from t5x_metrics._src.metrics.classification import ConfusionMatrix
 from t5x_metrics._src.metrics.clu_internals import merge_parts
 from t5x_metrics._src.metrics.derived import variant
@@ -48,6 +48,10 @@ class Grouped(Metric):
     @classmethod
     def _of(cls, metrics: Any, stack: tuple[int, ...] = ()) -> Self:
         return cls(metrics, rank=len(_longest_shape(metrics)) - len(stack) - 1)
+
+    @classmethod
+    def _wants(cls, keyword: str) -> bool:
+        return super()._wants(keyword) or wants(cls.metric_cls, keyword)
 
     @classmethod
     def empty(cls) -> Self:

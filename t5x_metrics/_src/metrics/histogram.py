@@ -51,6 +51,7 @@ class Histogram(Metric):
     max: jax.Array = merged_by(jnp.maximum, empty=-jnp.inf)
     edges: ClassVar[tuple[float, ...] | None] = None
     quantiles: ClassVar[tuple[float, ...]] = (0.5, 0.9, 0.99)
+    _must_match = ("edges",)
     _foreign_settings: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ["edges", "bins", "buckets", "num_buckets", "range", "quantiles", "percentiles"],
         "Use `Histogram.with_buckets(edges, quantiles)`.",
@@ -85,7 +86,7 @@ class Histogram(Metric):
         weights: Values | None = None,
         **others: Any,
     ) -> Self:
-        weights = cls._weights_meant(mask, weights, others)
+        weights = cls._weights_meant(values, mask, weights, others)
         values, kept = weigh(values, mask, weights)
         edges = jnp.asarray(cls._edges(), values.dtype)
         bucket = jnp.searchsorted(edges, whole(values).ravel(), side="right")

@@ -9,6 +9,8 @@ import numpy as np
 
 from t5x_metrics._src.base.dtypes import Values, as_array, as_float
 
+NO_LABEL = -100  # What torch and transformers put where there is nothing to predict.
+
 
 def library_for(*state: Any) -> Any:
     """The array library for `compute`: NumPy for an Accumulator's 64-bit host state, else JAX.
@@ -23,13 +25,22 @@ def as_result(state: Any) -> jax.Array:
     return as_array(state) if library_for(state) is jnp else library_for(state).asarray(state)
 
 
+def lines_up(leading: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether an array of shape `leading` has an entry for each example or value of `shape`."""
+    return len(leading) <= len(shape) and _trimmed(leading) == shape[: len(_trimmed(leading))]
+
+
+def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    while len(shape) > 1 and shape[-1] == 1:
+        shape = shape[:-1]
+    return shape
+
+
 def line_up(name: str, array: Values, shape: tuple[int, ...]) -> jax.Array:
     """Broadcasts `array` to `shape`, whose leading axes it must match."""
     lined = as_array(array)
-    leading = lined.shape
-    while len(leading) > 1 and leading[-1] == 1:
-        leading = leading[:-1]
-    if lined.ndim > len(shape) or leading != shape[: len(leading)]:
+    leading = _trimmed(lined.shape)
+    if not lines_up(lined.shape, shape):
         raise ValueError(
             f"`{name}` has shape {lined.shape}, which does not line up with the leading axes of "
             f"the values, of shape {shape}. Give one entry per example or one per value."
@@ -94,6 +105,17 @@ def one_per_label(
             f"Give one for each label. {advice}".strip()
         )
     return values.reshape(labels.shape), labels
+
+
+def refuse_pooling(name: str, values: Values, labels: Values, remedy: str) -> None:
+    """`[examples, outputs]` and `[examples, positions]` look alike, and have other results."""
+    shape = as_array(labels).shape
+    if as_array(values).shape == shape and len(shape) > 1 and shape[-1] > 1:
+        raise ValueError(
+            f"`{name}` and `labels` have the shape {shape}, which can mean two things. If the last "
+            f"axis holds {remedy.format(shape[-1])}. If all values are of one quantity, as in a "
+            f"sequence or an image, pool them with `{name}[..., None]`."
+        )
 
 
 def as_labels(name: str, labels: Values) -> jax.Array:

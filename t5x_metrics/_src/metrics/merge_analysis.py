@@ -45,7 +45,8 @@ def analyse_merge(
 ) -> tuple[tuple[jax.ShapeDtypeStruct, bool], ...]:
     """Returns, for each leaf of a metric, its type after merging and whether it is `a + b`."""
     trace = jax.make_jaxpr(functools.partial(merge_leaves, treedef, merge=merge), return_shape=True)
-    jaxpr, merged = trace(leaves, leaves)
+    with jax.disable_jit(False):
+        jaxpr, merged = trace(leaves, leaves)
     after = jax.tree.leaves(merged)
     if [leaf.shape for leaf in after] != [leaf.shape for leaf in leaves]:
         raise ValueError("its state changes shape when it merges.")
@@ -65,6 +66,8 @@ def _follow_sums(jaxpr: Any, inputs: Sequence[_Terms]) -> list[_Terms]:
     for equation in jaxpr.eqns:
         name, operands = equation.primitive.name, [read(var) for var in equation.invars]
         result = equation.outvars[0] if equation.outvars else None
+        if name == "jit" and equation.params["name"] == "add_checked":
+            name = "add"  # Of integers.py. Whoever adds in its place must mark an overflow too.
         if name == "jit":
             results = _follow_sums(equation.params["jaxpr"].jaxpr, operands)
             known.update(zip(equation.outvars, results, strict=True))

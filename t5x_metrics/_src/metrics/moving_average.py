@@ -57,7 +57,7 @@ class MovingAverage(Metric):
         weights: Values | None = None,
         **others: Any,
     ) -> Self:
-        weights = cls._weights_meant(mask, weights, others)
+        weights = cls._weights_meant(values, mask, weights, others)
         values, weights = weigh(values, mask, weights)
         sums = jnp.stack([(values * weights).sum(), weights.sum()])
         return cls(sums, jnp.zeros_like(sums), jnp.ones((), sums.dtype))

@@ -42,8 +42,8 @@ class Ranking(Metric):
 
     weights: jax.Array
     residuals: jax.Array
-    levels: jax.Array
-    kind: jax.Array
+    levels: jax.Array = merged_by(jnp.maximum, empty=0)
+    kind: jax.Array = merged_by(jnp.bitwise_or, empty=0)
     lowest: jax.Array = merged_by(jnp.minimum, empty=jnp.inf)
     highest: jax.Array = merged_by(jnp.maximum, empty=-jnp.inf)
 

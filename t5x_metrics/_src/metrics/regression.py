@@ -1,14 +1,24 @@
 """Errors and correlation of predicted numbers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
+import clu.values
 import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.dtypes import Values
 from t5x_metrics._src.metrics.base import Metric
-from t5x_metrics._src.metrics.inputs import divide, library_for, one_per_label, weigh
+from t5x_metrics._src.metrics.class_scores import count_and_names, for_writers
+from t5x_metrics._src.metrics.derived import variant
+from t5x_metrics._src.metrics.inputs import (
+    divide,
+    library_for,
+    one_per_label,
+    refuse_pooling,
+    weigh,
+    whole,
+)
 from t5x_metrics._src.metrics.statistics import Max, Min, Std
 from t5x_metrics._src.metrics.wide import add_compensated
 
@@ -48,10 +58,11 @@ class _Spread(Metric):
 
 
 class Regression(Metric):
-    """`mse`, `rmse`, `mae`, `r2` and `pearson` of `predictions` against `labels`, all axes pooled.
+    """`mse`, `rmse`, `mae`, `r2` and `pearson` of `predictions` against `labels`.
 
     The state is centred and compensated, so neither a large mean nor a long run costs precision.
-    `r2` is NaN if the labels are constant, and `pearson` if either side is.
+    `r2` is NaN if the labels are constant, and `pearson` if either side is. For several
+    outputs, use `with_outputs`.
 
     >>> scores = Regression.from_model_output(predictions=[1, 2, 4], labels=[1, 2, 3]).compute()
     >>> round(float(scores["r2"]), 4), round(float(scores["pearson"]), 4)
@@ -65,20 +76,35 @@ class Regression(Metric):
     _residual: jax.Array  # What rounding took from `_products`.
     _predictions: _Spread
     _labels: _Spread
+    num_outputs: ClassVar[int | None] = None  # If set, each field has a row for each.
+    _names: ClassVar[tuple[str, ...]] = ()
+    _must_match = ("num_outputs", "_names")
     better: ClassVar[Any] = {
         prefix + name: better for prefix in ("", "output_") for name, better in _BETTER.items()
     }
     _foreign_settings: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(
             ["multioutput", "num_outputs"],
-            "It pools all values. For a result for each output, use `jax.vmap` over that axis.",
+            "`Regression.with_outputs(n)` gives each output's results, and their mean.",
         ),
         "squared": "It returns both `mse` and `rmse`.",
     }
 
     @classmethod
+    def with_outputs(cls, num_outputs: int | Sequence[Any]) -> type[Self]:
+        """Returns the metric class whose inputs have a last axis of `num_outputs`.
+
+        It gives each result by output, as the vector `output_r2`, and their mean as `r2`. Given
+        the outputs' names in place of their number, writers log the vectors too.
+        """
+        count, names = count_and_names("num_outputs", num_outputs)
+        return variant(cls, num_outputs=count, _names=names)
+
+    @classmethod
     def empty(cls) -> Self:
-        return super().empty().replace(_predictions=_Spread.empty(), _labels=_Spread.empty())
+        one = super().empty().replace(_predictions=_Spread.empty(), _labels=_Spread.empty())
+        outputs = (cls.num_outputs,) if cls.num_outputs else ()
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*outputs, *leaf.shape)), one)
 
     @classmethod
     def from_model_output(
@@ -90,9 +116,25 @@ class Regression(Metric):
         weights: Values | None = None,
         **others: Any,
     ) -> Self:
-        weights = cls._weights_meant(mask, weights, others)
+        count = cls.num_outputs
+        if not count:
+            remedy = "several outputs, use `Regression.with_outputs({})`"
+            refuse_pooling("predictions", predictions, labels, remedy)
         predictions, labels = one_per_label("predictions", predictions, labels)
-        predictions, kept = weigh(predictions, mask, weights)
+        kept = cls._weights_of_labels(labels, mask, weights, others, ignored=())
+        if not count:
+            return cls._of(predictions, labels, kept)
+        if count > 1 and labels.shape[-1:] != (count,):
+            raise ValueError(
+                f"`predictions` and `labels` need a last axis of {count} outputs, but have the "
+                f"shape {labels.shape}."
+            )
+        columns = [whole(array).reshape(-1, count).T for array in (predictions, labels, kept)]
+        return jax.vmap(cls._of)(*columns)
+
+    @classmethod
+    def _of(cls, predictions: jax.Array, labels: jax.Array, weights: jax.Array) -> Self:
+        predictions, kept = weigh(predictions, weights=weights)
         labels = weigh(labels, weights=kept)[0].astype(predictions.dtype)
         errors = predictions - labels
         of_predictions, of_labels = _Spread.of(predictions, kept), _Spread.of(labels, kept)
@@ -124,14 +166,26 @@ class Regression(Metric):
             _labels=self._labels.merge(other._labels),
         )
 
+    def reduce(self) -> Self:
+        if self.num_outputs and jnp.ndim(self._count) == 1:
+            raise ValueError("Only stacked state can be reduced. It would merge the outputs here.")
+        return super().reduce()
+
     def compute(self) -> dict[str, jax.Array]:
         mse = divide(self._squared_errors, self._count)
         covariance = divide(self._products + self._residual, self._count)
         label_std = self._labels.compute()
-        return {
+        results = {
             "mse": mse,
             "rmse": mse**0.5,
             "mae": divide(self._absolute_errors, self._count),
             "r2": 1 - divide(mse, label_std**2),
             "pearson": divide(covariance, label_std * self._predictions.compute()).clip(-1, 1),
         }
+        if not self.num_outputs:
+            return results
+        means = {name: by_output.mean(axis=-1) for name, by_output in results.items()}
+        return means | {f"output_{name}": by_output for name, by_output in results.items()}
+
+    def compute_value(self) -> clu.values.Value:
+        return for_writers(self.compute(), "output_", self._names)

@@ -36,14 +36,19 @@ def measuring_members(
 ) -> Measure:
     """Members line up with the values as a mask does. Errors call them `name`."""
     others = dict(outputs)
-    parameters = list(inspect.signature(metric_cls.from_model_output).parameters)
+    signature = inspect.signature(metric_cls.from_model_output).parameters
+    parameters = list(signature)
     if mask_argument in parameters[: len(args)]:
         place = parameters.index(mask_argument)
         others.update(zip(parameters[place:], args[place:], strict=False))
         args = args[:place]
     given = others.pop(mask_argument, None)
-    if given is None:  # The metric gets one below, so it could not tell.
-        keywords.warn_of_ignored(metric_cls.__name__, others.keys() - {"mask"}, {}, ["mask"])
+    needs_mask = (
+        mask_argument in signature and signature[mask_argument].default is inspect.Parameter.empty
+    )
+    if given is None and not needs_mask and "mask" in map(keywords.resembled, others):
+        # Below it always gets a mask, and so would not refuse one by another name.
+        jax.eval_shape(lambda: metric_cls.from_model_output(*args, **others))
 
     def measure(members: jax.Array) -> Any:
         if issubclass(metric_cls, BitsPerByte) and "num_bytes" in others:

@@ -37,11 +37,12 @@ def match_shapes(name: str, mine: Any, theirs: Any, start: float) -> tuple[Any, 
     my_shape, their_shape = jnp.shape(mine), jnp.shape(theirs)
     if my_shape == their_shape:
         return mine, theirs
-    if len(my_shape) < len(their_shape) and _may_be_empty(mine, start):
-        return _spread(mine, start, their_shape), theirs
-    if len(their_shape) < len(my_shape) and _may_be_empty(theirs, start):
-        return mine, _spread(theirs, start, my_shape)
-    raise unlike_shapes(name, my_shape, their_shape)
+    error = unlike_shapes(name, my_shape, their_shape)
+    if len(my_shape) < len(their_shape):
+        return _spread(mine, start, their_shape, error), theirs
+    if len(their_shape) < len(my_shape):
+        return mine, _spread(theirs, start, my_shape, error)
+    raise error
 
 
 def unlike_shapes(name: str, mine: tuple[int, ...], theirs: tuple[int, ...]) -> ValueError:
@@ -56,17 +57,34 @@ def holds_only(leaf: Any, start: Any) -> bool:
     return not isinstance(leaf, jax.core.Tracer) and bool((np.asarray(leaf) == start).all())
 
 
-def _may_be_empty(leaf: Any, start: float) -> bool:
-    is_traced_scalar = isinstance(leaf, jax.core.Tracer) and not leaf.shape
-    return is_traced_scalar or holds_only(leaf, start)
-
-
-def _spread(leaf: Any, start: float, shape: tuple[int, ...]) -> jax.Array:
-    if not isinstance(leaf, jax.core.Tracer):
+def _spread(leaf: Any, start: float, shape: tuple[int, ...], error: ValueError) -> jax.Array:
+    if holds_only(leaf, start):
         return jnp.full_like(leaf, start, shape=shape)
-    if jnp.issubdtype(leaf.dtype, jnp.inexact):  # Compiled code cannot raise.
-        leaf = jnp.where(leaf == start, leaf, jnp.nan)
-    return jnp.broadcast_to(leaf, shape)
+    # Only a float scalar can have come from `empty()`.
+    if not isinstance(leaf, jax.core.Tracer) or leaf.shape or leaf.dtype.kind in "biu":
+        raise error
+    return jnp.broadcast_to(raise_if(leaf != start, leaf, error), shape)
+
+
+def raise_if(condition: Any, array: Any, error: Exception) -> Any:
+    """Returns `array`. Compiled code calls the host only to raise, and JAX then wraps the error."""
+
+    def check(is_bad: Any) -> np.ndarray:
+        if np.any(np.asarray(is_bad)):
+            raise error
+        return np.zeros(np.shape(is_bad), bool)
+
+    def on_host(is_bad: jax.Array) -> jax.Array:
+        result = jax.ShapeDtypeStruct((), bool)
+        return is_bad & jax.pure_callback(check, result, is_bad, vmap_method="expand_dims")
+
+    if not isinstance(condition, jax.core.Tracer):
+        check(condition.any() if isinstance(condition, jax.Array) else condition)
+        return array
+    is_bad = jnp.any(condition)
+    # The result must depend on the call, or the compiler would drop it.
+    never = jax.lax.cond(is_bad, on_host, lambda is_bad: is_bad, is_bad)
+    return jnp.where(never, jnp.zeros_like(array), array)
 
 
 def stack_values(entries: Sequence[Any], stack: tuple[int, ...]) -> Any:

@@ -33,7 +33,7 @@ class Average(Metric):
         weights: Values | None = None,
         **others: Any,
     ) -> Self:
-        weights = cls._weights_meant(mask, weights, others)
+        weights = cls._weights_meant(values, mask, weights, others)
         values, weights = weigh(values, mask, weights)
         return cls(total=(values * weights).sum(), count=weights.sum())
 
@@ -71,7 +71,7 @@ class Std(Metric):
         weights: Values | None = None,
         **others: Any,
     ) -> Self:
-        weights = cls._weights_meant(mask, weights, others)
+        weights = cls._weights_meant(values, mask, weights, others)
         values, weights = weigh(values, mask, weights)
         count = weights.sum()
         shares = weights / jnp.where(count == 0, 1, count)
@@ -123,7 +123,7 @@ class Min(Metric):
         weights: Values | None = None,
         **others: Any,
     ) -> Self:
-        weights = cls._weights_meant(mask, weights, others)
+        weights = cls._weights_meant(values, mask, weights, others)
         values, weights = weigh(values, mask, weights)
         return cls(values.min(where=weights != 0, initial=jnp.inf))
 
@@ -148,7 +148,7 @@ class Max(Metric):
         weights: Values | None = None,
         **others: Any,
     ) -> Self:
-        weights = cls._weights_meant(mask, weights, others)
+        weights = cls._weights_meant(values, mask, weights, others)
         values, weights = weigh(values, mask, weights)
         return cls(values.max(where=weights != 0, initial=-jnp.inf))
 
@@ -193,7 +193,7 @@ class LastValue(Metric):
         weights: Values | None = None,
         **others: Any,
     ) -> Self:
-        weights = cls._weights_meant(mask, weights, others)
+        weights = cls._weights_meant(value, mask, weights, others)
         mean = Average.from_model_output(value, mask, weights)
         return cls(total=mean.total, count=mean.count)
 

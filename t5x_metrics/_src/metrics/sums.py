@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.dtypes import Values, as_array, as_float
-from t5x_metrics._src.metrics import keywords
+from t5x_metrics._src.base.dtypes import Values, as_array, as_float, is_too_wide
+from t5x_metrics._src.metrics import integers, keywords
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.inputs import as_result, divide, library_for, weigh
 from t5x_metrics._src.metrics.stacks import along_leading_axes, shape_of
@@ -22,8 +22,8 @@ _TIME_SETTINGS = dict.fromkeys(["duration", "seconds"], _SET_DURATION)
 class Sum(Metric):
     """The sum of all values.
 
-    Unweighted integers stay integers, which an `Accumulator` adds exactly. One step's total,
-    and a total under plain `merge`, must then fit 32 bits; pass floats where it may not.
+    Unweighted integers stay integers, which an `Accumulator` adds exactly. If one step's total,
+    or a total under plain `merge`, passes 32 bits on a device, `compute` raises `OverflowError`.
 
     >>> int(Sum.from_model_output([1, 100], mask=[1, 0]).compute())
     1
@@ -39,14 +39,17 @@ class Sum(Metric):
         weights: Values | None = None,
         **others: Any,
     ) -> Self:
-        weights = cls._weights_meant(mask, weights, others)
+        weights = cls._weights_meant(values, mask, weights, others)
         array = as_array(values)
         floats, kept = weigh(array, mask, weights)
         if weights is not None or jnp.issubdtype(array.dtype, jnp.inexact) or _may_wrap(values):
             return cls(total=(floats * kept).sum())
-        return cls(total=jnp.where(kept != 0, array, jnp.zeros_like(array)).sum())
+        total = jnp.where(kept != 0, array, jnp.zeros_like(array)).sum()
+        return cls(total=integers.unless_wrapped(total, floats.sum()))
 
     def compute(self) -> jax.Array:
+        if is_too_wide(self.total):  # A float32 would round it.
+            return np.asarray(self.total)[()]  # type: ignore[return-value]
         return as_result(self.total)
 
 
@@ -98,11 +101,12 @@ class AveragePerStep(Step):
         weights: Values | None = None,
         **others: Any,
     ) -> Self:
-        weights = cls._weights_meant(mask, weights, others)
-        if steps is not None and np.ndim(steps):
-            remedy = "That second argument is one number. Pass a mask as `mask=`."
-            keywords.warn_once(cls.__name__, "steps", remedy)
-            steps = 1
+        weights = cls._weights_meant(values, mask, weights, others)
+        if steps is not None and as_array(steps).ndim:
+            raise ValueError(
+                f"`steps`, the second argument of {cls.__name__}, is one number and no array. "
+                "Pass a mask as `mask=`."
+            )
         values, weights = weigh(values, mask, weights)
         return cls(steps=_as_count(steps), total=(values * weights).sum())
 
@@ -127,7 +131,7 @@ class Time(Metric):
 
     @classmethod
     def from_model_output(cls, *_args: Any, **others: Any) -> Self:
-        keywords.warn_of_ignored(cls.__name__, others, _TIME_SETTINGS)
+        keywords.refuse_settings(cls.__name__, others, _TIME_SETTINGS)
         return cls()
 
     def merge(self, other: Self) -> Self:
@@ -153,11 +157,16 @@ class TimeRate(Time):
     numerator: Scalar | None = None
 
     @classmethod
-    def from_model_output(cls, numerator: Values, **others: Any) -> Self:  # type: ignore[override]
-        amount = as_float(numerator)
-        keywords.warn_of_ignored(cls.__name__, others, _TIME_SETTINGS)
-        keywords.warn_of_unapplied_mask(cls.__name__, others, amount, "Sum the numerator with it.")
-        return cls(numerator=amount)
+    def from_model_output(  # type: ignore[override]
+        cls,
+        numerator: Values,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        **others: Any,
+    ) -> Self:
+        weights = cls._weights_meant(numerator, mask, weights, others)
+        amounts, weights = weigh(numerator, mask, weights)
+        return cls(numerator=amounts * weights)
 
     def merge(self, other: Self) -> Self:
         if self.duration is not None or other.duration is not None:
@@ -191,7 +200,7 @@ class StepsPerTime(Step, Time):
 
     @classmethod
     def from_model_output(cls, steps: Scalar | None = 1, **others: Any) -> Self:  # type: ignore[override]
-        keywords.warn_of_ignored(cls.__name__, others, _STEP_SETTINGS | _TIME_SETTINGS)
+        keywords.refuse_settings(cls.__name__, others, _STEP_SETTINGS | _TIME_SETTINGS)
         return cls(steps=_as_count(steps))
 
     def compute(self) -> jax.Array:

@@ -4,6 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from t5x_metrics._src.metrics.integers import is_marked
+
+_MARK = np.uint32(2**31)  # The high limb of a sum with a marked term.
+
 
 def add_compensated(
     high: jax.Array, low: jax.Array, value: jax.Array
@@ -28,7 +32,8 @@ def add_pairs(a: jax.Array, b: jax.Array) -> jax.Array:
 def to_limbs(values: jax.Array) -> jax.Array:
     """Splits `[n]` integers into `[2, n]` uint32: the high and low halves of an int64."""
     high = values >> 32 if values.dtype.itemsize == 8 else jnp.where(values < 0, -1, 0)
-    return jnp.stack([high.astype(jnp.uint32), values.astype(jnp.uint32)])
+    high = jnp.where(is_marked(values), _MARK, high.astype(jnp.uint32))
+    return jnp.stack([high, values.astype(jnp.uint32)])
 
 
 def host_to_limbs(values: np.ndarray) -> np.ndarray:
@@ -38,7 +43,13 @@ def host_to_limbs(values: np.ndarray) -> np.ndarray:
 
 def add_limbs(a: jax.Array, b: jax.Array) -> jax.Array:
     low = a[1] + b[1]
-    return jnp.stack([a[0] + b[0] + (low < a[1]).astype(jnp.uint32), low])
+    high = a[0] + b[0] + (low < a[1]).astype(jnp.uint32)
+    return jnp.stack([jnp.where((a[0] == _MARK) | (b[0] == _MARK), _MARK, high), low])
+
+
+def has_overflowed(integers: np.ndarray) -> bool:
+    """Whether a term of any of these sums from `host_from_limbs` had passed its 32 bits."""
+    return bool(((integers >> 32).astype(np.uint32) == _MARK).any())
 
 
 def is_less(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ import numpy as np
 from t5x_metrics._src.base.dtypes import Values, as_float
 from t5x_metrics._src.base.trees import by_name
 from t5x_metrics._src.metrics import splitting
-from t5x_metrics._src.metrics.base import Metric
+from t5x_metrics._src.metrics.base import Metric, wants
 from t5x_metrics._src.metrics.bits_per_byte import BitsPerByte
 from t5x_metrics._src.metrics.classification import Accuracy, Perplexity
 from t5x_metrics._src.metrics.derived import variant
@@ -40,6 +40,10 @@ class WithError(Metric):
     @classmethod
     def better(cls, part: str) -> Direction | None:
         return None if part.partition("/")[0] == "stderr" else direction_of(cls.metric_cls)
+
+    @classmethod
+    def _wants(cls, keyword: str) -> bool:
+        return super()._wants(keyword) or wants(cls.metric_cls, keyword)
 
     @classmethod
     def empty(cls) -> Self:
