@@ -11,6 +11,8 @@ import t5x_metrics as tm
 class Scale:
     """The loss is `w * x`, summed over real tokens. `extra(w, batch, rng)` gives more metrics."""
 
+    loss_reduction = "sum"
+
     def __init__(self, extra=lambda w, batch, rng: {}, normalizer=None):
         self._extra = extra
         if normalizer is not None:
@@ -61,6 +63,8 @@ def run(trainer, *batches):
 
 class Regression:
     """A two-layer network with dropout, logical axes and a running statistic."""
+
+    loss_reduction = "sum"
 
     def __init__(self, dropout=0.0, width=8):
         self._dropout, self._width = dropout, width

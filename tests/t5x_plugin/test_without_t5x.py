@@ -1,5 +1,6 @@
 """The logic behind the adapter, on small stand-ins with T5X's attribute names and file formats."""
 
+import dataclasses
 import functools
 
 import flax.core
@@ -16,7 +17,13 @@ import tensorstore
 import t5x_metrics as tm
 from t5x_metrics import models
 from t5x_metrics._src.interop.t5x.models import SummingModel
-from t5x_metrics._src.interop.t5x.step import Carried, StateOptimizer, t5x_eval_step, t5x_train_step
+from t5x_metrics._src.interop.t5x.step import (
+    Carried,
+    StateOptimizer,
+    t5x_eval_step,
+    t5x_loss_form,
+    t5x_train_step,
+)
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.step.train_step import Schedules, StepConfig
 from tests import toy
@@ -60,11 +67,16 @@ def test_a_normalising_model_is_corrected(factor, loss):
     assert model._loss_normalizing_factor == factor
 
 
-def test_uncorrected_it_is_refused_but_only_with_microbatches():
-    assert toy.run(toy.sgd(Normalising("real")), BATCH)["loss"] == 3.5
-    assert toy.run(toy.sgd(Normalising(7.0), num_microbatches=2), BATCH)["loss"] == pytest.approx(2)
-    with pytest.raises(ValueError, match="divides its loss by a number counted in the batch"):
-        toy.sgd(Normalising("real"), num_microbatches=2).initialize(BATCH)
+def test_the_plugin_probes_a_model_that_declares_nothing():
+    model = abilities_of(Normalising("real"))
+    sharding = toy.mesh().placement.batch_sharding
+    config = StepConfig(model, StateOptimizer(), 2, None, None, sharding, None, False)
+    state = State(jnp.int32(0), {"w": jnp.ones(())})
+    config = dataclasses.replace(config, loss_form=t5x_loss_form(config, state, BATCH))
+    schedules = Schedules(jax.random.PRNGKey, lambda step: 1.0)
+    step = jax.jit(functools.partial(t5x_train_step, config, schedules))
+    (state, _), _ = step(Carried(state, jnp.int32(0)), BATCH)
+    assert state.params["w"] == 1 - 3.5
 
 
 def test_divisions_by_row_or_in_auxiliary_losses_are_not_refused():

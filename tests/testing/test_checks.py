@@ -125,8 +125,10 @@ def test_check_microbatching_accepts_sums_with_a_normalizer():
     check_microbatching(toy.Regression(), next(toy.RandomBatches()))
 
 
-def test_check_microbatching_catches_a_model_that_normalises_itself():
+def test_check_microbatching_catches_a_model_that_declares_what_it_is_not():
     class OwnMean(toy.Scale):
+        loss_reduction = "sum"
+
         def loss_fn(self, params, batch, rng):
             return super().loss_fn(params, batch, rng)[0] / batch["mask"].sum(), {}
 

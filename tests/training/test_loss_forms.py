@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 
 import flax.linen as nn
 import jax
@@ -9,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.special
+from flax import nnx
 from jax.sharding import PartitionSpec
 
 import t5x_metrics as tm
+from t5x_metrics import cli
 from tests import toy
 
 X = np.array([[1, 2], [9, 4], [1, 7], [0, 3], [5, 5], [2, 8], [6, 1], [3, 3]], np.float32)
@@ -43,32 +47,10 @@ def evaluate(model, cuts, batch=BATCH):
     return toy.plain(trainer.evaluate(parts))
 
 
-def with_custom_jvp(f):
-    wrapped = jax.custom_jvp(f)
-    wrapped.defjvp(lambda primals, tangents: jax.jvp(f, primals, tangents))
-    return wrapped
-
-
 def with_custom_vjp(f):
     wrapped = jax.custom_vjp(f)
     wrapped.defvjp(lambda *args: jax.vjp(f, *args), lambda backward, change: backward(change))
     return wrapped
-
-
-def with_nn_remat(f):
-    class Module(nn.Module):
-        def __call__(self, x, m):
-            return f(x, m)
-
-    return lambda x, m: nn.remat(Module)().apply({}, x, m)
-
-
-def in_scan(f):
-    return lambda x, m: jax.lax.scan(lambda total, _: (total + f(x, m), None), 0.0, length=1)[0]
-
-
-def in_cond(f):
-    return lambda x, m: jax.lax.cond(m.sum() > 0, f, lambda x, m: 0.0, x, m)
 
 
 def in_shard_map(f):
@@ -82,168 +64,240 @@ def sum_by_scan(x):
     return jax.lax.scan(lambda total, row: (total + row.sum(), None), 0.0, x)[0]
 
 
-def sum_by_while(m):
-    def add(carried):
-        return carried[0] + 1, carried[1] + m[carried[0]].sum()
-
-    return jax.lax.while_loop(lambda carried: carried[0] < len(m), add, (0, 0.0))[1]
-
-
 def masked_mean(x, m):
     return (x * m).sum() / m.sum()
 
 
-def routed_to_experts(x, m):
-    """Each row takes the next slot of an expert, and comes back unchanged."""
-    slots = jax.nn.one_hot(jnp.cumsum(jnp.ones(len(x), int)) - 1, len(x))
-    return ((x + slots @ (slots.T @ x)) / 2).sum()
-
-
-CALLS = [jax.jit, jax.checkpoint, with_custom_jvp, with_custom_vjp, with_nn_remat]
-CONTROL_FLOW = [in_scan, in_cond, in_shard_map]
-MEANS = {
-    "mean": lambda x, m: x.mean(),
-    "by len": lambda x, m: x.sum() / (2 * len(x)),
-    "by a reciprocal": lambda x, m: 0.5 / len(x) * x.sum(),
-    "rows first": lambda x, m: (x.mean(axis=0) / 2).sum(),
-    "each row divided": lambda x, m: (x / x.size).sum(),
-    "a product": lambda x, m: np.full(len(x), 1 / len(x)) @ x.mean(axis=1),
-    "a scan": lambda x, m: sum_by_scan(x) / x.size,
-    "a map": lambda x, m: jax.lax.map(jnp.mean, x).mean(),
-    "segments": lambda x, m: (
-        jax.ops.segment_sum(x.ravel(), m.ravel().astype(int), 2).sum() / x.size
-    ),
-    "a mask of ones": lambda x, m: masked_mean(x, jnp.ones_like(x)),
-    "in checkpoint": jax.checkpoint(lambda x, m: x.mean()),
-    "in custom_vjp": with_custom_vjp(lambda x, m: x.mean()),
-    "in scan": in_scan(lambda x, m: x.mean()),
-    "in shard_map": lambda x, m: in_shard_map(lambda x, m: x.mean())(x, m),
-}
-SUMS = {
-    "over a constant": lambda x, m: x.sum() / 8 * 8,
-    "of means of rows": lambda x, m: 2 * x.mean(axis=1).sum(),
-    "a mean times len": lambda x, m: x.mean() * x.size,
-    "of each row's own count": lambda x, m: (
-        2 * jax.lax.map(lambda r: masked_mean(*r), (x, m * 0 + 1)).sum()
-    ),
-    "a scan": lambda x, m: sum_by_scan(x),
-    "a fori_loop": lambda x, m: jax.lax.fori_loop(0, len(x), lambda i, s: s + x[i].sum(), 0.0),
-    "a running sum": lambda x, m: jnp.cumsum(x.ravel())[-1],
-    "picked by arange": lambda x, m: x.ravel()[jnp.arange(x.size)].sum(),
-    "behind a barrier": lambda x, m: jax.lax.optimization_barrier((x.sum(), x.mean()))[0],
-    "with a term switched off": lambda x, m: x.sum() + 0.0 * x.mean(),
-    "through experts": routed_to_experts,
-}
-MASKED_MEANS = {
-    "plain": masked_mean,
-    "guarded": lambda x, m: (x * m).sum() / jnp.maximum(m.sum(), 1),
-    "with an epsilon": lambda x, m: (x * m).sum() / (m.sum() + 1e-9),
-    "a reciprocal": lambda x, m: (x * m).sum() * (1 / m.sum()),
-    "jnp.reciprocal": lambda x, m: (x * m).sum() * jnp.reciprocal(m.sum()),
-    "a power": lambda x, m: (x * m).sum() * m.sum() ** -1.0,
-    "where": lambda x, m: x.mean(where=m > 0),
-    "average": lambda x, m: jnp.average(x, weights=m),
-    "two means": lambda x, m: (x * m).mean() / m.mean(),
-    "weights first": lambda x, m: x.ravel() @ (m / m.sum()).ravel(),
-    "keepdims": lambda x, m: (x * m / m.sum(keepdims=True)).sum(),
-    "counted by while": lambda x, m: (x * m).sum() / sum_by_while(m),
-    "counted by scan": lambda x, m: (x * m).sum() / sum_by_scan(m),
-    **{wrap.__name__: wrap(masked_mean) for wrap in CALLS},
+REFUSED = r"`num_microbatches` \(NUM_MICROBATCHES\) is \d, but .* neither a sum nor a mean.*Use one"
+MEAN, MASKED_MEAN = X.mean(dtype=np.float64), (X * M).sum() / M.sum()
+# Each is linear in the weight, so its gradient is its value.
+COMBINING = {
+    "a mean": (lambda x, m: x.mean(), MEAN),
+    "a mean with a backward pass of its own": (with_custom_vjp(lambda x, m: x.mean()), MEAN),
+    "a sum over a constant": (lambda x, m: x.sum() / 8, X.sum() / 8),
+    "a sum in Python": (lambda x, m: sum(row.sum() for row in x), X.sum()),
+    "a masked mean": (jax.checkpoint(masked_mean), MASKED_MEAN),
+    "a mean where": (lambda x, m: x.mean(where=m > 0), MASKED_MEAN),
+    "a count by scan": (lambda x, m: (x * m).sum() / jnp.maximum(sum_by_scan(m), 1), MASKED_MEAN),
 }
 
 
-def test_a_mean_of_a_hundred_rows_is_its_value():
-    model = Model(lambda x, m: x.mean())
-    batch = {"x": np.full(100, 2.5, np.float32), "m": np.ones(100, np.float32)}
-    for microbatches in (1, 4):
-        assert train_once(model, microbatches, batch) == pytest.approx((2.5, 2.5))
-    assert evaluate(model, (0, 100), batch)["loss"] == 2.5
-
-
-@pytest.mark.parametrize("name", MEANS)
+@pytest.mark.parametrize("name", COMBINING)
 @pytest.mark.slow
-def test_a_mean_has_the_whole_batchs_loss_and_gradient(name, caplog):
-    model, expected = Model(MEANS[name]), X.mean(dtype=np.float64)
-    assert train_once(model, 4) == pytest.approx((expected, expected))
-    assert evaluate(model, (0, 7, 8))["loss"] == pytest.approx(expected)
+def test_a_loss_that_combines_is_the_whole_batchs_in_training_and_evaluation(name, caplog):
+    reduce, expected = COMBINING[name]
+    # Of four microbatches, and of these evaluation batches, the last has nothing real in it.
+    assert train_once(Model(reduce), 4) == pytest.approx((expected, expected))
+    assert evaluate(Model(reduce), (0, 6, 8))["loss"] == pytest.approx(expected)
     assert not caplog.messages
 
 
-@pytest.mark.parametrize("name", SUMS)
 @pytest.mark.slow
-def test_a_sum_is_not_taken_for_a_mean(name, caplog):
-    assert train_once(Model(SUMS[name]), 4) == pytest.approx((X.sum(), X.sum()))
-    assert not caplog.messages
-
-
-@pytest.mark.parametrize("name", MASKED_MEANS)
-@pytest.mark.slow
-def test_a_masked_mean_is_weighed_by_its_count_and_refuses_microbatches(name, caplog):
-    model = Model(MASKED_MEANS[name])
-    # The last batch has one row, and nothing real in it.
-    assert evaluate(model, (0, 1, 7, 8))["loss"] == pytest.approx((X * M).sum() / M.sum())
-    assert not caplog.messages
-    with pytest.raises(ValueError, match="divides its loss by a number counted in the batch"):
-        train_once(model, 2)
-
-
-@pytest.mark.parametrize("normalizer", [None, lambda batch: 1.0])
-@pytest.mark.parametrize("wrap", CONTROL_FLOW)
-def test_a_count_inside_control_flow_is_found(wrap, normalizer, caplog):
-    model = Model(lambda x, m: wrap(masked_mean)(x, m), normalizer=normalizer)
-    with pytest.raises(ValueError, match="divides its loss by a number counted in the batch"):
-        train_once(model, 2)
-    evaluate(model, (0, 8))
-    assert "divides by a count" in caplog.text
-
-
-def test_a_divisor_that_the_batch_brings_along_is_no_count():
-    batch = {"x": X, "m": np.full_like(X, 5)}
-    model = Model(jax.checkpoint(lambda x, m: x.sum() / m[0, 0]))
-    assert train_once(model, 2, batch) == pytest.approx((X.sum() / 5,) * 2)
-
-
-def test_a_loss_for_batches_of_one_row_is_summed():
-    assert train_once(Model(lambda x, m: x[0, 0]), 8) == (X[:, 0].sum(),) * 2
-
-
-def test_each_loss_term_keeps_its_own_form():
-    def terms(params, batch, rng):
-        return {
-            "mean": tm.LossTerm(total=batch["x"].mean()),
-            "sum": tm.LossTerm.from_model_output(batch["x"]),
-        }
-
-    model = Model(lambda x, m: x.mean(), extra=terms)
-    logged = toy.run(toy.sgd(model, num_microbatches=4), BATCH)
-    assert [logged["mean"], logged["sum"]] == pytest.approx([X.mean(), X.sum()])
-    values = evaluate(model, (0, 7, 8))
-    assert [values["mean"], values["sum"]] == pytest.approx([X.mean(), X.sum() / 8])
+def test_a_mean_inside_shard_map_is_probed_on_every_device():
+    model = Model(lambda x, m: in_shard_map(lambda x, m: x.mean())(x, m))
+    trainer = toy.sgd(model, num_microbatches=2, partitioner=toy.mesh(4))
+    assert toy.run(trainer, BATCH)["loss"] == pytest.approx(MEAN)
 
 
 @pytest.mark.parametrize(
-    ("reduce", "normalizer", "doubt"),
-    [
-        (lambda x, m: x.sum() + x.mean(), None, "neither a sum nor a mean"),
-        (lambda x, m: jnp.sqrt((x**2).mean()), None, "neither a sum nor a mean"),
-        (lambda x, m: (x @ x.T * jnp.eye(len(x))).sum(1).mean(), None, "neither a sum nor a mean"),
-        (lambda x, m: x.max(), None, "neither a sum nor a mean"),
-        (lambda x, m: x.sum() * jnp.exp(-jnp.log(m.sum())), None, "neither a sum nor a mean"),
-        (lambda x, m: x.mean(), lambda batch: len(batch["x"]), "divides it again"),
-        (lambda x, m: sum(row.sum() for row in x), None, "taken for a sum"),
-    ],
+    ("first", "is_real"), [(1, lambda m: m), (7, lambda m: m != -100), (7, lambda m: m != 0)]
 )
 @pytest.mark.slow
-def test_a_loss_that_depends_on_the_split_gets_one_warning_for_each_use(
-    reduce, normalizer, doubt, caplog
-):
-    model = Model(reduce, normalizer=normalizer)
-    train_once(model, 2)
-    evaluate(model, (0, 5, 8))
-    in_training, in_evaluation = caplog.messages
-    assert doubt in in_training
-    assert "microbatch count" in in_training
-    assert doubt in in_evaluation
+def test_a_count_is_found_though_the_first_batch_has_no_padding(first, is_real):
+    model = Model(lambda x, m: masked_mean(x, is_real(m)))
+    later = np.where(M, first, 0 if not is_real(0) else -100).astype(np.int32)
+    trainer = toy.sgd(model, num_microbatches=2)
+    trainer.initialize({"x": X, "m": np.full_like(later, first)})
+    assert toy.run(trainer, {"x": X, "m": later})["loss"] == pytest.approx(MASKED_MEAN)
+
+
+@pytest.mark.slow
+def test_a_count_that_no_probe_moves_is_refused_microbatches_and_weighs_an_evaluation():
+    model = Model(lambda x, m: masked_mean(x, m != 50256))
+    batch = {"x": X, "m": np.where(M, 7, 50256).astype(np.int32)}
+    with pytest.raises(ValueError, match="what it is a mean over cannot be checked"):
+        train_once(model, 2, batch | {"m": np.full((8, 2), 7)})
+    assert evaluate(model, (0, 1, 8), batch)["loss"] == pytest.approx(MASKED_MEAN)
+
+
+@pytest.mark.parametrize(("start", "strength"), [(1.0, 10.0), (0.0, 1e-7)])
+@pytest.mark.slow
+def test_a_sum_with_a_penalty_counts_it_once(start, strength):
+    class Penalised:
+        def get_initial_variables(self, *args):
+            return {"params": {"w": jnp.float32(start), "other": jnp.float32(start)}}
+
+        def loss_fn(self, params, batch, rng):
+            penalty = strength * (params["w"] ** 2 + params["other"] ** 2) / 2
+            return (params["w"] * batch["x"]).sum() + penalty, {}
+
+    batch = toy.batch_of(*[1] * 8)
+    trainer = toy.sgd(Penalised(), 0.01 / strength, num_microbatches=4)
+    trainer.initialize(batch)
+    trainer.learner.state = trainer.train_state.replace(
+        params=jax.tree.map(lambda x: x * 0 + 1, trainer.train_state.params)
+    )
+    parts = [toy.batch_of(1, 1), toy.batch_of(1, 1)]
+    assert trainer.evaluate(parts)["loss"].value == pytest.approx(8 + strength)
+    assert toy.run(trainer, batch)["loss"] == pytest.approx(8 + strength)
+    assert trainer.train_state.params["other"] == pytest.approx(0.99)
+
+
+@pytest.mark.slow
+def test_each_term_keeps_its_own_form():
+    def terms(params, batch, rng):
+        x = params["w"] * batch["x"]
+        return {
+            "sum": tm.LossTerm.from_model_output(x),
+            "aux": tm.AuxLosses.from_model_output(
+                {"masked": masked_mean(x, batch["m"]), "sum": x.sum()}
+            ),
+        }
+
+    model = Model(lambda x, m: x.mean(), extra=terms)
+    expected = {"loss": MEAN, "sum": X.sum(), "aux/masked_loss": MASKED_MEAN}
+    expected["aux/sum_loss"] = X.sum()
+    trainer = toy.sgd(model, 1.0, num_microbatches=2)
+    for values in (evaluate(model, (0, 6, 8)), toy.run(trainer, BATCH)):
+        assert {tag: values[tag] for tag in expected} == pytest.approx(expected)
+    assert 1 - trainer.train_state.params["w"] == pytest.approx(MEAN + MASKED_MEAN + X.sum())
+
+
+def info_nce(z):
+    return optax.softmax_cross_entropy_with_integer_labels(z @ z.T, jnp.arange(len(z))).mean()
+
+
+def balance(logits):
+    """The Switch Transformer's."""
+    routed = jax.nn.one_hot(logits.argmax(axis=1), 4).mean(axis=0)
+    return 4 * routed @ jax.nn.softmax(logits).mean(axis=0)
+
+
+def only_in_the_gradient(z):
+    coupled = (z.mean(axis=0) ** 2).sum()
+    return z.mean() + (coupled - jax.lax.stop_gradient(coupled))
+
+
+class Encoder:
+    """Its weights start at zero, and it has dropout. `loss(z, step, training)` takes its output."""
+
+    def __init__(self, loss):
+        self._loss = loss
+
+    def get_initial_variables(self, rng, *args):
+        return {"params": {"w": jnp.zeros((4, 4))}}
+
+    def loss_fn(self, params, batch, rng, step):
+        z = batch["x"] @ params["w"]
+        if rng is not None:
+            z = z * jax.random.bernoulli(rng, 0.9, z.shape)
+        result = self._loss(z, step, rng is not None)
+        return result if isinstance(result, tuple) else (result, {})
+
+
+ROWS = {"x": np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)}
+JOINING = {
+    "InfoNCE": lambda z, step, training: info_nce(z),
+    "a small balance loss in training alone": lambda z, step, training: (
+        (z**2).mean() + 0.01 * training * balance(z)
+    ),
+    "a tiny auxiliary balance loss that waits": lambda z, step, training: (
+        (z**2).mean(),
+        {"aux": tm.AuxLosses.from_model_output(1e-6 * (step > 500) * balance(z))},
+    ),
+    "only in the gradient": lambda z, step, training: only_in_the_gradient(z),
+}
+
+
+@pytest.mark.parametrize("name", JOINING)
+@pytest.mark.slow
+def test_a_loss_that_joins_rows_is_refused_microbatches_before_any_work(name, tmp_path):
+    trainer = toy.sgd(Encoder(JOINING[name]), num_microbatches=4)
+    with pytest.raises(ValueError, match=REFUSED):
+        tm.train(trainer, [ROWS], 1, model_dir=tmp_path)
+    assert not (tmp_path / "train").exists()
+
+
+@pytest.mark.slow
+def test_a_loss_that_joins_rows_trains_whole_and_evaluates_whole_batches(caplog):
+    def expected(x):
+        logits = x.astype(np.float64) @ x.T
+        return (scipy.special.logsumexp(logits, axis=1) - logits.diagonal()).mean()
+
+    caplog.set_level(logging.INFO, "t5x_metrics")
+    trainer = toy.sgd(Model(lambda x, m: info_nce(x)), partitioner=toy.mesh(4))
+    x = ROWS["x"]
+    assert toy.run(trainer, {"x": x, "m": x})["loss"] == pytest.approx(expected(x), rel=1e-5)
+    # The mesh does not divide the second.
+    values = trainer.evaluate([{"x": part, "m": part} for part in (x, x[:7])])
+    mean = (32 * expected(x) + 7 * expected(x[:7])) / 39
+    assert values["loss"].value == pytest.approx(mean, rel=1e-5)
+    assert "averaged over the batches" in caplog.text
+    assert all(record.levelno == logging.INFO for record in caplog.records)
+
+
+def test_a_declared_form_is_taken_at_its_word_but_not_inherited_by_another_loss():
+    class Declared(Model):
+        loss_reduction = "mean"
+
+    sizes = []
+
+    def root(x, m):
+        sizes.append(len(x))
+        return jnp.sqrt((x**2).mean())
+
+    expected = np.mean([np.sqrt((X[start::2] ** 2).mean()) for start in (0, 1)])
+    assert train_once(Declared(root), 2) == pytest.approx((expected, expected))
+    assert sizes == [4]
+    with pytest.raises(ValueError, match=REFUSED):  # `toy.Scale` declares a sum.
+        train_once(Model(root), 2)
+    Declared.loss_reduction = "average"
+    with pytest.raises(ValueError, match="`loss_reduction` must be 'sum', 'mean' or None"):
+        toy.sgd(Declared(root))
+
+
+def test_the_probes_have_no_more_rows_than_a_microbatch():
+    sizes = set()
+    model = Model(lambda x, m: sizes.add(len(x)) or x.sum())
+    toy.sgd(model, num_microbatches=2).initialize(BATCH)
+    assert max(sizes) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("reduce", "power"), [(jnp.mean, 0), (jnp.sum, 1), (info_nce, None)], ids=["mean", "sum", "nce"]
+)
+def test_batch_norm_and_dropout_pass_and_hide_no_loss_that_joins_rows(reduce, power, caplog):
+    def network(rngs):
+        layers = nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
+        return nnx.Sequential(*layers, nnx.Dropout(0.1, rngs=rngs), jnp.cos)
+
+    model = tm.NnxModel(network, lambda module, batch: reduce(module(batch["x"])))
+    trainer = toy.sgd(model, num_microbatches=2)
+    if power is None:
+        with pytest.raises(ValueError, match=REFUSED):
+            trainer.initialize(ROWS)
+    else:  # The mean cosine of a standard normal is about 0.6.
+        assert toy.run(trainer, ROWS)["loss"] == pytest.approx(0.6 * 128**power, rel=0.2)
+    assert not caplog.messages
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("normalizer", [None, lambda batch: 8])
+def test_the_evaluation_loss_is_on_the_training_losss_scale(normalizer, tmp_path):
+    model = Model(lambda x, m: x.sum() / (1 if normalizer else 8), normalizer=normalizer)
+
+    def fours(rows):
+        return {"x": np.full(rows, 4, np.float32), "m": np.ones(rows, np.float32)}
+
+    dev = {"dev": [fours(2), fours(2)]}
+    options = {"model_dir": tmp_path / "run", "eval_batches": dev, "writers": []}
+    result = tm.train(toy.sgd(model), [fours(8)], 1, **options)
+    stored = cli.run_evaluation(
+        model, tmp_path / "run", tmp_path / "out", cli.DataConfig(eval_batches=dev), writers=[]
+    )
+    summaries = [*result.metrics.values(), *stored.values()]
+    assert [summary["loss"].value for summary in summaries] == [4, 4, 4]
 
 
 @pytest.mark.slow

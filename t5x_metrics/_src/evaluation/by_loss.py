@@ -1,7 +1,7 @@
 """The loss and the model's metrics over a whole data set, counting each example once."""
 
-import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,10 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.batches import batch_size, map_rows, signature, take_rows, to_host
+from t5x_metrics._src.base.batches import (
+    batch_size,
+    count_examples,
+    map_rows,
+    signature,
+    take_rows,
+    to_host,
+)
 from t5x_metrics._src.base.processes import gather
 from t5x_metrics._src.base.timer import WorkTimer
-from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.metrics.collecting import (
     Collecting,
@@ -20,78 +27,115 @@ from t5x_metrics._src.metrics.collecting import (
     require_compute,
     split_collecting,
 )
-from t5x_metrics._src.metrics.losses import AuxLosses
 from t5x_metrics._src.metrics.moving_average import without_decay
 from t5x_metrics._src.metrics.statistics import Average
-from t5x_metrics._src.metrics.trees import Summary, flatten_values, is_metric_obj
+from t5x_metrics._src.metrics.trees import Summary, flatten_values
 from t5x_metrics._src.models.abilities import Abilities
-from t5x_metrics._src.models.loss_calls import call_loss, loss_divisor
+from t5x_metrics._src.models.loss_calls import loss_divisor
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
-from t5x_metrics._src.step.gradients import map_loss_terms, with_loss
-from t5x_metrics._src.step.loss_form import LossOutputs, read_loss_form
+from t5x_metrics._src.step.loss_form import LossForm, LossInputs, forward_of, map_terms
+from t5x_metrics._src.step.loss_probes import form_in_evaluation
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.train_step import target_weights
 
+_logger = logging.getLogger(__name__)
 _EVALUATION_KEY = 2**32 - 1  # Of the seed. The parameters and the training steps have the first.
 _MeanLoss = Average.with_direction("lower")
 
 
-def eval_step(model: Abilities, state: TrainState, batch: Batch, rng: jax.Array) -> dict[str, Any]:
-    """Returns a batch's metrics in a form whose merge does not depend on the batch size."""
+class _Scale(NamedTuple):
+    """Puts a summed loss on the scale of training, whatever the size of an evaluation batch.
+
+    The loss of a whole set is that of a training batch made of its average rows.
+
+    Attributes:
+      unit: what a batch's size is counted in: "divisor", "tokens" or "rows".
+      size: of a training batch.
+      divisor: of a training batch's loss.
+      is_known: if not, these are an evaluation batch's, and a sum is given for each unit.
+    """
+
+    unit: str = "rows"
+    size: float = 1.0
+    divisor: float = 1.0
+    is_known: bool = False
+
+    @classmethod
+    def of(cls, evaluation: dict[str, float], training: dict[str, float] | None) -> "_Scale":
+        """Takes what `_describe` made of a batch of each."""
+        sizes = training or evaluation
+        has_tokens = "tokens" in evaluation and "tokens" in sizes
+        if evaluation["divisor_grows"] and (evaluation["divisor_reads_rows"] or not has_tokens):
+            unit = "divisor"
+        elif has_tokens and (not training or sizes["is_packed"]):
+            unit = "tokens"  # An evaluation's rows need not be packed as training's are.
+        else:
+            unit = "rows"
+        size, divisor = sizes[unit] or 1.0, sizes["divisor"] or 1.0
+        return cls(unit, size, divisor, is_known=training is not None)
+
+    def size_of(self, model: Abilities, batch: Batch) -> Any:
+        if self.unit == "divisor":
+            return loss_divisor(model, batch)
+        weights = target_weights(batch) if self.unit == "tokens" else None
+        return jnp.float32(batch_size(batch)) if weights is None else weights.sum()
+
+
+def _describe(model: Abilities, batch: Batch) -> dict[str, float]:
+    """The sizes of a host batch, and what its divisor depends on. Checkpoints store these names."""
+
+    def divisors(batches: list[Batch]) -> jax.Array:
+        each = [loss_divisor(model, batch) for batch in batches]
+        return jnp.array([1.0 if divisor is None else divisor for divisor in each])
 
     @jax.jit
-    def forward(params: PyTree, batch: Batch, mutables: PyTree, offered: PyTree) -> LossOutputs:
-        loss, metrics, _ = call_loss(model, params, batch, None, mutables, **offered)
-        return LossOutputs(loss, with_loss(metrics, loss), None)
+    def measure(batch: Batch) -> dict[str, Any]:
+        # One batch may have nothing real in it.
+        alike = [batch, map_rows(jnp.ones_like, batch), map_rows(jnp.zeros_like, batch)]
+        single = divisors(alike)
+        double = divisors([map_rows(lambda x: jnp.concat([x, x]), each) for each in alike])
+        weights = target_weights(batch)
+        return {
+            "rows": batch_size(batch),
+            "is_packed": count_examples(batch) != batch_size(batch),
+            "divisor": single[0],
+            "divisor_grows": ~jnp.allclose(single, double, equal_nan=True),
+            "divisor_reads_rows": (single != single[0]).any(),
+            **({} if weights is None else {"tokens": weights.sum()}),
+        }
 
-    offered = {"step": state.step, "rng": rng} if model.eval_fn else {"step": state.step}
-    arguments = state.params, batch, state.flax_mutables, offered
-    metrics, rows = forward(*arguments).metrics, batch_size(batch)
-    has_normalizer = loss_divisor(model, batch) is not None
-    form = read_loss_form(forward, *arguments, has_normalizer=has_normalizer)
-    form.warn_of_doubt(model, "The evaluation's `loss` may depend on its batch size.")
-    if form.is_mean:
-        count = form.count(*arguments)
-        if count is None:
-            count = _real_count(model, batch) if form.divides_by_count else jnp.float32(rows)
-        metrics = form.weigh_means(metrics, count)
-    else:
-        count = _real_count(model, batch)
-    metrics = map_loss_terms(lambda term: _MeanLoss(term.total, count), metrics)
-
-    def weigh_by_rows(metric: Any) -> Any:
-        return jax.tree.map(lambda x: x * rows, metric) if isinstance(metric, AuxLosses) else metric
-
-    return without_decay(jax.tree.map(weigh_by_rows, metrics, is_leaf=is_metric_obj))
+    return {name: float(value) for name, value in jax.device_get(measure(batch)).items()}
 
 
-def _real_count(model: Abilities, batch: Batch) -> jax.Array:
-    """What the loss of a whole set is divided by.
+class _Plan(NamedTuple):
+    """How the losses of an evaluation's batches combine. The default serves for shapes."""
 
-    A constant divisor counts nothing. Nor does a scalar of the batch, which each part repeats.
-    """
-    jaxpr = jax.make_jaxpr(functools.partial(loss_divisor, model))(batch).jaxpr
-    used = {id(var) for var in (*jaxpr.outvars, *(v for eq in jaxpr.eqns for v in eq.invars))}
-    divisor, weights = loss_divisor(model, batch), target_weights(batch)
-    if divisor is not None and any(id(var) in used for var in jaxpr.invars if var.aval.shape):
-        return divisor
-    if weights is not None:
-        return weights.sum()
-    if (
-        divisor is not None
-        and model.loss_normalizer
-        and _grows_with_rows(model.loss_normalizer, batch)
-    ):
-        return divisor
-    return jnp.float32(batch_size(batch))
+    form: LossForm = LossForm()
+    scale: _Scale = _Scale()
 
 
-def _grows_with_rows(normalizer: Callable[[Batch], Any], batch: Batch) -> bool:
-    doubled = map_rows(lambda x: jnp.concat([x, x]), batch)
-    with jax.ensure_compile_time_eval():
-        one, two = normalizer(batch), normalizer(doubled)
-        return not isinstance(one, jax.core.Tracer) and bool(one != two)
+def _eval_step(model: Abilities, plan: _Plan, inputs: LossInputs) -> dict[str, Any]:
+    """Returns a batch's metrics in a form whose merge does not depend on the batch size."""
+    scale = plan.scale
+    size = scale.size_of(model, inputs.batch)
+    outputs, terms = plan.form.run(forward_of(model, training=False), inputs, size / scale.size)
+
+    def of_term(name: str, _: object) -> Any:
+        term = terms[name]
+        if term.rule.is_sum:
+            return _MeanLoss(
+                term.value, size * (scale.divisor / scale.size if scale.is_known else 1)
+            )
+        return _MeanLoss(term.times(term.count / scale.divisor), term.count)
+
+    def of_auxiliary(name: str, _: object, count: jax.Array) -> tuple[Any, Any]:
+        term = terms[name]
+        if term.rule.is_sum:
+            return term.value, count * size / (scale.size if scale.is_known else 1)
+        return term.times(term.count), count * term.count
+
+    return without_decay(map_terms(outputs.metrics, of_term, of_auxiliary))
 
 
 _Arguments = tuple[TrainState, Batch, jax.Array]  # The last says which piece the batch is.
@@ -104,23 +148,37 @@ class _Piece(NamedTuple):
 
 
 class LossEvaluator:
-    """Runs `eval_step` over batches of any size.
+    """Evaluates a model's loss and metrics on batches of any size.
 
     Nothing is padded, since a model need not know how to ignore a row. A short batch runs at
-    its own size, and rows that the mesh does not divide run one at a time.
+    its own size, and rows that the mesh does not divide run one at a time. But a batch whose loss
+    joins its rows is never cut.
+
+    Attributes:
+      placement: where batches go.
+      training_batch: the sizes of one, which set the scale of the loss. A checkpoint stores them.
     """
 
     def __init__(self, model: Abilities, partitioner: Partitioner, seed: int) -> None:
-        def step(state: TrainState, batch: Batch, place: jax.Array) -> tuple[Any, Collecting]:
+        def step(
+            plan: _Plan, state: TrainState, batch: Batch, place: jax.Array
+        ) -> tuple[Any, Collecting]:
             rng = jax.random.PRNGKey(seed)
             for number in (jnp.uint32(_EVALUATION_KEY), *place):
                 rng = jax.random.fold_in(rng, number)
-            return split_collecting(eval_step(model, state, batch, rng))
+            inputs = LossInputs(state.params, batch, state.flax_mutables, rng, state.step)
+            return split_collecting(_eval_step(model, plan, inputs))
 
-        self._placement = partitioner.placement
         self.training_batch: dict[str, float] | None = None
-        self._step = jax.jit(step)
+        self._model = model
+        self.placement = partitioner.placement
+        self._step = jax.jit(step, static_argnums=0)
+        self._found: dict[Any, tuple[LossForm, dict[str, float]]] = {}  # By a batch's structure.
         self._compiled: dict[Any, Any] = {}
+
+    def scale_to(self, training_batch: Batch) -> None:
+        """Takes a whole batch, on the host."""
+        self.training_batch = _describe(self._model, training_batch)
 
     def evaluate(
         self, state: TrainState, batches: Iterable[Batch], on_batch: Callable[[int], None]
@@ -129,14 +187,18 @@ class LossEvaluator:
         acc, timer = None, WorkTimer()
         collected: list[Collecting] = []
         rows = num_batches = 0
-        for piece in self._pieces(batches):
+        own = _with_rows(batches)
+        first = next(own, None)
+        plan = self._plan(state, first)
+        own = itertools.chain([] if first is None else [first], own)
+        for piece in self._pieces(own, may_cut=not plan.form.doubts):
             arguments = self._arguments(state, piece)
             if acc is None:
-                acc, _ = self._empty(arguments)
-            key = jax.tree.structure(acc), signature(piece.batch)
+                acc, _ = self._empty(plan, arguments)
+            key = plan, jax.tree.structure(acc), signature(piece.batch)
             if key not in self._compiled:
                 timer.stop(acc)
-                self._compiled[key] = self._compile(acc, arguments)
+                self._compiled[key] = self._compile(plan, acc, arguments)
             timer.start()
             previous = acc
             acc, collecting = self._compiled[key](acc, arguments)
@@ -153,71 +215,102 @@ class LossEvaluator:
 
     def tags(self, state: TrainState, batches: Iterable[Batch]) -> list[str] | None:
         """The tags that `evaluate` will return, or `None` if only running it can tell."""
-        first = next(self._pieces(batches), None)
+        first = next(self._pieces(_with_rows(batches)), None)
         if first is None:
             return []
-        empty, collecting = self._empty(self._arguments(state, first))
+        empty, collecting = self._empty(_Plan(), self._arguments(state, first))
         return None if collecting else list(empty.compute_values(duration=1))
 
     def metrics(self, state: TrainState, batches: Iterable[Batch]) -> Any:
         """The shapes of the metrics that `evaluate` will compute."""
-        first = next(self._pieces(batches), None)
+        first = next(self._pieces(_with_rows(batches)), None)
         if first is None:
             return {}
-        with self._placement.tracing():
-            return jax.eval_shape(self._step, *self._arguments(state, first))[0]
+        with self.placement.tracing():
+            return self._step.eval_shape(_Plan(), *self._arguments(state, first))[0]
+
+    def _plan(self, state: TrainState, own: Batch | None) -> _Plan:
+        """Takes this process's first batch. All processes go by the first that has one."""
+        batch = next((batch for batch in gather(own) if batch is not None), None)
+        if batch is None:
+            return _Plan()
+        structure = jax.tree.structure(batch)
+        if structure not in self._found:
+            self._found[structure] = self._find_form(state, batch), _describe(self._model, batch)
+        form, description = self._found[structure]
+        return _Plan(form, _Scale.of(description, self.training_batch))
+
+    def _find_form(self, state: TrainState, batch: Batch) -> LossForm:
+        if self._model.loss_reduction:
+            return LossForm.declared_by(self._model)
+        with self.placement.tracing():
+            form = form_in_evaluation(self._model, state, batch, self.placement.batch_sharding)
+        for name, doubt in form.doubts.items():
+            _logger.info(
+                "`%s` %s. So it is evaluated on each batch whole, and averaged over the batches. "
+                "Compare it only with values at the same batch size.",
+                name,
+                doubt,
+            )
+        return form
 
     def _arguments(self, state: TrainState, piece: _Piece) -> _Arguments:
         place = np.array([piece.number, piece.part], np.uint32)
-        return state, piece.batch, put(place, self._placement.replicated)
+        return state, piece.batch, put(place, self.placement.replicated)
 
-    def _empty(self, arguments: _Arguments) -> tuple[Accumulator, Collecting]:
-        with self._placement.tracing():
-            metrics, collecting = jax.eval_shape(self._step, *arguments)
+    def _empty(self, plan: _Plan, arguments: _Arguments) -> tuple[Accumulator, Collecting]:
+        with self.placement.tracing():
+            metrics, collecting = self._step.eval_shape(plan, *arguments)
         require_compute(collecting)
         empty = Accumulator.create(metrics)
-        return jax.tree.map(lambda x: put(x, self._placement.replicated), empty), collecting
+        return jax.tree.map(lambda x: put(x, self.placement.replicated), empty), collecting
 
-    def _compile(self, acc: Accumulator, arguments: _Arguments) -> Any:
+    def _compile(self, plan: _Plan, acc: Accumulator, arguments: _Arguments) -> Any:
         def add(acc: Accumulator, arguments: _Arguments) -> tuple[Accumulator, Collecting]:
-            metrics, collecting = self._step(*arguments)
+            metrics, collecting = self._step(plan, *arguments)
             return acc.add(metrics), collecting
 
         # Replicated, so that every process collects the rows of all.
-        with self._placement.tracing():
-            jitted = jax.jit(add, out_shardings=self._placement.replicated)
+        with self.placement.tracing():
+            jitted = jax.jit(add, out_shardings=self.placement.replicated)
             return jitted.lower(acc, arguments).compile()
 
-    def _pieces(self, batches: Iterable[Batch]) -> Iterator[_Piece]:
-        shard, num_shards = self._placement.data_shard
-        ways = self._placement.mesh.shape["data"]
-        own = (batch for batch in map(to_host, batches) if batch_size(batch))
+    def _pieces(self, own: Iterator[Batch], *, may_cut: bool = True) -> Iterator[_Piece]:
+        shard, num_shards = self.placement.data_shard
+        ways = self.placement.mesh.shape["data"]
         for number in itertools.count(1):
             batch = next(own, None)
             shapes = gather(None if batch is None else (signature(batch)[1], _scalars(batch)))
             if not any(shapes):
                 return
             if len(set(shapes)) == 1 and batch_size(batch) * num_shards % ways == 0:
-                yield _Piece(number, 0, self._placement.shard_batch(batch))
+                yield _Piece(number, 0, self.placement.shard_batch(batch))
                 continue
             # Uneven or empty shards, or ones with different scalars: pool what there is.
             shards = dict(gather((shard, batch))).values()
             pools = _concatenate_alike([part for part in shards if part is not None])
-            parts = (part for pool in pools for part in self._place_whole(pool, ways))
+            parts = (part for pool in pools for part in self._place_whole(pool, ways, may_cut))
             for index, part in enumerate(parts):
                 yield _Piece(number, index, part)
 
-    def _place_whole(self, batch: Batch, ways: int) -> Iterator[Batch]:
+    def _place_whole(self, batch: Batch, ways: int, may_cut: bool) -> Iterator[Batch]:
         def place(start: int, stop: int, sharding: jax.sharding.Sharding) -> Batch:
-            part, replicated = take_rows(batch, start, stop), self._placement.replicated
+            part, replicated = take_rows(batch, start, stop), self.placement.replicated
             return jax.tree.map(lambda x: put(x, sharding if x.shape else replicated), part)
 
         size = batch_size(batch)
         even = size - size % ways
+        if even < size and not may_cut:
+            yield place(0, size, self.placement.replicated)
+            return
         if even:
-            yield place(0, even, self._placement.batch_sharding)
+            yield place(0, even, self.placement.batch_sharding)
         for row in range(even, size):
-            yield place(row, row + 1, self._placement.replicated)
+            yield place(row, row + 1, self.placement.replicated)
+
+
+def _with_rows(batches: Iterable[Batch]) -> Iterator[Batch]:
+    return (batch for batch in map(to_host, batches) if batch_size(batch))
 
 
 def _scalars(batch: Batch) -> tuple[bytes, ...]:

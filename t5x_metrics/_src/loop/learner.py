@@ -1,6 +1,7 @@
 """Wires the step to a model, an optimiser and a mesh, and holds the state that it advances."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Mapping
 
@@ -14,10 +15,13 @@ from t5x_metrics._src.base.trees import Batch, PyTree, by_name, matching, withou
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.runs.checkpoints import holds_average, read_state
+from t5x_metrics._src.runs.progress_file import read_header
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.averaging import WeightAverage
 from t5x_metrics._src.step.compiled import CompiledStep, MeshCompiler
+from t5x_metrics._src.step.loss_form import LossForm
+from t5x_metrics._src.step.loss_probes import form_for_microbatches, whole_on_host
 from t5x_metrics._src.step.optimizer import Optimizer
 from t5x_metrics._src.step.schedules import NamedSchedule
 from t5x_metrics._src.step.state import TrainState
@@ -79,7 +83,9 @@ class Learner:
             trainable=self.model.trainable,
             new_parameters=self.new_parameters,
         )
-        config = StepConfig(
+        self._first_batch = whole_on_host(batch)
+        self.evaluator.scale_to(self._first_batch)
+        self._config = StepConfig(
             model=self.model,
             optimizer=self.optimizer,
             num_microbatches=self.num_microbatches,
@@ -90,6 +96,7 @@ class Learner:
             skip_non_finite=skip_non_finite,
             ema_decay=self.ema_decay,
             gradient_noise=self.gradient_noise,
+            loss_form=LossForm.declared_by(self.model),
         )
         abstract = self.abstract
         if self.model.trainable is not None:
@@ -98,22 +105,35 @@ class Learner:
         # They go in beside the batch, so that one program serves any seed and learning rate.
         schedules = Schedules(Partial(_dropout_key, self.seed), self.optimizer.schedule())
         self._schedules = placement.replicate(schedules)
-
-        def step(
-            state: TrainState, inputs: tuple[Schedules, Batch]
-        ) -> tuple[TrainState, StepMetrics]:
-            schedules, batch = inputs
-            return train_step(config, schedules, state, batch)
-
         self.step: CompiledStep[TrainState] = CompiledStep(
-            step, MeshCompiler(placement, abstract), abstract, (self._schedules, batch)
+            functools.partial(_step, self._config),
+            MeshCompiler(placement, abstract),
+            abstract,
+            (self._schedules, batch),
         )
+
+    def _start_from(self, state: TrainState) -> None:
+        """Microbatches need the loss's form, which takes values to find unless it is declared."""
+        if self.num_microbatches > 1 and self.model.loss_reduction is None:
+            placement = self.partitioner.placement
+            with placement.tracing():
+                form = form_for_microbatches(
+                    self.model,
+                    state,
+                    self._first_batch,
+                    self.num_microbatches,
+                    placement.batch_sharding,
+                )
+            if form != self._config.loss_form:
+                self._config = dataclasses.replace(self._config, loss_form=form)
+                self.step.replace_step(functools.partial(_step, self._config))
+        self.state = state
 
     def create_state(self, variables: Mapping[str, PyTree] | None) -> None:
         state = self.states.create(self.seed, variables)
         if self.ema_decay is not None:
             state = self._start_average(state)
-        self.state = jax.block_until_ready(state)
+        self._start_from(jax.block_until_ready(state))
 
     def restore_state(self, checkpoint: epath.Path, base: Mapping[str, Array]) -> None:
         """`base` has the parameters that the checkpoint only refers to, by name.
@@ -140,7 +160,9 @@ class Learner:
         elif self.ema_decay is not None and not was_averaged:
             _logger.info("The weights are averaged from here on.")
             state = self._start_average(state)
-        self.state = state
+        # The run's evaluations stay on one scale, so that they can be ranked.
+        self.evaluator.training_batch = read_header(checkpoint).get("training_batch")
+        self._start_from(state)
 
     @property
     def abstract(self) -> TrainState:
@@ -167,6 +189,13 @@ class Learner:
     def advance(self, batch: Batch) -> None:
         """Dispatches one step on a global batch."""
         self.state = self.step(self.state, (self._schedules, batch))
+
+
+def _step(
+    config: StepConfig, state: TrainState, inputs: tuple[Schedules, Batch]
+) -> tuple[TrainState, StepMetrics]:
+    schedules, batch = inputs
+    return train_step(config, schedules, state, batch)
 
 
 def _check_scalars(batch: Batch) -> None:

@@ -166,7 +166,7 @@ class Trainer:
 
     @outside_users_mesh
     def evaluate(self, batches: Iterable[Batch]) -> Summary:
-        """Returns the metrics over all of `batches`, with `loss` per real token or example."""
+        """Returns the metrics over all of `batches`, with `loss` on the training loss's scale."""
         state = self.train_state.averaged()
         with self.learner.step.window.paused("evaluate"):
             return self.learner.evaluator.evaluate(state, batches, lambda rows: None)

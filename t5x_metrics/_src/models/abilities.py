@@ -31,6 +31,7 @@ class Abilities:
 
     model: Model
     loss_normalizer: Callable[[Batch], jax.typing.ArrayLike | None] | None
+    loss_reduction: str | None
     eval_fn: BatchMethod | None
     predict_batch: BatchMethod | None
     predict_batch_with_aux: BatchMethod | None
@@ -71,9 +72,15 @@ def abilities_of(model: Any) -> Abilities:
     shares = not _is_overridden(model, "predict_and_score_batch", by=_SEPARATE_PASSES)
     aux_is_apart = _is_overridden(model, "predict_batch_with_aux", by=["predict_batch"])
     scores_its_own_way = _is_overridden(model, "score_tokens", by=["score_batch"])
+    # What a class says of its loss does not hold for a subclass that changes the loss.
+    has_other_loss = _is_overridden(model, "loss_reduction", by=["loss_fn", "eval_fn"])
+    reduction = None if has_other_loss else member("loss_reduction")
+    if reduction not in (None, "sum", "mean"):
+        raise ValueError(f"`loss_reduction` must be 'sum', 'mean' or None, not {reduction!r}.")
     return Abilities(
         model=model,
         loss_normalizer=member("loss_normalizer"),
+        loss_reduction=reduction,
         eval_fn=member("eval_fn"),
         predict_batch=member("predict_batch"),
         predict_batch_with_aux=member("predict_batch_with_aux"),

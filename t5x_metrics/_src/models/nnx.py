@@ -44,6 +44,7 @@ class NnxModel:
       loss_fn: takes the module and a batch, and `step`, `rngs` and `training` if it has such
         arguments. It returns the loss, or `(loss, metrics)`.
       loss_normalizer: takes a batch, and returns the divisor of a summed loss.
+      loss_reduction: "sum" or "mean", how the loss combines over rows. By default that is checked.
 
     >>> def loss_fn(module, batch):
     ...     return ((module(batch["x"]) - batch["y"]) ** 2).mean()
@@ -56,6 +57,7 @@ class NnxModel:
         loss_fn: Callable[..., Any],
         *,
         loss_normalizer: Callable[[Batch], jax.typing.ArrayLike] | None = None,
+        loss_reduction: str | None = None,
     ) -> None:
         if isinstance(make_module, nnx.Module) or not callable(make_module):
             raise TypeError(
@@ -64,7 +66,7 @@ class NnxModel:
                 "`initial_variables`."
             )
         self._make_module, self._loss_fn = make_module, loss_fn
-        self.loss_normalizer = loss_normalizer
+        self.loss_normalizer, self.loss_reduction = loss_normalizer, loss_reduction
         self._graph, self._shapes = jax.eval_shape(lambda: nnx.split(self._new(jax.random.key(0))))
 
     def module(self, trained: _HasVariables | Mapping[str, PyTree]) -> Any:

@@ -14,6 +14,8 @@ class Model(Protocol):
 
     Optional members:
       `loss_normalizer(batch)`: the divisor of the loss, evaluated once on the whole batch.
+      `loss_reduction`: "sum" or "mean", how the loss combines over rows. Without it, that is
+        checked on values before microbatches or an evaluation rely on it.
       `eval_fn(params, batch)`: as `loss_fn`, whose default it is with `dropout_rng=None`.
       `predict_batch`, `predict_batch_with_aux`, `score_batch`: for metrics of examples.
       `predict_and_score_batch(params, batch, length)`: `(predictions, aux, scores)` at once.

@@ -55,6 +55,11 @@ class CompiledStep(Generic[State]):
         self.window = Window(compiler.trace(self._step, state, batch), compiler.replicated)
         self.programs: dict[Hashable, jax.stages.Compiled] = {}
 
+    def replace_step(self, step: StepFunction[State]) -> None:
+        """Takes one with the same metrics, and keeps the window."""
+        self._step = jax.jit(step)
+        self.programs.clear()
+
     def __call__(self, state: State, batch: Batch) -> State:
         """Dispatches one step, which donates `state`."""
         program = self.compile(state, batch)

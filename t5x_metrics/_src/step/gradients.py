@@ -11,14 +11,23 @@ from jax.sharding import NamedSharding, PartitionSpec
 from t5x_metrics._src.base.batches import batch_size, count_examples, map_rows, take_rows
 from t5x_metrics._src.base.dtypes import widen_half
 from t5x_metrics._src.base.trees import Batch, PyTree, filled_from, matching
-from t5x_metrics._src.metrics.losses import AuxLosses, LossTerm
+from t5x_metrics._src.metrics.losses import AuxLosses
 from t5x_metrics._src.metrics.sums import AveragePerStep
-from t5x_metrics._src.metrics.trees import is_metric_obj, is_step_metric, merge_parts_of_batch
+from t5x_metrics._src.metrics.trees import is_metric_obj, merge_parts_of_batch
 from t5x_metrics._src.models.abilities import Abilities
-from t5x_metrics._src.models.loss_calls import call_loss, loss_divisor
+from t5x_metrics._src.models.loss_calls import loss_divisor
 from t5x_metrics._src.step.flops import count_flops, flops_with_gradient
 from t5x_metrics._src.step.gradient_noise import GradientNoise, Products
-from t5x_metrics._src.step.loss_form import LossOutputs, read_loss_form
+from t5x_metrics._src.step.loss_form import (
+    LOSS,
+    LossForm,
+    LossInputs,
+    LossOutputs,
+    forward_of,
+    map_terms,
+)
+
+_LossPerStep = AveragePerStep.with_direction("lower")
 
 
 class BatchResult(NamedTuple):
@@ -27,7 +36,6 @@ class BatchResult(NamedTuple):
     metrics: dict[str, Any]
     mutables: PyTree
     flops: float  # Of the model's forward and backward pass.
-    divides_by_count: bool  # Each of several microbatches divided its loss by a count of its own.
     noise: GradientNoise | None
 
 
@@ -56,6 +64,7 @@ class _Microbatches(NamedTuple):
 
 def accumulate_gradients(
     model: Abilities,
+    form: LossForm,
     params: PyTree,
     mutables: PyTree,
     batch: Batch,
@@ -67,52 +76,56 @@ def accumulate_gradients(
     *,
     measure_noise: bool = False,
 ) -> BatchResult:
-    """Differentiates `sum(loss) / loss_normalizer(batch) + mean(auxiliary losses)`.
+    """Differentiates the whole batch's `loss / loss_normalizer(batch) + auxiliary losses`.
 
-    A loss that is a mean over rows is averaged over the microbatches instead. Where those differ
-    by a row, as in an epoch's last batch, each mean is weighed by its rows.
+    `form` says how each of those follows from the microbatches', which may differ by a row.
     """
     trained = matching(model.trainable, params)
-
-    @jax.jit  # The model is traced once, for its FLOPs, its shapes and its gradient.
-    def forward(
-        params: PyTree, part: Batch, mutables: PyTree, key: jax.Array, step: jax.Array
-    ) -> LossOutputs:
-        loss, metrics, mutables = call_loss(model, params, part, key, mutables, step=step)
-        return LossOutputs(loss, with_loss(metrics, loss), mutables)
-
+    forward = forward_of(model, training=True)
     rows = batch_size(batch)
     groups = _split(batch, rng, num_microbatches)
-    arguments = params, _first_of(groups[0].parts), mutables, groups[0].keys[0], step
-    traced = forward.trace(*arguments)
+    num_parts = sum(len(group.keys) for group in groups)
+    first = LossInputs(params, _first_of(groups[0].parts), mutables, groups[0].keys[0], step)
     divisor = safe_divisor(model, batch)
+    form = form if num_microbatches > 1 else LossForm()
 
-    divides_by_count = False
-    mean = None
-    if num_microbatches > 1:
-        has_normalizer = loss_divisor(model, batch) is not None
-        form = read_loss_form(forward, *arguments, has_normalizer=has_normalizer)
-        divides_by_count = form.divides_by_count
-        if not divides_by_count:
-            form.warn_of_doubt(model, "The loss and gradient may depend on the microbatch count.")
-            mean = form if form.is_mean else None
+    def of_each(function: Callable[[LossInputs], PyTree]) -> PyTree:
+        each = jax.vmap(lambda part, key: function(first._replace(batch=part, key=key)))
+        return jax.tree.map(lambda *x: jnp.concat(x), *(each(x.parts, x.keys) for x in groups))
+
+    counts = of_each(functools.partial(form.counts, forward))
 
     def objective_of(
-        trained: PyTree, part: Batch, mutables: PyTree, key: jax.Array, step: jax.Array
-    ) -> tuple[jax.Array, LossOutputs]:
-        outputs = forward(filled_from(params, trained), part, mutables, key, step)
-        parts_in_batch = rows / batch_size(part)
-        loss = outputs.loss / (parts_in_batch if mean else divisor)
-        objective = loss + _auxiliary_loss(outputs.metrics) / parts_in_batch
-        if mean:
-            outputs = outputs._replace(
-                metrics=mean.weigh_means(outputs.metrics, 1 / parts_in_batch)
-            )
-        return objective, outputs
+        trained: PyTree, part: Batch, mutables: PyTree, key: jax.Array
+    ) -> tuple[jax.Array, tuple[LossOutputs, Any]]:
+        inputs = LossInputs(filled_from(params, trained), part, mutables, key, step)
+        share = batch_size(part) / rows
+        outputs, terms = form.run(forward, inputs, share)
+
+        def of_whole(name: str) -> jax.Array:
+            """What this microbatch adds to the whole batch's term."""
+            term = terms[name]
+            if name in counts:
+                return term.times(term.count / _or_one(counts[name].sum()))
+            return term.value if term.rule.is_sum else term.value * share
+
+        metrics = map_terms(
+            outputs.metrics,
+            lambda name, term: term.replace(total=of_whole(name)),
+            lambda name, _, count: (of_whole(name) * num_parts, count),  # Merging averages them.
+        )
+        objective = of_whole(LOSS) / divisor + _auxiliary_loss(metrics) / num_parts
+        minimised = [LOSS, *outputs.auxiliary_terms()]
+        is_empty = None
+        if all(name in counts for name in minimised):
+            is_empty = jnp.array([terms[name].count == 0 for name in minimised]).all()
+        return objective, (outputs._replace(metrics=metrics), is_empty)
 
     def backward(mutables: PyTree, part: Batch, key: jax.Array) -> _Totals:
         differentiate = jax.value_and_grad(objective_of, has_aux=True)
-        (objective, outputs), gradients = differentiate(trained, part, mutables, key, step)
+        (objective, (outputs, is_empty)), gradients = differentiate(trained, part, mutables, key)
+        if is_empty is not None:  # A mean over nothing has a gradient of NaN.
+            gradients = jax.tree.map(lambda x: jnp.where(is_empty, 0, x), gradients)
         return _Totals(widen_half(gradients), objective, outputs.metrics, outputs.mutables)
 
     noise = None
@@ -124,7 +137,9 @@ def accumulate_gradients(
         if batch_sharding is not None:
             by_row = NamedSharding(batch_sharding.mesh, PartitionSpec(None, *batch_sharding.spec))
             groups = [group.sharded(by_row) for group in groups]
-        objective, outputs = jax.eval_shape(objective_of, *arguments)
+        objective, (outputs, _) = jax.eval_shape(
+            objective_of, trained, first.batch, mutables, first.key
+        )
         start = _Totals(
             gradients=_zeros(jax.eval_shape(widen_half, trained)),
             objective=_zeros(objective),
@@ -135,17 +150,17 @@ def accumulate_gradients(
             backward, start, groups, matching(model.trainable, param_shardings), measure_noise
         )
         if products is not None:
-            count = jax.vmap(functools.partial(_count, model))
-            counts = jnp.concat([count(group.parts) for group in groups])
+            sizes = counts.get(LOSS, of_each(lambda inputs: _count(model, inputs.batch)))
             # Not `divisor`: a constant one is not the sum of its microbatches'.
-            whole = counts.sum() if mean or has_normalizer else 1
-            noise = GradientNoise.of_step(products, whole, counts, count_examples(batch))
+            is_divided = not form.rule(LOSS).is_sum or loss_divisor(model, batch) is not None
+            whole = sizes.sum() if is_divided else 1
+            noise = GradientNoise.of_step(products, whole, sizes, count_examples(batch))
 
     # By convention the backward pass counts as two forward passes, and recomputation as none.
-    flops = 3 * count_flops(traced.jaxpr.jaxpr)
+    flops = 3 * count_flops(jax.make_jaxpr(forward)(first).jaxpr)
     if model.trainable is not None:
         flops = flops_with_gradient(
-            lambda x: forward(filled_from(params, x), *arguments[1:]).loss, trained
+            lambda x: forward(first._replace(params=filled_from(params, x))).loss, trained
         )
 
     return BatchResult(
@@ -153,8 +168,7 @@ def accumulate_gradients(
         objective=totals.objective,
         metrics=divide_loss_terms(totals.metrics, divisor),
         mutables=totals.mutables,
-        flops=flops * rows / batch_size(arguments[1]),
-        divides_by_count=divides_by_count,
+        flops=flops * rows / batch_size(first.batch),
         noise=noise,
     )
 
@@ -202,33 +216,25 @@ def _count(model: Abilities, part: Batch) -> jax.Array:
 def safe_divisor(model: Abilities, batch: Batch) -> jax.Array:
     """A batch with nothing real in it has a zero loss, and must get a zero gradient."""
     divisor = loss_divisor(model, batch)
-    return jnp.ones(()) if divisor is None else jnp.where(divisor == 0, 1, divisor)
+    return jnp.ones(()) if divisor is None else _or_one(divisor)
+
+
+def _or_one(divisor: jax.Array) -> jax.Array:
+    return jnp.where(divisor == 0, 1, divisor)
 
 
 def divide_loss_terms(metrics: dict[str, Any], divisor: jax.Array) -> dict[str, Any]:
-    return map_loss_terms(lambda term: AveragePerStep(total=term.total / divisor), metrics)
-
-
-def with_loss(metrics: dict[str, Any], loss: jax.Array) -> dict[str, Any]:
-    """Adds `loss`. A model's own per-step `loss` is replaced: it cannot know the divisor."""
-    if "loss" in metrics and not is_step_metric(metrics["loss"]):
-        return metrics
-    return {**metrics, "loss": LossTerm(total=loss)}
-
-
-def map_loss_terms(function: Callable[[Any], Any], metrics: dict[str, Any]) -> dict[str, Any]:
-    def is_term(node: Any) -> bool:
-        return isinstance(node, LossTerm)
-
-    def apply(node: Any) -> Any:
-        return function(node) if is_term(node) else node
-
-    return jax.tree.map(apply, metrics, is_leaf=is_term)
+    return map_terms(metrics, lambda _, term: _LossPerStep(total=term.total / divisor))
 
 
 def _auxiliary_loss(metrics: dict[str, Any]) -> Any:
-    found = jax.tree.leaves(metrics, is_leaf=is_metric_obj)
-    return sum(metric.compute()[0] for metric in found if isinstance(metric, AuxLosses))
+    found = [x for x in jax.tree.leaves(metrics, is_leaf=is_metric_obj) if isinstance(x, AuxLosses)]
+    if any(total.shape for metric in found for total in metric.totals.values()):
+        raise ValueError(
+            "The model's metrics have an `AuxLosses` that `scan` or `vmap` has stacked. Return the "
+            "layers' losses as an array, and give its `.sum()` to one `AuxLosses`."
+        )
+    return sum(metric.compute()[0] for metric in found)
 
 
 def _zeros(shapes: PyTree) -> PyTree:

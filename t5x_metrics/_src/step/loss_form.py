@@ -1,155 +1,241 @@
-"""Finds whether a model returns its loss as a sum or as a mean, without compiling or running it."""
+"""How the loss of a batch follows from the losses of its parts.
+
+A model declares that as `loss_reduction`, or `loss_probes.py` finds it on values. Each term has a
+rule of its own: the loss, each `LossTerm`, and each loss in an `AuxLosses`.
+"""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from t5x_metrics._src.base.batches import map_rows
+from t5x_metrics._src.base.batches import batch_size, take_rows
 from t5x_metrics._src.base.dtypes import as_float
-from t5x_metrics._src.base.trees import Batch, PyTree
-from t5x_metrics._src.base.warn_once import warn_once
-from t5x_metrics._src.metrics.losses import LossTerm
+from t5x_metrics._src.base.trees import Batch, PyTree, by_name, key_name
+from t5x_metrics._src.metrics.losses import AuxLosses, LossTerm
+from t5x_metrics._src.metrics.trees import is_step_metric
 from t5x_metrics._src.models.abilities import Abilities
-from t5x_metrics._src.step.scaling import Place, Scaling
-from t5x_metrics._src.step.scaling_trace import trace_scalings, value_at
+from t5x_metrics._src.models.loss_calls import call_loss
 
-ADVICE = (
-    "Return the loss summed over examples, give its divisor as `loss_normalizer(batch)`, and put "
-    "other losses, such as a penalty on the weights, into `AuxLosses`."
-)
+LOSS = "loss"
+ROWS, STATE = "rows", "state"  # What a value may be computed from, besides totals by their index.
+Reads = frozenset[int | str]
+_CALLS = ("jit", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call")
+_SUMS = ("reduce_sum", "dot_general", "scan", "while")
+
+
+class LossInputs(NamedTuple):
+    params: PyTree
+    batch: Batch
+    mutables: PyTree
+    key: jax.Array
+    step: jax.Array
 
 
 class LossOutputs(NamedTuple):
-    """What the model returns for one batch."""
-
-    loss: Any
+    loss: jax.Array
     metrics: dict[str, Any]
     mutables: PyTree
 
+    def terms(self) -> dict[str, jax.Array]:
+        terms = {LOSS: self.loss}
+        for path, metric in by_name(self.metrics, _has_terms).items():
+            if isinstance(metric, LossTerm):
+                terms[path] = as_float(metric.total)  # type: ignore[arg-type]
+        return terms | self.auxiliary_terms()
 
-class _Traced(NamedTuple):
-    """The trace that was read, on a batch that is repeated `copies` times."""
+    def auxiliary_terms(self) -> dict[str, jax.Array]:
+        return {
+            f"{path}/{name}": total
+            for path, metric in by_name(self.metrics, _has_terms).items()
+            if isinstance(metric, AuxLosses)
+            for name, total in metric.totals.items()
+        }
 
-    jaxpr: core.ClosedJaxpr
-    copies: int
-    scalings: list[Scaling]
-    is_certain: bool  # It was compared with a larger one.
+
+Forward = Callable[[LossInputs], LossOutputs]
+
+
+def forward_of(model: Abilities, *, training: bool) -> Forward:
+    """The model's loss as a function that is traced only once for each shape."""
+
+    @jax.jit
+    def forward(inputs: LossInputs) -> LossOutputs:
+        params, batch, mutables, key, step = inputs
+        offered = {"step": step, "rng": key} if model.eval_fn and not training else {"step": step}
+        loss, metrics, mutables = call_loss(
+            model, params, batch, key if training else None, mutables, **offered
+        )
+        return LossOutputs(loss, with_loss(metrics, loss), mutables)
+
+    return forward
+
+
+def with_loss(metrics: dict[str, Any], loss: jax.Array) -> dict[str, Any]:
+    """Adds `loss`. A model's own per-step `loss` is replaced: it cannot know the divisor."""
+    if LOSS in metrics and not is_step_metric(metrics[LOSS]):
+        return metrics
+    return {**metrics, LOSS: LossTerm(total=loss)}
+
+
+class Rule(NamedTuple):
+    """How one term combines.
+
+    Attributes:
+      is_sum: it adds up over rows. Otherwise it is a mean.
+      count: what a mean is over, as an index into `batch_totals`. `None` means the rows.
+      has_penalty: a sum has a part that no row brings, which is its value on an empty batch.
+      doubt: why it does not combine, if so. `is_sum` then says only whether it grows with the rows.
+    """
+
+    is_sum: bool
+    count: int | None = None
+    has_penalty: bool = False
+    doubt: str | None = None
+
+
+SUM, MEAN = Rule(is_sum=True), Rule(is_sum=False)
+
+
+class Part(NamedTuple):
+    """A term of one part of a batch or of a data set."""
+
+    rule: Rule
+    value: jax.Array  # Of a sum, with only this part's share of any penalty.
+    count: jax.Array  # Of a mean, what it is over.
+
+    def times(self, weight: Any) -> jax.Array:
+        """A mean over nothing, which may be NaN, adds zero."""
+        return jnp.where(weight == 0, 0, self.value * weight)
 
 
 @dataclasses.dataclass(frozen=True)
 class LossForm:
-    """How a loss, and each `LossTerm` among its metrics, depends on the number of rows."""
+    """The rule of each term. One not listed follows `default`, or if auxiliary is a mean."""
 
-    _traced: _Traced
-    _outputs: LossOutputs  # Of `Scaling`s.
-    _has_normalizer: bool
+    default: Rule = SUM
+    listed: tuple[tuple[str, Rule], ...] = ()
+
+    @classmethod
+    def declared_by(cls, model: Abilities) -> "LossForm":
+        """That of a model which declares nothing is a sum, until it is probed."""
+        return cls(MEAN if model.loss_reduction == "mean" else SUM)
+
+    def rule(self, name: str, *, is_auxiliary: bool = False) -> Rule:
+        return dict(self.listed).get(name, MEAN if is_auxiliary else self.default)
 
     @property
-    def is_mean(self) -> bool:
-        """Whether to weigh it as one. A model with a normaliser is taken at its word."""
-        return self._traced.is_certain and self._outputs.loss.is_mean and not self._has_normalizer
+    def doubts(self) -> dict[str, str]:
+        return {name: rule.doubt for name, rule in self.listed if rule.doubt}
 
-    @property
-    def divides_by_count(self) -> bool:
-        """Whether its divisor comes from the batch's values, as the number of real tokens does."""
-        return bool(self._outputs.loss.counts)
+    def counts(self, forward: Forward, inputs: LossInputs) -> dict[str, jax.Array]:
+        """Of the terms that are means over a count. It takes none of the model's real work."""
+        places = {name: rule.count for name, rule in self.listed if rule.count is not None}
+        totals = batch_totals(forward, inputs)[0] if places else []
+        return {name: totals[place] for name, place in places.items()}
 
-    def warn_of_doubt(self, model: Abilities, consequence: str) -> None:
-        if doubt := self._doubt():
-            warn_once(model, f"The loss of {model.name} {doubt}. {consequence} {ADVICE}")
+    def run(
+        self, forward: Forward, inputs: LossInputs, share: Any
+    ) -> tuple[LossOutputs, dict[str, Part]]:
+        """Runs the model on a part that is this `share` of a training batch."""
+        outputs = forward(inputs)
+        terms, auxiliary = outputs.terms(), outputs.auxiliary_terms()
+        if penalised := [name for name, rule in self.listed if rule.has_penalty]:
+            penalties = forward(inputs._replace(batch=take_rows(inputs.batch, 0, 0))).terms()
+            terms |= {name: terms[name] - (1 - share) * penalties[name] for name in penalised}
+        counts, rows = self.counts(forward, inputs), jnp.float32(batch_size(inputs.batch))
+        return outputs, {
+            name: Part(self.rule(name, is_auxiliary=name in auxiliary), x, counts.get(name, rows))
+            for name, x in terms.items()
+        }
 
-    def _doubt(self) -> str | None:
-        """Says why the loss of a whole cannot be made exactly from the losses of its parts."""
-        loss = self._outputs.loss
-        if self.divides_by_count and not (self.is_mean and self._place_of_count()):
-            return "divides by a count from the batch, by which its parts cannot be weighed"
-        if not self._traced.is_certain:
-            if self._has_normalizer:
-                return None
-            return "cannot be traced at another batch size, so it is taken for a sum unchecked"
-        if loss.is_mean and self._has_normalizer:
-            return "is a mean already, and `loss_normalizer` divides it again"
-        if self.divides_by_count:
-            return None
-        if loss.nonlinear or not (loss.has_degree(0) or loss.has_degree(1)):
-            return "is neither a sum nor a mean over examples"
-        return None
 
-    def count(self, params: PyTree, batch: Batch, *others: PyTree) -> jax.Array | None:
-        """The count that the loss divides by, given the model's arguments, if it can be found."""
-        place = self._place_of_count()
-        if place is None:
-            return None
-        copies = self._traced.copies
-        repeated = map_rows(lambda x: jnp.concat([x] * copies), batch)
-        count = value_at(place, self._traced.jaxpr, jax.tree.leaves((params, repeated, others)))
-        return as_float(count).reshape(()) / copies
+def map_terms(
+    metrics: dict[str, Any],
+    of_term: Callable[[str, LossTerm], Any],
+    of_auxiliary: Callable[[str, jax.Array, jax.Array], tuple[Any, Any]] | None = None,
+) -> dict[str, Any]:
+    """Replaces each `LossTerm`, and each auxiliary loss's total and count. Both get its name."""
 
-    def weigh_means(self, metrics: dict[str, Any], weight: Any) -> dict[str, Any]:
-        """Multiplies each `LossTerm` that is a mean. One over nothing, perhaps NaN, adds zero."""
-
-        def weigh(node: Any, scalings: Any) -> Any:
-            if isinstance(node, LossTerm) and scalings.total.is_mean:
-                return node.replace(total=jnp.where(weight == 0, 0, node.total * weight))
+    def replace(path: tuple[Any, ...], node: Any) -> Any:
+        if isinstance(node, LossTerm):
+            return of_term(key_name(path), node)
+        if not (isinstance(node, AuxLosses) and of_auxiliary):
             return node
+        totals, counts = {}, {}
+        for name, total in node.totals.items():
+            full_name = f"{key_name(path)}/{name}"
+            totals[name], counts[name] = of_auxiliary(full_name, total, node.counts[name])
+        return node.replace(totals=totals, counts=counts)
 
-        return jax.tree.map(
-            weigh, metrics, self._outputs.metrics, is_leaf=lambda node: isinstance(node, LossTerm)
-        )
-
-    def _place_of_count(self) -> Place | None:
-        places = list(self._outputs.loss.counts)
-        return places[0] if len(places) == 1 else None
+    return jax.tree.map_with_path(replace, metrics, is_leaf=_has_terms)
 
 
-def read_loss_form(
-    forward: jax.stages.Wrapped,
-    params: PyTree,
-    batch: Batch,
-    *others: PyTree,
-    has_normalizer: bool,
-) -> LossForm:
-    """Reads the traces of `forward(params, batch, *others)`, which returns `LossOutputs`."""
-    inputs = [
-        *[Scaling(of_params=True)] * len(jax.tree.leaves(params)),
-        *[Scaling(of_rows=bool(x.shape)) for x in jax.tree.leaves(batch)],
-        *[Scaling()] * len(jax.tree.leaves(others)),
+def _has_terms(node: Any) -> bool:
+    return isinstance(node, LossTerm | AuxLosses)
+
+
+def batch_totals(forward: Forward, inputs: LossInputs) -> tuple[list[jax.Array], dict[str, Reads]]:
+    """Returns the sums that the model takes without its parameters, and what each term reads.
+
+    A mean over a count, such as `mask.sum()`, hides the count from whoever sees only its value.
+    These are the candidates for it. Values decide which, if any, it is.
+    """
+    trace, terms = jax.make_jaxpr(lambda x: forward(x).terms(), return_shape=True)(inputs)
+    totals: list[jax.Array] = []
+
+    def given(tree: PyTree, *reads: str, is_known: bool = True) -> list[_Value]:
+        return [_Value(x if is_known else None, frozenset(reads)) for x in jax.tree.leaves(tree)]
+
+    values = [
+        *given(inputs.params, is_known=False),
+        *given(inputs.batch, ROWS),
+        *given(inputs.mutables, STATE, is_known=False),
+        *given(inputs.key, ROWS),  # A mask may be drawn.
+        *given(inputs.step),
     ]
-    own = forward.trace(params, batch, *others)
-    structure = jax.tree.structure(own.out_info)
-
-    def form_of(traced: _Traced) -> LossForm:
-        return LossForm(traced, jax.tree.unflatten(structure, traced.scalings), has_normalizer)
-
-    def trace(copies: int) -> core.ClosedJaxpr:
-        if copies == 1:
-            return own.jaxpr
-        shapes = map_rows(
-            lambda x: jax.ShapeDtypeStruct((copies * len(x), *x.shape[1:]), x.dtype), batch
-        )
-        return forward.trace(params, shapes, *others).jaxpr
-
-    jaxpr = own.jaxpr
-    alone = _Traced(jaxpr, 1, trace_scalings(jaxpr, jaxpr, inputs), is_certain=False)
-    loss = alone.scalings[0]
-    if has_normalizer and not (loss.rescaled or loss.counts):  # Spares the usual model a trace.
-        return form_of(alone)
-    return form_of(_compare_sizes(trace, inputs) or alone)
+    results = _follow(trace, values, totals)
+    return totals, {name: x.reads for name, x in zip(sorted(terms), results, strict=True)}
 
 
-def _compare_sizes(
-    trace: Callable[[int], core.ClosedJaxpr], inputs: list[Scaling]
-) -> _Traced | None:
-    # JAX leaves out a reshape or a broadcast that happens to change nothing, so try twice.
-    for copies in (1, 2):
-        try:
-            small = trace(copies)
-            scalings = trace_scalings(small, trace(2 * copies), inputs)
-        except Exception:  # A model that is built for one batch size may raise anything.
-            continue
-        return _Traced(small, copies, scalings, is_certain=True)
-    return None
+class _Value(NamedTuple):
+    array: Any  # `None` if it needs the parameters or the mutable state.
+    reads: Reads = frozenset()
+
+
+def _follow(trace: Any, inputs: Sequence[_Value], totals: list[jax.Array]) -> list[_Value]:
+    """Computes what it can of a jaxpr, and appends each sum of the batch to `totals`."""
+    jaxpr, constants = getattr(trace, "jaxpr", trace), getattr(trace, "consts", ())
+    values = dict(
+        zip([*jaxpr.constvars, *jaxpr.invars], [*map(_Value, constants), *inputs], strict=True)
+    )
+
+    def read(var: Any) -> _Value:
+        return _Value(var.val) if isinstance(var, core.Literal) else values[var]
+
+    for equation in jaxpr.eqns:
+        primitive, params = equation.primitive, equation.params
+        operands = [read(var) for var in equation.invars]
+        reads: Reads = frozenset().union(*(x.reads for x in operands))
+        if primitive.name in _CALLS:
+            results = _follow(params.get("jaxpr") or params["call_jaxpr"], operands, totals)
+        elif equation.effects or any(x.array is None for x in operands):
+            results = [_Value(None, reads)] * len(equation.outvars)
+        else:
+            with equation.ctx.manager:
+                bound = primitive.bind(
+                    *(x.array for x in operands), **primitive.get_bind_params(params)
+                )
+            results = []
+            for array in bound if primitive.multiple_results else [bound]:
+                is_sum = primitive.name in _SUMS and ROWS in reads and not array.shape
+                if is_sum and not jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+                    results.append(_Value(array, reads | {len(totals)}))
+                    totals.append(as_float(array.real))
+                else:
+                    results.append(_Value(array, reads))
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(var) for var in jaxpr.outvars]

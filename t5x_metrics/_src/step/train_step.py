@@ -14,6 +14,7 @@ from t5x_metrics._src.metrics.statistics import Average, LastValue
 from t5x_metrics._src.metrics.sums import StepsPerTime, Sum, Time, TimeRate
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.step.gradients import BatchResult, accumulate_gradients
+from t5x_metrics._src.step.loss_form import LossForm
 from t5x_metrics._src.step.non_finite import NonFiniteSteps, first_bad_parameter, went_bad
 from t5x_metrics._src.step.optimizer import Update, UpdateRule
 from t5x_metrics._src.step.state import TrainState
@@ -36,6 +37,7 @@ class StepConfig:
     skip_non_finite: bool
     ema_decay: float | None = None
     gradient_noise: bool = False
+    loss_form: LossForm = dataclasses.field(default_factory=LossForm)
 
 
 class Schedules(NamedTuple):
@@ -58,6 +60,7 @@ def train_step(
     """Returns the next state, and the metrics of this one step."""
     result = accumulate_gradients(
         config.model,
+        config.loss_form,
         state.params,
         state.flax_mutables,
         batch,
@@ -68,12 +71,6 @@ def train_step(
         config.param_shardings,
         measure_noise=config.gradient_noise,
     )
-    if result.divides_by_count:
-        raise ValueError(
-            "The model divides its loss by a number counted in the batch, such as its real tokens. "
-            "Each microbatch would use its own count, which gives a wrong loss and gradient. "
-            "Return the sum, and give the divisor as `loss_normalizer(batch)`."
-        )
     # Frozen parameters pass the rest of the step by, and so stay in their donated buffers.
     old = state.replace(params=matching(config.model.trainable, state.params))
     rate = schedules.rate_at(state.step)

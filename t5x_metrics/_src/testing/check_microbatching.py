@@ -14,7 +14,8 @@ from t5x_metrics._src.models.protocol import Model, check_model
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import outside_users_mesh
 from t5x_metrics._src.step.gradients import BatchResult, accumulate_gradients
-from t5x_metrics._src.step.loss_form import ADVICE
+from t5x_metrics._src.step.loss_form import LossForm
+from t5x_metrics._src.step.loss_probes import form_in_training
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.state_factory import StateFactory
 from t5x_metrics._src.testing.compare import first_difference
@@ -32,6 +33,9 @@ def check_microbatching(
 ) -> None:
     """Raises an `AssertionError` if the loss, gradient or metrics change with microbatches.
 
+    It runs the trainer's own probes, even of a model that declares its `loss_reduction`, and then
+    compares whole steps.
+
     Args:
       model: follows the `Model` protocol, and is built with dropout off.
       batch: a real batch, best with rows of unequal length.
@@ -40,17 +44,17 @@ def check_microbatching(
       rtol: the rounding to allow.
 
     >>> import numpy as np
-    >>> class CountsItsOwnTokens:
+    >>> class RootOfMean:
     ...     def get_initial_variables(self, rng, input_shapes, input_types):
     ...         return {"params": {"w": 1.0}}
     ...
     ...     def loss_fn(self, params, batch, dropout_rng):
-    ...         return (params["w"] * batch["x"]).sum() / batch["tokens"].sum(), {}
-    >>> batch = {"x": np.array([8.0, 6.0]), "tokens": np.array([1, 3])}
-    >>> check_microbatching(CountsItsOwnTokens(), batch)  # doctest: +ELLIPSIS
+    ...         return ((params["w"] * batch["x"]) ** 2).mean() ** 0.5, {}
+    >>> check_microbatching(RootOfMean(), {"x": np.array([1.0, 7.0])})  # doctest: +ELLIPSIS
     Traceback (most recent call last):
-    AssertionError: CountsItsOwnTokens depends on the microbatch count:
-    - with 2 microbatches the loss is 10 instead of 3.5
+    AssertionError: RootOfMean depends on the microbatch count:
+    - `loss` is neither a sum nor a mean over rows, ...
+    - with 2 microbatches the loss is 4 instead of 5
     ...
     """
     check_model(model)
@@ -59,11 +63,16 @@ def check_microbatching(
     abilities = abilities_of(model)
     partitioner = Partitioner(devices=jax.local_devices()[:1])
     state = StateFactory(model, batch, partitioner).create(0)
+    with partitioner.placement.tracing():
+        found = form_in_training(
+            abilities, state, batch, max(counts), partitioner.placement.batch_sharding
+        )
+    form = LossForm.declared_by(abilities) if abilities.loss_reduction else found
 
     @functools.partial(jax.jit, static_argnums=0)
     def differentiate(count: int, state: TrainState, batch: Batch, rng: jax.Array) -> BatchResult:
         return accumulate_gradients(
-            abilities, state.params, state.flax_mutables, batch, rng, state.step, count
+            abilities, form, state.params, state.flax_mutables, batch, rng, state.step, count
         )
 
     def results(count: int, seed: int = 0) -> _Results:
@@ -78,14 +87,15 @@ def check_microbatching(
             "The loss depends on the dropout key, and so by nature on the split. Build the model "
             "with dropout off for this check."
         )
-    failures = [
+    failures = [f"- `{name}` {doubt}" for name, doubt in found.doubts.items()]
+    failures += [
         f"- with {count} microbatches {difference}"
         for count in counts
         for difference in _differences(results(count), whole, rtol)
     ]
     if failures:
         heading = f"{abilities.name} depends on the microbatch count:"
-        raise AssertionError("\n".join([heading, *failures, ADVICE]))
+        raise AssertionError("\n".join([heading, *failures]))
 
 
 def _counts_to_compare(size: int, asked: Sequence[int] | None) -> list[int]:

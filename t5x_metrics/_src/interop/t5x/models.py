@@ -7,6 +7,7 @@ from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.interop.t5x import internals
 from t5x_metrics._src.metrics.losses import LossTerm
 from t5x_metrics._src.metrics.trees import is_step_metric
+from t5x_metrics._src.models.abilities import abilities_of
 
 _LOSS_TERMS = ("loss", "z_loss", "cross_ent_loss")
 
@@ -27,6 +28,11 @@ class SummingModel:
         self._factor = internals.loss_factor(model)
         self._factor_and_weights = factor_and_weights
         self._model = internals.without_loss_factor(model)
+        # T5X's own losses are sums. That of a subclass may be anything.
+        is_stock = all(
+            getattr(model, method).__module__ == "t5x.models" for method in ("loss_fn", "eval_fn")
+        )
+        self.loss_reduction = "sum" if is_stock else abilities_of(model).loss_reduction
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

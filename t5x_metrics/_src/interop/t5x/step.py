@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import flax.core
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from t5x_metrics._src.base.dtypes import as_float
 from t5x_metrics._src.base.trees import Batch, PyTree
@@ -12,7 +13,9 @@ from t5x_metrics._src.metrics.moving_average import without_decay
 from t5x_metrics._src.metrics.trees import MetricsMap
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.loss_calls import call_loss
-from t5x_metrics._src.step.gradients import divide_loss_terms, safe_divisor, with_loss
+from t5x_metrics._src.step.gradients import divide_loss_terms, safe_divisor
+from t5x_metrics._src.step.loss_form import LossForm, with_loss
+from t5x_metrics._src.step.loss_probes import form_for_microbatches, whole_on_host
 from t5x_metrics._src.step.optimizer import Update
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.train_step import Schedules, StepConfig, StepMetrics, train_step
@@ -44,6 +47,15 @@ class StateWeightMetrics:
 
     def compute_metrics(self, gradients: PyTree, old: TrainState, new: TrainState) -> MetricsMap:
         return self.computer.compute_metrics(gradients, old.opt_state, new.opt_state)
+
+
+def t5x_loss_form(config: StepConfig, state: Any, batch: Batch) -> LossForm:
+    """Probes a model that declares nothing, on T5X's state and a real global batch."""
+    ours = TrainState(state.step, state.params, None, flax.core.unfreeze(state.flax_mutables))
+    whole = whole_on_host(batch)
+    # Outside T5X's partitioner its constraints do nothing, and the compiler places the rows.
+    replicated = NamedSharding(config.batch_sharding.mesh, PartitionSpec())
+    return form_for_microbatches(config.model, ours, whole, config.num_microbatches, replicated)
 
 
 def t5x_train_step(

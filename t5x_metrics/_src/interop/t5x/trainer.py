@@ -1,6 +1,7 @@
 """T5X's Trainer, with our step, window and writers."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Mapping
@@ -24,6 +25,7 @@ from t5x_metrics._src.interop.t5x.step import (
     Carried,
     StateOptimizer,
     StateWeightMetrics,
+    t5x_loss_form,
     t5x_train_step,
 )
 from t5x_metrics._src.loop.hooks.runner import Hooks
@@ -37,6 +39,7 @@ from t5x_metrics._src.runs.rollback import roll_back
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.compiled import CompiledStep
 from t5x_metrics._src.step.flops import known_peak_flops
+from t5x_metrics._src.step.loss_form import LossForm
 from t5x_metrics._src.step.train_step import Schedules, StepConfig
 
 
@@ -81,8 +84,20 @@ class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
             self._is_stopped = True
 
     def compile_train(self, batch: Batch) -> None:
+        """T5X gives a made-up batch, so a loss that must be probed waits for the first real one."""
+        config = _step_config(internals.parts_of(self), self._hooks.skips_non_finite)
+        if not _needs_probing(config):
+            self._compile(config, batch)
+
+    def _compile_on_real(self, batch: Batch) -> None:
+        config = _step_config(internals.parts_of(self), self._hooks.skips_non_finite)
+        if _needs_probing(config):
+            form = t5x_loss_form(config, self.train_state, batch)
+            config = dataclasses.replace(config, loss_form=form)
+        self._compile(config, batch)
+
+    def _compile(self, config: StepConfig, batch: Batch) -> None:
         parts = internals.parts_of(self)
-        config = _step_config(parts, self._hooks.skips_non_finite)
         schedules = Schedules(parts.rng_at, parts.learning_rate_fn)
         self._step = CompiledStep(
             functools.partial(t5x_train_step, config, schedules),
@@ -100,7 +115,7 @@ class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
             last_step = steps_taken + num_steps
             if self._step is None:
                 first_batch = next(batch_iter)
-                self.compile_train(first_batch)
+                self._compile_on_real(first_batch)
                 batch_iter = itertools.chain([first_batch], batch_iter)
             assert self._step is not None
             window = self._step.window
@@ -172,6 +187,10 @@ class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
         return int(t5x.utils.get_local_data(self.train_state.step))
 
 
+def _needs_probing(config: StepConfig) -> bool:
+    return config.num_microbatches > 1 and config.model.loss_reduction is None
+
+
 def _step_config(parts: internals.TrainerParts, skip_non_finite: bool) -> StepConfig:
     mesh = parts.partitioner.mesh
     computer = parts.weight_metrics_computer
@@ -190,4 +209,5 @@ def _step_config(parts: internals.TrainerParts, skip_non_finite: bool) -> StepCo
         batch_sharding=NamedSharding(mesh, parts.partitioner.data_partition_spec),
         param_shardings=None,
         skip_non_finite=skip_non_finite,
+        loss_form=LossForm.declared_by(model),
     )

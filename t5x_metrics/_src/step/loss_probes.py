@@ -1,0 +1,399 @@
+"""Finds how a loss combines by running it: on a few rows, and on the two halves of those rows.
+
+A rule holds if it gives the whole from the halves in every probe. One batch at the initial
+parameters would hide much, so the probes also move the parameters, the step and the batch's masks.
+They have no more rows than a microbatch, if that can be halved, and keep no activations.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend.core
+import jax.extend.random
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec
+
+from t5x_metrics._src.base.batches import batch_size, map_rows, take_rows
+from t5x_metrics._src.base.trees import Batch, PyTree, filled_from, matching
+from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.sharding.placement import put
+from t5x_metrics._src.step.loss_form import (
+    LOSS,
+    MEAN,
+    STATE,
+    SUM,
+    LossForm,
+    LossInputs,
+    Reads,
+    Rule,
+    batch_totals,
+    forward_of,
+)
+from t5x_metrics._src.step.state import TrainState
+
+_ROUNDING = 3e-5  # What float32 may differ by between batch sizes, as a share of a term's size.
+_SLOPES_ROUND_MORE = 5
+_NUDGE = 0.3  # Of a parameter's own size.
+_FILLERS = (0, 1, -100)  # What masks, padding and ignored labels are made of.
+_BATCH_NORM = "batch_stats"  # The collection by which a Linen model says that it has BatchNorm.
+
+
+def form_in_training(
+    model: Abilities, state: TrainState, batch: Batch, parts: int, sharding: NamedSharding
+) -> LossForm:
+    """Probes the loss and its slope, for a host batch that is to be split into `parts`."""
+    rows = batch_size(batch) // parts
+    probed = _Prober(model, state, batch, rows, sharding, training=True)
+    rules = probed.rules()
+    doubted = [name for name, rule in rules.items() if rule.doubt]
+    if doubted and state.flax_mutables and probed.has_run:
+        # BatchNorm joins rows by nature. But its statistics are the same if every row comes twice,
+        # and evaluation, where it reads its state instead, shows whether anything else joins them.
+        doubled = probed.rules(twins=True)
+        evaluation = _Prober(model, state, batch, rows, sharding, training=False)
+        evaluated = evaluation.rules()
+        for name in doubted:
+            if STATE in evaluation.reads.get(name, ()):
+                is_batch_norm = evaluated[name].doubt is None and evaluated[name].count is None
+            else:
+                is_batch_norm = _BATCH_NORM in state.flax_mutables
+            if is_batch_norm and doubled[name].count is None:
+                rules[name] = doubled[name]
+    return probed.form(rules)
+
+
+def form_in_evaluation(
+    model: Abilities, state: TrainState, batch: Batch, sharding: NamedSharding
+) -> LossForm:
+    probed = _Prober(model, state, batch, batch_size(batch), sharding, training=False)
+    return probed.form(probed.rules())
+
+
+def form_for_microbatches(
+    model: Abilities, state: TrainState, batch: Batch, parts: int, sharding: NamedSharding
+) -> LossForm:
+    """As `form_in_training`, but it raises if microbatches would change a term."""
+    form = form_in_training(model, state, batch, parts, sharding)
+    for name, doubt in form.doubts.items():
+        raise ValueError(
+            f"`num_microbatches` (NUM_MICROBATCHES) is {parts}, but {model.name}'s `{name}` "
+            f"{doubt}. Microbatches would give another loss and gradient than the whole batch. Use "
+            "one microbatch. Or, if each microbatch is meant to have a loss of its own, give the "
+            "model `loss_reduction = 'sum'` or `'mean'`, which is taken at its word."
+        )
+    return form
+
+
+def whole_on_host(batch: Batch) -> Batch:
+    """Gives every process the whole of a global batch."""
+
+    def fetch(x: Any) -> np.ndarray:
+        is_here = getattr(x, "is_fully_addressable", True)
+        return np.asarray(x if is_here else multihost_utils.process_allgather(x, tiled=True))
+
+    return jax.tree.map(fetch, batch)
+
+
+class _Setting(NamedTuple):
+    """What a probe varies besides the batch."""
+
+    nudge: np.float32  # How far the parameters move.
+    direction: np.uint32  # Numbers the way that they move, along which the slope is taken too.
+    step: np.int32
+    draw: np.uint32  # The bits of every random number.
+
+
+class _Reading(NamedTuple):
+    terms: dict[str, Any]  # Each one's value, and in training its slope.
+    totals: Any
+
+
+class _Probe(NamedTuple):
+    setting: _Setting
+    whole: _Reading
+    halves: tuple[_Reading, _Reading]
+
+
+class _Prober:
+    """Runs the probes of one loss.
+
+    Attributes:
+      has_run: false if the model fails on the probes' sizes.
+      reads: what each term is computed from.
+    """
+
+    def __init__(
+        self,
+        model: Abilities,
+        state: TrainState,
+        batch: Batch,
+        rows: int,
+        sharding: NamedSharding,
+        *,
+        training: bool,
+    ) -> None:
+        self._forward, self._trainable = forward_of(model, training=training), model.trainable
+        self._state, self._batch, self._training = state, batch, training
+        self._sharding, self._replicated = sharding, NamedSharding(sharding.mesh, PartitionSpec())
+        ways = sharding.mesh.shape["data"] if sharding.spec else 1
+        # A model may fail on a few rows, as a top 16 does, and yet take twice its usual number.
+        self._sizes = sorted({max(size // ways, 1) * ways for size in (rows // 2, rows)})
+        self._measure = jax.jit(self._traced, out_shardings=self._replicated)
+        self._empty: dict[_Setting, _Reading] = {}
+        self._auxiliary: set[str] = set()
+        self._rounding = _ROUNDING
+        self.reads: dict[str, Reads] = {}
+        self.has_run = False
+
+    def form(self, rules: dict[str, Rule]) -> LossForm:
+        listed = tuple((name, x) for name, x in rules.items() if x != self._usual(name))
+        return LossForm(SUM if self.has_run else MEAN, listed)
+
+    def rules(self, *, twins: bool = False) -> dict[str, Rule]:
+        """With `twins`, both halves of each probe are the same rows."""
+        for half in self._sizes:
+            try:
+                probes = list(self._probes(half, twins))
+            except Exception as error:  # A model that is built for one size may raise anything.
+                reason = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+                continue
+            self.has_run, self._sizes = True, [half]
+            return {name: self._rule(name, probes) for name in probes[0].whole.terms}
+        doubt = f"cannot be checked, since it fails on {half} or {2 * half} rows ({reason})"
+        return {LOSS: MEAN._replace(doubt=doubt)}
+
+    def _usual(self, name: str) -> Rule:
+        return MEAN if name in self._auxiliary else SUM
+
+    def _rule(self, name: str, probes: list[_Probe]) -> Rule:
+        probes = [probe for probe in probes if np.isfinite(probe.whole.terms[name][0])]
+        if not probes:
+            return self._usual(name)._replace(doubt="is not finite, and so cannot be checked")
+        counts, unvaried = self._counts(name, probes)
+        means = [*(MEAN._replace(count=count) for count in counts), MEAN]
+        # The usual rule goes first, for a term that is zero throughout.
+        for rule in [*means, SUM] if name in self._auxiliary else [SUM, *means]:
+            if all(self._holds(name, rule, probe) for probe in probes):
+                break
+        else:
+            rule = self._nearest(name, probes)
+        # A penalty may be too small to see beside a sum, but not on an empty batch.
+        if rule.is_sum or rule.doubt:
+            penalised = SUM._replace(has_penalty=True)
+            if self._has_penalty(name, probes) and all(
+                self._holds(name, penalised, probe) for probe in probes
+            ):
+                return penalised
+        elif unvaried and self._training:
+            return rule._replace(
+                doubt="is a mean that reads a count which is the same in all rows at hand, so what "
+                "it is a mean over cannot be checked (return a sum, with a `loss_normalizer`)"
+            )
+        return rule
+
+    def _counts(self, name: str, probes: list[_Probe]) -> tuple[list[int], bool]:
+        """The totals that a term may be a mean over, and whether no probe moved one of them."""
+        totals = [[reading.totals for reading in (p.whole, *p.halves)] for p in probes]
+        if len({len(each) for each in totals[0]}) > 1:  # It loops over the rows in Python.
+            return [], False
+        counts, unvaried = [], False
+        for index in sorted(x for x in self.reads[name] if isinstance(x, int)):
+            whole, first, second = np.array(totals)[..., index].T
+            is_varied = (first != second).any()
+            is_additive = np.allclose(whole, first + second, rtol=self._rounding)
+            if is_additive and (is_varied or not (whole % 1).any()):
+                counts.append(index)
+                unvaried |= not is_varied
+        return counts, unvaried
+
+    def _holds(self, name: str, rule: Rule, probe: _Probe) -> bool:
+        whole = probe.whole.terms[name]
+        halves = np.array([half.terms[name] for half in probe.halves])
+        if rule.has_penalty:
+            combined = halves.sum(axis=0) - self._empty[probe.setting].terms[name]
+        elif rule.is_sum:
+            combined = halves.sum(axis=0)
+        elif rule.count is None:
+            combined = halves.mean(axis=0)
+        else:
+            counts = np.array([half.totals[rule.count] for half in probe.halves])
+            if not counts.sum():
+                return True
+            combined = counts[counts != 0] @ halves[counts != 0] / counts.sum()
+        numbers = np.abs([whole, *halves])
+        allowed = self._rounding * numbers[np.isfinite(numbers)].max()
+        allowed *= np.array([1, _SLOPES_ROUND_MORE])[: len(whole)]
+        return bool(((np.abs(combined - whole) <= allowed) | ~np.isfinite(whole)).all())
+
+    def _nearest(self, name: str, probes: list[_Probe]) -> Rule:
+        """The rule of a term that follows none, with the first probe that shows as much."""
+        values = np.array([[x.terms[name][0] for x in (p.whole, *p.halves)] for p in probes])
+        whole, both = values[:, 0], values[:, 1:].sum(axis=1)
+        probe = probes[0]
+        with contextlib.suppress(StopIteration):
+            probe = next(p for p in probes if not any(self._holds(name, x, p) for x in (SUM, MEAN)))
+        shown = [f"{x.terms[name][0]:.6g}" for x in (probe.whole, *probe.halves)]
+        grows = np.nansum(np.abs(whole - both)) < np.nansum(np.abs(whole - both / 2))
+        return Rule(
+            is_sum=bool(grows) and name not in self._auxiliary,
+            doubt=f"is neither a sum nor a mean over rows, in its value or its gradient: it is "
+            f"{shown[0]} on {2 * self._sizes[0]} rows, and {shown[1]} and {shown[2]} on each half",
+        )
+
+    def _has_penalty(self, name: str, probes: list[_Probe]) -> bool:
+        try:
+            for probe in probes:
+                if probe.setting not in self._empty:
+                    empty = take_rows(self._batch, 0, 0)
+                    self._empty[probe.setting] = self._read(empty, probe.setting)
+        except Exception:  # Many a model cannot take an empty batch.
+            return False
+        return any(self._empty[probe.setting].terms[name].any() for probe in probes)
+
+    def _probes(self, half: int, twins: bool) -> Iterator[_Probe]:
+        # Microbatches are dealt out, and evaluation cuts.
+        dealt = np.arange(2 * half).reshape(half, 2).T
+        cut = np.arange(2 * half).reshape(2, half)
+        for number, batch in enumerate(_batches(self._batch, 2 * half)):
+            setting = _setting(number)
+            rows = cut if number == 1 else dealt
+            halves = [map_rows(lambda x, part=part: x[part], batch) for part in rows]  # type: ignore[misc]
+            if twins:
+                halves = [halves[1]] * 2
+                batch = map_rows(lambda x: np.concatenate([x, x]), halves[1])
+            first, second = (self._read(part, setting) for part in halves)
+            yield _Probe(setting, self._read(batch, setting), (first, second))
+
+    def _read(self, batch: Batch, setting: _Setting) -> _Reading:
+        placed = jax.tree.map(
+            lambda x: put(x, self._sharding if x.shape and x.size else self._replicated), batch
+        )
+        state = self._state
+        with jax.default_matmul_precision("highest"):
+            reading = self._measure(state.params, state.flax_mutables, placed, setting)
+        return jax.tree.map(lambda x: np.asarray(x, np.float64), reading)
+
+    def _traced(self, params: PyTree, mutables: PyTree, batch: Batch, at: _Setting) -> _Reading:
+        key = jax.random.wrap_key_data(at.draw[None], impl=_CONSTANT_RANDOMNESS)
+        mutables = jax.tree.map(
+            lambda x: jnp.broadcast_to(key, x.shape) if _is_key(x) else x, mutables
+        )
+        inputs = LossInputs(params, batch, mutables, key, at.step)
+
+        def terms_at(nudge: jax.Array) -> dict[str, jax.Array]:
+            moved = _moved(matching(self._trainable, params), nudge, at.direction)
+            outputs = self._forward(inputs._replace(params=filled_from(params, moved)))
+            self._auxiliary = set(outputs.auxiliary_terms())
+            return {name: term.sum() for name, term in outputs.terms().items()}
+
+        totals, reads = batch_totals(self._forward, inputs)
+        equations = list(_equations(jax.make_jaxpr(self._forward)(inputs).jaxpr))
+        if batch_size(batch):
+            self.reads = reads
+            types = {getattr(var.aval, "dtype", None) for eq in equations for var in eq.outvars}
+            halves = (x for x in (jnp.bfloat16, jnp.float16) if jnp.dtype(x) in types)
+            self._rounding = max([_ROUNDING, *(float(jnp.finfo(x).eps) for x in halves)])
+        if not self._training:
+            columns = [terms_at(at.nudge)]
+        elif any(eq.primitive.name == "custom_vjp_call" for eq in equations):  # Only backward.
+            columns = [terms_at(at.nudge), jax.jacrev(terms_at)(at.nudge)]
+        else:
+            columns = list(jax.jvp(terms_at, (at.nudge,), (jnp.ones_like(at.nudge),)))
+        return _Reading(jax.tree.map(lambda *x: jnp.stack(x), *columns), jnp.array(totals))
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def _setting(number: int) -> _Setting:
+    """The first has the parameters as they are. A term may wait for a later step to weigh in."""
+    return _Setting(
+        nudge=np.float32(_NUDGE if number else 0),
+        direction=np.uint32(number % 4),
+        step=np.int32((0, 1_000, 10, 1_000_000)[number % 4]),
+        draw=np.uint32((0.1, 0.6)[number % 2] * 2**32),
+    )
+
+
+def _batches(batch: Batch, rows: int) -> Iterator[Batch]:
+    """Real rows first. Then rows that are made to differ, since those of one batch may be alike."""
+    size = batch_size(batch)
+    for start in range(0, 3 * rows, rows):
+        real = map_rows(lambda x, start=start: x[np.arange(start, start + rows) % size], batch)  # type: ignore[misc]
+        yield real
+    rng = np.random.default_rng(0)
+
+    def varied(x: np.ndarray) -> np.ndarray:
+        if not x.shape:  # It may switch a term on later.
+            return x if x else np.ones_like(x)
+        return x if _is_whole(x) else (x * rng.uniform(0.5, 1, x.shape)).astype(x.dtype)
+
+    leaves, structure = jax.tree.flatten(jax.tree.map(varied, real))
+    yield structure.unflatten(leaves)
+    for (index, leaf), filler in itertools.product(enumerate(leaves), _FILLERS):
+        if leaf.shape and leaf.size and (leaf.dtype.kind == "i" if filler < 0 else _is_whole(leaf)):
+            filled = leaf.reshape(rows, -1).copy()
+            # The end of the last row, and of every second one before it, but never a whole half.
+            filled[min(3, rows - 1) :: 2, filled.shape[1] // 2 :] = filler
+            if (filled != leaf.reshape(rows, -1)).any():
+                others = [*leaves[:index], filled.reshape(leaf.shape), *leaves[index + 1 :]]
+                yield structure.unflatten(others)
+
+
+def _is_whole(array: np.ndarray) -> bool:
+    """Ids, labels and masks are, whatever their type."""
+    return array.dtype.kind in "biu" or bool((np.round(array) == array).all())
+
+
+def _moved(params: PyTree, nudge: jax.Array, direction: jax.Array) -> PyTree:
+    """Moves each parameter by a share of its size, and a zero one too, which may hide a term."""
+    seeds = itertools.count(1)
+
+    def move(param: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(param.dtype, jnp.floating) or not param.size:
+            return param
+        size = jnp.sqrt(jnp.square(param.astype(jnp.float32)).mean())
+        noise = _noise(param.shape, 4 * next(seeds) + direction)
+        return (param + nudge * jnp.where(size > 0, size, 1) * noise).astype(param.dtype)
+
+    return jax.tree.map(move, params)
+
+
+def _noise(shape: tuple[int, ...], seed: jax.Array) -> jax.Array:
+    """Between -1 and 1. `jax.random` would take longer to compile than many a model."""
+    bits = jnp.arange(np.prod(shape, dtype=int), dtype=jnp.uint32).reshape(shape) + (seed << 16)
+    for factor in (0x9E3779B1, 0x85EBCA6B):
+        bits = (bits ^ (bits >> 15)) * np.uint32(factor)
+    return (bits >> 8).astype(jnp.float32) / 2**23 - 1
+
+
+def _is_key(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _constant_bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+    bits = key[0] >> (32 - width) if width <= 32 else key[0].astype(jnp.uint64) << 32
+    return jnp.full(shape, bits.astype(f"uint{width}"))
+
+
+# A key whose every draw is the same number. Dropout and noise then treat a row alike in any batch,
+# so the loss that is probed can be the one that is trained.
+_CONSTANT_RANDOMNESS: Any = jax.extend.random.define_prng_impl(
+    key_shape=(1,),
+    seed=functools.partial(jnp.full, (1,), dtype=jnp.uint32),
+    split=lambda key, shape: jnp.broadcast_to(key, (*shape, 1)),
+    random_bits=_constant_bits,  # type: ignore[arg-type]
+    fold_in=lambda key, data: key,
+    name="constant",
+    tag="constant",
+)
