@@ -86,12 +86,10 @@ def test_a_key_that_would_not_be_obeyed_is_refused_by_name(tmp_path, keys):
 
 
 @pytest.mark.slow
-def test_tensors_that_the_config_leaves_out_are_named(tmp_path, caplog):
+def test_tensors_that_the_config_leaves_out_are_refused(tmp_path):
     folder = tiny_text.write_checkpoint(tmp_path / "model")
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
     tensors["encoder.block.1.layer.0.layer_norm.weight"] = np.ones(16)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
-    models.load_variables(folder)
-    assert (
-        "1 tensor(s) that its config.json does not call for, such as encoder.block.1" in caplog.text
-    )
+    with pytest.raises(ValueError, match=r"does not call for, such as encoder\.block\.1"):
+        models.load_variables(folder)
