@@ -31,6 +31,7 @@ from t5x_metrics._src.evaluation.journal import Resume, Unfinished
 from t5x_metrics._src.evaluation.protocols import Evaluator
 from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations, by_collection
+from t5x_metrics._src.loop.progress import digests_of_lists
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.loop.samples import print_samples
 from t5x_metrics._src.metrics.trees import Summary
@@ -98,9 +99,10 @@ def run_evaluation(
             )
         measured = evaluator.task_names if evaluator else []
         unmeasured = {task: source for task, source in batches.items() if task not in measured}
-        digests = {**dict.fromkeys(batches, ""), **(evaluator.digests if evaluator else {})}
         by_loss = LossEvaluator(abilities_of(opened.model), partitioner, data.random_seed)
         Evaluations(by_loss, unmeasured, None)  # Checks the names and kinds before they are used.
+        digests = dict.fromkeys(batches, "") | digests_of_lists(batches, partitioner.placement)
+        digests.update(evaluator.digests if evaluator else {})
         states = StateFactory(opened.model, _first_batch(next(iter(batches.values()))), partitioner)
 
         unfinished = stack.enter_context(Unfinished(folder))

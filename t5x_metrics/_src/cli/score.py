@@ -54,16 +54,16 @@ def run_scoring(
     require_instance("data", data, DataConfig)
     require_path("EVAL_OUTPUT_DIR", output_dir)
     folder = to_path(output_dir)
-    tasks = {name: _Task(own) for name, own in settings_by_task(data).items()}
-    if not tasks:
-        raise ValueError("`score` needs EVAL_FILE or EVAL_TASKS.")
-    check_files(data, tasks)
-
-    # The folder is left as it is until every file has been scored.
     with (
         open_results(folder, "`output_dir` (EVAL_OUTPUT_DIR)"),
         tempfile.TemporaryDirectory() as scratch,
     ):
+        tasks = {name: _Task(own) for name, own in settings_by_task(data).items()}
+        if not tasks:
+            raise ValueError("`score` needs EVAL_FILE or EVAL_TASKS.")
+        check_files(data, tasks)
+
+        # The folder is left as it is until every file has been scored.
         staged = {name: pathlib.Path(scratch, f"{name}.jsonl") for name in tasks}
         summaries = {name: task.score(to_path(staged[name])) for name, task in tasks.items()}
         digests = {f"eval/{name}": _digest(path) for name, path in staged.items()}

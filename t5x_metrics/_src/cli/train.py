@@ -8,7 +8,7 @@ from t5x_metrics._src.base.arguments import require_instance
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.cli.arguments import open_model, require_path
-from t5x_metrics._src.cli.data.config import DataConfig
+from t5x_metrics._src.cli.data.config import DataConfig, is_chat
 from t5x_metrics._src.cli.data.opening import open_data
 from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.loop.origin import NamedCheckpoint, require_same_start, stored_start
@@ -16,10 +16,13 @@ from t5x_metrics._src.loop.record import as_text, hyperparameters_of
 from t5x_metrics._src.loop.run import TrainResult
 from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.models.checkpoints import resuming
+from t5x_metrics._src.models.end_token import require_learnable_end
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.runs import folder as run_folder
+from t5x_metrics._src.runs.checkpoints import saved_steps
 from t5x_metrics._src.runs.config import CONFIG, DATA_SETTINGS, encode_data_settings
 from t5x_metrics._src.runs.door import on_all_processes, reserve_run
+from t5x_metrics._src.runs.layout import CHECKPOINTS
 
 
 def run_training(
@@ -65,6 +68,11 @@ def run_training(
                 data, open_model(model), initial_checkpoint, through_seqio=is_from_0_1
             )
         trainer = trainer_cls(opened.model)
+        is_new = not on_first_process(lambda: saved_steps(folder / CHECKPOINTS))
+        tunes_on_texts = data.train_file and not data.objective and isinstance(trainer, Trainer)
+        if is_new and initial_checkpoint and tunes_on_texts:
+            name = os.fspath(initial_checkpoint)
+            require_learnable_end(trainer.learner.model, name, chat=is_chat(data))
         batches = opened.train_batches(trainer.partitioner, trainer.num_microbatches)
         # A microbatch is what is known to fit in memory.
         eval_batch_size = max(1, data.batch_size // trainer.num_microbatches)

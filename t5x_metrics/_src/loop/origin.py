@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 import re
@@ -25,6 +26,7 @@ from t5x_metrics._src.models.checkpoints import (
     open_checkpoint,
 )
 from t5x_metrics._src.models.digest import weights_digest
+from t5x_metrics._src.models.families import family_of
 from t5x_metrics._src.models.lora import ADAPTERS, require_same
 from t5x_metrics._src.models.lora_base import OWN_COPY, PLACE_FILE, Base, checksum_of_copy
 from t5x_metrics._src.runs.aside import Aside
@@ -165,6 +167,9 @@ class Origin:
 
     def variables(self) -> Variables | None:
         """For a run that starts anew."""
+        model: Any = self._learner.model.model
+        if family_of(model) and (keys := model.config.generation):
+            self._generation_config = json.dumps(dict(keys)).encode()
         frozen = self._frozen()
         self._base_names = frozen.keys()
         if self._name is None:

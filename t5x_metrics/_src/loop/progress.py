@@ -2,11 +2,17 @@
 
 import dataclasses
 import logging
+import zlib
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import jax
+
+from t5x_metrics._src.base.batches import batch_size, to_host
+from t5x_metrics._src.base.processes import gather
 from t5x_metrics._src.loop.hooks.runner import Hooks
 from t5x_metrics._src.loop.seen import Seen
+from t5x_metrics._src.sharding.placement import Placement
 from t5x_metrics._src.step.window import Window
 
 _logger = logging.getLogger(__name__)
@@ -50,8 +56,27 @@ class Status:
         self.ended_epochs = state.get("ended_epochs", 0)
 
 
+def digests_of_lists(sources: Mapping[str, Any], placement: Placement) -> dict[str, str]:
+    """Of the rows of each list of batches, whatever their order and their split.
+
+    A function or a loader is not read for this: it may draw its rows anew each time.
+    """
+    sums = {task: 0 for task, source in sources.items() if isinstance(source, list | tuple)}
+    for task in sums:
+        for batch in map(to_host, sources[task]):
+            columns = [leaf for leaf in jax.tree.leaves(batch) if leaf.shape]
+            for row in range(batch_size(batch)):
+                sums[task] += zlib.crc32(b"".join(column[row].tobytes() for column in columns))
+    shard, _ = placement.data_shard
+    shards = dict(gather((shard, sums))).values()  # Several processes may read one.
+    return {task: str(sum(own.get(task, 0) for own in shards)) for task in sums}
+
+
 class EvaluationData:
     """Notices other examples under a task's name, whose scores do not compare with earlier ones.
+
+    Args:
+      digests: by task, or like `dev/extract` by a setting that its scores depend on.
 
     Attributes:
       changed_after: by task, the last step that was evaluated on each earlier set of examples.
@@ -68,7 +93,8 @@ class EvaluationData:
         """Returns the tasks that have changed since that step."""
         self.changed_after = {task: list(steps) for task, steps in state["changed_after"].items()}
         earlier = state["digests"]
-        changed = [task for task, now in self._digests.items() if earlier.get(task, now) != now]
+        keys = [key for key, now in self._digests.items() if earlier.get(key, now) != now]
+        changed = list(dict.fromkeys(key.partition("/")[0] for key in keys))
         self._digests = {**earlier, **self._digests}  # A task may be left out for a while.
         if evaluated_step is None:
             return []

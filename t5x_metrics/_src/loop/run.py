@@ -92,7 +92,6 @@ class Run:
     def _start(self, variables: _LoadVariables) -> None:
         """Restores or creates the state. The folder is changed last, when nothing can refuse."""
         if self.saver and (found := self.saver.restore(self.schedule)):
-            self.learner.optimizer.check_restored(self.learner.state)
             self._prepare_to_resume(self.saver, found)
             return
         self.learner.create_state(variables())

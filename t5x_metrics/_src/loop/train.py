@@ -23,7 +23,7 @@ from t5x_metrics._src.loop.keep_best import BestBy
 from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.origin import InitialVariables, Origin, require_same_start
 from t5x_metrics._src.loop.passes import Endless, Passes
-from t5x_metrics._src.loop.progress import EvaluationData, Progress, Status
+from t5x_metrics._src.loop.progress import EvaluationData, Progress, Status, digests_of_lists
 from t5x_metrics._src.loop.record import hyperparameters_of, record_of_run
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.loop.run import Run, TrainResult
@@ -33,7 +33,7 @@ from t5x_metrics._src.loop.schedule import Schedule
 from t5x_metrics._src.loop.seen import Seen
 from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.loop.watched_names import check_watched_names
-from t5x_metrics._src.models.checkpoints import description_files
+from t5x_metrics._src.models.checkpoints import description_files, require_same_vocabulary
 from t5x_metrics._src.runs.config import ARGUMENTS
 from t5x_metrics._src.runs.door import on_all_processes, open_run
 from t5x_metrics._src.runs.folder import included_names, including, is_configured_by_gin
@@ -156,12 +156,15 @@ def train(
             f"To rank checkpoints by a training metric, `checkpoint_period` ({checkpoint_period}) "
             f"must be a multiple of `stats_period` ({stats_period}). Or rank by an evaluation."
         )
+    our_batches = batches if isinstance(batches, Endless) else None
+    vocabulary = getattr(our_batches, "vocabulary", None)
     with contextlib.ExitStack() as stack:
         start = None
         if model_dir is not None:
             folder = to_path(model_dir)
             check_lock = stack.enter_context(on_all_processes(open_run(folder, included_names())))
             start = require_same_start(folder, initial_variables)
+            on_first_process(lambda: require_same_vocabulary(folder, trainer.model, vocabulary))
             if keep_checkpoints is _KEEP:
                 kept = functools.partial(checkpoints_to_keep, folder, int(_KEEP))
                 arguments["keep_checkpoints"] = keep_checkpoints = on_first_process(kept)
@@ -180,7 +183,9 @@ def train(
         feed.check(will_save=model_dir is not None)
 
         seen = Seen(feed, placement, passes.examples_per_epoch)
-        evaluation_data = EvaluationData(evaluations.digests)
+        of_lists = digests_of_lists(eval_batches or {}, placement) if model_dir else {}
+        of_settings = getattr(inference_eval, "scoring_settings", {})
+        evaluation_data = EvaluationData({**of_lists, **evaluations.digests, **of_settings})
         progress = Progress(Status(), hooks, learner.step.window, evaluation_data, seen)
         reporter = Reporter(logs)
         origin = Origin(initial_variables, learner, start)
@@ -189,8 +194,7 @@ def train(
             parts = best, learner, progress, feed, reporter, origin
             saver = Saver(folder, check_lock, keep_checkpoints, *parts)
         run = Run(learner, schedule, progress, feed, evaluations, best, logs, reporter, saver)
-        our_batches = batches if isinstance(batches, Endless) else None
-        files = description_files(trainer.model, getattr(our_batches, "vocabulary", None))
+        files = description_files(trainer.model, vocabulary)
         if not is_configured_by_gin():
             of_data = {"BATCH_SIZE": batch_size(feed.peek()), **getattr(our_batches, "macros", {})}
             text = record_of_run(learner, arguments, of_data | dict(hparams or {}))

@@ -17,7 +17,7 @@ from t5x_metrics._src.base.lazy_arrays import LazyArray
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabularies.loading import vocabulary_file, vocabulary_from
-from t5x_metrics._src.data.vocabulary import StoredVocabulary, files_of
+from t5x_metrics._src.data.vocabulary import StoredVocabulary, agree, files_of
 from t5x_metrics._src.models import hub
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.families import FAMILIES, family_described_by, family_of
@@ -295,6 +295,20 @@ def description_files(model: Any, data_vocabulary: Any = None) -> dict[str, byte
             description["lora"] = dataclasses.asdict(lora)
         files[DESCRIPTION_FILE] = json.dumps(description, indent=2).encode()
     return {f"{RUN_SUBFOLDER}/{name}": content for name, content in files.items()}
+
+
+def require_same_vocabulary(run: epath.Path, model: Any, data_vocabulary: Any = None) -> None:
+    """With another, a resumed run's weights would take each id for a different token."""
+    vocabulary = abilities_of(model).output_vocabulary or data_vocabulary
+    stored = vocabulary_file(run / RUN_SUBFOLDER)
+    if vocabulary is None or stored is None or not saved_steps(run / CHECKPOINTS):
+        return
+    is_same_file = files_of(vocabulary).get(stored.name) == stored.read_bytes()
+    if not is_same_file and not agree(vocabulary_from(stored), vocabulary):
+        raise ValueError(
+            f"The run in {run} was trained with another vocabulary, which is {stored}. Set that "
+            "as the `vocabulary` (VOCABULARY), or use a new `model_dir` (MODEL_DIR)."
+        )
 
 
 def load_config(checkpoint: epath.PathLike) -> Any:

@@ -29,6 +29,7 @@ class Busy(Exception):
 @contextlib.contextmanager
 def locked(folder: epath.Path) -> Iterator[Check]:
     """It leaves nothing behind: no file, nor the folder if it made that and nothing was written."""
+    folder = folder.resolve()  # The job may change its working folder.
     with contextlib.ExitStack() as stack:
         if is_local(folder) and not folder.exists():
             folder.mkdir(parents=True, exist_ok=True)
