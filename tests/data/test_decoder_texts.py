@@ -91,15 +91,16 @@ def test_packed_texts_have_their_own_positions_and_weigh_their_targets():
 
 @pytest.mark.parametrize(
     ("options", "inputs", "trained"),
-    [({}, [4, 5, 6], [1]), ({"bos_id": 1}, [1, 5, 6], [1]), ({"cut_start": False}, [1, 2, 3], [1])],
+    [({}, [4, 5, 6], [1]), ({"bos_id": 1}, [1, 5, 6], [1]), ({"cut_start": False}, [1, 2, 3], [])],
 )
 def test_a_long_input_loses_its_start_or_its_end(options, inputs, trained):
-    cut = DecoderOnly(4, **options).cut(example([1, 2, 3, 4, 5, 6], [7, 9], trained=[1, 4]))
+    cut = DecoderOnly(4, **options).cut(example([1, 2, 3, 4, 5, 6], [7, 9], trained=[4]))
     assert [part.tolist() for part in cut[:3]] == [inputs, [7, 9], trained]
 
 
 def test_a_cut_target_gets_no_eos():
-    assert DecoderOnly(4).cut(example([1, 2], [3, 4, 5, 6, 9])).targets.tolist() == [3, 4, 5]
+    cut = DecoderOnly(4, {"targets": 3}).cut(example([1, 2], [3, 4, 5, 6, 9]))
+    assert cut.targets.tolist() == [3, 4, 5]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.data.chat import other_keys
+from t5x_metrics._src.data.cutting import mark_template
 from t5x_metrics._src.data.encoders import Chat, Encoded, Encoder
 from t5x_metrics._src.data.files.pairs import Pair, PairReader, text_fields
 from t5x_metrics._src.data.files.tables import Place, Table
@@ -115,11 +116,12 @@ class Reading:
     keep_columns: bool = False
     rewrite: Rewrite | None = None
     trained: bool = False
+    for_cutting: bool = False  # Only then are the tokens of INPUT_TEMPLATE looked for.
 
     @property
     def settings(self) -> str:
         rewrite = None if self.rewrite is None else self.rewrite.settings
-        switches = self.keep_columns, self.trained
+        switches = self.keep_columns, self.trained, self.for_cutting
         return repr((self.reader.settings, self.encoder.settings, rewrite, switches))
 
     def parts(self) -> Iterator[Part]:
@@ -140,7 +142,10 @@ class Reading:
             rewritten = pairs if self.rewrite is None else list(map(self.rewrite, pairs))
             if self.trained and isinstance(self.encoder, Chat):
                 rewritten = [each for one in rewritten for each in self.encoder.trained_apart(one)]
-            return list(zip(rewritten, self.encoder.encode(rewritten), strict=True))
+            part = list(zip(rewritten, self.encoder.encode(rewritten), strict=True))
+            if self.for_cutting:
+                return [(pair, mark_template(self.encoder, pair, ids)) for pair, ids in part]
+            return part
         except ValueError as error:
             if len(pairs) == 1:
                 raise self.table.fault(pairs[0].place, error) from None

@@ -70,7 +70,10 @@ class FileTask:
         return (self._shots.between,) if isinstance(encoder, Joined) and self._shots else ()
 
     def _tokenize(self, rewrite: Rewrite | None, *, trained: bool) -> Tokenized:
-        reading = Reading(self.table, self.reader, self.encoder, not trained, rewrite, trained)
+        cuts = bool(self.config.task_feature_lengths or self.config.cut_inputs)
+        reading = Reading(
+            self.table, self.reader, self.encoder, not trained, rewrite, trained, cuts
+        )
         examples = tokenize(reading)
         texts = f"The texts of {self.table}"
         require_row_for(examples.highest_id, self.encoder.vocabulary, self._vocab_size, of=texts)
