@@ -201,3 +201,17 @@ def test_a_model_that_writes_its_target_predicts_its_white_space(
     encoder = Chat(pieces) if after_a_question else Joined(pieces, separator)
     (encoded,) = encoder.encode([Pair(text, "b", HERE, indent=indent)])
     assert encoder.answer(text, encoder.decode(encoded.targets)) == indent + "b"
+
+
+@pytest.mark.parametrize(
+    ("separator", "written"),
+    [("", [" a", "    a"]), (" ", [" a", "     a"]), (None, ["a", "    a"])],
+)
+def test_a_choice_keeps_its_indent_unless_that_is_a_second_separator(tmp_path, separator, written):
+    file = tmp_path / "a.jsonl"
+    file.write_text(json.dumps({"inputs": "q", "all": [" a", "    a"], "right": 1}))
+    pairs = PairReader("{inputs}", "{x}", choices="{all}", right_choice="{right}").read(Table(file))
+    encoder = Chat(vocabulary()) if separator is None else Joined(vocabulary(), separator)
+    (encoded,) = encoder.encode(list(pairs))
+    assert list(map(encoder.decode, encoded.choices)) == written
+    assert encoded.targets == encoded.choices[1]

@@ -167,8 +167,7 @@ class Chat:
         return _decode_within_text(self.vocabulary, reply)
 
     def answer(self, input_text: str, decoded: str) -> str:
-        reply = decoded.partition(self.end_of_turn)[0] if self.end_of_turn else decoded
-        return reply.removeprefix(self._added_space).removeprefix(self._opening)
+        return decoded.removeprefix(self._added_space).removeprefix(self._opening)
 
     def trained_apart(self, pair: Pair) -> list[Pair]:
         """Makes an example of each earlier reply that the whole chat would not have whole.
@@ -281,7 +280,8 @@ def written_target(pair: Pair, separator: str | None) -> str:
 
 def written_answers(pair: Pair, separator: str | None) -> list[str]:
     """The target, and then any choices."""
-    return [written_target(pair, separator), *pair.choices]
+    choices = zip(pair.choice_indents or itertools.repeat(""), pair.choices, strict=False)
+    return [written_target(pair, separator), *(_indented(*each, separator) for each in choices)]
 
 
 def _indented(indent: str, text: str, separator: str | None) -> str:

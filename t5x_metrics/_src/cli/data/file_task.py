@@ -63,11 +63,8 @@ class FileTask:
         return examples
 
     def default_stop(self) -> tuple[str, ...]:
-        """Left alone, a base model goes on to invent the next turn or the next shot."""
-        encoder = self.encoder
-        if isinstance(encoder, Chat):
-            return () if encoder.end_id == encoder.vocabulary.eos_id else (encoder.end_of_turn,)
-        return (self._shots.between,) if isinstance(encoder, Joined) and self._shots else ()
+        """Left alone, a base model goes on to invent the next shot. A chat's turn ends by its id."""
+        return (self._shots.between,) if isinstance(self.encoder, Joined) and self._shots else ()
 
     def _tokenize(self, rewrite: Rewrite | None, *, trained: bool) -> Tokenized:
         cuts = bool(self.config.task_feature_lengths or self.config.cut_inputs)
@@ -93,16 +90,6 @@ class FileTask:
         solved = reader.read(reader.open(file) if file else self.table)
         separator = None if is_chat(config) else config.target_separator
         return Shots(solved, config.num_shots, config.random_seed, separator)
-
-
-def default_stop(config: DataConfig, model: Abilities, vocabulary: Vocabulary) -> tuple[str, ...]:
-    """Left alone, a base model goes on to invent the next turn or the next shot."""
-    if not model.is_decoder_only:
-        return ()
-    if is_chat(config):
-        ending = Chat(vocabulary).end_of_turn
-        return (ending,) if ending and vocabulary.encode(ending) != [vocabulary.eos_id] else ()
-    return ("\n\n",) if config.num_shots else ()
 
 
 def _check_for_model(config: DataConfig, model: Abilities) -> None:
