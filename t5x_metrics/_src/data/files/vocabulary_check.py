@@ -35,9 +35,12 @@ class _Losses:
     def add(self, text: str, ids: Sequence[int]) -> int | None:
         """Returns how many characters are unknown, or `None` if the text comes back as it is."""
         vocabulary = self._vocabulary
-        kept = [token for token in ids if token not in (self.unknown_id, vocabulary.eos_id)]
-        for name in self._named:  # A text that spells such a token means that token.
+        if vocabulary.decode(ids).split() == text.split():
+            return None
+        # A chat's template may have changed it, and one that spells EOS or the like means that.
+        for name in self._named:
             text = text.replace(name, "")
+        kept = [token for token in vocabulary.encode(text) if token != self.unknown_id]
         lost = lost_characters(vocabulary, text, kept)
         if not lost:
             return None
