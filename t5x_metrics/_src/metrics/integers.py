@@ -75,4 +75,7 @@ def _add_on_host(a: Any, b: Any) -> Any:
         return add(as_array(a), as_array(b))
     total = np.add(*(x.astype(np.int64) if can_wrap(x) else x for x in (a, b)))
     narrow = total.astype(np.result_type(a, b))
-    return narrow if np.array_equal(narrow, total) and not np.any(is_marked(narrow)) else total
+    if np.array_equal(narrow, total) and not np.any(is_marked(narrow)):
+        return narrow
+    # No int64, which `jax.jit` would wrap in silence.
+    return total.astype(np.float64) if total.ndim else total.item()
