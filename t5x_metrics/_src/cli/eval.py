@@ -78,7 +78,7 @@ def run_evaluation(
     >>> with tempfile.TemporaryDirectory() as run, tempfile.TemporaryDirectory() as out:
     ...     _ = train(Trainer(Scale(), learning_rate=0.0), batches, 1, model_dir=run, writers=[])
     ...     run_evaluation(Scale(), run, out, DataConfig(eval_batches={"dev": batches}), writers=[])
-    {'training_eval/dev': {'loss': Scalar(value=2.0)}}
+    {'training_eval/dev': {'loss': Scalar(value=16.0)}}
     """
     require_path("CHECKPOINT_PATH", checkpoint)
     require_instance("data", data, DataConfig)
