@@ -8,7 +8,6 @@ from jupyter_client.manager import KernelManager
 
 import t5x_metrics as tm
 from t5x_metrics import models, reports
-from t5x_metrics._src.runs.reading import Run
 from tests import logs, tiny_text
 from tests.processes import ROOT
 from tests.toy import Scale, batch_of, sgd
@@ -39,7 +38,7 @@ def test_arguments_are_recorded_and_a_change_is_named(tmp_path, caplog):
     assert not caplog.text
     train(0.25, 2)
     assert "LEARNING_RATE" in caplog.text
-    assert Run(tmp_path).bindings()["LEARNING_RATE"] == "0.25"
+    assert "LEARNING_RATE = 0.25\n" in (tmp_path / "arguments.txt").read_text()
     assert "LEARNING_RATE = 0.5\n" in (tmp_path / "arguments-until-1.txt").read_text()
 
 
