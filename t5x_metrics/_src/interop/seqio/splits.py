@@ -3,13 +3,14 @@
 import hashlib
 import inspect
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import seqio
 import tensorflow as tf
 
+from t5x_metrics._src.data.files.vocabulary_check import MANY_ROWS, require_scorable
 from t5x_metrics._src.data.vocabulary import lost_characters
 from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.interop.seqio.text_tasks import TextTask
@@ -66,29 +67,41 @@ class Split(NamedTuple):
     def namer(self, task: str) -> Callable[[int], str]:
         return lambda number: f"Example {number + 1} of the split {self.name!r} of {task!r}"
 
+    def require_scorable(self, task: seqio.Task, examples: tf.data.Dataset) -> None:
+        """Refuses the likelihood of unknown tokens in place of a target's text."""
+        vocabulary, name_of = task.output_features["targets"].vocabulary, self.namer(task.name)
+        texts = enumerate(_target_texts(examples))
+        require_scorable(
+            vocabulary, ((name_of(number), text, vocabulary.encode(text)) for number, text in texts)
+        )
+
     def warn_of_unwritable_targets(self, task: seqio.Task, examples: tf.data.Dataset) -> None:
         """A task of texts has said so as it read them."""
-        spec = examples.element_spec.get("targets_pretokenized")
-        if isinstance(task, TextTask) or spec != tf.TensorSpec([], tf.string):
+        if isinstance(task, TextTask):
             return
         vocabulary = task.output_features["targets"].vocabulary
-        chunks = examples.map(lambda example: example["targets_pretokenized"]).batch(1024)
-        texts = (
-            text.decode(errors="replace") for chunk in chunks.as_numpy_iterator() for text in chunk
-        )
-        lost = {}
-        for number, text in enumerate(texts):
+        lost, count = {}, 0
+        for count, text in enumerate(_target_texts(examples), 1):
             characters = lost_characters(vocabulary, text, vocabulary.encode(text))
             if characters is not None:
-                lost[number] = characters
+                lost[count - 1] = characters
         if lost:
-            _logger.warning(
+            _logger.log(
+                logging.WARNING if len(lost) > MANY_ROWS * count else logging.INFO,
                 "%s is the first of %d whose target no model could write, since the vocabulary "
                 "lacks or changes some of it: %r.",
                 self.namer(task.name)(min(lost)),
                 len(lost),
                 "".join(dict.fromkeys("".join(lost.values())))[:12],
             )
+
+
+def _target_texts(examples: tf.data.Dataset) -> Iterator[str]:
+    """None, if the task does not keep them."""
+    if examples.element_spec.get("targets_pretokenized") == tf.TensorSpec([], tf.string):
+        chunks = examples.map(lambda example: example["targets_pretokenized"]).batch(1024)
+        for chunk in chunks.as_numpy_iterator():
+            yield from (text.decode(errors="replace") for text in chunk)
 
 
 def digest_of(examples: tf.data.Dataset, features: Collection[str]) -> str:
