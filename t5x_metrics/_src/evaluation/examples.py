@@ -120,6 +120,8 @@ class TextExamples:
             source, joined = fitting.in_rows(
                 model.context, self.encoder.vocabulary, pack=True, piece=model.context
             )
+            counts = {"targets": count_lengths(source.lengths())["targets"]}
+            report_truncation(counts, settings.lengths, VALIDATION, self.name)
             size, rows = len(source), settings.loss_batch_size({"targets": joined.width})
             layout, sizes = joined, {"inputs": np.minimum(sum(sizes.values()), joined.width)}
         else:

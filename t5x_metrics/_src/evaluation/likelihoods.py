@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from t5x_metrics._src.data.encoders import with_start
 from t5x_metrics._src.data.packing import EncoderDecoder
 from t5x_metrics._src.data.source import FEATURES, Example
 from t5x_metrics._src.evaluation.examples import TextExamples
@@ -35,6 +36,7 @@ class Likelihoods:
         self._task, self._is_decoder = task, task.model.is_decoder_only
         self._requests = functools.lru_cache(1)(self._make_requests)
         if self._is_decoder:
+            self._start = with_start(task.encoder.vocabulary, [])
             task.require_room(self._room_before(task.sizes["targets"]), "its target")
         sizes, counts = array.array("i"), array.array("i")
         for number in range(len(task)):
@@ -86,7 +88,7 @@ class Likelihoods:
             return [_Request(inputs, {n: choice}) for n, choice in enumerate(choices)]
 
         window = task.model.context
-        if len(example.inputs) == 1:  # A document.
+        if np.array_equal(example.inputs, self._start):  # A document.
             window = min(window, task.settings.lengths.get("targets", window))
         requests: list[_Request] = []
         may_share = task.model.score_tokens is not None  # Else a row has one score.
