@@ -74,15 +74,14 @@ def test_all_that_reads_a_run_gets_the_average(tmp_path):
 
 
 @pytest.mark.slow
-def test_averaging_is_switched_on_and_off_at_a_resume(tmp_path, caplog):
+def test_averaging_is_switched_on_at_a_resume_and_never_dropped(tmp_path):
     resume = functools.partial(train, tmp_path)
     resume(2, None)
     resume(4, 0.5)
     assert evaluated(resume(6, 0.5)) == average([3, 4, 5, 6], 0.5)
-    assert "now no `ema_decay`" not in caplog.text
-    assert evaluated(resume(7, None)) == -6
-    assert "now no `ema_decay`" in caplog.text
-    assert models.load_variables(tmp_path)["params"]["w"] == -6
+    with pytest.raises(ValueError, match="would be lost without `ema_decay`"):
+        resume(7, None)
+    assert models.load_variables(tmp_path)["params"]["w"] == average([3, 4, 5, 6], 0.5)
 
 
 @pytest.mark.slow

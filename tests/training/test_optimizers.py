@@ -1,12 +1,14 @@
-"""The optimiser applies the settings that are logged, or says that it does not."""
+"""The optimiser applies the settings that are logged, and the weights that it means are used."""
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import optax
 import pytest
 
 import t5x_metrics as tm
+from t5x_metrics import models
 from tests import toy
 from tests.toy import Scale, batch_of
 
@@ -14,9 +16,9 @@ INJECTED = optax.inject_hyperparams(optax.sgd)
 RISING = optax.linear_schedule(0.0, 1.0, 2)  # 0, 0.5, 1, 1
 
 
-def trainer_of(optimizer, rate=None, model=None):
+def trainer_of(optimizer, rate=None, model=None, **options):
     return tm.Trainer(
-        model or Scale(), optimizer=optimizer, learning_rate=rate, partitioner=toy.mesh()
+        model or Scale(), optimizer=optimizer, learning_rate=rate, partitioner=toy.mesh(), **options
     )
 
 
@@ -50,51 +52,137 @@ def test_an_injected_rate_follows_its_schedule(optimizer, expected, caplog):
     assert not caplog.messages
 
 
-def test_a_schedule_free_optimiser_equals_its_recurrence(caplog):
+@pytest.mark.slow
+@pytest.mark.parametrize("ema_decay", [None, 1e-9])  # That average is the latest weights.
+def test_a_schedule_free_optimisers_average_is_evaluated_and_loaded(ema_decay, tmp_path, caplog):
     z = x = weights = 0.0
     for rate in (0.5, 1.0, 1.0):
         z += rate
         weights += rate**2
         x += (z - x) * rate**2 / weights
-    trainer = trainer_of(optax.contrib.schedule_free_sgd, RISING)
-    toy.run(trainer, *[batch_of(-1)] * 4)
+
+    def chained(learning_rate):
+        return optax.chain(optax.clip(9.0), optax.contrib.schedule_free_sgd(learning_rate))
+
+    trainer = trainer_of(chained, RISING, ema_decay=ema_decay)
+    options = {"model_dir": tmp_path, "eval_batches": {"dev": [batch_of(1)]}, "writers": []}
+    result = tm.train(trainer, itertools.repeat(batch_of(-1)), 4, **options)
     assert distance(trainer) == pytest.approx(0.9 * x + 0.1 * z, rel=1e-5)
-    assert "schedule_free_eval_params" in caplog.text
+    used = [
+        result.metrics["training_eval/dev"]["loss"].value,
+        float(result.train_state.averaged().averaged().params["w"]),
+        float(models.load_variables(tmp_path)["params"]["w"]),
+    ]
+    assert used == pytest.approx([1 + x] * 3, rel=1e-5)
+    assert not caplog.messages
 
 
-@pytest.mark.parametrize("optimizer", [optax.rprop, lambda learning_rate: optax.sgd(0.5)])
-def test_a_rate_that_is_not_read_is_not_logged(optimizer, caplog):
-    assert "learning_rate" not in toy.run(
-        trainer_of(optimizer, RISING), batch_of(1), batch_of(1, 1)
+def test_sam_is_not_evaluated_uphill():
+    trainer = trainer_of(
+        lambda learning_rate: optax.contrib.sam(INJECTED(learning_rate), optax.sgd(8.0)), 1.0
     )
-    (warning,) = caplog.messages
-    assert "do not read `learning_rate`" in warning
+    evaluated = []
+    for _ in range(4):
+        trainer.step(batch_of(-1))
+        evaluated.append(float(trainer.train_state.averaged().params["w"]))
+    assert evaluated == [1, 2, 2, 3]
+
+
+def test_lookahead_is_refused():
+    trainer = trainer_of(lambda learning_rate: optax.lookahead(optax.sgd(learning_rate), 2, 0.5), 1)
+    with pytest.raises(ValueError, match=r"`optax.lookahead`.*`ema_decay`"):
+        trainer.initialize(batch_of(1))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "rate"), [(optax.rprop, RISING), (lambda learning_rate: optax.sgd(0.5), 0.1)]
+)
+def test_a_rate_that_would_have_no_effect_is_refused(optimizer, rate):
+    with pytest.raises(ValueError, match="do not read `learning_rate`"):
+        trainer_of(optimizer, rate).initialize(batch_of(1))
+
+
+def test_a_rate_that_only_starts_the_optimiser_is_not_logged(caplog):
+    assert "learning_rate" not in toy.run(trainer_of(optax.rprop, 0.1), batch_of(1))
+    assert not caplog.messages
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_built", [False, True])
-def test_a_rate_that_is_changed_at_a_resume(is_built, tmp_path, caplog):
+def test_a_rate_that_is_changed_at_a_resume(is_built, tmp_path):
     for steps, rate in [(2, 1.0), (4, 0.25)]:
         trainer = trainer_of(INJECTED(rate)) if is_built else trainer_of(INJECTED, rate)
         tm.train(trainer, itertools.repeat(batch_of(-1)), steps, model_dir=tmp_path, writers=[])
-    assert distance(trainer) == (4 if is_built else 2.5)
-    assert ("checkpoint's `learning_rate`, 1.0, and not with 0.25" in caplog.text) == is_built
+    assert distance(trainer) == 2.5
+
+
+@pytest.mark.slow
+def test_a_rate_that_a_hook_changed_survives_a_resume(tmp_path):
+    class Halve(tm.BaseAction):
+        def run(self, train_state, metrics_by_task):
+            train_state.opt_state.hyperparams["learning_rate"] /= 2
+            return False
+
+    for steps in (2, 3):
+        trainer = trainer_of(INJECTED(1.0))
+        options = {"model_dir": tmp_path, "stats_period": 1, "actions": {"TRAIN": [Halve()]}}
+        tm.train(trainer, itertools.repeat(batch_of(-1)), steps, writers=[], **options)
+    assert distance(trainer) == 1 + 0.5 + 0.25
+
+
+class Narrow:
+    loss_reduction = "sum"
+
+    def __init__(self, dtype):
+        self._dtype = dtype
+
+    def get_initial_variables(self, *args):
+        return {"params": {"w": jnp.ones((), self._dtype)}}
+
+    def loss_fn(self, params, batch, rng):
+        assert params["w"].dtype == self._dtype
+        return (params["w"] * batch["x"]).sum(), {}
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_training_a_half_precision_parameter_warns_before_the_first_step(dtype, is_frozen, caplog):
-    class Half:
+def test_small_updates_to_a_half_precision_parameter_add_up(dtype, caplog):
+    trainer = trainer_of(optax.sgd, 2**-13, Narrow(dtype))
+    toy.run(trainer, *[batch_of(-1)] * 64)
+    assert distance(trainer) == 2**-7
+    assert trainer.evaluate([batch_of(1)])["loss"].value == 1 + 2**-7
+    assert not caplog.messages
+
+
+@pytest.mark.slow
+def test_a_checkpoint_with_half_precision_parameters_resumes(tmp_path):
+    class Narrows(tm.BaseAction):
+        """So that the state is saved as release 0.2 held it."""
+
+        def run(self, train_state, metrics_by_task):
+            train_state.params["w"] = train_state.params["w"].astype(jnp.bfloat16)
+            return False
+
+    for steps, hooks in ((1, [Narrows()]), (2, [])):
+        trainer = trainer_of(optax.sgd, 1.0 if hooks else 2**-13, Narrow(jnp.bfloat16))
+        options = {"model_dir": tmp_path, "actions": {"TRAIN": hooks}, "writers": []}
+        tm.train(trainer, itertools.repeat(batch_of(-1)), steps, **options)
+        assert models.load_variables(tmp_path)["params"]["w"].dtype.itemsize == 2 * steps
+    assert distance(trainer) == 1 + 2**-13
+
+
+def test_weight_decay_spares_whole_words_and_is_refused_where_it_spares_all():
+    class Named(Scale):
         def get_initial_variables(self, *args):
-            return {"params": {"base": jnp.ones((), dtype), "w": jnp.ones(())}}
+            square = jnp.ones((2, 2))
+            others = {"upscale": square, "weight_norm": {"kernel": square, "scale": square}}
+            return {"params": {"w": jnp.ones(()), **others}}
 
-        def loss_fn(self, params, batch, rng):
-            return (params["base"] * params["w"] * batch["x"]).sum(), {}
-
-    def adam(learning_rate):
-        return optax.selective_transform(
-            optax.adam(learning_rate), freeze_mask={"base": is_frozen, "w": False}
-        )
-
-    trainer_of(adam, 0.001, Half()).initialize(batch_of(1))
-    assert (f"base in {jnp.dtype(dtype)}" in caplog.text) != is_frozen
+    trainer = trainer_of(optax.sgd, 1.0, Named(), weight_decay=0.5)
+    trainer.step(batch_of(0))
+    assert jax.tree.map(lambda x: x.mean(), trainer.train_state.params) == {
+        "w": 1,
+        "upscale": 0.5,
+        "weight_norm": {"kernel": 0.5, "scale": 1},
+    }
+    with pytest.raises(ValueError, match=r"`weight_decay` \(WEIGHT_DECAY\) would have no effect"):
+        trainer_of(optax.sgd, 1.0, weight_decay=0.5).initialize(batch_of(0))

@@ -114,7 +114,6 @@ def test_bfloat16_gradients_add_in_float32():
     computer = tm.WeightMetricsComputer()
     trainer = sgd(Half(), num_microbatches=512, weight_metrics_computer=computer)
     assert run(trainer, batch_of(*[1] * 512))["weight_gradient_norm"] == 512  # Not 256.
-    assert trainer.train_state.params["w"].dtype == jnp.bfloat16
 
 
 def test_foreign_metrics_across_microbatches():

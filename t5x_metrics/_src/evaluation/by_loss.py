@@ -127,13 +127,13 @@ def _eval_step(model: Abilities, plan: _Plan, inputs: LossInputs) -> dict[str, A
             return _MeanLoss(
                 term.value, size * (scale.divisor / scale.size if scale.is_known else 1)
             )
-        return _MeanLoss(term.times(term.count / scale.divisor), term.count)
+        return _MeanLoss(term.times(term.weight / scale.divisor), term.weight)
 
     def of_auxiliary(name: str, _: object, count: jax.Array) -> tuple[Any, Any]:
         term = terms[name]
         if term.rule.is_sum:
             return term.value, count * size / (scale.size if scale.is_known else 1)
-        return term.times(term.count), count * term.count
+        return term.times(term.weight), count * term.weight
 
     return without_decay(map_terms(outputs.metrics, of_term, of_auxiliary))
 
@@ -227,7 +227,8 @@ class LossEvaluator:
         if first is None:
             return {}
         with self.placement.tracing():
-            return self._step.eval_shape(_Plan(), *self._arguments(state, first))[0]
+            plain, collecting = self._step.eval_shape(_Plan(), *self._arguments(state, first))
+        return plain | collecting
 
     def _plan(self, state: TrainState, own: Batch | None) -> _Plan:
         """Takes this process's first batch. All processes go by the first that has one."""

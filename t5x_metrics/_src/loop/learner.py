@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 
 from t5x_metrics._src.base.lazy_arrays import Array
 from t5x_metrics._src.base.processes import gather
-from t5x_metrics._src.base.trees import Batch, PyTree, by_name, matching, without
+from t5x_metrics._src.base.trees import Batch, PyTree, by_name, key_name, matching, without
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.runs.checkpoints import holds_average, read_state
@@ -127,6 +127,8 @@ class Learner:
             if form != self._config.loss_form:
                 self._config = dataclasses.replace(self._config, loss_form=form)
                 self.step.replace_step(functools.partial(_step, self._config))
+        trained = matching(self.model.trainable, state.params)
+        self._optimizer_settings = self.optimizer.settings(trained, state.opt_state)
         self.state = state
 
     def create_state(self, variables: Mapping[str, PyTree] | None) -> None:
@@ -138,31 +140,49 @@ class Learner:
     def restore_state(self, checkpoint: epath.Path, base: Mapping[str, Array]) -> None:
         """`base` has the parameters that the checkpoint only refers to, by name.
 
-        Averaging may have been switched on or off since the checkpoint was saved.
+        Averaging may have been switched on since the checkpoint was saved.
         """
         was_averaged = holds_average(checkpoint)
+        if was_averaged and self.ema_decay is None:
+            raise ValueError(
+                f"{checkpoint} has averaged weights, which would be lost without `ema_decay` "
+                "(EMA_DECAY). Set it again. To go on without them, start a new run from this one."
+            )
+        header = read_header(checkpoint)
         abstract = self._abstract(with_average=was_averaged)
-        state = read_state(checkpoint, abstract.replace(params=without(base, abstract.params)))
+        # Releases before 0.3 kept trained parameters in the model's own types.
+        narrow = {
+            name: dtype
+            for name, dtype in abstract.model_dtypes
+            if header["arrays"].get(f"params/{name}", "").startswith(dtype)
+        }
+        as_stored = jax.tree.map_with_path(
+            lambda path, x: x.update(dtype=narrow.get(key_name(path), x.dtype)), abstract.params
+        )
+        state = read_state(checkpoint, abstract.replace(params=without(base, as_stored)))
         stored = by_name(state.params)
         params = [
-            put(base[name], like.sharding) if name in base else stored[name]
+            put(base[name], like.sharding) if name in base else stored[name].astype(like.dtype)
             for name, like in by_name(abstract.params).items()
         ]
         state = state.replace(
             params=jax.tree.unflatten(jax.tree.structure(abstract.params), params)
         )
-        if was_averaged and self.ema_decay is None:
-            _logger.warning(
-                "The run has averaged weights, and now no `ema_decay` (EMA_DECAY). Any further "
-                "evaluations and checkpoints have the trained weights alone."
-            )
-            state = state.replace(ema=None)
-        elif self.ema_decay is not None and not was_averaged:
+        if self.ema_decay is not None and not was_averaged:
             _logger.info("The weights are averaged from here on.")
             state = self._start_average(state)
         # The run's evaluations stay on one scale, so that they can be ranked.
-        self.evaluator.training_batch = read_header(checkpoint).get("training_batch")
+        self.evaluator.training_batch = header.get("training_batch")
         self._start_from(state)
+        then = header.get("optimizer_settings")
+        self.optimizer.apply_changes(state.opt_state, then, self._optimizer_settings)
+
+    def notes(self) -> dict[str, object]:
+        """What a checkpoint is to hold for `restore_state`, besides the state."""
+        return {
+            "training_batch": self.evaluator.training_batch,
+            "optimizer_settings": self._optimizer_settings,
+        }
 
     @property
     def abstract(self) -> TrainState:

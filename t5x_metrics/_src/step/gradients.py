@@ -106,7 +106,7 @@ def accumulate_gradients(
             """What this microbatch adds to the whole batch's term."""
             term = terms[name]
             if name in counts:
-                return term.times(term.count / _or_one(counts[name].sum()))
+                return term.times(term.weight / _or_one(counts[name].sum()))
             return term.value if term.rule.is_sum else term.value * share
 
         metrics = map_terms(
@@ -118,7 +118,7 @@ def accumulate_gradients(
         minimised = [LOSS, *outputs.auxiliary_terms()]
         is_empty = None
         if all(name in counts for name in minimised):
-            is_empty = jnp.array([terms[name].count == 0 for name in minimised]).all()
+            is_empty = jnp.array([terms[name].weight == 0 for name in minimised]).all()
         return objective, (outputs._replace(metrics=metrics), is_empty)
 
     def backward(mutables: PyTree, part: Batch, key: jax.Array) -> _Totals:

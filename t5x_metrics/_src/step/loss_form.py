@@ -86,13 +86,13 @@ class Rule(NamedTuple):
 
     Attributes:
       is_sum: it adds up over rows. Otherwise it is a mean.
-      count: what a mean is over, as an index into `batch_totals`. `None` means the rows.
+      over: the count that a mean is over, as an index into `batch_totals`. `None` means the rows.
       has_penalty: a sum has a part that no row brings, which is its value on an empty batch.
       doubt: why it does not combine, if so. `is_sum` then says only whether it grows with the rows.
     """
 
     is_sum: bool
-    count: int | None = None
+    over: int | None = None
     has_penalty: bool = False
     doubt: str | None = None
 
@@ -105,11 +105,11 @@ class Part(NamedTuple):
 
     rule: Rule
     value: jax.Array  # Of a sum, with only this part's share of any penalty.
-    count: jax.Array  # Of a mean, what it is over.
+    weight: jax.Array  # Of a mean, the count that it is over.
 
-    def times(self, weight: Any) -> jax.Array:
+    def times(self, factor: Any) -> jax.Array:
         """A mean over nothing, which may be NaN, adds zero."""
-        return jnp.where(weight == 0, 0, self.value * weight)
+        return jnp.where(factor == 0, 0, self.value * factor)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +133,7 @@ class LossForm:
 
     def counts(self, forward: Forward, inputs: LossInputs) -> dict[str, jax.Array]:
         """Of the terms that are means over a count. It takes none of the model's real work."""
-        places = {name: rule.count for name, rule in self.listed if rule.count is not None}
+        places = {name: rule.over for name, rule in self.listed if rule.over is not None}
         totals = batch_totals(forward, inputs)[0] if places else []
         return {name: totals[place] for name, place in places.items()}
 
@@ -155,7 +155,7 @@ class LossForm:
 
 def map_terms(
     metrics: dict[str, Any],
-    of_term: Callable[[str, LossTerm], Any],
+    of_term: Callable[[str, Any], Any],
     of_auxiliary: Callable[[str, jax.Array, jax.Array], tuple[Any, Any]] | None = None,
 ) -> dict[str, Any]:
     """Replaces each `LossTerm`, and each auxiliary loss's total and count. Both get its name."""

@@ -60,10 +60,10 @@ def form_in_training(
         evaluated = evaluation.rules()
         for name in doubted:
             if STATE in evaluation.reads.get(name, ()):
-                is_batch_norm = evaluated[name].doubt is None and evaluated[name].count is None
+                is_batch_norm = evaluated[name].doubt is None and evaluated[name].over is None
             else:
                 is_batch_norm = _BATCH_NORM in state.flax_mutables
-            if is_batch_norm and doubled[name].count is None:
+            if is_batch_norm and doubled[name].over is None:
                 rules[name] = doubled[name]
     return probed.form(rules)
 
@@ -103,10 +103,10 @@ def whole_on_host(batch: Batch) -> Batch:
 class _Setting(NamedTuple):
     """What a probe varies besides the batch."""
 
-    nudge: np.float32  # How far the parameters move.
-    direction: np.uint32  # Numbers the way that they move, along which the slope is taken too.
-    step: np.int32
-    draw: np.uint32  # The bits of every random number.
+    nudge: Any  # How far the parameters move.
+    direction: Any  # Numbers the way that they move, along which the slope is taken too.
+    step: Any
+    draw: Any  # The bits of every random number.
 
 
 class _Reading(NamedTuple):
@@ -176,7 +176,7 @@ class _Prober:
         if not probes:
             return self._usual(name)._replace(doubt="is not finite, and so cannot be checked")
         counts, unvaried = self._counts(name, probes)
-        means = [*(MEAN._replace(count=count) for count in counts), MEAN]
+        means = [*(MEAN._replace(over=count) for count in counts), MEAN]
         # The usual rule goes first, for a term that is zero throughout.
         for rule in [*means, SUM] if name in self._auxiliary else [SUM, *means]:
             if all(self._holds(name, rule, probe) for probe in probes):
@@ -219,10 +219,10 @@ class _Prober:
             combined = halves.sum(axis=0) - self._empty[probe.setting].terms[name]
         elif rule.is_sum:
             combined = halves.sum(axis=0)
-        elif rule.count is None:
+        elif rule.over is None:
             combined = halves.mean(axis=0)
         else:
-            counts = np.array([half.totals[rule.count] for half in probe.halves])
+            counts = np.array([half.totals[rule.over] for half in probe.halves])
             if not counts.sum():
                 return True
             combined = counts[counts != 0] @ halves[counts != 0] / counts.sum()
@@ -279,16 +279,19 @@ class _Prober:
             reading = self._measure(state.params, state.flax_mutables, placed, setting)
         return jax.tree.map(lambda x: np.asarray(x, np.float64), reading)
 
+    def _typed(self, params: PyTree) -> PyTree:
+        return self._state.replace(params=params).in_model_dtypes().params
+
     def _traced(self, params: PyTree, mutables: PyTree, batch: Batch, at: _Setting) -> _Reading:
         key = jax.random.wrap_key_data(at.draw[None], impl=_CONSTANT_RANDOMNESS)
         mutables = jax.tree.map(
             lambda x: jnp.broadcast_to(key, x.shape) if _is_key(x) else x, mutables
         )
-        inputs = LossInputs(params, batch, mutables, key, at.step)
+        inputs = LossInputs(self._typed(params), batch, mutables, key, at.step)
 
         def terms_at(nudge: jax.Array) -> dict[str, jax.Array]:
             moved = _moved(matching(self._trainable, params), nudge, at.direction)
-            outputs = self._forward(inputs._replace(params=filled_from(params, moved)))
+            outputs = self._forward(inputs._replace(params=self._typed(filled_from(params, moved))))
             self._auxiliary = set(outputs.auxiliary_terms())
             return {name: term.sum() for name, term in outputs.terms().items()}
 
@@ -339,7 +342,7 @@ def _batches(batch: Batch, rows: int) -> Iterator[Batch]:
         return x if _is_whole(x) else (x * rng.uniform(0.5, 1, x.shape)).astype(x.dtype)
 
     leaves, structure = jax.tree.flatten(jax.tree.map(varied, real))
-    yield structure.unflatten(leaves)
+    yield jax.tree.unflatten(structure, leaves)
     for (index, leaf), filler in itertools.product(enumerate(leaves), _FILLERS):
         if leaf.shape and leaf.size and (leaf.dtype.kind == "i" if filler < 0 else _is_whole(leaf)):
             filled = leaf.reshape(rows, -1).copy()
@@ -347,7 +350,7 @@ def _batches(batch: Batch, rows: int) -> Iterator[Batch]:
             filled[min(3, rows - 1) :: 2, filled.shape[1] // 2 :] = filler
             if (filled != leaf.reshape(rows, -1)).any():
                 others = [*leaves[:index], filled.reshape(leaf.shape), *leaves[index + 1 :]]
-                yield structure.unflatten(others)
+                yield jax.tree.unflatten(structure, others)
 
 
 def _is_whole(array: np.ndarray) -> bool:

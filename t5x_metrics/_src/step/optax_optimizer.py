@@ -6,23 +6,21 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import optax.contrib
 from jax.tree_util import Partial
 
 from t5x_metrics._src.base.arguments import require_number
-from t5x_metrics._src.base.dtypes import widen_half
-from t5x_metrics._src.base.trees import PyTree, by_name
-from t5x_metrics._src.base.warn_once import warn_once
+from t5x_metrics._src.base.trees import PyTree
+from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.optax_state import (
     injected_settings,
     may_depend_on,
     nodes_of,
     with_settings_of,
 )
-from t5x_metrics._src.step.optimizer import Update
+from t5x_metrics._src.step.optimizer import Settings, Update
 from t5x_metrics._src.step.schedules import LearningRate, NamedSchedule, schedule_of
 from t5x_metrics._src.step.state import TrainState
 
@@ -59,7 +57,13 @@ class OptaxOptimizer:
         return schedule_of(self.learning_rate)
 
     def init(self, params: PyTree, rate: jax.Array | None) -> PyTree:
-        return self._with_rate(rate).init(widen_half(params))
+        opt_state = self._with_rate(rate).init(params)
+        if nodes_of(optax.LookaheadState, opt_state):
+            raise ValueError(
+                "`optimizer` is `optax.lookahead`, which needs a fast and a slow copy of the "
+                "parameters. Use its inner optimiser, and `ema_decay` (EMA_DECAY) for slow weights."
+            )
+        return opt_state
 
     def apply(
         self, state: TrainState, gradients: PyTree, loss: jax.Array, rate: jax.Array | None
@@ -67,55 +71,54 @@ class OptaxOptimizer:
         if self.max_grad_norm is not None:
             clip = optax.clip_by_global_norm(self.max_grad_norm)
             gradients, _ = clip.update(gradients, optax.EmptyState())
-        wide = widen_half(state.params)
         update = jax.jit(self._update, inline=True)  # Traced once, to be read and to be run.
-        arguments = rate, gradients, state.opt_state, wide, loss
+        arguments = rate, gradients, state.opt_state, state.params, loss
         updates, opt_state = update(*arguments)
 
         jaxpr = update.trace(*arguments).jaxpr.jaxpr
-        num_rates, num_params = len(jax.tree.leaves(rate)), len(jax.tree.leaves(wide))
-        of_rate, of_gradients = jaxpr.invars[:num_rates], jaxpr.invars[num_rates:][:num_params]
-        if rate is not None and not any(may_depend_on(jaxpr, of_rate)[:num_params]):
+        num_params = len(jax.tree.leaves(state.params))
+        if rate is not None and not any(may_depend_on(jaxpr, jaxpr.invars[:1])[:num_params]):
+            self._require_first_state_to_read(rate, state.params)
             rate = None
-            warn_once(
-                self,
-                "The optimiser's steps do not read `learning_rate`, so a schedule or a new rate "
-                "has no effect, and none is logged. It has a rate of its own, or takes this one "
-                "only for its first state, as `optax.rprop` does.",
-            )
-        self._warn_of_rounding(state.params, may_depend_on(jaxpr, of_gradients)[:num_params])
-        if nodes_of(optax.contrib.ScheduleFreeState, opt_state):
-            warn_once(
-                self,
-                "A schedule-free optimiser trains other parameters than those it means to be used. "
-                "Evaluations and exports take the trained ones; "
-                "`optax.contrib.schedule_free_eval_params` gives the others.",
-            )
-
-        def add_update(param: jax.Array, widened: jax.Array, update: jax.Array) -> jax.Array:
-            return (widened + update).astype(param.dtype)
-
-        params = jax.tree.map(add_update, state.params, wide, updates)
+        params = optax.apply_updates(state.params, updates)
         plateaus = nodes_of(optax.contrib.ReduceLROnPlateauState, opt_state)
         new = state.replace(step=state.step + 1, params=params, opt_state=opt_state)
         return Update(new, rate, tuple(plateau.scale for plateau in plateaus))
 
-    def check_restored(self, state: TrainState) -> None:
-        """A built optimiser's injected settings are its state, which a hook may have changed."""
-        stored = injected_settings(state.opt_state)
-        if not stored or not isinstance(self.make, optax.GradientTransformation):
-            return
-        given = jax.jit(lambda params: injected_settings(self.init(params, None)))(state.params)
-        for before, now in zip(jax.device_get(stored), jax.device_get(given), strict=True):
-            for name in before:
-                if not np.array_equal(before[name], now[name]):
+    def settings(self, params: PyTree, opt_state: PyTree) -> Settings:
+        """Only a built optimiser has any: a function's are made anew in each step."""
+        is_built = isinstance(self.make, optax.GradientTransformation)
+        if not (is_built and injected_settings(opt_state)):
+            return []
+        given = jax.jit(lambda params: injected_settings(self.init(params, None)))(params)
+        return jax.tree.map(lambda x: x.tolist(), jax.device_get(given))
+
+    def apply_changes(self, opt_state: PyTree, then: Settings | None, now: Settings) -> None:
+        nodes = nodes_of(optax.InjectStatefulHyperparamsState, opt_state)
+        for index, (given, node) in enumerate(zip(now, nodes, strict=False)):
+            for name, value in given.items():
+                stored = node.hyperparams[name]
+                if then and then[index][name] != value:
+                    node.hyperparams[name] = put(value, stored.sharding, stored.dtype)
+                elif not then and not np.array_equal(stored, value):
                     _logger.warning(
-                        "The optimiser goes on with the checkpoint's `%s`, %s, and not with %s. "
-                        "To change it, pass the optimiser's function without calling it.",
+                        "The checkpoint does not say whether a hook set `%s` to %s, so that stays, "
+                        "and %s is not used. To change it, pass the optimiser's function uncalled.",
                         name,
-                        before[name],
-                        now[name],
+                        stored,
+                        value,
                     )
+
+    def _require_first_state_to_read(self, rate: jax.Array, params: PyTree) -> None:
+        """As `optax.rprop`'s does, which then adapts a rate of its own."""
+        jaxpr = jax.make_jaxpr(lambda rate, params: self.init(params, rate))(rate, params).jaxpr
+        is_schedule = callable(self.learning_rate) or isinstance(self.learning_rate, NamedSchedule)
+        if is_schedule or not any(may_depend_on(jaxpr, jaxpr.invars[:1])):
+            raise ValueError(
+                "The optimiser's steps do not read `learning_rate` (LEARNING_RATE), so it would "
+                "have no effect. Have its function pass the rate on. Or give the optimiser already "
+                "built, with `learning_rate=None`."
+            )
 
     def _update(
         self,
@@ -140,19 +143,3 @@ class OptaxOptimizer:
         if isinstance(self.make, optax.GradientTransformation):
             return self.make
         return self.make(learning_rate=rate)
-
-    def _warn_of_rounding(self, params: PyTree, are_trained: list[bool]) -> None:
-        narrow = [
-            (name, param.dtype)
-            for (name, param), is_trained in zip(by_name(params).items(), are_trained, strict=False)
-            if is_trained and jnp.issubdtype(param.dtype, jnp.floating) and param.dtype.itemsize < 4
-        ]
-        if narrow:
-            name, dtype = narrow[0]
-            warn_once(
-                self,
-                f"{len(narrow)} trained parameter(s) have less than float32's precision, such as "
-                f"{name} in {dtype}. An update below about {float(jnp.finfo(dtype).eps) / 4:.2%} "
-                "of such a weight rounds away, so training may stall. Keep parameters in float32, "
-                "and cast them inside `loss_fn`.",
-            )

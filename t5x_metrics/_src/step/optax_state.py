@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import optax
+import optax.contrib
 from jax.extend import core
 
 from t5x_metrics._src.base.trees import PyTree
@@ -40,6 +41,18 @@ def with_settings_of(fresh: PyTree, opt_state: PyTree) -> PyTree:
         return stored._replace(hyperparams=new.hyperparams, inner_state=inner)
 
     return jax.tree.map(replace, opt_state, fresh, is_leaf=is_injected)
+
+
+def without_interpolation(opt_state: PyTree) -> PyTree:
+    """For parameters that are a schedule-free average already, which must not be taken again."""
+
+    def is_schedule_free(node: Any) -> bool:
+        return isinstance(node, optax.contrib.ScheduleFreeState)
+
+    def settle(node: Any) -> Any:
+        return node._replace(b1=node.b1 * 0 + 1) if is_schedule_free(node) else node
+
+    return jax.tree.map(settle, opt_state, is_leaf=is_schedule_free)
 
 
 def may_depend_on(jaxpr: core.Jaxpr, inputs: Sequence[core.Var]) -> list[bool]:

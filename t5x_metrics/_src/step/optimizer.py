@@ -1,12 +1,14 @@
 """What the step needs of an optimiser."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax.tree_util import Partial
 
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.step.state import TrainState
+
+Settings = list[dict[str, Any]]  # Numbers by name, for each `inject_hyperparams`.
 
 
 class Update(NamedTuple):
@@ -32,5 +34,8 @@ class Optimizer(UpdateRule, Protocol):
     def init(self, params: PyTree, rate: jax.Array | None) -> PyTree:
         """Returns the optimiser's state at step 0, which has this rate."""
 
-    def check_restored(self, state: TrainState) -> None:
-        """Warns of settings that a checkpoint's state will override."""
+    def settings(self, params: PyTree, opt_state: PyTree) -> Settings:
+        """Those that it was given and keeps in its state, where a hook may change them."""
+
+    def apply_changes(self, opt_state: PyTree, then: Settings | None, now: Settings) -> None:
+        """Puts into a restored state each setting that is given otherwise `now` than `then`."""

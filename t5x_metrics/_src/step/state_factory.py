@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from t5x_metrics._src.base.dtypes import widen_half
 from t5x_metrics._src.base.same_arrays import check_same_arrays
 from t5x_metrics._src.base.trees import Batch, PyTree, by_name, filled_from, key_name, matching
 from t5x_metrics._src.models.abilities import abilities_of
@@ -73,7 +74,9 @@ class StateFactory:
         replicated: Any = partitioner.placement.replicated
         params = variables.pop("params")
         opt_state = self._follow_params(state, params)
-        self.shardings = TrainState(replicated, params, opt_state, variables, replicated)
+        self.shardings = TrainState(
+            replicated, params, opt_state, variables, replicated, model_dtypes=state.model_dtypes
+        )
         self.abstract = jax.tree.map(
             lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), state, self.shardings
         )
@@ -104,10 +107,16 @@ class StateFactory:
         params = variables.pop("params")
         _require_match("`trainable` (TRAINABLE)", self._trainable, params)
         _require_match("`new_parameters` (NEW_PARAMETERS)", self._replaceable, params)
-        trained = matching(self._trainable, params)
         step = jnp.int32(0)
-        opt_state = self._optimizer.init(trained, rate_at(step)) if self._optimizer else None
-        return TrainState(step, params, opt_state, variables, jnp.int32(0))
+        if self._optimizer is None:
+            return TrainState(step, params, None, variables, jnp.int32(0))
+        own = matching(self._trainable, random["params"])
+        wide = by_name(widen_half(own))
+        narrow = [(n, str(x.dtype)) for n, x in by_name(own).items() if x.dtype != wide[n].dtype]
+        trained = widen_half(matching(self._trainable, params))
+        opt_state = self._optimizer.init(trained, rate_at(step))
+        params = filled_from(params, trained)
+        return TrainState(step, params, opt_state, variables, jnp.int32(0), None, tuple(narrow))
 
     def _place(self, collection: str, given: PyTree, abstract: PyTree) -> PyTree:
         """Returns the arrays on the devices, with `None` for those that are to be initialised."""

@@ -61,7 +61,7 @@ def train_step(
     result = accumulate_gradients(
         config.model,
         config.loss_form,
-        state.params,
+        state.in_model_dtypes().params,
         state.flax_mutables,
         batch,
         schedules.rng_at(state.step),
@@ -77,7 +77,7 @@ def train_step(
     update = config.optimizer.apply(old, result.gradients, result.objective, rate)
     new = update.state.replace(flax_mutables=result.mutables)
     if old.ema is not None and config.ema_decay is not None:
-        new = new.replace(ema=old.ema.add(new.params, config.ema_decay))
+        new = new.replace(ema=old.ema.add(new.with_optimizers_weights().params, config.ema_decay))
 
     metrics = throughput(batch, config.batch_sharding.mesh.size) | result.metrics
     metrics |= _flop_rates(result.flops, config) | _learning_rates(update)
@@ -106,9 +106,7 @@ def _check_finite(
         is_bad |= (parameter >= 0) | went_bad(old.flax_mutables, new.flax_mutables)
         kept = select(is_bad, old, new)
         in_a_row = jnp.where(is_bad, old.skipped_in_a_row + 1, 0)
-        new = TrainState(
-            new.step, kept.params, kept.opt_state, kept.flax_mutables, in_a_row, kept.ema
-        )
+        new = kept.replace(step=new.step, _skipped_in_a_row=in_a_row)
     non_finite = NonFiniteSteps(
         count=is_bad.astype(jnp.int32),
         first_step=new.step,

@@ -12,11 +12,12 @@ import optax.contrib
 
 from t5x_metrics._src.base.arguments import require_number
 from t5x_metrics._src.base.trees import PyTree, key_name
-from t5x_metrics._src.base.warn_once import warn_once
 from t5x_metrics._src.step.optax_state import nodes_of
 
 # Norms and biases have several axes too, in attention or when layers are stacked for a scan.
-_NORM_OR_BIAS = re.compile(r"(bias|scale)$|(norm|bias|\bln)(_?\d+|_f)?(/[^/]+)?$", re.IGNORECASE)
+_NORM_OR_BIAS = re.compile(
+    r"(\b|_)(bias|scale)$|(norm|bias|\bln)(_?\d+|_f)?(/(?!kernel$)[^/]+)?$", re.IGNORECASE
+)
 Maker = Callable[..., optax.GradientTransformation]
 
 
@@ -39,10 +40,10 @@ def with_weight_decay(make: object, decay: float) -> Maker:
         # The mask is a tree, because `optax.inject_hyperparams` takes a function for a schedule.
         mask = jax.tree.map_with_path(_is_decayed, params)
         if decay and not any(jax.tree.leaves(mask)):
-            warn_once(
-                build,
-                "`weight_decay` has no effect: every trained parameter is a norm or a bias, or "
-                "has fewer than two axes.",
+            raise ValueError(
+                "`weight_decay` (WEIGHT_DECAY) would have no effect: it spares norms, biases and "
+                "what has fewer than two axes, and nothing else is trained. Leave it out. To decay "
+                "every parameter, give the decay to the optimiser itself."
             )
         if "weight_decay" in takes and mask_argument:
             return make(learning_rate=learning_rate, weight_decay=decay, **{mask_argument: mask})

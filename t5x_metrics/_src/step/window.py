@@ -122,6 +122,7 @@ class Window:
         """Call while paused."""
         return {
             "totals": self._thread.submit(dict, self._totals).result(),  # After earlier summaries.
+            "open_totals": self._open_totals(),
             "description": self._description,
             "buffers": jax.device_get(jax.tree.leaves(self.accumulators)),
             "moving_averages": self._moving.get_state(),
@@ -138,11 +139,18 @@ class Window:
         elif state["steps"] and state["description"] == _describe(self._metrics_of_version_1):
             self._restore(self._from_version_1(state["buffers"]), state)
         elif state["steps"]:
+            for tag, amount in state.get("open_totals", {}).items():
+                self._totals[tag] = self._totals.get(tag, 0) + amount
             _logger.warning(
-                "The set of metrics has changed, so the next summary and the totals leave out "
+                "The set of metrics has changed, so the next summary's window will leave out "
                 "the %d step(s) between the last summary and the checkpoint.",
                 state["steps"],
             )
+
+    def _open_totals(self) -> dict[str, float]:
+        """What this window will add to the totals, for a resume that cannot restore it."""
+        values = self.accumulators.work.compute_values(duration=1.0) if self.steps else {}
+        return {tag: float(x.value) for tag, x in values.items() if tag.startswith("total/")}
 
     def _restore(self, accumulators: StepMetrics, state: Mapping[str, Any]) -> None:
         self.accumulators = jax.tree.map(lambda x: put(x, self._sharding), accumulators)

@@ -69,7 +69,7 @@ class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
         self._step: CompiledStep[Carried] | None = None
         self._logs = RunLogs(folder, writers)
         self._reporter = Reporter(self._logs)
-        aside = Aside(to_path(folder)) if folder else None  # For a run that starts over.
+        aside = Aside(to_path(folder)) if folder else None  # For the logs of later steps.
         for manager in (self.train_metrics_manager, *self.eval_metrics_managers.values()):
             self._redirect(manager, folder, aside)
 
@@ -155,8 +155,7 @@ class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
         logs = to_path(folder) / collection
         manager.summary_dir = str(logs)
         if jax.process_index() == 0:  # A killed run may have written rows after its last save.
-            step = self._steps_taken()
-            roll_back(logs, step, aside if step == 0 else None)
+            roll_back(logs, self._steps_taken(), aside)
 
     def _evaluate(self, task: str, batches: Iterator[Batch]) -> Summary:
         step = internals.eval_step_of(self, task)
