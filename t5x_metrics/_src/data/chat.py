@@ -109,10 +109,12 @@ class ChatTemplate:
         if text.startswith(prompt):  # Then all that follows it is the model's to write.
             start = len(prompt)
         ending = self.ending_at(text, end)
-        if content in text[start:end]:
+        if _holds(text[start:end], content):
             return text[start:end], ending
         if _holds(text[_shared_start(text, self.render(turns)) : end], content):
-            return text[start:end], ending
+            if not text.startswith(prompt):  # As when it has closed the thoughts already.
+                raise lost(len(turns), turn, "content")
+            return text[start:end], ending  # The prompt has its start, such as <think>.
         # DeepSeek-R1's strips all thoughts, as it is made for prompts. Its model writes them.
         shared = _shared_start(prompt, marked)
         begun = prompt[shared:]  # Such as "<think>\n".
