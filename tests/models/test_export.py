@@ -6,8 +6,12 @@ import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.numpy
+import tokenizers
 
 from t5x_metrics import models
+from t5x_metrics._src.data.encoders import Apart, Joined
+from t5x_metrics._src.data.files.pairs import Pair
+from t5x_metrics._src.data.files.tables import Place
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.checkpoints import open_checkpoint, open_vocabulary
 from t5x_metrics._src.models.end_token import require_learnable_end
@@ -115,6 +119,17 @@ def test_an_export_is_served_with_our_ids(family, tmp_path):
     text = "a lab cat<|im_end|> cafe\u0301 's 1234 ."
     assert theirs(text)["input_ids"] == open_vocabulary(base).encode(text)
     assert theirs.decode(theirs(text)["input_ids"]) == text
+
+
+@pytest.mark.parametrize(
+    ("model", "vocabulary", "encoder"),
+    [("tiny-llama", "tiny-t5", Joined), ("tiny-t5", "tiny-llama", Apart)],
+)
+def test_an_exported_input_ends_with_eos_only_for_an_encoder(model, vocabulary, encoder, tmp_path):
+    models.export(FIXTURES / model, tmp_path, FIXTURES / vocabulary)
+    served = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    (ours,) = encoder(open_vocabulary(FIXTURES / vocabulary)).encode([Pair("red", "", Place(0, 1))])
+    assert served.encode("red").ids == ours.inputs
 
 
 def test_a_tensor_of_the_model_that_its_config_does_not_call_for_is_refused(tmp_path):

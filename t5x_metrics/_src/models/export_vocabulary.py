@@ -9,6 +9,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 from t5x_metrics._src.data.vocabularies import sentence_piece, tokenizer_json
 from t5x_metrics._src.data.vocabulary import StoredVocabulary
+from t5x_metrics._src.models.decoder.config import FAMILY_NAMES
 
 _PROTO: Any = sentencepiece_model_pb2
 _KIND = _PROTO.ModelProto.SentencePiece
@@ -36,7 +37,7 @@ def vocabulary_files(vocabulary: StoredVocabulary, model_type: str | None) -> di
     if not isinstance(vocabulary, sentence_piece.SentencePiece):
         return _with_plain_class(vocabulary.files, model_type)
     proto = _PROTO.ModelProto.FromString(vocabulary.files[sentence_piece.FILE])
-    if _is_like_t5s(proto, vocabulary):
+    if model_type not in FAMILY_NAMES and _is_like_t5s(proto, vocabulary):
         settings = {"tokenizer_class": "T5Tokenizer", "extra_ids": vocabulary.extra_ids}
         return {
             sentence_piece.FILE: vocabulary.without_sentinels(),
@@ -68,6 +69,18 @@ def _with_plain_class(files: dict[str, bytes], model_type: str | None) -> dict[s
     """Under any other class, transformers 5 takes only the pieces, and has its own rules."""
     content, given = files[tokenizer_json.FILE], files.get(tokenizer_json.SETTINGS_FILE)
     ours, definition = tokenizer_json.TokenizerJson(content, given), json.loads(content)
+    tokenizer = tokenizers.Tokenizer.from_buffer(content)
+    # A decoder reads its input after any BOS, and an encoder before EOS.
+    before, after = list(ours.leading_ids), []
+    if model_type not in FAMILY_NAMES and ours.eos_id is not None:
+        before, after = [], [ours.eos_id]
+    if (before, after) != (ours.leading_ids, ours.trailing_ids):
+        texts = {token: tokenizer.id_to_token(token) for token in before + after}
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=[*map(texts.__getitem__, before), "$A", *map(texts.__getitem__, after)],
+            special_tokens=[(text, token) for token, text in texts.items()],
+        )
+        files = files | {tokenizer_json.FILE: tokenizer.to_str().encode()}
     added = {token["content"] for token in definition["added_tokens"]}
     # transformers would make a token of any text that the settings name.
     unknown = {name for name, text in ours.named_tokens().items() if text not in added}
@@ -80,7 +93,7 @@ def _with_plain_class(files: dict[str, bytes], model_type: str | None) -> dict[s
         "model_input_names": ["input_ids", "attention_mask"],
     }
     if ours.eos_id is not None and not settings.get("eos_token"):
-        settings["eos_token"] = tokenizers.Tokenizer.from_buffer(content).id_to_token(ours.eos_id)
+        settings["eos_token"] = tokenizer.id_to_token(ours.eos_id)
     settings.setdefault("pad_token", "<pad>" if "<pad>" in added else settings.get("eos_token"))
     if model_type == "qwen2" and not _has_qwens_rules(definition):
         # AutoTokenizer gives this type Qwen's class, unless the folder has a class of its own.

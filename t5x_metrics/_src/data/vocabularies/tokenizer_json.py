@@ -35,9 +35,9 @@ class TokenizerJson(StoredVocabulary):
         self.unk_id = self._special_id("unk_token")
         self.bos_id = self._special_id("bos_token")
         self._eos_id = self._special_id("eos_token")
-        self.leading_ids, trailing = self._ids_around_a_text()
-        if self._eos_id is None and trailing:  # As T5's tokeniser does, it appends its EOS.
-            self._eos_id = trailing[-1]
+        self.leading_ids, self.trailing_ids = self._ids_around_a_text()
+        if self._eos_id is None and self.trailing_ids:  # As T5's does, it appends its EOS.
+            self._eos_id = self.trailing_ids[-1]
 
     @classmethod
     def load(cls, path: epath.Path) -> Self:
