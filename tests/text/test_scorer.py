@@ -200,3 +200,11 @@ def test_the_direction_prefers_right_answers(name):
 def test_estimates_survive_their_tags():
     estimates = {"f1/a": Estimate(2, Interval(1, 3)), "n": Estimate(4), "x/ci95_low": Estimate(5)}
     assert from_tags(to_tags(estimates)) == estimates
+
+
+@pytest.mark.parametrize(("invalid", "level"), [(1, "INFO"), (9, "WARNING")])
+def test_only_many_invalid_predictions_are_a_warning(invalid, level, caplog):
+    caplog.set_level("INFO", "t5x_metrics")
+    rows = [{"target": "a", "prediction": "?" if i < invalid else "a"} for i in range(20)]
+    assert Scorer("f1").score(rows)["invalid_labels"].value == invalid
+    assert [record.levelname for record in caplog.records] == [level]

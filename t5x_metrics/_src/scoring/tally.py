@@ -16,6 +16,7 @@ from t5x_metrics._src.scoring.text_metric import CUT, Invalid, PackedStatistics,
 _logger = logging.getLogger(__name__)
 _MOST_QUOTES = 1000
 _QUOTE_LENGTH = 60
+_USUAL_SHARE = 0.1  # Of invalid predictions. More may well mean a wrong template or pattern.
 
 
 class Tally:
@@ -63,5 +64,6 @@ class Tally:
         count = int(is_invalid.sum())
         if count and kind.warning:
             quotes = [text for text, row in self._quotes.items() if is_invalid[row]]
-            _logger.warning(kind.warning, count, f", such as {quotes[0]!r}" if quotes else "")
+            level = logging.WARNING if count > _USUAL_SHARE * self.size else logging.INFO
+            _logger.log(level, kind.warning, count, f", such as {quotes[0]!r}" if quotes else "")
         return count
