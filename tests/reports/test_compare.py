@@ -30,6 +30,8 @@ def test_on_the_files_that_seqio_writes(tmp_path):
         tasks.TaskEvaluator(task, model, tmp_path, batch_size=4)(tm.TrainState(0, {}), step)
     results = by_metric(f"{tmp_path}@0", tmp_path)
     differences = {"f1": 75, "invalid_labels": -3, "log_likelihood": 0, "exact": 75}
+    differences["cut_predictions"] = 0
+    assert results["f1"]["coverage"] == {"evaluated": 4, "available": 4}
     assert {tag: result["difference"] for tag, result in results.items()} == differences
     assert results["f1"]["p_value"] >= 2 / 2**4
     assert results["log_likelihood"]["p_value"] == 1
