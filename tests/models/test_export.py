@@ -1,3 +1,4 @@
+import functools
 import json
 import pathlib
 import shutil
@@ -8,7 +9,7 @@ import pytest
 import safetensors.numpy
 import tokenizers
 
-from t5x_metrics import models
+from t5x_metrics import Trainer, cli, models
 from t5x_metrics._src.data.encoders import Apart, Joined
 from t5x_metrics._src.data.files.pairs import Pair
 from t5x_metrics._src.data.files.tables import Place
@@ -78,15 +79,29 @@ def check_end(folder, chat=True, **lora):
 def test_an_end_of_turn_that_a_frozen_head_cannot_write_is_refused(
     tmp_path, family, head, untrained
 ):
-    folder = tiny_decoder.write_checkpoint(tmp_path, family)
+    folder = tiny_decoder.write_checkpoint(tmp_path / "base", family)
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
     tensors[head][END_OF_TURN] = tensors[head][END_OF_TEXT]  # A usual repair.
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     check_end(folder, lora_rank=2)
     tensors[head][END_OF_TURN] = untrained(tensors[head])
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    model = models.DecoderModel(models.load_config(folder), lora_rank=2)
+    data = cli.DataConfig(
+        train_file=str(FIXTURES / "errands.csv"),
+        input_template="{text}",
+        target_template="{shop}",
+        chat=True,
+    )
     with pytest.raises(ValueError, match=r"im_end.*LORA_TARGETS to \['all-linear', 'lm_head'\]"):
-        check_end(folder, lora_rank=2)
+        cli.run_training(
+            model,
+            str(tmp_path / "run"),
+            data,
+            train_fn=pytest.fail,
+            trainer_cls=functools.partial(Trainer, learning_rate=0.1),
+            initial_checkpoint=str(folder),
+        )
     check_end(folder, lora_rank=2, lora_targets=["all-linear", "lm_head"])
     check_end(folder, lora_rank=2, chat=False)
     check_end(folder)

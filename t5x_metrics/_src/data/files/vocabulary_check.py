@@ -14,7 +14,7 @@ from t5x_metrics._src.data.vocabulary import StoredVocabulary, Vocabulary, lost_
 
 _logger = logging.getLogger(__name__)
 MANY_ROWS = 0.1
-_MUCH, _MOST = 0.02, 0.5  # Of the characters.
+_MUCH, _TOO_MUCH_TO_TRAIN, _MOST = 0.02, 0.05, 0.5  # Of the characters.
 _SHOWN = 12
 _WAY_OUT = "Use a model whose vocabulary has them, add tokens for them, or replace them."
 
@@ -89,7 +89,8 @@ class VocabularyCheck:
     def finish(self, *, trained: bool) -> None:
         """An evaluation's results are right in any case: the model cannot read or write those."""
         inputs, targets = self._inputs, self._targets
-        for losses, name, limit in ((targets, "targets", _MUCH), (inputs, "inputs", _MOST)):
+        sides = (targets, "targets", _TOO_MUCH_TO_TRAIN), (inputs, "inputs", _MOST)
+        for losses, name, limit in sides:
             if trained and losses.share > limit:
                 raise ValueError(
                     f"{self._table.name_of(self._first[losses])}: the vocabulary lacks "
