@@ -22,7 +22,7 @@ def evaluate(model, data, batch_size, shape=(1, 1)):
 @pytest.mark.parametrize("batch_size", [1, 4, 8])
 def test_every_example_counts_once(batch_size, shape):
     values = evaluate(Scale(toy.mean_and_count), batch_of(1, 1, 1, 1, 11), batch_size, shape)
-    assert values == {"loss": 3, "mean": 3, "count": 5}
+    assert values == {"loss": 12, "mean": 3, "count": 5}
 
 
 @pytest.mark.parametrize("batch_size", [2, 5])
@@ -30,13 +30,13 @@ def test_every_example_counts_once(batch_size, shape):
     ("normalizer", "weights_key", "expected"),
     [
         (toy.real_tokens, "unused", 18 / 6),
-        (lambda batch: 64.0, "decoder_loss_weights", 18 / 6),
-        (lambda batch: 64.0, "unused", 18 / 5),
-        (None, "unused", 18 / 5),
+        (lambda batch: 64.0, "decoder_loss_weights", 18 / 5 * 4 / 64),
+        (lambda batch: 64.0, "unused", 18 / 5 * 4 / 64),
+        (None, "unused", 18 / 5 * 4),
         (lambda batch: batch["x"].size, "unused", 18 / 10),
     ],
 )
-def test_the_loss_is_per_real_token_or_example(batch_size, normalizer, weights_key, expected):
+def test_the_loss_is_on_the_scale_of_training(batch_size, normalizer, weights_key, expected):
     def terms(w, batch, rng):
         return {
             "term": tm.LossTerm.from_model_output(batch["x"], mask=batch["mask"]),
@@ -56,7 +56,7 @@ def test_eval_fn_is_preferred_and_state_is_left_alone():
         def eval_fn(self, params, batch, state):
             return batch["x"].sum() + state["stats"]["largest"], {}
 
-    assert evaluate(Model(), {"x": np.ones((5, 4))}, 2) == {"loss": 4}
+    assert evaluate(Model(), {"x": np.ones((5, 4))}, 2) == {"loss": 16}
 
 
 def test_no_examples_is_an_error():
