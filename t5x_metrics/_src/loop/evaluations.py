@@ -1,5 +1,6 @@
 """Both kinds of evaluation, over all of a run's tasks."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -7,6 +8,7 @@ from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.loop.function_eval import FunctionEval
+from t5x_metrics._src.loop.global_batches import require_own_shards
 from t5x_metrics._src.loop.hooks.base import ActionMode
 from t5x_metrics._src.metrics.directions import INTERVAL_ENDS, Direction, require_direction
 from t5x_metrics._src.metrics.trees import Summary
@@ -54,6 +56,9 @@ class Evaluations:
             _check_task(task, source)
         self._loss = loss
         self._batches = dict(batches)
+        for task in self._batches:
+            read = functools.partial(self._read, task)
+            require_own_shards(loss.placement, read, f"the evaluation data {task!r}")
         self._inference = _as_inference_eval(inference)
         self.has_unnamed_tasks = isinstance(self._inference, FunctionEval)
         self.digests: Mapping[str, str] = getattr(inference, "digests", {})
