@@ -137,7 +137,7 @@ class Saver:
             state, references = self._origin.to_save(state, self._folder)
             saved = self._progress.get_state() | references
             saved["data_shards"] = num_shards
-            saved["training_batch"] = self._learner.evaluator.training_batch
+            saved |= self._learner.notes()
             saved["first_format_version"] = self._first_format_version
             self._checkpoints.start(status.step, state, self._feed.get_position(), shard)
         finish_logging()
