@@ -24,6 +24,7 @@ class Extractor:
     """
 
     def __init__(self, pattern: str | None) -> None:
+        self.pattern = pattern
         try:
             self._pattern = None if pattern is None else re.compile(pattern)
         except (re.error, TypeError) as error:
