@@ -205,6 +205,9 @@ JOINING = {
         (z**2).mean(),
         {"aux": tm.AuxLosses.from_model_output(1e-6 * (step > 500) * balance(z))},
     ),
+    "a small balance loss beside bfloat16": lambda z, step, training: (
+        (z.astype(jnp.bfloat16) ** 2).astype(jnp.float32).mean() + 0.01 * balance(z)
+    ),
     "only in the gradient": lambda z, step, training: only_in_the_gradient(z),
 }
 
@@ -234,6 +237,20 @@ def test_a_loss_that_joins_rows_trains_whole_and_evaluates_whole_batches(caplog)
     assert values["loss"].value == pytest.approx(mean, rel=1e-5)
     assert "averaged over the batches" in caplog.text
     assert all(record.levelno == logging.INFO for record in caplog.records)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key_of", [jax.random.wrap_key_data, lambda rng: jax.random.key(0)])
+def test_dropout_with_a_key_of_the_models_own_passes(key_of):
+    class Own(toy.Scale):
+        def loss_fn(self, params, batch, rng):
+            x = params["w"] * batch["x"]
+            return (
+                x if rng is None else x * jax.random.bernoulli(key_of(rng), 0.5, x.shape)
+            ).mean(), {}
+
+    loss, _ = train_once(Own(), 2, {"x": np.ones((8, 512))})
+    assert loss == pytest.approx(0.5, abs=0.05)
 
 
 def test_a_declared_form_is_taken_at_its_word_but_not_inherited_by_another_loss():

@@ -23,6 +23,7 @@ from t5x_metrics._src.models.loss_calls import call_loss
 LOSS = "loss"
 ROWS, STATE = "rows", "state"  # What a value may be computed from, besides totals by their index.
 Reads = frozenset[int | str]
+HALF_TYPES = (jnp.bfloat16, jnp.float16)
 _CALLS = ("jit", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call")
 _SUMS = ("reduce_sum", "dot_general", "scan", "while")
 
@@ -86,7 +87,7 @@ class Rule(NamedTuple):
 
     Attributes:
       is_sum: it adds up over rows. Otherwise it is a mean.
-      over: the count that a mean is over, as an index into `batch_totals`. `None` means the rows.
+      over: the count that a mean is over, as an index into `Survey.totals`. `None` means the rows.
       has_penalty: a sum has a part that no row brings, which is its value on an empty batch.
       doubt: why it does not combine, if so. `is_sum` then says only whether it grows with the rows.
     """
@@ -134,7 +135,7 @@ class LossForm:
     def counts(self, forward: Forward, inputs: LossInputs) -> dict[str, jax.Array]:
         """Of the terms that are means over a count. It takes none of the model's real work."""
         places = {name: rule.over for name, rule in self.listed if rule.over is not None}
-        totals = batch_totals(forward, inputs)[0] if places else []
+        totals = survey(forward, inputs).totals if places else []
         return {name: totals[place] for name, place in places.items()}
 
     def run(
@@ -178,14 +179,24 @@ def _has_terms(node: Any) -> bool:
     return isinstance(node, LossTerm | AuxLosses)
 
 
-def batch_totals(forward: Forward, inputs: LossInputs) -> tuple[list[jax.Array], dict[str, Reads]]:
-    """Returns the sums that the model takes without its parameters, and what each term reads.
+class Survey(NamedTuple):
+    """What a trace of the model offers for values to decide on.
 
-    A mean over a count, such as `mask.sum()`, hides the count from whoever sees only its value.
-    These are the candidates for it. Values decide which, if any, it is.
+    Attributes:
+      totals: the sums that it takes without its parameters. A mean over a count, such as
+        `mask.sum()`, hides the count from whoever sees only its value. These are the candidates.
+      reads: what each term is computed from.
+      narrow: the shape of each half-precision array that it computes from the batch.
     """
+
+    totals: list[jax.Array]
+    reads: dict[str, Reads]
+    narrow: list[tuple[int, ...]]
+
+
+def survey(forward: Forward, inputs: LossInputs) -> Survey:
     trace, terms = jax.make_jaxpr(lambda x: forward(x).terms(), return_shape=True)(inputs)
-    totals: list[jax.Array] = []
+    found = Survey([], {}, [])
 
     def given(tree: PyTree, *reads: str, is_known: bool = True) -> list[_Value]:
         return [_Value(x if is_known else None, frozenset(reads)) for x in jax.tree.leaves(tree)]
@@ -197,8 +208,9 @@ def batch_totals(forward: Forward, inputs: LossInputs) -> tuple[list[jax.Array],
         *given(inputs.key, ROWS),  # A mask may be drawn.
         *given(inputs.step),
     ]
-    results = _follow(trace, values, totals)
-    return totals, {name: x.reads for name, x in zip(sorted(terms), results, strict=True)}
+    results = _follow(trace, values, found)
+    found.reads.update(zip(sorted(terms), (x.reads for x in results), strict=True))
+    return found
 
 
 class _Value(NamedTuple):
@@ -206,8 +218,8 @@ class _Value(NamedTuple):
     reads: Reads = frozenset()
 
 
-def _follow(trace: Any, inputs: Sequence[_Value], totals: list[jax.Array]) -> list[_Value]:
-    """Computes what it can of a jaxpr, and appends each sum of the batch to `totals`."""
+def _follow(trace: Any, inputs: Sequence[_Value], found: Survey) -> list[_Value]:
+    """Computes what it can of a jaxpr, and adds to `found`."""
     jaxpr, constants = getattr(trace, "jaxpr", trace), getattr(trace, "consts", ())
     values = dict(
         zip([*jaxpr.constvars, *jaxpr.invars], [*map(_Value, constants), *inputs], strict=True)
@@ -221,7 +233,7 @@ def _follow(trace: Any, inputs: Sequence[_Value], totals: list[jax.Array]) -> li
         operands = [read(var) for var in equation.invars]
         reads: Reads = frozenset().union(*(x.reads for x in operands))
         if primitive.name in _CALLS:
-            results = _follow(params.get("jaxpr") or params["call_jaxpr"], operands, totals)
+            results = _follow(params.get("jaxpr") or params["call_jaxpr"], operands, found)
         elif equation.effects or any(x.array is None for x in operands):
             results = [_Value(None, reads)] * len(equation.outvars)
         else:
@@ -233,9 +245,12 @@ def _follow(trace: Any, inputs: Sequence[_Value], totals: list[jax.Array]) -> li
             for array in bound if primitive.multiple_results else [bound]:
                 is_sum = primitive.name in _SUMS and ROWS in reads and not array.shape
                 if is_sum and not jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-                    results.append(_Value(array, reads | {len(totals)}))
-                    totals.append(as_float(array.real))
+                    results.append(_Value(array, reads | {len(found.totals)}))
+                    found.totals.append(as_float(array.real))
                 else:
                     results.append(_Value(array, reads))
-        values.update(zip(equation.outvars, results, strict=True))
+        for var, result in zip(equation.outvars, results, strict=True):
+            values[var] = result
+            if ROWS in result.reads and getattr(var.aval, "dtype", None) in HALF_TYPES:
+                found.narrow.append(var.aval.shape)
     return [read(var) for var in jaxpr.outvars]

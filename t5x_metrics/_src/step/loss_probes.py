@@ -5,9 +5,9 @@ parameters would hide much, so the probes also move the parameters, the step and
 They have no more rows than a microbatch, if that can be halved, and keep no activations.
 """
 
-import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from t5x_metrics._src.base.trees import Batch, PyTree, filled_from, matching
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.loss_form import (
+    HALF_TYPES,
     LOSS,
     MEAN,
     STATE,
@@ -32,14 +33,16 @@ from t5x_metrics._src.step.loss_form import (
     LossInputs,
     Reads,
     Rule,
-    batch_totals,
     forward_of,
+    survey,
 )
 from t5x_metrics._src.step.state import TrainState
 
 _ROUNDING = 3e-5  # What float32 may differ by between batch sizes, as a share of a term's size.
 _SLOPES_ROUND_MORE = 5
+_BATCH_NORM_ROUNDING = 1e-2  # The variance of a few rows is ill-conditioned.
 _NUDGE = 0.3  # Of a parameter's own size.
+_REAL_PROBES = 3
 _FILLERS = (0, 1, -100)  # What masks, padding and ignored labels are made of.
 _BATCH_NORM = "batch_stats"  # The collection by which a Linen model says that it has BatchNorm.
 
@@ -52,12 +55,17 @@ def form_in_training(
     probed = _Prober(model, state, batch, rows, sharding, training=True)
     rules = probed.rules()
     doubted = [name for name, rule in rules.items() if rule.doubt]
-    if doubted and state.flax_mutables and probed.has_run:
+    evaluation = _Prober(model, state, batch, rows, sharding, training=False)
+    if doubted and not probed.holds_randomness and model.eval_fn is None:
+        # Only `dropout_rng=None` can switch off randomness that our key does not govern.
+        evaluated = evaluation.rules()
+        for name in evaluated.keys() & doubted:
+            if evaluated[name].doubt is None and evaluated[name].over is None:
+                rules[name] = evaluated[name]
+    elif doubted and state.flax_mutables:
         # BatchNorm joins rows by nature. But its statistics are the same if every row comes twice,
         # and evaluation, where it reads its state instead, shows whether anything else joins them.
-        doubled = probed.rules(twins=True)
-        evaluation = _Prober(model, state, batch, rows, sharding, training=False)
-        evaluated = evaluation.rules()
+        doubled, evaluated = probed.rules(twins=True), evaluation.rules()
         for name in doubted:
             if STATE in evaluation.reads.get(name, ()):
                 is_batch_norm = evaluated[name].doubt is None and evaluated[name].over is None
@@ -118,13 +126,15 @@ class _Probe(NamedTuple):
     setting: _Setting
     whole: _Reading
     halves: tuple[_Reading, _Reading]
+    swaps: list[_Reading]  # Of the halves `a` and `b`: `ab`, `ba`, `aa` and `bb`, or none.
+    rounding: float
 
 
 class _Prober:
     """Runs the probes of one loss.
 
     Attributes:
-      has_run: false if the model fails on the probes' sizes.
+      holds_randomness: whether the model has run, with every random draw held constant.
       reads: what each term is computed from.
     """
 
@@ -140,6 +150,7 @@ class _Prober:
     ) -> None:
         self._forward, self._trainable = forward_of(model, training=training), model.trainable
         self._state, self._batch, self._training = state, batch, training
+        self._usual_batch = take_rows(batch, 0, rows)
         self._sharding, self._replicated = sharding, NamedSharding(sharding.mesh, PartitionSpec())
         ways = sharding.mesh.shape["data"] if sharding.spec else 1
         # A model may fail on a few rows, as a top 16 does, and yet take twice its usual number.
@@ -149,11 +160,13 @@ class _Prober:
         self._auxiliary: set[str] = set()
         self._rounding = _ROUNDING
         self.reads: dict[str, Reads] = {}
-        self.has_run = False
+        self._narrow: dict[int, list[tuple[int, ...]]] = {}  # By the batch's size.
+        self._is_backward = False
+        self.holds_randomness = False
 
     def form(self, rules: dict[str, Rule]) -> LossForm:
         listed = tuple((name, x) for name, x in rules.items() if x != self._usual(name))
-        return LossForm(SUM if self.has_run else MEAN, listed)
+        return LossForm(SUM, listed)
 
     def rules(self, *, twins: bool = False) -> dict[str, Rule]:
         """With `twins`, both halves of each probe are the same rows."""
@@ -163,10 +176,19 @@ class _Prober:
             except Exception as error:  # A model that is built for one size may raise anything.
                 reason = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
                 continue
-            self.has_run, self._sizes = True, [half]
+            self._sizes = [half]
             return {name: self._rule(name, probes) for name in probes[0].whole.terms}
         doubt = f"cannot be checked, since it fails on {half} or {2 * half} rows ({reason})"
-        return {LOSS: MEAN._replace(doubt=doubt)}
+        self.holds_randomness = False
+        state, key = self._state, jax.random.PRNGKey(0)
+        inputs = LossInputs(
+            self._typed(state.params), self._usual_batch, state.flax_mutables, key, state.step
+        )
+        try:
+            terms = list(jax.eval_shape(lambda x: self._forward(x).terms(), inputs))
+        except Exception:  # It may be a model that is never evaluated.
+            terms = [LOSS]
+        return dict.fromkeys(terms, MEAN._replace(doubt=doubt))
 
     def _usual(self, name: str) -> Rule:
         return MEAN if name in self._auxiliary else SUM
@@ -226,18 +248,27 @@ class _Prober:
             if not counts.sum():
                 return True
             combined = counts[counts != 0] @ halves[counts != 0] / counts.sum()
-        numbers = np.abs([whole, *halves])
-        allowed = self._rounding * numbers[np.isfinite(numbers)].max()
-        allowed *= np.array([1, _SLOPES_ROUND_MORE])[: len(whole)]
-        return bool(((np.abs(combined - whole) <= allowed) | ~np.isfinite(whole)).all())
+        is_close = _are_close(combined, whole, [whole, *halves], probe.rounding)
+        return is_close and self._holds_when_swapped(name, rule, probe)
+
+    def _holds_when_swapped(self, name: str, rule: Rule, probe: _Probe) -> bool:
+        """Half precision rounds a row otherwise in a batch of another size, which hides much.
+
+        But each row has the same place in `ab` and `ba` as in `aa` and `bb`, and so the same bits.
+        """
+        if not probe.swaps:
+            return True
+        terms = np.array([x.terms[name][: 1 if self._is_backward else 2] for x in probe.swaps])
+        if rule.over is not None:
+            terms *= np.array([[x.totals[rule.over]] for x in probe.swaps])
+        return _are_close(terms[:2].mean(axis=0), terms[2:].mean(axis=0), terms, _ROUNDING)
 
     def _nearest(self, name: str, probes: list[_Probe]) -> Rule:
         """The rule of a term that follows none, with the first probe that shows as much."""
         values = np.array([[x.terms[name][0] for x in (p.whole, *p.halves)] for p in probes])
         whole, both = values[:, 0], values[:, 1:].sum(axis=1)
-        probe = probes[0]
-        with contextlib.suppress(StopIteration):
-            probe = next(p for p in probes if not any(self._holds(name, x, p) for x in (SUM, MEAN)))
+        failed = (p for p in probes if not any(self._holds(name, x, p) for x in (SUM, MEAN)))
+        probe = next(failed, probes[0])
         shown = [f"{x.terms[name][0]:.6g}" for x in (probe.whole, *probe.halves)]
         grows = np.nansum(np.abs(whole - both)) < np.nansum(np.abs(whole - both / 2))
         return Rule(
@@ -263,12 +294,22 @@ class _Prober:
         for number, batch in enumerate(_batches(self._batch, 2 * half)):
             setting = _setting(number)
             rows = cut if number == 1 else dealt
-            halves = [map_rows(lambda x, part=part: x[part], batch) for part in rows]  # type: ignore[misc]
+            halves = [_pick(batch, part) for part in rows]
             if twins:
                 halves = [halves[1]] * 2
                 batch = map_rows(lambda x: np.concatenate([x, x]), halves[1])
             first, second = (self._read(part, setting) for part in halves)
-            yield _Probe(setting, self._read(batch, setting), (first, second))
+            whole, swaps = self._read(batch, setting), []
+            if not twins and number < _REAL_PROBES and self._rounds_only_rows(half):
+                pairs = (np.concatenate(rows[[a, b]]) for a, b in ((0, 1), (1, 0), (0, 0), (1, 1)))
+                swaps = [self._read(_pick(batch, pair), setting) for pair in pairs]
+            rounding = max(self._rounding, _BATCH_NORM_ROUNDING if twins else 0)
+            yield _Probe(setting, whole, (first, second), swaps, rounding)
+
+    def _rounds_only_rows(self, half: int) -> bool:
+        """Whether the model uses half precision, but for nothing that is reduced over the rows."""
+        small, large = self._narrow[half], self._narrow[2 * half]
+        return len(small) == len(large) > 0 and all(map(operator.ne, small, large))
 
     def _read(self, batch: Batch, setting: _Setting) -> _Reading:
         placed = jax.tree.map(
@@ -295,20 +336,38 @@ class _Prober:
             self._auxiliary = set(outputs.auxiliary_terms())
             return {name: term.sum() for name, term in outputs.terms().items()}
 
-        totals, reads = batch_totals(self._forward, inputs)
-        equations = list(_equations(jax.make_jaxpr(self._forward)(inputs).jaxpr))
+        totals, reads, self._narrow[batch_size(batch)] = survey(self._forward, inputs)
         if batch_size(batch):
             self.reads = reads
-            types = {getattr(var.aval, "dtype", None) for eq in equations for var in eq.outvars}
-            halves = (x for x in (jnp.bfloat16, jnp.float16) if jnp.dtype(x) in types)
-            self._rounding = max([_ROUNDING, *(float(jnp.finfo(x).eps) for x in halves)])
+            self._note(list(_equations(jax.make_jaxpr(self._forward)(inputs).jaxpr)), key)
         if not self._training:
             columns = [terms_at(at.nudge)]
-        elif any(eq.primitive.name == "custom_vjp_call" for eq in equations):  # Only backward.
+        elif self._is_backward:
             columns = [terms_at(at.nudge), jax.jacrev(terms_at)(at.nudge)]
         else:
             columns = list(jax.jvp(terms_at, (at.nudge,), (jnp.ones_like(at.nudge),)))
         return _Reading(jax.tree.map(lambda *x: jnp.stack(x), *columns), jnp.array(totals))
+
+    def _note(self, equations: list[Any], key: jax.Array) -> None:
+        types = [getattr(var.aval, "dtype", None) for eq in equations for var in eq.outvars]
+        epsilons = [float(jnp.finfo(x).eps) for x in HALF_TYPES if x in types]
+        self._rounding = max([_ROUNDING, *epsilons])
+        # Such a function has only its backward pass.
+        self._is_backward = any(eq.primitive.name == "custom_vjp_call" for eq in equations)
+        draws = [eq for eq in equations if eq.primitive.name == "random_bits"]
+        self.holds_randomness = all(eq.invars[0].aval.dtype == key.dtype for eq in draws)
+
+
+def _are_close(actual: Any, expected: Any, made_of: Any, rounding: float) -> bool:
+    """Compares a value and perhaps a slope, on the scale of all that they were made of."""
+    numbers = np.abs(made_of)
+    allowed = rounding * numbers[np.isfinite(numbers)].max(initial=0)
+    allowed *= np.array([1, _SLOPES_ROUND_MORE])[: len(expected)]
+    return bool(((np.abs(actual - expected) <= allowed) | ~np.isfinite(expected)).all())
+
+
+def _pick(batch: Batch, rows: np.ndarray) -> Batch:
+    return map_rows(lambda x: x[rows], batch)
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
@@ -331,8 +390,8 @@ def _setting(number: int) -> _Setting:
 def _batches(batch: Batch, rows: int) -> Iterator[Batch]:
     """Real rows first. Then rows that are made to differ, since those of one batch may be alike."""
     size = batch_size(batch)
-    for start in range(0, 3 * rows, rows):
-        real = map_rows(lambda x, start=start: x[np.arange(start, start + rows) % size], batch)  # type: ignore[misc]
+    for start in range(0, _REAL_PROBES * rows, rows):
+        real = _pick(batch, np.arange(start, start + rows) % size)
         yield real
     rng = np.random.default_rng(0)
 
