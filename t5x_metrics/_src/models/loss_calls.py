@@ -8,10 +8,11 @@ import clu.metrics
 import jax
 import jax.numpy as jnp
 
-from t5x_metrics._src.base.dtypes import as_float, widen_half
+from t5x_metrics._src.base.dtypes import as_float
 from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.metrics.clu_internals import metrics_of
 from t5x_metrics._src.metrics.collecting import split_collecting
+from t5x_metrics._src.metrics.integers import widened
 from t5x_metrics._src.metrics.layout import layout_of
 from t5x_metrics._src.models.abilities import Abilities
 
@@ -85,7 +86,7 @@ def _check_metrics(metrics: Any, is_training: bool) -> dict[str, Any]:
             "from `eval_fn`, or from `loss_fn` where `dropout_rng` is None."
         )
     layout_of(compiled)  # Names any metric that cannot be compiled.
-    return widen_half(dict(metrics))
+    return jax.tree.map(widened, dict(metrics))
 
 
 def _update_mutables(old: Mapping[str, PyTree], updated: Mapping[str, PyTree]) -> dict[str, PyTree]:
