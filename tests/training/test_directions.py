@@ -9,6 +9,7 @@ import pytest
 
 import t5x_metrics as tm
 from t5x_metrics._src.metrics.directions import direction_in
+from t5x_metrics._src.runs.named_steps import best_checkpoint
 from tests import logs
 from tests.toy import Scale, batch_of, sgd
 
@@ -123,4 +124,5 @@ def test_a_given_mode_wins_and_its_scores_still_rank_under_the_other(tmp_path, c
     assert logs.saved_steps(tmp_path) == [1, 2]
     assert "Did you mean 'max'?" in caplog.text
     train(scores_of_steps(Reward, "score"), 4, **options)
-    assert logs.saved_steps(tmp_path) == [2, 4]
+    assert logs.saved_steps(tmp_path) == [1, 2, 4]  # What was once the best is not deleted.
+    assert best_checkpoint(tmp_path) == (2, "max dev/score")

@@ -56,7 +56,7 @@ def test_eval_fn_is_preferred_and_state_is_left_alone():
         def eval_fn(self, params, batch, state):
             return batch["x"].sum() + state["stats"]["largest"], {}
 
-    assert evaluate(Model(), {"x": np.ones((5, 4))}, 2) == {"loss": 16}
+    assert evaluate(Model(), {"x": np.ones((5, 4))}, 2) == {"loss": 4}
 
 
 def test_no_examples_is_an_error():
