@@ -181,6 +181,9 @@ from tests.toy import Scale, batch_of, sgd
 same = [batch_of(1, 2)]
 with pytest.raises(ValueError, match="same batches of the training data"):
     tm.train(sgd(Scale(), partitioner=tm.Partitioner()), same, 1, writers=[])
+own, trainer = [batch_of(1, jax.process_index())], sgd(Scale(), partitioner=tm.Partitioner())
+with pytest.raises(ValueError, match="same batches of the evaluation data 'same'"):
+    tm.train(trainer, own, 1, eval_batches=dict(own=same + own, same=same), writers=[])
 """
     commands = [[sys.executable, "-c", script, index] for index in "01"]
     with processes.started(commands[0]) as first, processes.started(commands[1]) as second:

@@ -96,13 +96,13 @@ def test_a_seqio_task_has_epochs_if_its_size_is_known(tmp_path):
     vocabulary = tasks.load_vocabulary(tmp_path / "tokenizer.json")
     task = tasks.file_task(vocabulary, train_file=tmp_path / "train.csv")
 
-    def train(task):
+    def train(task, folder=None):
         trainer = toy.sgd(CountsWords(), 1e-3, lr_schedule="linear")
         lengths = {"inputs": 8, "targets": 8}
         batches = tasks.train_batches(task, None, 4, lengths, partitioner=toy.mesh())
-        tm.train(trainer, batches, epochs=3, stats_period=1, model_dir=tmp_path / "run")
+        tm.train(trainer, batches, epochs=3, stats_period=1, model_dir=folder)
 
-    train(task)
+    train(task, tmp_path / "run")
     assert_each_was_seen(tmp_path / "run", 3)
     assert_the_rate_fell_to_the_end(tmp_path / "run")
     source = seqio.FunctionDataSource(

@@ -163,8 +163,9 @@ def test_default_lengths_and_the_count_of_cut_examples(tokenized, caplog):
     with caplog.at_level("INFO", "t5x_metrics"):
         report_truncation(counts, {"inputs": 30, "targets": 3}, "validation", "dev")
     assert caplog.messages == [
+        "0 of 4 inputs in the validation data of 'dev' are cut.",
         "3 of 4 targets in the validation data of 'dev' are cut to 3 tokens, by "
-        "TASK_FEATURE_LENGTHS; the longest has 4."
+        "TASK_FEATURE_LENGTHS; the longest has 4.",
     ]
 
 

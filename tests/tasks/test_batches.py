@@ -203,7 +203,8 @@ def test_batched_token_counts_are_the_pipelines(short_file, caplog):
     task = tasks.file_task(tasks.load_vocabulary("google-t5/t5-small"), train_file=short_file)
     examples = task.get_dataset(None, "train", shuffle=False).as_numpy_iterator()
     longer = sum(len(example["inputs"]) > 3 for example in examples)
-    task.report_truncation("train", {"inputs": 3})
+    with caplog.at_level(logging.INFO, "t5x_metrics"):
+        task.report_truncation("train", {"inputs": 3})
     assert f" {longer} of 100 inputs in the train data are cut to 3" in caplog.text
 
 

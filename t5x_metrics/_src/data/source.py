@@ -87,6 +87,8 @@ def report_truncation(counts: LengthCounts, lengths: Lengths, split: str, task: 
                 f"{cut} of {counter.total()} {feature} in the {data} are cut to {limit} tokens, by "
                 f"TASK_FEATURE_LENGTHS; the longest has {max(counter)}."
             )
+        elif feature in lengths:
+            _logger.info("0 of %d %s in the %s are cut.", counter.total(), feature, data)
 
 
 def check_lengths(lengths: object, features: Iterable[str], *, complete: bool) -> None:
