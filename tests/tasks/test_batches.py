@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import importlib
 import itertools
@@ -303,3 +304,14 @@ def test_a_file_task_cuts_its_last_column_and_no_template(tmp_path):
     assert [example[name].tolist() for name in lengths] == expected
     with pytest.raises(ValueError, match="would cut through the template"):
         first_example(task, inputs=5, targets=3)
+
+
+@pytest.mark.slow
+def test_a_decoders_task_that_its_context_cannot_hold_is_refused_before_any_batch():
+    def batches(context):
+        config = dataclasses.replace(models.DecoderConfig(vocab_size=259), max_length=context)
+        return tasks.train_batches("tiny", models.DecoderModel(config), 2, LENGTHS)
+
+    batches(10)  # "=abcd", "abcd" and two EOS, of which the last is not read.
+    with pytest.raises(ValueError, match="'copy' has 10 tokens, and is longer than"):
+        batches(9)

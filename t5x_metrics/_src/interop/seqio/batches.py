@@ -89,6 +89,10 @@ def train_batches(
         rows = chunks.map(lambda examples: to_rows(examples, pack)).unbatch()
     else:
         converter = registry.converter_for(provider, abilities, pack=pack)
+        if isinstance(converter, DecoderConverter) and converter.may_overflow(lengths):
+            for subtask in subtasks:
+                in_order = options | {"shuffle": False, "num_epochs": 1, "shard_info": None}
+                converter.require_context(subtask.name, subtask.get_dataset(lengths, **in_order))
         if isinstance(provider, seqio.Mixture):
             takes_numbers = isinstance(converter, DecoderConverter)
             provider = _numbering_tasks(provider, names if takes_numbers else ())

@@ -9,6 +9,7 @@ from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.models.abilities import Abilities
 
 TASK = "t5x_metrics_task"  # Among a task's own features, its number in a mixture.
+_MOST_CHECKED = 200_000  # Examples of a task.
 _Example = dict[str, tf.Tensor]
 
 
@@ -34,16 +35,36 @@ class DecoderConverter(seqio.DecoderFeatureConverter):
         rows = super().__call__(ds.map(self._hide_ids), lengths)
         return rows.map(lambda row: self._restore(row, has_tasks))
 
+    def may_overflow(self, lengths: Lengths) -> bool:
+        return sum(lengths.values()) + len(self._start) - 1 > self._model.context
+
+    def require_context(self, task: str, examples: tf.data.Dataset) -> None:
+        """Finds before training what would stop it. A huge task's later examples are not read."""
+
+        def size_of(example: _Example) -> tf.Tensor:
+            return sum(map(tf.size, self._sides(example).values())) - 1
+
+        longest = int(examples.take(_MOST_CHECKED).map(size_of).reduce(0, tf.maximum))
+        if longest > self._model.context:
+            raise ValueError(
+                f"An example of {task!r} has {longest:,} tokens, and is longer than the model's "
+                f"context of {self._model.context:,}. Set `lengths` (TASK_FEATURE_LENGTHS) whose "
+                "sum is no more."
+            )
+
     def _hide_ids(self, example: _Example) -> _Example:
+        sides = self._sides(example)
+        self._require_fit(tf.concat(list(sides.values()), 0))
+        return {name: ids * self._radix + example.get(TASK, 0) + 1 for name, ids in sides.items()}
+
+    def _sides(self, example: _Example) -> _Example:
         inputs = tf.cast(example.get("inputs", tf.zeros(0, tf.int32)), tf.int32)
         if self._before_text:
             size = len(self._before_text)
             has_it = tf.reduce_all(tf.pad(inputs, [(0, size)])[:size] == self._before_text)
             inputs = tf.concat([self._before_text, inputs[size * tf.cast(has_it, tf.int32) :]], 0)
         inputs = tf.cond(tf.size(inputs) > 0, lambda: inputs, lambda: tf.constant(self._start))
-        sides = {"inputs": inputs, "targets": tf.cast(example["targets"], tf.int32)}
-        self._require_fit(tf.concat(list(sides.values()), 0))
-        return {name: ids * self._radix + example.get(TASK, 0) + 1 for name, ids in sides.items()}
+        return {"inputs": inputs, "targets": tf.cast(example["targets"], tf.int32)}
 
     def _require_fit(self, text: tf.Tensor) -> None:
         context, rows = self._model.context, self._model.vocab_size
