@@ -52,6 +52,7 @@ def evaluating(folder, output, checkpoint="model"):
             "--gin.BATCH_SIZE=8",
             "--gin.METRICS=['chrf', 'log_likelihood']",
             "--gin.TEMPERATURE=1.0",
+            "--gin.MAX_DECODE_LENGTH=24",
         ],
     ]
 
@@ -71,8 +72,9 @@ def results(output):
 @pytest.mark.slow
 def test_train_eval_and_infer_import_no_tensorflow(folder, tmp_path):
     run, cap = tmp_path / "run", "--gin.EVAL_STEPS=1"
+    short = "--gin.MAX_DECODE_LENGTH=24"  # An untrained model never ends.
     commands = [
-        [*training(folder, run, 2), f"--gin.EVAL_FILE={folder}/dev.csv", cap],
+        [*training(folder, run, 2), f"--gin.EVAL_FILE={folder}/dev.csv", cap, short],
         [*evaluating(folder, tmp_path / "eval", run), cap],
         [*inferring(folder, tmp_path / "infer", run), cap],
     ]

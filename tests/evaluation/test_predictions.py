@@ -104,7 +104,7 @@ def test_a_prediction_that_does_not_end_is_marked_and_counted(
 @pytest.mark.parametrize(("limit", "is_cut"), [(None, False), (5, True)])
 def test_infer_says_which_predictions_are_cut(decoder, opened, tmp_path, limit, is_cut):
     macros = {"target_template": None, "metrics": None, "max_decode_length": limit}
-    data = opened(Echo(decoder, "x" * 300), decoder, [("a", "")], **macros)
+    data = opened(Echo(decoder, "x" * 300), decoder, [("a", "b")], **macros)
     (predictor,) = data.predictors(toy.mesh(1))
     (row,) = logs.read_jsonl(predictor.write(tm.TrainState(0, {}), tmp_path, lambda: None))
     assert (row["prediction"], row["is_cut"]) == ("x" * (limit or 300), is_cut)
@@ -244,17 +244,13 @@ def test_a_score_that_is_nan_is_an_error(t5, evaluate, macros):
 
 
 @pytest.mark.parametrize(
-    ("choices", "macros", "message"),
-    [
-        (["是", "否"], {}, "vocabulary lacks '是'"),
-        (["red cat", "red  cat"], {}, "have the same tokens"),
-        (["red cat", "red dog"], {"task_feature_lengths": {"targets": 1}}, "TASK_FEATURE_LENGTHS"),
-    ],
+    ("choices", "message"),
+    [(["是", "否"], "vocabulary lacks '是'"), (["red cat", "red  cat"], "have the same tokens")],
 )
 def test_choices_that_a_model_cannot_tell_apart_are_refused_before_any_work(
-    t5, opened, tmp_path, choices, macros, message
+    t5, opened, tmp_path, choices, message
 ):
-    data = opened(Scoring(-1.0), t5, [("dog", choices[0])], choices=choices, **macros)
+    data = opened(Scoring(-1.0), t5, [("dog", choices[0])], choices=choices)
     with pytest.raises(ValueError, match=message):
         data.evaluation(toy.mesh(1), 4, epath.Path(tmp_path))
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.data.encoders import Chat
-from t5x_metrics._src.data.source import Example
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.features import PairFeatures, PromptFeatures
 from t5x_metrics._src.evaluation.journal import Resume
@@ -171,20 +170,16 @@ class Answers:
 def _require_distinct_choices(task: TextExamples) -> None:
     """Two wrong choices may be alike, since it does not matter which of them is preferred."""
     for number, row in enumerate(task.text_fields()):
-        inputs, texts = task.tokenized[number].inputs, row["choices"]
+        texts = row["choices"]
         right = None if row.get("right_choice") is None else texts[row["right_choice"]]
         by_tokens: dict[bytes, str] = {}
         for text, tokens in zip(texts, task.tokenized.choices(number), strict=True):
-            read = (
-                tokens if task.model.is_decoder_only else task.cut(Example(inputs, tokens)).targets
-            )
-            other = by_tokens.setdefault(np.asarray(read).tobytes(), text)
+            other = by_tokens.setdefault(np.asarray(tokens).tobytes(), text)
             if other != text and right in (None, text, other):
                 raise ValueError(
                     f"{task.name_of(number)}: the choices {other!r} and {text!r} have the same "
                     "tokens, so the model cannot tell them apart. Use a model whose vocabulary has "
                     "their characters, or other CHOICES, such as letters that stand for them."
-                    + (" Or raise TASK_FEATURE_LENGTHS." if len(read) < len(tokens) else "")
                 )
 
 

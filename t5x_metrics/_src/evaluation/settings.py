@@ -19,7 +19,8 @@ class Settings:
     """The first fields are `TaskEvaluator`'s arguments.
 
     Attributes:
-      cut_start: whether a long input loses its start. By default only a decoder's does.
+      cut_start: whether a long input loses its start. With `None` only `lengths` cut it: a
+        decoder's at its start.
       round_widths: rows then have one of few widths, so later examples need no new program.
       stop: the texts that end a prediction, unless the model has its own.
       first_id: the number by which the first example is sampled. The others count on from it.

@@ -106,7 +106,9 @@ class SeqioEvaluator:
             for name, coverage in self._coverage.items()
         }
 
-        measured = [_for_model(task, model) for task in tasks if task.metric_objs]
+        measured = [
+            _for_model(task, model.score_batch is not None) for task in tasks if task.metric_objs
+        ]
         self.task_names = [task.name for task in measured]
         self.directions = {task.name: _directions_of(task) for task in measured}
         if not measured:
@@ -115,6 +117,8 @@ class SeqioEvaluator:
             limits = limits | {"targets": max(limits["targets"], settings.decode_limit)}
         needs = {task.name: _needs_of(task) for task in measured}
         for task in tasks:
+            if "score" in _needs_of(_for_model(task, can_score=False)):  # Its metrics read them.
+                split.require_scorable(task, examples[task.name])
             if "prediction" in needs.get(task.name, ()):
                 if task.postprocessor is None:  # Else a shorter text may count as right.
                     written = sizes[task.name]["targets"] - task.output_features["targets"].add_eos
@@ -243,10 +247,10 @@ class SeqioEvaluator:
             seqio.MixtureRegistry.remove(name)
 
 
-def _for_model(task: seqio.Task, model: Abilities) -> seqio.Task:
+def _for_model(task: seqio.Task, can_score: bool) -> seqio.Task:
     """A task of texts asks for predictions and scores alike, whatever its metrics."""
     if isinstance(task, TextTask):
-        return task.asking_for_less(can_score=model.score_batch is not None)
+        return task.asking_for_less(can_score=can_score)
     return task
 
 
