@@ -39,6 +39,10 @@ class TextEvaluator:
         self._tasks, self._output_dir = tasks, output_dir
         self.task_names = [task.examples.name for task in tasks]
         self.directions = {task.examples.name: task.scorer.directions for task in tasks}
+        # By which a run notices that its scores no longer compare.
+        self.scoring_settings = {
+            f"{task.examples.name}/extract": repr(task.extract.pattern) for task in tasks
+        }
         self.loss_batches = {task.examples.name: task.examples.loss_batches() for task in tasks}
         self._answers = {task.examples.name: _answers_for(*task, passes) for task in tasks}
         self.digests = {name: answers.digest for name, answers in self._answers.items()}

@@ -73,7 +73,7 @@ class TaskEvaluator:
         self.task_names = self._evaluator.task_names
         self.digests = self._evaluator.digests  # By which a run notices other examples.
         self.directions = self._evaluator.directions
-        self.write_by_default_to = self._evaluator.write_by_default_to
+        self._own_folder = self._folder
         settings = {"split": split, "lengths": lengths, "max_examples": max_examples}
         settings["max_decode_length"] = max_decode_length
         digests = {f"eval/{name}": digest for name, digest in self.digests.items()}
@@ -81,6 +81,11 @@ class TaskEvaluator:
         self._subject = Subject(
             "states given to a TaskEvaluator", settings_of(model), {}, digests, by_task
         )
+
+    def write_by_default_to(self, output_dir: epath.Path) -> None:
+        """`train` calls this with its folder."""
+        self._folder = self._own_folder or output_dir
+        self._evaluator.write_by_default_to(output_dir)
 
     @property
     def loss_batches(self) -> dict[str, Callable[[], Iterator[Batch]]]:
@@ -91,9 +96,7 @@ class TaskEvaluator:
         self, train_state: TrainState, step: int, on_batch: Callable[[], None] = lambda: None
     ) -> dict[str, Summary]:
         """Evaluates, and on process 0 writes seqio's files and returns the values by task."""
-        if (
-            self._folder is None or not self.task_names
-        ):  # A run has locked the folder that it gives.
+        if self._folder is None or not self.task_names:
             return self._evaluator(train_state, step, on_batch)
         with on_all_processes(open_for_evaluator(self._folder, self._subject, int(step))):
             return self._evaluator(train_state, step, on_batch)
