@@ -150,22 +150,21 @@ def test_beam_search_equals_theirs(tmp_path):
     check_decoding(config, params, theirs, TEXTS, length=8, beams=3)
 
 
+OTHER_GENERATION_KEYS = [
+    {"no_repeat_ngram_size": 2, "eos_token_id": [256]},
+    {"min_length": 14, "eos_token_id": HALF},
+    {"min_new_tokens": 5, "min_length": 20, "eos_token_id": HALF},
+    {"suppress_tokens": HALF},
+    {"num_beams": 3, "repetition_penalty": 1.5, "length_penalty": 2.0, "early_stopping": True},
+    {"num_beams": 2, "no_repeat_ngram_size": 2, "renormalize_logits": True},
+]
+
+
 @pytest.mark.parametrize(
     "keys",
     [
         {"repetition_penalty": 1.1},
-        {"no_repeat_ngram_size": 2, "eos_token_id": [256]},
-        pytest.param({"min_length": 14, "eos_token_id": HALF}, marks=pytest.mark.thorough),
-        pytest.param(
-            {"min_new_tokens": 5, "min_length": 20, "eos_token_id": HALF},
-            marks=pytest.mark.thorough,
-        ),
-        pytest.param({"suppress_tokens": HALF}, marks=pytest.mark.thorough),
-        {"num_beams": 3, "repetition_penalty": 1.5, "length_penalty": 2.0, "early_stopping": True},
-        pytest.param(
-            {"num_beams": 2, "no_repeat_ngram_size": 2, "renormalize_logits": True},
-            marks=pytest.mark.thorough,
-        ),
+        *(pytest.param(keys, marks=pytest.mark.thorough) for keys in OTHER_GENERATION_KEYS),
     ],
     ids=str,
 )
