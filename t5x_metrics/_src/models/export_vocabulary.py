@@ -86,6 +86,7 @@ def _with_plain_class(files: dict[str, bytes], model_type: str | None) -> dict[s
     unknown = {name for name, text in ours.named_tokens().items() if text not in added}
     dropped = _CHANGING_IDS | (unknown - {"bos_token", "eos_token"})
     settings = {key: x for key, x in json.loads(given or "{}").items() if key not in dropped}
+    has_class = "tokenizer_class" in settings
     settings |= {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "add_prefix_space": (definition.get("pre_tokenizer") or {}).get("add_prefix_space", False),
@@ -94,7 +95,10 @@ def _with_plain_class(files: dict[str, bytes], model_type: str | None) -> dict[s
     }
     if ours.eos_id is not None and not settings.get("eos_token"):
         settings["eos_token"] = tokenizer.id_to_token(ours.eos_id)
-    settings.setdefault("pad_token", "<pad>" if "<pad>" in added else settings.get("eos_token"))
+    if "<pad>" in added:
+        settings.setdefault("pad_token", "<pad>")
+    elif not has_class:
+        settings.setdefault("pad_token", settings.get("eos_token"))
     if model_type == "qwen2" and not _has_qwens_rules(definition):
         # AutoTokenizer gives this type Qwen's class, unless the folder has a class of its own.
         settings["auto_map"] = {"AutoTokenizer": [None, "tokenization.PreTrainedTokenizerFast"]}
