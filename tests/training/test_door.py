@@ -19,6 +19,7 @@ from t5x_metrics import cli, models
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.runs import lock
 from t5x_metrics._src.runs.config import CONFIG_HEADER
+from t5x_metrics._src.runs.progress_file import write_progress
 from tests import bucket as emulator
 from tests import logs, processes, tiny_text, toy
 from tests.toy import Scale, batch_of, sgd
@@ -276,6 +277,31 @@ def test_an_only_checkpoint_without_its_progress_is_kept_and_named(run):
     with pytest.raises(ValueError, match=r"checkpoints/2/progress\.json is missing"):
         train(run, 3)
     assert logs.contents(run) == before
+
+
+def test_a_reader_does_not_pass_over_a_checkpoint_that_has_lost_its_progress(run):
+    (run / "checkpoints/2/progress.json").unlink()
+    for name in (run, f"{run}@best"):
+        with pytest.raises(ValueError, match=r"2/progress\.json is missing.*steps \[1\]"):
+            models.load_variables(name)
+    assert models.load_variables(f"{run}@1")["params"]["w"] == 0.5
+    write(run, {"checkpoints/2/unfinished": ""})  # As a live run has it.
+    assert models.load_variables(run)["params"]["w"] == 0.5
+
+
+def test_an_event_file_that_cannot_be_read_is_kept(run):
+    write(run, {"train/events.out.tfevents.1": "no records"})
+    train(run, 2)
+    assert (run / "train/events.out.events.1.damaged").read_text() == "no records"
+
+
+def test_epochs_do_not_go_on_in_other_shards(run):
+    checkpoint = to_path(run / "checkpoints/2")
+    fields = json.loads((checkpoint / "progress.json").read_text()) | {"data_shards": 2}
+    del fields["own_checksum"]
+    write_progress(checkpoint, fields, {}, fields["checksums"])
+    with pytest.raises(ValueError, match="would skip some examples"):
+        train(run, None, [batch_of(1)] * 4, epochs=1)
 
 
 def test_checkpoints_that_cannot_be_read_never_expire(run, caplog):

@@ -120,7 +120,14 @@ def _means_the_same(name: str, start: Start, folder: epath.Path) -> bool:
     def place(path: object) -> str:
         return os.path.realpath(str(path)) if is_local(str(path)) else str(path).rstrip("/")
 
-    if start.name and place(name) == place(start.name):
+    first = start.name and place(start.name)
+    base = (latest_header(folder / CHECKPOINTS) or {}).get("base", {})
+    moved_to = folder / RUN_SUBFOLDER / PLACE_FILE
+    if (
+        first and base.get("place") == first and moved_to.exists()
+    ):  # `base_of` checks what is there.
+        first = place(moved_to.read_text().strip())
+    if place(name) == first:
         return True
     try:
         return place(find_checkpoint(name)) == place(find_checkpoint(folder))

@@ -79,7 +79,7 @@ class Saver:
             _logger.info("The run is at step %d already. Raise %s to go on.", status.step, length)
         else:
             _logger.info("Resuming from step %d.", status.step)
-            self._resume_data(checkpoint, saved["data_shards"])
+            self._resume_data(checkpoint, saved["data_shards"], schedule)
         return found
 
     def prepare_new_run(self) -> None:
@@ -166,10 +166,18 @@ class Saver:
         if self._best and (checkpoint := self._checkpoints.best()):
             _logger.info("The best checkpoint by %s is %s.", self._best.name, checkpoint)
 
-    def _resume_data(self, checkpoint: epath.Path, num_shards_then: int) -> None:
+    def _resume_data(
+        self, checkpoint: epath.Path, num_shards_then: int, schedule: Schedule
+    ) -> None:
         shard = self._feed.shard_of_position(self._learner.partitioner.data_shard)
         _, num_shards = shard
         if num_shards != num_shards_then:
+            if schedule.epochs:
+                raise ValueError(
+                    f"The data was read in {num_shards_then} shard(s) and now is in {num_shards}, "
+                    "so a run by `epochs` (EPOCHS) would skip some examples and repeat others. "
+                    "Resume on as many processes as before, or give `train_steps` (TRAIN_STEPS)."
+                )
             _logger.warning(
                 "The data was read in %d shard(s) and now is in %d, so from here its order "
                 "differs from that of an unbroken run.",

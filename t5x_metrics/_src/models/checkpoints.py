@@ -249,7 +249,7 @@ def open_described(path: epath.PathLike) -> Checkpoint:
     run = _resumed_run.get()
     if run is None:
         return open_checkpoint(path)
-    own = open_checkpoint(run)
+    own = open_checkpoint(run / CHECKPOINTS / str(saved_steps(run / CHECKPOINTS)[-1]))
     if "lora" in (own.description() or {}):  # Its base is pinned, and `path` may have moved on.
         return own
     with contextlib.suppress(ValueError):

@@ -51,18 +51,30 @@ def step_folders(directory: epath.Path) -> list[epath.Path]:
 
 def own_files(checkpoint: epath.Path) -> list[epath.Path]:
     """What a save writes there, but for its mark. Users put their own files beside them."""
-    paths = checkpoint.iterdir() if checkpoint.is_dir() else []
-    return [path for path in paths if _OWN_FILE.fullmatch(path.name)]
+    try:
+        return [path for path in checkpoint.iterdir() if _OWN_FILE.fullmatch(path.name)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def steps_without_progress(directory: epath.Path) -> list[int]:
     """Those that have lost it, and of which nothing says that they never had it."""
-    return sorted(
-        int(folder.name)
-        for folder in step_folders(directory)
-        if not (folder / PROGRESS).exists() and not (folder / UNFINISHED).exists()
-        if own_files(folder)
-    )
+
+    def lacks_it(folder: epath.Path) -> bool:
+        is_marked = (folder / PROGRESS).exists() or (folder / UNFINISHED).exists()
+        return not is_marked and bool(own_files(folder))
+
+    # Twice, since a live run may change one mark for the other between two looks.
+    return sorted(int(f.name) for f in step_folders(directory) if lacks_it(f) and lacks_it(f))
+
+
+def require_none_lost(directory: epath.Path, after: int = -1) -> None:
+    """For a reader that picks a step, and would pass over such a one in silence."""
+    lost = [step for step in steps_without_progress(directory) if step > after]
+    # Releases 0.1 and 0.2 did not mark a save that was under way or killed.
+    if lost and "keep_checkpoints" in (latest_header(directory) or {}):
+        checkpoint = directory / str(lost[-1])
+        raise DamagedCheckpoint(f"{checkpoint / PROGRESS} is missing. {_remedy(checkpoint)}")
 
 
 def latest_header(directory: epath.Path) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ from etils import epath
 from t5x_metrics._src.base.files import files_below, write_atomically
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.runs.aside import Aside
-from t5x_metrics._src.runs.checkpoints import saved_steps
+from t5x_metrics._src.runs.checkpoints import require_none_lost, saved_steps
 from t5x_metrics._src.runs.checksums import DamagedCheckpoint
 from t5x_metrics._src.runs.config import (
     ARGUMENTS,
@@ -126,6 +126,13 @@ def find_checkpoint(path: epath.PathLike) -> epath.Path | None:
     run, step = folder_and_step(path)
     if step is not None:
         return _checkpoint_at(run, step)
+    found = _named_or_latest(path)
+    if found is not None and found.name != to_path(path).resolve().name:
+        require_none_lost(found.parent, after=int(found.name))
+    return found
+
+
+def _named_or_latest(path: epath.PathLike) -> epath.Path | None:
     folder = to_path(os.path.realpath(path) if os.path.islink(path) else path)
     if folder.name.isdigit() and int(folder.name) in saved_steps(folder.parent):
         return folder
@@ -140,7 +147,7 @@ def find_checkpoint(path: epath.PathLike) -> epath.Path | None:
 
 
 def _checkpoint_at(run: epath.Path, step: int) -> epath.Path:
-    latest = find_checkpoint(run)
+    latest = _named_or_latest(run)
     if latest is None:
         raise ValueError(f"`@{step}` names a step of a t5x_metrics run, and {run} is none.")
     if step not in (steps := saved_steps(latest.parent)):

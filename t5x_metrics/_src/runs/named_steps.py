@@ -52,10 +52,11 @@ def _score_named(name: str, scores: Mapping[str, float]) -> float:
 def best_checkpoint(run: epath.Path) -> Best:
     """By the score that ranked a checkpoint most recently."""
     # These import JAX, which reading a run's logs does without.
-    from t5x_metrics._src.runs.checkpoints import saved_steps
+    from t5x_metrics._src.runs.checkpoints import require_none_lost, saved_steps
     from t5x_metrics._src.runs.progress_file import read_header
 
     directory = run if run.name == CHECKPOINTS and saved_steps(run) else run / CHECKPOINTS
+    require_none_lost(directory)
     headers = {}
     for step in saved_steps(directory):
         with contextlib.suppress(FileNotFoundError):  # A live run has just removed it.

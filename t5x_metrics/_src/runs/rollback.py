@@ -49,7 +49,7 @@ def roll_back(folder: epath.Path, step: int, aside: Aside | None = None) -> None
                 event_files.announce_restart(path.parent, step)
                 restarted.add(path.parent)
             # Even an emptied file stays: a running TensorBoard may not get past one that is gone.
-            write_atomically(path, kept)
+            _rewrite_events(path, content, kept)
         elif _is_metrics(path):
             keep_rows(path, lambda logged: logged <= step)
         elif _last_step(path) > step:
@@ -65,7 +65,7 @@ def drop_steps(folder: epath.Path, steps: Collection[int]) -> None:
         content = path.read_bytes()
         kept = event_files.keep_events(content, lambda logged: logged not in steps)
         if kept != content:
-            write_atomically(path, kept)
+            _rewrite_events(path, content, kept)
             has_dropped = True
     # A restart hides every later step, so it is announced only where none is left.
     if has_dropped and max(map(_last_step, events)) < min(steps):
@@ -99,6 +99,15 @@ def _ends_of_logs(folder: epath.Path) -> Iterator[tuple[epath.Path, int]]:
             yield log, _last_step(log)
     if events := [path for path in files_below(folder) if _is_events(path)]:
         yield folder / f"{event_files.EVENTS}*", max(map(_last_step, events))
+
+
+def _rewrite_events(path: epath.Path, content: bytes, kept: bytes) -> None:
+    """`kept` also lacks what is no sound record, so a file that has such bytes is copied first."""
+    if event_files.keep_events(content, lambda logged: True) != content:
+        # TensorBoard would read a copy that has `tfevents` in its name.
+        name = path.name.replace("tfevents", "events")
+        write_atomically(path.with_name(f"{name}.damaged"), content)
+    write_atomically(path, kept)
 
 
 def _is_events(path: epath.Path) -> bool:
