@@ -510,3 +510,11 @@ def test_a_task_evaluator_goes_through_the_door(run, tmp_path):
     assert (out / "inference_eval/copy-000002.jsonl").exists()
     train(run, 3, inference_eval=evaluator(run, Echo()))
     assert (run / "inference_eval/copy-000003.jsonl").exists()
+
+
+@pytest.mark.slow
+def test_a_finished_run_of_an_earlier_release_is_started_again_without_complaint(command, tmp_path):
+    fixtures = processes.ROOT / "tests/fixtures"
+    run = shutil.copytree(fixtures / "run-0.2-lora", tmp_path / "run")
+    flags = [f"--gin_file={fixtures}/stored_lora.gin", f"--gin.MODEL_DIR={run}"]
+    assert "at step 10 already" in command("train", *flags, "--gin.TRAIN_STEPS=10")

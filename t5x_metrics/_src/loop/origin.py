@@ -175,7 +175,7 @@ class Origin:
     def variables(self) -> Variables | None:
         """For a run that starts anew."""
         model: Any = self._learner.model.model
-        if family_of(model) and (keys := model.config.generation):
+        if family_of(model) and (keys := getattr(model.config, "generation", None)):
             self._generation_config = json.dumps(dict(keys)).encode()
         frozen = self._frozen()
         self._base_names = frozen.keys()

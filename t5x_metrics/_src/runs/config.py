@@ -21,11 +21,14 @@ DATA_SETTINGS = "model/data.json"  # Beside the vocabulary, since both say how t
 # Where things are, how long the run is, and how its work is split, watched and saved. The model's
 # arrays and the initial checkpoint have checks of their own.
 _NOT_OF_TRAINING = re.compile(
-    r"(.*\.)?(model|model_dir|initial_checkpoint(_path)?|train_steps|epochs|\w+_period|keep_\w+"
+    r"(.*\.)?(model|model\.config|model_dir|initial_checkpoint(_path)?|train_steps|epochs|\w+_period|keep_\w+"
     r"|num_partitions|num_microbatches|remat|writers|hparams|actions)"
     r"|.*(Writer|Partitioner|Action)\.\w+",
     re.IGNORECASE,
 )
+
+# Releases 0.1 and 0.2 stored these defaults, for which a config now has `None`.
+_DEFAULTS = {("BEAM_SIZE", "1"), ("LENGTH_PENALTY", "1.0")}
 
 
 def starts_with(path: epath.Path, header: str) -> bool:
@@ -125,6 +128,7 @@ class ConfigChanges(NamedTuple):
 
 def compare_configs(before: str, now: str) -> ConfigChanges:
     old, new = bindings_of(before), bindings_of(now)
+    old |= {key: "None" for key in new if new[key] == "None" and (key, old.get(key)) in _DEFAULTS}
     new_macros = [key for key in new if key not in old and "." not in key]
     references = {f"%{macro}" for macro in new_macros}
     new_uses = [key for key in new if key not in old and new[key] in references]
