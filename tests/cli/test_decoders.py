@@ -53,11 +53,14 @@ def test_a_decoder_learns_its_chats_and_the_run_keeps_the_template(command, tmp_
     assert models.load(tmp_path / "run", chat=True).predict(["2", "1"], 8) == ["the hat", "red"]
 
     (tmp_path / "new.txt").write_text("1\n")
-    printed = command(
+    command(
         *["infer", "--gin_file=infer.gin", f"--gin.CHECKPOINT_PATH={tmp_path / 'run'}"],
         *[f"--gin.INFER_FILE={tmp_path / 'new.txt'}", f"--gin.INFER_OUTPUT_DIR={tmp_path / 'out'}"],
     )
-    assert "The run trained on chats" in printed
+    assert logs.read_jsonl(tmp_path / "out/new-predict.jsonl")[0]["prediction"] == "red"
+    models.export(tmp_path / "run", tmp_path / "exported")
+    generation = json.loads((tmp_path / "exported/generation_config.json").read_text())
+    assert generation["eos_token_id"] == [tiny_decoder.END_OF_TEXT, tiny_decoder.END_OF_TURN]
 
 
 def test_a_decoder_learns_plain_text_that_is_longer_than_a_row(folder, command, tmp_path):
