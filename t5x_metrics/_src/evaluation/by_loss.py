@@ -50,7 +50,8 @@ class _Scale(NamedTuple):
     The loss of a whole set is that of a training batch made of its average rows.
 
     Attributes:
-      unit: what a batch's size is counted in: "divisor", "tokens" or "rows".
+      unit: what a batch's size is counted in: "divisor", "tokens" or "rows". Or "scalar", a
+        divisor that the batch brings along, which its pieces share.
       size: of a training batch.
       divisor: of a training batch's loss.
       is_known: if not, these are an evaluation batch's, and a sum is given for each unit.
@@ -68,16 +69,24 @@ class _Scale(NamedTuple):
         has_tokens = "tokens" in evaluation and "tokens" in sizes
         if evaluation["divisor_grows"] and (evaluation["divisor_reads_rows"] or not has_tokens):
             unit = "divisor"
+        elif evaluation["divisor_reads_scalars"] and not evaluation["divisor_grows"]:
+            unit = "scalar"
         elif has_tokens and (not training or sizes["is_packed"]):
             unit = "tokens"  # An evaluation's rows need not be packed as training's are.
         else:
             unit = "rows"
-        size, divisor = sizes[unit] or 1.0, sizes["divisor"] or 1.0
+        size, divisor = (
+            sizes["divisor" if unit == "scalar" else unit] or 1.0,
+            sizes["divisor"] or 1.0,
+        )
         return cls(unit, size, divisor, is_known=training is not None)
 
-    def size_of(self, model: Abilities, batch: Batch) -> Any:
+    def size_of(self, model: Abilities, batch: Batch, whole_rows: jax.Array) -> Any:
+        """Of a piece of a batch that has `whole_rows`."""
         if self.unit == "divisor":
             return loss_divisor(model, batch)
+        if self.unit == "scalar":
+            return loss_divisor(model, batch) * (batch_size(batch) / whole_rows)  # type: ignore[operator]
         weights = target_weights(batch) if self.unit == "tokens" else None
         return jnp.float32(batch_size(batch)) if weights is None else weights.sum()
 
@@ -95,6 +104,7 @@ def _describe(model: Abilities, batch: Batch) -> dict[str, float]:
         alike = [batch, map_rows(jnp.ones_like, batch), map_rows(jnp.zeros_like, batch)]
         single = divisors(alike)
         double = divisors([map_rows(lambda x: jnp.concat([x, x]), each) for each in alike])
+        other_scalars = jax.tree.map(lambda x: x if x.shape else x + jnp.ones_like(x), batch)
         weights = target_weights(batch)
         return {
             "rows": batch_size(batch),
@@ -102,6 +112,7 @@ def _describe(model: Abilities, batch: Batch) -> dict[str, float]:
             "divisor": single[0],
             "divisor_grows": ~jnp.allclose(single, double, equal_nan=True),
             "divisor_reads_rows": (single != single[0]).any(),
+            "divisor_reads_scalars": divisors([other_scalars])[0] != single[0],
             **({} if weights is None else {"tokens": weights.sum()}),
         }
 
@@ -115,10 +126,12 @@ class _Plan(NamedTuple):
     scale: _Scale = _Scale()
 
 
-def _eval_step(model: Abilities, plan: _Plan, inputs: LossInputs) -> dict[str, Any]:
+def _eval_step(
+    model: Abilities, plan: _Plan, inputs: LossInputs, whole_rows: jax.Array
+) -> dict[str, Any]:
     """Returns a batch's metrics in a form whose merge does not depend on the batch size."""
     scale = plan.scale
-    size = scale.size_of(model, inputs.batch)
+    size = scale.size_of(model, inputs.batch, whole_rows)
     outputs, terms = plan.form.run(forward_of(model, training=False), inputs, size / scale.size)
 
     def of_term(name: str, _: object) -> Any:
@@ -145,6 +158,7 @@ class _Piece(NamedTuple):
     number: int  # Of the batch that it is from, counting from 1.
     part: int  # Of that batch, counting from 0.
     batch: Batch  # On the devices.
+    whole_rows: int  # Of the batch that it is from.
 
 
 class LossEvaluator:
@@ -164,10 +178,10 @@ class LossEvaluator:
             plan: _Plan, state: TrainState, batch: Batch, place: jax.Array
         ) -> tuple[Any, Collecting]:
             rng = jax.random.PRNGKey(seed)
-            for number in (jnp.uint32(_EVALUATION_KEY), *place):
+            for number in (jnp.uint32(_EVALUATION_KEY), *place[:2]):
                 rng = jax.random.fold_in(rng, number)
             inputs = LossInputs(state.params, batch, state.flax_mutables, rng, state.step)
-            return split_collecting(_eval_step(model, plan, inputs))
+            return split_collecting(_eval_step(model, plan, inputs, place[2]))
 
         self.training_batch: dict[str, float] | None = None
         self._model = model
@@ -256,7 +270,7 @@ class LossEvaluator:
         return form
 
     def _arguments(self, state: TrainState, piece: _Piece) -> _Arguments:
-        place = np.array([piece.number, piece.part], np.uint32)
+        place = np.array([piece.number, piece.part, piece.whole_rows], np.uint32)
         return state, piece.batch, put(place, self.placement.replicated)
 
     def _empty(self, plan: _Plan, arguments: _Arguments) -> tuple[Accumulator, Collecting]:
@@ -285,14 +299,16 @@ class LossEvaluator:
             if not any(shapes):
                 return
             if len(set(shapes)) == 1 and batch_size(batch) * num_shards % ways == 0:
-                yield _Piece(number, 0, self.placement.shard_batch(batch))
+                yield _Piece(
+                    number, 0, self.placement.shard_batch(batch), batch_size(batch) * num_shards
+                )
                 continue
             # Uneven or empty shards, or ones with different scalars: pool what there is.
             shards = dict(gather((shard, batch))).values()
             pools = _concatenate_alike([part for part in shards if part is not None])
-            parts = (part for pool in pools for part in self._place_whole(pool, ways, may_cut))
-            for index, part in enumerate(parts):
-                yield _Piece(number, index, part)
+            parts = ((x, pool) for pool in pools for x in self._place_whole(pool, ways, may_cut))
+            for index, (part, pool) in enumerate(parts):
+                yield _Piece(number, index, part, batch_size(pool))
 
     def _place_whole(self, batch: Batch, ways: int, may_cut: bool) -> Iterator[Batch]:
         def place(start: int, stop: int, sharding: jax.sharding.Sharding) -> Batch:
