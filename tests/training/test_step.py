@@ -59,6 +59,16 @@ def test_auxiliary_losses_join_the_gradient_as_means(microbatches):
     assert later["timing/steps_per_second"] * later["timing/seconds"] == pytest.approx(3)
 
 
+def test_auxiliary_losses_of_stacked_layers_are_refused():
+    terms = jnp.array([1.0, 2.0, 3.0])
+    assert tm.AuxLosses.from_model_output(list(terms)).compute()[0] == 6
+    with pytest.raises(ValueError, match=r"shape \(3,\).*`.sum\(\)` over layers"):
+        tm.AuxLosses.from_model_output(terms)
+    model = Scale(lambda w, batch, rng: {"aux": jax.vmap(tm.AuxLosses.from_model_output)(terms)})
+    with pytest.raises(ValueError, match="`AuxLosses` that `scan` or `vmap` has stacked"):
+        sgd(model).initialize(batch_of(1))
+
+
 def test_each_microbatch_and_step_has_its_own_dropout_key_and_a_rerun_the_same():
     def masks(w, batch, rng):
         bits = jax.random.bernoulli(rng, 0.5, (20,)) @ 2.0 ** jnp.arange(20)
