@@ -157,6 +157,7 @@ def test_predictions_for_a_task_without_targets(tmp_path):
     assert [(row["inputs"], row["prediction"]) for row in rows] == [
         ({"inputs_pretokenized": f"={w}", "id": i}, w) for w, i in zip(WORDS, IDS, strict=True)
     ]
+    assert {row["is_cut"] for row in rows} == {False}
     assert [path.name for path in tmp_path.iterdir()] == ["new-predict.jsonl"]
 
 

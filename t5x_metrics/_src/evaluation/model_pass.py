@@ -117,7 +117,8 @@ class ModelPass:
 
     def _how_it_ended(self, outputs: Outputs, batch: Batch) -> Outputs:
         found, aux = {}, outputs.get("aux")
-        if self.model.is_decoder_only:  # The last token is never read, so it needs no position.
+        if self.model.is_decoder_only and "decoder_prompt_lengths" in batch:
+            # The last token is never read, so it needs no position.
             found[IN_CONTEXT] = self.model.context + 1 - batch["decoder_prompt_lengths"]
         if isinstance(aux, dict) and isinstance(aux.get("scores"), jax.Array):
             found[IS_NAN] = jax.vmap(jnp.any)(jnp.isnan(aux["scores"]))
