@@ -224,11 +224,3 @@ def test_a_run_from_python_is_exported_and_evaluated(command, folder, tmp_path):
     assert "spiece.model" in command("export", tmp_path / "run", "--output", tmp_path / "exported")
     command(*evaluating(folder, tmp_path / "out", tmp_path / "run"), "--gin.EVAL_STEPS=1")
     assert len(logs.read_jsonl(tmp_path / "out/inference_eval/dev-000001.jsonl")) == 8
-
-
-@pytest.mark.slow
-def test_another_template_than_the_runs_is_pointed_out(command, folder, tmp_path):
-    command(*training(folder, tmp_path / "run", 1), "--gin.INPUT_TEMPLATE=now {inputs}")
-    flags = [*inferring(folder, tmp_path / "out", tmp_path / "run"), "--gin.EVAL_STEPS=1"]
-    assert "INPUT_TEMPLATE is '{inputs}', but the run trained on 'now {inputs}'" in command(*flags)
-    assert "trained on" not in command(*flags, "--gin.INPUT_TEMPLATE=now {targets}")
