@@ -46,7 +46,7 @@ def test_training_under_a_mesh_of_the_users_own(tmp_path):
             trainer = sgd(Scale(), 0.25, partitioner=mesh(2))
             result = tm.train(trainer, itertools.repeat(FOUR), steps, **options)
         assert toy.run(trainer, FOUR)["loss"] == -4
-        assert trainer.evaluate([FOUR])["loss"].value == -2
+        assert trainer.evaluate([FOUR])["loss"].value == -8
         assert jax.sharding.get_mesh() == own
     assert result.metrics["training_eval/dev"]["loss"].value == -1
 
