@@ -9,7 +9,6 @@ import jax
 from t5x_metrics._src.base.trees import PyTree, by_name, filled_from, key_name
 from t5x_metrics._src.runs.optimizer_weights import optimizer_weights
 from t5x_metrics._src.step.averaging import WeightAverage
-from t5x_metrics._src.step.optax_state import without_interpolation
 
 
 class TrainState(flax.struct.PyTreeNode):
@@ -47,6 +46,9 @@ class TrainState(flax.struct.PyTreeNode):
         weights = optimizer_weights(by_name({"params": self.params, "opt_state": self.opt_state}))
         if not weights:
             return self
+        # Not at the top: `eval` needs no optax.
+        from t5x_metrics._src.step.optax_state import without_interpolation
+
         params = jax.tree.map_with_path(
             lambda path, x: weights.get(f"params/{key_name(path)}", x), self.params
         )
