@@ -4,6 +4,7 @@ Each fixtures/interface-*.json is what `interface.PARTS` gave for that release. 
 """
 
 import json
+import re
 
 import pytest
 
@@ -15,8 +16,23 @@ from tests.processes import ROOT
 
 # MODEL is the checkpoint's model in these files, and may be built in any way that keeps a T5 a T5.
 MAY_BE_REBOUND = {"eval.gin: MODEL", "infer.gin: MODEL", "finetune.gin: MODEL"}
-# To correct a wrong result is no break: "min" kept the checkpoint with the worst accuracy.
-CORRECTED_DEFAULT = "keep_best_mode='min'", "keep_best_mode=None"
+# To correct a wrong result is no break. Each is a pattern of names, what was, and what is.
+CORRECTED = [
+    (".*", "keep_best_mode='min'", "keep_best_mode=None"),  # It kept the worst accuracy.
+    # These are the checkpoint's unless they are set.
+    (r"models\.\w+Model", "beam_size=1,", "beam_size=None,"),
+    (r"models\.\w+Model", "length_penalty=1.0", "length_penalty=None"),
+    (".*: BEAM_SIZE", "= 1", "= None"),
+    (".*: LENGTH_PENALTY", "= 1.0", "= None"),
+    ("models.load|cli.DataConfig", "chat=False", "chat=None"),
+    ("models.load", "target_separator=' '", "target_separator=None"),
+    ("(eval|infer).gin: CHAT", "False", "None"),
+    ("(eval|infer).gin: INPUT_TEMPLATE", "{inputs}", "as trained"),
+    ("(eval|infer).gin: TARGET_TEMPLATE", "{targets}", "as trained"),
+    ("(eval|infer).gin: TARGET_SEPARATOR", "' '", "'as trained'"),
+    # An attribute that held a method is called as the method is.
+    ("tasks.TaskEvaluator.write_by_default_to", "", "(self, output_dir)"),
+]
 TINY_T5, ERRANDS = "tests/fixtures/tiny-t5", "tests/fixtures/errands-dev.csv"
 
 
@@ -24,10 +40,10 @@ TINY_T5, ERRANDS = "tests/fixtures/tiny-t5", "tests/fixtures/errands-dev.csv"
 @pytest.mark.parametrize("part", interface.PARTS)
 def test_the_released_interface_is_kept(part, release):
     stored = json.loads((ROOT / f"tests/fixtures/interface-{release}.json").read_text())
-    released = {
-        name: "" if name in MAY_BE_REBOUND else text.replace(*CORRECTED_DEFAULT)
-        for name, text in stored[part].items()
-    }
+    released = {name: "" if name in MAY_BE_REBOUND else text for name, text in stored[part].items()}
+    for names, then, now in CORRECTED:
+        for name in filter(re.compile(names).fullmatch, released):
+            released[name] = released[name].replace(then, now)
     problems = breaking_changes(released, interface.PARTS[part]())
     assert not problems, "\n".join(f"{name}: {problem}" for name, problem in problems.items())
 
