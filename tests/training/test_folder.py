@@ -29,17 +29,17 @@ def resume_with(folder, *configs):
 
 
 def test_a_run_remembers_its_first_format_until_it_starts_over(tmp_path):
-    assert first_format_version(tmp_path) == 2
+    assert first_format_version(tmp_path) == 3
     train(tmp_path, 1)
-    assert first_format_version(tmp_path) == 2
+    assert first_format_version(tmp_path) == 3
     shutil.copy(processes.ROOT / "tests/fixtures/run-0.1/run.json", tmp_path)
     for steps in (2, 3):
         train(tmp_path, steps)
         assert first_format_version(tmp_path) == 1
-    assert json.loads((tmp_path / "run.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "run.json").read_text())["format_version"] == 3
     shutil.rmtree(tmp_path / "checkpoints")
     train(tmp_path, 1)
-    assert first_format_version(tmp_path) == 2
+    assert first_format_version(tmp_path) == 3
 
 
 def test_checkpoints_that_were_copied_alone_tell_their_format(tmp_path):

@@ -200,15 +200,15 @@ def cut_every_progress(run):
 
 
 def stamp_as_newer(path):
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
 
 
 @pytest.mark.parametrize(
     ("spoil", "width", "message"),
     [
         (lambda run: None, 16, r"params/hidden: float32\[4, 8\] there, float32\[4, 16\] here"),
-        (lambda run: stamp_as_newer(run / "run.json"), 8, "format version 3"),
-        (lambda run: stamp_as_newer(run / "checkpoints/10/progress.json"), 8, "format version 3"),
+        (lambda run: stamp_as_newer(run / "run.json"), 8, "format version 4"),
+        (lambda run: stamp_as_newer(run / "checkpoints/10/progress.json"), 8, "format version 4"),
         (cut_every_progress, 8, "10/progress.json is damaged.* no earlier checkpoint is sound"),
         (
             lambda run: ((run / "run.json").unlink(), shutil.rmtree(run / "checkpoints")),

@@ -72,7 +72,7 @@ def require_none_lost(directory: epath.Path, after: int = -1) -> None:
     """For a reader that picks a step, and would pass over such a one in silence."""
     lost = [step for step in steps_without_progress(directory) if step > after]
     # Releases 0.1 and 0.2 did not mark a save that was under way or killed.
-    if lost and "keep_checkpoints" in (latest_header(directory) or {}):
+    if lost and (latest_header(directory) or {}).get("format_version", 0) >= 3:
         checkpoint = directory / str(lost[-1])
         raise DamagedCheckpoint(f"{checkpoint / PROGRESS} is missing. {_remedy(checkpoint)}")
 

@@ -177,7 +177,7 @@ def _record(folder: epath.Path, subject: Subject, config: str | None) -> None:
 def _earlier_subject(folder: epath.Path) -> Subject | None:
     """Release 0.1 wrote none, and that of 0.2 has gin's texts and no tasks' settings."""
     stored = read_json(folder / RECORD)
-    if not _is_record(stored) or "tasks" not in stored:
+    if not _is_record(stored) or stored["format_version"] < 3:
         return None
     return Subject(**{field.name: stored[field.name] for field in dataclasses.fields(Subject)})
 

@@ -16,8 +16,8 @@ from t5x_metrics._src.runs.config import (
 from t5x_metrics._src.runs.layout import CHECKPOINTS, PROGRESS
 
 # Version 2 reads files in another order than version 1, saves other data positions, and has
-# checksums.
-FORMAT_VERSION = 2
+# checksums. Version 3 marks an unfinished save, and records settings as values.
+FORMAT_VERSION = 3
 STAMP = "run.json"
 
 
