@@ -38,6 +38,25 @@ def test_a_targets_first_space_is_not_doubled(loaded):
     assert plain == spaced
 
 
+@pytest.mark.parametrize(
+    ("chat", "side", "given", "kept"),
+    [(False, "end", "0123456789" * 9, "0123"), (True, "start", {"q": "0123456789" * 9}, "6789")],
+    ids=["text", "chat"],
+)
+def test_a_cut_spares_the_input_template(tmp_path, chat, side, given, kept):
+    prompt = f"Q: {kept}\nA:"
+    if chat:
+        prompt = f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
+    encode = TokenizerJson(tiny_decoder.tokenizer_json().encode(), b"{}").encode
+    context = len(encode(prompt + ("7" if chat else " 7"))) - 1
+    folder = tiny_decoder.write_checkpoint(tmp_path, max_position_embeddings=context)
+    options = {"input_template": "Q: {q}\nA:", "chat": chat, "cut_inputs": side}
+    model = models.load(folder, partitioner=toy.mesh(1), **options)
+    cut, short, other = model.score([given, kept, "5555"], ["7"] * 3)
+    assert cut == pytest.approx(short, abs=1e-6)
+    assert cut != pytest.approx(other, abs=1e-6)
+
+
 def test_a_text_does_not_become_a_chat_because_another_input_is_one(loaded):
     with pytest.raises(ValueError, match="Some inputs are texts and some are turns"):
         loaded.predict(["a", [{"role": "user", "content": "b"}]])

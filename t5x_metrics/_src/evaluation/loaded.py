@@ -16,10 +16,12 @@ from etils import epath
 from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.base.trees import PyTree
-from t5x_metrics._src.data.encoders import Apart, Chat, Encoder, Joined
+from t5x_metrics._src.data.cutting import mark_template
+from t5x_metrics._src.data.encoders import Apart, Chat, Encoded, Encoder, Joined
 from t5x_metrics._src.data.files.answers import turns_of
 from t5x_metrics._src.data.files.pairs import Pair
 from t5x_metrics._src.data.files.tables import Place
+from t5x_metrics._src.data.files.templates import Template
 from t5x_metrics._src.data.tokenized import Tokenized, write_tokenized
 from t5x_metrics._src.data.vocabulary import Vocabulary, require_row_for
 from t5x_metrics._src.evaluation.answers import Answers
@@ -77,9 +79,7 @@ class LoadedModel:
         if cut_inputs not in (None, "start", "end"):
             raise ValueError(f'`cut_inputs` must be "start" or "end", not {cut_inputs!r}.')
         self._cut_start = None if cut_inputs is None else cut_inputs == "start"
-        self._fill = functools.partial(
-            fill_inputs, template=input_template, is_the_runs=template_is_the_runs
-        )
+        self._template, self._template_is_the_runs = input_template, template_is_the_runs
         self.model, self.vocabulary, self._seed = model, vocabulary, seed
         self._abilities, partitioner = abilities_of(model), partitioner or Partitioner()
         self._encoder: Encoder
@@ -147,6 +147,17 @@ class LoadedModel:
             )
         return self._encoder
 
+    def _with_template_marked(self, given: Input, pair: Pair, encoded: Encoded) -> Encoded:
+        if not pair.input:  # A document or turns, which are in no template.
+            return encoded
+        template = Template("`input_template`", self._template)
+        if isinstance(given, Mapping):
+            texts = template.texts(given)
+        else:
+            texts = dict.fromkeys(template.columns, str(given))
+        pair.column_spans = template.spans(texts)
+        return mark_template(self._encoder, pair, encoded)
+
     def _rows(
         self,
         inputs: Sequence[Input],
@@ -156,14 +167,17 @@ class LoadedModel:
     ) -> list[Row]:
         if not inputs:
             return []
-        inputs = self._fill(inputs)
+        filled = fill_inputs(inputs, self._template, is_the_runs=self._template_is_the_runs)
         pairs = [
-            _pair(number, *texts) for number, texts in enumerate(zip(inputs, targets, strict=True))
+            _pair(number, *texts) for number, texts in enumerate(zip(filled, targets, strict=True))
         ]
         encoder = self._encoder_for(pairs)
+        encoded = encoder.encode(pairs)
+        if self._cut_start is not None:
+            encoded = list(map(self._with_template_marked, inputs, pairs, encoded))
         with tempfile.TemporaryDirectory() as scratch:  # The mapping outlives the file's name.
             path = pathlib.Path(scratch, "examples.arrow")
-            write_tokenized(path, [list(zip(pairs, encoder.encode(pairs), strict=True))])
+            write_tokenized(path, [list(zip(pairs, encoded, strict=True))])
             tokenized = Tokenized(path)
         vocab_size = self._abilities.vocab_size
         require_row_for(tokenized.highest_id, self.vocabulary, vocab_size, of="The texts")
@@ -200,6 +214,7 @@ def load(
       target_separator: between a decoder-only model's input and its target; else a space.
       input_template: a text fills its one column, and a dict several.
       cut_inputs: lets an input that is too long for the model lose its "start" or "end".
+        The templates stay whole.
       partitioner: lays the parameters out over the devices.
       settings: keywords of the model, such as `temperature`, `top_p`, `stop` or `dtype`.
 
