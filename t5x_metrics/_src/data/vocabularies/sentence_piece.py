@@ -103,7 +103,8 @@ class SentencePiece(StoredVocabulary):
         return proto.SerializeToString()
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        encoded = self.tokenizer.encode(list(texts))
+        encode = self.tokenizer.encode  # For a list it starts threads, which outweighs one text.
+        encoded = [encode(texts[0])] if len(texts) == 1 else encode(list(texts))
         for index, text in enumerate(texts):
             if self.added and self._added_pattern.search(text):
                 encoded[index] = self._encode_around_added(text)
