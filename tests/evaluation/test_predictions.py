@@ -142,6 +142,7 @@ def test_only_a_target_that_cannot_be_written_raises_an_alarm(decoder, evaluate,
     assert (values["accuracy"], warnings(caplog)) == (100, [])
     with pytest.raises(ValueError, match=r"than the 512 tokens.*MAX_DECODE_LENGTH.* 602 or more"):
         run([("3+4", "x" * 600)])
+    run([("3+4", "x" * 600)], metrics=[])  # Then nothing is compared with it.
 
 
 @pytest.mark.parametrize("solved", [None, "one line"])

@@ -80,7 +80,7 @@ def _answers_for(
     needs = set(scorer.needs or {"prediction"})
     if task.model.predict_and_score_batch:  # It costs little then, and reports rank examples by it.
         needs.add("score")
-    if "prediction" in needs and not task.tokenized.has_choices:
+    if "prediction" in scorer.needs and not task.tokenized.has_choices:
         check_targets_fit(list(_unwritable(task, extract)), task.settings, task.name)
     return Answers(task, needs, room_for(task.sizes["targets"]), passes)
 

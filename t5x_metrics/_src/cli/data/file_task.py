@@ -63,7 +63,7 @@ class FileTask:
         return examples
 
     def default_stop(self) -> tuple[str, ...]:
-        """Left alone, a base model goes on to invent the next shot. A chat's turn ends by its id."""
+        """Left alone, a base model invents the next shot. A chat's turn ends by its id."""
         return (self._shots.between,) if isinstance(self.encoder, Joined) and self._shots else ()
 
     def _tokenize(self, rewrite: Rewrite | None, *, trained: bool) -> Tokenized:
