@@ -140,6 +140,7 @@ def test_a_stalled_writer_holds_up_nobody_and_still_gets_the_values():
 def test_roll_back_drops_later_steps_and_torn_records(tmp_path):
     from etils import epath
 
+    tmp_path /= "inference_eval"  # Only there are files with such names example rows.
     writer = tm.create_logger(tmp_path / "task")
     for step in range(1, 7):
         writer.write_scalars(step, {"loss": step})
