@@ -159,12 +159,19 @@ def test_slices_clusters_and_ids_in_several_spellings(caplog):
 
 OPPOSED = [("a", 1, 4), ("b", 2, 3), ("c", 3, 2), ("d", 4, 1)]
 
+WORDS = [("a", "yes", "yes"), ("b", "no", "yes"), ("c", "no", "no")]
+
 
 @pytest.mark.parametrize("suffix", ["csv", "xlsx"])
 @pytest.mark.parametrize(
     ("rows", "line"),
     [
         ([*OPPOSED, ("Total", 10, 10)], 6),
+        ([*OPPOSED, (None, 2.5, 2.5)], 6),
+        ([*OPPOSED, ("Mean", 2.5, 2.5), ("St. dev.", 1.29, 1.29)], 6),
+        ([*WORDS, ("Total", 3, 2)], 5),
+        ([*WORDS, ("Total", "3 rows", "2 right")], 5),
+        ([*WORDS, (None, "Accuracy", "67%")], 5),
         ([*OPPOSED, (None, 10, 10)], 6),
         ([*OPPOSED, ("Yhteensä", 10, 10)], 6),
         ([*OPPOSED, ("Average:", 2.5, 2.5)], 6),
@@ -196,6 +203,10 @@ def test_a_row_that_is_no_example_is_refused(write, suffix, rows, line):
         [("sum", 1, 1), ("product", 2, 2), ("product", 1, 1), ("sum", 40, 40)],
         [("a", "NA", "NA"), ("b", "DE", "DE"), ("c", "FR", "NA"), ("d", "US", "US")],
         [*OPPOSED, ("e", "1/2", "1/2")],
+        [*OPPOSED, ("e", 2.5, 2.5)],
+        [*WORDS, ("total", "no", "no")],
+        [*WORDS, ("count", "3", "three")],
+        [(f"2^{n}", 2**n, 2**n) for n in range(13)],
     ],
 )
 def test_examples_that_resemble_such_rows_are_read(write, rows, caplog):
@@ -278,6 +289,7 @@ def test_stray_quotes_that_join_lines_are_refused(write, rows, line):
     ("texts", "quoting"),
     [
         (["Hello\nWell, yes"], csv.QUOTE_MINIMAL),
+        (["Thanks\nfor the $1,000"], csv.QUOTE_MINIMAL),
         (["x = 1\nf(a,b)", "two\nlines"], csv.QUOTE_MINIMAL),
         (['say "a"\n0,b'], csv.QUOTE_MINIMAL),
         (["a\n0,b"], csv.QUOTE_ALL),
@@ -288,6 +300,16 @@ def test_true_texts_of_several_lines_are_read(write, texts, quoting, caplog):
     csv.writer(content, quoting=quoting).writerows([("targets", "id"), *((0, t) for t in texts)])
     found = read(write("a.csv", content.getvalue()), "{id}", prediction=None)
     assert ([pair.input for pair in found], caplog.messages) == (texts, [])
+
+
+def test_a_letter_that_opens_with_a_greeting_is_read(write):
+    file = write("a.csv", 'id,targets\n"Hello,\n\nI lost my card",lost\nHi,greeting\n')
+    assert targets(file) == ["lost", "greeting"]
+
+
+def test_json_may_have_a_spreadsheets_error_for_an_answer(write):
+    rows = [("1/0", "#DIV/0!", "#DIV/0!"), ("1/1", "1", "#N/A")]
+    assert score(write("a.jsonl", in_format("jsonl", rows))) == 50
 
 
 def test_the_manuals_pattern_for_numbers():

@@ -13,6 +13,7 @@ Record = tuple[int, list[str], list[str]]  # The line that it starts on, its fie
 _CLOSE = 'Close each quoted field, and double any " inside it.'
 _ROWS_REMEMBERED = 1000
 _LONGEST_LABEL = 80
+_PROSES_MARK = re.compile(r"[,;|](?=\s)|(?<=\d),(?=\d{3}\b)")  # As in `Hello,` and `1,000`.
 _FIELD = r'(?:"(?:[^"]|"")*+"|[^"\t]*+)'
 _WRITERS_ROW = re.compile(rf"{_FIELD}(?:\t{_FIELD})*+")
 
@@ -91,7 +92,7 @@ class Joins:
         for record in self._doubtful:
             hidden = "\n".join(record[2]).split('"')[1]
             if self._separator != "\t":
-                hidden = hidden.replace(f"{self._separator} ", "")
+                hidden = _PROSES_MARK.sub("", hidden)
             is_unlike_prose = self._separator in hidden and not self._has_long_texts
             if is_unlike_prose or self._hides_a_value(record, []):
                 raise self._fault(record)

@@ -6,7 +6,7 @@ Each is known by its values, and none is dropped, since it might be an example a
 import dataclasses
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from t5x_metrics._src.data.files.tables import Place, Table
@@ -14,6 +14,7 @@ from t5x_metrics._src.scoring.spelling import plain_value
 
 _SUMMARY = re.compile(
     r"\W*((grand |sub-?)?total[es]?|sum|average|avg|mean|median|count|overall|accuracy"
+    r"|std|std?\.? ?dev|standard deviation|variance|minimum|maximum"
     r"|summe|gesamt(summe)?|mittelwert|moyenne|итого|всего|合[计計]|总计|平均|합계)\W*",
     re.IGNORECASE,
 )
@@ -55,8 +56,20 @@ class _Column:
         """And to more than any of its numbers, as labels of 1 and -1 seldom do."""
         return _shows(number, self.total) and abs(number.value) > self.largest
 
+    def averages_to(self, number: _Number) -> bool:
+        mean = self.total / max(1, self.count)
+        return abs(mean) < self.largest and _shows(number, mean)
+
+
+def _texts(record: Mapping[str, Any]) -> Iterator[str]:
+    """Of the cells that are filled."""
+    cells = (str(cell) for cell in record.values() if isinstance(cell, str | int | float))
+    return filter(str.strip, cells)
+
 
 def _shows(number: _Number, value: float) -> bool:
+    if not number.decimals and float(value).is_integer():
+        return number.value == value
     rounding = 0.5 * 10.0**-number.decimals if number.decimals else 0
     return math.isclose(number.value, value, rel_tol=1e-3, abs_tol=rounding)
 
@@ -65,6 +78,8 @@ class _Row(NamedTuple):
     place: Place
     position: int
     numbers: list[_Number | None]
+    has_figures: bool  # Whether an answer starts with a number.
+    record: Mapping[str, Any]
 
 
 class StrayRows:
@@ -78,15 +93,19 @@ class StrayRows:
         self._named: dict[str, _Row | None] = {}  # By a word such as Total. None if it recurs.
         self._unnamed: list[int] = []  # The positions of the first and the last other row.
         self._are_numbered = True  # Whether each of those starts with a number.
+        self._blank_starts: list[int] = []  # The first two rows whose first cell is empty.
         self._word: tuple[_Row, str] | None = None  # The first target that is no number.
         self._has_more_words = False  # Other than marks for a gap.
 
     def add(self, place: Place, record: Mapping[str, Any], answers: Sequence[str]) -> None:
-        for text in answers:
+        for text in answers if self._table.format.takes_column_names else ():
             if text.strip() in _ERRORS:
-                cause = f"{text.strip()} is a spreadsheet's error. Mend that cell."
-                raise self._table.fault(place, cause)
-        row = _Row(place, self._count, [_number(text) for text in answers])
+                advice = "Mend that cell. If it is an answer, save the table as JSONL."
+                raise self._table.fault(place, f"{text.strip()} is a spreadsheet's error. {advice}")
+        has_figures = any(map(_NUMBER.match, answers))
+        row = _Row(place, self._count, [_number(text) for text in answers], has_figures, record)
+        if len(self._blank_starts) < 2 and next(iter(record.values()), None) == "":
+            self._blank_starts.append(row.position)
         self._count += 1
         if self._last is not None:
             for column, number in zip(self._columns, self._last.numbers, strict=False):
@@ -96,8 +115,7 @@ class StrayRows:
             self._has_more_words = self._word is not None and answers[0].lower() not in _GAPS
             self._word = self._word or (row, answers[0])
 
-        cells = (str(cell) for cell in record.values() if isinstance(cell, str | int | float))
-        first = next(filter(str.strip, cells), "")
+        first = next(_texts(record), "")
         if (
             first
             and not row.position
@@ -118,6 +136,9 @@ class StrayRows:
         if last := self._last:
             if self._terms_of_sums(last) >= _FEWEST_TERMS:
                 raise self._table.fault(last.place, f"this row sums those above it. {_REMOVE}")
+            means = [column.averages_to(number) for column, number in self._filled(last)]
+            if self._blank_starts == [last.position] and means and all(means):
+                raise self._table.fault(last.place, f"this row averages those above it. {_REMOVE}")
             for column, number in zip(self._columns, last.numbers, strict=False):
                 column.add(number)
         for word, row in self._named.items():
@@ -150,13 +171,15 @@ class StrayRows:
         """Of a row that has such a name. A list of words may have `total` too."""
         if len(self._unnamed) < 2 or self._unnamed[0] < row.position < self._unnamed[1]:
             return False
+        if not any(column.count for column in self._columns):  # Such as `3 rows`, below labels.
+            _, *others = _texts(row.record)
+            if row.has_figures and all(_NUMBER.match(text.strip()) for text in others):
+                return True
         for column, number in self._filled(row):
             if not column.count:
                 continue
-            mean = column.total / column.count
-            is_mean = abs(mean) < column.largest and _shows(number, mean)
             is_count = number.value == self._unnamed[1] - self._unnamed[0] + 1
             is_far_out = abs(number.value) > 3 * column.largest > 0  # As a total that is outdated.
-            if column.sums_to(number) or is_mean or is_count or is_far_out:
+            if column.sums_to(number) or column.averages_to(number) or is_count or is_far_out:
                 return True
         return self._are_numbered
