@@ -153,6 +153,15 @@ def test_small_updates_to_a_half_precision_parameter_add_up(dtype, caplog):
     assert not caplog.messages
 
 
+def test_a_watched_evaluation_gets_parameters_in_the_models_own_type():
+    hooks = {"TRAIN_EVAL": [tm.EarlyStoppingAction(("dev", "loss"))]}
+    options = {"eval_batches": {"dev": [batch_of(1)]}, "actions": hooks, "writers": []}
+    result = tm.train(
+        trainer_of(optax.sgd, 1.0, Narrow(jnp.bfloat16)), [batch_of(-1)], 1, **options
+    )
+    assert result.metrics["training_eval/dev"]["loss"].value == 2
+
+
 @pytest.mark.slow
 def test_a_checkpoint_with_half_precision_parameters_resumes(tmp_path):
     class Narrows(tm.BaseAction):

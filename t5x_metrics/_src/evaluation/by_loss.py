@@ -180,7 +180,8 @@ class LossEvaluator:
             rng = jax.random.PRNGKey(seed)
             for number in (jnp.uint32(_EVALUATION_KEY), *place[:2]):
                 rng = jax.random.fold_in(rng, number)
-            inputs = LossInputs(state.params, batch, state.flax_mutables, rng, state.step)
+            params = state.in_model_dtypes().params
+            inputs = LossInputs(params, batch, state.flax_mutables, rng, state.step)
             return split_collecting(_eval_step(model, plan, inputs, place[2]))
 
         self.training_batch: dict[str, float] | None = None
