@@ -155,3 +155,10 @@ def test_the_equinox_example_equals_a_plain_optax_loop(tmp_path):
     for batch in batches:
         network, state = step(network, state, batch)
     assert_close(trainer.train_state.params, eqx.filter(network, eqx.is_array))
+
+
+def test_a_module_has_its_own_types_though_it_was_trained_in_float32():
+    make = functools.partial(nnx.Linear, 1, 1, use_bias=False, param_dtype=jnp.bfloat16)
+    stored = {"params": {"kernel": np.full((1, 1), 3, np.float32)}}
+    kernel = tm.NnxModel(make, lambda module, batch: 0).module(stored).kernel[...]
+    assert (kernel.dtype, kernel.item()) == (jnp.bfloat16, 3)

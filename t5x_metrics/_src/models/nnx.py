@@ -73,7 +73,11 @@ class NnxModel:
         """Returns the module in `eval()` mode, from a train state or from `load_variables`."""
         if not isinstance(trained, Mapping):
             trained = {_PARAMS: trained.params, **trained.flax_mutables}
-        module = self._merge(jax.tree.map(jnp.asarray, dict(trained)), jax.random.key(0))
+        # A half-precision parameter is trained and stored in float32.
+        arrays = _arrays(self._shapes)
+        own = {x.name: x.value.dtype for x in arrays if isinstance(x.owner, nnx.Param)}
+        typed = {name: jnp.asarray(x, own.get(name)) for name, x in by_name(dict(trained)).items()}
+        module = self._merge(typed, jax.random.key(0))
         module.eval()
         return module
 
