@@ -317,6 +317,13 @@ def test_the_evaluation_loss_is_on_the_training_losss_scale(normalizer, tmp_path
     assert [summary["loss"].value for summary in summaries] == [4, 4, 4]
 
 
+def test_the_scale_is_the_first_steps_and_not_that_of_an_example_batch():
+    trainer = toy.sgd(toy.Scale(), 0.0)
+    trainer.initialize(toy.batch_of(4))
+    assert toy.run(trainer, toy.batch_of(4, 4, 4, 4))["loss"] == 16
+    assert trainer.evaluate([toy.batch_of(4, 4)])["loss"].value == 16
+
+
 @pytest.mark.slow
 def test_a_flax_classifier_with_a_mean_and_a_penalty_equals_the_full_batch(caplog):
     network = nn.Sequential([nn.Dense(4), nn.LayerNorm(), nn.gelu, nn.Dense(3)])

@@ -22,6 +22,7 @@ from t5x_metrics._src.models.protocol import Model, check_model
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import outside_users_mesh
 from t5x_metrics._src.step.flops import known_peak_flops
+from t5x_metrics._src.step.loss_probes import whole_on_host
 from t5x_metrics._src.step.optax_optimizer import OptaxChoice, OptaxOptimizer
 from t5x_metrics._src.step.schedules import LearningRate, NamedSchedule
 from t5x_metrics._src.step.state import TrainState
@@ -155,6 +156,8 @@ class Trainer:
         """Dispatches one step on this process's shard of a batch. It does not wait."""
         if not self.learner.has_state:
             self.initialize(batch)
+        elif not self.learner.step.programs:  # `initialize` may have had a smaller example.
+            self.learner.evaluator.scale_to(whole_on_host(self.learner.shard(to_host(batch))))
         self.learner.advance(self.learner.shard(to_host(batch)))
 
     @outside_users_mesh
