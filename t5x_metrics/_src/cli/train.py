@@ -1,5 +1,6 @@
 """What `train` does once gin has bound its arguments."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any
@@ -56,6 +57,7 @@ def run_training(
     """
     require_path("MODEL_DIR", model_dir)
     require_instance("data", data, DataConfig)
+    data = dataclasses.replace(data, chat=bool(data.chat))  # Training takes no run's format.
     folder = to_path(model_dir)
     with on_all_processes(reserve_run(folder)):
         # Before the data is read, unless a `train_fn` has passed on something but the name.
