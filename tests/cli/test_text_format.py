@@ -52,9 +52,9 @@ def test_every_job_uses_the_runs_format(command, tmp_path):
 def settled(tmp_path):
     """The settings that differ from the plain ones, for a file of one row."""
 
-    def settle(trained, row, **given):
+    def settle(trained, *rows, **given):
         (tmp_path / "text_format.json").write_text(json.dumps(trained))
-        (tmp_path / "dev.jsonl").write_text(json.dumps(row))
+        (tmp_path / "dev.jsonl").write_text("\n".join(map(json.dumps, rows)))
         data = cli.DataConfig(eval_file=str(tmp_path / "dev.jsonl"), **given)
         tasks = settings_by_task(as_trained(data, open_checkpoint(tmp_path))).values()
         found = [{name: getattr(task, name) for name in PLAIN} for task in tasks]
@@ -81,7 +81,14 @@ def settled(tmp_path):
             {"input_template": "{inputs}", "chat": False},
             {"target_template": "{label}", "labels": {"1": "red"}},
         ),
-        # LABELS goes with its template.
+        # LABELS applies where the targets are its keys.
+        (INTENT, {"text": "a", "label": "red"}, {}, {**INTENT, "labels": None}),
+        (
+            INTENT,
+            {"text": "a", "gold": 1},
+            {"target_template": "{gold}"},
+            INTENT | {"target_template": "{gold}"},
+        ),
         (INTENT, {"text": "a", "label": 1}, {"target_template": "{label}"}, INTENT),
         (
             INTENT,
@@ -114,7 +121,7 @@ def settled(tmp_path):
     ],
 )
 def test_what_is_taken_from_the_run(settled, trained, row, given, expected):
-    assert settled(trained, row, **given) == [expected]
+    assert settled(trained, row, **given) == [{k: x for k, x in expected.items() if x}]
 
 
 def test_each_task_is_settled_apart(settled, tmp_path):
@@ -137,6 +144,11 @@ def test_each_task_is_settled_apart(settled, tmp_path):
 def test_a_file_that_does_not_suit_the_format_is_refused(settled, row, message):
     with pytest.raises(ValueError, match=message):
         settled(INTENT, row)
+
+
+def test_labels_are_not_dropped_for_one_stray_target(settled):
+    with pytest.raises(ValueError, match="'2' is not among the LABELS"):
+        settled(INTENT, {"text": "a", "label": 1}, {"text": "b", "label": 2})
 
 
 def test_inputs_from_python():

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from t5x_metrics._src.cli.data.config import DataConfig, Unset, has_files, reader_for
 from t5x_metrics._src.cli.data.tasks import changes_by_task, settings_by_task
+from t5x_metrics._src.data.files.pairs import Pair
 from t5x_metrics._src.data.files.tables import File
 from t5x_metrics._src.models.checkpoints import Checkpoint
 from t5x_metrics._src.models.text_format import (
@@ -52,15 +53,17 @@ def _taken(task: DataConfig, trained: _Settings, given: set[str]) -> _Settings:
             for name, value in settings.items()
             if name not in given and value != (getattr(task, name) or PLAIN.get(name))
         }
-        inputs: list[str] = []
-        if taken.keys() - {"chat", "target_separator"}:
+        pairs: list[Pair] = []
+        if failure or taken.keys() - {"chat", "target_separator"}:
             try:
-                inputs = _first_inputs(dataclasses.replace(task, **taken))
+                pairs = _first_pairs(dataclasses.replace(task, **taken))
             except ValueError as error:
                 failure = failure or (taken, error)
                 continue
+        if failure and "labels" not in {*taken, *given} and _need_labels(pairs, trained["labels"]):
+            continue
         template = taken.get("input_template", "")
-        if "{inputs}" in template and are_wrapped_twice(inputs, template):
+        if "{inputs}" in template and are_wrapped_twice((p.input for p in pairs), template):
             raise ValueError(
                 f"The inputs of {task.eval_file} already have the words of the run's template, "
                 f"{template!r}, and would get them twice. Set INPUT_TEMPLATE='{{inputs}}'."
@@ -70,7 +73,7 @@ def _taken(task: DataConfig, trained: _Settings, given: set[str]) -> _Settings:
     assert failure is not None
     raise ValueError(
         f"{failure[1]}\nThe checkpoint was trained with {_listed(failure[0])}, which is the "
-        "default. To read this file in another way, set those macros."
+        "default. To read this file in another way, set those macros; LABELS={} is none."
     )
 
 
@@ -91,14 +94,13 @@ def _candidates(task: DataConfig, trained: _Settings, given: set[str]) -> Iterat
 
     targets: list[_Settings] = [{}]
     if task.target_template is not None and given.isdisjoint(("choices", "right_choice")):
-        labels = {"labels": trained["labels"]}
         if "target_template" not in given:
             ways = _ways(trained["target_template"], "targets")
-            targets = [labels | {"target_template": way} for way in ways]
+            targets = [{"target_template": way} for way in ways]
             choices = {name: trained[name] for name in ("choices", "right_choice")}
             targets = [each | choices for each in targets] + (targets if choices["choices"] else [])
-        elif task.target_template == trained["target_template"]:
-            targets = [labels]
+        if trained["labels"]:
+            targets = [each | {"labels": trained["labels"]} for each in targets] + targets
     elif task.num_shots and isinstance(task.shots_target_template, Unset):  # Of `infer`.
         targets = [
             {"labels": trained["labels"], "shots_target_template": trained["target_template"]}
@@ -116,12 +118,18 @@ def _ways(template: Any, column: str) -> list[Any]:
     return [template, f"{before}{{{column}}}{after}"]
 
 
-def _first_inputs(task: DataConfig) -> list[str]:
+def _need_labels(pairs: list[Pair], labels: Any) -> bool:
+    """Whether some target is a key of LABELS, which the model has learnt as another word."""
+    keys = set(map(str, labels or ())) - set(map(str, (labels or {}).values()))
+    return any(pair.target in keys for pair in pairs)
+
+
+def _first_pairs(task: DataConfig) -> list[Pair]:
     if task.objective:
         task = dataclasses.replace(task, input_template="")
     reader = reader_for(task)
     pairs = reader.read(reader.open(cast(File, task.eval_file)))
-    return [pair.input for pair in itertools.islice(pairs, _ROWS_TRIED)]
+    return list(itertools.islice(pairs, _ROWS_TRIED))
 
 
 def _say(task: DataConfig, taken: _Settings, trained: _Settings, given: set[str]) -> None:
