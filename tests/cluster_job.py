@@ -70,11 +70,11 @@ def uneven(partitioner):
 
 def long(partitioner, endless_marker=None):
     """Given a marker, it makes that file and never ends, so that only a signal stops it."""
-    batches = shards(partitioner, range(20), range(20))
-    if endless_marker is None:
-        return batches
-    pathlib.Path(endless_marker).touch()
-    return itertools.cycle(batches)
+    batches = list(shards(partitioner, range(20), range(20)))
+    yield from batches
+    if endless_marker is not None:  # Not sooner: a run looks at the first batch before it trains.
+        pathlib.Path(endless_marker).touch()
+        yield from itertools.cycle(batches)
 
 
 class StopAt(tm.BaseAction):
