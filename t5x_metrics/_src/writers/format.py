@@ -34,7 +34,7 @@ def explain_intervals(estimates: Iterable[Estimate]) -> list[str]:
     if intervals:
         lines.append("In brackets: the 95% interval over examples.")
     if not all(interval.is_defined for interval in intervals):
-        lines.append("Where examples are few or all score alike there is none, yet it is not certain.")
+        lines.append("Where examples are few or score alike there is none, and no certainty.")
     return lines
 
 
