@@ -16,7 +16,7 @@ from t5x_metrics._src.data.files.tables import Place
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.checkpoints import open_checkpoint, open_vocabulary
 from t5x_metrics._src.models.end_token import require_learnable_end
-from tests import peers, tiny_decoder
+from tests import peers, tiny_decoder, tiny_text
 from tests.tiny_decoder import END_OF_TEXT, END_OF_TURN
 
 FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
@@ -63,6 +63,14 @@ def test_a_base_model_that_was_tuned_on_chats_stops_at_the_end_of_a_turn(tmp_pat
         generation = json.loads((folder / "generation_config.json").read_text())
         assert generation["eos_token_id"] == [END_OF_TEXT, 7, END_OF_TURN]
         assert generation["repetition_penalty"] == 1.1
+
+
+def test_a_t5_keeps_all_the_ids_that_end_its_predictions(tmp_path):
+    folder = pathlib.Path(tiny_text.write_checkpoint(tmp_path / "model"))
+    (folder / "generation_config.json").write_text('{"eos_token_id": [1, 7]}')
+    models.export(folder, tmp_path / "out")
+    generation = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert generation["eos_token_id"] == [1, 7]
 
 
 def check_end(folder, chat=True, **lora):

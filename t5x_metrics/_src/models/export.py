@@ -99,11 +99,11 @@ def _ending(
     if tokens is None:
         return {}
     config, ends = opened.config(), [tokens.eos_id]
-    if isinstance(config, DecoderConfig):
-        if not has_other_vocabulary:
-            ends += config.eos_ids
-        if trained_format(opened)["chat"]:
-            ends.append(Chat(tokens).end_id)
+    if not has_other_vocabulary:
+        is_decoder = isinstance(config, DecoderConfig)
+        ends += config.eos_ids if is_decoder else getattr(config, "other_eos_ids", ())
+    if trained_format(opened)["chat"]:
+        ends.append(Chat(tokens).end_id)
     return {"eos_token_id": one_or_list([end for end in dict.fromkeys(ends) if end is not None])}
 
 
