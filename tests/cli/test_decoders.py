@@ -73,7 +73,7 @@ def test_a_decoder_learns_plain_text_that_is_longer_than_a_row(folder, command, 
     benchmarks = {"next": task | {"CHOICES": ["hab", "efg"]}}
     flags += (f"--gin.EVAL_TASKS={benchmarks}",)
     printed = command(*finetuning(folder, file, tmp_path / "run", *flags))
-    assert "cut" not in printed
+    assert all(line.startswith("0 of ") for line in printed.splitlines() if "cut" in line)
     assert last(tmp_path / "run", "inference_eval/next")["accuracy"] == 100
     assert np.isfinite(last(tmp_path / "run", "training_eval/next")["loss"])
     assert last(tmp_path / "run", "inference_eval/corpus")["perplexity"] < 1.5
