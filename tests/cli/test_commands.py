@@ -197,5 +197,5 @@ def test_a_terminal_gets_a_bar_and_a_table_from_any_folder(tmp_path):
 
     # Its config knows where the model's module was found.
     again = [*COMMAND, "train", "--gin_file=runs/a/config.gin", "--gin.LEARNING_RATE=0.5"]
-    assert "at step 3000 already" in processes.run(again, cwd=tmp_path)
+    assert "LEARNING_RATE: 0.01 -> 0.5" in processes.run(again, cwd=tmp_path, status=1)
     assert "LEARNING_RATE = 0.01" in (tmp_path / "runs/a/config.gin").read_text()
