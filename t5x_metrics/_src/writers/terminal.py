@@ -44,6 +44,8 @@ class TerminalWriter(Writer):
         for tag in errors:
             del values[f"{tag}/stderr"]
         estimates = from_tags(values)
+        for tag in errors.keys() & estimates.keys():  # Its interval is for the table of results.
+            estimates[tag] = Estimate(estimates[tag].value)
         if self._brief:
             estimates = _in_brief(estimates, errors, with_rate=not source)
         if not estimates:
