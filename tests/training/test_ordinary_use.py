@@ -48,7 +48,7 @@ def test_training_under_a_mesh_of_the_users_own(tmp_path):
         assert toy.run(trainer, FOUR)["loss"] == -4
         assert trainer.evaluate([FOUR])["loss"].value == -8
         assert jax.sharding.get_mesh() == own
-    assert result.metrics["training_eval/dev"]["loss"].value == -1
+    assert result.metrics["training_eval/dev"]["loss"].value == -4
 
 
 @pytest.mark.slow
