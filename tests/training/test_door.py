@@ -151,7 +151,7 @@ def test_a_users_other_files_are_no_obstacle_and_stay(tmp_path, answers, caplog)
     evaluate(run, out)
     assert sorted(path.parent.name for path in run.rglob("state")) == ["3", "4"]
     assert [path.name for path in (run / "checkpoints/1").iterdir()] == ["notes.txt"]
-    assert [r.message for r in caplog.records if "TRAIN_STEPS: 2 -> 4" not in r.message] == []
+    assert caplog.messages == []
     score(out, answers)  # It moves the evaluation aside.
     assert texts(run, theirs | inside) == theirs | inside
     assert texts(out, theirs) == theirs

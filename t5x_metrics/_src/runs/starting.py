@@ -74,7 +74,8 @@ def prepare_resumed_run(folder: epath.Path, resumption: Resumption) -> None:
     step, damaged = resumption.found
     changes = run_folder.config_changes(folder)
     if changes.changed and resumption.will_train:
-        _logger.warning("The config has changed:\n%s", "\n".join(changes.changed))
+        level = logging.WARNING if changes.of_training else logging.INFO
+        _logger.log(level, "The config has changed:\n%s", "\n".join(changes.changed))
     if changes.new_macros:
         _logger.info(
             "Settings that the run did not have before: %s.", ", ".join(changes.new_macros)
