@@ -1,6 +1,5 @@
 """Maps between a decoder's tensors in Hugging Face's files and our parameters."""
 
-import logging
 import re
 from typing import Any
 
@@ -11,10 +10,9 @@ from t5x_metrics._src.base import lazy_arrays
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.models.decoder.config import DecoderConfig
 from t5x_metrics._src.models.decoder.parameters import axes_by_name
-from t5x_metrics._src.models.family import Tensors
+from t5x_metrics._src.models.family import Tensors, check_unused
 from t5x_metrics._src.models.lora import HEAD, Matrix
 
-_logger = logging.getLogger(__name__)
 _GPT2 = {
     "token_embedder": "transformer.wte",
     "position_embedder": "transformer.wpe",
@@ -93,16 +91,8 @@ def params_from_tensors(tensors: Tensors, config: DecoderConfig) -> PyTree:
             "embedding. Set `tie_word_embeddings` there to false."
         )
     unused = [name for name in stored_names.values() if not _UNUSED.fullmatch(name)]
-    # Such as a further layer, a bias or a scale of quantised weights, and not another head.
     own = {_without_prefix(name).partition(".")[0] for name in MODULES[config.family].values()}
-    if within := [name for name in unused if _without_prefix(name).partition(".")[0] in own]:
-        raise ValueError(
-            f"The checkpoint has {len(within)} tensor(s) that its config.json does not call for, "
-            f"such as {within[0]}, and would be another model without them. Use the config.json "
-            "that was saved with it, or save it again without those."
-        )
-    if unused:
-        _logger.info("Left out %d tensor(s) beside the model, such as %s.", len(unused), unused[0])
+    check_unused(unused, lambda name: _without_prefix(name).partition(".")[0] in own)
     return flax.traverse_util.unflatten_dict(params, sep="/")
 
 

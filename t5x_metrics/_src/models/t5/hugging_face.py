@@ -1,7 +1,6 @@
 """The T5 family: maps between Hugging Face's config and tensors, and ours."""
 
 import dataclasses
-import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,13 +10,12 @@ import numpy as np
 
 from t5x_metrics._src.base.lazy_arrays import Array
 from t5x_metrics._src.models.activations import OURS_BY_THEIRS, their_name
-from t5x_metrics._src.models.family import GENERATION, Description, Family, Tensors
+from t5x_metrics._src.models.family import GENERATION, Description, Family, Tensors, check_unused
 from t5x_metrics._src.models.generation import generation_keys
 from t5x_metrics._src.models.t5.config import T5Config
 from t5x_metrics._src.models.t5.model import T5Model
 from t5x_metrics._src.models.t5.names import matrices, tensor_names
 
-_logger = logging.getLogger(__name__)
 # Our field, Hugging Face's key and its default.
 _SIZES = (
     ("vocab_size", "vocab_size", 32128),
@@ -122,15 +120,7 @@ def params_from_tensors(tensors: Tensors, config: T5Config) -> dict[str, Any]:
         params[ours] = _transposed(ours, tensors[name])
         used.add(name)
     unused = [name for name in tensors if name not in used and not _UNUSED.match(name)]
-    # Such as a further layer, a bias or a scale of quantised weights, and not another head.
-    if within := [name for name in unused if name.startswith(("encoder.", "decoder."))]:
-        raise ValueError(
-            f"The checkpoint has {len(within)} tensor(s) that its config.json does not call for, "
-            f"such as {within[0]}, and would be another model without them. Use the config.json "
-            "that was saved with it, or save it again without those."
-        )
-    if unused:
-        _logger.info("Left out %d tensor(s) beside the model, such as %s.", len(unused), unused[0])
+    check_unused(unused, lambda name: name.startswith(("encoder.", "decoder.")))
     return flax.traverse_util.unflatten_dict(params, sep="/")
 
 
