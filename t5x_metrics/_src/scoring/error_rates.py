@@ -21,7 +21,7 @@ def _rate(edits: np.ndarray) -> Measure:
     return measure
 
 
-def _metric(name: str, *, of_words: bool) -> TextMetric:
+def _error_rate(name: str, *, of_words: bool) -> TextMetric:
     def edits(target: str, prediction: str) -> list[float]:
         import jiwer
 
@@ -49,5 +49,5 @@ def _metric(name: str, *, of_words: bool) -> TextMetric:
     )
 
 
-WER = _metric("wer", of_words=True)
-CER = _metric("cer", of_words=False)
+WER = _error_rate("wer", of_words=True)
+CER = _error_rate("cer", of_words=False)

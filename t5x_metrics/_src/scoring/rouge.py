@@ -117,7 +117,7 @@ def _of_ngrams(kind: str) -> Callable[[str, str], float]:
     return lambda target, prediction: _scorer(kind).score(target, prediction)[kind].fmeasure
 
 
-def _metric(name: str, f_measure: Callable[[str, str], float], words: int = 1) -> TextMetric:
+def _rouge(name: str, f_measure: Callable[[str, str], float], words: int = 1) -> TextMetric:
     """It scores a target of fewer than so many `words` 0."""
     refuse = functools.partial(refuse_above, name=name, instead="`chrf` or `accuracy`")
     zero = "so even a right prediction would score 0"
@@ -131,7 +131,7 @@ def _metric(name: str, f_measure: Callable[[str, str], float], words: int = 1) -
     return TextMetric("prediction", statistics, mean, higher_is_better=True, target_checks=checks)
 
 
-ROUGE_1 = _metric("rouge1", _of_ngrams("rouge1"))
-ROUGE_2 = _metric("rouge2", _of_ngrams("rouge2"), words=2)
-ROUGE_L = _metric("rougeL", _rouge_l)
-ROUGE_LSUM = _metric("rougeLsum", _rouge_l_sum)
+ROUGE_1 = _rouge("rouge1", _of_ngrams("rouge1"))
+ROUGE_2 = _rouge("rouge2", _of_ngrams("rouge2"), words=2)
+ROUGE_L = _rouge("rougeL", _rouge_l)
+ROUGE_LSUM = _rouge("rougeLsum", _rouge_l_sum)

@@ -9,7 +9,7 @@ from etils import epath
 from t5x_metrics._src.data.files.limits import ROW_LIMIT, TOO_LONG, fault
 from t5x_metrics._src.data.files.lines import Line
 
-Record = tuple[int, list[str], list[str]]  # The line that it starts on, its fields, its lines.
+Fields = tuple[int, list[str], list[str]]  # The line that it starts on, its fields, its lines.
 _CLOSE = 'Close each quoted field, and double any " inside it.'
 _ROWS_REMEMBERED = 1000
 _LONGEST_LABEL = 80
@@ -20,13 +20,13 @@ _WRITERS_ROW = re.compile(rf"{_FIELD}(?:\t{_FIELD})*+")
 csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT + 1))  # It has no limit per reader.
 
 
-def raw_records(lines: Iterable[Line]) -> Iterator[Record]:
+def raw_records(lines: Iterable[Line]) -> Iterator[Fields]:
     return ((number, text.split("\t"), [text]) for number, text in lines)
 
 
 def quoted_records(
     path: epath.Path, lines: Iterable[Line], separator: str, is_spaced: bool = False
-) -> Iterator[Record]:
+) -> Iterator[Fields]:
     start, size = 0, 0
     taken: list[str] = []
 
@@ -72,7 +72,7 @@ class Joins:
         self._count = 0
         self._values: set[tuple[int, str]] = set()  # With their columns, in the first rows.
         self._previous: list[str] = []
-        self._doubtful: list[Record] = []
+        self._doubtful: list[Fields] = []
         self._has_long_texts = False
 
     def add(self, line: int, fields: list[str], texts: list[str]) -> None:
@@ -102,7 +102,7 @@ class Joins:
         ends = [texts[0], texts[-1]]
         return has_two_quotes and _are_whole_rows(ends, self._separator, len(fields))
 
-    def _hides_a_value(self, record: Record, neighbour: list[str]) -> bool:
+    def _hides_a_value(self, record: Fields, neighbour: list[str]) -> bool:
         _, fields, texts = record
         first, last = texts[0].split(self._separator), texts[-1].split(self._separator)
         quoted = next(column for column, field in enumerate(first) if '"' in field)
@@ -111,7 +111,7 @@ class Joins:
             hidden & self._values or hidden & (_short_values(neighbour) | _short_values(fields))
         )
 
-    def _fault(self, record: Record) -> ValueError:
+    def _fault(self, record: Fields) -> ValueError:
         line, _, texts = record
         cause = (
             f"quotes make one row of {len(texts)} lines that look like rows. If the quotes are "
