@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from t5x_metrics._src.base.appending import NotWrittenYet
+from t5x_metrics._src.base.files import NotWrittenYet
 from t5x_metrics._src.writers.media import CountedValues
 from t5x_metrics._src.writers.writer import AnyWriter, Writer, method_of
 
