@@ -5,9 +5,12 @@ It imports neither JAX nor rich until it prints, so that `--help` is quick.
 
 import contextlib
 import functools
+import logging
+import os
 import re
 import sys
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -17,11 +20,11 @@ from t5x_metrics._src.base.watchdog import note_progress
 if TYPE_CHECKING:
     import rich.console
     import rich.progress
-
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SECONDS_OF_SILENCE = 30
 _last_printed = time.monotonic()
 _notebook_bars = NotebookBars()
+_NOISY_LOGGERS = ("absl", "tensorflow", "huggingface_hub", "jax._src.xla_bridge")
 
 
 class UpdateProgress(Protocol):
@@ -165,3 +168,59 @@ def _bars() -> "rich.progress.Progress":
         refresh_per_second=4,
         speed_estimate_period=120,
     )
+
+
+class _Notes(logging.Handler):
+    def __init__(self, prints_warnings: bool) -> None:
+        super().__init__()
+        self._prints_warnings = prints_warnings
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING:
+            print_note(record.getMessage())
+        elif self._prints_warnings:
+            print_note(f"warning: {record.getMessage()}")
+        else:
+            logging.root.handle(record)
+
+
+@contextlib.contextmanager
+def printing_notes(*, warnings_too: bool = True) -> Iterator[None]:
+    """Warnings that are not printed go where they otherwise would."""
+    ours = logging.getLogger("t5x_metrics")
+    handlers, propagate, level = ours.handlers, ours.propagate, ours.level
+    ours.handlers, ours.propagate = [_Notes(warnings_too)], False
+    ours.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        ours.handlers, ours.propagate = handlers, propagate
+        ours.setLevel(level)
+
+
+def notes_unless_configured() -> contextlib.AbstractContextManager[None]:
+    """For a call from Python. A program that has chosen what to do with these records keeps it."""
+    ours = logging.getLogger("t5x_metrics")
+    if ours.handlers or ours.level or logging.root.level != logging.WARNING:
+        return contextlib.nullcontext()
+    return printing_notes(warnings_too=in_notebook())
+
+
+def silence_libraries() -> None:
+    """Call before TensorFlow is imported."""
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Else it prints a notice, at any level.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    for name in _NOISY_LOGGERS:
+        logging.getLogger(name).addFilter(_is_fatal)
+
+
+def silence_libraries_in_a_notebook() -> None:
+    """Unless its author has asked for logs."""
+    if in_notebook() and logging.root.level >= logging.WARNING:
+        silence_libraries()
+        warnings.filterwarnings("ignore", message="IProgress not found")  # tqdm's, on import.
+
+
+def _is_fatal(record: logging.LogRecord) -> bool:
+    return record.levelno > logging.ERROR

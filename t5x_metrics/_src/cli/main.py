@@ -43,7 +43,7 @@ def _acknowledge_ctrl_c(number: int) -> None:
 
 def _run(flags: argparse.Namespace) -> int:
     # Imported only now, so that `--help` waits for nothing.
-    from t5x_metrics._src.base.notes import printing_notes
+    from t5x_metrics._src.base.console import printing_notes
     from t5x_metrics._src.cli import messages
 
     messages.set_library_logging(flags.verbose)

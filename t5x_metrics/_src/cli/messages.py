@@ -11,8 +11,7 @@ import traceback
 import warnings
 
 import t5x_metrics
-from t5x_metrics._src.base.console import printable
-from t5x_metrics._src.base.notes import silence_libraries
+from t5x_metrics._src.base.console import printable, silence_libraries
 
 
 def announce(flags: argparse.Namespace) -> None:

@@ -11,7 +11,7 @@ from etils import epath
 
 from t5x_metrics._src.base.arguments import require_count, require_instance
 from t5x_metrics._src.base.batches import batch_size
-from t5x_metrics._src.base.notes import notes_unless_configured, silence_libraries_in_a_notebook
+from t5x_metrics._src.base.console import notes_unless_configured, silence_libraries_in_a_notebook
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.processes import gather, on_first_process
 from t5x_metrics._src.base.trees import Batch

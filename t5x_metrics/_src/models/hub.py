@@ -4,7 +4,7 @@ import functools
 import pathlib
 import re
 
-from t5x_metrics._src.base.notes import silence_libraries_in_a_notebook
+from t5x_metrics._src.base.console import silence_libraries_in_a_notebook
 from t5x_metrics._src.base.watchdog import busy
 
 # Enough to know a model and its vocabulary. Weights are fetched when they are read.

@@ -2,7 +2,7 @@
 
 import logging
 
-from t5x_metrics._src.base.notes import silence_libraries_in_a_notebook
+from t5x_metrics._src.base.console import silence_libraries_in_a_notebook
 
 silence_libraries_in_a_notebook()
 
