@@ -11,8 +11,7 @@ from typing import Self
 import jax
 from jax.experimental import multihost_utils
 
-from t5x_metrics._src.base.outputs import guarded_outputs
-from t5x_metrics._src.base.signal_notice import acknowledge, listening
+from t5x_metrics._src.base.signals import acknowledge, guarded_outputs, listening
 
 # JAX's agreement protocol needs one count for the life of the process.
 _points = itertools.count()

@@ -10,8 +10,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from t5x_metrics._src.base.outputs import guarded_outputs
-from t5x_metrics._src.base.signal_notice import acknowledge, listening
+from t5x_metrics._src.base.signals import acknowledge, guarded_outputs, listening
 from t5x_metrics._src.cli import flags as command_line
 
 
