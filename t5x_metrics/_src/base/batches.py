@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from t5x_metrics._src.base.dtypes import is_too_wide
-from t5x_metrics._src.base.trees import Batch, key_name
+from t5x_metrics._src.base.trees import Batch, is_too_wide, key_name
 
 
 def to_host(batch: Batch) -> Batch:

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.dtypes import is_too_wide
+from t5x_metrics._src.base.trees import is_too_wide
 from t5x_metrics._src.metrics import integers, wide
 from t5x_metrics._src.metrics.clu_internals import merge_parts, metrics_of
 from t5x_metrics._src.metrics.layout import FLOAT_SUMS, INTEGER_SUMS, Layout, Slot, layout_of

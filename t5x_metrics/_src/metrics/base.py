@@ -12,7 +12,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from t5x_metrics._src.base.dtypes import as_array, as_float
+from t5x_metrics._src.base.trees import as_array, as_float
 from t5x_metrics._src.metrics import integers, keywords
 from t5x_metrics._src.metrics.derived import derive, underived, variant
 from t5x_metrics._src.metrics.directions import Direction, require_direction

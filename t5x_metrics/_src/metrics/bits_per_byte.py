@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 
-from t5x_metrics._src.base.dtypes import Values, as_float
+from t5x_metrics._src.base.trees import Values, as_float
 from t5x_metrics._src.metrics.inputs import line_up, weigh
 from t5x_metrics._src.metrics.statistics import Average
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.arguments import require_count
-from t5x_metrics._src.base.dtypes import Values, as_float
+from t5x_metrics._src.base.trees import Values, as_float
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.class_scores import for_writers
 from t5x_metrics._src.metrics.derived import variant

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from t5x_metrics._src.base.dtypes import as_array, widen_half
+from t5x_metrics._src.base.trees import as_array, widen_half
 from t5x_metrics._src.metrics import integers
 from t5x_metrics._src.metrics.accumulator import Accumulator, merge_devices
 from t5x_metrics._src.metrics.clu_internals import merge_parts

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.dtypes import Values
+from t5x_metrics._src.base.trees import Values
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.directions import INTERVAL_ENDS
 from t5x_metrics._src.metrics.inputs import as_labels, divide, library_for, weigh

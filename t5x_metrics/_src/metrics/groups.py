@@ -9,7 +9,7 @@ import flax.struct
 import jax
 import numpy as np
 
-from t5x_metrics._src.base.dtypes import Values
+from t5x_metrics._src.base.trees import Values
 from t5x_metrics._src.metrics import splitting
 from t5x_metrics._src.metrics.base import Metric, wants
 from t5x_metrics._src.metrics.classification import ConfusionMatrix

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.dtypes import Values, as_array, as_float
+from t5x_metrics._src.base.trees import Values, as_array, as_float
 
 NO_LABEL = -100  # What torch and transformers put where there is nothing to predict.
 

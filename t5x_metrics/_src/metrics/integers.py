@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.dtypes import as_array, is_too_wide, widen_half
+from t5x_metrics._src.base.trees import as_array, is_too_wide, widen_half
 
 REMEDY = "Give it floats, which cannot wrap, or add each step's total to an `Accumulator`."
 _INSET = 7919

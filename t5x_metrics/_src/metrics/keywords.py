@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from t5x_metrics._src.base.dtypes import as_array
+from t5x_metrics._src.base.trees import as_array
 from t5x_metrics._src.metrics.inputs import lines_up
 
 SAMPLE_WEIGHTS = ("sample_weights", "sample_weight")  # As metrax and scikit-learn call them.

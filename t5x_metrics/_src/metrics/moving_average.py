@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.arguments import require_number
-from t5x_metrics._src.base.dtypes import Values
+from t5x_metrics._src.base.trees import Values
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.derived import variant
 from t5x_metrics._src.metrics.inputs import divide, library_for, weigh

@@ -7,7 +7,7 @@ import clu.values
 import jax
 import jax.numpy as jnp
 
-from t5x_metrics._src.base.dtypes import Values
+from t5x_metrics._src.base.trees import Values
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.class_scores import count_and_names, for_writers
 from t5x_metrics._src.metrics.derived import variant

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from t5x_metrics._src.base.dtypes import as_array, as_float
+from t5x_metrics._src.base.trees import as_array, as_float
 from t5x_metrics._src.metrics import keywords
 from t5x_metrics._src.metrics.bits_per_byte import BitsPerByte
 from t5x_metrics._src.metrics.inputs import count_into, line_up, whole

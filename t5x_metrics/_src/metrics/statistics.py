@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from t5x_metrics._src.base.dtypes import Values, as_float
+from t5x_metrics._src.base.trees import Values, as_float
 from t5x_metrics._src.metrics.base import Metric, merged_by
 from t5x_metrics._src.metrics.inputs import as_result, divide, weigh
 from t5x_metrics._src.metrics.stacks import along_leading_axes

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.dtypes import Values, as_array, as_float, is_too_wide
+from t5x_metrics._src.base.trees import Values, as_array, as_float, is_too_wide
 from t5x_metrics._src.metrics import integers, keywords
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.inputs import as_result, divide, library_for, weigh

@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.dtypes import widen_half
-from t5x_metrics._src.base.trees import key_name
+from t5x_metrics._src.base.trees import key_name, widen_half
 from t5x_metrics._src.metrics.clu_internals import merge_parts
 from t5x_metrics._src.metrics.sums import Scalar, Sum
 

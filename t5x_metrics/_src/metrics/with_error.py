@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.dtypes import Values, as_float
-from t5x_metrics._src.base.trees import by_name
+from t5x_metrics._src.base.trees import Values, as_float, by_name
 from t5x_metrics._src.metrics import splitting
 from t5x_metrics._src.metrics.base import Metric, wants
 from t5x_metrics._src.metrics.bits_per_byte import BitsPerByte

@@ -8,8 +8,7 @@ import clu.metrics
 import jax
 import jax.numpy as jnp
 
-from t5x_metrics._src.base.dtypes import as_float
-from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.base.trees import Batch, PyTree, as_float
 from t5x_metrics._src.metrics.clu_internals import metrics_of
 from t5x_metrics._src.metrics.collecting import split_collecting
 from t5x_metrics._src.metrics.integers import widened

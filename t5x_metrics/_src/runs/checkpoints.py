@@ -15,8 +15,7 @@ from etils import epath
 
 from t5x_metrics._src.base.encoding import decode
 from t5x_metrics._src.base.processes import gather, on_first_process
-from t5x_metrics._src.base.same_arrays import check_same_arrays
-from t5x_metrics._src.base.trees import PyTree, by_name
+from t5x_metrics._src.base.trees import PyTree, by_name, check_same_arrays
 from t5x_metrics._src.runs import checksums
 from t5x_metrics._src.runs.checksums import DamagedCheckpoint
 from t5x_metrics._src.runs.layout import PROGRESS, STATE, UNFINISHED

@@ -7,8 +7,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from t5x_metrics._src.base.dtypes import widen_half
-from t5x_metrics._src.base.trees import PyTree
+from t5x_metrics._src.base.trees import PyTree, widen_half
 
 
 class WeightAverage(flax.struct.PyTreeNode):

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from t5x_metrics._src.base.batches import batch_size, count_examples, map_rows, take_rows
-from t5x_metrics._src.base.dtypes import widen_half
-from t5x_metrics._src.base.trees import Batch, PyTree, filled_from, matching
+from t5x_metrics._src.base.trees import Batch, PyTree, filled_from, matching, widen_half
 from t5x_metrics._src.metrics.losses import AuxLosses
 from t5x_metrics._src.metrics.sums import AveragePerStep
 from t5x_metrics._src.metrics.trees import is_metric_obj, merge_parts_of_batch

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from t5x_metrics._src.base.batches import batch_size, take_rows
-from t5x_metrics._src.base.dtypes import as_float
-from t5x_metrics._src.base.trees import Batch, PyTree, by_name, key_name
+from t5x_metrics._src.base.trees import Batch, PyTree, as_float, by_name, key_name
 from t5x_metrics._src.metrics.losses import AuxLosses, LossTerm
 from t5x_metrics._src.metrics.trees import is_step_metric
 from t5x_metrics._src.models.abilities import Abilities

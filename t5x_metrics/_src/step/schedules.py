@@ -12,7 +12,7 @@ import optax
 from jax.tree_util import Partial
 
 from t5x_metrics._src.base.arguments import require_count, require_number
-from t5x_metrics._src.base.dtypes import as_float
+from t5x_metrics._src.base.trees import as_float
 
 _logger = logging.getLogger(__name__)
 _NAMES = ("constant", "linear", "cosine", "rsqrt")

@@ -11,9 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.dtypes import widen_half
-from t5x_metrics._src.base.same_arrays import check_same_arrays
-from t5x_metrics._src.base.trees import Batch, PyTree, by_name, filled_from, key_name, matching
+from t5x_metrics._src.base.trees import (
+    Batch,
+    PyTree,
+    by_name,
+    check_same_arrays,
+    filled_from,
+    key_name,
+    matching,
+    widen_half,
+)
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.lora import ADAPTERS
 from t5x_metrics._src.models.protocol import Model

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.batches import batch_size
-from t5x_metrics._src.base.dtypes import as_float
-from t5x_metrics._src.base.trees import Batch, PyTree, by_name, filled_from, matching
+from t5x_metrics._src.base.trees import Batch, PyTree, as_float, by_name, filled_from, matching
 from t5x_metrics._src.metrics.statistics import Average, LastValue
 from t5x_metrics._src.metrics.sums import StepsPerTime, Sum, Time, TimeRate
 from t5x_metrics._src.models.abilities import Abilities

@@ -5,8 +5,7 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
-from t5x_metrics._src.base.dtypes import widen_half
-from t5x_metrics._src.base.trees import PyTree, by_name
+from t5x_metrics._src.base.trees import PyTree, by_name, widen_half
 from t5x_metrics._src.metrics.sums import AveragePerStep
 from t5x_metrics._src.metrics.trees import MetricsMap
 from t5x_metrics._src.step.state import TrainState

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.base.dtypes import as_array
+from t5x_metrics._src.base.trees import as_array
 from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.metrics.statistics import Average, Std
 from t5x_metrics._src.metrics.sums import Sum

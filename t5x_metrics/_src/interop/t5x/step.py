@@ -7,8 +7,7 @@ import flax.core
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from t5x_metrics._src.base.dtypes import as_float
-from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.base.trees import Batch, PyTree, as_float
 from t5x_metrics._src.metrics.moving_average import without_decay
 from t5x_metrics._src.metrics.trees import MetricsMap
 from t5x_metrics._src.models.abilities import Abilities
