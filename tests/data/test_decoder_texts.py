@@ -13,8 +13,7 @@ from t5x_metrics._src.data.files.tables import Place, Table
 from t5x_metrics._src.data.packing import DecoderOnly
 from t5x_metrics._src.data.rewrites import Shots, UpToLastReply
 from t5x_metrics._src.data.source import Example
-from t5x_metrics._src.data.token_cache import tokenize
-from t5x_metrics._src.data.tokenized import Reading
+from t5x_metrics._src.data.tokenized import Reading, tokenize
 from t5x_metrics._src.data.vocabularies.tokenizer_json import TokenizerJson
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from tests import peers, tiny_decoder

@@ -8,8 +8,7 @@ import pytest
 from t5x_metrics._src.data.encoders import Apart
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.tables import Table
-from t5x_metrics._src.data.token_cache import tokenize
-from t5x_metrics._src.data.tokenized import Reading
+from t5x_metrics._src.data.tokenized import Reading, tokenize
 from t5x_metrics._src.data.vocabularies.sentence_piece import SentencePiece
 from tests import tiny_text
 

@@ -9,8 +9,7 @@ from t5x_metrics import tasks
 from t5x_metrics._src.data.encoders import Apart
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.tables import Table
-from t5x_metrics._src.data.token_cache import tokenize
-from t5x_metrics._src.data.tokenized import Reading
+from t5x_metrics._src.data.tokenized import Reading, tokenize
 from t5x_metrics._src.interop.seqio.vocabulary import from_seqio
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from tests import tiny_text

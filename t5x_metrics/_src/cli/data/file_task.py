@@ -13,8 +13,7 @@ from t5x_metrics._src.data.rewrites import (
     Shots,
     UpToLastReply,
 )
-from t5x_metrics._src.data.token_cache import tokenize
-from t5x_metrics._src.data.tokenized import Reading, Tokenized
+from t5x_metrics._src.data.tokenized import Reading, Tokenized, tokenize
 from t5x_metrics._src.data.vocabulary import Vocabulary, require_row_for
 from t5x_metrics._src.models.abilities import Abilities
 
