@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.timing import race, show
 from t5x_metrics._src.data.batches import TrainBatches
-from t5x_metrics._src.data.packing import EncoderDecoder
+from t5x_metrics._src.data.layouts import EncoderDecoder
 from t5x_metrics._src.data.source import Example
 
 LENGTHS, ROWS, BATCHES = {"inputs": 128, "targets": 24}, 32, 30

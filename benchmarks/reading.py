@@ -38,7 +38,7 @@ def measure(path):
     from t5x_metrics._src.data.encoders import Apart
     from t5x_metrics._src.data.files.pairs import PairReader
     from t5x_metrics._src.data.files.tables import Table
-    from t5x_metrics._src.data.packing import EncoderDecoder
+    from t5x_metrics._src.data.layouts import EncoderDecoder
     from t5x_metrics._src.data.tokenized import Reading, tokenize
     from t5x_metrics._src.models.checkpoints import open_vocabulary
 

@@ -7,7 +7,7 @@ import seqio
 import tensorflow as tf
 
 from t5x_metrics._src.data.batches import TrainBatches, batches_in_order
-from t5x_metrics._src.data.packing import EncoderDecoder
+from t5x_metrics._src.data.layouts import EncoderDecoder
 from t5x_metrics._src.data.source import count_lengths, report_truncation, training_lengths
 from t5x_metrics._src.loop.feed import Feed
 from t5x_metrics._src.loop.passes import Passes

@@ -10,7 +10,7 @@ import tokenizers
 from t5x_metrics._src.data.encoders import Chat, Joined
 from t5x_metrics._src.data.files.pairs import Pair, PairReader
 from t5x_metrics._src.data.files.tables import Place, Table
-from t5x_metrics._src.data.packing import DecoderOnly
+from t5x_metrics._src.data.layouts import DecoderOnly
 from t5x_metrics._src.data.rewrites import Shots, UpToLastReply
 from t5x_metrics._src.data.source import Example
 from t5x_metrics._src.data.tokenized import Reading, tokenize

@@ -17,7 +17,7 @@ import numpy as np
 
 from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.data.packing import Layout, Row
+from t5x_metrics._src.data.layouts import Layout, Row
 from t5x_metrics._src.data.plain_text import SpanCorruption
 from t5x_metrics._src.data.source import Source
 from t5x_metrics._src.scoring.estimates import Coverage

@@ -12,8 +12,7 @@ from t5x_metrics._src.data.batches import CountedBatches, batches_in_order
 from t5x_metrics._src.data.encoders import Encoder, Joined
 from t5x_metrics._src.data.files.splits import VALIDATION
 from t5x_metrics._src.data.files.tables import Place
-from t5x_metrics._src.data.layouts import Fitting, lengths_of
-from t5x_metrics._src.data.packing import Layout
+from t5x_metrics._src.data.layouts import Fitting, Layout, lengths_of
 from t5x_metrics._src.data.source import (
     FEATURES,
     Example,

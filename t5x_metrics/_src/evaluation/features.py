@@ -4,7 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
-from t5x_metrics._src.data.packing import EncoderDecoder, Side
+from t5x_metrics._src.data.layouts import EncoderDecoder, Side
 from t5x_metrics._src.data.source import FEATURES
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.shapes import Widths

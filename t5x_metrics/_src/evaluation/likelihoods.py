@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from t5x_metrics._src.data.encoders import with_start
-from t5x_metrics._src.data.packing import EncoderDecoder
+from t5x_metrics._src.data.layouts import EncoderDecoder
 from t5x_metrics._src.data.source import FEATURES, Example
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.model_pass import Outputs

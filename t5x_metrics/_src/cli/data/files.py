@@ -15,7 +15,7 @@ from t5x_metrics._src.cli.data.tasks import check_files, settings_by_task, tasks
 from t5x_metrics._src.cli.data.vocabulary import NO_VOCABULARY, choose_vocabulary, stored_form
 from t5x_metrics._src.data import layouts, source
 from t5x_metrics._src.data.batches import CountedBatches, TrainBatches, batches_in_order
-from t5x_metrics._src.data.packing import Layout
+from t5x_metrics._src.data.layouts import Layout
 from t5x_metrics._src.data.vocabulary import agree, require_room
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.limits import require_memory_to_train
