@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn import metrics
 
-from t5x_metrics._src.data.files import limits
+from t5x_metrics._src.data.files import format
 from t5x_metrics._src.data.files.pairs import PairReader, text_fields
 from t5x_metrics._src.scoring.extraction import Extractor
 from t5x_metrics._src.scoring.grouping import as_label
@@ -332,9 +332,9 @@ def test_one_limit_on_a_row_in_every_format(write, suffix):
             return with_xml(in_format(suffix, [("long", 1, 1)]), "long", "x" * size)
         return in_format(suffix, [("x" * size, 1, 1)])
 
-    assert score(write(f"a.{suffix}", content(limits.ROW_LIMIT - 100))) == 100
+    assert score(write(f"a.{suffix}", content(format.ROW_LIMIT - 100))) == 100
     with pytest.raises(ValueError, match=rf"a\.{suffix}.*limit of 1,000,000 characters"):
-        read(write(f"a.{suffix}", content(limits.ROW_LIMIT + 1)))
+        read(write(f"a.{suffix}", content(format.ROW_LIMIT + 1)))
 
 
 @pytest.mark.parametrize(
@@ -363,7 +363,7 @@ def test_a_long_document_of_short_rows_is_read(write, monkeypatch):
 def test_a_limit_on_nesting(write, depth, name, form):
     row = '{"targets": 1, "predictions": 1, "unused": %s}' % ("[" * depth + "]" * depth)
     file = write(name, form % row)
-    if depth < limits.DEPTH_LIMIT:
+    if depth < format.DEPTH_LIMIT:
         assert score(file) == 100
         return
     with pytest.raises(ValueError, match=f"{name}, line 2: .*deeper than the limit of 100"):
@@ -381,7 +381,7 @@ def test_an_ods_file_has_the_same_limit(write):
             file.writestr("content.xml", f'<table:table table:name="a">{table}</table:table>')
         return write("a.ods", content.getvalue())
 
-    half = "x" * (limits.ROW_LIMIT // 2)
+    half = "x" * (format.ROW_LIMIT // 2)
     assert score(ods(("targets", "predictions"), (half, half), (half, "y"))) == 50
     with pytest.raises(ValueError, match="Shorten its longest cell"):
         read(ods(("targets", "predictions"), (half * 3, "y")))

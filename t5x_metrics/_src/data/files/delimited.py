@@ -18,8 +18,7 @@ from t5x_metrics._src.data.files.fields import (
     is_header,
     matches,
 )
-from t5x_metrics._src.data.files.format import Format, Layout, Record, Wanted
-from t5x_metrics._src.data.files.limits import fault
+from t5x_metrics._src.data.files.format import Format, Layout, Record, Wanted, fault
 from t5x_metrics._src.data.files.lines import Line, read_lines
 
 _logger = logging.getLogger(__name__)

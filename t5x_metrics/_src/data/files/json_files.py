@@ -12,8 +12,16 @@ import ijson
 from etils import epath
 
 from t5x_metrics._src.data.files.fields import rows_at
-from t5x_metrics._src.data.files.format import Format, Layout, Record, Wanted
-from t5x_metrics._src.data.files.limits import ROW_LIMIT, TOO_DEEP, checked_json, fault
+from t5x_metrics._src.data.files.format import (
+    ROW_LIMIT,
+    TOO_DEEP,
+    Format,
+    Layout,
+    Record,
+    Wanted,
+    checked_json,
+    fault,
+)
 from t5x_metrics._src.data.files.lines import read_chunks, read_lines
 from t5x_metrics._src.data.files.values import Number
 

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator
 
 from etils import epath
 
-from t5x_metrics._src.data.files.limits import ROW_LIMIT, TOO_LONG, fault
+from t5x_metrics._src.data.files.format import ROW_LIMIT, TOO_LONG, fault
 
 Line = tuple[int, str]  # Its number from 1, and its text without the line end.
 _CHUNK_BYTES = 2**20

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from etils import epath
 
-from t5x_metrics._src.data.files.limits import ROW_LIMIT, TOO_LONG, fault
+from t5x_metrics._src.data.files.format import ROW_LIMIT, TOO_LONG, fault
 from t5x_metrics._src.data.files.lines import Line
 
 Fields = tuple[int, list[str], list[str]]  # The line that it starts on, its fields, its lines.

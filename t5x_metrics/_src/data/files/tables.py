@@ -11,8 +11,7 @@ from etils import epath
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.data.files import arrow, delimited, json_files, text, workbooks
 from t5x_metrics._src.data.files.fields import matches, own_fields, rows_at
-from t5x_metrics._src.data.files.format import Format, Layout, Wanted
-from t5x_metrics._src.data.files.limits import check_record
+from t5x_metrics._src.data.files.format import Format, Layout, Wanted, check_record
 from t5x_metrics._src.data.files.shards import WILDCARD, find_shards, suffix_of, without_gz
 
 File: TypeAlias = epath.PathLike | Sequence[epath.PathLike]

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from t5x_metrics._src.data.files.format import Format, Layout, Record, Wanted
-from t5x_metrics._src.data.files.limits import fault
+from t5x_metrics._src.data.files.format import Format, Layout, Record, Wanted, fault
 from t5x_metrics._src.data.files.lines import read_lines
 
 

@@ -19,8 +19,7 @@ from t5x_metrics._src.data.files.fields import (
     is_header,
     matches,
 )
-from t5x_metrics._src.data.files.format import Format, Layout, Record, Wanted
-from t5x_metrics._src.data.files.limits import ROW_LIMIT, TOO_LONG
+from t5x_metrics._src.data.files.format import ROW_LIMIT, TOO_LONG, Format, Layout, Record, Wanted
 
 _logger = logging.getLogger(__name__)
 _TOP_ROWS = 50  # The header is among them.
