@@ -19,9 +19,9 @@ from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.cutting import mark_template
 from t5x_metrics._src.data.encoders import Apart, Chat, Encoded, Encoder, Joined
 from t5x_metrics._src.data.files.answers import turns_of
+from t5x_metrics._src.data.files.fields import Template
 from t5x_metrics._src.data.files.pairs import Pair
 from t5x_metrics._src.data.files.tables import Place
-from t5x_metrics._src.data.files.templates import Template
 from t5x_metrics._src.data.tokenized import Tokenized, write_tokenized
 from t5x_metrics._src.data.vocabulary import Vocabulary, require_row_for
 from t5x_metrics._src.evaluation.answers import Answers

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from t5x_metrics._src.base.encoding import decode, encode
-from t5x_metrics._src.data.files.templates import Template
+from t5x_metrics._src.data.files.fields import Template
 from t5x_metrics._src.models.checkpoints import Checkpoint
 from t5x_metrics._src.runs.config import stored_data_settings
 from t5x_metrics._src.runs.folder import find_checkpoint

@@ -4,9 +4,15 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from t5x_metrics._src.data.files.fields import find
-from t5x_metrics._src.data.files.templates import Template, Templates
-from t5x_metrics._src.data.files.values import ClassLabel, Number, shown, to_json
+from t5x_metrics._src.data.files.fields import (
+    ClassLabel,
+    Number,
+    Template,
+    Templates,
+    find,
+    shown,
+    to_json,
+)
 from t5x_metrics._src.scoring.spelling import label_key
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")

@@ -8,9 +8,8 @@ from typing import Any
 import pyarrow as pa
 from etils import epath
 
-from t5x_metrics._src.data.files.fields import first_step
+from t5x_metrics._src.data.files.fields import ClassLabel, first_step
 from t5x_metrics._src.data.files.format import Format, Layout, Record, Wanted
-from t5x_metrics._src.data.files.values import ClassLabel
 
 _ROWS_AT_ONCE = 256
 _BYTES_AT_ONCE = 2**25

@@ -1,14 +1,17 @@
-"""Finds a record's field by its name, or by a path such as `answers[].text`."""
+"""A record's fields: found by name or path, and written as text into templates."""
 
 import collections
+import decimal
 import functools
 import itertools
+import json
+import math
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from t5x_metrics._src.data.files.values import shown
+import numpy as np
 
 _INDEX = re.compile(r"\[(-?\d*)\]\.?")
 _MOST_SHOWN = 40
@@ -17,6 +20,85 @@ PART_OF_A_HEADER = (
     "this may be a header or a row, since it has some of the names in COLUMNS. If it is a header, "
     "unset COLUMNS and use its names. If it is a row, add a header above it."
 )
+_PARTS = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
+
+
+class Number(str):
+    """A number in a JSON file, as it was typed."""
+
+
+class ClassLabel(str):
+    """The name of a class in a Hugging Face data set, which stores its number."""
+
+    number: int
+    names: Sequence[str]
+
+    def __new__(cls, number: int, names: Sequence[str]) -> "ClassLabel":
+        label = super().__new__(cls, names[number])
+        label.number, label.names = number, names
+        return label
+
+
+def is_gap(value: Any) -> bool:
+    """Null, or the NaN that pandas has for it."""
+    return value is None or (isinstance(value, float | np.floating) and math.isnan(value))
+
+
+def is_blank(record: Mapping[str, Any]) -> bool:
+    for value in record.values():
+        if value.strip() if isinstance(value, str) else not is_gap(value):
+            return False
+    return True
+
+
+def text_of(value: Any, name: str) -> str:
+    if isinstance(value, str):
+        return value
+    if is_gap(value) or isinstance(value, list | dict):
+        spelt = "NaN" if isinstance(value, float | np.floating) else shown(value)
+        raise ValueError(f"{name!r} is {spelt}; it must be text or a number.{_advice(value, name)}")
+    if isinstance(value, bytes):
+        return value.decode()
+    if isinstance(value, decimal.Decimal):
+        return format(value, "f")
+    return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def _advice(value: Any, name: str) -> str:
+    if isinstance(value, list):
+        return " Add [0] for its first item. If it is a whole column, write an object for each row."
+    if not isinstance(value, dict):
+        return ""
+    if "0" in value:
+        return " If pandas wrote the file, give it orient='records'."
+    return f" Name one of its fields: {[f'{name}.{field}' for field in value][:20]}."
+
+
+def to_json(value: Any) -> Any:
+    """A number that JSON would spell otherwise, such as the id 1.10, stays text."""
+    if isinstance(value, dict):
+        return {str(name): to_json(field) for name, field in value.items()}
+    if isinstance(value, list):
+        return [to_json(item) for item in value]
+    if isinstance(value, Number | decimal.Decimal | float | np.floating):
+        return _number_or_text(str(value))
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if value is None or isinstance(value, int) else str(value)
+
+
+def _number_or_text(text: str) -> int | float | str | None:
+    if text == "nan":
+        return None
+    try:
+        number = int(text) if text.lstrip("-").isdigit() else float(text)
+    except ValueError:  # Python refuses an integer of thousands of digits.
+        return text
+    return number if repr(number) == text and abs(number) != math.inf else text
+
+
+def shown(value: Any) -> str:
+    return json.dumps(to_json(value))[:60]
 
 
 class _NoSuchField(LookupError):
@@ -172,3 +254,83 @@ def _missing(name: str, fields: list[str], advice: str) -> ValueError:
         f"the settings name the column {name!r}, but there are {listed}. Name these in "
         f"INPUT_TEMPLATE, TARGET_TEMPLATE and any other macro that names columns.{advice}"
     )
+
+
+class Template:
+    """Text with column names or paths in braces. `{{` and `}}` stand for braces."""
+
+    def __init__(self, name: str, text: Any, *, may_be_constant: bool = False) -> None:
+        if not isinstance(text, str) or not (may_be_constant or any(_PARTS.findall(text))):
+            raise ValueError(
+                f"{name} is {text!r}, which names no column. Put one in braces, like '{{text}}'."
+            )
+        self._text = text
+        self.columns = [part[1] for part in _PARTS.finditer(text) if part[1] is not None]
+        self._is_one_column = [text] == [f"{{{column}}}" for column in self.columns]
+
+    def texts(self, record: Mapping[str, Any]) -> dict[str, str]:
+        return {name: text_of(find(record, name), name) for name in self.columns}
+
+    def fill(self, texts: Mapping[str, str]) -> str:
+        if self._is_one_column:  # Which keeps a `ClassLabel` one.
+            return texts[self.columns[0]]
+        return _PARTS.sub(
+            lambda part: part[0][0] if part[1] is None else texts[part[1]], self._text
+        )
+
+    def spans(self, texts: Mapping[str, str]) -> tuple[tuple[int, int], ...]:
+        """Where `fill` puts each column's text.
+
+        >>> Template("INPUT_TEMPLATE", "{{{a}}} or {b}").spans({"a": "red", "b": "green"})
+        ((1, 4), (9, 14))
+        """
+        spans, shift = [], 0
+        for part in _PARTS.finditer(self._text):
+            size = 1 if part[1] is None else len(texts[part[1]])
+            if part[1] is not None:
+                spans.append((part.start() + shift, part.start() + shift + size))
+            shift += size - len(part[0])
+        return tuple(spans)
+
+    def fill_each(self, record: Mapping[str, Any]) -> str | list[str]:
+        """If it names lists, it is filled once for each of their items.
+
+        >>> Template("CHOICES", "{letter}) {word}").fill_each(
+        ...     {"letter": ["A", "B"], "word": ["red", "green"]}
+        ... )
+        ['A) red', 'B) green']
+        """
+        values = {name: find(record, name) for name in self.columns}
+        lists = {name: value for name, value in values.items() if isinstance(value, list)}
+        if not lists:
+            return self._fill_values(values)
+        if len({len(items) for items in lists.values()}) > 1:
+            raise ValueError(f"the lists {list(lists)} of one template differ in length.")
+        return [
+            self._fill_values(values | dict(zip(lists, items, strict=True)))
+            for items in zip(*lists.values(), strict=True)
+        ]
+
+    def _fill_values(self, values: Mapping[str, Any]) -> str:
+        return self.fill({name: text_of(value, name) for name, value in values.items()})
+
+
+class Templates:
+    """A template, or a list of them, that may give several texts."""
+
+    def __init__(self, name: str, given: Any, *, may_be_constant: bool = False) -> None:
+        self.is_list = isinstance(given, list | tuple) and len(given) > 0
+        if self.is_list:
+            self._templates = [
+                Template(name, text, may_be_constant=may_be_constant) for text in given
+            ]
+        else:
+            self._templates = [Template(name, given)]
+        self.texts: list[str] = list(given) if self.is_list else [given]
+        self.columns = [column for template in self._templates for column in template.columns]
+
+    def fill_each(self, record: Mapping[str, Any]) -> str | list[str]:
+        filled = [template.fill_each(record) for template in self._templates]
+        if not self.is_list:
+            return filled[0]
+        return [text for texts in filled for text in ([texts] if isinstance(texts, str) else texts)]

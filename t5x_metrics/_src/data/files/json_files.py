@@ -11,7 +11,7 @@ from typing import Any
 import ijson
 from etils import epath
 
-from t5x_metrics._src.data.files.fields import rows_at
+from t5x_metrics._src.data.files.fields import Number, rows_at
 from t5x_metrics._src.data.files.format import (
     ROW_LIMIT,
     TOO_DEEP,
@@ -23,7 +23,6 @@ from t5x_metrics._src.data.files.format import (
     fault,
 )
 from t5x_metrics._src.data.files.lines import read_chunks, read_lines
-from t5x_metrics._src.data.files.values import Number
 
 # Numbers stay as they were typed, as they do in the other formats.
 _DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)

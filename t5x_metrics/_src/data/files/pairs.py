@@ -8,12 +8,19 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from t5x_metrics._src.data.files import answers, fields, json_files, workbooks
+from t5x_metrics._src.data.files.fields import (
+    Template,
+    Templates,
+    is_blank,
+    is_gap,
+    shown,
+    text_of,
+    to_json,
+)
 from t5x_metrics._src.data.files.format import ROW_LIMIT, TOO_LONG, Layout, Wanted
 from t5x_metrics._src.data.files.stray_rows import StrayRows
 from t5x_metrics._src.data.files.tables import File, Place, Table
 from t5x_metrics._src.data.files.target_spellings import TargetSpellings
-from t5x_metrics._src.data.files.templates import Template, Templates
-from t5x_metrics._src.data.files.values import is_blank, is_gap, shown, text_of, to_json
 
 _logger = logging.getLogger(__name__)
 _NO_REPLY = (

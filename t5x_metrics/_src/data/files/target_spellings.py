@@ -6,11 +6,9 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from t5x_metrics._src.data.files.fields import find
+from t5x_metrics._src.data.files.fields import Template, Templates, find, is_blank
 from t5x_metrics._src.data.files.format import Wanted
 from t5x_metrics._src.data.files.tables import Table
-from t5x_metrics._src.data.files.templates import Template, Templates
-from t5x_metrics._src.data.files.values import is_blank
 from t5x_metrics._src.scoring.spelling import composed, plain_value, usual_spellings
 
 

@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from t5x_metrics._src.data import source
 from t5x_metrics._src.data.encoders import Apart
+from t5x_metrics._src.data.files.fields import Template
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.splits import VALIDATION, FileSplits
 from t5x_metrics._src.data.files.tables import File, Table
-from t5x_metrics._src.data.files.templates import Template
 from t5x_metrics._src.data.tokenized import Reading
 from t5x_metrics._src.interop.seqio.packing import CHUNK
 from t5x_metrics._src.interop.seqio.stored_texts import StoredTexts
