@@ -5,7 +5,7 @@ import functools
 
 from t5x_metrics._src.cli.data.config import DataConfig, is_chat, reader_for, scorer_for
 from t5x_metrics._src.data.encoders import Apart, Chat, Encoder, Joined
-from t5x_metrics._src.data.files import text
+from t5x_metrics._src.data.files import lines
 from t5x_metrics._src.data.files.tables import File, Table
 from t5x_metrics._src.data.rewrites import (
     Rewrite,
@@ -118,7 +118,7 @@ def _for_plain_text(config: DataConfig, file: File) -> DataConfig:
     ]
     if len(templates) > 1:
         raise ValueError("With an OBJECTIVE, each row has one text. Set only TARGET_TEMPLATE.")
-    default = "{inputs}" if Table(file).format is text.TEXT else "{text}"
+    default = "{inputs}" if Table(file).format is lines.TEXT else "{text}"
     has_metrics = list(config.metrics or ()) != list(DataConfig.metrics or ())
     return dataclasses.replace(
         config,

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import itertools
 import json
 import re
 import zlib
@@ -9,7 +10,15 @@ from collections.abc import Generator, Iterator
 
 from etils import epath
 
-from t5x_metrics._src.data.files.format import ROW_LIMIT, TOO_LONG, fault
+from t5x_metrics._src.data.files.format import (
+    ROW_LIMIT,
+    TOO_LONG,
+    Format,
+    Layout,
+    Record,
+    Wanted,
+    fault,
+)
 
 Line = tuple[int, str]  # Its number from 1, and its text without the line end.
 _CHUNK_BYTES = 2**20
@@ -78,3 +87,28 @@ def _decoded_chunks(path: epath.Path, given: str | None) -> Iterator[str]:
             yield decoder.decode(chunk)
             chunk = stream.read(_CHUNK_BYTES)
         yield decoder.decode(b"", final=True)
+
+
+def aligned_records(inputs: epath.Path, targets: epath.Path, layout: Layout) -> Iterator[Record]:
+    """Pairs each line of one file with the same line of the other."""
+    lines = itertools.zip_longest(
+        *(read_lines(path, layout.encoding) for path in (inputs, targets))
+    )
+    for number, (input_line, target_line) in enumerate(lines, 1):
+        if input_line is None or target_line is None:
+            shorter, longer = (inputs, targets) if input_line is None else (targets, inputs)
+            count = number + sum(1 for _ in lines)
+            raise fault(
+                longer,
+                number,
+                f"this file has {count} lines, but {shorter} has {number - 1}. "
+                "Line-aligned files need the same number, blank lines included.",
+            )
+        yield number, {"inputs": input_line[1], "targets": target_line[1]}
+
+
+def _records(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Record]:
+    return ((number, {"inputs": text}) for number, text in read_lines(path, layout.encoding))
+
+
+TEXT = Format(_records)

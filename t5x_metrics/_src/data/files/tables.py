@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from etils import epath
 
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.data.files import arrow, delimited, json_files, text, workbooks
+from t5x_metrics._src.data.files import arrow, delimited, json_files, lines, workbooks
 from t5x_metrics._src.data.files.fields import matches, own_fields, rows_at
 from t5x_metrics._src.data.files.format import Format, Layout, Wanted, check_record
 from t5x_metrics._src.data.files.shards import WILDCARD, find_shards, suffix_of, without_gz
@@ -22,7 +22,7 @@ FORMATS: dict[str, Format] = {
     ".jsonl": json_files.JSONL,
     ".ndjson": json_files.JSONL,
     ".json": json_files.JSONL,  # Or a document.
-    ".txt": text.TEXT,
+    ".txt": lines.TEXT,
     ".parquet": arrow.PARQUET,
     ".arrow": arrow.ARROW,
     ".xlsx": workbooks.WORKBOOK,
@@ -57,7 +57,7 @@ class Table:
         self._given = [to_path(path) for path in given]
         self.paths = self._given if self._is_pair else find_shards(self._given[0], FORMATS)
         suffixes = [suffix_of(path) for path in self.paths]
-        are_texts = all(FORMATS.get(suffix, text.TEXT) is text.TEXT for suffix in suffixes)
+        are_texts = all(FORMATS.get(suffix, lines.TEXT) is lines.TEXT for suffix in suffixes)
         if self._is_pair and not (len(self.paths) == 2 and are_texts):
             rule = _LIST_IS_A_PAIR.format(suffix="".join(suffixes[:1]))
             raise ValueError(f"Cannot read {list(map(str, self.paths))}. {rule}")
@@ -130,7 +130,7 @@ class Table:
         layout = self._layout
         if self._is_pair:
             inputs, targets = self.paths
-            shards = [text.aligned_records(inputs, targets, layout)]
+            shards = [lines.aligned_records(inputs, targets, layout)]
         else:
             shards = [self.format.records(path, layout, wanted) for path in self.paths]
         for shard, records in enumerate(shards):
