@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from t5x_metrics._src.data.files import answers, fields, json_files, workbooks
+from t5x_metrics._src.data.files.answers import TargetSpellings
 from t5x_metrics._src.data.files.fields import (
     Template,
     Templates,
@@ -20,7 +21,6 @@ from t5x_metrics._src.data.files.fields import (
 from t5x_metrics._src.data.files.format import ROW_LIMIT, TOO_LONG, Layout, Wanted
 from t5x_metrics._src.data.files.stray_rows import StrayRows
 from t5x_metrics._src.data.files.tables import File, Place, Table
-from t5x_metrics._src.data.files.target_spellings import TargetSpellings
 
 _logger = logging.getLogger(__name__)
 _NO_REPLY = (
