@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import t5x_metrics as tm
-from t5x_metrics._src.metrics.directions import direction_in
+from t5x_metrics._src.metrics.base import direction_in
 from t5x_metrics._src.runs.named_steps import best_checkpoint
 from tests import logs
 from tests.toy import Scale, batch_of, sgd

@@ -12,7 +12,7 @@ from t5x_metrics._src.loop.hooks.watching import (
     require_watched,
     sign_of,
 )
-from t5x_metrics._src.metrics.directions import Direction
+from t5x_metrics._src.metrics.base import Direction
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN
 

@@ -9,7 +9,7 @@ from t5x_metrics._src.loop.hooks.runner import Hooks
 from t5x_metrics._src.loop.keep_best import BestBy
 from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.seen import EPOCHS, EXAMPLES
-from t5x_metrics._src.metrics.directions import Direction, direction_in
+from t5x_metrics._src.metrics.base import Direction, direction_in
 from t5x_metrics._src.runs.layout import TRAIN, TRAINING_EVAL
 
 

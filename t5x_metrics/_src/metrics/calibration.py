@@ -10,9 +10,8 @@ import jax.numpy as jnp
 
 from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.base.trees import Values, as_float
-from t5x_metrics._src.metrics.base import Metric
+from t5x_metrics._src.metrics.base import Metric, variant
 from t5x_metrics._src.metrics.class_scores import for_writers
-from t5x_metrics._src.metrics.derived import variant
 from t5x_metrics._src.metrics.inputs import check_logits, count_into, divide, weigh
 
 

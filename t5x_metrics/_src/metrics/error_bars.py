@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.trees import Values
-from t5x_metrics._src.metrics.base import Metric
-from t5x_metrics._src.metrics.directions import INTERVAL_ENDS
+from t5x_metrics._src.metrics.base import INTERVAL_ENDS, Metric
 from t5x_metrics._src.metrics.inputs import as_labels, divide, library_for, weigh
 from t5x_metrics._src.metrics.statistics import Average, Std
 from t5x_metrics._src.metrics.trees import Beside

@@ -11,11 +11,9 @@ import numpy as np
 
 from t5x_metrics._src.base.trees import Values
 from t5x_metrics._src.metrics import splitting
-from t5x_metrics._src.metrics.base import Metric, wants
+from t5x_metrics._src.metrics.base import Direction, Metric, direction_of, part_of, variant, wants
 from t5x_metrics._src.metrics.classification import ConfusionMatrix
 from t5x_metrics._src.metrics.clu_internals import merge_parts
-from t5x_metrics._src.metrics.derived import variant
-from t5x_metrics._src.metrics.directions import Direction, direction_of, part_of
 from t5x_metrics._src.metrics.inputs import as_labels
 from t5x_metrics._src.metrics.merge_analysis import Merge, merge_steps
 from t5x_metrics._src.metrics.stacks import holds_only, over_leading_axes, shape_of, unlike_shapes

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.trees import Values
-from t5x_metrics._src.metrics.base import Metric
+from t5x_metrics._src.metrics.base import Metric, variant
 from t5x_metrics._src.metrics.class_scores import count_and_names, for_writers
-from t5x_metrics._src.metrics.derived import variant
 from t5x_metrics._src.metrics.inputs import (
     divide,
     library_for,

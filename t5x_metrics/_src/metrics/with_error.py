@@ -12,11 +12,16 @@ import numpy as np
 
 from t5x_metrics._src.base.trees import Values, as_float, by_name
 from t5x_metrics._src.metrics import splitting
-from t5x_metrics._src.metrics.base import Metric, wants
+from t5x_metrics._src.metrics.base import (
+    INTERVAL_ENDS,
+    Direction,
+    Metric,
+    direction_of,
+    variant,
+    wants,
+)
 from t5x_metrics._src.metrics.bits_per_byte import BitsPerByte
 from t5x_metrics._src.metrics.classification import Accuracy, Perplexity
-from t5x_metrics._src.metrics.derived import variant
-from t5x_metrics._src.metrics.directions import INTERVAL_ENDS, Direction, direction_of
 from t5x_metrics._src.metrics.error_bars import StandardError
 from t5x_metrics._src.metrics.inputs import as_labels, as_result, whole
 from t5x_metrics._src.metrics.merge_analysis import only_adds

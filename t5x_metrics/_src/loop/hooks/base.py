@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 import clu.values
 
-from t5x_metrics._src.metrics.directions import Direction
+from t5x_metrics._src.metrics.base import Direction
 from t5x_metrics._src.step.state import TrainState
 
 MetricsByTask = Mapping[str, Mapping[str, clu.values.Value]]

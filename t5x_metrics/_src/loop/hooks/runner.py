@@ -24,7 +24,7 @@ from t5x_metrics._src.loop.hooks.base import (
     watches_metric,
 )
 from t5x_metrics._src.loop.hooks.watching import require_watched
-from t5x_metrics._src.metrics.directions import Direction
+from t5x_metrics._src.metrics.base import Direction
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.writers.writer import Writer
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Collection
 
 from t5x_metrics._src.loop.hooks.base import MetricsByTask
-from t5x_metrics._src.metrics.directions import Direction
+from t5x_metrics._src.metrics.base import Direction
 
 _logger = logging.getLogger(__name__)
 _MODES = {"lower": "min", "higher": "max"}
