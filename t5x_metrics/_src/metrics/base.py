@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.trees import as_array, as_float, by_name
-from t5x_metrics._src.metrics import integers, keywords
+from t5x_metrics._src.metrics import inputs, integers
 from t5x_metrics._src.metrics.clu_internals import metrics_of
 from t5x_metrics._src.metrics.inputs import NO_LABEL, weigh
 from t5x_metrics._src.metrics.stacks import match_shapes, raise_if
@@ -246,10 +246,10 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
     @classmethod
     def _weights_meant(cls, values: Any, mask: Any, weights: Any, others: Mapping[str, Any]) -> Any:
         """Returns the weights, under any of their names, and refuses what else may be meant."""
-        weights = keywords.sample_weights(weights, others)
-        common = {} if jnp.isscalar(values) else keywords.COMMON_SETTINGS
-        keywords.refuse_settings(cls.__name__, others, {**common, **cls._foreign_settings})
-        keywords.refuse_other_names(cls.__name__, others, values, mask=mask, weights=weights)
+        weights = inputs.sample_weights(weights, others)
+        common = {} if jnp.isscalar(values) else inputs.COMMON_SETTINGS
+        inputs.refuse_settings(cls.__name__, others, {**common, **cls._foreign_settings})
+        inputs.refuse_other_names(cls.__name__, others, values, mask=mask, weights=weights)
         return weights
 
     @classmethod
@@ -262,10 +262,10 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
         ignored: tuple[int, ...] = (NO_LABEL,),
     ) -> jax.Array:
         """One weight for each label, which is 0 where that is masked, -100 or `ignore_index`."""
-        rest = {name: x for name, x in others.items() if name not in keywords.IGNORED_LABELS}
-        keywords.refuse_settings(cls.__name__, rest, keywords.CLASS_WEIGHTS)
+        rest = {name: x for name, x in others.items() if name not in inputs.IGNORED_LABELS}
+        inputs.refuse_settings(cls.__name__, rest, inputs.CLASS_WEIGHTS)
         _, kept = weigh(labels, mask, cls._weights_meant(labels, mask, weights, rest))
-        for label in (*ignored, *map(others.get, keywords.IGNORED_LABELS)):
+        for label in (*ignored, *map(others.get, inputs.IGNORED_LABELS)):
             if label is not None:
                 kept = jnp.where(jnp.isin(as_float(labels), as_float(label)), 0, kept)
         return kept
@@ -273,8 +273,8 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
     @classmethod
     def _wants(cls, keyword: str) -> bool:
         """Whether `from_model_output` obeys or refuses it, so that `from_fun` must pass it on."""
-        settings = {**keywords.COMMON_SETTINGS, **keywords.CLASS_WEIGHTS, **cls._foreign_settings}
-        return keyword in (*cls._forwarded, *settings) or bool(keywords.resembled(keyword))
+        settings = {**inputs.COMMON_SETTINGS, **inputs.CLASS_WEIGHTS, **cls._foreign_settings}
+        return keyword in (*cls._forwarded, *settings) or bool(inputs.resembled(keyword))
 
 
 def wants(metric_cls: Any, keyword: str) -> bool:
@@ -342,12 +342,12 @@ def _new_measuring(cls: Any, fun: Callable[..., Any]) -> Any:
             named.update(result)
         else:
             args.append(result)
-        if (weights := keywords.sample_weights(named.get("weights"), unread)) is not None:
+        if (weights := inputs.sample_weights(named.get("weights"), unread)) is not None:
             named["weights"] = weights
         if args:  # A user's own class would not check.
             unread = {key: output for key, output in unread.items() if key not in named}
             given = {"mask": named.get("mask"), "weights": weights}
-            keywords.refuse_other_names(cls.__name__, unread, result, **given)
+            inputs.refuse_other_names(cls.__name__, unread, result, **given)
         if takes_any:
             named = {key: output for key, output in unread.items() if cls._wants(key)} | named
         return build(subclass, *args, **named)

@@ -14,11 +14,13 @@ from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.base.trees import Values, as_float
 from t5x_metrics._src.metrics import ranking
 from t5x_metrics._src.metrics.base import Metric, variant
-from t5x_metrics._src.metrics.class_scores import count_and_names, for_writers, ratio_or_zero
 from t5x_metrics._src.metrics.inputs import (
+    count_and_names,
     divide,
+    for_writers,
     library_for,
     one_per_label,
+    ratio_or_zero,
     refuse_pooling,
     weigh,
     whole,

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.base.trees import Values, as_float
 from t5x_metrics._src.metrics.base import Metric, variant
-from t5x_metrics._src.metrics.class_scores import for_writers
-from t5x_metrics._src.metrics.inputs import check_logits, count_into, divide, weigh
+from t5x_metrics._src.metrics.inputs import check_logits, count_into, divide, for_writers, weigh
 
 
 class Calibration(Metric):

@@ -12,13 +12,15 @@ import numpy as np
 
 from t5x_metrics._src.base.trees import Values, as_array, as_float
 from t5x_metrics._src.metrics.base import Metric, variant
-from t5x_metrics._src.metrics.class_scores import count_and_names, for_writers, ratio_or_zero
 from t5x_metrics._src.metrics.inputs import (
     as_labels,
     check_logits,
+    count_and_names,
     count_into,
     divide,
+    for_writers,
     library_for,
+    ratio_or_zero,
     weigh,
 )
 from t5x_metrics._src.metrics.statistics import Average

@@ -1,15 +1,47 @@
-"""Turns what a model outputs into arrays, and checks masks and weights against them."""
+"""What a metric is given: outputs as arrays, with their masks, weights, keywords and classes.
 
+A CLU Collection gives every output to every metric, so not every unknown keyword can be an error.
+A name only ever leads to a refusal here, and never changes a result.
+"""
+
+import difflib
 import functools
-from typing import Any
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
+import clu.values
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.base.trees import Values, as_array, as_float
 
 NO_LABEL = -100  # What torch and transformers put where there is nothing to predict.
+SAMPLE_WEIGHTS = ("sample_weights", "sample_weight")  # As metrax and scikit-learn call them.
+IGNORED_LABELS = ("ignore_index", "ignore_label", "ignore_class")  # As torch and Keras do.
+# What other libraries' metrics take, each with what to do here.
+COMMON_SETTINGS = {
+    **dict.fromkeys(
+        ["axis", "dim", "reduction"],
+        "It measures all values. For a result for each row, use `jax.vmap`.",
+    ),
+    **dict.fromkeys(
+        [*IGNORED_LABELS, "pad_id", "pad_token_id", "padding_idx"],
+        "Pass `mask=labels != that_label`.",
+    ),
+}
+CLASS_WEIGHTS = dict.fromkeys(
+    ["class_weights", "class_weight", "pos_weight"], "Pass `weights=class_weights[labels]`."
+)
+_WORDS = {
+    "mask": {
+        *("mask", "masks", "masked", "where", "valid", "real", "keep", "include", "exclude"),
+        *("ignore", "ignored", "pad", "padded", "padding", "paddings", "nonpadding"),
+    },
+    "weights": {"weight", "weights", "weighting", "w"},
+}
 
 
 def library_for(*state: Any) -> Any:
@@ -156,3 +188,93 @@ def divide(numerator: Any, denominator: Any) -> jax.Array:
     """Divides in the widest float there is. No data, 0 / 0, gives NaN."""
     with jax.debug_nans(False):
         return as_result(numerator).astype(float) / as_result(denominator).astype(float)
+
+
+def sample_weights(weights: Any, others: Mapping[str, Any]) -> Any:
+    """The weights, under any of their names."""
+    given = (weights, *map(others.get, SAMPLE_WEIGHTS))
+    return next((array for array in given if array is not None), None)
+
+
+def refuse_settings(name: str, ignored: Mapping[str, Any], remedies: Mapping[str, str]) -> None:
+    for keyword, remedy in remedies.items():
+        if ignored.get(keyword) is not None:
+            _refuse(name, keyword, remedy)
+
+
+def refuse_other_names(name: str, ignored: Mapping[str, Any], values: Any, **given: Any) -> None:
+    """Refuses what could be the `mask` or `weights` of `values`, unless that is `given`."""
+    unset = [argument for argument, array in given.items() if array is None]
+    for keyword, array in ignored.items():
+        argument = resembled(keyword)
+        if argument is None or argument not in unset or (shape := _shape(array)) is None:
+            continue
+        # A scalar such as `weight_decay` is just another output, but `weight` is not.
+        fits = lines_up(shape, _shape(values) or ()) if shape else _is_misspelt(keyword, argument)
+        if fits:
+            _refuse(name, keyword, f"If it is meant to count, name it `{argument}`.")
+
+
+@functools.cache
+def resembled(keyword: str) -> str | None:
+    """Returns "mask" or "weights", if the keyword may be another name of that."""
+    words = set(re.findall("[a-z]+", re.sub("([a-z])([A-Z])", r"\1_\2", keyword).lower()))
+    for argument, usual in _WORDS.items():
+        if words & usual or any(_is_misspelt(word, argument) for word in words):
+            return argument
+    return None
+
+
+def _is_misspelt(word: str, argument: str) -> bool:
+    word = word.lower()
+    if word[:1] != argument[0]:  # `heights` are no misspelt `weights`.
+        return False
+    is_close = difflib.SequenceMatcher(None, word, argument).ratio() >= 0.8
+    return is_close or sorted(word) == sorted(argument)
+
+
+def _shape(array: Any) -> tuple[int, ...] | None:
+    """Or `None` of what is no array of numbers."""
+    if hasattr(array, "shape") or array is None:
+        return getattr(array, "shape", None)
+    try:
+        return as_array(array).shape
+    except (TypeError, ValueError):
+        return None
+
+
+def _refuse(name: str, keyword: str, remedy: str) -> NoReturn:
+    raise ValueError(
+        f"{name} would ignore `{keyword}`. {remedy} If it is for another metric of a Collection, "
+        f"build this one with `from_fun`, and list `{keyword}` among that function's parameters."
+    )
+
+
+def count_and_names(argument: str, given: Any) -> tuple[int, tuple[str, ...]]:
+    """Reads an argument that is either the number of classes or their names."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        require_count(argument, given)
+        return int(given), ()
+    names = tuple(map(str, given))
+    is_ordered = not isinstance(given, set | frozenset)
+    if not (is_ordered and names and all(names)) or len(set(names)) != len(names):
+        raise ValueError(f"`{argument}` must list each name once, in order, not {given!r}.")
+    return len(names), names
+
+
+def for_writers(
+    results: Mapping[str, jax.Array], prefix: str, names: Sequence[str]
+) -> clu.values.Value:
+    """The results that start with `prefix` are vectors. They are logged only if they have names."""
+    parts: Any = {}
+    for key, value in results.items():
+        if not key.startswith(prefix):
+            parts[key] = value
+        elif names:
+            parts[key] = {name: value[..., index] for index, name in enumerate(names)}
+    return clu.values.Scalar(parts)
+
+
+def ratio_or_zero(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
+    """A score with nothing to divide by is 0, as in scikit-learn."""
+    return library_for(numerator).where(denominator == 0, 0, divide(numerator, denominator))

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 
 from t5x_metrics._src.base.trees import Values
 from t5x_metrics._src.metrics.base import Metric, variant
-from t5x_metrics._src.metrics.class_scores import count_and_names, for_writers
 from t5x_metrics._src.metrics.inputs import (
+    count_and_names,
     divide,
+    for_writers,
     library_for,
     one_per_label,
     refuse_pooling,

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from t5x_metrics._src.base.trees import as_array, as_float
-from t5x_metrics._src.metrics import keywords
+from t5x_metrics._src.metrics import inputs
 from t5x_metrics._src.metrics.bits_per_byte import BitsPerByte
 from t5x_metrics._src.metrics.inputs import count_into, line_up, whole
 
@@ -46,7 +46,7 @@ def measuring_members(
     needs_mask = (
         mask_argument in signature and signature[mask_argument].default is inspect.Parameter.empty
     )
-    if given is None and not needs_mask and "mask" in map(keywords.resembled, others):
+    if given is None and not needs_mask and "mask" in map(inputs.resembled, others):
         # Below it always gets a mask, and so would not refuse one by another name.
         jax.eval_shape(lambda: metric_cls.from_model_output(*args, **others))
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.trees import Values, as_array, as_float, is_too_wide
-from t5x_metrics._src.metrics import integers, keywords
+from t5x_metrics._src.metrics import inputs, integers
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.inputs import as_result, divide, library_for, weigh
 from t5x_metrics._src.metrics.stacks import along_leading_axes, shape_of
@@ -131,7 +131,7 @@ class Time(Metric):
 
     @classmethod
     def from_model_output(cls, *_args: Any, **others: Any) -> Self:
-        keywords.refuse_settings(cls.__name__, others, _TIME_SETTINGS)
+        inputs.refuse_settings(cls.__name__, others, _TIME_SETTINGS)
         return cls()
 
     def merge(self, other: Self) -> Self:
@@ -200,7 +200,7 @@ class StepsPerTime(Step, Time):
 
     @classmethod
     def from_model_output(cls, steps: Scalar | None = 1, **others: Any) -> Self:  # type: ignore[override]
-        keywords.refuse_settings(cls.__name__, others, _STEP_SETTINGS | _TIME_SETTINGS)
+        inputs.refuse_settings(cls.__name__, others, _STEP_SETTINGS | _TIME_SETTINGS)
         return cls(steps=_as_count(steps))
 
     def compute(self) -> jax.Array:
