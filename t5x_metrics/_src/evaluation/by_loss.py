@@ -21,15 +21,16 @@ from t5x_metrics._src.base.processes import gather
 from t5x_metrics._src.base.timer import WorkTimer
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.metrics.accumulator import Accumulator
-from t5x_metrics._src.metrics.collecting import (
+from t5x_metrics._src.metrics.moving_average import without_decay
+from t5x_metrics._src.metrics.statistics import Average
+from t5x_metrics._src.metrics.trees import (
     Collecting,
+    Summary,
     compute_collected,
+    flatten_values,
     require_compute,
     split_collecting,
 )
-from t5x_metrics._src.metrics.moving_average import without_decay
-from t5x_metrics._src.metrics.statistics import Average
-from t5x_metrics._src.metrics.trees import Summary, flatten_values
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.loss_calls import loss_divisor
 from t5x_metrics._src.sharding.partitioner import Partitioner
