@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.trees import is_too_wide
-from t5x_metrics._src.metrics import integers, wide
+from t5x_metrics._src.metrics import wide
 from t5x_metrics._src.metrics.clu_internals import merge_parts, metrics_of
 from t5x_metrics._src.metrics.layout import FLOAT_SUMS, INTEGER_SUMS, Layout, Slot, layout_of
 from t5x_metrics._src.metrics.merge_analysis import Merge, analyse_merge, merge_leaves, merge_steps
@@ -254,7 +254,7 @@ def _add_floats(pair: jax.Array, leaves: list[jax.Array]) -> jax.Array:
 
 
 def _high_bytes(leaf: jax.Array, dtype: np.dtype) -> jax.Array:
-    return jnp.where(integers.is_marked(leaf), jnp.nan, (leaf - (leaf & 0xFF)).astype(dtype))
+    return jnp.where(wide.is_marked(leaf), jnp.nan, (leaf - (leaf & 0xFF)).astype(dtype))
 
 
 def _add_integers(limbs: jax.Array, leaves: list[Any]) -> jax.Array:

@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.trees import as_array, as_float, by_name
-from t5x_metrics._src.metrics import inputs, integers
+from t5x_metrics._src.metrics import inputs, wide
 from t5x_metrics._src.metrics.clu_internals import metrics_of
 from t5x_metrics._src.metrics.inputs import NO_LABEL, weigh
 from t5x_metrics._src.metrics.stacks import match_shapes, raise_if
@@ -182,7 +182,7 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
         mine, theirs = self._match_shapes(other)
         merged = {}
         for field in _state_fields(self):
-            merge = field.metadata.get("merge", integers.add)
+            merge = field.metadata.get("merge", wide.add)
             try:
                 with jax.numpy_dtype_promotion("standard"):
                     merged[field.name] = jax.tree.map(merge, mine[field.name], theirs[field.name])
@@ -223,7 +223,7 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
         """Merges along the first axis of the state, as after `jax.lax.all_gather`."""
         if not jax.tree.leaves(self):
             return self
-        return super(Metric, jax.tree.map(lambda x: integers.widened(as_array(x)), self)).reduce()
+        return super(Metric, jax.tree.map(lambda x: wide.widened(as_array(x)), self)).reduce()
 
     @classmethod
     def with_direction(cls, better: Direction) -> type[Self]:
@@ -288,12 +288,12 @@ def _checking_integers(compute: Callable[..., Any]) -> Callable[..., Any]:
     def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
         for field in _state_fields(self):
             leaves, structure = jax.tree.flatten(getattr(self, field.name))
-            if "merge" in field.metadata or not any(map(integers.can_wrap, leaves)):
+            if "merge" in field.metadata or not any(map(wide.can_wrap, leaves)):
                 continue
             if isinstance(getattr(self, field.name), clu.metrics.Metric):  # It checks itself.
                 continue
-            message = f"`{type(self).__name__}.{field.name}` passed 32 bits. {integers.REMEDY}"
-            kept = [raise_if(integers.is_marked(x), x, OverflowError(message)) for x in leaves]
+            message = f"`{type(self).__name__}.{field.name}` passed 32 bits. {wide.REMEDY}"
+            kept = [raise_if(wide.is_marked(x), x, OverflowError(message)) for x in leaves]
             if any(map(operator.is_not, kept, leaves)):
                 self = self.replace(**{field.name: jax.tree.unflatten(structure, kept)})
         return compute(self, *args, **kwargs)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.trees import as_array, widen_half
-from t5x_metrics._src.metrics import integers
+from t5x_metrics._src.metrics import wide
 from t5x_metrics._src.metrics.accumulator import Accumulator, merge_devices
 from t5x_metrics._src.metrics.clu_internals import merge_parts
 from t5x_metrics._src.metrics.layout import not_a_metric
@@ -67,10 +67,10 @@ def _with_array_state(key: str, node: Any) -> Any:
 def _add_up(axis_name: Hashable, tree: Tree) -> Tree:
     """Integers are added as floats too, which shows where they wrap."""
     leaves, structure = jax.tree.flatten(tree)
-    rough = [integers.roughly(x) if integers.can_wrap(x) else None for x in leaves]
+    rough = [wide.roughly(x) if wide.can_wrap(x) else None for x in leaves]
     psum = functools.partial(jax.lax.psum, axis_name=axis_name)
-    totals, rough = _packed(psum, (list(map(integers.widened, leaves)), rough))
-    return jax.tree.unflatten(structure, map(integers.unless_wrapped, totals, rough))
+    totals, rough = _packed(psum, (list(map(wide.widened, leaves)), rough))
+    return jax.tree.unflatten(structure, map(wide.unless_wrapped, totals, rough))
 
 
 def _gather(axis_name: Hashable, array: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.trees import Values, as_array, as_float, is_too_wide
-from t5x_metrics._src.metrics import inputs, integers
+from t5x_metrics._src.metrics import inputs, wide
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.inputs import as_result, divide, library_for, weigh
 from t5x_metrics._src.metrics.stacks import along_leading_axes, shape_of
@@ -45,7 +45,7 @@ class Sum(Metric):
         if weights is not None or jnp.issubdtype(array.dtype, jnp.inexact) or _may_wrap(values):
             return cls(total=(floats * kept).sum())
         total = jnp.where(kept != 0, array, jnp.zeros_like(array)).sum()
-        return cls(total=integers.unless_wrapped(total, floats.sum()))
+        return cls(total=wide.unless_wrapped(total, floats.sum()))
 
     def compute(self) -> jax.Array:
         if is_too_wide(self.total):  # A float32 would round it.

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 from t5x_metrics._src.base.trees import Batch, PyTree, as_float
 from t5x_metrics._src.metrics.clu_internals import metrics_of
-from t5x_metrics._src.metrics.integers import widened
 from t5x_metrics._src.metrics.layout import layout_of
 from t5x_metrics._src.metrics.trees import split_collecting
+from t5x_metrics._src.metrics.wide import widened
 from t5x_metrics._src.models.abilities import Abilities
 
 
