@@ -6,10 +6,10 @@ with epy.lazy_api_imports(globals()):
     from t5x_metrics._src.metrics.accumulator import Accumulator
     from t5x_metrics._src.metrics.base import Metric, merged_by
     from t5x_metrics._src.metrics.binary import BinaryClassification
-    from t5x_metrics._src.metrics.bits_per_byte import BitsPerByte
     from t5x_metrics._src.metrics.calibration import Calibration
     from t5x_metrics._src.metrics.classification import (
         Accuracy,
+        BitsPerByte,
         ConfusionMatrix,
         Perplexity,
         TopKAccuracy,

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -20,6 +21,7 @@ from t5x_metrics._src.metrics.inputs import (
     divide,
     for_writers,
     library_for,
+    line_up,
     ratio_or_zero,
     weigh,
 )
@@ -329,3 +331,42 @@ def _logit_of(labels: jax.Array, logits: jax.Array) -> jax.Array:
     """Each label's own logit, or NaN for a label that is no class."""
     own = jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]
     return jnp.where((labels >= 0) & (labels < logits.shape[-1]), as_float(own), jnp.nan)
+
+
+class BitsPerByte(Average):
+    """`total loss / (total bytes * ln 2)`, from per-token losses in nats.
+
+    `num_bytes` lines up with the leading axes of the losses. It holds each token's bytes, each
+    example's, or as a scalar the whole batch's. Bytes that several tokens share take the largest
+    of those tokens' weights, so they count unless all of the tokens are masked out.
+
+    >>> losses = jnp.log(jnp.array([[4.0, 16.0]]))
+    >>> round(float(BitsPerByte.from_model_output(losses, num_bytes=[3]).compute()), 4)
+    2.0
+    """
+
+    better = "lower"
+    _forwarded = ("mask", "weights", "num_bytes")
+    _foreign_settings: ClassVar[Mapping[str, str]] = {
+        "base": "It takes losses in nats. Multiply others by the log of their base.",
+    }
+
+    @classmethod
+    def from_model_output(  # type: ignore[override]
+        cls,
+        values: Values,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        *,
+        num_bytes: Values,
+        **others: Any,
+    ) -> Self:
+        weights = cls._weights_meant(values, mask, weights, others)
+        losses, kept = weigh(values, mask, weights)
+        sizes = as_float(num_bytes)
+        line_up("num_bytes", sizes, losses.shape)
+        shape = sizes.shape + (1,) * (losses.ndim - sizes.ndim)
+        shared = tuple(axis for axis, size in enumerate(shape) if size == 1)
+        of_sizes = kept.max(axis=shared, keepdims=True, initial=0)
+        sizes = jnp.where(of_sizes != 0, sizes.reshape(shape).astype(kept.dtype), 0)
+        return cls(total=(losses * kept).sum() / math.log(2), count=(sizes * of_sizes).sum())

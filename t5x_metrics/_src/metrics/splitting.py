@@ -18,7 +18,7 @@ from jax.extend import core
 
 from t5x_metrics._src.base.trees import as_array, as_float
 from t5x_metrics._src.metrics import inputs
-from t5x_metrics._src.metrics.bits_per_byte import BitsPerByte
+from t5x_metrics._src.metrics.classification import BitsPerByte
 from t5x_metrics._src.metrics.inputs import count_into, line_up, whole
 
 Measure = Callable[[jax.Array], Any]  # From which positions are members, to their metric.

@@ -20,8 +20,7 @@ from t5x_metrics._src.metrics.base import (
     variant,
     wants,
 )
-from t5x_metrics._src.metrics.bits_per_byte import BitsPerByte
-from t5x_metrics._src.metrics.classification import Accuracy, Perplexity
+from t5x_metrics._src.metrics.classification import Accuracy, BitsPerByte, Perplexity
 from t5x_metrics._src.metrics.error_bars import StandardError
 from t5x_metrics._src.metrics.inputs import as_labels, as_result, whole
 from t5x_metrics._src.metrics.merge_analysis import only_adds
