@@ -9,7 +9,7 @@ import numpy as np
 import t5x_metrics as tm
 from benchmarks.timing import ON_GPU, show
 from t5x_metrics import models
-from t5x_metrics._src.metrics.error_bars import StandardError
+from t5x_metrics._src.metrics.with_error import StandardError
 
 ROWS, LENGTH, VALUES = 16, 64, 2**18
 CLOCK = time.perf_counter if ON_GPU else time.process_time  # Other programs do not slow the latter.

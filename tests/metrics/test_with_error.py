@@ -12,7 +12,7 @@ import pytest
 import scipy.stats
 
 import t5x_metrics as tm
-from t5x_metrics._src.metrics.error_bars import ShareError, StandardError
+from t5x_metrics._src.metrics.with_error import ShareError, StandardError
 from tests.metrics.references import standard_error
 from tests.metrics.test_many_groups import WholeRowsRight
 

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.arguments import require_number
-from t5x_metrics._src.metrics.error_bars import LossError, ShareError
 from t5x_metrics._src.metrics.groups import by_group
 from t5x_metrics._src.metrics.losses import LossTerm
 from t5x_metrics._src.metrics.statistics import Average
 from t5x_metrics._src.metrics.sums import AveragePerStep
+from t5x_metrics._src.metrics.with_error import LossError, ShareError
 from t5x_metrics._src.models.chunks import map_wanted
 from t5x_metrics._src.models.segments import segment_ids, target_ids, target_weights
 

@@ -17,9 +17,9 @@ import numpy as np
 from t5x_metrics._src.base.timer import WorkTimer
 from t5x_metrics._src.base.trees import by_name
 from t5x_metrics._src.metrics.accumulator import Accumulator
-from t5x_metrics._src.metrics.error_bars import StandardError
 from t5x_metrics._src.metrics.layout import layout_of
 from t5x_metrics._src.metrics.trees import Summary, is_metric_obj
+from t5x_metrics._src.metrics.with_error import StandardError
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.moving_averages import MovingAverages
 from t5x_metrics._src.step.train_step import StepMetrics
