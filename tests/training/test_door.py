@@ -18,8 +18,8 @@ import t5x_metrics as tm
 from t5x_metrics import cli, models
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.runs import lock
+from t5x_metrics._src.runs.checkpoint_files import write_progress
 from t5x_metrics._src.runs.config import CONFIG_HEADER
-from t5x_metrics._src.runs.progress_file import write_progress
 from tests import bucket as emulator
 from tests import logs, processes, tiny_text, toy
 from tests.toy import Scale, batch_of, sgd

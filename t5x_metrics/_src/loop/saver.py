@@ -17,10 +17,10 @@ from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.loop.schedule import Schedule
 from t5x_metrics._src.runs import checkpoints, starting
 from t5x_metrics._src.runs import folder as run_folder
+from t5x_metrics._src.runs.checkpoint_files import read_progress
 from t5x_metrics._src.runs.checkpoint_writer import CheckpointWriter
 from t5x_metrics._src.runs.layout import CHECKPOINTS, TRAIN
 from t5x_metrics._src.runs.lock import Check
-from t5x_metrics._src.runs.progress_file import read_progress
 from t5x_metrics._src.runs.rollback import warn_of_gaps
 from t5x_metrics._src.runs.stamp import FORMAT_VERSION
 from t5x_metrics._src.step.non_finite import name_non_finite

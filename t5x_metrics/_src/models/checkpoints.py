@@ -26,10 +26,10 @@ from t5x_metrics._src.models.lora import Lora, lora_of
 from t5x_metrics._src.models.lora_base import OWN_COPY, PLACE_FILE, Base, Weights
 from t5x_metrics._src.models.t5 import t5x_checkpoints
 from t5x_metrics._src.models.tensor_files import open_tensors
+from t5x_metrics._src.runs.checkpoint_files import read_header
 from t5x_metrics._src.runs.checkpoints import read_variables, saved_steps
 from t5x_metrics._src.runs.folder import find_checkpoint
 from t5x_metrics._src.runs.layout import CHECKPOINTS, MODEL
-from t5x_metrics._src.runs.progress_file import read_header
 
 DESCRIPTION_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 ADAPTER_FILE = "adapter_config.json"  # peft's.

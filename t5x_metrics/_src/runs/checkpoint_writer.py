@@ -15,8 +15,14 @@ from t5x_metrics._src.base.encoding import Arrays, encode, to_json
 from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.processes import gather, on_first_process
 from t5x_metrics._src.base.trees import PyTree
-from t5x_metrics._src.runs import checksums
+from t5x_metrics._src.runs import checkpoint_files
 from t5x_metrics._src.runs.aside import Aside
+from t5x_metrics._src.runs.checkpoint_files import (
+    Checksums,
+    DamagedCheckpoint,
+    read_header,
+    write_progress,
+)
 from t5x_metrics._src.runs.checkpoints import (
     POSITION,
     describe,
@@ -25,10 +31,8 @@ from t5x_metrics._src.runs.checkpoints import (
     saved_steps,
     step_folders,
 )
-from t5x_metrics._src.runs.checksums import Checksums, DamagedCheckpoint
 from t5x_metrics._src.runs.layout import PROGRESS, STATE, UNFINISHED
 from t5x_metrics._src.runs.named_steps import best_between_breaks
-from t5x_metrics._src.runs.progress_file import read_header, write_progress
 from t5x_metrics._src.runs.stamp import FORMAT_VERSION
 
 _logger = logging.getLogger(__name__)
@@ -169,7 +173,9 @@ class CheckpointWriter:
         if not is_new:
             of_arrays = _stored_checksums_of_arrays(folder)
         positions = [path.name for path in folder.iterdir() if re.fullmatch(POSITION, path.name)]
-        write_progress(folder, fields, arrays, checksums.compute(folder, positions) | of_arrays)
+        write_progress(
+            folder, fields, arrays, checkpoint_files.compute(folder, positions) | of_arrays
+        )
         if is_new:
             (folder / UNFINISHED).unlink()
         for old in self._expired():
@@ -178,8 +184,10 @@ class CheckpointWriter:
 
     def _checksums_of_arrays(self, folder: epath.Path) -> Checksums:
         """Process 0 gets them all. They pass through files, as this is not the training thread."""
-        own_names = filter(checksums.is_own_share, checksums.names_below(folder, STATE))
-        found = checksums.compute(folder, own_names)
+        own_names = filter(
+            checkpoint_files.is_own_share, checkpoint_files.names_below(folder, STATE)
+        )
+        found = checkpoint_files.compute(folder, own_names)
         shares = [folder / f"checksums-{index}.json" for index in range(jax.process_count())]
         if jax.process_index() != 0:
             write_atomically(shares[jax.process_index()], json.dumps(found).encode())
@@ -222,8 +230,8 @@ def _remove(folder: epath.Path) -> None:
 def _stored_checksums_of_arrays(folder: epath.Path) -> Checksums:
     stored = read_header(folder).get("checksums")
     if stored is None:  # Release 0.1 stored none.
-        return checksums.compute(folder, checksums.names_below(folder, STATE))
-    return checksums.of_arrays(stored)
+        return checkpoint_files.compute(folder, checkpoint_files.names_below(folder, STATE))
+    return checkpoint_files.of_arrays(stored)
 
 
 def _failure(folder: epath.Path, error: BaseException) -> OSError:

@@ -16,11 +16,10 @@ from etils import epath
 from t5x_metrics._src.base.encoding import decode
 from t5x_metrics._src.base.processes import gather, on_first_process
 from t5x_metrics._src.base.trees import PyTree, by_name, check_same_arrays
-from t5x_metrics._src.runs import checksums
-from t5x_metrics._src.runs.checksums import DamagedCheckpoint
+from t5x_metrics._src.runs import checkpoint_files
+from t5x_metrics._src.runs.checkpoint_files import DamagedCheckpoint, read_header
 from t5x_metrics._src.runs.layout import PROGRESS, STATE, UNFINISHED
 from t5x_metrics._src.runs.optimizer_weights import optimizer_arrays, optimizer_weights
-from t5x_metrics._src.runs.progress_file import read_header
 
 _AVERAGE = "ema/"  # Before the name of a parameter, it names its average.
 POSITION = r"data-\d+-of-\d+\.json"
@@ -101,7 +100,7 @@ def read_variables(checkpoint: epath.Path) -> dict[str, PyTree]:
 
     try:
         header = read_header(checkpoint)
-        checksums.verify(checkpoint, checksums.of_arrays(header.get("checksums", {})))
+        checkpoint_files.verify(checkpoint, checkpoint_files.of_arrays(header.get("checksums", {})))
     except DamagedCheckpoint as damage:
         if not (checkpoint / PROGRESS).exists():
             raise FileNotFoundError(f"The run has just removed {checkpoint}.") from None
@@ -166,8 +165,8 @@ def _problem_in_own_share(checkpoint: epath.Path) -> str | None:
     try:
         stored = read_header(checkpoint).get("checksums")
         if stored is not None:
-            own = {name: stored[name] for name in stored if checksums.is_own_share(name)}
-            checksums.verify(checkpoint, own)
+            own = {name: stored[name] for name in stored if checkpoint_files.is_own_share(name)}
+            checkpoint_files.verify(checkpoint, own)
         elif jax.process_index() == 0:
             _check_positions(checkpoint)
     except DamagedCheckpoint as damage:

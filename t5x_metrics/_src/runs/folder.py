@@ -11,8 +11,8 @@ from etils import epath
 from t5x_metrics._src.base.files import files_below, write_atomically
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.runs.aside import Aside
+from t5x_metrics._src.runs.checkpoint_files import DamagedCheckpoint, read_header
 from t5x_metrics._src.runs.checkpoints import require_none_lost, saved_steps
-from t5x_metrics._src.runs.checksums import DamagedCheckpoint
 from t5x_metrics._src.runs.config import (
     ARGUMENTS,
     CONFIG,
@@ -24,7 +24,6 @@ from t5x_metrics._src.runs.config import (
 )
 from t5x_metrics._src.runs.layout import CHECKPOINTS, MODEL
 from t5x_metrics._src.runs.named_steps import folder_and_step
-from t5x_metrics._src.runs.progress_file import read_header
 from t5x_metrics._src.runs.stamp import (
     FORMAT_VERSION,
     STAMP,

@@ -13,7 +13,7 @@ from etils import epath
 from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.json_lines import read_scalars, step_of
 from t5x_metrics._src.runs.aside import Aside
-from t5x_metrics._src.runs.checksums import checksum_of_file
+from t5x_metrics._src.runs.checkpoint_files import checksum_of_file
 from t5x_metrics._src.runs.config import CONFIG, CONFIG_HEADER, starts_with
 from t5x_metrics._src.runs.layout import (
     INFERENCE_EVAL,

@@ -1,23 +1,83 @@
-"""A checkpoint's `progress.json`, with the file of large arrays that may stand beside it.
+"""What stands beside a checkpoint's arrays: its `progress.json`, and each file's checksum.
 
 Since format version 2 it holds the checksums of all other files, and one of itself.
 """
 
+import concurrent.futures
 import io
 import json
-from collections.abc import Mapping
+import os
+import re
+import zlib
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.encoding import Arrays, from_json
-from t5x_metrics._src.base.files import write_atomically
-from t5x_metrics._src.runs.checksums import Checksums, DamagedCheckpoint, checksum_of
-from t5x_metrics._src.runs.layout import PROGRESS
+from t5x_metrics._src.base.files import files_below, write_atomically
+from t5x_metrics._src.base.watchdog import note_progress
+from t5x_metrics._src.runs.layout import PROGRESS, STATE
 from t5x_metrics._src.runs.stamp import check_format
 
+Checksums = dict[str, str]  # By a file's path inside the checkpoint.
+_BYTES_AT_ONCE = 2**23
+_READERS = 8
 _KEYS_OF_VERSION_1 = {"step", "arrays", "scores", "evaluated_step", "hooks", "window"}
+
+
+class DamagedCheckpoint(ValueError):
+    """Names the file that is not as it was saved."""
+
+
+def checksum_of(content: bytes) -> str:
+    return f"{zlib.crc32(content):08x}"
+
+
+def names_below(checkpoint: epath.Path, folder: str) -> list[str]:
+    return [os.fspath(file.relative_to(checkpoint)) for file in files_below(checkpoint / folder)]
+
+
+def of_arrays(stored: Mapping[str, str]) -> Checksums:
+    return {name: checksum for name, checksum in stored.items() if name.startswith(f"{STATE}/")}
+
+
+def is_own_share(name: str) -> bool:
+    """Whether this process reads the file. Each takes those that it wrote, and still has cached."""
+    writer = re.search(r"\.process_(\d+)/", name)
+    index = int(writer[1]) if writer else 0
+    return index % jax.process_count() == jax.process_index()
+
+
+def compute(checkpoint: epath.Path, names: Iterable[str]) -> Checksums:
+    """A missing file is left out."""
+    names = list(names)
+    with concurrent.futures.ThreadPoolExecutor(_READERS, "Checksums") as pool:
+        found = pool.map(checksum_of_file, [checkpoint / name for name in names])
+        return {name: checksum for name, checksum in zip(names, found, strict=True) if checksum}
+
+
+def verify(checkpoint: epath.Path, expected: Mapping[str, str]) -> None:
+    found = compute(checkpoint, expected)
+    for name, checksum in expected.items():
+        if name not in found:
+            raise DamagedCheckpoint(f"{checkpoint / name} is missing")
+        if found[name] != checksum:
+            raise DamagedCheckpoint(f"{checkpoint / name} is damaged: its checksum has changed")
+
+
+def checksum_of_file(path: epath.Path) -> str | None:
+    crc = 0
+    try:
+        with path.open("rb") as file:
+            while content := file.read(_BYTES_AT_ONCE):
+                crc = zlib.crc32(content, crc)
+                note_progress()
+    except FileNotFoundError:
+        return None
+    return f"{crc:08x}"
 
 
 def write_progress(
