@@ -17,7 +17,7 @@ import pytest
 import t5x_metrics as tm
 from t5x_metrics import cli, models
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.runs import lock
+from t5x_metrics._src.runs import door
 from t5x_metrics._src.runs.checkpoint_files import write_progress
 from t5x_metrics._src.runs.config import CONFIG_HEADER
 from tests import bucket as emulator
@@ -164,7 +164,7 @@ def test_no_job_writes_among_a_runs_logs(run):
 
 @pytest.mark.parametrize("job", JOBS)
 def test_a_second_job_is_refused(tmp_path, job):
-    with lock.locked(to_path(tmp_path)), pytest.raises(RuntimeError, match="Another command is"):
+    with door.locked(to_path(tmp_path)), pytest.raises(RuntimeError, match="Another command is"):
         JOBS[job](tmp_path)
     assert not list(tmp_path.iterdir())
 
@@ -218,10 +218,10 @@ def test_of_jobs_that_start_together_without_flock_one_gets_the_folder(tmp_path,
     def job():
         start.wait()
         try:
-            with lock.locked(to_path(tmp_path)):
+            with door.locked(to_path(tmp_path)):
                 holders.append(1)
                 end.wait()
-        except lock.Busy:
+        except door.Busy:
             end.wait()
 
     threads = [threading.Thread(target=job) for _ in range(4)]
@@ -500,7 +500,7 @@ def test_a_task_evaluator_goes_through_the_door(run, tmp_path):
         evaluator(write(tmp_path / "theirs", {"results.json": "{}"}), Echo())
     out, rows = tmp_path / "out", "inference_eval/copy-000001.jsonl"
     echo = evaluator(write(out, {rows: "{}\n"}), Echo())  # As release 0.2 left it.
-    with lock.locked(to_path(out)), pytest.raises(RuntimeError, match="Another command"):
+    with door.locked(to_path(out)), pytest.raises(RuntimeError, match="Another command"):
         echo(STATE, 1)
     for step in (1, 2, 2):
         echo(STATE, step)
