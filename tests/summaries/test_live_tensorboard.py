@@ -6,7 +6,7 @@ from tensorboard.util import tensor_util
 
 import t5x_metrics as tm
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.runs.rollback import drop_steps, roll_back
+from t5x_metrics._src.runs.logs import drop_steps, roll_back
 
 
 def read_as_the_server(reader):

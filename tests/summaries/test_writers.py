@@ -13,7 +13,7 @@ import pytest
 from tensorboard.plugins.hparams import metadata as hparams_metadata
 
 import t5x_metrics as tm
-from t5x_metrics._src.runs.rollback import roll_back
+from t5x_metrics._src.runs.logs import roll_back
 from tests import logs, processes
 
 IMAGE = np.linspace(0, 1, 4 * 6 * 3).reshape(4, 6, 3)

@@ -8,7 +8,7 @@ import pytest
 
 import t5x_metrics as tm
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.runs.rollback import roll_back
+from t5x_metrics._src.runs.logs import roll_back
 from tests import logs
 from tests.toy import Scale, batch_of, sgd
 

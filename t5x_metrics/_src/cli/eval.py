@@ -40,9 +40,8 @@ from t5x_metrics._src.models.checkpoints import Checkpoint, all_steps_of
 from t5x_metrics._src.models.digest import weights_digest
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.runs.door import on_all_processes, open_results
-from t5x_metrics._src.runs.logs import RunLogs, Writers
+from t5x_metrics._src.runs.logs import RunLogs, Writers, drop_steps
 from t5x_metrics._src.runs.results import files_at, writing
-from t5x_metrics._src.runs.rollback import drop_steps
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.state import TrainState

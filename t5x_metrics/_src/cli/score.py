@@ -26,9 +26,8 @@ from t5x_metrics._src.loop.samples import print_samples
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.door import open_results
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS, examples_file
-from t5x_metrics._src.runs.logs import RunLogs, Writers
+from t5x_metrics._src.runs.logs import RunLogs, Writers, drop_steps
 from t5x_metrics._src.runs.results import Subject, files_at, writing
-from t5x_metrics._src.runs.rollback import drop_steps
 from t5x_metrics._src.scoring.extraction import Extractor
 from t5x_metrics._src.scoring.scorer import Scorer
 

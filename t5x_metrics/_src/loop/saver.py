@@ -21,7 +21,7 @@ from t5x_metrics._src.runs.checkpoint_files import read_progress
 from t5x_metrics._src.runs.checkpoint_writer import CheckpointWriter
 from t5x_metrics._src.runs.door import Check
 from t5x_metrics._src.runs.layout import CHECKPOINTS, TRAIN
-from t5x_metrics._src.runs.rollback import warn_of_gaps
+from t5x_metrics._src.runs.logs import warn_of_gaps
 from t5x_metrics._src.runs.stamp import FORMAT_VERSION
 from t5x_metrics._src.step.non_finite import name_non_finite
 

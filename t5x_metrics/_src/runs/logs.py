@@ -1,19 +1,34 @@
-"""The logs in a run's folder: a set of writers for each collection."""
+"""The logs in a run's folder: a set of writers for each collection, and going back to a step."""
 
+import logging
+import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self
 
 import jax
 from etils import epath
 
+from t5x_metrics._src.base.files import files_below, write_atomically
+from t5x_metrics._src.base.json_lines import keep_rows, step_of
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.runs.layout import TRAIN
+from t5x_metrics._src.runs.aside import Aside
+from t5x_metrics._src.runs.layout import (
+    INFERENCE_EVAL,
+    METRICS,
+    SEQIO_METRICS,
+    TRAIN,
+    TRAINING_EVAL,
+)
+from t5x_metrics._src.writers import event_files
 from t5x_metrics._src.writers.jsonl import JsonlWriter
 from t5x_metrics._src.writers.multi import Lane, LanesWriter
 from t5x_metrics._src.writers.tensorboard import TensorBoardWriter
 from t5x_metrics._src.writers.terminal import TerminalWriter
 from t5x_metrics._src.writers.writer import write_values
+
+_logger = logging.getLogger(__name__)
+_EXAMPLES = re.compile(r".+-(?P<step>\d{6,})\.jsonl")
 
 
 class ScalarWriter(Protocol):
@@ -98,3 +113,111 @@ class RunLogs:
     def _all(self) -> LanesWriter:
         own = [lane for lanes in self._by_collection.values() for lane in lanes]
         return LanesWriter([*self._shared, *own])
+
+
+def roll_back_run(
+    run: epath.Path, *, last_logged: int, last_evaluated: int, aside: Aside | None
+) -> None:
+    """Removes the training logs and the evaluations after these steps."""
+    roll_back(run / TRAIN, last_logged, aside)
+    roll_back(run / TRAINING_EVAL, last_evaluated, aside)
+    roll_back(run / INFERENCE_EVAL, last_evaluated, aside)
+
+
+def roll_back(folder: epath.Path, step: int, aside: Aside | None = None) -> None:
+    """Removes what was logged after `step` below `folder`: events, metrics and example rows.
+
+    `aside` first gets a copy of each file that loses a step.
+    """
+    restarted = set()
+    for path in list(files_below(folder)):
+        if aside and _last_step(path) > step:
+            aside.copy(path)
+        if _is_events(path):
+            content = path.read_bytes()
+            kept = event_files.keep_events(content, lambda logged: logged <= step)
+            if kept == content:
+                continue
+            if path.parent not in restarted:  # First, or a kill in between would lose it.
+                event_files.announce_restart(path.parent, step)
+                restarted.add(path.parent)
+            # Even an emptied file stays: a running TensorBoard may not get past one that is gone.
+            _rewrite_events(path, content, kept)
+        elif _is_metrics(path):
+            keep_rows(path, lambda logged: logged <= step)
+        elif _last_step(path) > step:
+            path.unlink()
+
+
+def drop_steps(folder: epath.Path, steps: Collection[int]) -> None:
+    """Removes from one collection's logs the steps that are about to be logged again."""
+    keep_rows(folder / METRICS, lambda logged: logged not in steps)
+    events = [path for path in files_below(folder) if _is_events(path)]
+    has_dropped = False
+    for path in events:
+        content = path.read_bytes()
+        kept = event_files.keep_events(content, lambda logged: logged not in steps)
+        if kept != content:
+            _rewrite_events(path, content, kept)
+            has_dropped = True
+    # A restart hides every later step, so it is announced only where none is left.
+    if has_dropped and max(map(_last_step, events)) < min(steps):
+        event_files.announce_restart(folder, min(steps) - 1)
+
+
+def last_logged_step(run: epath.Path) -> int:
+    """The latest step in any log, or -1."""
+    folders = (run / name for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL))
+    return max((_last_step(file) for path in folders for file in files_below(path)), default=-1)
+
+
+def warn_of_gaps(run: epath.Path, collection: str, step: int) -> None:
+    """Takes the step that a checkpoint knows the collection to have been logged at."""
+    for name, last in _ends_of_logs(run / collection):
+        if last >= step:
+            continue
+        end = f"ends at step {last}" if last > 0 else "holds no step"
+        _logger.warning(
+            "%s %s, but the run had logged step %d. If the log was cut, stop the run and restore "
+            "it from a copy, or move the later checkpoints away to log those steps again.",
+            name,
+            end,
+            step,
+        )
+
+
+def _ends_of_logs(folder: epath.Path) -> Iterator[tuple[epath.Path, int]]:
+    for log in (folder / METRICS, folder.with_name(folder.name + SEQIO_METRICS)):
+        if log.exists():
+            yield log, _last_step(log)
+    if events := [path for path in files_below(folder) if _is_events(path)]:
+        yield folder / f"{event_files.EVENTS}*", max(map(_last_step, events))
+
+
+def _rewrite_events(path: epath.Path, content: bytes, kept: bytes) -> None:
+    """`kept` also lacks what is no sound record, so a file that has such bytes is copied first."""
+    if event_files.keep_events(content, lambda logged: True) != content:
+        # TensorBoard would read a copy that has `tfevents` in its name.
+        name = path.name.replace("tfevents", "events")
+        write_atomically(path.with_name(f"{name}.damaged"), content)
+    write_atomically(path, kept)
+
+
+def _is_events(path: epath.Path) -> bool:
+    return path.name.startswith(event_files.EVENTS)
+
+
+def _is_metrics(path: epath.Path) -> bool:
+    is_seqios = path.parent.name == INFERENCE_EVAL and path.name.endswith(SEQIO_METRICS)
+    return is_seqios or path.name == METRICS
+
+
+def _last_step(path: epath.Path) -> int:
+    """-1 for a file that holds none, or is no log."""
+    if _is_events(path):
+        return event_files.last_step(path.read_bytes())
+    if _is_metrics(path):
+        steps = map(step_of, reversed(path.read_bytes().splitlines()))
+        return next((step for step in steps if step is not None), -1)
+    examples = _EXAMPLES.fullmatch(path.name)
+    return int(examples["step"]) if examples and path.parent.name == INFERENCE_EVAL else -1

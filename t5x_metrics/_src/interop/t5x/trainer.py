@@ -34,8 +34,7 @@ from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.runs.aside import Aside
-from t5x_metrics._src.runs.logs import RunLogs, Writers
-from t5x_metrics._src.runs.rollback import roll_back
+from t5x_metrics._src.runs.logs import RunLogs, Writers, roll_back
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.compiled import CompiledStep
 from t5x_metrics._src.step.flops import known_peak_flops
