@@ -20,8 +20,7 @@ from t5x_metrics._src.base.cache import cache_folder
 from t5x_metrics._src.base.encoding import decode, encode
 from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.evaluation.model_pass import Outputs
-from t5x_metrics._src.runs.layout import UNFINISHED
-from t5x_metrics._src.runs.stamp import FORMAT_VERSION
+from t5x_metrics._src.runs.layout import FORMAT_VERSION, UNFINISHED
 
 _logger = logging.getLogger(__name__)
 

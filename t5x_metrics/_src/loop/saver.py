@@ -20,9 +20,8 @@ from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.runs.checkpoint_files import read_progress
 from t5x_metrics._src.runs.checkpoint_writer import CheckpointWriter
 from t5x_metrics._src.runs.door import Check
-from t5x_metrics._src.runs.layout import CHECKPOINTS, TRAIN
+from t5x_metrics._src.runs.layout import CHECKPOINTS, FORMAT_VERSION, TRAIN
 from t5x_metrics._src.runs.logs import warn_of_gaps
-from t5x_metrics._src.runs.stamp import FORMAT_VERSION
 from t5x_metrics._src.step.non_finite import name_non_finite
 
 _logger = logging.getLogger(__name__)

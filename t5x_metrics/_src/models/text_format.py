@@ -8,7 +8,7 @@ from t5x_metrics._src.data.files.fields import Template
 from t5x_metrics._src.models.checkpoints import Checkpoint
 from t5x_metrics._src.runs.config import stored_data_settings
 from t5x_metrics._src.runs.folder import find_checkpoint
-from t5x_metrics._src.runs.stamp import FORMAT_VERSION
+from t5x_metrics._src.runs.layout import FORMAT_VERSION
 
 TEXT_FORMAT_FILE = "text_format.json"
 # The settings that make up a format, and what each is for a model that brings none.

@@ -19,8 +19,7 @@ from etils import epath
 from t5x_metrics._src.base.encoding import Arrays, from_json
 from t5x_metrics._src.base.files import files_below, write_atomically
 from t5x_metrics._src.base.watchdog import note_progress
-from t5x_metrics._src.runs.layout import PROGRESS, STATE
-from t5x_metrics._src.runs.stamp import check_format
+from t5x_metrics._src.runs.layout import PROGRESS, STATE, check_format
 
 Checksums = dict[str, str]  # By a file's path inside the checkpoint.
 _BYTES_AT_ONCE = 2**23

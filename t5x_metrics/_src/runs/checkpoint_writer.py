@@ -31,9 +31,8 @@ from t5x_metrics._src.runs.checkpoints import (
     saved_steps,
     step_folders,
 )
-from t5x_metrics._src.runs.layout import PROGRESS, STATE, UNFINISHED
+from t5x_metrics._src.runs.layout import FORMAT_VERSION, PROGRESS, STATE, UNFINISHED
 from t5x_metrics._src.runs.named_steps import best_between_breaks
-from t5x_metrics._src.runs.stamp import FORMAT_VERSION
 
 _logger = logging.getLogger(__name__)
 

@@ -27,10 +27,12 @@ from t5x_metrics._src.runs.layout import (
     CHECKPOINTS,
     INFERENCE_EVAL,
     MODEL,
+    STAMP,
     TRAIN,
     TRAINING_EVAL,
+    is_training_run,
+    read_stamp,
 )
-from t5x_metrics._src.runs.stamp import STAMP, is_training_run, read_stamp
 
 _logger = logging.getLogger(__name__)
 _LOCK, _LEASE = ".lock", ".lease-"

@@ -22,14 +22,15 @@ from t5x_metrics._src.runs.config import (
     compare_configs,
     starts_with,
 )
-from t5x_metrics._src.runs.layout import CHECKPOINTS, MODEL
-from t5x_metrics._src.runs.named_steps import folder_and_step
-from t5x_metrics._src.runs.stamp import (
+from t5x_metrics._src.runs.layout import (
+    CHECKPOINTS,
     FORMAT_VERSION,
+    MODEL,
     STAMP,
     is_training_run,
     read_stamp,
 )
+from t5x_metrics._src.runs.named_steps import folder_and_step
 
 _EARLIER_CONFIGS = ("config-until-", "arguments-until-")
 _included_files: contextvars.ContextVar[Mapping[str, bytes]] = contextvars.ContextVar("files")

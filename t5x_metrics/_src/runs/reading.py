@@ -14,9 +14,10 @@ from t5x_metrics._src.runs.layout import (
     TRAIN,
     TRAINING_EVAL,
     examples_file,
+    is_training_run,
+    read_stamp,
 )
 from t5x_metrics._src.runs.named_steps import folder_and_step
-from t5x_metrics._src.runs.stamp import is_training_run, read_stamp
 from t5x_metrics._src.scoring.grouping import Grouping, as_text
 from t5x_metrics._src.scoring.text_metric import Row, references
 

@@ -16,15 +16,17 @@ from t5x_metrics._src.runs.aside import Aside
 from t5x_metrics._src.runs.checkpoint_files import checksum_of_file
 from t5x_metrics._src.runs.config import CONFIG, CONFIG_HEADER, starts_with
 from t5x_metrics._src.runs.layout import (
+    FORMAT_VERSION,
     INFERENCE_EVAL,
     METRICS,
     SEQIO_METRICS,
     TRAINING_EVAL,
     UNFINISHED,
+    check_format,
     examples_file,
     predictions_file,
+    read_json,
 )
-from t5x_metrics._src.runs.stamp import FORMAT_VERSION, check_format, read_json
 
 _logger = logging.getLogger(__name__)
 RECORD, _INFER_CONFIG = "results.json", "config-infer.gin"

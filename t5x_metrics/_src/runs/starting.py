@@ -9,9 +9,8 @@ from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.runs.aside import Aside
 from t5x_metrics._src.runs.checkpoints import Found, latest_header, steps_without_progress
 from t5x_metrics._src.runs.config import stored_value
-from t5x_metrics._src.runs.layout import CHECKPOINTS, PROGRESS
+from t5x_metrics._src.runs.layout import CHECKPOINTS, PROGRESS, STAMP, read_stamp
 from t5x_metrics._src.runs.logs import last_logged_step, roll_back_run
-from t5x_metrics._src.runs.stamp import STAMP, read_stamp
 
 _logger = logging.getLogger(__name__)
 
