@@ -14,8 +14,8 @@ import scipy.stats
 
 from benchmarks import made_up
 from t5x_metrics._src.scoring import intervals, paired, table
-from t5x_metrics._src.scoring.clusters import Clusters
 from t5x_metrics._src.scoring.grouping import Subset
+from t5x_metrics._src.scoring.resampling import Clusters
 
 TRIALS = 2000
 ACCURACY = table.find("accuracy")

@@ -10,9 +10,9 @@ import scipy.stats
 from benchmarks import intervals as simulation
 from benchmarks import made_up
 from t5x_metrics._src.scoring import table
-from t5x_metrics._src.scoring.clusters import Clusters, jackknife
 from t5x_metrics._src.scoring.estimates import from_tags
 from t5x_metrics._src.scoring.intervals import proportion_interval
+from t5x_metrics._src.scoring.resampling import Clusters, jackknife
 from t5x_metrics._src.scoring.scorer import Scorer
 from tests.text.rows import log_likelihood_interval, rows_of
 

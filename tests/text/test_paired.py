@@ -11,7 +11,7 @@ from sacrebleu.significance import PairedTest
 from benchmarks import intervals as simulation
 from benchmarks import made_up
 from t5x_metrics._src.scoring import paired, table
-from t5x_metrics._src.scoring.clusters import Clusters
+from t5x_metrics._src.scoring.resampling import Clusters
 from tests.text.rows import rows_of
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from t5x_metrics._src.runs.reading import Example, Run
 from t5x_metrics._src.scoring import table
-from t5x_metrics._src.scoring.clusters import Clusters
 from t5x_metrics._src.scoring.estimates import Coverage, from_tags
 from t5x_metrics._src.scoring.grouping import Groups, Subset, as_label, fingerprint
+from t5x_metrics._src.scoring.resampling import Clusters
 from t5x_metrics._src.scoring.text_metric import Row, TextMetric
 
 _INPUTS = ("inputs_pretokenized", "inputs")  # A seqio task's example may hold any other feature.

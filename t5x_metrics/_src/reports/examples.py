@@ -11,8 +11,8 @@ import numpy as np
 from t5x_metrics._src.reports.evaluations import Evaluation, NotMeasurable
 from t5x_metrics._src.reports.pairing import Paired
 from t5x_metrics._src.runs.reading import Example
-from t5x_metrics._src.scoring.bootstrap import SEED, Mean
 from t5x_metrics._src.scoring.labels import squeeze
+from t5x_metrics._src.scoring.resampling import SEED, Mean
 from t5x_metrics._src.scoring.squad import word_f1
 from t5x_metrics._src.scoring.text_metric import TextMetric
 from t5x_metrics._src.writers.format import name_in_table

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from t5x_metrics._src.scoring.bootstrap import Measure, totals_of
 from t5x_metrics._src.scoring.labels import squeeze
+from t5x_metrics._src.scoring.resampling import Measure, totals_of
 from t5x_metrics._src.scoring.scripts import needs_spaces
 from t5x_metrics._src.scoring.text_metric import Misfits, TargetCheck, TextMetric, of_one_reference
 

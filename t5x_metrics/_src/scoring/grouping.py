@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from t5x_metrics._src.scoring.clusters import Clusters
 from t5x_metrics._src.scoring.estimates import Slice
+from t5x_metrics._src.scoring.resampling import Clusters
 from t5x_metrics._src.scoring.spelling import label_key, usual_spellings
 
 _logger = logging.getLogger(__name__)

@@ -4,10 +4,16 @@ import math
 
 import numpy as np
 
-from t5x_metrics._src.scoring.bootstrap import Mean, Measure
-from t5x_metrics._src.scoring.clusters import Clusters, critical_value, effective_count, jackknife
 from t5x_metrics._src.scoring.estimates import NORMAL, Estimate, Interval
 from t5x_metrics._src.scoring.grouping import Subset
+from t5x_metrics._src.scoring.resampling import (
+    Clusters,
+    Mean,
+    Measure,
+    critical_value,
+    effective_count,
+    jackknife,
+)
 from t5x_metrics._src.scoring.text_metric import TextMetric
 
 _FEW_CASES = 3  # Up to here Wilson's bound is too high (Brown, Cai and DasGupta 2001).

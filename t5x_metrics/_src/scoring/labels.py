@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from t5x_metrics._src.scoring.bootstrap import Measure, dot
 from t5x_metrics._src.scoring.grouping import fingerprint
+from t5x_metrics._src.scoring.resampling import Measure, dot
 from t5x_metrics._src.scoring.text_metric import (
     Invalid,
     Misfits,

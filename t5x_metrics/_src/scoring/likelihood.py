@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from t5x_metrics._src.scoring.bootstrap import Measure, totals_of
+from t5x_metrics._src.scoring.resampling import Measure, totals_of
 from t5x_metrics._src.scoring.text_metric import Reducer, Row, TextMetric, mean, references
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from t5x_metrics._src.scoring.bootstrap import Measure, dot
+from t5x_metrics._src.scoring.resampling import Measure, dot
 from t5x_metrics._src.scoring.text_metric import (
     Invalid,
     Misfits,

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from t5x_metrics._src.base.json_lines import is_number
-from t5x_metrics._src.scoring import bootstrap
+from t5x_metrics._src.scoring import resampling
 from t5x_metrics._src.scoring.estimates import Estimate, Interval, from_tags, to_tags
 from t5x_metrics._src.scoring.grouping import Subset
 
@@ -152,7 +152,7 @@ class OwnMetric:
         rng = np.random.default_rng(0)
         start = time.perf_counter()
         shuffled = [self._call_on(arguments, rng.permutation(subset.rows)) for subset in subsets]
-        seconds = (time.perf_counter() - start) * bootstrap.RESAMPLES
+        seconds = (time.perf_counter() - start) * resampling.RESAMPLES
         tags = []
         for tag, value in values.items():
             if not math.isfinite(value):
@@ -165,7 +165,7 @@ class OwnMetric:
                 )
         if tags and seconds > _SECONDS_TO_MENTION:
             self._warn_once(
-                f"The intervals of {', '.join(tags)} take {bootstrap.RESAMPLES * len(subsets)} "
+                f"The intervals of {', '.join(tags)} take {resampling.RESAMPLES * len(subsets)} "
                 f"calls, about {seconds / 60:.0f} minute(s) at each evaluation. To go without "
                 f"them, set `{self._name}.intervals = False` below the function."
             )
@@ -182,13 +182,13 @@ class OwnMetric:
         draws: dict[str, list[float]] = {tag: [] for tag in tags if tag in estimates}
         if clusters.count < 2 or not draws:
             return {}
-        for counts in bootstrap.resamples(clusters.count):
+        for counts in resampling.resamples(clusters.count):
             rows = np.repeat(subset.rows, counts.astype(int)[clusters.ids])
             results = self._call_on(arguments, rows)
             for tag, drawn in draws.items():
                 drawn.append(results.get(tag, math.nan))
         freedom = clusters.degrees_of_freedom()
-        return {tag: bootstrap.interval_of(drawn, freedom) for tag, drawn in draws.items()}
+        return {tag: resampling.interval_of(drawn, freedom) for tag, drawn in draws.items()}
 
     def _call_on(self, arguments: Mapping[str, Any], rows: np.ndarray) -> dict[str, float]:
         try:

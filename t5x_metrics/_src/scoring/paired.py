@@ -10,16 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from t5x_metrics._src.scoring.bootstrap import Measure, dot
-from t5x_metrics._src.scoring.clusters import (
+from t5x_metrics._src.scoring.estimates import Estimate, Interval
+from t5x_metrics._src.scoring.intervals import capped_exp, logarithm_of
+from t5x_metrics._src.scoring.resampling import (
     Clusters,
     Jackknife,
+    Measure,
     critical_value,
+    dot,
     effective_count,
     jackknife,
 )
-from t5x_metrics._src.scoring.estimates import Estimate, Interval
-from t5x_metrics._src.scoring.intervals import capped_exp, logarithm_of
 from t5x_metrics._src.scoring.text_metric import TextMetric
 
 Side = Sequence[np.ndarray]  # For each seed, the metric's row statistics.

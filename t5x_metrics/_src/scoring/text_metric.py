@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from t5x_metrics._src.scoring.bootstrap import Mean, Measure
+from t5x_metrics._src.scoring.resampling import Mean, Measure
 
 Row = Mapping[str, Any]  # An example's, as an evaluation writes it.
 Target = str | Sequence[str]  # Or several references.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from t5x_metrics._src.scoring import scripts
-from t5x_metrics._src.scoring.bootstrap import Measure
+from t5x_metrics._src.scoring.resampling import Measure
 from t5x_metrics._src.scoring.text_metric import Misfits, Row, TargetCheck, TextMetric, references
 
 if TYPE_CHECKING:
