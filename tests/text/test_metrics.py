@@ -12,8 +12,8 @@ from rouge_score import rouge_scorer
 from sklearn import metrics as sklearn
 
 from benchmarks import made_up
-from t5x_metrics._src.scoring import rouge as own_rouge
 from t5x_metrics._src.scoring import table
+from t5x_metrics._src.scoring import words as own_rouge
 from tests.text.rows import rows_of
 
 

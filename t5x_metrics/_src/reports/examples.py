@@ -13,8 +13,8 @@ from t5x_metrics._src.reports.pairing import Paired
 from t5x_metrics._src.runs.reading import Example
 from t5x_metrics._src.scoring.labels import squeeze
 from t5x_metrics._src.scoring.resampling import SEED, Mean
-from t5x_metrics._src.scoring.squad import word_f1
 from t5x_metrics._src.scoring.text_metric import TextMetric
+from t5x_metrics._src.scoring.words import word_f1
 from t5x_metrics._src.writers.format import name_in_table
 
 _MOST_SHOWN = 10

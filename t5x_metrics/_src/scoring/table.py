@@ -3,16 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterable
 
-from t5x_metrics._src.scoring import (
-    error_rates,
-    extraction,
-    labels,
-    likelihood,
-    numbers,
-    rouge,
-    squad,
-    translation,
-)
+from t5x_metrics._src.scoring import extraction, labels, likelihood, numbers, translation, words
 from t5x_metrics._src.scoring.text_metric import CUT, TextMetric
 
 # A metric's name is also its tag.
@@ -25,16 +16,16 @@ TEXT_METRICS: dict[str, TextMetric] = {
     "matthews": labels.MATTHEWS,
     "pearson": numbers.PEARSON,
     "spearman": numbers.SPEARMAN,
-    "squad_em": squad.EXACT_MATCH,
-    "squad_f1": squad.F1,
+    "squad_em": words.EXACT_MATCH,
+    "squad_f1": words.F1,
     "bleu": translation.BLEU,
     "chrf": translation.CHRF,
-    "rouge1": rouge.ROUGE_1,
-    "rouge2": rouge.ROUGE_2,
-    "rougeL": rouge.ROUGE_L,
-    "rougeLsum": rouge.ROUGE_LSUM,
-    "wer": error_rates.WER,
-    "cer": error_rates.CER,
+    "rouge1": words.ROUGE_1,
+    "rouge2": words.ROUGE_2,
+    "rougeL": words.ROUGE_L,
+    "rougeLsum": words.ROUGE_LSUM,
+    "wer": words.WER,
+    "cer": words.CER,
     "log_likelihood": likelihood.LOG_LIKELIHOOD,
     "perplexity": likelihood.PERPLEXITY,
     "example_perplexity": likelihood.EXAMPLE_PERPLEXITY,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from t5x_metrics._src.scoring import scripts
+from t5x_metrics._src.scoring import words
 from t5x_metrics._src.scoring.resampling import Measure
 from t5x_metrics._src.scoring.text_metric import Misfits, Row, TargetCheck, TextMetric, references
 
@@ -21,12 +21,12 @@ if TYPE_CHECKING:
 _LONGEST_NGRAM = 4
 # By tokeniser, the scripts that it does not split into words.
 _UNSPLIT_SCRIPTS = {
-    "intl": scripts.UNSPACED,
-    "13a": scripts.UNSPACED + scripts.TIBETAN,
-    "none": scripts.UNSPACED + scripts.TIBETAN,
-    "zh": scripts.KANA + scripts.UNSPACED_ALPHABETS + scripts.TIBETAN,
-    "ja-mecab": scripts.UNSPACED_ALPHABETS + scripts.TIBETAN,
-    "ko-mecab": scripts.UNSPACED + scripts.TIBETAN,
+    "intl": words.UNSPACED,
+    "13a": words.UNSPACED + words.TIBETAN,
+    "none": words.UNSPACED + words.TIBETAN,
+    "zh": words.KANA + words.UNSPACED_ALPHABETS + words.TIBETAN,
+    "ja-mecab": words.UNSPACED_ALPHABETS + words.TIBETAN,
+    "ko-mecab": words.UNSPACED + words.TIBETAN,
 }
 _INSTEAD = (
     "`bleu/zh` for Chinese, `bleu/ja-mecab` for Japanese, or `bleu/char` or `chrf` for any script"
@@ -96,7 +96,7 @@ def _bleu_metric(name: str, tokenizer: str) -> TextMetric:
                 "predictions would score 0. In METRICS, use `chrf` or `accuracy`."
             )
 
-    checks = scripts.needs_spaces(name, _INSTEAD, unsplit) if unsplit else []
+    checks = words.needs_spaces(name, _INSTEAD, unsplit) if unsplit else []
     checks.append(TargetCheck(is_long_enough, refuse_if_all_are_short))
     return _metric(functools.partial(_bleu, tokenizer), checks)
 
