@@ -10,8 +10,7 @@ from rouge_score import rouge_scorer
 
 from t5x_metrics._src.scoring import table
 from t5x_metrics._src.scoring.extraction import Extractor
-from t5x_metrics._src.scoring.metric_functions import metric_fns
-from t5x_metrics._src.scoring.scorer import Scorer
+from t5x_metrics._src.scoring.scorer import Scorer, metric_fns
 from tests.text.rows import rows_of
 
 

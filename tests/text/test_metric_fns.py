@@ -15,8 +15,7 @@ from t5x_metrics import TerminalWriter
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.runs.logs import RunLogs
 from t5x_metrics._src.scoring import own_functions
-from t5x_metrics._src.scoring.metric_functions import metric_fns
-from t5x_metrics._src.scoring.scorer import Scorer
+from t5x_metrics._src.scoring.scorer import Scorer, metric_fns
 
 TARGETS, PREDICTIONS, _ = made_up.labels(np.random.default_rng(0), 40)
 SCORES = -np.arange(40, dtype=np.float32)

@@ -12,8 +12,7 @@ from sklearn import metrics as sklearn
 
 from t5x_metrics._src.scoring import table
 from t5x_metrics._src.scoring.estimates import Estimate, Interval, from_tags, to_tags
-from t5x_metrics._src.scoring.metric_functions import metric_fns
-from t5x_metrics._src.scoring.scorer import Scorer
+from t5x_metrics._src.scoring.scorer import Scorer, metric_fns
 from tests import processes
 from tests.text.rows import rows_of
 from tests.text.test_metric_fns import PREDICTIONS, SCORES, TARGETS, evaluate

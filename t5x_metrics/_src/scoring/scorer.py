@@ -2,21 +2,89 @@
 
 import collections
 import itertools
+import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.scoring import table
+from t5x_metrics._src.scoring import intervals, table
 from t5x_metrics._src.scoring.estimates import EXAMPLES, Coverage, Estimate, Slice, to_tags
+from t5x_metrics._src.scoring.extraction import NO_MATCH
 from t5x_metrics._src.scoring.grouping import Grouping, Groups, Subset, as_text
+from t5x_metrics._src.scoring.labels import INVALID_LABELS
 from t5x_metrics._src.scoring.own_functions import Columns, MetricFn, OwnMetric
-from t5x_metrics._src.scoring.tally import Tally
-from t5x_metrics._src.scoring.text_metric import Misfits, Row, Target, references
+from t5x_metrics._src.scoring.text_metric import (
+    CUT,
+    Invalid,
+    Misfits,
+    PackedStatistics,
+    Row,
+    Target,
+    TextMetric,
+    references,
+)
 from t5x_metrics._src.scoring.values import to_summary
 
+_logger = logging.getLogger(__name__)
+_MOST_QUOTES = 1000
+_QUOTE_LENGTH = 60
+_USUAL_SHARE = 0.1  # Of invalid predictions. More may well mean a wrong template or pattern.
 _MISFITS_TO_SHOW = 8
 _STRAYS = 4  # So many misfits may be all of a small slice by chance.
 Metrics = str | Sequence[str | MetricFn]
+_FIELDS = ("prediction", "score")
+
+
+class Tally:
+    """With `labels`, predictions that are none of them are counted, whatever the metrics."""
+
+    def __init__(self, metrics: Mapping[str, TextMetric], labels: Collection[str] = ()) -> None:
+        self._metrics = metrics
+        self._labels = labels
+        self._statistics = {name: metric.empty_statistics() for name, metric in metrics.items()}
+        kinds = [NO_MATCH, INVALID_LABELS] if labels else [NO_MATCH]
+        kinds += [metric.invalid for metric in metrics.values() if metric.invalid]
+        kinds.append(CUT)
+        self._invalid = {kind: PackedStatistics(kind.row_statistics) for kind in kinds}
+        # Only the last row settles what is invalid, so the first distinct predictions are kept
+        # for the warning to quote, each with its row.
+        self._quotes: dict[str, int] = {}
+        self.size = 0
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        for statistics in self._statistics.values():
+            statistics.add(row)
+        for kind, statistics in self._invalid.items():
+            if kind.needs in row:
+                statistics.add(row)
+        if "prediction" in row and len(self._quotes) < _MOST_QUOTES:
+            text = row["prediction"] if row.get("matched", True) else row["output"]
+            self._quotes.setdefault(str(text)[:_QUOTE_LENGTH], self.size)
+        self.size += 1
+
+    def estimates(self, subset: Subset) -> dict[str, Estimate]:
+        """The metrics and, on all examples, the counts of invalid predictions if there are any."""
+        found = {
+            name: intervals.estimate(metric, self._statistics[name].to_array(), subset)
+            for name, metric in self._metrics.items()
+        }
+        if subset.slice is not None:
+            return found
+        for kind, statistics in self._invalid.items():
+            if statistics.size == self.size:
+                found[kind.tag] = Estimate(self._count(kind, statistics.to_array()))
+        return found
+
+    def _count(self, kind: Invalid, statistics: np.ndarray) -> int:
+        is_invalid = kind.find(statistics, self._labels)
+        count = int(is_invalid.sum())
+        if count and kind.warning:
+            quotes = [text for text, row in self._quotes.items() if is_invalid[row]]
+            level = logging.WARNING if count > _USUAL_SHARE * self.size else logging.INFO
+            _logger.log(level, kind.warning, count, f", such as {quotes[0]!r}" if quotes else "")
+        return count
 
 
 class Scorer:
@@ -156,3 +224,39 @@ def _references(row: Row, single: Sequence[str]) -> Sequence[str]:
             "list in TARGET_TEMPLATE, or choose other METRICS."
         )
     return texts
+
+
+def metric_fns(
+    metrics: Metrics, labels: Collection[str] = (), offered: Collection[str] = _FIELDS
+) -> list[MetricFn]:
+    """They ask for the fields that the metrics need, and for those `offered` to every row.
+
+    With `labels`, predictions that are none of them are counted, whatever the metrics.
+    """
+    scorer = Scorer(metrics)
+    for name, metric in scorer.named.items():
+        if lacking := set(metric.fields) - {"target", *_FIELDS}:
+            raise ValueError(
+                f"`{name}` reads {sorted(lacking)}, which seqio's evaluator does not give. Choose "
+                "other metrics, or evaluate the file with `t5x-metrics eval`."
+            )
+
+    def measure(field: str, targets: Sequence[str], outputs: Iterable[Any]) -> dict[str, float]:
+        readers = {name: metric for name, metric in scorer.named.items() if metric.needs == field}
+        tally = Tally(readers, labels)
+        for target, output in zip(targets, outputs, strict=True):
+            tally.add({"target": target, field: output})
+        return to_tags(tally.estimates(Subset.plain(tally.size)))
+
+    # seqio predicts or scores only for a function that asks, by the names of its parameters.
+    # They measure all the names, since seqio decodes the predictions anew for each function.
+    def of_predictions(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
+        return measure("prediction", targets, predictions)
+
+    def of_scores(targets: Sequence[str], scores: Iterable[float]) -> dict[str, float]:
+        return measure("score", targets, scores)
+
+    of_predictions.directions = of_scores.directions = scorer.directions  # type: ignore[attr-defined]
+    by_field: dict[str, MetricFn] = {"prediction": of_predictions, "score": of_scores}
+    asked = [by_field[field] for field in _FIELDS if field in scorer.needs or field in offered]
+    return [*asked, *(function.for_seqio() for function in scorer.functions)]

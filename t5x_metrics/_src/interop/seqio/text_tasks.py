@@ -16,9 +16,8 @@ from t5x_metrics._src.data.files.tables import File, Table
 from t5x_metrics._src.data.tokenized import Reading
 from t5x_metrics._src.interop.seqio.packing import CHUNK
 from t5x_metrics._src.interop.seqio.stored_texts import StoredTexts
-from t5x_metrics._src.scoring.metric_functions import metric_fns
 from t5x_metrics._src.scoring.own_functions import MetricFn
-from t5x_metrics._src.scoring.scorer import Scorer
+from t5x_metrics._src.scoring.scorer import Scorer, metric_fns
 
 _TEXTS_AT_ONCE = 1024
 
