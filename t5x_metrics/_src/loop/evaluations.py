@@ -15,7 +15,7 @@ from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
 from t5x_metrics._src.runs.logs import RunLogs
 from t5x_metrics._src.scoring.estimates import without_slice
-from t5x_metrics._src.scoring.values import to_summary
+from t5x_metrics._src.scoring.own_functions import to_summary
 from t5x_metrics._src.step.state import TrainState
 
 EvalBatches = Mapping[str, Iterable[Batch] | Callable[[], Iterable[Batch]]]

@@ -1,23 +1,27 @@
-"""A user's own metric function: its arguments, as seqio gives them, and its intervals."""
+"""A user's own metric function: its arguments, as seqio gives them, its values and its interval."""
 
 import copy
 import functools
 import inspect
 import logging
 import math
+import sys
 import time
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import clu.values
 import numpy as np
 
 from t5x_metrics._src.base.json_lines import is_number
+from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.scoring import resampling
 from t5x_metrics._src.scoring.estimates import Estimate, Interval, from_tags, to_tags
 from t5x_metrics._src.scoring.grouping import Subset
 
 _logger = logging.getLogger(__name__)
+_DEFAULT_BUCKETS = 30  # TensorBoard's.
 _SECONDS_TO_MENTION = 60
 _BY_EXAMPLE = ("targets", "predictions", "scores", "aux_values")
 _NEEDS_BY_PARAMETERS: dict[tuple[str, ...], frozenset[str]] = {
@@ -27,6 +31,36 @@ _NEEDS_BY_PARAMETERS: dict[tuple[str, ...], frozenset[str]] = {
 }
 _AUX = "aux_"
 MetricFn = Callable[..., Mapping[str, Any]]
+
+
+def to_summary(values: Mapping[str, Any]) -> Summary:
+    """Takes numbers, texts and `seqio.metrics`' values, by tag."""
+    return {tag: _to_clu(tag, value) for tag, value in values.items()}
+
+
+def _to_clu(tag: str, value: Any) -> clu.values.Value:
+    # Whoever made one of seqio's values has imported seqio, and no one else should pay for that.
+    seqio_metrics = sys.modules.get("seqio.metrics")
+    if seqio_metrics is not None:
+        match value:
+            case seqio_metrics.Text(textdata=text):
+                return clu.values.Text(text.decode() if isinstance(text, bytes) else text)
+            case seqio_metrics.Image(image=image):
+                return clu.values.Image(image)
+            case seqio_metrics.Histogram(values=values, bins=bins):
+                return clu.values.Histogram(np.asarray(values), bins or _DEFAULT_BUCKETS)
+            case seqio_metrics.Audio(audiodata=audio, sample_rate=rate):
+                return clu.values.Audio(audio, rate)
+            case seqio_metrics.Generic(tensor=tensor, metadata=metadata):
+                return clu.values.Summary(tensor, metadata)
+    array = np.asarray(getattr(value, "value", value))
+    if array.size != 1:
+        raise ValueError(
+            f"A metric function returned {array.size} values for {tag!r}. Give each a tag of its "
+            "own, or wrap them in a `seqio.metrics.Histogram`."
+        )
+    plain = array.item()
+    return clu.values.Text(plain) if isinstance(plain, str) else clu.values.Scalar(plain)
 
 
 def _needs_of(function: MetricFn) -> frozenset[str]:

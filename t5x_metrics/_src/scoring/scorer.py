@@ -14,7 +14,7 @@ from t5x_metrics._src.scoring.estimates import EXAMPLES, Coverage, Estimate, Sli
 from t5x_metrics._src.scoring.extraction import NO_MATCH
 from t5x_metrics._src.scoring.grouping import Grouping, Groups, Subset, as_text
 from t5x_metrics._src.scoring.labels import INVALID_LABELS
-from t5x_metrics._src.scoring.own_functions import Columns, MetricFn, OwnMetric
+from t5x_metrics._src.scoring.own_functions import Columns, MetricFn, OwnMetric, to_summary
 from t5x_metrics._src.scoring.text_metric import (
     CUT,
     Invalid,
@@ -25,7 +25,6 @@ from t5x_metrics._src.scoring.text_metric import (
     TextMetric,
     references,
 )
-from t5x_metrics._src.scoring.values import to_summary
 
 _logger = logging.getLogger(__name__)
 _MOST_QUOTES = 1000

@@ -46,8 +46,8 @@ from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS
 from t5x_metrics._src.scoring.estimates import Coverage
+from t5x_metrics._src.scoring.own_functions import to_summary
 from t5x_metrics._src.scoring.text_metric import CUT
-from t5x_metrics._src.scoring.values import to_summary
 from t5x_metrics._src.step.state import TrainState
 
 _OutputType: TypeAlias = seqio.metrics.ModelOutputType
