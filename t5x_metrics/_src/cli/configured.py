@@ -19,7 +19,7 @@ from t5x_metrics._src.interop.gin.checks import check_config
 from t5x_metrics._src.interop.gin.internals import unevaluated_macro
 from t5x_metrics._src.interop.gin.training_macros import settle_training_macros
 from t5x_metrics._src.models.checkpoints import resuming
-from t5x_metrics._src.sharding.devices import announce_devices
+from t5x_metrics._src.sharding.partitioner import announce_devices
 
 _FUNCTIONS = {
     "train": "run_training",
