@@ -10,10 +10,16 @@ from typing import Any
 from etils import epath
 
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.writers.media import to_pixels
 from t5x_metrics._src.writers.mlflow_names import Names
-from t5x_metrics._src.writers.trackers import read_run_id, require_extra, save_run_id
-from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers
+from t5x_metrics._src.writers.writer import (
+    Writer,
+    first_process_only,
+    read_run_id,
+    require_extra,
+    save_run_id,
+    to_numbers,
+    to_pixels,
+)
 
 _logger = logging.getLogger(__name__)
 # Among a run's own tags, `tag_of/<name>` holds the tag that had to be logged under that name.

@@ -12,8 +12,7 @@ import jax
 import numpy as np
 
 from t5x_metrics._src.base.files import NotWrittenYet
-from t5x_metrics._src.writers.media import CountedValues
-from t5x_metrics._src.writers.writer import AnyWriter, Writer, method_of
+from t5x_metrics._src.writers.writer import AnyWriter, CountedValues, Writer, method_of
 
 _logger = logging.getLogger(__name__)
 _MAX_PENDING = 10_000  # Bounds memory behind a back end that has stalled.

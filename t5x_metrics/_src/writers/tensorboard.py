@@ -15,8 +15,13 @@ from t5x_metrics._src.base.files import LogFile
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.metrics.histogram import Buckets
 from t5x_metrics._src.writers import event_files
-from t5x_metrics._src.writers.media import to_buckets, to_pixels
-from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers
+from t5x_metrics._src.writers.writer import (
+    Writer,
+    first_process_only,
+    to_buckets,
+    to_numbers,
+    to_pixels,
+)
 
 _Value = dict[str, Any]  # The fields of a `Summary.Value` protocol buffer.
 

@@ -13,9 +13,17 @@ from etils import epath
 from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.metrics.histogram import Buckets
-from t5x_metrics._src.writers.media import to_buckets, to_pixels
-from t5x_metrics._src.writers.trackers import read_run_id, require_extra, save_run_id
-from t5x_metrics._src.writers.writer import Writer, first_process_only, to_numbers, with_step_free
+from t5x_metrics._src.writers.writer import (
+    Writer,
+    first_process_only,
+    read_run_id,
+    require_extra,
+    save_run_id,
+    to_buckets,
+    to_numbers,
+    to_pixels,
+    with_step_free,
+)
 
 # The exit codes that W&B itself records for an exception and for Ctrl-C.
 _FAILED, _KILLED = 1, 255
