@@ -20,7 +20,7 @@ from t5x_metrics._src.runs.layout import (
     TRAIN,
     TRAINING_EVAL,
 )
-from t5x_metrics._src.writers import event_files
+from t5x_metrics._src.writers import tensorboard
 from t5x_metrics._src.writers.jsonl import JsonlWriter
 from t5x_metrics._src.writers.multi import Lane, LanesWriter
 from t5x_metrics._src.writers.tensorboard import TensorBoardWriter
@@ -135,11 +135,11 @@ def roll_back(folder: epath.Path, step: int, aside: Aside | None = None) -> None
             aside.copy(path)
         if _is_events(path):
             content = path.read_bytes()
-            kept = event_files.keep_events(content, lambda logged: logged <= step)
+            kept = tensorboard.keep_events(content, lambda logged: logged <= step)
             if kept == content:
                 continue
             if path.parent not in restarted:  # First, or a kill in between would lose it.
-                event_files.announce_restart(path.parent, step)
+                tensorboard.announce_restart(path.parent, step)
                 restarted.add(path.parent)
             # Even an emptied file stays: a running TensorBoard may not get past one that is gone.
             _rewrite_events(path, content, kept)
@@ -156,13 +156,13 @@ def drop_steps(folder: epath.Path, steps: Collection[int]) -> None:
     has_dropped = False
     for path in events:
         content = path.read_bytes()
-        kept = event_files.keep_events(content, lambda logged: logged not in steps)
+        kept = tensorboard.keep_events(content, lambda logged: logged not in steps)
         if kept != content:
             _rewrite_events(path, content, kept)
             has_dropped = True
     # A restart hides every later step, so it is announced only where none is left.
     if has_dropped and max(map(_last_step, events)) < min(steps):
-        event_files.announce_restart(folder, min(steps) - 1)
+        tensorboard.announce_restart(folder, min(steps) - 1)
 
 
 def last_logged_step(run: epath.Path) -> int:
@@ -191,12 +191,12 @@ def _ends_of_logs(folder: epath.Path) -> Iterator[tuple[epath.Path, int]]:
         if log.exists():
             yield log, _last_step(log)
     if events := [path for path in files_below(folder) if _is_events(path)]:
-        yield folder / f"{event_files.EVENTS}*", max(map(_last_step, events))
+        yield folder / f"{tensorboard.EVENTS}*", max(map(_last_step, events))
 
 
 def _rewrite_events(path: epath.Path, content: bytes, kept: bytes) -> None:
     """`kept` also lacks what is no sound record, so a file that has such bytes is copied first."""
-    if event_files.keep_events(content, lambda logged: True) != content:
+    if tensorboard.keep_events(content, lambda logged: True) != content:
         # TensorBoard would read a copy that has `tfevents` in its name.
         name = path.name.replace("tfevents", "events")
         write_atomically(path.with_name(f"{name}.damaged"), content)
@@ -204,7 +204,7 @@ def _rewrite_events(path: epath.Path, content: bytes, kept: bytes) -> None:
 
 
 def _is_events(path: epath.Path) -> bool:
-    return path.name.startswith(event_files.EVENTS)
+    return path.name.startswith(tensorboard.EVENTS)
 
 
 def _is_metrics(path: epath.Path) -> bool:
@@ -215,7 +215,7 @@ def _is_metrics(path: epath.Path) -> bool:
 def _last_step(path: epath.Path) -> int:
     """-1 for a file that holds none, or is no log."""
     if _is_events(path):
-        return event_files.last_step(path.read_bytes())
+        return tensorboard.last_step(path.read_bytes())
     if _is_metrics(path):
         steps = map(step_of, reversed(path.read_bytes().splitlines()))
         return next((step for step in steps if step is not None), -1)
