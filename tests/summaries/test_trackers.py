@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import t5x_metrics as tm
-from t5x_metrics._src.writers.mlflow_names import Names
+from t5x_metrics._src.writers.mlflow import Names
 from tests import processes, toy
 from tests.summaries.test_writers import write_everything
 
