@@ -5,10 +5,9 @@ from etils import epy
 with epy.lazy_api_imports(globals()):
     from t5x_metrics._src.writers.aggregator import LogAggregator, metrics_assign_group
     from t5x_metrics._src.writers.jsonl import JsonlWriter
-    from t5x_metrics._src.writers.logger import create_logger
     from t5x_metrics._src.writers.loss_saver import LossSaver
     from t5x_metrics._src.writers.mlflow import MlflowWriter
-    from t5x_metrics._src.writers.multi import MultiWriter
+    from t5x_metrics._src.writers.multi import MultiWriter, create_logger
     from t5x_metrics._src.writers.tensorboard import TensorBoardWriter
     from t5x_metrics._src.writers.terminal import TerminalWriter
     from t5x_metrics._src.writers.wandb import WandbWriter

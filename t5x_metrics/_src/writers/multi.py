@@ -10,8 +10,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 
 from t5x_metrics._src.base.files import NotWrittenYet
+from t5x_metrics._src.writers.jsonl import JsonlWriter
+from t5x_metrics._src.writers.tensorboard import TensorBoardWriter
+from t5x_metrics._src.writers.terminal import TerminalWriter
 from t5x_metrics._src.writers.writer import AnyWriter, CountedValues, Writer, method_of
 
 _logger = logging.getLogger(__name__)
@@ -180,3 +184,17 @@ def _snapshot(value: Any) -> Any:
     if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, CountedValues):
         return value.copy()
     return value
+
+
+def create_logger(log_dir: epath.PathLike | None, enable: bool = True) -> MultiWriter:
+    """Returns a background writer to the terminal and, if `enable`, to TensorBoard and JSONL.
+
+    >>> logger = create_logger("runs/unused", enable=False)
+    >>> logger.write_scalars(1, {"loss": 0.5}); logger.close()
+    step 1  loss 0.5
+    """
+    if not enable:
+        return MultiWriter([TerminalWriter()])
+    if log_dir is None:
+        raise ValueError("`create_logger` needs a `log_dir`, or `enable=False`.")
+    return MultiWriter([TerminalWriter(), TensorBoardWriter(log_dir), JsonlWriter(log_dir)])
