@@ -18,13 +18,11 @@ from t5x_metrics._src.runs.checkpoint_files import read_header
 from t5x_metrics._src.runs.checkpoints import holds_average, read_state
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
-from t5x_metrics._src.step.averaging import WeightAverage
 from t5x_metrics._src.step.compiled import CompiledStep, MeshCompiler
 from t5x_metrics._src.step.loss_form import LossForm
 from t5x_metrics._src.step.loss_probes import form_for_microbatches, whole_on_host
-from t5x_metrics._src.step.optimizer import Optimizer
 from t5x_metrics._src.step.schedules import NamedSchedule
-from t5x_metrics._src.step.state import TrainState
+from t5x_metrics._src.step.state import Optimizer, TrainState, WeightAverage
 from t5x_metrics._src.step.state_factory import StateFactory
 from t5x_metrics._src.step.train_step import Schedules, StepConfig, StepMetrics, train_step
 from t5x_metrics._src.step.weight_metrics import WeightMetrics

@@ -20,9 +20,8 @@ from t5x_metrics._src.step.optax_state import (
     nodes_of,
     with_settings_of,
 )
-from t5x_metrics._src.step.optimizer import Settings, Update
 from t5x_metrics._src.step.schedules import LearningRate, NamedSchedule, schedule_of
-from t5x_metrics._src.step.state import TrainState
+from t5x_metrics._src.step.state import Settings, TrainState, Update
 
 _logger = logging.getLogger(__name__)
 # An optax function that takes `learning_rate`, or what one has built.

@@ -1,14 +1,42 @@
-"""The train state."""
+"""The train state, and what the step needs of the optimiser that changes it."""
 
+import math
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import flax.struct
 import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
 
-from t5x_metrics._src.base.trees import PyTree, by_name, filled_from, key_name
+from t5x_metrics._src.base.trees import PyTree, by_name, filled_from, key_name, widen_half
 from t5x_metrics._src.runs.optimizer_weights import optimizer_weights
-from t5x_metrics._src.step.averaging import WeightAverage
+
+Settings = list[dict[str, Any]]  # Numbers by name, for each `inject_hyperparams`.
+
+
+class WeightAverage(flax.struct.PyTreeNode):
+    """The mean of the parameters after each of `steps` steps, weighed by `decay ** age`.
+
+    Stored checkpoints have these fields' names.
+    """
+
+    params: PyTree  # At least float32, and `None` for a frozen parameter.
+    steps: jax.Array
+
+    @classmethod
+    def start(cls, params: PyTree) -> Self:
+        """`params` stand for the average until the first step, and have no weight in it."""
+        return cls(jax.tree.map(jnp.copy, widen_half(params)), jnp.int32(0))
+
+    def add(self, params: PyTree, decay: float) -> Self:
+        steps = self.steps + 1
+        newest_share = (1 - decay) / -jnp.expm1(steps * math.log(decay))
+
+        def move(mean: jax.Array, param: jax.Array) -> jax.Array:
+            return (mean + newest_share * (param - mean)).astype(mean.dtype)
+
+        return self.replace(params=jax.tree.map(move, self.params, widen_half(params)), steps=steps)
 
 
 class TrainState(flax.struct.PyTreeNode):
@@ -67,3 +95,33 @@ class TrainState(flax.struct.PyTreeNode):
     def skipped_in_a_row(self) -> jax.Array | int:
         """How many of the latest steps `NonFiniteGuard` has skipped."""
         return self._skipped_in_a_row
+
+
+class Update(NamedTuple):
+    state: TrainState  # One step on, with new parameters and optimiser state.
+    rate: jax.Array | None  # The learning rate that was applied, if it is known.
+    plateau_scales: tuple[jax.Array, ...] = ()  # What each `reduce_on_plateau` multiplied by.
+
+
+class UpdateRule(Protocol):
+    """Turns a gradient into the next state, inside the compiled step."""
+
+    def apply(
+        self, state: TrainState, gradients: PyTree, loss: jax.Array, rate: jax.Array | None
+    ) -> Update: ...
+
+
+class Optimizer(UpdateRule, Protocol):
+    """An update rule that also creates its own state."""
+
+    def schedule(self) -> Partial:
+        """Returns the function from a step to its `rate`, to be passed into compiled programs."""
+
+    def init(self, params: PyTree, rate: jax.Array | None) -> PyTree:
+        """Returns the optimiser's state at step 0, which has this rate."""
+
+    def settings(self, params: PyTree, opt_state: PyTree) -> Settings:
+        """Those that it was given and keeps in its state, where a hook may change them."""
+
+    def apply_changes(self, opt_state: PyTree, then: Settings | None, now: Settings) -> None:
+        """Puts into a restored state each setting that is given otherwise `now` than `then`."""

@@ -26,8 +26,7 @@ from t5x_metrics._src.models.lora import ADAPTERS
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
-from t5x_metrics._src.step.optimizer import Optimizer
-from t5x_metrics._src.step.state import TrainState
+from t5x_metrics._src.step.state import Optimizer, TrainState
 
 _logger = logging.getLogger(__name__)
 _MOST_SHOWN = 4

@@ -15,8 +15,7 @@ from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.step.gradients import BatchResult, accumulate_gradients
 from t5x_metrics._src.step.loss_form import LossForm
 from t5x_metrics._src.step.non_finite import NonFiniteSteps, first_bad_parameter, went_bad
-from t5x_metrics._src.step.optimizer import Update, UpdateRule
-from t5x_metrics._src.step.state import TrainState
+from t5x_metrics._src.step.state import TrainState, Update, UpdateRule
 from t5x_metrics._src.step.weight_metrics import WeightMetrics
 
 _WORK_PREFIXES = ("timing/", "learning_rate")

@@ -15,8 +15,7 @@ from t5x_metrics._src.models.loss_calls import call_loss
 from t5x_metrics._src.step.gradients import divide_loss_terms, safe_divisor
 from t5x_metrics._src.step.loss_form import LossForm, with_loss
 from t5x_metrics._src.step.loss_probes import form_for_microbatches, whole_on_host
-from t5x_metrics._src.step.optimizer import Update
-from t5x_metrics._src.step.state import TrainState
+from t5x_metrics._src.step.state import TrainState, Update
 from t5x_metrics._src.step.train_step import Schedules, StepConfig, StepMetrics, train_step
 from t5x_metrics._src.step.weight_metrics import WeightMetrics
 
