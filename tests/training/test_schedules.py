@@ -11,8 +11,8 @@ import pytest
 
 import t5x_metrics as tm
 from t5x_metrics import models
+from t5x_metrics._src.step.optax_optimizer import with_weight_decay
 from t5x_metrics._src.step.schedules import NamedSchedule
-from t5x_metrics._src.step.weight_decay import with_weight_decay
 from tests import logs, toy
 from tests.toy import Scale, batch_of, sgd
 

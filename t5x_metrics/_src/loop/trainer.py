@@ -23,10 +23,9 @@ from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import outside_users_mesh
 from t5x_metrics._src.step.flops import known_peak_flops
 from t5x_metrics._src.step.loss_probes import whole_on_host
-from t5x_metrics._src.step.optax_optimizer import OptaxChoice, OptaxOptimizer
+from t5x_metrics._src.step.optax_optimizer import OptaxChoice, OptaxOptimizer, with_weight_decay
 from t5x_metrics._src.step.schedules import LearningRate, NamedSchedule
 from t5x_metrics._src.step.state import TrainState
-from t5x_metrics._src.step.weight_decay import with_weight_decay
 from t5x_metrics._src.step.weight_metrics import WeightMetricsComputer
 
 

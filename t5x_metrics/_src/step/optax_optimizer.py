@@ -1,31 +1,91 @@
-"""Applies an optax optimiser to a train state."""
+"""Applies an optax optimiser to a train state, with a weight decay that spares norms."""
 
 import dataclasses
+import inspect
 import logging
-from collections.abc import Callable
-from typing import TypeAlias
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import optax.contrib
+from jax.extend import core
 from jax.tree_util import Partial
 
 from t5x_metrics._src.base.arguments import require_number
-from t5x_metrics._src.base.trees import PyTree
+from t5x_metrics._src.base.trees import PyTree, key_name
 from t5x_metrics._src.sharding.placement import put
-from t5x_metrics._src.step.optax_state import (
-    injected_settings,
-    may_depend_on,
-    nodes_of,
-    with_settings_of,
-)
 from t5x_metrics._src.step.schedules import LearningRate, NamedSchedule, schedule_of
 from t5x_metrics._src.step.state import Settings, TrainState, Update
 
 _logger = logging.getLogger(__name__)
 # An optax function that takes `learning_rate`, or what one has built.
 OptaxChoice: TypeAlias = Callable[..., optax.GradientTransformation] | optax.GradientTransformation
+# Norms and biases have several axes too, in attention or when layers are stacked for a scan.
+_NORM_OR_BIAS = re.compile(
+    r"(\b|_)(bias|scale)$|(norm|bias|\bln)(_?\d+|_f)?(/(?!kernel$)[^/]+)?$", re.IGNORECASE
+)
+Maker = Callable[..., optax.GradientTransformation]
+
+
+def nodes_of(kind: type, opt_state: PyTree) -> list[Any]:
+    """The states of this kind, those inside others of the kind too."""
+    found = []
+    for node in jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kind)):
+        if isinstance(node, kind):
+            found += [node, *nodes_of(kind, tuple(node))]  # type: ignore[arg-type]
+    return found
+
+
+def injected_settings(opt_state: PyTree) -> list[dict[str, jax.Array]]:
+    """The numbers that each `inject_hyperparams` stored. It computes schedules anew itself."""
+    return [
+        {name: x for name, x in node.hyperparams.items() if name not in node.hyperparams_states}
+        for node in nodes_of(optax.InjectStatefulHyperparamsState, opt_state)
+    ]
+
+
+def with_settings_of(fresh: PyTree, opt_state: PyTree) -> PyTree:
+    """Returns `opt_state` with the injected settings of a state that was just created."""
+
+    def is_injected(node: Any) -> bool:
+        return isinstance(node, optax.InjectStatefulHyperparamsState)
+
+    def replace(stored: Any, new: Any) -> Any:
+        if not is_injected(stored):
+            return stored
+        inner = with_settings_of(new.inner_state, stored.inner_state)
+        return stored._replace(hyperparams=new.hyperparams, inner_state=inner)
+
+    return jax.tree.map(replace, opt_state, fresh, is_leaf=is_injected)
+
+
+def without_interpolation(opt_state: PyTree) -> PyTree:
+    """For parameters that are a schedule-free average already, which must not be taken again."""
+
+    def is_schedule_free(node: Any) -> bool:
+        return isinstance(node, optax.contrib.ScheduleFreeState)
+
+    def settle(node: Any) -> Any:
+        return node._replace(b1=node.b1 * 0 + 1) if is_schedule_free(node) else node
+
+    return jax.tree.map(settle, opt_state, is_leaf=is_schedule_free)
+
+
+def may_depend_on(jaxpr: core.Jaxpr, inputs: Sequence[core.Var]) -> list[bool]:
+    """For each output, false if it is certainly computed without `inputs`."""
+    reached = set(inputs)
+
+    def is_reached(var: Any) -> bool:
+        return not isinstance(var, core.Literal) and var in reached
+
+    for equation in jaxpr.eqns:
+        if any(map(is_reached, equation.invars)):
+            reached.update(equation.outvars)
+    return list(map(is_reached, jaxpr.outvars))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -142,3 +202,76 @@ class OptaxOptimizer:
         if isinstance(self.make, optax.GradientTransformation):
             return self.make
         return self.make(learning_rate=rate)
+
+
+def with_weight_decay(make: object, decay: float) -> Maker:
+    """Takes and returns a function from `learning_rate` to an optimiser.
+
+    One that takes a decay and a mask applies them in its own way. After any other, each step
+    shrinks the weights by `learning_rate * decay`, as in AdamW.
+    """
+    require_number("weight_decay", decay)
+    if not callable(make):
+        raise ValueError(
+            "`weight_decay` (WEIGHT_DECAY) cannot change an optimiser that is already built. "
+            "Pass its function, `optax.adamw` or in gin `@optax.adamw`, without brackets."
+        )
+    takes = inspect.signature(make).parameters
+    mask_argument = next((name for name in ("weight_decay_mask", "mask") if name in takes), None)
+
+    def build(learning_rate: jax.Array, params: PyTree) -> optax.GradientTransformation:
+        # The mask is a tree, because `optax.inject_hyperparams` takes a function for a schedule.
+        mask = jax.tree.map_with_path(_is_decayed, params)
+        if decay and not any(jax.tree.leaves(mask)):
+            raise ValueError(
+                "`weight_decay` (WEIGHT_DECAY) would have no effect: it spares norms, biases and "
+                "what has fewer than two axes, and nothing else is trained. Leave it out. To decay "
+                "every parameter, give the decay to the optimiser itself."
+            )
+        if "weight_decay" in takes and mask_argument:
+            return make(learning_rate=learning_rate, weight_decay=decay, **{mask_argument: mask})
+        own_decay = {"weight_decay": 0.0} if "weight_decay" in takes else {}
+        built = make(learning_rate=learning_rate, **own_decay)
+        return _shrinking(built, learning_rate * decay, mask)
+
+    def make_with_decay(learning_rate: jax.Array) -> optax.GradientTransformation:
+        def init(params: PyTree) -> PyTree:
+            return build(learning_rate, params).init(params)
+
+        def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> Any:
+            return build(learning_rate, params).update(updates, state, params, **extra)
+
+        return optax.GradientTransformationExtraArgs(init, update)
+
+    return make_with_decay
+
+
+def _is_decayed(path: tuple[Any, ...], param: jax.Array) -> bool:
+    return param.ndim >= 2 and not _NORM_OR_BIAS.search(key_name(path))
+
+
+def _shrinking(
+    optimizer: optax.GradientTransformation, share: jax.Array, mask: PyTree
+) -> optax.GradientTransformationExtraArgs:
+    """Its state is the optimiser's own, so that a resumed run may add a decay or drop it."""
+
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> Any:
+        updates, state = optimizer.update(updates, state, params, **extra)
+        applied_share = share * _own_factor(state)
+
+        def shrink(update: jax.Array, param: jax.Array, is_decayed: bool) -> jax.Array:
+            return update - applied_share * param if is_decayed else update
+
+        return jax.tree.map(shrink, updates, params, mask), state
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
+
+
+def _own_factor(state: PyTree) -> jax.Array:
+    """What the optimiser has multiplied this step's update by, and so must the decay be."""
+    factor = jnp.float32(1)
+    for plateau in nodes_of(optax.contrib.ReduceLROnPlateauState, state):
+        factor *= plateau.scale
+    for accumulation in nodes_of(optax.MultiStepsState, state):
+        factor = jnp.where(accumulation.mini_step == 0, factor, 0)  # Else it only collected.
+    return factor

@@ -75,7 +75,7 @@ class TrainState(flax.struct.PyTreeNode):
         if not weights:
             return self
         # Not at the top: `eval` needs no optax.
-        from t5x_metrics._src.step.optax_state import without_interpolation
+        from t5x_metrics._src.step.optax_optimizer import without_interpolation
 
         params = jax.tree.map_with_path(
             lambda path, x: weights.get(f"params/{key_name(path)}", x), self.params
