@@ -27,8 +27,8 @@ from t5x_metrics._src.runs.checkpoints import Found
 from t5x_metrics._src.runs.layout import TRAIN
 from t5x_metrics._src.runs.logs import RunLogs
 from t5x_metrics._src.runs.starting import Resumption
-from t5x_metrics._src.step.non_finite import name_non_finite
 from t5x_metrics._src.step.state import TrainState
+from t5x_metrics._src.step.train_step import name_non_finite
 
 _logger = logging.getLogger(__name__)
 _LoadVariables = Callable[[], Mapping[str, PyTree] | None]

@@ -22,7 +22,7 @@ from t5x_metrics._src.runs.checkpoint_writer import CheckpointWriter
 from t5x_metrics._src.runs.door import Check
 from t5x_metrics._src.runs.layout import CHECKPOINTS, FORMAT_VERSION, TRAIN
 from t5x_metrics._src.runs.logs import warn_of_gaps
-from t5x_metrics._src.step.non_finite import name_non_finite
+from t5x_metrics._src.step.train_step import name_non_finite
 
 _logger = logging.getLogger(__name__)
 
