@@ -3,7 +3,6 @@
 from etils import epy
 
 with epy.lazy_api_imports(globals()):
-    from t5x_metrics._src.testing.check_metric import check_metric
-    from t5x_metrics._src.testing.check_microbatching import check_microbatching
+    from t5x_metrics._src.testing.checks import check_metric, check_microbatching
 
 __all__ = ["check_metric", "check_microbatching"]
