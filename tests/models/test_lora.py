@@ -12,8 +12,8 @@ import pytest
 from t5x_metrics import models
 from t5x_metrics._src.base.trees import by_name, key_name
 from t5x_metrics._src.models import lora_export
+from t5x_metrics._src.models.blocks import dense
 from t5x_metrics._src.models.decoder.hugging_face import read_config
-from t5x_metrics._src.models.dense import dense
 from t5x_metrics._src.models.families import family_of
 from tests import tiny_decoder, tiny_lora, tiny_text
 from tests.tiny_lora import WITH_THE_HEAD

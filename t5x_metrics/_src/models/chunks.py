@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from t5x_metrics._src.models.products import on_cpu
+from t5x_metrics._src.models.blocks import on_cpu
 
 _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**24, 2**27  # On a device at once: 64 MB, and 512 MB.
 _FEWEST_TOKENS = 128  # With fewer, reading the output head would take longer than the product.

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from t5x_metrics._src.models.blocks import attention_logits, on_cpu
 from t5x_metrics._src.models.decoder.dropout import dropout, fold
-from t5x_metrics._src.models.products import attention_logits, on_cpu
 
 _MASKED = -1e30  # Finite, so that no row gives NaN.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 1024  # The queries whose weights exist at once.

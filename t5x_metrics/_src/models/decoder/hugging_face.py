@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from t5x_metrics._src.base.arguments import require_count
-from t5x_metrics._src.models.activations import OURS_BY_THEIRS, their_name
+from t5x_metrics._src.models.blocks import OURS_BY_THEIRS, their_name
 from t5x_metrics._src.models.decoder.config import DecoderConfig
 from t5x_metrics._src.models.decoder.model import DecoderModel
 from t5x_metrics._src.models.decoder.rope import Rope

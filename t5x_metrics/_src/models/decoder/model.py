@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from t5x_metrics._src.base.arguments import require_count, require_instance, require_number
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabulary import Vocabulary
+from t5x_metrics._src.models.blocks import activation_dtype, require_remat
 from t5x_metrics._src.models.decoder import stacks
 from t5x_metrics._src.models.decoder.config import DecoderConfig
 from t5x_metrics._src.models.decoder.network import Layout, Network
@@ -21,7 +22,6 @@ from t5x_metrics._src.models.decoding import Decoding, Ending, decoding_for
 from t5x_metrics._src.models.lora import ADAPTERS, add_adapters, with_lora
 from t5x_metrics._src.models.loss import REAL_TOKENS, Head, TokenLoss, log_likelihoods, token_scores
 from t5x_metrics._src.models.segments import segment_ids, target_weights
-from t5x_metrics._src.models.settings import activation_dtype, require_remat
 from t5x_metrics._src.models.stopping import stop_table, stop_texts
 
 _Batch = Mapping[str, jax.Array]

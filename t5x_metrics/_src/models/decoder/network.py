@@ -14,13 +14,12 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from t5x_metrics._src.base.trees import PyTree
-from t5x_metrics._src.models.activations import ACTIVATIONS
+from t5x_metrics._src.models.blocks import ACTIVATIONS, dense
 from t5x_metrics._src.models.decoder.attention import attend
 from t5x_metrics._src.models.decoder.config import DecoderConfig
 from t5x_metrics._src.models.decoder.dropout import dropout, fold
 from t5x_metrics._src.models.decoder.rope import rotate
 from t5x_metrics._src.models.decoder.stacks import read_late
-from t5x_metrics._src.models.dense import dense
 
 Cache = tuple[jax.Array, jax.Array]  # Keys and values, each [B, layers, G, K, D] or one layer's.
 # Without `remat`, a layer keeps only these for the backward pass. The rest is cheap to compute.

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from t5x_metrics._src.base.trees import PyTree
-from t5x_metrics._src.models.products import on_cpu
+from t5x_metrics._src.models.blocks import on_cpu
 
 _SHORTEST_DECODING = 16  # Fewer tokens would not repay a copy of the layers.
 _LARGEST_COPY = 2**31  # In bytes.

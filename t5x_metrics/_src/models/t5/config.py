@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from t5x_metrics._src.base.arguments import require_count
-from t5x_metrics._src.models.activations import ACTIVATIONS
+from t5x_metrics._src.models.blocks import ACTIVATIONS
 from t5x_metrics._src.models.lora import Lora
 
 

@@ -9,7 +9,7 @@ import flax.traverse_util
 import numpy as np
 
 from t5x_metrics._src.base.lazy_arrays import Array
-from t5x_metrics._src.models.activations import OURS_BY_THEIRS, their_name
+from t5x_metrics._src.models.blocks import OURS_BY_THEIRS, their_name
 from t5x_metrics._src.models.family import GENERATION, Description, Family, Tensors, check_unused
 from t5x_metrics._src.models.generation import generation_keys
 from t5x_metrics._src.models.t5.config import T5Config

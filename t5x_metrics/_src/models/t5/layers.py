@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_metrics._src.models.activations import ACTIVATIONS
-from t5x_metrics._src.models.lora import adapted
-from t5x_metrics._src.models.products import (
+from t5x_metrics._src.models.blocks import (
+    ACTIVATIONS,
     BLOCK,
     as_rows,
     attend_up_to,
@@ -23,6 +22,7 @@ from t5x_metrics._src.models.products import (
     times_transposed,
     weighted_values,
 )
+from t5x_metrics._src.models.lora import adapted
 from t5x_metrics._src.models.t5.config import T5Config
 
 KeysAndValues = tuple[jax.Array, jax.Array]  # Each [B, H, K, D].

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from t5x_metrics._src.models.products import BLOCK
+from t5x_metrics._src.models.blocks import BLOCK
 from t5x_metrics._src.models.t5.layers import (
     Attention,
     Dense,

@@ -1,11 +1,31 @@
-"""Matrix products, in the forms that XLA runs fastest. `make bench` measures them."""
+"""What every family's network is built of: matrix products and activations."""
 
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from t5x_metrics._src.models.lora import Lora, adapted
+
 BLOCK = 16  # Positions of the decoding cache that are read at a time.
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+    "linear": lambda x: x,
+}
+OURS_BY_THEIRS = {  # By transformers' names.
+    "relu": "relu",
+    "gelu": "exact_gelu",
+    "gelu_new": "gelu",
+    "gelu_pytorch_tanh": "gelu",
+    "silu": "silu",
+    "swish": "silu",
+    "linear": "linear",
+}
 
 
 def on_cpu() -> bool:
@@ -53,3 +73,35 @@ def times_transposed(x: jax.Array, transposed: jax.Array, result_type: Any) -> j
 def as_rows(x: jax.Array) -> jax.Array:
     """With more than two axes, XLA transposes activations to get a weight's gradient."""
     return x.reshape(-1, x.shape[-1])
+
+
+def dense(
+    params: Mapping[str, jax.Array], x: jax.Array, result_type: Any = None, lora: Lora | None = None
+) -> jax.Array:
+    """Returns `x @ kernel`, plus any adapter's part and any `bias`, in the dtype of `x`."""
+    rows = as_rows(x)
+    y = adapted(_product(params, rows, result_type), rows, params, lora)
+    if "bias" in params:
+        y += params["bias"].astype(y.dtype)[None]
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def _product(params: Mapping[str, jax.Array], rows: jax.Array, result_type: Any) -> jax.Array:
+    if "transposed" in params:  # The kernel, transposed and cast ahead of decoding.
+        return times_transposed(rows, params["transposed"], result_type)
+    return jnp.dot(rows, params["kernel"].astype(rows.dtype), preferred_element_type=result_type)
+
+
+def their_name(activation: str) -> str:
+    return next(theirs for theirs, ours in OURS_BY_THEIRS.items() if ours == activation)
+
+
+def activation_dtype(dtype: Any) -> Any:
+    if dtype not in ("float32", "bfloat16", jnp.float32, jnp.bfloat16):
+        raise ValueError(f"`dtype` must be 'float32' or 'bfloat16', not {dtype!r}.")
+    return jnp.dtype(dtype)
+
+
+def require_remat(remat: Any) -> None:
+    if remat not in (True, False):
+        raise ValueError(f"`remat` (REMAT) is True or False, not {remat!r}.")
