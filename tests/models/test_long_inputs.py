@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from t5x_metrics import models
-from t5x_metrics._src.models import chunks
 from t5x_metrics._src.models.decoder import attention
 from t5x_metrics._src.models.loss import TokenLoss
 from tests import toy

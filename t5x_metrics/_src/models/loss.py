@@ -16,13 +16,100 @@ from t5x_metrics._src.metrics.losses import LossTerm
 from t5x_metrics._src.metrics.statistics import Average
 from t5x_metrics._src.metrics.sums import AveragePerStep
 from t5x_metrics._src.metrics.with_error import LossError, ShareError
-from t5x_metrics._src.models.chunks import map_wanted
-from t5x_metrics._src.models.segments import segment_ids, target_ids, target_weights
+from t5x_metrics._src.models.blocks import on_cpu
 
+_CPU_LOGITS, _ACCELERATOR_LOGITS = 2**24, 2**27  # On a device at once: 64 MB, and 512 MB.
+_FEWEST_TOKENS = 128  # With fewer, reading the output head would take longer than the product.
+_TOKENS = {"encoder": "encoder_input_tokens", "decoder": "decoder_target_tokens"}
 REAL_TOKENS, _ALL_TOKENS = "NUM_REAL_TARGET_TOKENS", "NUM_TOTAL_TARGET_TOKENS"
 Head = Callable[[jax.Array], jax.Array]  # From `[B, T, E]` states to float32 logits.
 _Batch = Mapping[str, jax.Array]
 _Hits, _MeanLoss = Average.with_direction("higher"), Average.with_direction("lower")
+
+
+def map_wanted(
+    function: Callable[..., Any], arrays: Sequence[jax.Array], wanted: jax.Array, vocab_size: int
+) -> Any:
+    """Returns `function(*arrays)`, all `[B, T, ...]`, but perhaps with 0 where not `wanted`.
+
+    The backward pass computes each chunk again. A chunk has as many positions of each device's
+    rows, so these stay there. Wanted positions go first, and a chunk that has none is skipped.
+    """
+    logits = _CPU_LOGITS if on_cpu() else _ACCELERATOR_LOGITS
+    shape = wanted.shape
+    shards = math.gcd(jax.sharding.get_abstract_mesh().shape.get("data", 1), shape[0])
+    width = wanted.size // shards
+    count = -(-width // max(logits // vocab_size, _FEWEST_TOKENS))
+    if count == 1:
+        return function(*arrays)
+    columns = -(-width // count)
+    wanted = wanted.reshape(shards, width)
+    order = jnp.argsort(~wanted, axis=1, stable=True)
+
+    def in_chunks(array: jax.Array) -> jax.Array:
+        features = array.shape[2:]
+        padding = [(0, 0), (0, count * columns - width)] + [(0, 0)] * len(features)
+        padded = jnp.pad(_reordered(array.reshape(shards, width, *features), order), padding)
+        return padded.reshape(shards, count, columns, *features).swapaxes(0, 1)
+
+    def joined(chunks: jax.Array) -> jax.Array:
+        rows = chunks.swapaxes(0, 1).reshape(shards, -1)
+        return _reordered(rows, jnp.argsort(order, axis=1)).reshape(shape)
+
+    def skip(*chunk: jax.Array) -> Any:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *chunk))
+
+    @jax.checkpoint
+    def compute(of_chunk: Any) -> Any:
+        is_needed, chunk = of_chunk
+        # Without this one, the branch would pass copies of the output head to its gradient.
+        return jax.lax.cond(is_needed, jax.checkpoint(function), skip, *chunk)
+
+    is_needed = jnp.arange(count) * columns < wanted.sum(axis=1).max()
+    results = jax.lax.map(compute, (is_needed, [in_chunks(array) for array in arrays]))
+    return jax.tree.map(joined, results)
+
+
+def _reordered(array: jax.Array, order: jax.Array) -> jax.Array:
+    return jax.vmap(lambda row, indices: row[indices])(array, order)
+
+
+def segment_ids(batch: Mapping[str, jax.Array], side: str) -> jax.Array:
+    """Numbers the examples in each row of the `encoder` or `decoder` from 1; padding is 0."""
+    if f"{side}_segment_ids" in batch:
+        return batch[f"{side}_segment_ids"]
+    tokens = batch[_TOKENS[side]]
+    if f"{side}_lengths" in batch:
+        is_real = jnp.arange(tokens.shape[1])[None] < batch[f"{side}_lengths"][:, None]
+    else:  # seqio's unpacked batches have no other sign of it.
+        is_real = tokens > 0
+    return is_real.astype(jnp.int32)
+
+
+def encoder_inputs(batch: Mapping[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """Returns the ids and their segments. A negative id is padding, and padding may hold any id."""
+    tokens = batch["encoder_input_tokens"]
+    segments = jnp.where(tokens < 0, 0, segment_ids(batch, "encoder"))
+    return jnp.where(segments == 0, 0, tokens), segments
+
+
+def decoder_inputs(batch: Mapping[str, jax.Array]) -> jax.Array:
+    """After an ignored target, the decoder reads the padding id, as in transformers."""
+    return jnp.maximum(batch["decoder_input_tokens"], 0)
+
+
+def target_weights(batch: Mapping[str, jax.Array]) -> jax.Array:
+    """A negative target, such as -100, is ignored whatever its weight."""
+    if "decoder_loss_weights" in batch:
+        weights = jnp.asarray(batch["decoder_loss_weights"], jnp.float32)
+    else:
+        weights = jnp.asarray(segment_ids(batch, "decoder") != 0, jnp.float32)
+    return jnp.where(batch["decoder_target_tokens"] < 0, 0, weights)
+
+
+def target_ids(batch: Mapping[str, jax.Array]) -> jax.Array:
+    """The targets, with 0 for those that have no weight and so may hold any id."""
+    return jnp.where(target_weights(batch) == 0, 0, batch["decoder_target_tokens"])
 
 
 @dataclasses.dataclass

@@ -20,8 +20,15 @@ from t5x_metrics._src.models.decoder.parameters import initial_params
 from t5x_metrics._src.models.decoder.tensors import matrices
 from t5x_metrics._src.models.decoding import Decoding, Ending, decoding_for
 from t5x_metrics._src.models.lora import ADAPTERS, add_adapters, with_lora
-from t5x_metrics._src.models.loss import REAL_TOKENS, Head, TokenLoss, log_likelihoods, token_scores
-from t5x_metrics._src.models.segments import segment_ids, target_weights
+from t5x_metrics._src.models.loss import (
+    REAL_TOKENS,
+    Head,
+    TokenLoss,
+    log_likelihoods,
+    segment_ids,
+    target_weights,
+    token_scores,
+)
 from t5x_metrics._src.models.stopping import stop_table, stop_texts
 
 _Batch = Mapping[str, jax.Array]

@@ -13,8 +13,15 @@ from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.models.blocks import BLOCK, activation_dtype, on_cpu, require_remat
 from t5x_metrics._src.models.decoding import Decoding, Ending, decoding_for
 from t5x_metrics._src.models.lora import ADAPTERS, add_adapters, with_lora
-from t5x_metrics._src.models.loss import REAL_TOKENS, Head, TokenLoss, log_likelihoods, token_scores
-from t5x_metrics._src.models.segments import decoder_inputs, encoder_inputs
+from t5x_metrics._src.models.loss import (
+    REAL_TOKENS,
+    Head,
+    TokenLoss,
+    decoder_inputs,
+    encoder_inputs,
+    log_likelihoods,
+    token_scores,
+)
 from t5x_metrics._src.models.stopping import stop_table, stop_texts
 from t5x_metrics._src.models.t5.config import T5Config
 from t5x_metrics._src.models.t5.names import matrices
