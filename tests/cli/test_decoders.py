@@ -12,7 +12,7 @@ import tensorflow as tf
 import t5x_metrics as tm
 from t5x_metrics import models, tasks
 from t5x_metrics._src.interop.seqio import registry
-from t5x_metrics._src.models.abilities import abilities_of
+from t5x_metrics._src.models.protocol import abilities_of
 from tests import logs, tiny_decoder, tiny_text, toy
 
 pytestmark = pytest.mark.slow

@@ -8,8 +8,8 @@ import pytest
 
 from t5x_metrics import cli, models
 from t5x_metrics._src.cli.data.file_task import FileTask
-from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.checkpoints import open_vocabulary
+from t5x_metrics._src.models.protocol import abilities_of
 from tests import tiny_text
 
 CLEAN = [("red cat", "red dog red cat")] * 30

@@ -16,7 +16,7 @@ from t5x_metrics._src.evaluation.answers import Answers
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.journal import Journal
 from t5x_metrics._src.evaluation.likelihoods import _windows
-from t5x_metrics._src.models.abilities import abilities_of
+from t5x_metrics._src.models.protocol import abilities_of
 from t5x_metrics._src.scoring.scorer import Scorer
 from tests import logs, tiny_decoder, tiny_text, toy
 from tests.tiny_decoder import END_OF_TEXT, END_OF_TURN

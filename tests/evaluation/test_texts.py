@@ -18,7 +18,7 @@ from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.journal import Journal, Resume, Unfinished
 from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.evaluation.texts import TextEvaluator, TextTask
-from t5x_metrics._src.models.abilities import abilities_of
+from t5x_metrics._src.models.protocol import abilities_of
 from t5x_metrics._src.models.t5 import network
 from t5x_metrics._src.scoring.scorer import Scorer
 from tests import logs, tiny_text, toy

@@ -1,7 +1,7 @@
 import jax
 
 from t5x_metrics import models
-from t5x_metrics._src.models.abilities import abilities_of, fitted_to_data
+from t5x_metrics._src.models.protocol import abilities_of, fitted_to_data
 from tests import tiny_text
 
 VOCABULARY = tiny_text.vocabulary()

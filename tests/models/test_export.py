@@ -13,9 +13,9 @@ from t5x_metrics import Trainer, cli, models
 from t5x_metrics._src.data.encoders import Apart, Joined
 from t5x_metrics._src.data.files.pairs import Pair
 from t5x_metrics._src.data.files.tables import Place
-from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.checkpoints import open_checkpoint, open_vocabulary
 from t5x_metrics._src.models.end_token import require_learnable_end
+from t5x_metrics._src.models.protocol import abilities_of
 from tests import peers, tiny_decoder, tiny_text
 from tests.tiny_decoder import END_OF_TEXT, END_OF_TURN
 

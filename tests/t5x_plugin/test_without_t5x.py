@@ -24,7 +24,7 @@ from t5x_metrics._src.interop.t5x.step import (
     t5x_loss_form,
     t5x_train_step,
 )
-from t5x_metrics._src.models.abilities import abilities_of
+from t5x_metrics._src.models.protocol import abilities_of
 from t5x_metrics._src.step.train_step import Schedules, StepConfig
 from tests import toy
 from tests.models.test_t5 import V1_0, V1_1, params_of

@@ -14,7 +14,7 @@ from t5x_metrics import tasks
 from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.interop.seqio.predictions import task_predictor
 from t5x_metrics._src.interop.seqio.splits import Split
-from t5x_metrics._src.models.abilities import abilities_of
+from t5x_metrics._src.models.protocol import abilities_of
 from tests import logs, tiny_tasks, toy
 from tests.tiny_tasks import VOCABULARY
 

@@ -35,10 +35,9 @@ from t5x_metrics._src.loop.progress import digests_of_lists
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.loop.samples import print_samples
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.checkpoints import Checkpoint, all_steps_of
 from t5x_metrics._src.models.digest import weights_digest
-from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.models.protocol import Model, abilities_of
 from t5x_metrics._src.runs.door import on_all_processes, open_results
 from t5x_metrics._src.runs.logs import RunLogs, Writers, drop_steps
 from t5x_metrics._src.runs.results import files_at, writing

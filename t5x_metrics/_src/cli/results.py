@@ -12,10 +12,9 @@ from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.tasks import settings_by_task
 from t5x_metrics._src.interop.gin.files import config_text
-from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.checkpoints import Checkpoint, open_checkpoint
 from t5x_metrics._src.models.digest import as_setting, settings_of
-from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.models.protocol import Model, abilities_of
 from t5x_metrics._src.runs.config import bindings_of, resolved
 from t5x_metrics._src.runs.results import Subject
 from t5x_metrics._src.sharding.partitioner import Partitioner

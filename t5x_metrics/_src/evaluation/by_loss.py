@@ -31,8 +31,8 @@ from t5x_metrics._src.metrics.trees import (
     require_compute,
     split_collecting,
 )
-from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.loss_calls import loss_divisor
+from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.loss_form import LossForm, LossInputs, forward_of, map_terms

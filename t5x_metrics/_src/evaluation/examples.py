@@ -25,7 +25,7 @@ from t5x_metrics._src.data.tokenized import Tokenized
 from t5x_metrics._src.evaluation.limits import require_memory
 from t5x_metrics._src.evaluation.rows import Row
 from t5x_metrics._src.evaluation.settings import Settings, packed_lengths
-from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.scoring.estimates import Coverage
 
 

@@ -16,8 +16,8 @@ import numpy as np
 from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.data.source import USUAL_WIDTH
 from t5x_metrics._src.evaluation.settings import Settings
-from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.families import family_of
+from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.sharding.placement import Placement
 
 _logger = logging.getLogger(__name__)

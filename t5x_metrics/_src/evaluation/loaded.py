@@ -30,9 +30,8 @@ from t5x_metrics._src.evaluation.model_pass import shared_passes
 from t5x_metrics._src.evaluation.predictions import IS_CUT
 from t5x_metrics._src.evaluation.rows import Row
 from t5x_metrics._src.evaluation.settings import DEFAULT_LIMIT, Settings
-from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.checkpoints import open_checkpoint, open_vocabulary
-from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.models.protocol import Model, abilities_of
 from t5x_metrics._src.models.text_format import PLAIN, fill_inputs, trained_format
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.step.state import TrainState

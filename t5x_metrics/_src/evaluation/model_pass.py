@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.trees import Batch, PyTree
-from t5x_metrics._src.models.abilities import Abilities, BatchMethod, abilities_of
 from t5x_metrics._src.models.decoder.model import DecoderModel
 from t5x_metrics._src.models.decoding import REACHED_LIMIT
+from t5x_metrics._src.models.protocol import Abilities, BatchMethod, abilities_of
 from t5x_metrics._src.models.t5.model import T5Model
 from t5x_metrics._src.sharding.placement import Placement
 from t5x_metrics._src.step.state import TrainState

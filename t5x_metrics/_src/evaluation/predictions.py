@@ -29,8 +29,8 @@ from t5x_metrics._src.evaluation.model_pass import (
 from t5x_metrics._src.evaluation.settings import DEFAULT_LIMIT, Settings
 from t5x_metrics._src.evaluation.shapes import Widths
 from t5x_metrics._src.evaluation.stream import Stream
-from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.decoding import REACHED_LIMIT
+from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.models.stopping import decisive
 from t5x_metrics._src.step.state import TrainState
 

@@ -10,7 +10,7 @@ from t5x_metrics._src.evaluation.answers import Answers
 from t5x_metrics._src.evaluation.journal import Resume
 from t5x_metrics._src.evaluation.predictions import Predictions
 from t5x_metrics._src.evaluation.rows import Row, write_rows
-from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.runs.layout import predictions_file
 from t5x_metrics._src.step.state import TrainState
 

@@ -13,7 +13,7 @@ from t5x_metrics._src.base.lazy_arrays import Array
 from t5x_metrics._src.base.processes import gather
 from t5x_metrics._src.base.trees import Batch, PyTree, by_name, key_name, matching, without
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
-from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.runs.checkpoint_files import read_header
 from t5x_metrics._src.runs.checkpoints import holds_average, read_state
 from t5x_metrics._src.sharding.partitioner import Partitioner

@@ -17,8 +17,7 @@ from t5x_metrics._src.base.batches import to_host
 from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.models.abilities import abilities_of
-from t5x_metrics._src.models.protocol import Model, check_model
+from t5x_metrics._src.models.protocol import Model, abilities_of, check_model
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import outside_users_mesh
 from t5x_metrics._src.step.flops import known_peak_flops

@@ -8,11 +8,11 @@ from t5x_metrics._src.base.lazy_arrays import Array, LazyArray
 from t5x_metrics._src.base.trees import by_name
 from t5x_metrics._src.data.encoders import Chat
 from t5x_metrics._src.data.vocabulary import Vocabulary
-from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.checkpoints import open_checkpoint
 from t5x_metrics._src.models.decoder.model import DecoderModel
 from t5x_metrics._src.models.decoder.tensors import matrices
 from t5x_metrics._src.models.lora import FACTOR_B, HEAD
+from t5x_metrics._src.models.protocol import Abilities
 
 # Of a usual row's distance from the mean. SmolLM2-135M's end of turn is at 0.02 before its tuning
 # on chats and at 0.2 after it. Words are at about 1.

@@ -13,7 +13,7 @@ from t5x_metrics._src.metrics.clu_internals import metrics_of
 from t5x_metrics._src.metrics.layout import layout_of
 from t5x_metrics._src.metrics.trees import split_collecting
 from t5x_metrics._src.metrics.wide import widened
-from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.protocol import Abilities
 
 
 def call_loss(

@@ -1,12 +1,21 @@
-"""What the trainer needs of a model."""
+"""What the trainer needs of a model, and which of the optional members a model has."""
 
+import copy
+import dataclasses
+import functools
 import inspect
-from collections.abc import Mapping
-from typing import Protocol
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import jax
 
 from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.data.vocabulary import Vocabulary
+from t5x_metrics._src.models.lora import Lora, lora_of
+
+M = TypeVar("M")
+_SEPARATE_PASSES = ("predict_batch", "predict_batch_with_aux", "score_batch")
 
 
 class Model(Protocol):
@@ -64,3 +73,145 @@ def check_model(model: object) -> None:
         if not callable(getattr(model, method, None)):
             hint = " In gin, is an `@` missing?" if isinstance(model, str) else ""
             raise TypeError(f"{model!r} is no model: it has no `{method}` method.{hint}")
+
+
+class BatchMethod(Protocol):
+    """Runs a model on a batch. It is also given the keywords that its signature names."""
+
+    def __call__(self, params: PyTree, batch: Batch, /, *args: Any, **offered: Any) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Abilities:
+    """A model with its optional members, which `Model` describes. One that it lacks is `None`."""
+
+    model: Model
+    loss_normalizer: Callable[[Batch], jax.typing.ArrayLike | None] | None
+    loss_reduction: str | None
+    eval_fn: BatchMethod | None
+    predict_batch: BatchMethod | None
+    predict_batch_with_aux: BatchMethod | None
+    score_batch: BatchMethod | None
+    score_tokens: BatchMethod | None
+    predict_and_score_batch: BatchMethod | None
+    aux_is_apart: bool  # A subclass has its own `predict_batch`, which the aux method passes by.
+    feature_converter: type | None  # One of seqio's.
+    input_vocabulary: Vocabulary | None
+    output_vocabulary: Vocabulary | None
+    vocab_size: int | None  # The rows of its embedding.
+    num_heads: int | None  # Of its attention.
+    task_names: tuple[str, ...]
+    takes_any_layout: bool
+    is_decoder_only: bool
+    context: int  # The most tokens that it reads at once.
+    stop: tuple[str, ...]  # The texts that end a prediction.
+    trainable: str | None  # A regular expression on parameter names, as is the next.
+    new_parameters: str | None
+    lora: Lora | None
+
+    @property
+    def name(self) -> str:
+        return type(self.model).__name__
+
+
+def abilities_of(model: Any) -> Abilities:
+    """Takes any object, since what only predicts need not be a whole `Model`."""
+
+    def member(name: str) -> Any:
+        return getattr(model, name, None)
+
+    def pattern(name: str) -> str | None:
+        """Other libraries' models have such names too, as in `trainable = True`."""
+        value = member(name)
+        return value if isinstance(value, str) else None
+
+    shares = not _is_overridden(model, "predict_and_score_batch", by=_SEPARATE_PASSES)
+    aux_is_apart = _is_overridden(model, "predict_batch_with_aux", by=["predict_batch"])
+    scores_its_own_way = _is_overridden(model, "score_tokens", by=["score_batch"])
+    # What a class says of its loss does not hold for a subclass that changes the loss.
+    has_other_loss = _is_overridden(model, "loss_reduction", by=["loss_fn", "eval_fn"])
+    reduction = None if has_other_loss else member("loss_reduction")
+    if reduction not in (None, "sum", "mean"):
+        raise ValueError(f"`loss_reduction` must be 'sum', 'mean' or None, not {reduction!r}.")
+    return Abilities(
+        model=model,
+        loss_normalizer=member("loss_normalizer"),
+        loss_reduction=reduction,
+        eval_fn=member("eval_fn"),
+        predict_batch=member("predict_batch"),
+        predict_batch_with_aux=member("predict_batch_with_aux"),
+        score_batch=member("score_batch"),
+        score_tokens=None if scores_its_own_way else member("score_tokens"),
+        predict_and_score_batch=member("predict_and_score_batch") if shares else None,
+        aux_is_apart=aux_is_apart,
+        feature_converter=member("FEATURE_CONVERTER_CLS"),
+        input_vocabulary=member("input_vocabulary"),
+        output_vocabulary=member("output_vocabulary"),
+        vocab_size=getattr(member("config"), "vocab_size", None),
+        num_heads=getattr(member("config"), "num_heads", None),
+        task_names=tuple(member("task_names") or ()),
+        takes_any_layout=bool(member("takes_any_layout")),
+        is_decoder_only=bool(member("is_decoder_only")),
+        context=member("config").max_length if member("is_decoder_only") else sys.maxsize,
+        stop=tuple(member("stop") or ()) if member("score_tokens") else (),
+        trainable=pattern("trainable"),
+        new_parameters=pattern("new_parameters"),
+        lora=lora_of(member("config")),
+    )
+
+
+def fitted_to_data(
+    model: M,
+    input_vocabulary: Vocabulary | None,
+    output_vocabulary: Vocabulary | None,
+    task_names: Sequence[str] = (),
+    stop: Sequence[str] = (),
+) -> M:
+    """Gives the model what it asks for, by having the attribute and leaving it empty.
+
+    It returns a copy, unless a copy's methods might go on using the original.
+    """
+    offered = {
+        "input_vocabulary": input_vocabulary,
+        "output_vocabulary": output_vocabulary,
+        "task_names": tuple(task_names) or None,
+        "stop": tuple(stop) or None,
+    }
+    wanted = {
+        name: value
+        for name, value in offered.items()
+        if value is not None and _is_left_empty(model, name)
+    }
+    if not wanted:
+        return model
+    fitted = copy.copy(model) if _can_be_copied(model) else model
+    for name, value in wanted.items():
+        setattr(fitted, name, value)
+    return fitted
+
+
+def _can_be_copied(model: object) -> bool:
+    """Not a wrapper, nor one that keeps a function such as `jax.jit(self.predict_batch)`."""
+
+    def is_function(value: object) -> bool:
+        is_wrapped = isinstance(value, functools.partial) or hasattr(value, "__wrapped__")
+        return inspect.isroutine(value) or is_wrapped
+
+    values = getattr(model, "__dict__", {}).values()
+    return not hasattr(type(model), "__getattr__") and not any(map(is_function, values))
+
+
+def _is_left_empty(model: object, name: str) -> bool:
+    value = getattr(model, name, False)
+    return value is None or (isinstance(value, tuple) and not value)
+
+
+def _is_overridden(model: object, method: str, by: Sequence[str]) -> bool:
+    """Whether a subclass or a wrapper of what defines `method` has its own of those others."""
+    for owner in (model, *type(model).__mro__):
+        members = getattr(owner, "__dict__", {})
+        if method in members:
+            return False
+        if any(name in members for name in by):
+            return True
+    return False

@@ -22,8 +22,8 @@ from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.losses import AuxLosses
 from t5x_metrics._src.metrics.sums import AveragePerStep
 from t5x_metrics._src.metrics.trees import is_metric_obj, merge_parts_of_batch
-from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.loss_calls import loss_divisor
+from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.step.flops import count_flops, flops_with_gradient
 from t5x_metrics._src.step.loss_form import (
     LOSS,

@@ -16,8 +16,8 @@ from t5x_metrics._src.base.batches import batch_size, take_rows
 from t5x_metrics._src.base.trees import Batch, PyTree, as_float, by_name, key_name
 from t5x_metrics._src.metrics.losses import AuxLosses, LossTerm
 from t5x_metrics._src.metrics.trees import is_step_metric
-from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.loss_calls import call_loss
+from t5x_metrics._src.models.protocol import Abilities
 
 LOSS = "loss"
 ROWS, STATE = "rows", "state"  # What a value may be computed from, besides totals by their index.

@@ -21,7 +21,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from t5x_metrics._src.base.batches import batch_size, map_rows, take_rows
 from t5x_metrics._src.base.trees import Batch, PyTree, filled_from, matching
-from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.loss_form import (
     HALF_TYPES,

@@ -21,9 +21,8 @@ from t5x_metrics._src.base.trees import (
     matching,
     widen_half,
 )
-from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.lora import ADAPTERS
-from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.models.protocol import Model, abilities_of
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.state import Optimizer, TrainState

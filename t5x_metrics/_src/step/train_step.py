@@ -13,7 +13,7 @@ from t5x_metrics._src.base.trees import Batch, PyTree, as_float, by_name, filled
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.statistics import Average, LastValue
 from t5x_metrics._src.metrics.sums import StepsPerTime, Sum, Time, TimeRate
-from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.step.gradients import BatchResult, accumulate_gradients
 from t5x_metrics._src.step.loss_form import LossForm
 from t5x_metrics._src.step.state import TrainState, Update, UpdateRule

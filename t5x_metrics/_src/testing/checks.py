@@ -23,8 +23,7 @@ from t5x_metrics._src.metrics.trees import (
     set_time_metrics_duration,
     shape_obj_to_defined_obj,
 )
-from t5x_metrics._src.models.abilities import abilities_of
-from t5x_metrics._src.models.protocol import Model, check_model
+from t5x_metrics._src.models.protocol import Model, abilities_of, check_model
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import outside_users_mesh
 from t5x_metrics._src.step.gradients import BatchResult, accumulate_gradients

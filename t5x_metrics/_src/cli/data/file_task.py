@@ -15,7 +15,7 @@ from t5x_metrics._src.data.rewrites import (
 )
 from t5x_metrics._src.data.tokenized import Reading, Tokenized, tokenize
 from t5x_metrics._src.data.vocabulary import Vocabulary, require_row_for
-from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.protocol import Abilities
 
 _OF_DOCUMENTS = ("perplexity", "bits_per_byte")
 

@@ -24,9 +24,8 @@ from t5x_metrics._src.evaluation.predictor import Predictor
 from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.evaluation.texts import TextEvaluator, TextTask, text_predictor
 from t5x_metrics._src.loop.evaluations import EvalBatches
-from t5x_metrics._src.models.abilities import abilities_of, fitted_to_data
 from t5x_metrics._src.models.checkpoints import open_vocabulary
-from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.models.protocol import Model, abilities_of, fitted_to_data
 from t5x_metrics._src.scoring.estimates import Coverage
 from t5x_metrics._src.scoring.extraction import Extractor
 from t5x_metrics._src.sharding.partitioner import Partitioner

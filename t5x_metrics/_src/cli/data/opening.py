@@ -6,8 +6,7 @@ import logging
 from t5x_metrics._src.cli.data.config import DataConfig, has_files
 from t5x_metrics._src.cli.data.own_batches import OwnBatches
 from t5x_metrics._src.cli.data.protocol import Data
-from t5x_metrics._src.models.abilities import abilities_of
-from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.models.protocol import Model, abilities_of
 
 _logger = logging.getLogger(__name__)
 

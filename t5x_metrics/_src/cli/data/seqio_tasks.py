@@ -19,8 +19,7 @@ from t5x_metrics._src.interop.seqio.splits import Split
 from t5x_metrics._src.interop.seqio.text_tasks import file_task
 from t5x_metrics._src.interop.seqio.vocabulary import load_vocabulary
 from t5x_metrics._src.loop.evaluations import EvalBatches
-from t5x_metrics._src.models.abilities import abilities_of, fitted_to_data
-from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.models.protocol import Model, abilities_of, fitted_to_data
 from t5x_metrics._src.sharding.partitioner import Partitioner
 
 

@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.data.vocabulary import Vocabulary
-from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.checkpoints import find_vocabulary_file
-from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.models.protocol import Model, abilities_of
 
 NO_VOCABULARY = (
     "Files need a vocabulary, and the model has none. Set VOCABULARY to a SentencePiece `.model` "

@@ -16,7 +16,7 @@ from t5x_metrics._src.interop.seqio.decoder_converter import TASK, DecoderConver
 from t5x_metrics._src.interop.seqio.packing import CHUNK, to_rows
 from t5x_metrics._src.interop.seqio.tensorflow import iterate
 from t5x_metrics._src.interop.seqio.text_tasks import TextTask
-from t5x_metrics._src.models.abilities import abilities_of
+from t5x_metrics._src.models.protocol import abilities_of
 from t5x_metrics._src.sharding.partitioner import Partitioner
 
 _DEFAULT_SAMPLE_FN = inspect.signature(seqio.Mixture.__init__).parameters["sample_fn"].default

@@ -6,7 +6,7 @@ import tensorflow as tf
 from t5x_metrics._src.data.encoders import with_start
 from t5x_metrics._src.data.source import Lengths
 from t5x_metrics._src.data.vocabulary import Vocabulary
-from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.protocol import Abilities
 
 TASK = "t5x_metrics_task"  # Among a task's own features, its number in a mixture.
 _MOST_CHECKED = 200_000  # Examples of a task.

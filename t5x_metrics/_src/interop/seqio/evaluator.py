@@ -43,7 +43,7 @@ from t5x_metrics._src.interop.seqio.predictions import decodes_into_its_row, roo
 from t5x_metrics._src.interop.seqio.splits import Split, digest_of, longest
 from t5x_metrics._src.interop.seqio.text_tasks import TextTask
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS
 from t5x_metrics._src.scoring.estimates import Coverage
 from t5x_metrics._src.scoring.own_functions import to_summary

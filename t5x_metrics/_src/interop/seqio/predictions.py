@@ -18,7 +18,7 @@ from t5x_metrics._src.interop.seqio import registry
 from t5x_metrics._src.interop.seqio.features import ConvertedFeatures
 from t5x_metrics._src.interop.seqio.json_encoder import StrictEncoder
 from t5x_metrics._src.interop.seqio.splits import Split, longest
-from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.protocol import Abilities
 
 
 def task_predictor(

@@ -11,7 +11,7 @@ import tensorflow as tf
 from t5x_metrics._src.data import source
 from t5x_metrics._src.interop.seqio.decoder_converter import DecoderConverter
 from t5x_metrics._src.interop.seqio.vocabulary import check_vocabulary, from_seqio
-from t5x_metrics._src.models.abilities import Abilities
+from t5x_metrics._src.models.protocol import Abilities
 
 TaskOrMixture: TypeAlias = seqio.Task | seqio.Mixture
 

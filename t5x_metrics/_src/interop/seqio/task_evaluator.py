@@ -11,8 +11,8 @@ from t5x_metrics._src.interop.seqio import registry
 from t5x_metrics._src.interop.seqio.evaluator import SeqioEvaluator
 from t5x_metrics._src.interop.seqio.splits import Split
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.models.abilities import abilities_of
 from t5x_metrics._src.models.digest import as_setting, settings_of
+from t5x_metrics._src.models.protocol import abilities_of
 from t5x_metrics._src.runs.door import check_for_evaluator, on_all_processes, open_for_evaluator
 from t5x_metrics._src.runs.results import Subject
 from t5x_metrics._src.sharding.partitioner import Partitioner

@@ -13,8 +13,8 @@ from t5x_metrics._src.data.vocabularies import sentence_piece
 from t5x_metrics._src.data.vocabularies.loading import vocabulary_from
 from t5x_metrics._src.data.vocabularies.sentence_piece import SentencePiece
 from t5x_metrics._src.data.vocabulary import StoredVocabulary, Vocabulary, agree, require_room
-from t5x_metrics._src.models.abilities import Abilities
 from t5x_metrics._src.models.checkpoints import require_vocabulary_file
+from t5x_metrics._src.models.protocol import Abilities
 
 _SENTINEL, _SPACED = f"({sentence_piece.SENTINEL})", r" \1 "
 

@@ -15,8 +15,7 @@ from jax.sharding import PartitionSpec
 
 from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.interop.t5x.step import t5x_eval_step
-from t5x_metrics._src.models.abilities import abilities_of
-from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.models.protocol import Model, abilities_of
 from t5x_metrics._src.step.weight_metrics import WeightMetrics
 from t5x_metrics._src.writers.writer import Writer
 

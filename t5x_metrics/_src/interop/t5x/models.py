@@ -7,7 +7,7 @@ from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.interop.t5x import internals
 from t5x_metrics._src.metrics.losses import LossTerm
 from t5x_metrics._src.metrics.trees import is_step_metric
-from t5x_metrics._src.models.abilities import abilities_of
+from t5x_metrics._src.models.protocol import abilities_of
 
 _LOSS_TERMS = ("loss", "z_loss", "cross_ent_loss")
 

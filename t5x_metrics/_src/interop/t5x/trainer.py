@@ -32,7 +32,7 @@ from t5x_metrics._src.loop.hooks.runner import Hooks
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.models.abilities import abilities_of
+from t5x_metrics._src.models.protocol import abilities_of
 from t5x_metrics._src.runs.aside import Aside
 from t5x_metrics._src.runs.logs import RunLogs, Writers, roll_back
 from t5x_metrics._src.sharding.placement import put
