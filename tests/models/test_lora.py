@@ -11,7 +11,7 @@ import pytest
 
 from t5x_metrics import models
 from t5x_metrics._src.base.trees import by_name, key_name
-from t5x_metrics._src.models import lora_export
+from t5x_metrics._src.models import export
 from t5x_metrics._src.models.blocks import dense
 from t5x_metrics._src.models.decoder.hugging_face import read_config
 from t5x_metrics._src.models.families import family_of
@@ -79,7 +79,7 @@ def test_with_rank_4_alpha_12_and_factors_of_ones_each_weight_gains_12():
 
     model = build(LLAMA, lora_rank=4, lora_alpha=12)
     params = jax.tree.map_with_path(value, shapes_of(model))
-    merged, _ = lora_export.merged(params, model.config, family_of(model))
+    merged, _ = export.merged(params, model.config, family_of(model))
     for name, array in by_name(merged).items():
         assert (array == (12.5 if name.endswith("kernel") else 0.5)).all(), name
     first_layer = jax.tree.map(lambda x: x[0], params["layers"]["mlp"]["up"])
@@ -93,7 +93,7 @@ def test_with_rank_4_alpha_12_and_factors_of_ones_each_weight_gains_12():
 def test_a_merged_model_scores_and_decodes_as_the_adapted_one_with_its_tied_head(config):
     model = build(config, lora_rank=2, lora_alpha=3, lora_targets=WITH_THE_HEAD)
     params = random_params(model)
-    merged, untied = lora_export.merged(params, model.config, family_of(model))
+    merged, untied = export.merged(params, model.config, family_of(model))
     assert config.logits_via_embedding
     assert not untied.logits_via_embedding
     (batch,) = tiny_lora.batches(1, width=3)

@@ -8,7 +8,7 @@ import pytest
 
 from t5x_metrics import models
 from t5x_metrics._src.base.trees import matching
-from t5x_metrics._src.models import lora_export
+from t5x_metrics._src.models import export
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from t5x_metrics._src.models.families import family_of
 from tests import logs, tiny_decoder, tiny_lora
@@ -48,7 +48,7 @@ def their_losses(base, model, targets, data, learning_rate):
     trainer.initialize(data[0], models.load_variables(base))
     factors = jax.device_get(matching(model.trainable, trainer.train_state.params))
     chosen = model.config.lora.choose(family_of(model).matrices(model.config))
-    start = lora_export.peft_tensors(factors, chosen)
+    start = export.peft_tensors(factors, chosen)
     trained = {name: x for name, x in theirs.named_parameters() if x.requires_grad}
     assert len(trained) == len(start)
     for name, parameter in trained.items():

@@ -1,22 +1,27 @@
-"""Writes a model as a Hugging Face folder."""
+"""Writes a model as a Hugging Face folder, or its adapters in peft's format."""
 
+import dataclasses
 import json
 import logging
 import os
 import pathlib
+import re
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
+import flax.traverse_util
 import numpy as np
 import safetensors.numpy
 from etils import epath
 
 from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.paths import to_path
+from t5x_metrics._src.base.trees import PyTree, by_name
 from t5x_metrics._src.data.encoders import Chat
 from t5x_metrics._src.data.vocabularies.loading import vocabulary_file, vocabulary_from
 from t5x_metrics._src.data.vocabulary import StoredVocabulary
-from t5x_metrics._src.models import hub, lora_export
+from t5x_metrics._src.models import hub
 from t5x_metrics._src.models.checkpoints import (
     ADAPTER_FILE,
     DESCRIPTION_FILE,
@@ -28,7 +33,8 @@ from t5x_metrics._src.models.checkpoints import (
 from t5x_metrics._src.models.decoder.config import DecoderConfig
 from t5x_metrics._src.models.decoder.hugging_face import one_or_list
 from t5x_metrics._src.models.export_vocabulary import vocabulary_files
-from t5x_metrics._src.models.lora import lora_of
+from t5x_metrics._src.models.family import Family
+from t5x_metrics._src.models.lora import ADAPTERS, FACTOR_A, FACTOR_B, Lora, Matrix, lora_of
 from t5x_metrics._src.models.lora_base import Base
 from t5x_metrics._src.models.text_format import text_format_files, trained_format
 
@@ -36,6 +42,77 @@ _logger = logging.getLogger(__name__)
 _METADATA = {"format": "pt"}
 _Files = dict[str, bytes]
 _Tensors = dict[str, np.ndarray]
+
+
+def merged(params: PyTree, config: Any, family: Family[Any]) -> tuple[PyTree, Any]:
+    """Returns a plain model's parameters and config. A tied head with an adapter is untied.
+
+    All is in float32, since bfloat16 would round much of what the adapters add away.
+    """
+    lora: Lora = config.lora
+    flat = {name: np.asarray(x, np.float32) for name, x in by_name(params).items()}
+    for matrix in lora.choose(family.matrices(config)):
+        a, b = (flat.pop(f"{matrix.name}/{factor}") for factor in (FACTOR_A, FACTOR_B))
+        name = f"{matrix.name}/kernel"
+        if matrix.tied_to:
+            flat[name] = matrix.input_scale * (flat[matrix.tied_to].T + lora.scale * a @ b)
+            config = family.untied(config)
+        else:
+            flat[name] = flat[name] + lora.scale * a @ b
+    return flax.traverse_util.unflatten_dict(flat, sep="/"), dataclasses.replace(config, lora=None)
+
+
+def peft_tensors(stored: PyTree, chosen: Sequence[Matrix]) -> dict[str, np.ndarray]:
+    """Takes the parameters that a checkpoint holds itself."""
+    flat = by_name(stored)
+    if others := [name for name in flat if not re.search(ADAPTERS, name)]:
+        raise ValueError(
+            f"Besides its adapters, the run has parameters that its base has not, such as "
+            f"{others[0]}. An adapter would leave them out: export the merged model."
+        )
+    tensors = {}
+    for matrix in chosen:
+        for ours, theirs in ((FACTOR_A, "lora_A"), (FACTOR_B, "lora_B")):
+            factor = flat[f"{matrix.name}/{ours}"]
+            layers = factor.reshape(-1, *factor.shape[-2:])
+            for module, layer in zip(matrix.modules, layers, strict=True):
+                name = f"base_model.model.{module}.{theirs}.weight"
+                tensors[name] = np.ascontiguousarray(layer.T)
+    return tensors
+
+
+def peft_config(
+    lora: Lora, matrices: Sequence[Matrix], place: str | None, architecture: str
+) -> dict[str, Any]:
+    """`place` is the base's, and `architecture` transformers' class for it."""
+    name, revision = place, None
+    if place and hub.is_pinned(place):
+        name, _, revision = place.partition("@")
+    is_seq2seq = architecture.endswith("ForConditionalGeneration")
+    return {
+        "peft_type": "LORA",
+        "task_type": "SEQ_2_SEQ_LM" if is_seq2seq else "CAUSAL_LM",
+        "base_model_name_or_path": name,
+        "revision": revision,
+        "r": lora.rank,
+        "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": _target_modules(lora.choose(matrices), matrices),
+        "fan_in_fan_out": architecture.startswith("GPT2"),  # Its weights are [in, out].
+        "inference_mode": True,
+    }
+
+
+def _target_modules(chosen: Sequence[Matrix], matrices: Sequence[Matrix]) -> list[str]:
+    """A name's last part, as is usual, unless that would name a module without an adapter too."""
+
+    def last_part(module: str) -> str:
+        return module.rpartition(".")[2]
+
+    spared = {last_part(matrix.modules[0]) for matrix in matrices if matrix not in chosen}
+    modules = [module for matrix in chosen for module in matrix.modules]
+    return sorted({name if last_part(name) in spared else last_part(name) for name in modules})
 
 
 def export(
@@ -118,7 +195,7 @@ def _generation(opened: Checkpoint) -> dict[str, Any]:
 def _whole_model(opened: Checkpoint, ending: dict[str, Any]) -> tuple[_Files, _Tensors]:
     family, config = opened.family(), opened.config()
     if lora_of(config):
-        params, config = lora_export.merged(opened.lazy_variables()["params"], config, family)
+        params, config = merged(opened.lazy_variables()["params"], config, family)
     else:
         params = opened.variables()["params"]
     files = {DESCRIPTION_FILE: _json(family.write_config(config) | ending)}
@@ -134,9 +211,9 @@ def _adapter(opened: Checkpoint) -> tuple[_Files, _Tensors]:
             "`adapter` (--adapter)."
         )
     weights, matrices = opened.weights(), family.matrices(config)
-    tensors = lora_export.peft_tensors(weights.stored["params"], lora.choose(matrices))
+    tensors = peft_tensors(weights.stored["params"], lora.choose(matrices))
     (architecture,) = family.write_config(config)["architectures"]
-    settings = lora_export.peft_config(lora, matrices, _place_for_peft(weights.base), architecture)
+    settings = peft_config(lora, matrices, _place_for_peft(weights.base), architecture)
     return {ADAPTER_FILE: _json(settings)}, tensors
 
 
