@@ -6,9 +6,8 @@ from typing import Any
 
 from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.models.blocks import OURS_BY_THEIRS, their_name
-from t5x_metrics._src.models.decoder.config import DecoderConfig
+from t5x_metrics._src.models.decoder.config import DecoderConfig, Rope
 from t5x_metrics._src.models.decoder.model import DecoderModel
-from t5x_metrics._src.models.decoder.rope import Rope
 from t5x_metrics._src.models.decoder.tensors import (
     matrices,
     params_from_tensors,

@@ -16,9 +16,8 @@ from jax.ad_checkpoint import checkpoint_name
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.models.blocks import ACTIVATIONS, dense
 from t5x_metrics._src.models.decoder.attention import attend
-from t5x_metrics._src.models.decoder.config import DecoderConfig
+from t5x_metrics._src.models.decoder.config import DecoderConfig, rotate
 from t5x_metrics._src.models.decoder.dropout import dropout, fold
-from t5x_metrics._src.models.decoder.rope import rotate
 from t5x_metrics._src.models.decoder.stacks import read_late
 
 Cache = tuple[jax.Array, jax.Array]  # Keys and values, each [B, layers, G, K, D] or one layer's.
