@@ -10,7 +10,6 @@ import pytest
 import scipy.special
 
 from t5x_metrics import models
-from t5x_metrics._src.models.decoder import stacks
 from t5x_metrics._src.models.decoder.hugging_face import read_config
 from t5x_metrics._src.models.decoder.parameters import axes_by_name
 from t5x_metrics.training import Partitioner

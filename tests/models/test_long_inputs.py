@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from t5x_metrics import models
-from t5x_metrics._src.models.decoder import attention
+from t5x_metrics._src.models.decoder import network
 from t5x_metrics._src.models.loss import TokenLoss
 from tests import toy
 from tests.models import test_t5
@@ -55,19 +55,19 @@ def with_gradient(attend, arrays, visible):
     return jax.tree.map(np.float32, jax.jit(jax.grad(total, has_aux=True))(arrays))
 
 
-BY_JAX = functools.partial(attention._fused, implementation="xla")
+BY_JAX = functools.partial(network._fused, implementation="xla")
 
 
 def test_attention_in_blocks_equals_jaxs(monkeypatch):
     monkeypatch.setattr(attention, "_CPU_BLOCK", 4)
-    jax.tree.map(close, *(with_gradient(each, *heads(19)) for each in (attention.attend, BY_JAX)))
+    jax.tree.map(close, *(with_gradient(each, *heads(19)) for each in (network.attend, BY_JAX)))
 
 
 def test_cudnns_attention_equals_xlas():
     arrays, visible = heads(256, 64, jnp.bfloat16)
-    if not attention._suits_cudnn(arrays[0]):
+    if not network._suits_cudnn(arrays[0]):
         pytest.skip("It needs one NVIDIA GPU, with JAX_PLATFORMS=cuda.")
-    found, expected = (with_gradient(each, arrays, visible) for each in (attention.attend, BY_JAX))
+    found, expected = (with_gradient(each, arrays, visible) for each in (network.attend, BY_JAX))
     for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=0.03 * abs(theirs).max())
 

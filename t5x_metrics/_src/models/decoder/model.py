@@ -13,7 +13,6 @@ from t5x_metrics._src.base.arguments import require_count, require_instance, req
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.models.blocks import activation_dtype, require_remat
-from t5x_metrics._src.models.decoder import stacks
 from t5x_metrics._src.models.decoder.config import DecoderConfig
 from t5x_metrics._src.models.decoder.network import Layout, Network
 from t5x_metrics._src.models.decoder.parameters import initial_params
@@ -203,9 +202,9 @@ class DecoderModel:
         states, cache = network.states(params, prompts, layout, cache=cache)
         first_logits = network.logits(params, states[jnp.arange(size), prompt_lengths - 1])
 
-        if stacks.repays_unstacking(params, network.dtype, length):
+        if network.repays_unstacking(params, network.dtype, length):
             depth = self.config.num_layers
-            params = stacks.unstacked(params, network.dtype, depth)
+            params = network.unstacked(params, network.dtype, depth)
             cache = [(cache[0][:, layer], cache[1][:, layer]) for layer in range(depth)]
         repeat = functools.partial(jnp.repeat, repeats=self._decoding.beam_size, axis=0)
         next_logits = functools.partial(self._next_logits, params, repeat(prompt_lengths), width)
