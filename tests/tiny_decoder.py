@@ -10,8 +10,7 @@ import safetensors.numpy
 import tokenizers
 
 from t5x_metrics._src.models.decoder.hugging_face import read_config
-from t5x_metrics._src.models.decoder.parameters import axes_by_name
-from t5x_metrics._src.models.decoder.tensors import tensors_from_params
+from t5x_metrics._src.models.decoder.parameters import axes_by_name, tensors_from_params
 
 # Ids 0 to 255 are bytes, with "!" first as in GPT-2. Then come these, and a few merged pieces.
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]

@@ -9,7 +9,7 @@ import pytest
 
 from t5x_metrics import models
 from t5x_metrics._src.models.decoder.hugging_face import read_config, write_config
-from t5x_metrics._src.models.decoder.tensors import tensors_from_params
+from t5x_metrics._src.models.decoder.parameters import tensors_from_params
 from tests import tiny_decoder
 from tests.peers import import_peer
 

@@ -10,7 +10,7 @@ from t5x_metrics._src.data.encoders import Chat
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.models.checkpoints import open_checkpoint
 from t5x_metrics._src.models.decoder.model import DecoderModel
-from t5x_metrics._src.models.decoder.tensors import matrices
+from t5x_metrics._src.models.decoder.parameters import matrices
 from t5x_metrics._src.models.lora import FACTOR_B, HEAD
 from t5x_metrics._src.models.protocol import Abilities
 

@@ -8,7 +8,7 @@ from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.models.blocks import OURS_BY_THEIRS, their_name
 from t5x_metrics._src.models.decoder.config import DecoderConfig, Rope
 from t5x_metrics._src.models.decoder.model import DecoderModel
-from t5x_metrics._src.models.decoder.tensors import (
+from t5x_metrics._src.models.decoder.parameters import (
     matrices,
     params_from_tensors,
     tensors_from_params,

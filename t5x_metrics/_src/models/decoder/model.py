@@ -15,8 +15,7 @@ from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.models.blocks import activation_dtype, require_remat
 from t5x_metrics._src.models.decoder.config import DecoderConfig
 from t5x_metrics._src.models.decoder.network import Layout, Network
-from t5x_metrics._src.models.decoder.parameters import initial_params
-from t5x_metrics._src.models.decoder.tensors import matrices
+from t5x_metrics._src.models.decoder.parameters import initial_params, matrices
 from t5x_metrics._src.models.decoding import Decoding, Ending, decoding_for
 from t5x_metrics._src.models.lora import ADAPTERS, add_adapters, with_lora
 from t5x_metrics._src.models.loss import (
