@@ -12,9 +12,8 @@ from t5x_metrics._src.base.lazy_arrays import Array
 from t5x_metrics._src.models.blocks import OURS_BY_THEIRS, their_name
 from t5x_metrics._src.models.family import GENERATION, Description, Family, Tensors, check_unused
 from t5x_metrics._src.models.generation import generation_keys
-from t5x_metrics._src.models.t5.config import T5Config
+from t5x_metrics._src.models.t5.config import T5Config, matrices, tensor_names
 from t5x_metrics._src.models.t5.model import T5Model
-from t5x_metrics._src.models.t5.names import matrices, tensor_names
 
 # Our field, Hugging Face's key and its default.
 _SIZES = (

@@ -23,8 +23,7 @@ from t5x_metrics._src.models.loss import (
     token_scores,
 )
 from t5x_metrics._src.models.stopping import stop_table, stop_texts
-from t5x_metrics._src.models.t5.config import T5Config
-from t5x_metrics._src.models.t5.names import matrices
+from t5x_metrics._src.models.t5.config import T5Config, matrices
 from t5x_metrics._src.models.t5.network import T5, Encoded
 
 _Batch = Mapping[str, jax.Array]
