@@ -7,7 +7,7 @@ import numpy as np
 from t5x_metrics._src.data.layouts import EncoderDecoder, Side
 from t5x_metrics._src.data.source import FEATURES
 from t5x_metrics._src.evaluation.examples import TextExamples
-from t5x_metrics._src.evaluation.shapes import Widths
+from t5x_metrics._src.evaluation.settings import Widths
 
 
 class Features(Protocol):

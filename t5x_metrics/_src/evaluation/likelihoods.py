@@ -13,7 +13,7 @@ from t5x_metrics._src.data.source import FEATURES, Example
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.model_pass import Outputs
 from t5x_metrics._src.evaluation.rows import Row
-from t5x_metrics._src.evaluation.shapes import Widths
+from t5x_metrics._src.evaluation.settings import Widths
 
 _MOST_IN_BRANCHES = 256  # Tokens. With more, attention costs more than a shared prompt saves.
 

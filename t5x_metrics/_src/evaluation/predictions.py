@@ -26,8 +26,7 @@ from t5x_metrics._src.evaluation.model_pass import (
     decodes_as_built_in,
     may_search,
 )
-from t5x_metrics._src.evaluation.settings import DEFAULT_LIMIT, Settings
-from t5x_metrics._src.evaluation.shapes import Widths
+from t5x_metrics._src.evaluation.settings import DEFAULT_LIMIT, Settings, Widths
 from t5x_metrics._src.evaluation.stream import Stream
 from t5x_metrics._src.models.decoding import REACHED_LIMIT
 from t5x_metrics._src.models.protocol import Abilities

@@ -17,8 +17,13 @@ from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.features import Features
 from t5x_metrics._src.evaluation.journal import Journal, Resume
 from t5x_metrics._src.evaluation.model_pass import ModelPass, Outputs
-from t5x_metrics._src.evaluation.settings import Settings
-from t5x_metrics._src.evaluation.shapes import Widths, plan_batches, rounded_widths, rows_that_fit
+from t5x_metrics._src.evaluation.settings import (
+    Settings,
+    Widths,
+    plan_batches,
+    rounded_widths,
+    rows_that_fit,
+)
 from t5x_metrics._src.step.state import TrainState
 
 _logger = logging.getLogger(__name__)

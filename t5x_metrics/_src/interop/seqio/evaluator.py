@@ -34,8 +34,7 @@ from t5x_metrics._src.evaluation.predictions import (
     room_for,
 )
 from t5x_metrics._src.evaluation.rows import decode_prediction
-from t5x_metrics._src.evaluation.settings import Settings, packed_lengths
-from t5x_metrics._src.evaluation.shapes import Widths
+from t5x_metrics._src.evaluation.settings import Settings, Widths, packed_lengths
 from t5x_metrics._src.interop.seqio import registry
 from t5x_metrics._src.interop.seqio.features import ConvertedFeatures
 from t5x_metrics._src.interop.seqio.json_encoder import StrictEncoder

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from t5x_metrics._src.data.source import Lengths
-from t5x_metrics._src.evaluation.shapes import Widths
+from t5x_metrics._src.evaluation.settings import Widths
 
 _TOKENS = ("encoder_input_tokens", "decoder_target_tokens")
 _SIDES = ("encoder", "decoder")
