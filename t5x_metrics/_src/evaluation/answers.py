@@ -7,8 +7,7 @@ import numpy as np
 
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.data.encoders import Chat
-from t5x_metrics._src.evaluation.examples import TextExamples
-from t5x_metrics._src.evaluation.features import PairFeatures, PromptFeatures
+from t5x_metrics._src.evaluation.examples import PairFeatures, PromptFeatures, TextExamples
 from t5x_metrics._src.evaluation.journal import Resume
 from t5x_metrics._src.evaluation.likelihoods import Likelihoods
 from t5x_metrics._src.evaluation.limits import require_memory

@@ -14,7 +14,7 @@ import numpy as np
 from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.evaluation.features import Features
+from t5x_metrics._src.evaluation.examples import Features
 from t5x_metrics._src.evaluation.journal import Journal, Resume
 from t5x_metrics._src.evaluation.model_pass import ModelPass, Outputs
 from t5x_metrics._src.evaluation.settings import (
