@@ -28,7 +28,7 @@ from t5x_metrics._src.cli.results import (
 )
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.evaluation.journal import Resume, Unfinished
-from t5x_metrics._src.evaluation.protocols import Evaluator
+from t5x_metrics._src.evaluation.texts import Evaluator
 from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations, by_collection
 from t5x_metrics._src.loop.progress import digests_of_lists

@@ -1,27 +1,104 @@
-"""Evaluation and inference on pairs of texts, such as a user's file."""
+"""Evaluators and predictors: what a job needs of them, and those of pairs of texts."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.json_lines import read_rows
+from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.answers import Answers
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.journal import Resume
 from t5x_metrics._src.evaluation.model_pass import Passes
-from t5x_metrics._src.evaluation.predictions import IS_CUT, check_targets_fit, room_for
-from t5x_metrics._src.evaluation.predictor import Predictor, prediction_needs
+from t5x_metrics._src.evaluation.predictions import IS_CUT, Predictions, check_targets_fit, room_for
 from t5x_metrics._src.evaluation.rows import Row, write_metrics, write_rows
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS, examples_file
+from t5x_metrics._src.models.protocol import Abilities
+from t5x_metrics._src.runs.layout import (
+    INFERENCE_EVAL,
+    SEQIO_METRICS,
+    examples_file,
+    predictions_file,
+)
 from t5x_metrics._src.scoring.extraction import Extractor
 from t5x_metrics._src.scoring.scorer import Scorer
 from t5x_metrics._src.scoring.text_metric import references
 from t5x_metrics._src.step.state import TrainState
 
 _LIKELY_REPLY = 256  # Tokens.
+
+
+class Evaluator(Protocol):
+    @property
+    def task_names(self) -> Sequence[str]:
+        """The tasks that have metrics of their own."""
+
+    @property
+    def digests(self) -> Mapping[str, str]:
+        """For every task, a text that differs if its examples or their limits do."""
+
+    @property
+    def directions(self) -> Mapping[str, Mapping[str, str]]:
+        """By task and tag, whether "higher" or "lower" is better, where a metric declares it."""
+
+    @property
+    def loss_batches(self) -> Mapping[str, Callable[[], Iterable[Batch]]]:
+        """For every task, a function that yields this process's shard of its batches."""
+
+    def __call__(
+        self,
+        train_state: TrainState,
+        step: int,
+        on_batch: Callable[[], None],
+        resume: Resume | None = None,
+    ) -> dict[str, Summary]:
+        """On process 0, writes the rows and returns the values by task."""
+
+
+class Predictor:
+    """Writes a task's predictions.
+
+    Args:
+      name: the task's.
+      stream: runs its examples through the model.
+      to_rows: turns the outputs of `stream` into the file's rows.
+
+    Attributes:
+      digest: differs if the examples or their limits do.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        stream: Predictions | Answers,
+        to_rows: Callable[[Iterable[Any]], Iterable[Row]],
+    ) -> None:
+        self.name, self.digest = name, stream.digest
+        self._stream, self._to_rows = stream, to_rows
+
+    def first_batch(self) -> Batch:
+        return self._stream.first_batch()
+
+    def write(
+        self,
+        state: TrainState,
+        folder: epath.Path,
+        on_batch: Callable[[], None],
+        resume: Resume | None = None,
+    ) -> epath.Path:
+        """On process 0, writes a row for each example. Returns the file's path."""
+        path = predictions_file(folder, self.name)
+        with self._stream.run(state, on_batch, resume, path.stem) as outputs:
+            if outputs is not None:
+                write_rows(path, self._to_rows(outputs))
+        return path
+
+
+def prediction_needs(model: Abilities) -> set[str]:
+    """The model's aux values are written too, if it has any."""
+    return {"prediction", "aux"} if model.predict_batch_with_aux else {"prediction"}
 
 
 class TextTask(NamedTuple):

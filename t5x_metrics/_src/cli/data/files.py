@@ -20,9 +20,8 @@ from t5x_metrics._src.data.vocabulary import agree, require_room
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.limits import require_memory_to_train
 from t5x_metrics._src.evaluation.model_pass import shared_passes
-from t5x_metrics._src.evaluation.predictor import Predictor
 from t5x_metrics._src.evaluation.settings import Settings
-from t5x_metrics._src.evaluation.texts import TextEvaluator, TextTask, text_predictor
+from t5x_metrics._src.evaluation.texts import Predictor, TextEvaluator, TextTask, text_predictor
 from t5x_metrics._src.loop.evaluations import EvalBatches
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from t5x_metrics._src.models.protocol import Model, abilities_of, fitted_to_data

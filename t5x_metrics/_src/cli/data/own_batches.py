@@ -8,7 +8,7 @@ from etils import epath
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.cli.data.config import DataConfig
 from t5x_metrics._src.cli.data.protocol import NO_INPUTS, NO_TRAINING_DATA
-from t5x_metrics._src.evaluation.predictor import Predictor
+from t5x_metrics._src.evaluation.texts import Predictor
 from t5x_metrics._src.loop.evaluations import EvalBatches
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.sharding.partitioner import Partitioner

@@ -7,9 +7,8 @@ from etils import epath
 
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.cli.data.config import DataConfig, cuts_start, max_examples
-from t5x_metrics._src.evaluation.predictor import Predictor
-from t5x_metrics._src.evaluation.protocols import Evaluator
 from t5x_metrics._src.evaluation.settings import Settings
+from t5x_metrics._src.evaluation.texts import Evaluator, Predictor
 from t5x_metrics._src.loop.evaluations import EvalBatches
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.sharding.partitioner import Partitioner

@@ -10,7 +10,7 @@ from t5x_metrics._src.cli.data.protocol import NO_INPUTS, NO_TRAINING_DATA, eval
 from t5x_metrics._src.cli.data.vocabulary import NO_VOCABULARY, choose_vocabulary
 from t5x_metrics._src.data.files.splits import VALIDATION
 from t5x_metrics._src.data.vocabulary import Vocabulary
-from t5x_metrics._src.evaluation.predictor import Predictor
+from t5x_metrics._src.evaluation.texts import Predictor
 from t5x_metrics._src.interop.seqio import registry
 from t5x_metrics._src.interop.seqio.batches import train_batches
 from t5x_metrics._src.interop.seqio.evaluator import SeqioEvaluator

@@ -11,9 +11,9 @@ import tensorflow as tf
 from t5x_metrics._src.evaluation.limits import require_memory
 from t5x_metrics._src.evaluation.model_pass import Outputs, shared_passes
 from t5x_metrics._src.evaluation.predictions import IS_CUT, Endings, Predictions, Rooms, room_for
-from t5x_metrics._src.evaluation.predictor import Predictor, prediction_needs
 from t5x_metrics._src.evaluation.rows import Row, decode_prediction
 from t5x_metrics._src.evaluation.settings import Settings
+from t5x_metrics._src.evaluation.texts import Predictor, prediction_needs
 from t5x_metrics._src.interop.seqio import registry
 from t5x_metrics._src.interop.seqio.features import ConvertedFeatures
 from t5x_metrics._src.interop.seqio.json_encoder import StrictEncoder
