@@ -4,11 +4,13 @@ from etils import epy
 
 with epy.lazy_api_imports(globals()):
     from t5x_metrics._src.interop.t5x.hooks import train
+    from t5x_metrics._src.loop.actions import (
+        EarlyStoppingAction,
+        NonFiniteGuard,
+        ProfilerAction,
+        TerminateOnNanAction,
+    )
     from t5x_metrics._src.loop.hooks.base import ActionMode, BaseAction
-    from t5x_metrics._src.loop.hooks.early_stopping import EarlyStoppingAction
-    from t5x_metrics._src.loop.hooks.non_finite_guard import NonFiniteGuard
-    from t5x_metrics._src.loop.hooks.profiler import ProfilerAction
-    from t5x_metrics._src.loop.hooks.terminate_on_nan import TerminateOnNanAction
     from t5x_metrics._src.loop.run import TrainResult
     from t5x_metrics._src.loop.trainer import Trainer
     from t5x_metrics._src.models.nnx import NnxModel

@@ -1,13 +1,20 @@
-"""Stops a run whose metric no longer improves."""
+"""The built-in hooks."""
 
 import itertools
+import logging
 import math
+from typing import Any
+
+import jax
+from etils import epath
 
 from t5x_metrics._src.base.arguments import require_count, require_number
 from t5x_metrics._src.loop.hooks.base import BaseAction, MetricsByTask
 from t5x_metrics._src.loop.hooks.watching import as_metric_name, choose_mode, read_scalar, sign_of
 from t5x_metrics._src.metrics.base import Direction
 from t5x_metrics._src.step.state import TrainState
+
+_logger = logging.getLogger(__name__)
 
 
 class EarlyStoppingAction(BaseAction):
@@ -91,3 +98,89 @@ class EarlyStoppingAction(BaseAction):
         if not math.isfinite(previous):
             return math.isfinite(current)
         return self._sign * (previous - current) > self._atol + self._rtol * abs(previous)
+
+
+class TerminateOnNanAction(BaseAction):
+    """Stops when a metric is NaN or infinite.
+
+    >>> import clu.values
+    >>> TerminateOnNanAction("train").run(None, {"train": {"loss": clu.values.Scalar(math.nan)}})
+    True
+    """
+
+    detects_divergence = True
+
+    def __init__(self, task: str, metric: str = "loss") -> None:
+        self.watches = as_metric_name("task, metric", (task, metric))
+
+    def run(self, train_state: TrainState, metrics_by_task: MetricsByTask) -> bool:
+        return not math.isfinite(read_scalar(type(self).__name__, metrics_by_task, *self.watches))
+
+
+class NonFiniteGuard(BaseAction):
+    """Skips steps whose loss, gradient or update is not finite. Bind it under `TRAIN`.
+
+    The compiled step does the skipping, and keeps such a step out of the averages. Once
+    `max_in_a_row` steps in a row were skipped, the run stops at the end of that logging window.
+
+    >>> import clu.values
+    >>> NonFiniteGuard(3).run(None, {"train": {"non_finite/most_in_a_row": clu.values.Scalar(3)}})
+    True
+    """
+
+    acts_on_steps = True
+    skips_non_finite = True
+    detects_divergence = True
+
+    def __init__(self, max_in_a_row: int = 10) -> None:
+        require_count("max_in_a_row", max_in_a_row)
+        self._max_in_a_row = max_in_a_row
+
+    def run(self, train_state: TrainState, metrics_by_task: MetricsByTask) -> bool:
+        longest = metrics_by_task["train"].get("non_finite/most_in_a_row")
+        return longest is not None and longest.value >= self._max_in_a_row
+
+
+class ProfilerAction(BaseAction):
+    """Records a JAX profiler trace of `num_steps` steps from `first_step`, on every process.
+
+    Bind it under `TRAIN`. TensorBoard's profile plugin and Perfetto read the trace.
+
+    >>> ProfilerAction("runs/a/profile", first_step=10, num_steps=3).steps
+    range(10, 13)
+    """
+
+    acts_on_steps = True
+
+    def __init__(
+        self, log_dir: epath.PathLike, *, first_step: int = 10, num_steps: int = 5
+    ) -> None:
+        require_count("first_step", first_step)
+        require_count("num_steps", num_steps)
+        self.steps = range(first_step, first_step + num_steps)
+        self.step_recorder = _Trace(str(log_dir))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_log_dir" in state:  # Release 0.1 pickled it.
+            state = {"steps": state["steps"], "step_recorder": _Trace(state["_log_dir"])}
+        vars(self).update(state)
+
+    def run(self, train_state: TrainState, metrics_by_task: MetricsByTask) -> bool:
+        return False
+
+
+class _Trace:
+    """JAX's profiler as a `StepRecorder`."""
+
+    def __init__(self, log_dir: str) -> None:
+        self._log_dir = log_dir
+        self.is_recording = False
+
+    def start(self) -> None:
+        jax.profiler.start_trace(self._log_dir)
+        self.is_recording = True
+
+    def stop(self) -> None:
+        jax.profiler.stop_trace()
+        self.is_recording = False
+        _logger.info("Wrote a profiler trace to %s.", self._log_dir)
