@@ -10,7 +10,7 @@ with epy.lazy_api_imports(globals()):
         ProfilerAction,
         TerminateOnNanAction,
     )
-    from t5x_metrics._src.loop.hooks.base import ActionMode, BaseAction
+    from t5x_metrics._src.loop.hooks import ActionMode, BaseAction
     from t5x_metrics._src.loop.run import TrainResult
     from t5x_metrics._src.loop.trainer import Trainer
     from t5x_metrics._src.models.nnx import NnxModel

@@ -9,8 +9,14 @@ import jax
 from etils import epath
 
 from t5x_metrics._src.base.arguments import require_count, require_number
-from t5x_metrics._src.loop.hooks.base import BaseAction, MetricsByTask
-from t5x_metrics._src.loop.hooks.watching import as_metric_name, choose_mode, read_scalar, sign_of
+from t5x_metrics._src.loop.hooks import (
+    BaseAction,
+    MetricsByTask,
+    as_metric_name,
+    choose_mode,
+    read_scalar,
+    sign_of,
+)
 from t5x_metrics._src.metrics.base import Direction
 from t5x_metrics._src.step.state import TrainState
 

@@ -9,7 +9,7 @@ from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.loop.function_eval import FunctionEval
 from t5x_metrics._src.loop.global_batches import require_own_shards
-from t5x_metrics._src.loop.hooks.base import ActionMode
+from t5x_metrics._src.loop.hooks import ActionMode
 from t5x_metrics._src.metrics.base import INTERVAL_ENDS, Direction, require_direction
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Mapping
 
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations
-from t5x_metrics._src.loop.hooks.base import ActionMode
-from t5x_metrics._src.loop.hooks.watching import (
+from t5x_metrics._src.loop.hooks import (
+    ActionMode,
     as_metric_name,
     choose_mode,
     read_scalar,

@@ -10,7 +10,7 @@ import jax
 
 from t5x_metrics._src.base.batches import batch_size, to_host
 from t5x_metrics._src.base.processes import gather
-from t5x_metrics._src.loop.hooks.runner import Hooks
+from t5x_metrics._src.loop.hooks import Hooks
 from t5x_metrics._src.loop.seen import Seen
 from t5x_metrics._src.sharding.placement import Placement
 from t5x_metrics._src.step.window import Window

@@ -15,7 +15,7 @@ from t5x_metrics._src.base.interrupts import Interrupted, Interrupts
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations, by_collection
 from t5x_metrics._src.loop.feed import Feed
-from t5x_metrics._src.loop.hooks.base import ActionMode, MetricsByTask
+from t5x_metrics._src.loop.hooks import ActionMode, MetricsByTask
 from t5x_metrics._src.loop.keep_best import BestBy
 from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.progress import Progress

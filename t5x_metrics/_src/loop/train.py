@@ -17,8 +17,7 @@ from t5x_metrics._src.base.processes import gather, on_first_process
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.loop.evaluations import EvalBatches, Evaluations, InferenceEval
 from t5x_metrics._src.loop.feed import Feed
-from t5x_metrics._src.loop.hooks.base import ActionMode, Actions
-from t5x_metrics._src.loop.hooks.runner import Hooks
+from t5x_metrics._src.loop.hooks import ActionMode, Actions, Hooks
 from t5x_metrics._src.loop.keep_best import BestBy
 from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.origin import InitialVariables, Origin, require_same_start

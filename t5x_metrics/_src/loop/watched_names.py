@@ -4,8 +4,7 @@ It also tells them which way each is better.
 """
 
 from t5x_metrics._src.loop.evaluations import Evaluations
-from t5x_metrics._src.loop.hooks.base import ActionMode
-from t5x_metrics._src.loop.hooks.runner import Hooks
+from t5x_metrics._src.loop.hooks import ActionMode, Hooks
 from t5x_metrics._src.loop.keep_best import BestBy
 from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.seen import EPOCHS, EXAMPLES

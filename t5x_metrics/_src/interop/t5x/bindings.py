@@ -8,8 +8,7 @@ from typing import Any
 import gin
 import t5x.trainer
 
-from t5x_metrics._src.loop.hooks.base import Hook
-from t5x_metrics._src.loop.hooks.runner import acts_on_steps
+from t5x_metrics._src.loop.hooks import Hook, acts_on_steps
 
 
 def stock_trainer_arguments(ours: type) -> dict[str, Any]:

@@ -10,9 +10,14 @@ from typing import Any, ParamSpec, TypeVar
 
 from t5x_metrics._src.interop.t5x import internals
 from t5x_metrics._src.loop import train as loop
-from t5x_metrics._src.loop.hooks.base import ActionMode, Actions, Hook, MetricsByTask
-from t5x_metrics._src.loop.hooks.runner import bound_hooks
-from t5x_metrics._src.loop.hooks.watching import read_scalar
+from t5x_metrics._src.loop.hooks import (
+    ActionMode,
+    Actions,
+    Hook,
+    MetricsByTask,
+    bound_hooks,
+    read_scalar,
+)
 from t5x_metrics._src.step.state import TrainState
 
 P = ParamSpec("P")

@@ -28,7 +28,7 @@ from t5x_metrics._src.interop.t5x.step import (
     t5x_loss_form,
     t5x_train_step,
 )
-from t5x_metrics._src.loop.hooks.runner import Hooks
+from t5x_metrics._src.loop.hooks import Hooks
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.metrics.trees import Summary

@@ -1,34 +1,212 @@
-"""Runs a set of hooks: on process 0, for all processes."""
+"""What a hook is, the metric that it watches, and how the loop runs a set of them."""
 
+import abc
 import collections
 import contextlib
+import difflib
+import enum
 import inspect
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+import logging
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeGuard, runtime_checkable
+
+import clu.values
 
 from t5x_metrics._src.base.encoding import decode, encode
 from t5x_metrics._src.base.processes import on_first_process
-from t5x_metrics._src.loop.hooks.base import (
-    ActionMode,
-    Actions,
-    ActsOnSteps,
-    DetectsDivergence,
-    Hook,
-    MetricsByTask,
-    NeedsDirection,
-    RecordsSteps,
-    SkipsNonFinite,
-    StandsIn,
-    Stateful,
-    is_stateful,
-    watches_metric,
-)
-from t5x_metrics._src.loop.hooks.watching import require_watched
 from t5x_metrics._src.metrics.base import Direction
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.writers.writer import Writer
 
+_logger = logging.getLogger(__name__)
+MetricsByTask = Mapping[str, Mapping[str, clu.values.Value]]
+_MODES = {"lower": "min", "higher": "max"}
 Pause = Callable[[], contextlib.AbstractContextManager[None]]  # Lets the dispatched steps finish.
+
+
+class ActionMode(enum.Enum):
+    """When a hook runs: after a logging window, a loss evaluation or an inference evaluation.
+
+    >>> ActionMode["TRAIN_EVAL"]
+    <ActionMode.TRAIN_EVAL: 2>
+    """
+
+    TRAIN = 1
+    TRAIN_EVAL = 2
+    INFER_EVAL = 3
+
+
+class BaseAction(abc.ABC):
+    """A hook. It runs on process 0, and its decision reaches every process.
+
+    A hook with state adds `get_state()` and `set_state(state)`, and is checkpointed. The state
+    may hold numbers, strings, bytes, arrays, lists, tuples and dicts. A hook that sets
+    `watches = (task, metric)` has that name checked before training starts. If `run` has an
+    argument `writer`, it gets one that logs to the run's writers, beside the training metrics.
+
+    >>> class StopWhenGood(BaseAction):
+    ...     def run(self, train_state, metrics_by_task):
+    ...         return metrics_by_task["train"]["loss"].value < 0.1
+    >>> StopWhenGood().run(None, {"train": {"loss": clu.values.Scalar(0.05)}})
+    True
+    """
+
+    @abc.abstractmethod
+    def run(self, train_state: TrainState, metrics_by_task: MetricsByTask) -> bool:
+        """Returns true to stop the run."""
+
+
+class Hook(Protocol):
+    """All that a hook needs. It may follow any of the protocols below as well."""
+
+    def run(self, train_state: TrainState, metrics_by_task: MetricsByTask, /) -> bool:
+        """Returns true to stop the run."""
+
+
+# By an `ActionMode`, ours or T5X's, or by its name.
+Actions = (
+    Mapping[str, Sequence[Hook]]
+    | Mapping[ActionMode, Sequence[Hook]]
+    | Mapping[str | enum.Enum, Sequence[Hook]]
+)
+
+
+class Stateful(Protocol):
+    """Is checkpointed."""
+
+    def get_state(self) -> Any: ...
+
+    def set_state(self, state: Any, /) -> None: ...
+
+
+class WatchesMetric(Protocol):
+    """Has its `(task, metric)` checked before training starts."""
+
+    watches: tuple[str, str]
+
+
+@runtime_checkable
+class NeedsDirection(WatchesMetric, Protocol):
+    """Is told before training starts which way its metric is better, if that is declared."""
+
+    def set_direction(self, declared: Direction | None, /) -> None: ...
+
+
+@runtime_checkable
+class DetectsDivergence(Protocol):
+    """Says whether a run that it stops has diverged."""
+
+    detects_divergence: bool
+
+
+@runtime_checkable
+class ActsOnSteps(Protocol):
+    """Must be bound under `TRAIN`. The class says so, since the T5X plugin asks before building."""
+
+    acts_on_steps: bool
+
+
+@runtime_checkable
+class SkipsNonFinite(ActsOnSteps, Protocol):
+    """Has the compiled step leave the state as it was, when a step is not finite."""
+
+    skips_non_finite: bool
+
+
+class StepRecorder(Protocol):
+    """Is started and stopped on every process, while the devices are idle."""
+
+    is_recording: bool
+
+    def start(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+@runtime_checkable
+class RecordsSteps(ActsOnSteps, Protocol):
+    """Has its recorder on during `steps`. It is never run, so that no window waits for it."""
+
+    @property
+    def steps(self) -> Container[int]: ...
+
+    @property
+    def step_recorder(self) -> StepRecorder: ...
+
+
+@runtime_checkable
+class StandsIn(Protocol):
+    """Wraps another library's hook, under whose name it is reported and checkpointed."""
+
+    wrapped_hook: Hook
+
+
+# Users' hooks follow these two, perhaps through `__getattr__`, which `isinstance` does not ask.
+def is_stateful(hook: object) -> TypeGuard[Stateful]:
+    return hasattr(hook, "get_state")
+
+
+def watches_metric(hook: object) -> TypeGuard[WatchesMetric]:
+    return hasattr(hook, "watches")
+
+
+def as_metric_name(name: str, value: object) -> tuple[str, str]:
+    if not (isinstance(value, tuple | list) and [type(part) for part in value] == [str, str]):
+        raise ValueError(f"`{name}` must be `(task, metric)`, like ('dev', 'loss'), not {value!r}.")
+    return value[0], value[1]
+
+
+def sign_of(name: str, mode: str) -> int:
+    """The factor that makes lower better."""
+    if mode not in ("min", "max"):
+        raise ValueError(f"`{name}` must be 'min' or 'max', not {mode!r}.")
+    return 1 if mode == "min" else -1
+
+
+def choose_mode(argument: str, mode: str | None, metric: str, declared: Direction | None) -> str:
+    """Returns the user's `mode`, or else the one that the metric declares."""
+    if mode is None and declared is None:
+        raise ValueError(
+            f"No metric of that task declares whether a higher or a lower {metric!r} is better. "
+            f"If the name is right, set `{argument}` to 'max' or 'min'."
+        )
+    if declared is None or mode == _MODES[declared]:
+        return str(mode)
+    if mode is not None:
+        _logger.warning(
+            "`%s` is %r, but a %s %r is better, so the worst counts as the best. Did you mean %r?",
+            argument,
+            mode,
+            declared,
+            metric,
+            _MODES[declared],
+        )
+    return mode or _MODES[declared]
+
+
+def require_watched(watcher: str, kind: str, name: str, known: Collection[str]) -> None:
+    if name in known:
+        return
+    message = f"{watcher} watches the {kind} {name!r}, which does not exist. "
+    if close := difflib.get_close_matches(name, known, n=1):
+        message += f"Did you mean {close[0]!r}? "
+    listed = ", ".join(sorted({_abbreviate(tag) for tag in known}))
+    raise ValueError(f"{message}The {kind}s are: {listed or 'none'}.")
+
+
+def _abbreviate(tag: str) -> str:
+    """Lists a statistic of every parameter once."""
+    return f"{tag.partition('/')[0]}/..." if tag.startswith("weight_") else tag
+
+
+def read_scalar(watcher: str, metrics_by_task: MetricsByTask, task: str, metric: str) -> float:
+    require_watched(watcher, "task", task, metrics_by_task)
+    require_watched(watcher, "metric", metric, metrics_by_task[task])
+    value = metrics_by_task[task][metric]
+    number = getattr(value, "value", value)
+    if isinstance(number, str) or getattr(number, "size", 1) != 1:
+        raise TypeError(f"{watcher} watches {metric!r}, a {type(value).__name__}; choose a scalar.")
+    return float(number)
 
 
 class Stop(NamedTuple):
