@@ -1,26 +1,79 @@
 """Both kinds of evaluation, over all of a run's tasks."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
+
+import jax
 
 from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
-from t5x_metrics._src.loop.function_eval import FunctionEval
 from t5x_metrics._src.loop.global_batches import require_own_shards
 from t5x_metrics._src.loop.hooks import ActionMode
 from t5x_metrics._src.metrics.base import INTERVAL_ENDS, Direction, require_direction
-from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.metrics.trees import Summary, flatten_values, is_metric_obj
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
 from t5x_metrics._src.runs.logs import RunLogs
 from t5x_metrics._src.scoring.estimates import without_slice
 from t5x_metrics._src.scoring.own_functions import to_summary
 from t5x_metrics._src.step.state import TrainState
 
+_ONLY_TASK = "eval"
 EvalBatches = Mapping[str, Iterable[Batch] | Callable[[], Iterable[Batch]]]
 COLLECTIONS = {ActionMode.TRAIN_EVAL: TRAINING_EVAL, ActionMode.INFER_EVAL: INFERENCE_EVAL}
 _SAME_DIRECTION = ("", *(f"/{end}" for end in INTERVAL_ENDS))
+
+
+class FunctionEval:
+    """Calls `function(train_state)`, with `step` and `on_batch` if it names or requires them.
+
+    It returns values by name, or such dicts by task. So its tasks are known only once it has run.
+    """
+
+    task_names = ()
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        signature = inspect.signature(function)
+        for count in (1, 2, 3):
+            further = list(signature.parameters)[count:]
+            keywords = [name for name in ("step", "on_batch") if name in further]
+            try:
+                signature.bind(*range(count), **dict.fromkeys(keywords))
+            except TypeError:
+                continue
+            self._num_arguments, self._keywords = count, keywords
+            return
+        raise TypeError(
+            "`inference_eval` must take `(train_state)`, `(train_state, step)` or "
+            f"`(train_state, step, on_batch)`, but takes `{signature}`."
+        )
+
+    def __call__(
+        self, train_state: TrainState, step: int, on_batch: Callable[[], None]
+    ) -> dict[str, Summary]:
+        arguments = train_state, step, on_batch
+        offered = {"step": step, "on_batch": on_batch}
+        keywords = {name: offered[name] for name in self._keywords}
+        results = self._function(*arguments[: self._num_arguments], **keywords)
+        if jax.process_index() != 0:
+            return {}
+        if not isinstance(results, Mapping):
+            raise TypeError(
+                f"`inference_eval` returned a {type(results).__name__}. Return a dict, such as "
+                "{'accuracy': 0.9}, or by task {'dev': {'accuracy': 0.9}}."
+            )
+        if not all(isinstance(values, Mapping) for values in results.values()):
+            results = {_ONLY_TASK: results}
+        return {task: _summary_of(values) for task, values in results.items()}
+
+
+def _summary_of(values: Mapping[str, Any]) -> Summary:
+    return flatten_values(
+        {tag: x.compute_value() if is_metric_obj(x) else x for tag, x in values.items()}
+    )
 
 
 class InferenceEval(Protocol):
