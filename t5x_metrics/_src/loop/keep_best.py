@@ -1,4 +1,7 @@
-"""Which metric ranks a run's checkpoints."""
+"""Which metric ranks a run's checkpoints, and whether the run logs what is watched.
+
+It also tells them which way each is better.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 
@@ -6,15 +9,18 @@ from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations
 from t5x_metrics._src.loop.hooks import (
     ActionMode,
+    Hooks,
     as_metric_name,
     choose_mode,
     read_scalar,
     require_watched,
     sign_of,
 )
-from t5x_metrics._src.metrics.base import Direction
+from t5x_metrics._src.loop.learner import Learner
+from t5x_metrics._src.loop.seen import EPOCHS, EXAMPLES
+from t5x_metrics._src.metrics.base import Direction, direction_in
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN
+from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
 
 _WATCHER = "`keep_best`"
 Latest = Mapping[str, tuple[int, Summary]]  # By collection, the latest summary with its step.
@@ -85,3 +91,40 @@ class BestBy:
             return {}
         value = read_scalar(_WATCHER, {self._task: values}, self._task, self._metric)
         return {self.name: sign_of("keep_best_mode", str(self._mode)) * value}
+
+
+def check_watched_names(
+    learner: Learner, evaluations: Evaluations, hooks: Hooks, best: BestBy | None
+) -> None:
+    """Checks all that can be known without compiling. The tags of inference metrics cannot."""
+    tags_by_collection: dict[str, list[str]] = {}
+    if best or hooks.uses(ActionMode.TRAIN):
+        tags_by_collection[TRAIN] = [*learner.step.window.tags(), EXAMPLES, EPOCHS]
+        hooks.check(ActionMode.TRAIN, tags_by_collection)
+    if best or hooks.uses(ActionMode.TRAIN_EVAL):
+        tags_by_task = {
+            task: evaluations.loss_tags(learner.abstract, task)
+            for task in evaluations.tasks[ActionMode.TRAIN_EVAL]
+        }
+        hooks.check(ActionMode.TRAIN_EVAL, tags_by_task)
+        for task, tags in tags_by_task.items():
+            if tags is not None:
+                tags_by_collection[f"{TRAINING_EVAL}/{task}"] = tags
+    if not evaluations.has_unnamed_tasks:
+        hooks.check(ActionMode.INFER_EVAL, dict.fromkeys(evaluations.tasks[ActionMode.INFER_EVAL]))
+    if best:
+        best.check(tags_by_collection)
+
+    def declared(kind: ActionMode, task: str, tag: str) -> Direction | None:
+        if kind is ActionMode.INFER_EVAL:
+            return evaluations.inference_direction(task, tag)
+        if kind is ActionMode.TRAIN:
+            metrics = learner.step.window.metrics
+        else:
+            metrics = evaluations.loss_metrics(learner.abstract, task)
+        # The trainer defines this tag as what it minimises, in whichever class a model logs it.
+        return direction_in(metrics, tag) or ("lower" if tag == "loss" else None)
+
+    hooks.set_directions(declared)
+    if best:
+        best.set_direction(declared)

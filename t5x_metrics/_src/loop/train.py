@@ -18,7 +18,7 @@ from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.loop.evaluations import EvalBatches, Evaluations, InferenceEval
 from t5x_metrics._src.loop.feed import Feed
 from t5x_metrics._src.loop.hooks import ActionMode, Actions, Hooks
-from t5x_metrics._src.loop.keep_best import BestBy
+from t5x_metrics._src.loop.keep_best import BestBy, check_watched_names
 from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.origin import InitialVariables, Origin, require_same_start
 from t5x_metrics._src.loop.passes import Endless, Passes
@@ -31,7 +31,6 @@ from t5x_metrics._src.loop.saver import Saver
 from t5x_metrics._src.loop.schedule import Schedule
 from t5x_metrics._src.loop.seen import Seen
 from t5x_metrics._src.loop.trainer import Trainer
-from t5x_metrics._src.loop.watched_names import check_watched_names
 from t5x_metrics._src.models.checkpoints import description_files, require_same_vocabulary
 from t5x_metrics._src.runs.config import ARGUMENTS
 from t5x_metrics._src.runs.door import on_all_processes, open_run
