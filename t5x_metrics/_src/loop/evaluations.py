@@ -10,7 +10,7 @@ import jax
 from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
-from t5x_metrics._src.loop.global_batches import require_own_shards
+from t5x_metrics._src.loop.feed import require_own_shards
 from t5x_metrics._src.loop.hooks import ActionMode
 from t5x_metrics._src.metrics.base import INTERVAL_ENDS, Direction, require_direction
 from t5x_metrics._src.metrics.trees import Summary, flatten_values, is_metric_obj
