@@ -1,23 +1,70 @@
-"""What a checkpoint holds, besides the train state and the position in the data."""
+"""How far a run is, what a checkpoint holds of that, and what is due at each step."""
 
 import dataclasses
 import logging
 import zlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
+from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.base.batches import batch_size, to_host
 from t5x_metrics._src.base.processes import gather
+from t5x_metrics._src.loop.feed import Feed
 from t5x_metrics._src.loop.hooks import Hooks
-from t5x_metrics._src.loop.seen import Seen
 from t5x_metrics._src.sharding.placement import Placement
 from t5x_metrics._src.step.window import Window
 
 _logger = logging.getLogger(__name__)
+EXAMPLES, EPOCHS = "total/examples", "total/epochs"
 # Format version 1 stored only the name of the hook that stopped a run.
 _DIVERGED_IN_VERSION_1 = ("NonFiniteGuard", "TerminateOnNanAction")
+
+
+class Seen:
+    """Each process counts its own examples on the host. All must call, in one order."""
+
+    def __init__(self, feed: Feed, placement: Placement, examples_per_epoch: int | None) -> None:
+        self._feed, self._placement = feed, placement
+        self._examples_per_epoch = examples_per_epoch
+        self._before_launch: int | None = 0
+        self._to_every_device = jax.jit(lambda x: x, out_shardings=placement.replicated)
+
+    def start_reading(self) -> Callable[[], dict[str, float]]:
+        """Waits for no device. The result gives the tags that are known, on any thread."""
+        count, epochs_read = self._start_counting(), self._feed.epochs_read()
+
+        def read() -> dict[str, float]:
+            examples, epochs = count(), epochs_read
+            if self._examples_per_epoch:
+                epochs = None if examples is None else examples / self._examples_per_epoch
+            values = {EXAMPLES: examples, EPOCHS: epochs}
+            return {tag: value for tag, value in values.items() if value is not None}
+
+        return read
+
+    def get_state(self) -> int | None:
+        return self._start_counting()()
+
+    def set_state(self, examples: int | None) -> None:
+        self._before_launch = examples
+        if examples is None:
+            _logger.info("Release 0.1 counted no examples, so this run logs no %s.", EXAMPLES)
+
+    def _start_counting(self) -> Callable[[], int | None]:
+        before, own = self._before_launch, self._feed.own_examples
+        _, num_shards = self._placement.data_shard
+        if before is None:
+            return lambda: None
+        if num_shards == 1:
+            return lambda: before + own
+        # A row for each device along `data`, as two words, since devices have no int64.
+        copies = self._placement.mesh.shape["data"] // num_shards
+        words = np.full((copies, 1), own, np.int64).view(np.int32)
+        counts = self._to_every_device(self._placement.shard_batch(words))
+        return lambda: before + int(np.asarray(counts).view(np.int64).sum()) // copies
 
 
 @dataclasses.dataclass
@@ -143,3 +190,56 @@ class Progress:
         """Changes with each step, summary and evaluation, and so with whatever there is to save."""
         status = self.status
         return status.step, self.window.steps, status.evaluated_step, status.ended_epochs
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """No period needs to divide another, and everything is due at the last step.
+
+    With `epochs`, the last step is the one that uses the data up, and `expected_steps` a forecast.
+    """
+
+    train_steps: int | None
+    epochs: int | None
+    stats_period: int
+    eval_period: int | None
+    checkpoint_period: int | None
+    eval_at_start: bool
+    expected_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.train_steps is None) == (self.epochs is None):
+            raise ValueError(
+                "Give either `train_steps` or `epochs` (TRAIN_STEPS, EPOCHS), and leave the other "
+                f"`None`. They are {self.train_steps!r} and {self.epochs!r}."
+            )
+        if self.train_steps is not None:
+            require_count("train_steps", self.train_steps, least=0)
+        require_count("stats_period", self.stats_period)
+        for name in ("epochs", "eval_period", "checkpoint_period"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
+
+    def is_over(self, status: Status) -> bool:
+        if self.train_steps is not None:
+            return status.step >= self.train_steps
+        return status.ended_epochs >= (self.epochs or 0)
+
+    def logs(self, status: Status) -> bool:
+        return self._is_due(self.stats_period, status)
+
+    def evaluates(self, status: Status) -> bool:
+        return self._is_due(self.eval_period, status) or (self.eval_at_start and status.step == 0)
+
+    def saves(self, status: Status) -> bool:
+        return self._is_due(self.checkpoint_period, status)
+
+    def reach_of_a_kill(self, saved_step: int) -> float:
+        """One save may be under way as training comes to the next, which waits for it."""
+        last_step = float("inf") if self.expected_steps is None else self.expected_steps
+        return min(saved_step + 2 * (self.checkpoint_period or last_step), last_step)
+
+    def _is_due(self, period: int | None, status: Status) -> bool:
+        if status.step == self.train_steps or status.ended_epochs == self.epochs:
+            return True
+        return period is not None and status.step > 0 and status.step % period == 0

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import clu.values
 
 from t5x_metrics._src.base.console import print_line, print_table
-from t5x_metrics._src.loop.seen import EPOCHS, EXAMPLES
+from t5x_metrics._src.loop.progress import EPOCHS, EXAMPLES
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN
 from t5x_metrics._src.runs.logs import RunLogs

@@ -22,14 +22,19 @@ from t5x_metrics._src.loop.keep_best import BestBy, check_watched_names
 from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.origin import InitialVariables, Origin, require_same_start
 from t5x_metrics._src.loop.passes import Endless, Passes
-from t5x_metrics._src.loop.progress import EvaluationData, Progress, Status, digests_of_lists
+from t5x_metrics._src.loop.progress import (
+    EvaluationData,
+    Progress,
+    Schedule,
+    Seen,
+    Status,
+    digests_of_lists,
+)
 from t5x_metrics._src.loop.record import hyperparameters_of, record_of_run
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.loop.run import Run, TrainResult
 from t5x_metrics._src.loop.samples import print_samples
 from t5x_metrics._src.loop.saver import Saver
-from t5x_metrics._src.loop.schedule import Schedule
-from t5x_metrics._src.loop.seen import Seen
 from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.models.checkpoints import description_files, require_same_vocabulary
 from t5x_metrics._src.runs.config import ARGUMENTS
