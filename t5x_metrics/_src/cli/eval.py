@@ -32,8 +32,7 @@ from t5x_metrics._src.evaluation.texts import Evaluator
 from t5x_metrics._src.interop.gin.files import config_text
 from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations, by_collection
 from t5x_metrics._src.loop.progress import digests_of_lists
-from t5x_metrics._src.loop.reporter import Reporter
-from t5x_metrics._src.loop.samples import print_samples
+from t5x_metrics._src.loop.reporter import Reporter, print_samples
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.checkpoints import Checkpoint, all_steps_of
 from t5x_metrics._src.models.digest import weights_digest

@@ -21,8 +21,7 @@ from t5x_metrics._src.data.files.pairs import PairReader, text_fields
 from t5x_metrics._src.data.files.tables import File, Table
 from t5x_metrics._src.evaluation.rows import Row, copy_rows, write_metrics, write_rows
 from t5x_metrics._src.interop.gin.files import config_text
-from t5x_metrics._src.loop.reporter import Reporter
-from t5x_metrics._src.loop.samples import print_samples
+from t5x_metrics._src.loop.reporter import Reporter, print_samples
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.door import open_results
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS, examples_file

@@ -2,16 +2,20 @@
 
 import collections
 import concurrent.futures
+import itertools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import clu.values
+import jax
+from etils import epath
 
 from t5x_metrics._src.base.console import print_line, print_table
+from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.loop.progress import EPOCHS, EXAMPLES
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN
+from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, examples_file
 from t5x_metrics._src.runs.logs import RunLogs
 from t5x_metrics._src.scoring.estimates import (
     Coverage,
@@ -25,11 +29,12 @@ from t5x_metrics._src.writers.format import (
     format_number,
     is_headline,
     name_in_table,
+    shorten,
     slice_table,
 )
 
-T = TypeVar("T")
 _logger = logging.getLogger(__name__)
+T = TypeVar("T")
 _MAX_PENDING = 64  # Bounds memory where windows end faster than they can be summarised.
 
 
@@ -157,3 +162,20 @@ def _progress_note(summary: Summary) -> str:
     if "timing/steps_per_second" in numbers:
         parts.append(f"{format_number(numbers['timing/steps_per_second'])} steps/s")
     return "  ".join(parts)
+
+
+def print_samples(folder: epath.Path, tasks: Sequence[str], step: int) -> None:
+    if jax.process_index() != 0:
+        return
+    rows = []
+    for task in tasks[:4]:
+        for row in itertools.islice(read_rows(examples_file(folder, task, step)), 4):
+            if "prediction" in row:
+                shown = row["input"].get("inputs_pretokenized", ""), row.get("target", "")
+                cells = map(str, (*shown, row["prediction"]))
+                rows.append([shorten(" ".join(cell.split()), 56) for cell in cells])
+    if any(row[0] for row in rows):
+        print_table(["input", "target", "prediction"], rows)
+    elif rows:  # `score` needs no inputs.
+        print_table(["target", "prediction"], [row[1:] for row in rows])
+    print_line(f"Results are in {folder}.")

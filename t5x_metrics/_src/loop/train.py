@@ -31,9 +31,8 @@ from t5x_metrics._src.loop.progress import (
     digests_of_lists,
 )
 from t5x_metrics._src.loop.record import hyperparameters_of, record_of_run
-from t5x_metrics._src.loop.reporter import Reporter
+from t5x_metrics._src.loop.reporter import Reporter, print_samples
 from t5x_metrics._src.loop.run import Run, TrainResult
-from t5x_metrics._src.loop.samples import print_samples
 from t5x_metrics._src.loop.saver import Saver
 from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.models.checkpoints import description_files, require_same_vocabulary
