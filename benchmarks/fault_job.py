@@ -18,10 +18,10 @@ import traceback
 
 from t5x_metrics import cli
 from t5x_metrics._src.loop.evaluations import Evaluations
-from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.progress import Status
 from t5x_metrics._src.loop.run import Run
 from t5x_metrics._src.loop.saver import Saver
+from t5x_metrics._src.loop.trainer import Learner
 from t5x_metrics._src.runs.arrays import ArrayStore
 from t5x_metrics._src.runs.checkpoint_writer import CheckpointWriter
 

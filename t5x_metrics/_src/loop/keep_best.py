@@ -16,8 +16,8 @@ from t5x_metrics._src.loop.hooks import (
     require_watched,
     sign_of,
 )
-from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.progress import EPOCHS, EXAMPLES
+from t5x_metrics._src.loop.trainer import Learner
 from t5x_metrics._src.metrics.base import Direction, direction_in
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL

@@ -16,7 +16,7 @@ from t5x_metrics._src.base.files import is_local, write_atomically
 from t5x_metrics._src.base.lazy_arrays import Array
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.base.trees import PyTree, by_name, check_same_arrays, matching, without
-from t5x_metrics._src.loop.learner import Learner
+from t5x_metrics._src.loop.trainer import Learner
 from t5x_metrics._src.models.checkpoints import (
     GENERATION_FILE,
     RUN_SUBFOLDER,

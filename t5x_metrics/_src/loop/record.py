@@ -18,7 +18,7 @@ from t5x_metrics._src.base.shipped import shipped_macros
 from t5x_metrics._src.runs.config import ARGUMENTS_HEADER, bindings_of
 
 if TYPE_CHECKING:  # A report imports no JAX.
-    from t5x_metrics._src.loop.learner import Learner
+    from t5x_metrics._src.loop.trainer import Learner
 
 _MACROS = {"seed": "RANDOM_SEED", "initial_variables": "INITIAL_CHECKPOINT_PATH"}
 _NOT_RECORDED = {

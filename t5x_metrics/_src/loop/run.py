@@ -17,10 +17,10 @@ from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations, by_colle
 from t5x_metrics._src.loop.feed import Feed
 from t5x_metrics._src.loop.hooks import ActionMode, MetricsByTask
 from t5x_metrics._src.loop.keep_best import BestBy
-from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.progress import Progress, Schedule
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.loop.saver import Saver
+from t5x_metrics._src.loop.trainer import Learner
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.checkpoints import Found
 from t5x_metrics._src.runs.layout import TRAIN

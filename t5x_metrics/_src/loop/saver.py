@@ -10,10 +10,10 @@ from etils import epath
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.loop.feed import Feed
 from t5x_metrics._src.loop.keep_best import BestBy
-from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.origin import Origin
 from t5x_metrics._src.loop.progress import Progress, Schedule
 from t5x_metrics._src.loop.reporter import Reporter
+from t5x_metrics._src.loop.trainer import Learner
 from t5x_metrics._src.runs import checkpoints, starting
 from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.runs.checkpoint_files import read_progress

@@ -19,7 +19,6 @@ from t5x_metrics._src.loop.evaluations import EvalBatches, Evaluations, Inferenc
 from t5x_metrics._src.loop.feed import Feed
 from t5x_metrics._src.loop.hooks import ActionMode, Actions, Hooks
 from t5x_metrics._src.loop.keep_best import BestBy, check_watched_names
-from t5x_metrics._src.loop.learner import Learner
 from t5x_metrics._src.loop.origin import InitialVariables, Origin, require_same_start
 from t5x_metrics._src.loop.passes import Endless, Passes
 from t5x_metrics._src.loop.progress import (
@@ -34,7 +33,7 @@ from t5x_metrics._src.loop.record import hyperparameters_of, record_of_run
 from t5x_metrics._src.loop.reporter import Reporter, print_samples
 from t5x_metrics._src.loop.run import Run, TrainResult
 from t5x_metrics._src.loop.saver import Saver
-from t5x_metrics._src.loop.trainer import Trainer
+from t5x_metrics._src.loop.trainer import Learner, Trainer
 from t5x_metrics._src.models.checkpoints import description_files, require_same_vocabulary
 from t5x_metrics._src.runs.config import ARGUMENTS
 from t5x_metrics._src.runs.door import on_all_processes, open_run
