@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from t5x_metrics import reports
 from t5x_metrics._src.base.console import format_table, printable
 from t5x_metrics._src.base.json_lines import spell_non_finite
-from t5x_metrics._src.reports.tables import COMPARISON_COLUMNS, comparison_notes, comparison_row
+from t5x_metrics._src.reports.compare import COMPARISON_COLUMNS, comparison_notes, comparison_row
 
 
 def compare(flags: argparse.Namespace) -> None:

@@ -11,7 +11,7 @@ from t5x_metrics._src.base.console import printable
 from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.loop.record import shared_bindings
-from t5x_metrics._src.reports import curves, tables
+from t5x_metrics._src.reports import compare, curves
 from t5x_metrics._src.reports.best import best_step
 from t5x_metrics._src.reports.charts import COLORS, chart
 from t5x_metrics._src.reports.compare import Comparison, Seeds, open_runs
@@ -38,8 +38,8 @@ _CurvesByRun = Mapping[int, Mapping[str, Curve]]  # Systems go by their index in
 
 
 class _Comparison(NamedTuple):
-    rows: list[tables.ComparisonRow]
-    slices: list[tables.ComparisonRow]  # The lowest p-values first.
+    rows: list[compare.ComparisonRow]
+    slices: list[compare.ComparisonRow]  # The lowest p-values first.
     notes: list[str]
     disagreements: dict[str, Disagreements]
 
@@ -194,9 +194,9 @@ def _comparison(a: System, b: System) -> _Comparison:
     slices = [result for result in found["results"] if result["slice"] is not None]
     slices.sort(key=lambda result: 1 if result["p_value"] is None else result["p_value"])
     return _Comparison(
-        rows=list(map(tables.comparison_row, whole)),
-        slices=list(map(tables.comparison_row, slices)),
-        notes=tables.comparison_notes(found),
+        rows=list(map(compare.comparison_row, whole)),
+        slices=list(map(compare.comparison_row, slices)),
+        notes=compare.comparison_notes(found),
         disagreements={
             task: disagreements(pairs, len(a.runs)) for task, pairs in comparison.paired.items()
         },
