@@ -7,7 +7,7 @@ import matplotlib.textpath
 import numpy as np
 import pytest
 
-from t5x_metrics._src.reports import charts
+from t5x_metrics._src.reports import curves
 from t5x_metrics._src.reports import curves as curve_data
 from t5x_metrics._src.runs.reading import Run
 from t5x_metrics.reports import write_report
@@ -189,7 +189,7 @@ def test_a_long_log_is_thinned_and_keeps_its_spikes(tmp_path):
 def test_a_flat_curves_labels_are_not_cut_short(value):
     values = np.full(3, value)
     curve = curve_data.Curve(np.arange(3), values, values, values, np.zeros(0))
-    svg = base64.b64decode(charts.chart([("red", curve)]).partition(",")[2]).decode()
+    svg = base64.b64decode(curves.chart([("red", curve)]).partition(",")[2]).decode()
     labels = re.findall(r'text-anchor: end[^>]* x="([\d.]+)"[^>]*>([^<]+)<', svg)
     assert len(labels) > 2
     for end, text in labels:

@@ -13,9 +13,8 @@ from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.loop.record import shared_bindings
 from t5x_metrics._src.reports import compare, curves
 from t5x_metrics._src.reports.best import best_step
-from t5x_metrics._src.reports.charts import COLORS, chart
 from t5x_metrics._src.reports.compare import Comparison, Seeds, open_runs
-from t5x_metrics._src.reports.curves import Curve
+from t5x_metrics._src.reports.curves import COLORS, Curve, chart
 from t5x_metrics._src.reports.evaluations import System
 from t5x_metrics._src.reports.examples import Disagreements, disagreements
 from t5x_metrics._src.reports.results import results_by_task
