@@ -16,8 +16,7 @@ from t5x_metrics._src.reports.best import best_step
 from t5x_metrics._src.reports.compare import Comparison, Seeds, open_runs
 from t5x_metrics._src.reports.curves import COLORS, Curve, chart
 from t5x_metrics._src.reports.evaluations import System
-from t5x_metrics._src.reports.examples import Disagreements, disagreements
-from t5x_metrics._src.reports.results import results_by_task
+from t5x_metrics._src.reports.sections import Disagreements, disagreements, results_by_task
 from t5x_metrics._src.runs.config import ARGUMENTS, CONFIG, bindings_of
 from t5x_metrics._src.runs.reading import Run
 from t5x_metrics._src.scoring.grouping import as_text
