@@ -350,7 +350,7 @@ def test_a_huge_document_is_refused_before_its_end(write, start, piece, records)
 
 
 def test_a_long_document_of_short_rows_is_read(write, monkeypatch):
-    monkeypatch.setattr(limits, "_LONGEST_JSON_ROW", 1000)
+    monkeypatch.setattr(format, "_LONGEST_JSON_ROW", 1000)
     monkeypatch.setattr("t5x_metrics._src.data.files.lines._CHUNK_BYTES", 7)
     rows = [{"targets": '[{\\"' * 60 + "\\", "predictions": "é"}] * 9
     file = write("a.json", json.dumps({"a": [{"b": rows}]}))

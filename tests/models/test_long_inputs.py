@@ -34,8 +34,8 @@ def test_a_loss_in_chunks_has_the_metrics_and_gradient_of_the_whole(monkeypatch,
         return jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True))(kernel, states)
 
     whole = run()
-    monkeypatch.setattr(chunks, "_CPU_LOGITS", 0)
-    monkeypatch.setattr(chunks, "_FEWEST_TOKENS", 6)
+    monkeypatch.setattr("t5x_metrics._src.models.loss._CPU_LOGITS", 0)
+    monkeypatch.setattr("t5x_metrics._src.models.loss._FEWEST_TOKENS", 6)
     with toy.mesh(devices).placement.tracing():
         jax.tree.map(close, run(), whole)
 
@@ -59,7 +59,7 @@ BY_JAX = functools.partial(network._fused, implementation="xla")
 
 
 def test_attention_in_blocks_equals_jaxs(monkeypatch):
-    monkeypatch.setattr(attention, "_CPU_BLOCK", 4)
+    monkeypatch.setattr(network, "_CPU_BLOCK", 4)
     jax.tree.map(close, *(with_gradient(each, *heads(19)) for each in (network.attend, BY_JAX)))
 
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from t5x_metrics._src.reports import curves
-from t5x_metrics._src.reports import curves as curve_data
 from t5x_metrics._src.runs.reading import Run
 from t5x_metrics.reports import write_report
 from tests import processes
@@ -177,8 +176,8 @@ def test_a_long_log_is_thinned_and_keeps_its_spikes(tmp_path):
         tmp_path / "train/metrics.jsonl",
         [{"step": s, "loss": losses.get(s, 2)} for s in range(10_001)],
     )
-    curves, _ = curve_data.training_curves(Run(tmp_path))
-    (loss,) = curves.values()
+    drawn, _ = curves.training_curves(Run(tmp_path))
+    (loss,) = drawn.values()
     assert 300 < len(loss.steps) <= 400
     assert (np.median(loss.values), loss.values.min(), loss.high.max()) == (2, 2, 50)
     assert loss.steps[loss.high.argmax()] == pytest.approx(777, abs=25)

@@ -209,7 +209,7 @@ def without_flock(monkeypatch):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr("fcntl.flock", flock)
-    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.01)
+    monkeypatch.setattr(door, "RENEWAL_SECONDS", 0.01)
 
 
 def test_of_jobs_that_start_together_without_flock_one_gets_the_folder(tmp_path, without_flock):
@@ -251,13 +251,13 @@ def test_a_job_whose_lease_was_taken_stops_and_saves_nothing(run, without_flock)
 IN_A_BUCKET = f"""
 import pytest
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.runs import lock
+from t5x_metrics._src.runs import door
 
 folder = to_path("{emulator.URL}/run")
-lock.RENEWAL_SECONDS, lock.EXPIRY_SECONDS = 0.1, 0.2
-with lock.locked(folder):  # The lease that is there is a killed job's.
-    lock.EXPIRY_SECONDS = 600
-    with pytest.raises(lock.Busy), lock.locked(folder):
+door.RENEWAL_SECONDS, door.EXPIRY_SECONDS = 0.1, 0.2
+with door.locked(folder):  # The lease that is there is a killed job's.
+    door.EXPIRY_SECONDS = 600
+    with pytest.raises(door.Busy), door.locked(folder):
         pass
 """
 
