@@ -187,7 +187,7 @@ def test_a_long_log_is_thinned_and_keeps_its_spikes(tmp_path):
 @pytest.mark.parametrize("value", [0.001, -0.0003, 2.5, -45_678.9])
 def test_a_flat_curves_labels_are_not_cut_short(value):
     values = np.full(3, value)
-    curve = curve_data.Curve(np.arange(3), values, values, values, np.zeros(0))
+    curve = curves.Curve(np.arange(3), values, values, values, np.zeros(0))
     svg = base64.b64decode(curves.chart([("red", curve)]).partition(",")[2]).decode()
     labels = re.findall(r'text-anchor: end[^>]* x="([\d.]+)"[^>]*>([^<]+)<', svg)
     assert len(labels) > 2

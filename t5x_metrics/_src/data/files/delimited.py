@@ -239,7 +239,7 @@ def _records(
     header: _Header,
     is_tsv: bool,
     header_text: str,
-) -> Iterator[Record]:
+) -> Iterator[Fields]:
     def lines() -> Iterator[Line]:
         return (line for line in all_lines() if line[0] >= header.line)
 

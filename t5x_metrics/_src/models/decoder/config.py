@@ -114,7 +114,7 @@ class DecoderConfig:
     mlp_bias: bool = False
     attention_divisor: float | None = None
     scale_by_depth: bool = False
-    rope: Rope = Rope()  # noqa: RUF009
+    rope: Rope = Rope()
     sliding_layers: tuple[int, ...] = ()
     sliding_window: int | None = None
     sliding_rope: Rope | None = None

@@ -14,7 +14,7 @@ from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.models.blocks import activation_dtype, require_remat
 from t5x_metrics._src.models.decoder.config import DecoderConfig
-from t5x_metrics._src.models.decoder.network import Layout, Network
+from t5x_metrics._src.models.decoder.network import Layout, Network, repays_unstacking, unstacked
 from t5x_metrics._src.models.decoder.parameters import initial_params, matrices
 from t5x_metrics._src.models.decoding import Decoding, Ending, decoding_for
 from t5x_metrics._src.models.lora import ADAPTERS, add_adapters, with_lora
@@ -201,9 +201,9 @@ class DecoderModel:
         states, cache = network.states(params, prompts, layout, cache=cache)
         first_logits = network.logits(params, states[jnp.arange(size), prompt_lengths - 1])
 
-        if network.repays_unstacking(params, network.dtype, length):
+        if repays_unstacking(params, network.dtype, length):
             depth = self.config.num_layers
-            params = network.unstacked(params, network.dtype, depth)
+            params = unstacked(params, network.dtype, depth)
             cache = [(cache[0][:, layer], cache[1][:, layer]) for layer in range(depth)]
         repeat = functools.partial(jnp.repeat, repeats=self._decoding.beam_size, axis=0)
         next_logits = functools.partial(self._next_logits, params, repeat(prompt_lengths), width)
