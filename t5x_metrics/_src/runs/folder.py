@@ -74,14 +74,14 @@ def write_stamp(folder: epath.Path) -> None:
     write_atomically(folder / STAMP, json.dumps(stamp).encode())
 
 
-def write_files(folder: epath.Path) -> None:
+def write_files(folder: epath.Path, files: Mapping[str, bytes] = {}) -> None:
     """Stamps the folder and writes the included files."""
     write_stamp(folder)
-    for name, content in _included_files.get({}).items():
+    for name, content in {**_included_files.get({}), **files}.items():
         write_atomically(folder / name, content)
 
 
-def set_files_aside(folder: epath.Path, aside: Aside) -> None:
+def set_files_aside(folder: epath.Path, aside: Aside, files: Mapping[str, bytes] = {}) -> None:
     """Keeps what says how an earlier run in this folder was made, which a new one must not use."""
     aside.copy(folder / STAMP)
     names = [ARGUMENTS, MODEL]
@@ -93,9 +93,11 @@ def set_files_aside(folder: epath.Path, aside: Aside) -> None:
             aside.move(folder / name)
 
 
-def keep_replaced_files(folder: epath.Path, until: int, aside: Aside) -> None:
+def keep_replaced_files(
+    folder: epath.Path, until: int, aside: Aside, files: Mapping[str, bytes] = {}
+) -> None:
     """Copies the stored files that a resume is about to replace by others."""
-    for name, content in _included_files.get({}).items():
+    for name, content in {**_included_files.get({}), **files}.items():
         stored = folder / name
         if not stored.exists() or (before := stored.read_bytes()) == content:
             continue
@@ -111,7 +113,7 @@ def is_configured_by_gin() -> bool:
     return bool(bindings_of(_included_files.get({}).get(CONFIG, b"").decode()))
 
 
-def config_changes(folder: epath.Path) -> ConfigChanges:
+def config_changes(folder: epath.Path, files: Mapping[str, bytes] = {}) -> ConfigChanges:
     """How the included config differs from the stored one, if there are both."""
     name = CONFIG if is_configured_by_gin() else ARGUMENTS
     config = _included_files.get({}).get(name)
