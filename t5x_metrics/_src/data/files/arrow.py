@@ -9,20 +9,20 @@ import pyarrow as pa
 from etils import epath
 
 from t5x_metrics._src.data.files.fields import ClassLabel, first_step
-from t5x_metrics._src.data.files.format import Format, Layout, Record, Wanted
+from t5x_metrics._src.data.files.format import FileOptions, Format, Record, Wanted
 
 _ROWS_AT_ONCE = 256
 _BYTES_AT_ONCE = 2**25
 
 
-def _parquet(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Record]:
+def _parquet(path: epath.Path, options: FileOptions, wanted: Wanted) -> Iterator[Record]:
     import pyarrow.parquet
 
     try:
         with path.open("rb") as stream:
             # Without a buffer it reads a row group at a time, which may be the whole file.
             file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-            names = _names_to_read(path, file.schema_arrow, layout, wanted)
+            names = _names_to_read(path, file.schema_arrow, options, wanted)
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             sizes = [_rows_at_once(group.num_rows, group.total_byte_size) for group in groups]
             batches = file.iter_batches(min(sizes, default=1), columns=names, use_threads=False)
@@ -31,7 +31,7 @@ def _parquet(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Recor
         raise ValueError(f"{path} cannot be read as Parquet ({error}). Write it again.") from error
 
 
-def _arrow(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Record]:
+def _arrow(path: epath.Path, options: FileOptions, wanted: Wanted) -> Iterator[Record]:
     try:
         with path.open("rb") as stream:
             is_stream = stream.read(6) != b"ARROW1"
@@ -41,20 +41,20 @@ def _arrow(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Record]
             else:
                 file = pa.ipc.open_file(stream)
                 batches = map(file.get_batch, range(file.num_record_batches))
-            names = _names_to_read(path, file.schema, layout, wanted)
+            names = _names_to_read(path, file.schema, options, wanted)
             yield from _records(batches, names, _class_names(file.schema), by_name=True)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{path} cannot be read as Arrow ({error}). Write it again.") from error
 
 
 def _names_to_read(
-    path: epath.Path, schema: pa.Schema, layout: Layout, wanted: Wanted
+    path: epath.Path, schema: pa.Schema, options: FileOptions, wanted: Wanted
 ) -> list[str]:
     try:
         steps = [first_step(name, schema.names) for name in wanted.names]
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    if layout.records or None in steps:  # The error then shows a whole record.
+    if options.records or None in steps:  # The error then shows a whole record.
         return schema.names
     names = [step[0] for step in steps if step]
     if wanted.and_others:  # But for images and sounds.

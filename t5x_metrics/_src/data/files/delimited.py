@@ -21,8 +21,8 @@ from t5x_metrics._src.data.files.fields import (
 from t5x_metrics._src.data.files.format import (
     ROW_LIMIT,
     TOO_LONG,
+    FileOptions,
     Format,
-    Layout,
     Record,
     Wanted,
     fault,
@@ -179,20 +179,22 @@ def tsv_is_quoted(path: epath.Path, lines: Iterable[Line], width: int) -> bool:
     return False
 
 
-class _Header(NamedTuple):
+class _HeaderLine(NamedTuple):
     line: int  # 0 if the file has none.
     names: list[str]
     separator: str
 
 
-def _rows(path: epath.Path, layout: Layout, wanted: Wanted, *, is_tsv: bool) -> Iterator[Record]:
-    lines = functools.partial(read_lines, path, layout.encoding, is_table=True)
+def _rows(
+    path: epath.Path, options: FileOptions, wanted: Wanted, *, is_tsv: bool
+) -> Iterator[Record]:
+    lines = functools.partial(read_lines, path, options.encoding, is_table=True)
     filled = (line for line in lines() if line[1].strip())
     top = list(itertools.islice(filled, _TOP_LINES))
     if not top:
         return
     separators = "\t,;|" if is_tsv else ",;\t|"
-    header = _find_header(path, top, separators, wanted.names, layout.columns)
+    header = _find_header(path, top, separators, wanted.names, options.columns)
     names, width = header.names, len(header.names)
     try:
         advice = _NO_HEADER if header.line else ""
@@ -236,7 +238,7 @@ def _rows(path: epath.Path, layout: Layout, wanted: Wanted, *, is_tsv: bool) -> 
 def _records(
     path: epath.Path,
     all_lines: Callable[[], Iterator[Line]],
-    header: _Header,
+    header: _HeaderLine,
     is_tsv: bool,
     header_text: str,
 ) -> Iterator[Fields]:
@@ -258,15 +260,15 @@ def _find_header(
     separators: str,
     wanted: Sequence[str],
     columns: Sequence[str] | None,
-) -> _Header:
+) -> _HeaderLine:
     """The header is the first line that names the columns, under whichever separator."""
     candidates = [
-        _Header(line, _first_fields(top[index:], separator), separator)
+        _HeaderLine(line, _first_fields(top[index:], separator), separator)
         for index, (line, _) in enumerate(top)
         for separator in separators
     ]
 
-    def named(header: _Header) -> int:
+    def named(header: _HeaderLine) -> int:
         return sum(bool(matches(name, header.names)) for name in columns or wanted)
 
     best = max(candidates, key=lambda h: (named(h), -h.line, len(h.names)))
@@ -274,10 +276,10 @@ def _find_header(
         return best
     if any(named(header) for header in candidates if header.line == top[0][0]):
         raise fault(path, top[0][0], PART_OF_A_HEADER)
-    return _Header(0, list(columns), _fitting_separator(path, candidates, len(columns)))
+    return _HeaderLine(0, list(columns), _fitting_separator(path, candidates, len(columns)))
 
 
-def _fitting_separator(path: epath.Path, rows: list[_Header], width: int) -> str:
+def _fitting_separator(path: epath.Path, rows: list[_HeaderLine], width: int) -> str:
     """The separator that gives the most rows their width. The first row has the format's own."""
     own = rows[0].separator
     fits = collections.Counter(row.separator for row in rows if len(row.names) == width)
@@ -297,7 +299,7 @@ def _first_fields(lines: list[Line], separator: str) -> list[str]:
         return lines[0][1].split(separator)
 
 
-def _check_title(path: epath.Path, above: list[Line], header: _Header, is_quiet: bool) -> None:
+def _check_title(path: epath.Path, above: list[Line], header: _HeaderLine, is_quiet: bool) -> None:
     """A title is narrower than the table. Anything else above the header may be data."""
 
     def filled(fields: list[str]) -> int:

@@ -19,7 +19,7 @@ _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 _IS_MARK = np.isin(np.arange(256), list(b'[]{},:"'))
 
 
-class Layout(NamedTuple):
+class FileOptions(NamedTuple):
     """What the user says of a file, since the file cannot."""
 
     columns: Sequence[str] | None = None  # The names of the columns, if it has no header.
@@ -39,7 +39,7 @@ class Wanted(NamedTuple):
 class Format:
     """Reads a file's records as a stream. It raises a `ValueError` rather than drop one."""
 
-    records: Callable[[epath.Path, Layout, Wanted], Iterator[Record]]
+    records: Callable[[epath.Path, FileOptions, Wanted], Iterator[Record]]
     unit: str = "line"  # What the number of a record counts.
     takes_column_names: bool = False
     is_nested: bool = False  # Whether RECORDS applies to it.

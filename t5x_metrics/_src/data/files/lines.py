@@ -13,8 +13,8 @@ from etils import epath
 from t5x_metrics._src.data.files.format import (
     ROW_LIMIT,
     TOO_LONG,
+    FileOptions,
     Format,
-    Layout,
     Record,
     Wanted,
     fault,
@@ -89,10 +89,12 @@ def _decoded_chunks(path: epath.Path, given: str | None) -> Iterator[str]:
         yield decoder.decode(b"", final=True)
 
 
-def aligned_records(inputs: epath.Path, targets: epath.Path, layout: Layout) -> Iterator[Record]:
+def aligned_records(
+    inputs: epath.Path, targets: epath.Path, options: FileOptions
+) -> Iterator[Record]:
     """Pairs each line of one file with the same line of the other."""
     lines = itertools.zip_longest(
-        *(read_lines(path, layout.encoding) for path in (inputs, targets))
+        *(read_lines(path, options.encoding) for path in (inputs, targets))
     )
     for number, (input_line, target_line) in enumerate(lines, 1):
         if input_line is None or target_line is None:
@@ -107,8 +109,8 @@ def aligned_records(inputs: epath.Path, targets: epath.Path, layout: Layout) -> 
         yield number, {"inputs": input_line[1], "targets": target_line[1]}
 
 
-def _records(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Record]:
-    return ((number, {"inputs": text}) for number, text in read_lines(path, layout.encoding))
+def _records(path: epath.Path, options: FileOptions, wanted: Wanted) -> Iterator[Record]:
+    return ((number, {"inputs": text}) for number, text in read_lines(path, options.encoding))
 
 
 TEXT = Format(_records)

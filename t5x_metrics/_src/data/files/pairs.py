@@ -18,7 +18,7 @@ from t5x_metrics._src.data.files.fields import (
     text_of,
     to_json,
 )
-from t5x_metrics._src.data.files.format import ROW_LIMIT, TOO_LONG, Layout, Wanted
+from t5x_metrics._src.data.files.format import ROW_LIMIT, TOO_LONG, FileOptions, Wanted
 from t5x_metrics._src.data.files.stray_rows import StrayRows
 from t5x_metrics._src.data.files.tables import File, Place, Table
 
@@ -128,7 +128,7 @@ class PairReader:
         prediction_template: str | None = None,
         named_columns: Sequence[str] = (),
     ) -> None:
-        self._layout = _checked(Layout(columns, records, encoding))
+        self._options = _checked(FileOptions(columns, records, encoding))
         self._labels = answers.Labels(labels)
         self._has_targets = target_template is not None
         self._named_columns = list(named_columns)
@@ -160,20 +160,20 @@ class PairReader:
             raise ValueError("INPUT_TEMPLATE names no column. Put one in braces, like '{text}'.")
         self.label_words = list(self._choices.fixed) if self._choices else self._labels.words
         templates = input_template, target_template, choices, right_choice, prediction_template
-        self.settings = repr((templates, labels, self._layout, messages, self._named_columns))
+        self.settings = repr((templates, labels, self._options, messages, self._named_columns))
 
     def open(self, file: File) -> Table:
         """The file as COLUMNS, RECORDS and ENCODING describe it."""
-        return Table(file, self._layout)
+        return Table(file, self._options)
 
     def check_tables(self, tables: Collection[Table]) -> None:
         formats = [table.format for table in tables]
-        if self._layout.columns and not any(format.takes_column_names for format in formats):
+        if self._options.columns and not any(format.takes_column_names for format in formats):
             raise ValueError(
                 "COLUMNS applies to TSV and CSV files and workbooks, and there is none. Unset it."
             )
         follow_it = json_files.DOCUMENT, workbooks.WORKBOOK
-        if self._layout.records and not any(f.is_nested or f in follow_it for f in formats):
+        if self._options.records and not any(f.is_nested or f in follow_it for f in formats):
             raise ValueError(
                 "RECORDS applies to JSON, Parquet and Arrow files and workbooks, and there is "
                 "none. Unset it."
@@ -332,8 +332,8 @@ def _digest(record: Mapping[str, Any]) -> str:
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
-def _checked(layout: Layout) -> Layout:
-    columns, records, encoding = layout
+def _checked(options: FileOptions) -> FileOptions:
+    columns, records, encoding = options
     are_names = isinstance(columns, list | tuple) and {*map(type, columns)} == {str}
     if columns is not None and not are_names:
         raise ValueError(f"COLUMNS must be a list like ['text', 'label'], not {columns!r}.")
@@ -346,4 +346,4 @@ def _checked(layout: Layout) -> Layout:
             raise ValueError(
                 f"ENCODING must be one of Python's, such as 'cp1252', not {encoding!r}."
             ) from None
-    return layout
+    return options

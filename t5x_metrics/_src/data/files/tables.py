@@ -13,7 +13,7 @@ from etils import epath
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.data.files import arrow, delimited, json_files, lines, workbooks
 from t5x_metrics._src.data.files.fields import matches, own_fields, rows_at
-from t5x_metrics._src.data.files.format import Format, Layout, Wanted, check_record
+from t5x_metrics._src.data.files.format import FileOptions, Format, Wanted, check_record
 
 WILDCARD = re.compile(r"[*?]|\[[^]]+\]")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|dev|val)(?:id|idation|ing)?(?![a-z])")
@@ -121,13 +121,13 @@ class Place(NamedTuple):
 class Table:
     """A file, the shards of a folder or a glob, or a pair of line-aligned files."""
 
-    def __init__(self, file: File, layout: Layout | None = None) -> None:
+    def __init__(self, file: File, options: FileOptions | None = None) -> None:
         if isinstance(file, Mapping):
             raise ValueError(
                 f"Cannot read {file} as one file. Give a path or a glob. Only a command's own "
                 "EVAL_FILE may be a dict, and not for files that go through seqio."
             )
-        self._layout = layout or Layout()
+        self._options = options or FileOptions()
         self._is_pair = isinstance(file, list | tuple)
         given: Any = file if self._is_pair else [file]
         self._given = [to_path(path) for path in given]
@@ -160,7 +160,7 @@ class Table:
 
     @functools.cached_property
     def format(self) -> Format:
-        if self._suffix == ".json" and json_files.is_document(self.paths[0], self._layout):
+        if self._suffix == ".json" and json_files.is_document(self.paths[0], self._options):
             return json_files.DOCUMENT
         return FORMATS[self._suffix]
 
@@ -203,20 +203,20 @@ class Table:
 
     def rows(self, wanted: Wanted) -> Iterator[tuple[Place, Mapping[str, Any]]]:
         """Yields where each record is, and its fields."""
-        layout = self._layout
+        options = self._options
         if self._is_pair:
             inputs, targets = self.paths
-            shards = [lines.aligned_records(inputs, targets, layout)]
+            shards = [lines.aligned_records(inputs, targets, options)]
         else:
-            shards = [self.format.records(path, layout, wanted) for path in self.paths]
+            shards = [self.format.records(path, options, wanted) for path in self.paths]
         for shard, records in enumerate(shards):
             for number, record in records:
                 place = Place(shard, number)
                 rows = [record]
                 try:
                     check_record(own_fields(record))
-                    if layout.records and self.format.is_nested:
-                        rows = list(rows_at(record, layout.records))
+                    if options.records and self.format.is_nested:
+                        rows = list(rows_at(record, options.records))
                 except ValueError as error:
                     raise self.fault(place, error) from None
                 yield from ((place, row) for row in rows)

@@ -19,7 +19,14 @@ from t5x_metrics._src.data.files.fields import (
     is_header,
     matches,
 )
-from t5x_metrics._src.data.files.format import ROW_LIMIT, TOO_LONG, Format, Layout, Record, Wanted
+from t5x_metrics._src.data.files.format import (
+    ROW_LIMIT,
+    TOO_LONG,
+    FileOptions,
+    Format,
+    Record,
+    Wanted,
+)
 
 _logger = logging.getLogger(__name__)
 _TOP_ROWS = 50  # The header is among them.
@@ -30,22 +37,24 @@ _UNSAVED = (
 Cell = tuple[int, int]  # Its row from 1, and its column from 0.
 
 
-class _Header(NamedTuple):
+class _HeaderRow(NamedTuple):
     sheet: python_calamine.CalamineSheet
     row: int  # 0 if the sheet has none.
     names: list[str]
 
 
-def _records(path: epath.Path, layout: Layout, wanted: Wanted) -> Iterator[Record]:
+def _records(path: epath.Path, options: FileOptions, wanted: Wanted) -> Iterator[Record]:
     try:
         with path.open("rb") as file:
             faults = _faulty_cells(path, file)
             file.seek(0)
             book = python_calamine.load_workbook(file)
-        sheets = [book.get_sheet_by_name(name) for name in _sheet_names(path, book, layout.records)]
+        sheets = [
+            book.get_sheet_by_name(name) for name in _sheet_names(path, book, options.records)
+        ]
     except (python_calamine.CalamineError, zipfile.BadZipFile, zlib.error, expat.error) as error:
         raise ValueError(f"{path} cannot be read as a workbook ({error}). Save it again.") from None
-    header = _find_header(path, sheets, layout.columns, wanted.names)
+    header = _find_header(path, sheets, options.columns, wanted.names)
     if header is None:
         return
     try:
@@ -93,16 +102,16 @@ def _find_header(
     sheets: list[python_calamine.CalamineSheet],
     columns: Sequence[str] | None,
     wanted: Sequence[str],
-) -> _Header | None:
+) -> _HeaderRow | None:
     candidates = [
-        _Header(sheet, number, [str(cell) for cell in cells])
+        _HeaderRow(sheet, number, [str(cell) for cell in cells])
         for sheet in sheets
         for _, (number, cells) in zip(range(_TOP_ROWS), _filled_rows(sheet), strict=False)
     ]
     if not candidates:
         return None
 
-    def named(header: _Header) -> int:
+    def named(header: _HeaderRow) -> int:
         return sum(bool(matches(name, header.names)) for name in columns or wanted)
 
     best = max(candidates, key=named)
@@ -112,7 +121,7 @@ def _find_header(
         first = (fitting or candidates)[0]
         if named(first):
             raise ValueError(f"{path}, row {first.row}: {PART_OF_A_HEADER}")
-        best = _Header(first.sheet, 0, list(columns))
+        best = _HeaderRow(first.sheet, 0, list(columns))
     names = list(dict.fromkeys(header.sheet.name for header in fitting))
     if len(names) > 1:
         raise ValueError(
