@@ -1,11 +1,13 @@
 import logging
 import os
 import shutil
+import tempfile
 import tracemalloc
 
 import pytest
 
 from t5x_metrics._src.data.encoders import Apart
+from t5x_metrics._src.data.files.memory import held
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.tables import Table
 from t5x_metrics._src.data.tokenized import Reading, tokenize
@@ -40,7 +42,8 @@ def read(path, template="{inputs}", labels=None, **vocabulary_options):
     )
     was_read = vocabulary.texts > 0
     texts = [tuple(row["input"].values()) for row in examples.text_fields()]
-    for number, (text, _) in enumerate(texts):
+    for number, (text, target) in enumerate(texts):
+        assert examples.texts(number) == (text, target)
         assert examples[number].inputs.tolist() == [*vocabulary.encode(text), 1]
     return texts, was_read
 
@@ -65,6 +68,20 @@ def test_whatever_changes_the_tokens_is_read_anew(file):
     file.write_text(file.read_text().replace("dog", "now"))  # The same size and date.
     os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
     assert read(file) == ([("red cat", "cat"), ("", "now")], True)
+
+
+def test_rows_in_memory_are_tokenised_once_and_left_on_no_disk(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    data = [{"inputs": "red cat", "targets": "cat"}, {"inputs": "", "targets": "dog"}]
+    rows, texts = held(data), [("red cat", "cat"), ("", "dog")]
+    assert [read(rows), read(data)] == [(texts, True), (texts, False)]
+    assert len(caplog.messages) == 2
+    assert all("row 2 (position 1): the first of 1 row(s)" in each for each in caplog.messages)
+    assert read(rows, "now {inputs}")[1]
+    assert read(data[:1]) == (texts[:1], True)
+    assert not list(tmp_path.iterdir())
+    del rows
+    assert read(data) == (texts, True)
 
 
 def test_a_cut_entry_is_made_again(file, cache):

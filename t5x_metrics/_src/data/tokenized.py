@@ -7,13 +7,15 @@ import hashlib
 import itertools
 import json
 import logging
+import mmap
 import os
 import pathlib
 import re
 import tempfile
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import IO, Any
 
 import filelock
 import numpy as np
@@ -27,6 +29,7 @@ from t5x_metrics._src.data import files
 from t5x_metrics._src.data.chat import other_keys
 from t5x_metrics._src.data.cutting import mark_template
 from t5x_metrics._src.data.encoders import Chat, Encoded, Encoder
+from t5x_metrics._src.data.files.memory import Rows
 from t5x_metrics._src.data.files.pairs import Pair, PairReader, text_fields
 from t5x_metrics._src.data.files.tables import Place, Table
 from t5x_metrics._src.data.files.vocabulary_check import VocabularyCheck, require_scorable
@@ -46,6 +49,9 @@ _SCHEMA = pa.schema(
 )
 Part = Sequence[tuple[Pair, Encoded]]
 _KEPT_SECONDS = 30 * 24 * 3600  # Since an entry's last use.
+_Store = os.PathLike[str] | IO[bytes]
+# The tokens of rows in memory, by key. They are in no folder, and go when the rows do.
+_OF_ROWS: "weakref.WeakKeyDictionary[Rows, dict[str, Tokenized]]" = weakref.WeakKeyDictionary()
 
 
 class Tokenized:
@@ -57,8 +63,13 @@ class Tokenized:
       notes: what was given to `write_tokenized`.
     """
 
-    def __init__(self, path: os.PathLike[str]) -> None:
-        reader = pa.ipc.open_file(pa.memory_map(os.fspath(path)))
+    def __init__(self, file: _Store) -> None:
+        if isinstance(file, os.PathLike):
+            mapped = pa.memory_map(os.fspath(file))
+        else:
+            file.flush()
+            mapped = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        reader = pa.ipc.open_file(mapped)
         last = reader.num_record_batches - 1
         metadata = reader.get_batch_with_custom_metadata(last).custom_metadata
         self.digest: str = metadata["digest"].decode()
@@ -89,6 +100,12 @@ class Tokenized:
     def place(self, number: int) -> Place:
         part, row = self._locate(number)
         return Place(*(self._parts[part][name][row].as_py() for name in Place._fields))
+
+    def texts(self, number: int) -> tuple[str, str]:
+        """An example's input and target."""
+        part, row = self._locate(number)
+        texts = json.loads(self._parts[part]["text_fields"][row].as_py())["input"]
+        return texts["inputs_pretokenized"], texts["targets_pretokenized"]
 
     def text_fields(self) -> Iterator[dict[str, Any]]:
         for part in self._parts:
@@ -141,7 +158,7 @@ class Reading:
     def parts(self) -> Iterator[Part]:
         """Reports or refuses at the end the texts that the vocabulary cannot hold."""
         check, count = VocabularyCheck(self.table, self.encoder.vocabulary), 0
-        with progress(f"reading {self.table.paths[0].name}", None) as update:
+        with progress(f"reading {self.table.short_name}", None) as update:
             for pairs in _in_parts(self.reader.read(self.table, keep_columns=self.keep_columns)):
                 part = self._encode(pairs)
                 for pair, encoded in part:
@@ -179,11 +196,12 @@ def _in_parts(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
         yield part
 
 
-def write_tokenized(path: os.PathLike[str], parts: Iterable[Part], notes: Any = None) -> None:
+def write_tokenized(file: _Store, parts: Iterable[Part], notes: Any = None) -> None:
     """`notes` are stored as JSON once `parts` is used up, so reading those may add to them."""
     digest, uses_id_0, has_choices = hashlib.sha256(), False, False
     highest_id = 0
-    with pa.ipc.new_file(os.fspath(path), _SCHEMA) as writer:
+    sink = os.fspath(file) if isinstance(file, os.PathLike) else file
+    with pa.ipc.new_file(sink, _SCHEMA) as writer:
         for part in parts:
             rows = []
             for pair, (inputs, targets, trained, choices, *positions) in part:
@@ -225,12 +243,18 @@ def _view(array: pa.Int32Array) -> np.ndarray:
 def tokenize(reading: Reading) -> Tokenized:
     """Says what reading the file says, such as its warnings, whether or not it is read."""
     table, vocabulary = reading.table, reading.encoder.vocabulary
-    folder = cache_folder("tokens")
-    if folder is None or not isinstance(vocabulary, StoredVocabulary):
-        with tempfile.TemporaryDirectory() as scratch:  # The mapping outlives the file's name.
-            path = pathlib.Path(scratch, "examples.arrow")
-            _write(path, reading)
-            return Tokenized(path)
+    if not isinstance(vocabulary, StoredVocabulary):
+        return _in_unnamed_file(reading)
+    if table.in_memory:
+        entries = _OF_ROWS.setdefault(table.in_memory, {})
+        key = _key(table.digest(), reading.settings, vocabulary)
+        if key in entries:
+            _repeat_notes(entries[key].notes, table)
+        else:
+            entries[key] = _in_unnamed_file(reading)
+        return entries[key]
+    if (folder := cache_folder("tokens")) is None:
+        return _in_unnamed_file(reading)
 
     content = table.digest()
     path = folder / f"{_key(content, reading.settings, vocabulary)}.arrow"
@@ -243,13 +267,20 @@ def tokenize(reading: Reading) -> Tokenized:
         _remove_unused(folder)
         partial = path.with_suffix(".partial")
         try:
-            _write(partial, reading)
+            _write(partial, folder, reading)
             if table.digest() != content:
                 raise ValueError(f"{table} changed while it was read. Start again.")
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
         return Tokenized(path)
+
+
+def _in_unnamed_file(reading: Reading) -> Tokenized:
+    """Which no kill leaves behind. The mapping keeps it for as long as it is used."""
+    with tempfile.TemporaryFile() as file:
+        _write(file, tempfile.gettempdir(), reading)
+        return Tokenized(file)
 
 
 def _key(content: str, settings: str, vocabulary: StoredVocabulary) -> str:
@@ -267,15 +298,15 @@ def _key(content: str, settings: str, vocabulary: StoredVocabulary) -> str:
     return key.hexdigest()[:32]
 
 
-def _write(path: pathlib.Path, reading: Reading) -> None:
+def _write(file: _Store, folder: object, reading: Reading) -> None:
     table = reading.table
     with _recording_messages() as messages:
         notes = {"names": _names(table), "messages": messages}
         try:
-            write_tokenized(path, reading.parts(), notes)
+            write_tokenized(file, reading.parts(), notes)
         except OSError as error:
             raise OSError(
-                f"Cannot keep the tokens of {table} in {path.parent} ({error}). Make room for "
+                f"Cannot keep the tokens of {table} in {folder} ({error}). Make room for "
                 "about three times its text, or set XDG_CACHE_HOME and TMPDIR to another disk."
             ) from error
 

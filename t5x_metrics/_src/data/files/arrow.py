@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -22,11 +22,11 @@ def _parquet(path: epath.Path, options: FileOptions, wanted: Wanted) -> Iterator
         with path.open("rb") as stream:
             # Without a buffer it reads a row group at a time, which may be the whole file.
             file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-            names = _names_to_read(path, file.schema_arrow, options, wanted)
+            names = names_to_read(path, file.schema_arrow, options, wanted)
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             sizes = [_rows_at_once(group.num_rows, group.total_byte_size) for group in groups]
             batches = file.iter_batches(min(sizes, default=1), columns=names, use_threads=False)
-            yield from _records(batches, names, _class_names(file.schema_arrow), by_name=False)
+            yield from records_of(batches, file.schema_arrow, names)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{path} cannot be read as Parquet ({error}). Write it again.") from error
 
@@ -41,19 +41,19 @@ def _arrow(path: epath.Path, options: FileOptions, wanted: Wanted) -> Iterator[R
             else:
                 file = pa.ipc.open_file(stream)
                 batches = map(file.get_batch, range(file.num_record_batches))
-            names = _names_to_read(path, file.schema, options, wanted)
-            yield from _records(batches, names, _class_names(file.schema), by_name=True)
+            names = names_to_read(path, file.schema, options, wanted)
+            yield from records_of(batches, file.schema, names, by_name=True)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{path} cannot be read as Arrow ({error}). Write it again.") from error
 
 
-def _names_to_read(
-    path: epath.Path, schema: pa.Schema, options: FileOptions, wanted: Wanted
+def names_to_read(
+    source: object, schema: pa.Schema, options: FileOptions, wanted: Wanted
 ) -> list[str]:
     try:
         steps = [first_step(name, schema.names) for name in wanted.names]
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise ValueError(f"{source}: {error}") from None
     if options.records or None in steps:  # The error then shows a whole record.
         return schema.names
     names = [step[0] for step in steps if step]
@@ -81,14 +81,15 @@ def _rows_at_once(rows: int, size: int) -> int:
     )
 
 
-def _records(
-    batches: Iterable[pa.RecordBatch],
+def records_of(
+    batches: Iterable[pa.RecordBatch | pa.Table],
+    schema: pa.Schema,
     names: list[str],
-    classes: Mapping[str, Sequence[str]],
     *,
-    by_name: bool,
+    by_name: bool = False,
 ) -> Iterator[Record]:
-    numbers = itertools.count(1)
+    """With `by_name`, a Hugging Face `ClassLabel` is its name, and otherwise its number."""
+    numbers, classes = itertools.count(1), _class_names(schema)
     for batch in batches:
         for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
             rows = batch.slice(start, _ROWS_AT_ONCE)

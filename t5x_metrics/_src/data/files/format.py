@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from etils import epath
 
 Record = tuple[int, Mapping[str, Any]]  # Where it starts, from 1, and its values by column.
 ROW_LIMIT = 1_000_000  # Characters.
@@ -39,7 +38,7 @@ class Wanted(NamedTuple):
 class Format:
     """Reads a file's records as a stream. It raises a `ValueError` rather than drop one."""
 
-    records: Callable[[epath.Path, FileOptions, Wanted], Iterator[Record]]
+    records: Callable[[Any, FileOptions, Wanted], Iterator[Record]]  # Of a path, or of `Rows`.
     unit: str = "line"  # What the number of a record counts.
     takes_column_names: bool = False
     is_nested: bool = False  # Whether RECORDS applies to it.

@@ -25,7 +25,7 @@ from t5x_metrics._src.data.files.format import (
 from t5x_metrics._src.data.files.lines import read_chunks, read_lines
 
 # Numbers stay as they were typed, as they do in the other formats.
-_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)
+DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)
 _BUFFER_BYTES = 2**19  # ijson scans an unfinished text again with each buffer.
 _ADVICE = "Write one whole JSON object on each line, or name a file that is one document .json."
 
@@ -35,7 +35,7 @@ def is_document(path: epath.Path, options: FileOptions) -> bool:
     with contextlib.closing(read_chunks(path, options.encoding)) as chunks:
         start = "".join(itertools.islice(chunks, 5)).lstrip()  # Holds any line of JSONL.
     try:
-        first, end = _DECODER.raw_decode(start[:ROW_LIMIT])
+        first, end = DECODER.raw_decode(start[:ROW_LIMIT])
     except (json.JSONDecodeError, RecursionError):
         return bool(start)
     if not isinstance(first, dict) or "\n" in start[:end]:
@@ -55,7 +55,7 @@ def _lines(path: epath.Path, options: FileOptions, wanted: Wanted) -> Iterator[R
 
 def _decode(path: epath.Path, text: str, line: int | None, advice: str) -> Any:
     try:
-        return _DECODER.decode(text)
+        return DECODER.decode(text)
     except json.JSONDecodeError as error:
         raise fault(path, line or error.lineno, f"not JSON ({error.msg}). {advice}") from None
     except RecursionError:

@@ -2,6 +2,7 @@
 
 import re
 
+from t5x_metrics._src.data.files.memory import held
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.tables import File
 
@@ -12,7 +13,7 @@ class FileSplits:
     """Checks that the files exist and suit the settings, and reads no row yet."""
 
     def __init__(self, train_file: File | None, eval_file: File | None, reader: PairReader) -> None:
-        files = {TRAIN: train_file, VALIDATION: eval_file}
+        files = {TRAIN: held(train_file), VALIDATION: held(eval_file)}
         self.tables = {split: reader.open(file) for split, file in files.items() if file}
         self.reader = reader
         if not self.tables:
