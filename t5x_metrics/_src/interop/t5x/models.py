@@ -12,6 +12,23 @@ from t5x_metrics._src.models.protocol import abilities_of
 _LOSS_TERMS = ("loss", "z_loss", "cross_ent_loss")
 
 
+def adapt_model(model: Any) -> Any:
+    """Moves a T5X model's loss normalisation to the whole batch. Any other model is returned as is.
+
+    The commands and the plugin's trainer do this by themselves.
+
+    >>> import t5x.models
+    >>> model = t5x.models.DecoderOnlyModel(None, None, None, loss_normalizing_factor=64.0)
+    >>> adapt_model(model).loss_normalizer({})
+    64.0
+    """
+    if not is_t5x_model(model):
+        return model
+    import t5x.losses
+
+    return SummingModel(model, t5x.losses.get_loss_normalizing_factor_and_weights)
+
+
 def is_t5x_model(model: object) -> bool:
     return internals.comes_from("t5x.models", model) and internals.has_loss_factor(model)
 

@@ -1,4 +1,4 @@
-"""Our step on T5X's train state, whose optimiser does the update. It imports no T5X."""
+"""Our step on T5X's train state, optimiser and partitioner. It imports no T5X."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -12,12 +12,15 @@ from t5x_metrics._src.metrics.moving_average import without_decay
 from t5x_metrics._src.metrics.trees import MetricsMap
 from t5x_metrics._src.models.loss_calls import call_loss
 from t5x_metrics._src.models.protocol import Abilities
+from t5x_metrics._src.step.compiled import StepFunction, WindowedStep
 from t5x_metrics._src.step.gradients import divide_loss_terms, safe_divisor
 from t5x_metrics._src.step.loss_form import LossForm, with_loss
 from t5x_metrics._src.step.loss_probes import form_for_microbatches, whole_on_host
 from t5x_metrics._src.step.state import TrainState, Update
 from t5x_metrics._src.step.train_step import Schedules, StepConfig, StepMetrics, train_step
 from t5x_metrics._src.step.weight_metrics import WeightMetrics
+
+_WHOLE = PartitionSpec()
 
 
 class Carried(NamedTuple):
@@ -52,7 +55,7 @@ def t5x_loss_form(config: StepConfig, state: Any, batch: Batch) -> LossForm:
     ours = TrainState(state.step, state.params, None, flax.core.unfreeze(state.flax_mutables))
     whole = whole_on_host(batch)
     # Outside T5X's partitioner its constraints do nothing, and the compiler places the rows.
-    replicated = NamedSharding(config.batch_sharding.mesh, PartitionSpec())
+    replicated = NamedSharding(config.batch_sharding.mesh, _WHOLE)
     return form_for_microbatches(config.model, ours, whole, config.num_microbatches, replicated)
 
 
@@ -77,3 +80,36 @@ def t5x_eval_step(model: Abilities, state: Any, batch: Batch) -> dict[str, Any]:
     mutables = flax.core.unfreeze(state.flax_mutables)
     loss, metrics, _ = call_loss(model, state.params, batch, None, mutables, step=state.step)
     return without_decay(divide_loss_terms(with_loss(metrics, loss), safe_divisor(model, batch)))
+
+
+class T5XCompiler:
+    """A `Compiler` for T5X's train state, whose arrays lie as `state_axes` says."""
+
+    def __init__(self, partitioner: Any, state_axes: PyTree) -> None:
+        self._partitioner = partitioner
+        self._state_axes = Carried(state_axes, _WHOLE)
+        self._batch_axes = partitioner.data_partition_spec
+        self.replicated = NamedSharding(partitioner.mesh, _WHOLE)
+
+    def trace(self, step: StepFunction[Carried], state: Carried, batch: Batch) -> StepMetrics:
+        def metrics_of(state: Carried, batch: Batch) -> StepMetrics:
+            _, metrics = step(state, batch)
+            return metrics
+
+        partitioned = self._partitioner.partition(
+            metrics_of,
+            in_axis_resources=(self._state_axes, self._batch_axes),
+            out_axis_resources=None,
+        )
+        return jax.eval_shape(partitioned, state, batch)
+
+    def compile(
+        self, step: WindowedStep[Carried], state: Carried, window: StepMetrics, batch: Batch
+    ) -> jax.stages.Compiled:
+        partitioned = self._partitioner.partition(
+            step,
+            in_axis_resources=(self._state_axes, _WHOLE, self._batch_axes),
+            out_axis_resources=(self._state_axes, _WHOLE, _WHOLE),
+            donate_argnums=(0, 1),
+        )
+        return self._partitioner.compile(partitioned, state, window, batch)

@@ -1,12 +1,18 @@
-"""T5X's Trainer, with our step, window and writers."""
+"""T5X's Trainer, with our step, window and writers.
+
+It reads what the user's gin files bind for T5X, so that they need no change.
+"""
 
 import concurrent.futures
+import copy
 import dataclasses
 import functools
 import itertools
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import gin
 import jax
 import numpy as np
 import t5x.trainer
@@ -18,17 +24,16 @@ from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.timer import WorkTimer
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.interop.t5x import internals
-from t5x_metrics._src.interop.t5x.adapt import adapt_model
-from t5x_metrics._src.interop.t5x.bindings import hooks_of_the_step, stock_trainer_arguments
-from t5x_metrics._src.interop.t5x.compiler import T5XCompiler
+from t5x_metrics._src.interop.t5x.models import adapt_model
 from t5x_metrics._src.interop.t5x.step import (
     Carried,
     StateOptimizer,
     StateWeightMetrics,
+    T5XCompiler,
     t5x_loss_form,
     t5x_train_step,
 )
-from t5x_metrics._src.loop.hooks import Hooks
+from t5x_metrics._src.loop.hooks import Hook, Hooks, acts_on_steps
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.metrics.trees import Summary
@@ -56,13 +61,13 @@ class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
     train_state: Any
 
     def __init__(self, *, writers: Writers | None = None, **arguments: Any) -> None:
-        arguments = stock_trainer_arguments(Trainer) | arguments
+        arguments = _stock_trainer_arguments(Trainer) | arguments
         folder = arguments["summary_dir"]
         arguments["summary_dir"] = None  # T5X's own writers are not to create files.
         arguments["model"] = adapt_model(arguments["model"])
         self._is_stopped = False
         super().__init__(**arguments)
-        self._hooks = Hooks({"TRAIN": hooks_of_the_step()})
+        self._hooks = Hooks({"TRAIN": _hooks_of_the_step()})
         replicated = NamedSharding(internals.parts_of(self).partitioner.mesh, PartitionSpec())
         self._skipped_in_a_row = put(np.int32(0), replicated)
         self._step: CompiledStep[Carried] | None = None
@@ -209,3 +214,43 @@ def _step_config(parts: internals.TrainerParts, skip_non_finite: bool) -> StepCo
         skip_non_finite=skip_non_finite,
         loss_form=LossForm.declared_by(model),
     )
+
+
+def _stock_trainer_arguments(ours: type) -> dict[str, Any]:
+    """gin does not pass a class's bindings on to its subclasses."""
+    for cls in _subclasses(t5x.trainer.BaseTrainer):
+        if cls is not t5x.trainer.Trainer and not issubclass(cls, ours) and _bindings(cls):
+            raise ValueError(
+                f"The config uses {cls.__name__}, which t5x_plugin.gin would replace by a trainer "
+                "with T5X's standard step. Leave the plugin out, or subclass `t5x_plugin.Trainer`."
+            )
+    return copy.deepcopy(_bindings(t5x.trainer.Trainer))  # Copying is what evaluates them.
+
+
+def _hooks_of_the_step() -> list[Hook]:
+    """Builds the bound hooks that act on steps, which T5X never shows to its trainer."""
+    actions = _bindings(getattr(sys.modules["__main__"], "train", None)).get("actions")
+    return list(_step_hooks(actions))
+
+
+def _step_hooks(value: Any) -> Iterator[Hook]:
+    for reference in gin.config.iterate_references(value):
+        target = reference.configurable.wrapped
+        if reference.configurable.selector == "gin.macro":
+            yield from _step_hooks(gin.query_parameter(repr(reference)))
+        elif isinstance(target, type) and acts_on_steps(target):
+            yield copy.deepcopy(reference)
+
+
+def _bindings(configurable: Any) -> dict[str, Any]:
+    try:
+        return gin.get_bindings(configurable, resolve_references=False) if configurable else {}
+    except ValueError:  # No gin file mentions it.
+        return {}
+
+
+def _subclasses(cls: Any) -> Iterator[type]:
+    for subclass in cls.__subclasses__():
+        if subclass.__name__ != cls.__name__:  # Else it is gin's wrapper.
+            yield subclass
+        yield from _subclasses(subclass)
