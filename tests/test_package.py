@@ -35,8 +35,6 @@ def test_training_from_gin_on_plain_batches_never_imports_tensorflow(tmp_path):
 
 @pytest.mark.parametrize("layer", PUBLIC)
 def test_each_public_name_has_an_example(layer):
-    if layer == "t5x_plugin":
-        pytest.importorskip("t5x", reason="T5X is not installed")
     module = importlib.import_module(f"t5x_metrics.{layer}")
     for name in set(module.__all__) - {"MetricsMap", "Scalar"}:  # Type aliases.
         assert doctest.DocTestParser().get_examples(getattr(module, name).__doc__), name

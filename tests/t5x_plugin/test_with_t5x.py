@@ -1,4 +1,4 @@
-"""Against T5X itself, at commit cc342d4. docs/t5x.md says what that needs."""
+"""Whole runs of T5X itself, at commit cc342d4. docs/t5x.md says what they need."""
 
 import gzip
 import importlib.util
@@ -16,10 +16,11 @@ from tensorboard.util import tensor_util
 from t5x_metrics import models
 from tests import logs, processes
 from tests.cli.test_commands import assert_same_parameters
+from tests.optional import HAS_T5X
 from tests.processes import COMMAND
 
 T5X = importlib.util.find_spec("t5x")
-pytestmark = pytest.mark.skipif(T5X is None, reason="T5X is not installed")
+pytestmark = [pytest.mark.thorough, pytest.mark.skipif(not HAS_T5X, reason="T5X is not installed")]
 HERE = "--gin_file=tests/t5x_plugin"
 PLUGIN = "--gin_file=t5x_metrics/configs/t5x_plugin.gin"
 
@@ -141,28 +142,6 @@ def test_a_t5x_model_that_normalises_its_loss_is_corrected_in_our_trainer(tmp_pa
     else:
         rows = logs.read_jsonl(tmp_path / "4/inference_eval/copy-000006.jsonl")
         assert [{"prediction", "score"} <= set(row) for row in rows] == [True] * 7
-
-
-def test_t5xs_hooks_in_our_trainer_are_checked_and_checkpointed(tmp_path):
-    import t5x.trainer
-
-    import t5x_metrics as tm
-    from tests import toy
-
-    def train(steps, metric="loss"):
-        actions = {
-            t5x.trainer.ActionMode.TRAIN: [t5x.trainer.TerminateOnNanAction("train")],
-            "TRAIN_EVAL": [t5x.trainer.EarlyStoppingAction(("dev", metric), "min", patience=3)],
-        }
-        batches = [toy.batch_of(1)] * 9
-        options = {"eval_period": 1, "eval_batches": {"dev": batches}, "actions": actions}
-        return tm.train(toy.sgd(toy.Scale()), batches, steps, model_dir=tmp_path, **options)
-
-    with pytest.raises(ValueError, match="metrics are: loss"):
-        train(2, "los")
-    train(2)
-    result = train(9)
-    assert (result.train_state.step, result.stopped_by) == (3, "EarlyStoppingAction")
 
 
 def test_t5xs_own_metrics_test_passes_on_our_module():

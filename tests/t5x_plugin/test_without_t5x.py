@@ -1,11 +1,6 @@
-"""The logic behind the adapter, on small stand-ins with T5X's attribute names and file formats."""
+"""Models that normalise their loss as T5X's do, and checkpoints in its formats."""
 
-import dataclasses
-import functools
-
-import flax.core
 import flax.serialization
-import flax.struct
 import flax.traverse_util
 import jax
 import jax.numpy as jnp
@@ -17,15 +12,6 @@ import tensorstore
 import t5x_metrics as tm
 from t5x_metrics import models
 from t5x_metrics._src.interop.t5x.models import SummingModel
-from t5x_metrics._src.interop.t5x.step import (
-    Carried,
-    StateOptimizer,
-    t5x_eval_step,
-    t5x_loss_form,
-    t5x_train_step,
-)
-from t5x_metrics._src.models.protocol import abilities_of
-from t5x_metrics._src.step.train_step import Schedules, StepConfig
 from tests import toy
 from tests.models.test_t5 import V1_0, V1_1, params_of
 
@@ -67,18 +53,6 @@ def test_a_normalising_model_is_corrected(factor, loss):
     assert model._loss_normalizing_factor == factor
 
 
-def test_the_plugin_probes_a_model_that_declares_nothing():
-    model = abilities_of(Normalising("real"))
-    sharding = toy.mesh().placement.batch_sharding
-    config = StepConfig(model, StateOptimizer(), 2, None, None, sharding, None, False)
-    state = State(jnp.int32(0), {"w": jnp.ones(())})
-    config = dataclasses.replace(config, loss_form=t5x_loss_form(config, state, BATCH))
-    schedules = Schedules(jax.random.PRNGKey, lambda step: 1.0)
-    step = jax.jit(functools.partial(t5x_train_step, config, schedules))
-    (state, _), _ = step(Carried(state, jnp.int32(0)), BATCH)
-    assert state.params["w"] == 1 - 3.5
-
-
 def test_divisions_by_row_or_in_auxiliary_losses_are_not_refused():
     class PerRow(toy.Scale):
         def loss_fn(self, params, batch, rng):
@@ -87,54 +61,6 @@ def test_divisions_by_row_or_in_auxiliary_losses_are_not_refused():
             return (losses.sum(axis=1) / weights.sum(axis=1)).sum(), {"aux": aux}
 
     assert toy.run(toy.sgd(PerRow(), num_microbatches=2), BATCH)["loss"] == 10
-
-
-class State(flax.struct.PyTreeNode):
-    """Plain SGD behind the methods of T5X's train state."""
-
-    step: jax.Array
-    params: dict
-    flax_mutables: flax.core.FrozenDict = flax.struct.field(default_factory=flax.core.FrozenDict)
-
-    def apply_gradient(self, grads, learning_rate):
-        params = jax.tree.map(lambda p, g: p - learning_rate * g, self.params, grads)
-        return State(self.step + 1, params)
-
-    def replace_step(self, step):
-        return self.replace(step=step)
-
-    def replace_flax_mutables(self, flax_mutables):
-        return self.replace(flax_mutables=flax_mutables)
-
-
-def test_our_step_on_t5xs_state_with_the_guard():
-    model = SummingModel(Normalising("real"), factor_and_weights)
-    config = StepConfig(
-        abilities_of(model),
-        optimizer=StateOptimizer(),
-        num_microbatches=2,
-        weight_metrics_computer=None,
-        peak_flops=None,
-        batch_sharding=toy.mesh().placement.batch_sharding,
-        param_shardings=None,
-        skip_non_finite=True,
-    )
-    schedules = Schedules(jax.random.PRNGKey, lambda step: jnp.where(step == 1, jnp.nan, 1.0))
-    step = jax.jit(functools.partial(t5x_train_step, config, schedules))
-    state, skipped, history = State(jnp.int32(0), {"w": jnp.ones(())}), jnp.int32(0), []
-    for _ in range(3):
-        (state, skipped), _ = step(Carried(state, skipped), BATCH)
-        history.append((state.step, skipped, state.params["w"]))
-    assert history == [(1, 0, -2.5), (2, 1, -2.5), (3, 0, -6)]
-    assert t5x_eval_step(abilities_of(model), state, BATCH)["loss"].compute() == -21
-
-
-def test_a_moving_average_is_a_plain_mean_in_t5xs_evaluation():
-    halving = tm.MovingAverage.with_decay(0.5)
-    model = abilities_of(toy.Scale(lambda w, b, rng: {"x": halving.from_model_output(b["x"])}))
-    step = jax.jit(functools.partial(t5x_eval_step, model, State(0, {"w": 1.0})))
-    first, second = (step(toy.batch_of(x)) for x in (1, 4))
-    assert tm.Accumulator.create(first).add(first).add(second).compute()["x"] == 2.5
 
 
 def save_legacy(folder, step, params):

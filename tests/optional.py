@@ -1,0 +1,36 @@
+"""A pytest plugin for what the tests do where T5X, or the extra `seqio`, is missing."""
+
+import importlib.util
+import pathlib
+import re
+import sys
+
+import pytest
+
+HAS_T5X = importlib.util.find_spec("t5x") is not None
+_HAS_SEQIO = importlib.util.find_spec("seqio") is not None
+_PLUGIN_TESTS = pathlib.Path(__file__).with_name("t5x_plugin")
+_LACKS_SEQIO = re.compile(r"No module named '(seqio|tensorflow)'|needs the extra `seqio`")
+
+sys.path.append(str(_PLUGIN_TESTS / "stand_in"))  # Last, so that T5X itself comes first.
+
+
+def pytest_ignore_collect(collection_path):
+    return collection_path in (_PLUGIN_TESTS / "stand_in", _PLUGIN_TESTS / "user.py") or None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _skipped_for_lack_of_seqio((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _skipped_for_lack_of_seqio((yield))
+
+
+def _skipped_for_lack_of_seqio(report):
+    """`make test` installs the extra, so there this skips nothing."""
+    if report.failed and not _HAS_SEQIO and _LACKS_SEQIO.search(report.longreprtext):
+        report.outcome, report.longrepr = "skipped", (report.fspath, 0, "needs the extra `seqio`")
+    return report
