@@ -14,9 +14,8 @@ import tensorflow as tf
 
 from t5x_metrics import models, tasks
 from t5x_metrics._src.interop.seqio import batches as seqio_batches
-from t5x_metrics._src.interop.seqio import packing, stored_texts, text_tasks
-from t5x_metrics._src.interop.seqio import tensorflow as tf_data
-from tests import tiny_tasks
+from t5x_metrics._src.interop.seqio import converters, file_tasks
+from tests import tiny_tasks, tiny_text
 
 LENGTHS = {"inputs": 16, "targets": 16}
 
@@ -35,7 +34,7 @@ def sorted_file(tmp_path):
 @pytest.fixture
 def short_file(sorted_file, monkeypatch):
     """100 rows in 5 blocks, as a file of 40 MB has."""
-    monkeypatch.setattr(stored_texts, "_BLOCK_BYTES", 200)
+    monkeypatch.setattr(file_tasks, "_BLOCK_BYTES", 200)
     sorted_file.write_text("".join(sorted_file.read_text().splitlines(keepends=True)[:101]))
     return sorted_file
 
@@ -46,12 +45,12 @@ def numbers(batches, count):
 
 @pytest.mark.parametrize("block_bytes", [2**23, 2000])
 def test_a_file_is_shuffled_whole_and_anew_in_each_epoch(sorted_file, monkeypatch, block_bytes):
-    monkeypatch.setattr(stored_texts, "_BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(file_tasks, "_BLOCK_BYTES", block_bytes)
     source = tasks.file_task(tiny_tasks.VOCABULARY, train_file=sorted_file).source
 
     def two_epochs(shuffle):
         epochs = source.get_dataset("train", shuffle, seed=0).repeat(2).batch(2000)
-        return [epoch["targets"].astype(int) for epoch in epochs.as_numpy_iterator()]
+        return [epoch["number"] for epoch in epochs.as_numpy_iterator()]
 
     first, second = two_epochs(shuffle=True)
     assert sorted(first) == sorted(second) == list(two_epochs(False)[0]) == list(range(2000))
@@ -82,20 +81,38 @@ def test_a_killed_run_would_leave_no_file(short_file, monkeypatch):
     assert list(short_file.parent.iterdir()) == [short_file]
 
 
-def test_a_position_holds_no_rows():
-    stored = stored_texts.StoredTexts((f"{i:0200}", "") for i in range(5000))  # 1 MB.
-    batches = tf_data.iterate(stored.shuffled(0), None)
+def test_a_file_of_several_blocks_has_the_order_of_release_0_2(short_file):
+    task = tasks.file_task(tiny_tasks.VOCABULARY, train_file=short_file)
+    order = numbers(tasks.train_batches(task, None, 8, LENGTHS, pack=False, seed=5), 14)
+    assert order[::8].tolist() == [0, 69, 64, 12, 98, 38, 72, 59, 84, 94, 16, 13, 65, 47]
+
+
+def test_a_position_holds_no_list_of_the_rows(tmp_path):
+    file = tiny_text.write_csv(tmp_path / "a.csv", [("a", "b")] * 5000)
+    source = tasks.file_task(tiny_tasks.VOCABULARY, train_file=file).source
+    batches = seqio_batches._iterate(source.get_dataset("train", True, seed=0), None)
     next(batches)
     assert sum(map(len, batches.get_state()["files"].values())) < 10_000
 
 
-@pytest.mark.parametrize("source", ["file", "mixture"])
-@pytest.mark.online
-def test_a_saved_position_gives_the_same_batches_across_epochs(short_file, source):
-    vocabulary = tasks.load_vocabulary("google-t5/t5-small")  # Its tokeniser counts as stateful.
+@pytest.fixture
+def pieces(tmp_path):
+    (tmp_path / "own.model").write_bytes(tiny_text.sentence_piece_model())
+    return tasks.load_vocabulary(tmp_path / "own.model")
+
+
+@pytest.mark.parametrize("source", ["file", "pieces", "mixture"])
+@pytest.mark.slow
+def test_a_saved_position_gives_the_same_batches_across_epochs(pieces, tmp_path, source):
+    file = tiny_text.write_csv(tmp_path / "a.csv", tiny_text.pairs(100))
 
     def batches(seed=0):
-        task = tasks.file_task(vocabulary, train_file=short_file) if source == "file" else "tiny"
+        task = "tiny" if source == "mixture" else tasks.file_task(pieces, train_file=file)
+        if source == "pieces":  # seqio's own tokeniser counts as stateful.
+            features = task.output_features
+            task = tiny_tasks.make_task("own", "red ", tf.identity).replace(
+                output_features=features
+            )
         return tasks.train_batches(task, None, 4, LENGTHS, seed=seed)
 
     original, restored = batches(), batches()
@@ -134,21 +151,25 @@ def test_task_ids_follow_each_token_through_packing_and_change_nothing_else():
     np.testing.assert_equal(batch, next(tasks.train_batches("tiny", None, 256, LENGTHS)))
 
 
-@pytest.mark.parametrize("pack", [True, False])
-@pytest.mark.parametrize("source", ["bytes", "pieces", "tiny", "copy", "pronunciation"])
-@pytest.mark.online
-def test_the_rows_are_those_that_seqio_makes(source, pack, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("source", "pack"),
+    [("bytes", True), ("pieces", False), ("tiny", False), ("copy", True), ("pronunciation", True)],
+)
+@pytest.mark.slow
+def test_the_rows_are_those_that_seqio_makes(source, pack, pieces, tmp_path, monkeypatch):
     lengths = {"inputs": 24, "targets": 10}
-    for module in (seqio_batches, text_tasks):
+    for module in (seqio_batches, file_tasks):
         monkeypatch.setattr(module, "CHUNK", 24)  # As seqio's, so that the same rows end early.
     if source in ("bytes", "pieces"):
         rng, file = np.random.default_rng(0), tmp_path / "train.csv"
         texts = [" ".join(rng.choice(["ä", "to", "zebra"], rng.integers(1, 15))) for _ in range(99)]
         file.write_text("inputs,targets\n" + "".join(f"{t},{t[::-2]}x\n" for t in texts), "utf-8")
-        pieces = source == "pieces" and tasks.load_vocabulary("google-t5/t5-small")
-        task = tasks.file_task(pieces or tiny_tasks.VOCABULARY, train_file=file)
+        task = tasks.file_task(
+            pieces if source == "pieces" else tiny_tasks.VOCABULARY, train_file=file
+        )
     else:
-        importlib.import_module("t5x_metrics.tasks.demo")
+        if source == "pronunciation":
+            importlib.import_module("t5x_metrics.tasks.demo")
         task = seqio.get_mixture_or_task(source)
         if isinstance(task, seqio.Mixture):  # Our own draws follow the rates, but are not seqio's.
             rates = [(subtask, task.get_rate(subtask)) for subtask in task.tasks]
@@ -184,13 +205,13 @@ def test_a_feature_of_floats_is_refused_and_not_rounded():
 
 def test_an_empty_input_keeps_both_sides_in_step():
     examples = {"inputs": tf.constant([[0, 0], [7, 1]]), "targets": tf.constant([[1, 0]] * 2)}
-    rows = packing.to_rows(examples, pack=True)
+    rows = converters.to_rows(examples, pack=True)
     assert rows["encoder_segment_ids"].numpy().tolist() == [[2, 2]]
     assert rows["decoder_segment_ids"].numpy().tolist() == [[1, 2]]
 
 
 def test_truncation_is_reported(sorted_file, monkeypatch, caplog):
-    monkeypatch.setattr(stored_texts, "_BLOCK_BYTES", 15_000)
+    monkeypatch.setattr(file_tasks, "_BLOCK_BYTES", 15_000)
     with caplog.at_level(logging.INFO, "t5x_metrics"):
         task = tasks.file_task(tiny_tasks.VOCABULARY, train_file=sorted_file)
         tasks.train_batches(task, None, 2, {"inputs": 8, "targets": 8})
@@ -199,14 +220,16 @@ def test_truncation_is_reported(sorted_file, monkeypatch, caplog):
     assert " 0 of 2000 targets" in caplog.text
 
 
-@pytest.mark.online
-def test_batched_token_counts_are_the_pipelines(short_file, caplog):
-    task = tasks.file_task(tasks.load_vocabulary("google-t5/t5-small"), train_file=short_file)
-    examples = task.get_dataset(None, "train", shuffle=False).as_numpy_iterator()
-    longer = sum(len(example["inputs"]) > 3 for example in examples)
-    with caplog.at_level(logging.INFO, "t5x_metrics"):
-        task.report_truncation("train", {"inputs": 3})
-    assert f" {longer} of 100 inputs in the train data are cut to 3" in caplog.text
+def test_a_files_tokens_are_those_of_seqios_own_tokeniser(pieces, tmp_path):
+    pairs = [*tiny_text.pairs(20), ("  zebra ä", "red\tcat")]
+    task = tasks.file_task(pieces, train_file=tiny_text.write_csv(tmp_path / "a.csv", pairs))
+    examples = list(task.get_dataset(None, "train", shuffle=False).as_numpy_iterator())
+    assert [example["targets_pretokenized"].decode() for example in examples] == [
+        t for _, t in pairs
+    ]
+    for example, name in itertools.product(examples, LENGTHS):
+        theirs = pieces.encode_tf(example[f"{name}_pretokenized"])
+        assert example[name].tolist() == [*theirs.numpy(), pieces.eos_id]
 
 
 @pytest.mark.parametrize(
@@ -245,12 +268,17 @@ def test_a_position_in_other_data_is_refused(sorted_file):
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(stored_texts, "_BLOCK_BYTES", 2**18)
+    monkeypatch.setattr(file_tasks, "_BLOCK_BYTES", 2**18)
     path = tmp_path / "a.csv"
     path.write_text("inputs,targets\n" + f"{'x' * 10_000},0\n" * 4000)  # 40 MB.
+
+    class FirstByte(seqio.ByteVocabulary):  # Tracing each byte's token would take long.
+        def _encode(self, text):
+            return super()._encode(text[:1])
+
     tracemalloc.start()
     try:
-        task = tasks.file_task(seqio.ByteVocabulary(), train_file=path)
+        task = tasks.file_task(FirstByte(), train_file=path)
         task.source.get_dataset("train", shuffle=True, seed=0)
         assert tracemalloc.get_traced_memory()[1] < 20e6
     finally:
@@ -292,17 +320,17 @@ def test_epochs_are_counted_in_examples_only_if_preprocessors_keep_their_number(
 
 
 @pytest.mark.slow
-def test_a_file_task_cuts_its_last_column_and_no_template(tmp_path):
-    (tmp_path / "a.csv").write_text("a,b,targets\nxy,0123456789,abcd\n")
+def test_a_file_task_cuts_its_longest_column_and_no_template(tmp_path):
+    (tmp_path / "a.csv").write_text("a,b,targets\n0123456789,xy,abcd\n")
     task = tasks.file_task(
         tiny_tasks.VOCABULARY, train_file=tmp_path / "a.csv", input_template="{a}: {b} ="
     )
     encode, lengths = tiny_tasks.VOCABULARY.encode, {"inputs": 10, "targets": 3}
-    expected = [[*encode("xy: 012 ="), 1], encode("abc")]
+    expected = [[*encode("012: xy ="), 1], encode("abc")]
     assert first_example(task, **lengths) == expected
     (example,) = task.get_dataset(lengths, "train", shuffle=False).as_numpy_iterator()
     assert [example[name].tolist() for name in lengths] == expected
-    with pytest.raises(ValueError, match="would cut through the template"):
+    with pytest.raises(ValueError, match="needs 7 to keep its template whole"):
         first_example(task, inputs=5, targets=3)
 
 

@@ -20,6 +20,7 @@ from etils import epath
 
 from t5x_metrics._src.base.batches import batch_size, take_rows
 from t5x_metrics._src.base.json_lines import keep_rows
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.data.batches import CountedBatches
 from t5x_metrics._src.evaluation.journal import Resume
@@ -35,18 +36,28 @@ from t5x_metrics._src.evaluation.predictions import (
 )
 from t5x_metrics._src.evaluation.rows import decode_prediction
 from t5x_metrics._src.evaluation.settings import Settings, Widths, packed_lengths
-from t5x_metrics._src.interop.seqio import registry
-from t5x_metrics._src.interop.seqio.features import ConvertedFeatures
-from t5x_metrics._src.interop.seqio.json_encoder import StrictEncoder
-from t5x_metrics._src.interop.seqio.predictions import decodes_into_its_row, rooms_for
-from t5x_metrics._src.interop.seqio.splits import Split, digest_of, longest
-from t5x_metrics._src.interop.seqio.text_tasks import TextTask
+from t5x_metrics._src.interop.seqio import converters
+from t5x_metrics._src.interop.seqio.converters import decodes_into_its_row
+from t5x_metrics._src.interop.seqio.file_tasks import TokenizedTask
+from t5x_metrics._src.interop.seqio.predictions import ConvertedFeatures, StrictEncoder, rooms_for
+from t5x_metrics._src.interop.seqio.tasks import (
+    Split,
+    TaskOrMixture,
+    digest_of,
+    find,
+    longest,
+    subtasks,
+)
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.models.protocol import Abilities
+from t5x_metrics._src.models.digest import as_setting, settings_of
+from t5x_metrics._src.models.protocol import Abilities, abilities_of
+from t5x_metrics._src.runs.door import check_for_evaluator, on_all_processes, open_for_evaluator
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS
+from t5x_metrics._src.runs.results import Subject
 from t5x_metrics._src.scoring.estimates import Coverage
 from t5x_metrics._src.scoring.own_functions import to_summary
 from t5x_metrics._src.scoring.text_metric import CUT
+from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.step.state import TrainState
 
 _OutputType: TypeAlias = seqio.metrics.ModelOutputType
@@ -58,12 +69,95 @@ _NEEDS = {
 }
 
 
+class TaskEvaluator:
+    """Measures predictions and scores through `seqio.Evaluator`, on the same examples each time.
+
+    Give it to `train` as `inference_eval`, and its `loss_batches` as `eval_batches`.
+
+    Args:
+      task: a seqio task or mixture, or its registered name.
+      model: has `predict_batch`, `predict_batch_with_aux` and `score_batch` as the metrics need.
+      output_dir: seqio's files go to `inference_eval` in here. By default they go to the
+        `model_dir` of the run that it evaluates for, if there is one. It is locked during a call,
+        and results that a call replaces are kept in `aside/`.
+      batch_size: examples in a global batch. Results do not depend on it.
+      partitioner: the one that the parameters are laid out by.
+      split: of the tasks; those without it are left out.
+      lengths: limits by task feature; any that is missing is measured.
+      max_examples: evaluate only the first so many of each task.
+      max_decode_length: the most tokens of a prediction: by default the `targets` limit, or 512.
+      use_cached: read seqio's offline cache.
+
+    >>> from t5x_metrics import models, tasks
+    >>> rows = [{"inputs": "hello", "targets": "hallo"}]
+    >>> task = tasks.file_task(seqio.ByteVocabulary(), eval_file=rows)
+    >>> TaskEvaluator(task, models.T5Model(models.T5Config())).task_names
+    ['data']
+    """
+
+    def __init__(
+        self,
+        task: str | TaskOrMixture,
+        model: object,
+        output_dir: epath.PathLike | None = None,
+        *,
+        batch_size: int = 32,
+        partitioner: Partitioner | None = None,
+        split: str = "validation",
+        lengths: Mapping[str, int] | None = None,
+        max_examples: int | None = None,
+        max_decode_length: int | None = None,
+        use_cached: bool = False,
+    ) -> None:
+        self._folder = None if output_dir is None else to_path(output_dir)
+        if self._folder is not None:
+            check_for_evaluator(self._folder)
+        placement = (partitioner or Partitioner()).placement
+        self._evaluator = SeqioEvaluator(
+            find(task),
+            Split(split, use_cached),
+            abilities_of(model),
+            Settings(batch_size, placement, lengths or {}, max_examples, max_decode_length),
+            self._folder,
+        )
+        self.task_names = self._evaluator.task_names
+        self.digests = self._evaluator.digests  # By which a run notices other examples.
+        self.directions = self._evaluator.directions
+        self._own_folder = self._folder
+        settings = {"split": split, "lengths": lengths, "max_examples": max_examples}
+        settings["max_decode_length"] = max_decode_length
+        digests = {f"eval/{name}": digest for name, digest in self.digests.items()}
+        by_task = dict.fromkeys(digests, as_setting(settings))
+        self._subject = Subject(
+            "states given to a TaskEvaluator", settings_of(model), {}, digests, by_task
+        )
+
+    def write_by_default_to(self, output_dir: epath.Path) -> None:
+        """`train` calls this with its folder."""
+        self._folder = self._own_folder or output_dir
+        self._evaluator.write_by_default_to(output_dir)
+
+    @property
+    def loss_batches(self) -> dict[str, Callable[[], Iterator[Batch]]]:
+        """By task, a function that yields this process's shard of batches."""
+        return dict(self._evaluator.loss_batches)
+
+    def __call__(
+        self, train_state: TrainState, step: int, on_batch: Callable[[], None] = lambda: None
+    ) -> dict[str, Summary]:
+        """Evaluates, and on process 0 writes seqio's files and returns the values by task."""
+        if self._folder is None or not self.task_names:
+            return self._evaluator(train_state, step, on_batch)
+        with on_all_processes(open_for_evaluator(self._folder, self._subject, int(step))):
+            return self._evaluator(train_state, step, on_batch)
+
+
 class SeqioEvaluator:
     """An `Evaluator` of the tasks that have `split`. With no `output_dir` it writes no files."""
 
     def __init__(
         self,
-        provider: registry.TaskOrMixture,
+        provider: TaskOrMixture,
         split: Split,
         model: Abilities,
         settings: Settings,
@@ -72,22 +166,25 @@ class SeqioEvaluator:
         self._settings, self._model = settings, model
         self._own_folder = None if output_dir is None else output_dir / INFERENCE_EVAL
         self._folder = self._own_folder
-        tasks = registry.subtasks(provider, split.name, model)
-        registry.check_lengths(settings.lengths, tasks[0], model, complete=False)
-        features = registry.length_features(tasks[0], model)
+        tasks = subtasks(provider, split.name, model)
+        converters.check_lengths(settings.lengths, tasks[0], model, complete=False)
+        features = converters.length_features(tasks[0], model)
         examples = {t.name: split.read(t, settings).cache() for t in tasks}
         sizes = {name: split.measure(name, data, features) for name, data in examples.items()}
         limits = settings.limits(longest(sizes.values()))
         for task in tasks:
             require_memory(sizes[task.name], model, settings, split.namer(task.name))
 
+        def tokens_of(example: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+            return {name: example[name] for name in features}
+
         self.digests = {
-            name: f"{digest_of(data, features)} {settings.max_decode_length}"
+            name: f"{digest_of(data.map(tokens_of))} {settings.max_decode_length}"
             for name, data in examples.items()
         }
 
-        converter = functools.partial(registry.converter_for, provider, model)
-        trim = registry.takes_any_layout(model)
+        converter = functools.partial(converters.converter_for, provider, model)
+        trim = converters.takes_any_layout(model)
         self._loss_batch_size = settings.loss_batch_size(limits)
         self._loss_rows = {
             name: converter(pack=trim)(
@@ -248,7 +345,7 @@ class SeqioEvaluator:
 
 def _for_model(task: seqio.Task, can_score: bool) -> seqio.Task:
     """A task of texts asks for predictions and scores alike, whatever its metrics."""
-    if isinstance(task, TextTask):
+    if isinstance(task, TokenizedTask):
         return task.asking_for_less(can_score=can_score)
     return task
 

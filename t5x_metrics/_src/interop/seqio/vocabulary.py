@@ -79,8 +79,6 @@ def check_vocabulary(task: seqio.Task, model: Abilities) -> None:
 class _WithSentinels(seqio.SentencePieceVocabulary):
     """Finds a sentinel wherever it stands, as transformers does, and not only after a space."""
 
-    takes_batches = True
-
     def _encode(self, s: str | bytes) -> Sequence[int]:
         text = s.decode() if isinstance(s, bytes) else s
         return super()._encode(re.sub(_SENTINEL, _SPACED, text))
