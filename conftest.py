@@ -1,7 +1,7 @@
 """Settings for the tests and the doctests. Subprocesses inherit them."""
 
 import gc
-import importlib.util
+import importlib.metadata
 import os
 import re
 import signal
@@ -9,6 +9,8 @@ import tempfile
 
 import hypothesis
 import pytest
+
+_HAS_OLDER_EMITTERS = importlib.metadata.version("jaxlib").startswith("0.10.")
 
 os.environ.update(
     JAX_NUM_CPU_DEVICES="4",
@@ -23,6 +25,13 @@ os.environ.update(
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Tests of a mesh need its four devices.
 # Most of the tests' time is compiling. Those that need fast or final code ask for `optimised`.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
+# XLA's older emitters compile in a third of the time. It aborts on a flag that it lacks.
+if os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] == "true" and _HAS_OLDER_EMITTERS:
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # pytest's stacks are deep.
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Idle threads of BLAS and torch would spin.
 
 # Our caches go to a folder that ends with the tests. Downloaded models stay in the user's.
 _users_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -31,7 +40,11 @@ _cache = tempfile.TemporaryDirectory()
 os.environ["XDG_CACHE_HOME"] = _cache.name
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # Else it is the user's, or the first process's.
     os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.join(_cache.name, "jax")
-    os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)  # With a limit, JAX locks it.
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# It has no limit, since JAX would then scan it at each write, and so no lock. An entry that is
+# half written fails its checksum, and the program is compiled again.
+_CACHE_MISSES = [f"ignore:Error {verb} persistent compilation" for verb in ("reading", "writing")]
+os.environ.setdefault("PYTHONWARNINGS", ",".join(_CACHE_MISSES))
 
 gc.set_threshold(50_000)  # As the command does: tracing makes many objects, which live on.
 
@@ -49,13 +62,25 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-# Without T5X, some modules cannot be searched for doctests.
-collect_ignore = ["tests/t5x_plugin/user.py", "tests/fixtures"]
-if not importlib.util.find_spec("t5x"):
-    _IMPORT_T5X = ("adapt", "bindings", "trainer")
-    collect_ignore += [f"t5x_metrics/_src/interop/t5x/{name}.py" for name in _IMPORT_T5X]
+collect_ignore = ["tests/fixtures"]
 
 _HUB_NAME = re.compile(r"""["'=](google|google-t5|distilbert|openai-community|HuggingFaceTB)/""")
+
+
+def pytest_configure(config):
+    for rule in _CACHE_MISSES:
+        config.addinivalue_line("filterwarnings", rule)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import lives to the end, so Python need never scan it for garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
@@ -71,9 +96,18 @@ def pytest_collection_modifyitems(items):
 def optimised():
     """Compiles as for users: a compiler that reordered sums would undo their compensation."""
     import jax
+    from jax._src import compiler
+
+    def with_todays_emitters(*arguments, get=compiler.get_compile_options, **keywords):
+        options = get(*arguments, **keywords)
+        options.env_option_overrides += [("xla_cpu_use_fusion_emitters", True)]
+        return options
 
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", False)
     jax.clear_caches()
-    yield
+    with pytest.MonkeyPatch.context() as patch:
+        if _HAS_OLDER_EMITTERS:  # XLA reads its flags only once.
+            patch.setattr(compiler, "get_compile_options", with_todays_emitters)
+        yield
     jax.config.update("jax_disable_most_optimizations", before)
