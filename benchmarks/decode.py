@@ -13,7 +13,6 @@ import seqio
 import t5x_metrics as tm
 from benchmarks.timing import DTYPE, ON_GPU, has_peer, race, seconds, show
 from t5x_metrics import models, tasks
-from t5x_metrics._src.interop.seqio.text_tasks import TextTask
 
 NAME, BATCH_SIZE = "google-t5/t5-small", 32
 
@@ -43,7 +42,8 @@ def ours(inputs, targets):
 
     vocabulary = tasks.load_vocabulary(NAME)
     model = models.T5Model(models.load_config(NAME), vocabulary, dtype=DTYPE)
-    task = TextTask("bench", {"validation": zip(inputs, targets, strict=True)}, vocabulary, [])
+    rows = [{"inputs": a, "targets": b} for a, b in zip(inputs, targets, strict=True)]
+    task = tasks.file_task(vocabulary, eval_file=rows, metrics=[])
     task = seqio.Task(
         task.name, task.source, task.output_features, task.preprocessors, None, [keep]
     )
