@@ -1,8 +1,10 @@
 """Objects to pickle, made from public names alone.
 
-`python tests/pickles.py FILE`, with release 0.1 on the path, made tests/fixtures/pickles-0.1.pkl.
+`python tests/pickles.py FILE`, with a release on the path, made its tests/fixtures/pickles-*.pkl.
+That of 0.1 has only `plain_objects` and `objects_with_jax`.
 """
 
+import importlib
 import pathlib
 import pickle
 import sys
@@ -11,6 +13,7 @@ import clu.values
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import t5x_metrics as tm
 from t5x_metrics import cli, models
@@ -99,7 +102,114 @@ def objects_with_jax():
     }
 
 
+def doubled(values, **_):
+    return 2 * jnp.asarray(values)
+
+
+def later_classes():
+    """The metric classes that 0.2 added, and each kind of class that is made from another."""
+    return {
+        "binary": tm.BinaryClassification,
+        "multilabel": tm.BinaryClassification.with_labels(["a", "b", "c"]).with_bins(8),
+        "bits": tm.BitsPerByte,
+        "calibration": tm.Calibration,
+        "two_bins": tm.Calibration.with_bins(2, log_curve=True),
+        "moving": tm.MovingAverage,
+        "halving": tm.MovingAverage.with_decay(0.5),
+        "regression": tm.Regression,
+        "top_2": tm.TopKAccuracy.with_k(2),
+        "confusion": tm.ConfusionMatrix.with_classes(["x", "y", "z"]),
+        "buckets": tm.Histogram.with_buckets([0.0, 2.5, 10.0]),
+        "groups": tm.by_group(tm.Average, ["odd", "even"]),
+        "error": tm.with_error(tm.Average),
+        "groups_with_errors": tm.by_group(tm.with_error(tm.Accuracy), ["odd", "even"]),
+        "output": tm.Max.from_output("values"),
+        "function": tm.Sum.from_fun(doubled),
+    }
+
+
+def later_metrics(values, labels):
+    values, labels = np.float32(values), np.int32(labels)
+    logits, groups = np.float32(LOGITS), np.int32([0, 1, 0])
+    of_logits = {"logits": logits, "labels": labels}
+    outputs = {
+        "binary": {"logits": values - 2.5, "labels": labels % 2},
+        "multilabel": {"logits": logits - 0.75, "labels": np.eye(3)[labels]},
+        "bits": {"values": values, "num_bytes": [1, 2, 3]},
+        "regression": {"predictions": values, "labels": labels},
+        "groups": {"values": values, "groups": groups},
+        "groups_with_errors": {**of_logits, "groups": groups},
+        **dict.fromkeys(["calibration", "two_bins", "top_2", "confusion"], of_logits),
+    }
+    return {
+        name: cls.from_model_output(**outputs.get(name, {"values": values}))
+        for name, cls in later_classes().items()
+    }
+
+
+def first_later_metrics():
+    return later_metrics([1.0, 2.0, 6.0], [1, 0, 0])
+
+
+def later_models():
+    decoder = models.DecoderConfig(
+        vocab_size=8, emb_dim=4, num_layers=1, num_heads=1, num_kv_heads=1, head_dim=4, mlp_dim=4
+    )
+    return {
+        "decoder": models.DecoderModel(decoder, z_loss=0.25, beam_size=2, lora_rank=1),
+        "t5": models.T5Model(model().config, temperature=0.5, top_k=3, lora_rank=1),
+    }
+
+
+class Line:
+    def get_initial_variables(self, rng, input_shapes, input_types):
+        return {"params": {"w": jnp.zeros(())}}
+
+    def loss_fn(self, params, batch, dropout_rng):
+        return ((params["w"] - batch["y"]) ** 2).mean(), {}
+
+
+def trained():
+    batches = [{"y": np.ones(8, np.float32)}] * 2
+    trainer = tm.Trainer(Line(), optimizer=optax.sgd(0.25), ema_decay=0.5)
+    return tm.train(trainer, batches, 2, writers=[])
+
+
+def public_classes():
+    """Each as its own pickle, by its public name. Those of seqio and T5X need these packages."""
+    found = {}
+    for name in ("metrics", "summaries", "training", "models", "cli"):
+        module = importlib.import_module(f"t5x_metrics.{name}")
+        for member in module.__all__:
+            value = getattr(module, member)
+            if isinstance(value, type) and value.__module__.startswith("t5x_metrics"):
+                found[f"{module.__name__}.{member}"] = pickle.dumps(value)
+    return found
+
+
+def later_objects():
+    running = tm.Running({"error": tm.with_error(tm.Average), "most": tm.Max})
+    running.update(values=[1.0, 2.0, 6.0])
+    patient = tm.EarlyStoppingAction(("dev", "accuracy"), "max", patience=2, against="best")
+    for accuracy in (0.75, 0.25):
+        patient.run(None, {"dev": {"accuracy": clu.values.Scalar(accuracy)}})
+    return {
+        "public_classes": public_classes(),
+        "later_classes": later_classes(),
+        "later_metrics": jax.device_get(first_later_metrics()),
+        "later_accumulator": tm.Accumulator.create(first_later_metrics()).add(
+            first_later_metrics()
+        ),
+        "later_running": running,
+        "later_models": later_models(),
+        "patient": patient,
+        "trained": jax.device_get(trained().train_state),
+    }
+
+
 if __name__ == "__main__":
-    objects = plain_objects() | objects_with_jax()
+    # So that `doubled` is stored under the name by which the tests import it.
+    this = importlib.import_module("tests.pickles")
+    objects = this.plain_objects() | this.objects_with_jax() | this.later_objects()
     pickles = {name: pickle.dumps(value) for name, value in objects.items()}
     pathlib.Path(sys.argv[1]).write_bytes(pickle.dumps(pickles))

@@ -1,9 +1,10 @@
-"""What release 0.1 pickled loads, and goes on to the right values."""
+"""What releases 0.1 and 0.2 pickled loads, and goes on to the right values."""
 
 import dataclasses
 import math
 import pickle
 import pkgutil
+import shutil
 import sys
 
 import clu.values
@@ -13,23 +14,30 @@ import pytest
 
 import t5x_metrics as tm
 from t5x_metrics import cli
-from t5x_metrics._src.base import old_modules
+from t5x_metrics._src.base import migration
 from tests import logs, pickles, processes
 
-FIXTURE = processes.ROOT / "tests/fixtures/pickles-0.1.pkl"
-STORED = pickle.loads(FIXTURE.read_bytes())
+STORED = {
+    release: pickle.loads((processes.ROOT / f"tests/fixtures/pickles-{release}.pkl").read_bytes())
+    for release in ("0.1", "0.2")
+}
+# Pickles with these hold JAX's arrays or tree structures.
+WITH_JAX = {"device_metrics", "accumulator", "running", "aggregator"}
+WITH_JAX |= {"later_accumulator", "later_running"}
 
 
-def load(name):
-    return pickle.loads(STORED[name])
+def load_of(release, name):
+    if name in WITH_JAX:
+        try:
+            pickle.loads(STORED[release]["jax_alone"])
+        except Exception as error:
+            pytest.skip(f"This JAX does not load the pickles of the fixture's: {error}")
+    return pickle.loads(STORED[release][name])
 
 
-def load_with_jax(name):
-    try:
-        load("jax_alone")
-    except Exception as error:
-        pytest.skip(f"This JAX does not load the pickles of the one that made the fixture: {error}")
-    return load(name)
+@pytest.fixture(params=STORED)
+def load(request):
+    return lambda name: load_of(request.param, name)
 
 
 def assert_close(actual, expected):
@@ -40,9 +48,9 @@ def value(metric):
     return tm.set_time_metrics_duration(metric, 2.0).compute()
 
 
-@pytest.mark.parametrize(("name", "read"), [("metrics", load), ("device_metrics", load_with_jax)])
-def test_every_metric_goes_on_merging(name, read):
-    stored, more = read(name), pickles.metrics([3.0, 8.0], [1, 0, 2])
+@pytest.mark.parametrize("name", ["metrics", "device_metrics"])
+def test_every_metric_goes_on_merging(load, name):
+    stored, more = load(name), pickles.metrics([3.0, 8.0], [1, 0, 2])
     public = [getattr(tm.metrics, name) for name in tm.metrics.__all__]
     classes = {cls for cls in public if isinstance(cls, type) and issubclass(cls, tm.Metric)}
     assert {type(metric) for metric in stored.values()} <= classes
@@ -56,8 +64,8 @@ def test_every_metric_goes_on_merging(name, read):
     assert_close({name: merged[name] for name in expected}, expected)
 
 
-def test_an_accumulator_goes_on_exactly():
-    accumulator = jax.jit(tm.Accumulator.add)(load_with_jax("accumulator"), pickles.counts())
+def test_an_accumulator_goes_on_exactly(load):
+    accumulator = jax.jit(tm.Accumulator.add)(load("accumulator"), pickles.counts())
     values = accumulator.compute(duration=2.0)
     assert values["tokens"] == 4 * 2**30
     assert (values["Average"], values["AveragePerStep"], values["Max"]) == (3, 9, 6)
@@ -65,21 +73,21 @@ def test_an_accumulator_goes_on_exactly():
     assert values["Histogram"]["count"] == 12
 
 
-def test_running_goes_on():
-    running = load_with_jax("running")
+def test_running_goes_on(load):
+    running = load("running")
     running.update([11.0])
     assert running.compute() == 5
 
 
-@pytest.mark.parametrize(("name", "read"), [("recent", load), ("aggregator", load_with_jax)])
-def test_a_log_aggregator_goes_on(name, read):
-    aggregator = read(name)
+@pytest.mark.parametrize("name", ["recent", "aggregator"])
+def test_a_log_aggregator_goes_on(load, name):
+    aggregator = load(name)
     aggregator.add({"loss": 3.0})
     found = aggregator.get_logs()
     assert (found["aggregated/mean/loss"], found["aggregated/std/loss"]) == (2, 1)
 
 
-def test_a_loss_saver_and_writers_go_on(tmp_path, monkeypatch, capsys):
+def test_a_loss_saver_and_writers_go_on(load, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     saver = load("saver")
     saver.add(2.0, step=2)
@@ -92,7 +100,7 @@ def test_a_loss_saver_and_writers_go_on(tmp_path, monkeypatch, capsys):
     assert logs.curve(tmp_path / "logs", "loss") == [(3, 4)]
 
 
-def test_a_result_keeps_its_state_and_values():
+def test_a_result_keeps_its_state_and_values(load):
     result = load("result")
     assert (result.stopped_by, result.diverged) == ("EarlyStoppingAction", False)
     assert result.metrics["train"]["sizes"].value.sum() == 3
@@ -102,7 +110,7 @@ def test_a_result_keeps_its_state_and_values():
     assert measured["weight_update_rms/w"].compute() == 1
 
 
-def test_hooks_keep_their_settings_and_history():
+def test_hooks_keep_their_settings_and_history(load):
     def stops(hook, task, tag, number):
         return hook.run(None, {task: {tag: clu.values.Scalar(number)}})
 
@@ -114,7 +122,7 @@ def test_hooks_keep_their_settings_and_history():
     assert stops(on_nan, "train", "loss", math.nan)
 
 
-def test_a_profiler_records_into_its_folder(tmp_path, monkeypatch):
+def test_a_profiler_records_into_its_folder(load, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     profiler = load("hooks")[tm.ActionMode.TRAIN][-1]
     assert profiler.steps == range(4, 6)
@@ -123,39 +131,129 @@ def test_a_profiler_records_into_its_folder(tmp_path, monkeypatch):
     assert list(tmp_path.glob("profile/**/*.xplane.pb"))
 
 
-def test_settings_equal_new_ones():
+def test_settings_equal_new_ones(load):
     made = cli.DataConfig(eval_file="dev.tsv", labels={0: "no"}, batch_size=4)
     assert dataclasses.asdict(load("data")) == dataclasses.asdict(made)
     assert tm.AuxLosses.as_logs(load("named")) == {"balance_loss": 0.5}
 
 
-@pytest.mark.slow
-def test_a_model_computes_what_a_new_one_does():
-    stored, made = load("model"), pickles.model()
+def assert_computes_alike(stored, made, **options):
     assert stored.config == made.config
     params = jax.jit(made.get_initial_variables)(jax.random.key(0))["params"]
+    params = jax.tree.map(lambda x: x + 0.25, params)  # Else adapters would add nothing.
     batch = {
         "encoder_input_tokens": np.array([[5, 6, 1]]),
         "decoder_input_tokens": np.array([[0, 3, 4]]),
         "decoder_target_tokens": np.array([[3, 4, 1]]),
+        "decoder_prompt_lengths": np.array([2]),
     }
 
     def outputs(model):
         loss, _ = model.loss_fn(params, batch, None)
-        return loss, model.predict_batch(params, batch)
+        return loss, model.predict_batch(params, batch, **options)
 
     assert_close(*(jax.jit(outputs, static_argnums=0)(model) for model in (stored, made)))
 
 
-def test_every_old_name_leads_to_something():
-    for old, new in old_modules.new_names().items():
-        if ".t5x_plugin." not in old:  # That needs T5X.
-            module, _, name = old.rpartition(".")
-            assert getattr(sys.modules[module], name) is pkgutil.resolve_name(new)
+@pytest.mark.slow
+def test_a_model_computes_what_a_new_one_does(load):
+    assert_computes_alike(load("model"), pickles.model())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", ["metrics._statistics\nAverage", "_support.files\nLogFile"])
-def test_a_pickle_may_be_the_first_to_import_the_package(first):
-    reference = f"ct5x_metrics.{first}\n.".encode()  # Only the name of a class.
-    processes.run([sys.executable, "-c", f"import pickle; pickle.loads({reference!r})"])
+@pytest.mark.parametrize(("name", "options"), [("decoder", {"length": 3}), ("t5", {})])
+def test_a_model_with_adapters_computes_what_a_new_one_does(name, options):
+    stored = load_of("0.2", "later_models")[name]
+    assert_computes_alike(stored, pickles.later_models()[name], **options)
+
+
+def test_a_class_that_is_made_from_another_loads_as_the_one_that_is_made_today():
+    assert load_of("0.2", "later_classes") == pickles.later_classes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["later_metrics", "later_accumulator"])
+def test_the_metrics_that_0_2_added_go_on(name):
+    stored, more = load_of("0.2", name), pickles.later_metrics([3.0, 8.0, 1.0], [1, 0, 2])
+    if name == "later_accumulator":
+        found = stored.add(more).compute()
+    else:
+        found = {key: metric.merge(more[key]).compute() for key, metric in stored.items()}
+    fresh = pickles.first_later_metrics()
+    for key in fresh:
+        assert_close(found[key], fresh[key].merge(more[key]).compute())
+
+    values, labels = np.array([1, 2, 6, 3, 8, 1]), np.array([1, 0, 0, 1, 0, 2])
+    expected = {
+        "bits": values.sum() / math.log(2) / 12,
+        "error": {"value": 3.5, "stderr": values.std(ddof=1) / 6**0.5},
+        "function": 42,
+        "groups": {"odd": 11 / 4, "even": 5},
+        "halving": (3 / 2 + 4) / 1.5,
+        "output": 8,
+        "top_2": 1,
+    }
+    assert_close({key: found[key] for key in expected}, expected)
+    assert_close(found["regression"]["pearson"], np.corrcoef(values, labels)[0, 1])
+    assert_close(found["binary"]["auroc"], 2.5 / 8)  # Of 1 and 3, against 2, 6, 8 and 1.
+
+
+def test_a_running_of_several_metrics_goes_on():
+    running = load_of("0.2", "later_running")
+    running.update(values=[11.0])
+    error = {"value": 5, "stderr": np.std([1, 2, 6, 11], ddof=1) / 2}
+    assert_close(running.compute(), {"error": error, "most": 11})
+
+
+def test_a_hook_still_compares_with_the_best():
+    metrics = {"dev": {"accuracy": clu.values.Scalar(0.5)}}  # After 0.75 and 0.25.
+    assert load_of("0.2", "patient").run(None, metrics)
+
+
+def test_a_state_keeps_its_average():
+    state = load_of("0.2", "trained")
+    assert state.params["w"] == 0.75
+    assert_close(state.averaged().params["w"], (0.5 / 2 + 0.75) / 1.5)
+
+
+def test_every_public_class_of_0_2_loads_as_today_s():
+    stored = load_of("0.2", "public_classes")
+    assert len(stored) > 45
+    for name, reference in stored.items():
+        assert pickle.loads(reference) is pkgutil.resolve_name(name)
+
+
+def reference_to(name):
+    module, _, member = name.rpartition(".")
+    return f"c{module}\n{member}\n.".encode()
+
+
+def test_every_old_name_leads_to_its_new_one():
+    for old, new in migration.pickled_names().items():
+        found = pickle.loads(reference_to(old))
+        if ".paths." not in old:  # Those classes load the same path, for as long as they exist.
+            assert found is pkgutil.resolve_name(new), old
+
+
+@pytest.mark.slow
+def test_a_pickle_may_be_the_first_to_import_the_package():
+    for name in ("_support.files.LogFile", "_src.metrics.bits_per_byte.BitsPerByte"):
+        reference = reference_to(f"t5x_metrics.{name}")
+        processes.run([sys.executable, "-c", f"import pickle; pickle.loads({reference!r})"])
+
+
+@pytest.mark.slow
+def test_a_module_that_has_lost_a_class_still_leads_to_it(tmp_path):
+    package = shutil.copytree(processes.ROOT / "t5x_metrics", tmp_path / "t5x_metrics")
+    (package / "_src/metrics/running.py").rename(package / "_src/metrics/moved.py")
+    (package / "_src/metrics/running.py").write_text("OTHER = 1")
+    public = package / "metrics.py"
+    public.write_text(public.read_text().replace("metrics.running ", "metrics.moved "))
+    reference = reference_to("t5x_metrics._src.metrics.running.Running")
+    program = f"""
+import pickle, sys
+sys.path.insert(0, {str(tmp_path)!r})
+assert pickle.loads({reference!r}).__module__ == "t5x_metrics._src.metrics.moved"
+assert sys.modules["t5x_metrics._src.metrics.running"].OTHER == 1
+"""
+    processes.run([sys.executable, "-c", program])

@@ -1,0 +1,208 @@
+"""Lifts what releases 0.1 and 0.2 stored to today's form, as it is opened.
+
+The package imports this module first of all, so it imports nothing heavy.
+"""
+
+import functools
+import importlib
+import importlib.machinery
+import os
+import pathlib
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+# Pickles. One names each class by the private module that defined it in its release.
+
+_PACKAGE = "t5x_metrics"
+# By their public names of today, the classes of each old module.
+_PUBLIC = {
+    # Release 0.1.
+    "cli._data": "cli: DataConfig",
+    "metrics._accumulator": "metrics: Accumulator",
+    "metrics._base": "metrics: Metric",
+    "metrics._classification": "metrics: Accuracy ConfusionMatrix Perplexity TopKAccuracy",
+    "metrics._histogram": "metrics: Histogram",
+    "metrics._losses": "metrics: AuxLosses LossTerm Named",
+    "metrics._running": "metrics: Running",
+    "metrics._statistics": "metrics: Average LastValue Max Min Std",
+    "metrics._sums": "metrics: AveragePerStep Step StepsPerTime Sum Time TimeRate",
+    "models._config": "models: T5Config",
+    "models._model": "models: T5Model",
+    "summaries._aggregator": "summaries: LogAggregator",
+    "summaries._jsonl": "summaries: JsonlWriter",
+    "summaries._loss_saver": "summaries: LossSaver",
+    "summaries._mlflow": "summaries: MlflowWriter",
+    "summaries._multi": "summaries: MultiWriter",
+    "summaries._tensorboard": "summaries: TensorBoardWriter",
+    "summaries._terminal": "summaries: TerminalWriter",
+    "summaries._wandb": "summaries: WandbWriter",
+    "summaries._writer": "summaries: Writer",
+    "training._actions": (
+        "training: ActionMode BaseAction EarlyStoppingAction NonFiniteGuard ProfilerAction "
+        "TerminateOnNanAction"
+    ),
+    "training._model": "training: Model",
+    "training._partitioner": "training: Partitioner",
+    "training._run": "training: TrainResult",
+    "training._state": "training: TrainState",
+    "training._trainer": "training: Trainer",
+    "training._weight_metrics": "training: WeightMetricsComputer",
+    # Release 0.2.
+    "_src.cli.data.config": "cli: DataConfig",
+    "_src.loop.hooks.base": "training: ActionMode BaseAction",
+    "_src.loop.hooks.early_stopping": "training: EarlyStoppingAction",
+    "_src.loop.hooks.non_finite_guard": "training: NonFiniteGuard",
+    "_src.loop.hooks.profiler": "training: ProfilerAction",
+    "_src.loop.hooks.terminate_on_nan": "training: TerminateOnNanAction",
+    "_src.loop.run": "training: TrainResult",
+    "_src.loop.trainer": "training: Trainer",
+    "_src.metrics.accumulator": "metrics: Accumulator",
+    "_src.metrics.base": "metrics: Metric",
+    "_src.metrics.binary": "metrics: BinaryClassification",
+    "_src.metrics.bits_per_byte": "metrics: BitsPerByte",
+    "_src.metrics.calibration": "metrics: Calibration",
+    "_src.metrics.classification": "metrics: Accuracy ConfusionMatrix Perplexity TopKAccuracy",
+    "_src.metrics.histogram": "metrics: Histogram",
+    "_src.metrics.losses": "metrics: AuxLosses LossTerm Named",
+    "_src.metrics.moving_average": "metrics: MovingAverage",
+    "_src.metrics.regression": "metrics: Regression",
+    "_src.metrics.running": "metrics: Running",
+    "_src.metrics.statistics": "metrics: Average LastValue Max Min Std",
+    "_src.metrics.sums": "metrics: AveragePerStep Step StepsPerTime Sum Time TimeRate",
+    "_src.models.decoder.config": "models: DecoderConfig",
+    "_src.models.decoder.model": "models: DecoderModel",
+    "_src.models.nnx": "training: NnxModel",
+    "_src.models.protocol": "training: Model",
+    "_src.models.t5.config": "models: T5Config",
+    "_src.models.t5.model": "models: T5Model",
+    "_src.sharding.partitioner": "training: Partitioner",
+    "_src.step.state": "training: TrainState",
+    "_src.step.weight_metrics": "training: WeightMetricsComputer",
+    "_src.writers.aggregator": "summaries: LogAggregator",
+    "_src.writers.jsonl": "summaries: JsonlWriter",
+    "_src.writers.loss_saver": "summaries: LossSaver",
+    "_src.writers.mlflow": "summaries: MlflowWriter",
+    "_src.writers.multi": "summaries: MultiWriter",
+    "_src.writers.tensorboard": "summaries: TensorBoardWriter",
+    "_src.writers.terminal": "summaries: TerminalWriter",
+    "_src.writers.wandb": "summaries: WandbWriter",
+    "_src.writers.writer": "summaries: Writer",
+}
+# What objects of those classes hold, and where each is now. Who moves one changes its line.
+_PRIVATE = {
+    # Release 0.1.
+    "_support.files.LogFile": "_src.base.files.LogFile",
+    "metrics._histogram.Buckets": "_src.metrics.histogram.Buckets",
+    "metrics._layout.Entry": "_src.metrics.layout.Entry",
+    "metrics._layout.Layout": "_src.metrics.layout.Layout",
+    "metrics._layout.Slot": "_src.metrics.layout.Slot",
+    "models._network.T5": "_src.models.t5.network.T5",
+    "summaries._aggregator._Entry": "_src.writers.aggregator.LogEntry",
+    # Release 0.2.
+    "_src.base.appending.Appender": "_src.base.files.Appender",
+    "_src.base.files.LogFile": "_src.base.files.LogFile",
+    "_src.base.paths._LocalPath": "_src.base.migration._local_path",
+    "_src.base.paths._RemotePath": "_src.base.migration._remote_path",
+    "_src.loop.hooks.profiler._Trace": "_src.loop.actions._Trace",
+    "_src.metrics.base._Output": "_src.metrics.base._Output",
+    "_src.metrics.base._measuring": "_src.metrics.base._measuring",
+    "_src.metrics.derived._variant": "_src.metrics.base._variant",
+    "_src.metrics.error_bars.StandardError": "_src.metrics.with_error.StandardError",
+    "_src.metrics.groups.Grouped": "_src.metrics.groups.Grouped",
+    "_src.metrics.histogram.Buckets": "_src.metrics.histogram.Buckets",
+    "_src.metrics.layout.Entry": "_src.metrics.layout.Entry",
+    "_src.metrics.layout.Layout": "_src.metrics.layout.Layout",
+    "_src.metrics.layout.Slot": "_src.metrics.layout.Slot",
+    "_src.metrics.ranking.Ranking": "_src.metrics.ranking.Ranking",
+    "_src.metrics.regression._Spread": "_src.metrics.regression._Spread",
+    "_src.metrics.with_error.WithError": "_src.metrics.with_error.WithError",
+    "_src.models.decoder.network.Network": "_src.models.decoder.network.Network",
+    "_src.models.decoder.rope.Rope": "_src.models.decoder.config.Rope",
+    "_src.models.decoding.Decoding": "_src.models.decoding.Decoding",
+    "_src.models.lora.Lora": "_src.models.lora.Lora",
+    "_src.models.lora.Matrix": "_src.models.lora.Matrix",
+    "_src.models.loss.TokenLoss": "_src.models.loss.TokenLoss",
+    "_src.models.t5.network.T5": "_src.models.t5.network.T5",
+    "_src.step.averaging.WeightAverage": "_src.step.state.WeightAverage",
+    "_src.writers.aggregator.LogEntry": "_src.writers.aggregator.LogEntry",
+    "_src.writers.media.CountedValues": "_src.writers.writer.CountedValues",
+}
+
+
+def pickled_names() -> dict[str, str]:
+    """Each full name of today, by the full name that a stored pickle has for it."""
+    names = dict(_PRIVATE)
+    for old_module, listed in _PUBLIC.items():
+        module, _, classes = listed.partition(": ")
+        names |= {f"{old_module}.{name}": f"{module}.{name}" for name in classes.split()}
+    return {f"{_PACKAGE}.{old}": f"{_PACKAGE}.{new}" for old, new in names.items()}
+
+
+_MOVED = {old: new for old, new in pickled_names().items() if old != new}
+
+
+def install() -> None:
+    """Has each old module answer for its old names, whether it is gone or has only lost them."""
+    modules = {name.rpartition(".")[0] for name in _MOVED}
+    for name in modules:
+        while name not in sys.modules and not _exists(name):  # Its folder may be gone too.
+            sys.modules[name] = _with_old_names(name)
+            name = name.rpartition(".")[0]
+    sys.meta_path.insert(0, _Finder(modules))
+
+
+def _exists(module: str) -> bool:
+    """Without importing it, or its folder."""
+    folder = os.path.join(sys.modules[_PACKAGE].__path__[0], *module.split(".")[1:-1])
+    return importlib.machinery.PathFinder.find_spec(module.split(".")[-1], [folder]) is not None
+
+
+def _with_old_names(name: str) -> types.ModuleType:
+    module = types.ModuleType(name)
+    vars(module)["__getattr__"] = functools.partial(_look_up, name)
+    return module
+
+
+def _look_up(module: str, name: str) -> Any:
+    if f"{module}.{name}" not in _MOVED:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    home, _, new_name = _MOVED[f"{module}.{name}"].rpartition(".")
+    return getattr(importlib.import_module(home), new_name)
+
+
+class _Finder:
+    """Finds the old modules that still exist, as Python would."""
+
+    def __init__(self, modules: set[str]) -> None:
+        self._modules = modules
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in self._modules:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            spec.loader = _Loader(name, spec.loader.path)
+        return spec
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> types.ModuleType:
+        return _with_old_names(spec.name)
+
+
+def _local_path(*parts: str) -> Any:
+    from t5x_metrics._src.base.paths import to_path
+
+    return to_path(pathlib.PurePosixPath(*parts))
+
+
+def _remote_path(*parts: str) -> Any:
+    """epath stored `gs://b/x` as the parts of `/gs/b/x`."""
+    from t5x_metrics._src.base.paths import to_path
+
+    _, scheme, *names = pathlib.PurePosixPath(*parts).parts
+    return to_path(f"{scheme}://{'/'.join(names)}")
