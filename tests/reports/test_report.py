@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from t5x_metrics._src.reports import curves
-from t5x_metrics._src.runs.reading import Run
+from t5x_metrics._src.runs.reading import StoredRun
 from t5x_metrics.reports import write_report
 from tests import processes
 from tests.reports.folders import append, command, evaluated, records_of, rows_of, scored
@@ -176,7 +176,7 @@ def test_a_long_log_is_thinned_and_keeps_its_spikes(tmp_path):
         tmp_path / "train/metrics.jsonl",
         [{"step": s, "loss": losses.get(s, 2)} for s in range(10_001)],
     )
-    drawn, _ = curves.training_curves(Run(tmp_path))
+    drawn, _ = curves.training_curves(StoredRun.open(tmp_path))
     (loss,) = drawn.values()
     assert 300 < len(loss.steps) <= 400
     assert (np.median(loss.values), loss.values.min(), loss.high.max()) == (2, 2, 50)

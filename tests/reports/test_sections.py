@@ -12,7 +12,7 @@ from t5x_metrics import TerminalWriter
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.reports import curves
 from t5x_metrics._src.runs.logs import RunLogs
-from t5x_metrics._src.runs.reading import Run
+from t5x_metrics._src.runs.reading import StoredRun
 from t5x_metrics._src.scoring.estimates import from_tags_with_errors
 from t5x_metrics._src.scoring.scorer import Scorer
 from t5x_metrics.reports import write_report
@@ -83,7 +83,7 @@ def test_seeds_are_one_curve_with_their_range(tmp_path):
         append(run / "train/metrics.jsonl", [{"step": s, "loss": x} for s, x in enumerate(losses)])
         (run / "config.gin").write_text(f"RANDOM_SEED = {seed}\nMODEL_DIR = '{run}'\n")
     runs = [tmp_path / f"s{seed}" for seed in range(3)]
-    loss = curves.training_curves(*map(Run, runs))[0]["loss"]
+    loss = curves.training_curves(*map(StoredRun.open, runs))[0]["loss"]
     assert np.array([loss.low, loss.values, loss.high]).tolist() == [[4, 2], [5, 3], [6, 5]]
     assert re.search(r"62.5 \[\S+ \S+\] seeds: 50, 62.5, 75", page_of(runs, tmp_path).text)
 
@@ -112,7 +112,7 @@ def test_a_standard_error_is_a_band_and_no_curve(tmp_path):
     row |= {f"{TOKEN_LOSS}/stderr": "NaN", "own/value": 3, "own/stderr": 1, "alone/stderr": 1}
     for collection in ("train", "training_eval/dev"):
         append(tmp_path / collection / "metrics.jsonl", [row])
-    found, _ = curves.training_curves(Run(tmp_path))
+    found, _ = curves.training_curves(StoredRun.open(tmp_path))
     assert list(found) == ["accuracy", TOKEN_LOSS, "own/value", "alone/stderr"]
     for tag, normal in [("accuracy", (0.5, 0.1)), ("own/value", (3, 1))]:
         band = *found[tag].low, *found[tag].high
@@ -124,7 +124,10 @@ def test_the_best_evaluated_step_and_no_curves_of_slices(tmp_path):
     sliced = {"accuracy/a=b": 1, "examples/a=b": 2, "f1/<=5": 3}
     for step, right in [(1, 10), (2, 30), (3, 20)]:
         evaluated(tmp_path, rows_of(right), step, "dev", **sliced)
-    assert list(curves.evaluation_curves(Run(tmp_path))) == ["dev: answer accuracy", "dev: f1/<=5"]
+    assert list(curves.evaluation_curves(StoredRun.open(tmp_path))) == [
+        "dev: answer accuracy",
+        "dev: f1/<=5",
+    ]
     assert f"{tmp_path} 2 dev: answer accuracy 75 50" in page_of(tmp_path, tmp_path).text
 
 

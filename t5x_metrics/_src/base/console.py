@@ -5,6 +5,7 @@ It imports neither JAX nor rich until it prints, so that `--help` is quick.
 
 import contextlib
 import functools
+import html
 import logging
 import os
 import re
@@ -12,7 +13,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from t5x_metrics._src.base.notebook_bars import NotebookBars
 from t5x_metrics._src.base.watchdog import note_progress
@@ -20,7 +21,9 @@ from t5x_metrics._src.base.watchdog import note_progress
 if TYPE_CHECKING:
     import rich.console
     import rich.progress
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL_CHARACTERS = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 _SECONDS_OF_SILENCE = 30
 _last_printed = time.monotonic()
 _notebook_bars = NotebookBars()
@@ -37,8 +40,18 @@ def in_notebook() -> bool:
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, which a terminal would obey."""
+    """Spells out control characters, which a terminal would obey, and what UTF-8 cannot hold."""
     return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0]).strip("'"), text)
+
+
+class Grid(NamedTuple):
+    """A table of texts."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+Printout: TypeAlias = list[Grid | str]  # Tables, and lines between them.
 
 
 def format_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -46,6 +59,40 @@ def format_table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
     return "\n".join(lines)
+
+
+def as_text(printout: Printout) -> str:
+    """What `print_all` gives where there is no terminal."""
+    parts = (
+        _one_line(part) if isinstance(part, str) else f"\n{format_table(*part)}\n"
+        for part in printout
+    )
+    return "\n".join(parts).strip("\n")
+
+
+def as_html(printout: Printout) -> str:
+    """For a notebook. No text in it is taken for markup, or for mathematics between dollars."""
+
+    def element(tag: str, text: str) -> str:
+        return f'<{tag} style="text-align: left">{html.escape(_one_line(text))}</{tag}>'
+
+    def row(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(element(tag, cell) for cell in cells)}</tr>"
+
+    def table(grid: Grid) -> str:
+        body = "".join(row("td", cells) for cells in grid.rows)
+        return f"<table><thead>{row('th', grid.columns)}</thead><tbody>{body}</tbody></table>"
+
+    parts = (element("div", part) if isinstance(part, str) else table(part) for part in printout)
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def print_all(printout: Printout) -> None:
+    for part in printout:
+        if isinstance(part, str):
+            print_line(part)
+        else:
+            print_table(*part)
 
 
 def print_line(text: str) -> None:
@@ -126,7 +173,11 @@ def _share_a_terminal() -> bool:
 
 
 def _cells(row: Sequence[str]) -> list[str]:
-    return [printable(cell).replace("\n", " ") for cell in row]
+    return list(map(_one_line, row))
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", " ")
 
 
 def _is_first_process() -> bool:

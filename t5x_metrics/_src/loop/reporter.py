@@ -11,26 +11,18 @@ import clu.values
 import jax
 from etils import epath
 
-from t5x_metrics._src.base.console import print_line, print_table
+from t5x_metrics._src.base.console import print_all, print_line, print_table
 from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.loop.progress import EPOCHS, EXAMPLES
 from t5x_metrics._src.metrics.trees import Summary
-from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, examples_file
+from t5x_metrics._src.runs.layout import TRAIN, examples_file
 from t5x_metrics._src.runs.logs import RunLogs
-from t5x_metrics._src.scoring.estimates import (
-    Coverage,
-    from_tags,
-    from_tags_with_errors,
-    split_slices,
-)
 from t5x_metrics._src.writers.format import (
-    explain_intervals,
-    format_estimate,
+    Logged,
     format_number,
-    is_headline,
-    name_in_table,
+    results_printout,
+    scalars_of,
     shorten,
-    slice_table,
 )
 
 _logger = logging.getLogger(__name__)
@@ -83,31 +75,11 @@ class Reporter:
 
     def print_results(self) -> None:
         """Prints the first and the latest evaluation side by side."""
-        results: dict[tuple[str, str], dict[int, str]] = collections.defaultdict(dict)
-        shown = []
-        for collection, (step, summary) in [*self.latest.items(), *self._first.items()]:
-            shows_all = collection.startswith(INFERENCE_EVAL)
-            whole, _ = split_slices(from_tags_with_errors(_scalars(summary)))
-            for tag, estimate in whole.items():
-                name = name_in_table(tag, of_answers=shows_all, beside=summary)
-                if shows_all or is_headline(tag):
-                    results[collection, name][step] = format_estimate(estimate)
-                    shown.append(estimate)
-            if coverage := Coverage.from_tags(_scalars(summary)):
-                results[collection, "examples evaluated"][step] = str(coverage)
-        steps = sorted({step for by_step in results.values() for step in by_step})
-        rows = [
-            [collection, tag, *(by_step.get(step, "") for step in steps)]
-            for (collection, tag), by_step in results.items()
-        ]
-        if rows:
-            print_table(["results", "metric", *(f"step {step}" for step in steps)], rows)
-        for collection, (step, summary) in self.latest.items():
-            _, slices = split_slices(from_tags(_scalars(summary)))
-            if slices:
-                print_table(*slice_table(f"{collection}, step {step}", slices))
-        for line in explain_intervals(shown):
-            print_line(line)
+        latest, first = (
+            [Logged(name, step, scalars_of(summary)) for name, (step, summary) in own.items()]
+            for own in (self.latest, self._first)
+        )
+        print_all(results_printout(latest, first))
 
     def _submit(self, job: Callable[[], T]) -> concurrent.futures.Future[T]:
         """Also raises what an earlier job has raised."""
@@ -144,15 +116,9 @@ class Reporter:
         )
 
 
-def _scalars(summary: Summary) -> dict[str, Any]:
-    return {
-        tag: value.value for tag, value in summary.items() if isinstance(value, clu.values.Scalar)
-    }
-
-
 def _progress_note(summary: Summary) -> str:
     """What the progress bar shows of the latest window."""
-    parts, numbers = [], _scalars(summary)
+    parts, numbers = [], scalars_of(summary)
     if EPOCHS in numbers:
         parts.append(f"epoch {numbers[EPOCHS]:.2f}")
     if EXAMPLES in numbers:

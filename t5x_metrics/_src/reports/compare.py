@@ -1,17 +1,20 @@
 """The paired comparison of two runs, or of several seeds of two settings, and its table."""
 
 import collections
+import dataclasses
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 from etils import epath
 
+from t5x_metrics._src.base.console import Grid, Printout, as_html, as_text
 from t5x_metrics._src.reports.evaluations import NotMeasurable, System
 from t5x_metrics._src.reports.pairing import Paired
-from t5x_metrics._src.runs.reading import Run
+from t5x_metrics._src.reports.results import Results
+from t5x_metrics._src.runs.reading import StoredRun
 from t5x_metrics._src.scoring import paired, table
 from t5x_metrics._src.scoring.estimates import Coverage, Interval
 from t5x_metrics._src.scoring.grouping import Subset
@@ -20,7 +23,8 @@ from t5x_metrics._src.scoring.text_metric import TextMetric
 from t5x_metrics._src.writers.format import format_interval, format_number, name_in_table, shorten
 
 FORMAT_VERSION = 1
-Seeds: TypeAlias = epath.PathLike | Sequence[epath.PathLike]  # One run, or several of one setting.
+Source: TypeAlias = epath.PathLike | Results
+Seeds: TypeAlias = Source | Sequence[Source]  # One run, or several of one setting.
 Result = dict[str, Any]
 _OTHER_TOKENS = (
     "No difference. The runs split the targets into different tokens, so their values per token do "
@@ -33,12 +37,12 @@ COMPARISON_COLUMNS = [
 _MOST_SUBJECTS = 6  # Of a note.
 
 
-def compare(a: Seeds, b: Seeds) -> dict[str, Any]:
+def compare(a: Seeds, b: Seeds) -> "Comparison":
     """Pairs two runs' examples, and tests B - A for each task, metric and slice.
 
-    A run is a `MODEL_DIR` or an `EVAL_OUTPUT_DIR`, at its last evaluated step; `runs/a@100` names
+    A run is a job's `Results`, or its folder at the last evaluated step; `runs/a@100` names
     another. A list of runs stands for the seeds of one setting, and the test then covers the seed
-    too. Runs on different examples are a `ValueError`.
+    too. Runs on different examples are a `ValueError`. The value is a dict that prints as a table.
 
     >>> import json, pathlib, tempfile
     >>> def evaluated(folder, right):
@@ -53,14 +57,55 @@ def compare(a: Seeds, b: Seeds) -> dict[str, Any]:
     >>> result["difference"], [round(end) for end in result["interval"]], result["p_value"] < 0.01
     (10.0, [3, 18], True)
     """
-    return Comparison(System(open_runs(a)), System(open_runs(b))).to_json()
+    return PairedSystems(*map(System, open_sides([a, b]))).compare()
 
 
-def open_runs(paths: Seeds) -> list[Run]:
-    return [Run(paths)] if isinstance(paths, str | os.PathLike) else [Run(path) for path in paths]
+def is_seeds(side: object) -> TypeGuard[Sequence[Source]]:
+    """Whether it is several runs, and not one."""
+    return isinstance(side, Iterable) and not isinstance(side, str | Mapping)
 
 
-class Comparison:
+def open_sides(sides: Iterable[Seeds]) -> list[list[StoredRun]]:
+    """The runs of each. Results that share a name, as two of one model do, get numbers."""
+    namesakes: collections.Counter[str] = collections.Counter()
+
+    def open_run(source: object) -> StoredRun:
+        if isinstance(source, str | os.PathLike):
+            return StoredRun.open(source)
+        if not isinstance(source, Results):
+            kind = type(source).__name__
+            raise TypeError(f"A run is a folder or a job's `Results`, and not a {kind}.")
+        run = source.stored
+        namesakes[run.name] += 1
+        number = namesakes[run.name]
+        return run if number == 1 else dataclasses.replace(run, name=f"{run.name} ({number})")
+
+    return [list(map(open_run, side)) if is_seeds(side) else [open_run(side)] for side in sides]
+
+
+class Comparison(dict[str, Any]):
+    """What `compare` returns: the dict of its `--json`, which prints and shows as its table."""
+
+    def __str__(self) -> str:
+        return as_text(self._printout())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._printout())
+
+    def _repr_pretty_(self, printer: Any, _is_cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _printout(self) -> Printout:
+        runs = [
+            f"{side.upper()}: {run['run']}, step {run['step']}"
+            for side in "ab"
+            for run in self[side].get("seeds", [self[side]])
+        ]
+        rows = [comparison_row(result) for result in self["results"]]
+        return [*runs, Grid(COMPARISON_COLUMNS, rows), *comparison_notes(self)]
+
+
+class PairedSystems:
     """Pairs the examples at once.
 
     Attributes:
@@ -86,19 +131,19 @@ class Comparison:
             for task, in_b in self._tasks.items()
         }
 
-    def to_json(self) -> dict[str, Any]:
+    def compare(self) -> Comparison:
         results = [result for task in self._tasks for result in self._results(task)]
         tested = [result for result in results if result["p_value"] is not None]
         adjusted = paired.holm([result["p_value"] for result in tested])
         for result, p_value in zip(tested, adjusted, strict=True):
             result["adjusted_p_value"] = p_value
-        return {
-            "format_version": FORMAT_VERSION,
-            "a": _describe(self._a),
-            "b": _describe(self._b),
-            "results": results,
-            "notes": self._notes(),
-        }
+        return Comparison(
+            format_version=FORMAT_VERSION,
+            a=_describe(self._a),
+            b=_describe(self._b),
+            results=results,
+            notes=self._notes(),
+        )
 
     def _results(self, task: str) -> Iterator[Result]:
         """All examples come first, and then each slice."""
@@ -195,7 +240,10 @@ def _paired_tasks(in_a: Collection[str], in_b: Collection[str]) -> dict[str, str
 
 
 def _describe(system: System) -> dict[str, Any]:
-    runs = [{"run": str(run.folder), "step": run.step} for run in system.runs]
+    runs = [
+        {"run": run.name if run.temporary else str(run.folder), "step": run.step}
+        for run in system.runs
+    ]
     return runs[0] if len(runs) == 1 else {**runs[0], "seeds": runs}
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from t5x_metrics._src.runs.reading import Run
+from t5x_metrics._src.runs.reading import StoredRun
 from t5x_metrics._src.scoring.estimates import from_tags_with_errors, split_slices
 from t5x_metrics._src.writers.format import TOKEN_LOSS, is_headline, name_in_table
 
@@ -65,7 +65,7 @@ class _Series(NamedTuple):
     high: np.ndarray
 
 
-def training_curves(*seeds: Run) -> tuple[dict[str, Curve], dict[str, float]]:
+def training_curves(*seeds: StoredRun) -> tuple[dict[str, Curve], dict[str, float]]:
     """Returns the curves by tag, and seconds by activity, from one pass over each log."""
     by_seed = [_series(run.training_log()) for run in seeds]
 
@@ -83,12 +83,12 @@ def training_curves(*seeds: Run) -> tuple[dict[str, Curve], dict[str, float]]:
     return _curves(by_seed), seconds
 
 
-def evaluation_curves(*seeds: Run) -> dict[str, Curve]:
+def evaluation_curves(*seeds: StoredRun) -> dict[str, Curve]:
     """By title, for the tasks that were evaluated more than once."""
     return _curves([_evaluation_series(run) for run in seeds])
 
 
-def _evaluation_series(run: Run) -> dict[str, _Series]:
+def _evaluation_series(run: StoredRun) -> dict[str, _Series]:
     titled = {}
     for task, by_step in run.inferences.items():
         if len(by_step) > 1:
@@ -154,8 +154,9 @@ def _series(rows: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, _Serie
     for step, values in rows:
         kept = {tag: value for tag, value in values.items() if not is_per_parameter(tag)}
         whole, _ = split_slices(from_tags_with_errors(kept))
-        for tag, (value, interval) in whole.items():
-            low, high = (value, value) if interval is None else interval
+        for tag, estimate in whole.items():
+            value = estimate.value
+            low, high = estimate.interval or (value, value)
             packed[tag].extend((step, value, low, high))
     return {
         tag: _Series(*np.frombuffer(numbers).reshape(-1, 4).T) for tag, numbers in packed.items()

@@ -5,16 +5,25 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from t5x_metrics._src.runs.reading import Example, Run
+from t5x_metrics._src.base.json_lines import is_number
+from t5x_metrics._src.runs.reading import StoredRun
 from t5x_metrics._src.scoring import table
 from t5x_metrics._src.scoring.estimates import Coverage, from_tags
-from t5x_metrics._src.scoring.grouping import Groups, Subset, as_label, fingerprint
+from t5x_metrics._src.scoring.grouping import (
+    Grouping,
+    Groups,
+    Subset,
+    as_label,
+    as_text,
+    fingerprint,
+)
 from t5x_metrics._src.scoring.resampling import Clusters
-from t5x_metrics._src.scoring.text_metric import Row, TextMetric
+from t5x_metrics._src.scoring.text_metric import Row, TextMetric, references
 
 _INPUTS = ("inputs_pretokenized", "inputs")  # A seqio task's example may hold any other feature.
 _OWN_DEFINITION = (
@@ -24,6 +33,55 @@ _OWN_DEFINITION = (
 
 class NotMeasurable(Exception):
     """Says why a logged value cannot be resampled."""
+
+
+class RowTexts(NamedTuple):
+    """A row as texts. It lacks the prediction or the score if no metric needed that.
+
+    Attributes:
+      output: the model's whole text, if the prediction is only a part of it.
+    """
+
+    input: str
+    references: Sequence[str]
+    prediction: str | None
+    output: str | None
+    score: float | None
+    columns: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, row: Row) -> "RowTexts":
+        prediction, output = row.get("prediction"), row.get("output")
+        return cls(
+            input=_input(row.get("input", {})),
+            references=references(row),
+            prediction=prediction,
+            output=output if isinstance(output, str) and output != prediction else None,
+            score=float(row["score"]) if is_number(row.get("score")) else None,
+            columns=row.get("columns", {}),
+        )
+
+    @property
+    def target(self) -> str:
+        return " | ".join(self.references)
+
+
+def with_texts(row: dict[str, Any]) -> Row:
+    """A postprocessor may have made a number, a list or a dict of a text."""
+    target = row.get("target")
+    if not (isinstance(target, list) and {*map(type, target)} == {str}):
+        row["target"] = as_text(target)
+    if "prediction" in row:
+        row["prediction"] = as_text(row["prediction"])
+    return row
+
+
+def _input(features: Mapping[str, Any]) -> str:
+    """The text if the task kept it, since token ids differ between vocabularies."""
+    if "inputs_pretokenized" in features:
+        return as_text(features["inputs_pretokenized"])
+    inputs = {name: ids for name, ids in features.items() if not name.startswith("targets")}
+    return as_text(inputs) if inputs else ""
 
 
 class Evaluation:
@@ -36,9 +94,9 @@ class Evaluation:
       records: likewise of its record in the file, or 0 if the row does not say.
     """
 
-    def __init__(self, run: Run, task: str) -> None:
+    def __init__(self, run: StoredRun, task: str) -> None:
         self.run, self.task = run, task
-        self.grouping = run.grouping(task)
+        self.grouping = run.groupings.get(task, Grouping())
         self.logged = from_tags(run.at_step(run.inferences)[task])
         self.coverage = Coverage.from_tags(run.at_step(run.inferences)[task])
         self.tags = [tag for tag in self.logged if not self.grouping.is_slice(tag)]
@@ -47,7 +105,7 @@ class Evaluation:
 
         keys = array.array("q")
         for row in self.rows():
-            example = Example.of(row)
+            example = RowTexts.of(row)
             texts = example.input, as_label(row["target"]), row.get("record_digest", "")
             keys.extend(fingerprint(text) if text else 0 for text in texts)
             self._add_statistics(row)
@@ -55,18 +113,18 @@ class Evaluation:
         self.size = len(self.inputs)
 
     def rows(self) -> Iterator[Row]:
-        return self.run.rows(self.task)
+        return map(with_texts, self.run.rows(self.task))
 
-    def examples(self, numbers: Collection[int]) -> dict[int, Example]:
+    def examples(self, numbers: Collection[int]) -> dict[int, RowTexts]:
         rows = itertools.islice(self.rows(), max(numbers, default=-1) + 1)
         return {number: self.shown(row) for number, row in enumerate(rows) if number in numbers}
 
-    def shown(self, row: Row) -> Example:
+    def shown(self, row: Row) -> RowTexts:
         """What a report may show: the model's texts, and the columns that a setting names."""
         features, columns = row.get("input", {}), row.get("columns", {})
         inputs = {name: features[name] for name in _INPUTS if name in features}
         named = {name: columns[name] for name in self.grouping.columns if name in columns}
-        return Example.of({**row, "input": inputs, "columns": named})
+        return RowTexts.of({**row, "input": inputs, "columns": named})
 
     def fingerprints(self, text_of: Callable[[Row], str]) -> np.ndarray:
         return np.fromiter((fingerprint(text_of(row)) for row in self.rows()), np.int64)
@@ -131,7 +189,7 @@ class Evaluation:
 class System:
     """One run, or several seeds of one setting."""
 
-    def __init__(self, runs: Sequence[Run]) -> None:
+    def __init__(self, runs: Sequence[StoredRun]) -> None:
         if not runs:
             raise ValueError("A list of seeds needs at least one run.")
         for first, second in itertools.combinations(runs, 2):

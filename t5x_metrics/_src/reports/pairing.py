@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from t5x_metrics._src.reports.evaluations import Evaluation
-from t5x_metrics._src.runs.reading import Example
+from t5x_metrics._src.reports.evaluations import Evaluation, RowTexts
 from t5x_metrics._src.scoring.grouping import Grouping, Subset, as_label, as_text
 from t5x_metrics._src.scoring.text_metric import Row, TextMetric
 
@@ -171,7 +170,7 @@ def _without_inputs(first: Evaluation, second: Evaluation) -> tuple[np.ndarray, 
 
 def _without_template(evaluation: Evaluation) -> np.ndarray:
     """For rows that name no record: those of release 0.1, of seqio tasks, and of two files."""
-    texts = (Example.of(row).input for row in evaluation.rows())
+    texts = (RowTexts.of(row).input for row in evaluation.rows())
     start = end = next(texts)
     for text in texts:
         while not text.startswith(start):
@@ -179,7 +178,7 @@ def _without_template(evaluation: Evaluation) -> np.ndarray:
         while not text.endswith(end):
             end = end[1:]
     own = evaluation.fingerprints(
-        lambda row: Example.of(row).input.removeprefix(start).removesuffix(end)
+        lambda row: RowTexts.of(row).input.removeprefix(start).removesuffix(end)
     )
     return _joined(own, evaluation.targets)
 

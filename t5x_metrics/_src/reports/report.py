@@ -4,9 +4,8 @@ import contextlib
 import importlib.resources
 import json
 import math
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from etils import epath
 
@@ -15,13 +14,13 @@ from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.loop.record import shared_bindings
 from t5x_metrics._src.reports import compare, curves
-from t5x_metrics._src.reports.compare import Comparison, Seeds, open_runs
+from t5x_metrics._src.reports.compare import PairedSystems, Seeds, Source, is_seeds, open_sides
 from t5x_metrics._src.reports.curves import COLORS, Curve, chart
 from t5x_metrics._src.reports.evaluations import Evaluation, System
 from t5x_metrics._src.reports.sections import Disagreements, disagreements, results_by_task
 from t5x_metrics._src.runs.config import ARGUMENTS, CONFIG, bindings_of
 from t5x_metrics._src.runs.named_steps import best_checkpoint
-from t5x_metrics._src.runs.reading import ByStep, Run
+from t5x_metrics._src.runs.reading import ByStep, StoredRun
 from t5x_metrics._src.scoring.estimates import Estimate, from_tags_with_errors
 from t5x_metrics._src.scoring.grouping import as_text
 from t5x_metrics._src.writers.format import format_interval, format_number, name_in_table, shorten
@@ -48,7 +47,7 @@ class BestStep(NamedTuple):
     estimates: dict[int, Estimate]
 
 
-def best_step(run: Run, evaluations: Iterable[Evaluation]) -> BestStep | None:
+def best_step(run: StoredRun, evaluations: Iterable[Evaluation]) -> BestStep | None:
     """The one that `keep_best` kept, or else the best evaluated one by the first named metric."""
     if _is_ranked(run):
         with contextlib.suppress(ValueError):  # All scores are NaN, or a checkpoint is damaged.
@@ -64,7 +63,7 @@ def best_step(run: Run, evaluations: Iterable[Evaluation]) -> BestStep | None:
     return None
 
 
-def _is_ranked(run: Run) -> bool:
+def _is_ranked(run: StoredRun) -> bool:
     """A quick look, since reading the checkpoints properly imports JAX."""
     for path in run.folder.glob("checkpoints/*/progress.json"):
         with contextlib.suppress(OSError, ValueError):
@@ -73,7 +72,7 @@ def _is_ranked(run: Run) -> bool:
     return False
 
 
-def _kept(run: Run) -> BestStep:
+def _kept(run: StoredRun) -> BestStep:
     step, score_name = best_checkpoint(run.folder)
     _, _, watched = score_name.partition(" ")
     for kind, by_task in [("inference_eval", run.inferences), ("training_eval", run.losses)]:
@@ -89,7 +88,7 @@ def _best_evaluated(
     by_step: ByStep, tag: str, title: str, higher_is_better: bool
 ) -> BestStep | None:
     estimates = _estimates(by_step, tag)
-    values = {step: value for step, (value, _) in estimates.items() if math.isfinite(value)}
+    values = {step: each.value for step, each in estimates.items() if math.isfinite(each.value)}
     if len(values) < 2:
         return None
     choose = max if higher_is_better else min
@@ -121,7 +120,7 @@ class _Configs(NamedTuple):
     shared: dict[str, str]
 
 
-def write_report(runs: Sequence[Seeds] | epath.PathLike, output: epath.PathLike) -> None:
+def write_report(runs: Sequence[Seeds] | Source, output: epath.PathLike) -> None:
     """Writes one HTML file that needs no network and no script. Runs are named as for `compare`.
 
     A list among `runs` holds the seeds of one setting, which are shown as one. So are runs whose
@@ -137,7 +136,7 @@ def write_report(runs: Sequence[Seeds] | epath.PathLike, output: epath.PathLike)
     '<!doctype html>'
     """
     _check_output(to_path(output))
-    systems = _systems([runs] if isinstance(runs, str | os.PathLike) else runs)
+    systems = _systems(list(runs) if is_seeds(runs) else [cast(Source, runs)])
     if not systems:
         raise ValueError("A report needs at least one run.")
 
@@ -173,7 +172,7 @@ def write_report(runs: Sequence[Seeds] | epath.PathLike, output: epath.PathLike)
         configs=_configs(systems),
         most_points=curves.MOST_POINTS,
     )
-    write_atomically(to_path(output), printable(page).encode(errors="backslashreplace"))
+    write_atomically(to_path(output), printable(page).encode())
 
 
 def _check_output(output: epath.Path) -> None:
@@ -195,11 +194,10 @@ def _check_output(output: epath.Path) -> None:
 
 
 def _systems(named: Sequence[Seeds]) -> list[System]:
-    groups: list[list[Run]] = []
-    may_grow: list[list[Run]] = []
-    for paths in named:
-        runs = open_runs(paths)
-        if not isinstance(paths, str | os.PathLike):
+    groups: list[list[StoredRun]] = []
+    may_grow: list[list[StoredRun]] = []
+    for side, runs in zip(named, open_sides(named), strict=True):
+        if is_seeds(side):
             groups.append(runs)
         elif seeds := next((group for group in may_grow if _is_another_seed(runs[0], group)), None):
             seeds += runs
@@ -209,18 +207,13 @@ def _systems(named: Sequence[Seeds]) -> list[System]:
     return [System(runs) for runs in groups]
 
 
-def _is_another_seed(run: Run, seeds: Sequence[Run]) -> bool:
+def _is_another_seed(run: StoredRun, seeds: Sequence[StoredRun]) -> bool:
     """Only gin's config is whole: a run from Python does not record its data or its functions."""
-    own, *others = (bindings_of(_text_of(each, CONFIG)) for each in (run, *seeds))
+    own, *others = (bindings_of(each.configs.get(CONFIG, "")) for each in (run, *seeds))
     return all(
         {key for key in own | other if own.get(key) != other.get(key)} - _FOLDERS == {_SEED}
         for other in others
     )
-
-
-def _text_of(run: Run, name: str) -> str:
-    path = run.folder / name
-    return path.read_bytes().decode(errors="replace") if path.exists() else ""
 
 
 def _folders(system: System) -> list[epath.Path]:
@@ -250,10 +243,10 @@ def _all_keys(mappings: Iterable[Mapping[str, Any]]) -> list[str]:
 
 def _comparison(a: System, b: System) -> _Comparison:
     try:
-        comparison = Comparison(a, b)
+        comparison = PairedSystems(a, b)
     except ValueError as reason:
         return _Comparison([], [], [f"Not compared. {reason}"], {})
-    found = comparison.to_json()
+    found = comparison.compare()
     whole = [result for result in found["results"] if result["slice"] is None]
     slices = [result for result in found["results"] if result["slice"] is not None]
     slices.sort(key=lambda result: 1 if result["p_value"] is None else result["p_value"])
@@ -293,7 +286,7 @@ def _configs(systems: Sequence[System]) -> _Configs:
 
 def _bindings(system: System) -> dict[str, str]:
     """Those that the product itself defines. Where the seeds differ, each of their values."""
-    configs = [_text_of(run, CONFIG) or _text_of(run, ARGUMENTS) for run in system.runs]
+    configs = [run.configs.get(CONFIG) or run.configs.get(ARGUMENTS, "") for run in system.runs]
     by_seed = list(map(shared_bindings, configs))
     return {
         key: " | ".join(dict.fromkeys(bindings.get(key, "unset") for bindings in by_seed))

@@ -11,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from t5x_metrics._src.reports.curves import is_main
-from t5x_metrics._src.reports.evaluations import Evaluation, NotMeasurable, System
+from t5x_metrics._src.reports.evaluations import Evaluation, NotMeasurable, RowTexts, System
 from t5x_metrics._src.reports.pairing import Paired
-from t5x_metrics._src.runs.reading import Example
 from t5x_metrics._src.scoring import intervals, paired, table
 from t5x_metrics._src.scoring.estimates import (
     EXAMPLES,
@@ -72,10 +71,10 @@ def by_class(seeds: Sequence[Evaluation]) -> Classes | None:
         _MOST_CLASSES, first.size / 2
     ):
         return None
-    labels = {squeeze(Example.of(row).target) for row in first.rows()}
+    labels = {squeeze(RowTexts.of(row).target) for row in first.rows()}
     pairs: collections.Counter[tuple[str, str | None]] = collections.Counter()
     for evaluation in seeds:
-        for example in map(Example.of, evaluation.rows()):
+        for example in map(RowTexts.of, evaluation.rows()):
             if example.prediction is None or len(example.references) > 1:
                 return None
             prediction = squeeze(example.prediction)
@@ -109,7 +108,7 @@ class Wins(NamedTuple):
     """The examples on which one run does better, and some of them in A and in B."""
 
     number: int
-    shown: list[tuple[Example, Example]]
+    shown: list[tuple[RowTexts, RowTexts]]
 
 
 class Disagreements(NamedTuple):
@@ -118,7 +117,7 @@ class Disagreements(NamedTuple):
     of_b: Wins
 
 
-def worst(evaluation: Evaluation) -> list[Example]:
+def worst(evaluation: Evaluation) -> list[RowTexts]:
     """The wrong predictions that share the fewest words with their target; ties go by score.
 
     Without predictions, those are the lowest scores.
@@ -126,7 +125,7 @@ def worst(evaluation: Evaluation) -> list[Example]:
     means = _means(evaluation).values()
     outcomes = next((values for metric, values in means if metric.is_proportion), None)
 
-    def distinct_wrong() -> Iterator[Example]:
+    def distinct_wrong() -> Iterator[RowTexts]:
         seen = set()
         for number, row in enumerate(evaluation.rows()):
             example = evaluation.shown(row)
@@ -166,7 +165,7 @@ def _merits(evaluations: Sequence[Evaluation]) -> tuple[str, list[np.ndarray]]:
     predicted = all("prediction" in next(evaluation.rows()) for evaluation in evaluations)
     part = 0 if predicted else 1
     merits = [
-        np.fromiter((_merit(Example.of(row))[part] for row in evaluation.rows()), np.float64)
+        np.fromiter((_merit(RowTexts.of(row))[part] for row in evaluation.rows()), np.float64)
         for evaluation in evaluations
     ]
     return "the words shared with the target" if predicted else "the score", merits
@@ -188,12 +187,12 @@ def _means(evaluation: Evaluation) -> dict[str, tuple[TextMetric, np.ndarray]]:
     return {tag: means[tag] for tag in sorted(means, key=rank)}
 
 
-def _is_a_reference(example: Example) -> bool:
+def _is_a_reference(example: RowTexts) -> bool:
     references = map(squeeze, example.references)
     return example.prediction is not None and squeeze(example.prediction) in references
 
 
-def _merit(example: Example) -> tuple[float, float]:
+def _merit(example: RowTexts) -> tuple[float, float]:
     overlap = 0.0
     if example.prediction is not None:
         overlap = max(word_f1(reference, example.prediction) for reference in example.references)
@@ -221,7 +220,7 @@ class TableRow:
 
 
 @dataclasses.dataclass
-class TaskResults:
+class TaskSection:
     """`slices` is by column and metric, and then by value. A size is 0 where it is not known."""
 
     metrics: dict[str, TableRow] = dataclasses.field(default_factory=dict)
@@ -229,7 +228,7 @@ class TaskResults:
     sizes: dict[int, Coverage | int] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
     classes: dict[int, Classes] = dataclasses.field(default_factory=dict)
-    worst: dict[int, list[Example]] = dataclasses.field(default_factory=dict)
+    worst: dict[int, list[RowTexts]] = dataclasses.field(default_factory=dict)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -242,8 +241,8 @@ class _Found(NamedTuple):
     excuse: str = _NO_INTERVAL
 
 
-def results_by_task(systems: Sequence[System]) -> Mapping[str, TaskResults]:
-    tasks: dict[str, TaskResults] = collections.defaultdict(TaskResults)
+def results_by_task(systems: Sequence[System]) -> Mapping[str, TaskSection]:
+    tasks: dict[str, TaskSection] = collections.defaultdict(TaskSection)
     for index, system in enumerate(systems):
         for name in system.tasks:
             _add_answers(tasks[name], index, system, name)
@@ -259,7 +258,7 @@ def results_by_task(systems: Sequence[System]) -> Mapping[str, TaskResults]:
     return dict(tasks)
 
 
-def _add_answers(task: TaskResults, index: int, system: System, name: str) -> None:
+def _add_answers(task: TaskSection, index: int, system: System, name: str) -> None:
     seeds = system.evaluations(name)
     first = seeds[0]
     task.sizes[index] = first.coverage or first.size
@@ -334,7 +333,7 @@ def _of_seeds(system: System, task: str, pairs: Paired, tag: str) -> Iterator[_F
         yield _Found(subset, paired.over_seeds(metric, runs, subset.clusters))
 
 
-def _add_losses(tasks: dict[str, TaskResults], index: int, system: System) -> None:
+def _add_losses(tasks: dict[str, TaskSection], index: int, system: System) -> None:
     by_seed = [run.at_step(run.losses) for run in system.runs]
     for name, values in by_seed[0].items():
         tasks[name].sizes.setdefault(index, Coverage.from_tags(values) or 0)
@@ -354,9 +353,10 @@ def _place_bars(rows: Iterable[TableRow]) -> None:
     """On one scale, if there are intervals to set side by side."""
     drawn = []
     for row in rows:
-        for index, (value, interval) in row.estimates.items():
-            if interval is not None and all(map(math.isfinite, (value, *interval))):
-                drawn.append((row, index, [interval.low, value, interval.high]))
+        for index, estimate in row.estimates.items():
+            points = [estimate.low, estimate.value, estimate.high]
+            if all(map(math.isfinite, points)):
+                drawn.append((row, index, points))
     ends = [point for _, _, points in drawn for point in points]
     if len(drawn) < 2 or min(ends) == max(ends):
         return

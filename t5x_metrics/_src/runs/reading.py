@@ -1,13 +1,23 @@
-"""Reads a run's folder, which may be live or killed, and changes nothing in it."""
+"""Reads a job's folder, which may be live or killed, and changes nothing in it."""
 
+import dataclasses
+import hashlib
+import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import shutil
+import tempfile
+import weakref
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 from etils import epath
 
-from t5x_metrics._src.base.json_lines import is_number, read_rows, read_scalars
+from t5x_metrics._src.base.files import is_local
+from t5x_metrics._src.base.json_lines import read_rows, read_scalars
+from t5x_metrics._src.base.paths import to_path
+from t5x_metrics._src.runs.config import ARGUMENTS, CONFIG
 from t5x_metrics._src.runs.layout import (
+    ASIDE,
     INFERENCE_EVAL,
     METRICS,
     SEQIO_METRICS,
@@ -15,103 +25,205 @@ from t5x_metrics._src.runs.layout import (
     TRAINING_EVAL,
     examples_file,
     is_training_run,
+    predictions_file,
     read_stamp,
 )
 from t5x_metrics._src.runs.named_steps import folder_and_step
-from t5x_metrics._src.scoring.grouping import Grouping, as_text
-from t5x_metrics._src.scoring.text_metric import Row, references
+from t5x_metrics._src.scoring.grouping import Grouping
 
 ByStep = dict[int, dict[str, float]]
+_CHUNK_BYTES = 1 << 20
 
 
-class Example(NamedTuple):
-    """A row as texts. It lacks the prediction or the score if no metric needed that.
+class TemporaryFolder:
+    """A folder that is removed when nothing refers to this object, or else when Python exits."""
 
-    Attributes:
-      output: the model's whole text, if the prediction is only a part of it.
-    """
+    def __init__(self) -> None:
+        self.path = tempfile.mkdtemp(prefix="t5x_metrics-")
+        weakref.finalize(self, _remove, self.path, os.getpid())
 
-    input: str
-    references: Sequence[str]
-    prediction: str | None
-    output: str | None
-    score: float | None
-    columns: Mapping[str, Any]
+
+def _remove(path: str, maker: int) -> None:
+    if os.getpid() == maker:  # A forked worker has a copy of the object.
+        shutil.rmtree(path, ignore_errors=True)
+
+
+class Content(NamedTuple):
+    """What a file of rows held when it was looked at."""
+
+    digest: str
+    rows: int
 
     @classmethod
-    def of(cls, row: Row) -> "Example":
-        prediction, output = row.get("prediction"), row.get("output")
-        return cls(
-            input=_input(row.get("input", {})),
-            references=references(row),
-            prediction=prediction,
-            output=output if isinstance(output, str) and output != prediction else None,
-            score=float(row["score"]) if is_number(row.get("score")) else None,
-            columns=row.get("columns", {}),
-        )
-
-    @property
-    def target(self) -> str:
-        return " | ".join(self.references)
+    def of(cls, path: epath.Path) -> "Content | None":
+        if not path.exists():
+            return None
+        digest, rows, last = hashlib.sha256(), 0, b"\n"
+        with path.open("rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                digest.update(chunk)
+                rows, last = rows + chunk.count(b"\n"), chunk[-1:]
+        return cls(digest.hexdigest(), rows + (last != b"\n"))
 
 
-class Run:
-    """A training or evaluation folder, at the step after its `@` or else the last evaluated one.
+@dataclasses.dataclass(frozen=True, eq=False)
+class StoredRun:
+    """The folder of a job at one step. All but its rows and its training log is read at once.
 
     Attributes:
-      name: the path as it was given.
+      name: what tables call it: the path as it was given.
+      step: `None` if nothing was evaluated.
       losses: by task and step, the values of loss evaluation.
       inferences: likewise, of inference evaluation.
-      step: `None` if nothing was evaluated.
+      predicted: the tasks whose rows are those of `infer`.
+      groupings: by task, at this step.
+      configs: the texts of `config.gin` and `arguments.txt`, by those names.
+      contents: by task, what `pinned` found. Without them, rows are whatever the files hold.
+      temporary: keeps such a folder for as long as this lives.
     """
 
-    def __init__(self, path: epath.PathLike) -> None:
-        self.name = os.fspath(path)
-        self.folder, named_step = folder_and_step(self.name)
-        _require_run(self.folder)
-        self.losses = _read_tasks(self.folder / TRAINING_EVAL)
-        self.inferences = _read_tasks(self.folder / INFERENCE_EVAL)
+    name: str
+    folder: epath.Path
+    step: int | None
+    losses: Mapping[str, ByStep]
+    inferences: Mapping[str, ByStep]
+    predicted: Collection[str] = ()
+    groupings: Mapping[str, Grouping] = dataclasses.field(default_factory=dict)
+    configs: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    contents: Mapping[str, Content | None] | None = None
+    temporary: TemporaryFolder | None = None
 
-        evaluated = self.inferences or self.losses
-        steps = sorted({step for by_step in evaluated.values() for step in by_step})
-        if named_step is not None and named_step not in steps:
+    @classmethod
+    def open(cls, path: epath.PathLike, step: int | None = None) -> Self:
+        """At `step`, or the one after the path's `@`, or else the last evaluated one."""
+        name = os.fspath(path)
+        folder, named = folder_and_step(name)
+        if step is not None and named is not None:
+            raise ValueError(f"{name} names a step, so leave `step` out.")
+        if step is not None:
+            name, named = f"{name}@{step}", step
+        predicted = _predicted_tasks(folder)
+        _require_run(folder, has_predictions=bool(predicted))
+        losses, inferences = (_logs(folder / kind) for kind in (TRAINING_EVAL, INFERENCE_EVAL))
+        steps = sorted({step for by_step in (inferences or losses).values() for step in by_step})
+        if named is not None and named not in steps:
             known = f"The evaluated steps are {steps}." if steps else "It has no evaluation."
-            raise ValueError(f"{self.folder} was not evaluated at step {named_step}. {known}")
-        self.step = max(steps, default=None) if named_step is None else named_step
+            raise ValueError(f"{folder} was not evaluated at step {named}. {known}")
+        step = max(steps, default=None) if named is None else named
+        # The rows of `infer` name no step, and those of an evaluation say all that they do.
+        predicted = [task for task in predicted if named is None and task not in inferences]
+        return cls(name, folder, step, losses, inferences, predicted)._with_settings()
+
+    @classmethod
+    def of_values(
+        cls,
+        folder: epath.Path,
+        step: int | None,
+        by_collection: Mapping[str, dict[str, float]],
+        predicted: Collection[str],
+    ) -> Self:
+        """Of only what a job has just computed, which its writers need not have stored."""
+
+        def tasks_of(kind: str) -> dict[str, ByStep]:
+            own = {
+                collection.partition("/")[2]: values
+                for collection, values in by_collection.items()
+                if collection.startswith(f"{kind}/")
+            }
+            if step is None or not own:
+                return {}
+            logged = _logs(folder / kind, only=own)
+            return {task: logged.get(task, {}) | {step: values} for task, values in own.items()}
+
+        losses, inferences = tasks_of(TRAINING_EVAL), tasks_of(INFERENCE_EVAL)
+        return cls(os.fspath(folder), folder, step, losses, inferences, predicted)._with_settings()
+
+    def _with_settings(self) -> Self:
+        groupings = {
+            task: Grouping.from_fields(row)
+            for task in self.inferences
+            for row in read_rows(self.folder / INFERENCE_EVAL / f"{task}{SEQIO_METRICS}")
+            if row["step"] == self.step
+        }
+        configs = {
+            name: (self.folder / name).read_bytes().decode(errors="replace")
+            for name in (CONFIG, ARGUMENTS)
+            if (self.folder / name).exists()
+        }
+        return dataclasses.replace(self, groupings=groupings, configs=configs)
+
+    def pinned(self) -> Self:
+        """One that gives today's rows or none, whatever is later written to the folder."""
+        folder = to_path(os.path.abspath(self.folder)) if is_local(self.folder) else self.folder
+        contents = {task: Content.of(self._rows_file(folder, task)) for task in self.tasks}
+        return dataclasses.replace(self, folder=folder, contents=contents)
+
+    @property
+    def tasks(self) -> list[str]:
+        evaluated = [*self.at_step(self.losses), *self.at_step(self.inferences)]
+        return list(dict.fromkeys([*evaluated, *self.predicted]))
 
     def at_step(self, by_task: Mapping[str, ByStep]) -> dict[str, dict[str, float]]:
         return {task: rows[self.step] for task, rows in by_task.items() if self.step in rows}
 
-    def is_same_run(self, other: "Run") -> bool:
+    def is_same_run(self, other: "StoredRun") -> bool:
         return os.path.realpath(self.folder) == os.path.realpath(other.folder)
 
-    def rows(self, task: str) -> Iterator[Row]:
-        """Those of a task's inference evaluation at this step, if there are any."""
-        if self.step is not None:
-            path = examples_file(self.folder, task, self.step)
-            yield from map(_with_texts, read_rows(path, is_finished=True))
-
-    def grouping(self, task: str) -> Grouping:
-        log = read_rows(self.folder / INFERENCE_EVAL / f"{task}{SEQIO_METRICS}")
-        by_step = {row["step"]: Grouping.from_fields(row) for row in log}
-        return by_step.get(self.step, Grouping())
+    def rows(self, task: str) -> Iterator[dict[str, Any]]:
+        """Those of a task at this step, if there are any."""
+        if self.contents is None:
+            yield from read_rows(self._rows_file(self.folder, task), is_finished=True)
+        elif content := self.contents[task]:
+            yield from self._rows_with(content, task)
 
     def training_log(self) -> Iterator[tuple[int, dict[str, float]]]:
         return read_scalars(self.folder / TRAIN / METRICS)
 
+    def _rows_file(self, folder: epath.Path, task: str) -> epath.Path:
+        if task in self.predicted or self.step is None:
+            return predictions_file(folder, task)
+        return examples_file(folder, task, self.step)
 
-def _require_run(folder: epath.Path) -> None:
+    def _rows_with(self, content: Content, task: str) -> Iterator[dict[str, Any]]:
+        for folder in self._folder_and_asides():
+            path = self._rows_file(folder, task)
+            rows = read_rows(path, is_finished=True)
+            # It is opened before it is checked, since a file that is open stays what it was.
+            first = list(itertools.islice(rows, 1))
+            if Content.of(path) == content:
+                return itertools.chain(first, rows)
+        raise ValueError(
+            f"The rows of {task!r} that {self.name} had are no longer in {self.folder}: they have "
+            "been removed or written again. Run the job again, with an `output_dir` of its own."
+        )
+
+    def _folder_and_asides(self) -> Iterator[epath.Path]:
+        """A job that replaces results keeps them in a numbered folder."""
+        yield self.folder
+        if (self.folder / ASIDE).is_dir():
+            yield from (path for path in (self.folder / ASIDE).iterdir() if path.is_dir())
+
+
+def _require_run(folder: epath.Path, has_predictions: bool) -> None:
+    logs = (folder / name for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL))
     if is_training_run(folder):
         read_stamp(folder)  # It refuses a newer format.
-    elif not any((folder / name).is_dir() for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL)):
+    elif not has_predictions and not any(path.is_dir() for path in logs):
         problem = "holds no run" if folder.exists() else "does not exist"
         raise ValueError(
-            f"{folder} {problem}. Give a MODEL_DIR or an EVAL_OUTPUT_DIR, or one of its steps as "
+            f"{folder} {problem}. Give the folder that a job has written, or one of its steps as "
             "in runs/a@100."
         )
 
 
-def _read_tasks(folder: epath.Path) -> dict[str, ByStep]:
+def _predicted_tasks(folder: epath.Path) -> list[str]:
+    suffix = predictions_file(folder, "").name
+    names = sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
+    return [name.removesuffix(suffix) for name in names if name.endswith(suffix)]
+
+
+def _logs(folder: epath.Path, only: Collection[str] | None = None) -> dict[str, ByStep]:
+    """By task, of one kind of evaluation."""
     paths = sorted(folder.iterdir()) if folder.is_dir() else []
     logs = {path.name: path / METRICS for path in paths if path.is_dir()}
     for path in paths:
@@ -119,25 +231,9 @@ def _read_tasks(folder: epath.Path) -> dict[str, ByStep]:
             logs[path.name.removesuffix(SEQIO_METRICS)] = path
     tasks = {}
     for task, log in logs.items():
-        by_step = dict(read_scalars(log))
-        if by_step:
+        if (only is None or task in only) and (by_step := dict(read_scalars(log))):
             tasks[task] = {step: by_step[step] for step in sorted(by_step)}
     return tasks
 
 
-def _with_texts(row: dict[str, Any]) -> Row:
-    """A postprocessor may have made a number, a list or a dict of a text."""
-    target = row.get("target")
-    if not (isinstance(target, list) and {*map(type, target)} == {str}):
-        row["target"] = as_text(target)
-    if "prediction" in row:
-        row["prediction"] = as_text(row["prediction"])
-    return row
-
-
-def _input(features: Mapping[str, Any]) -> str:
-    """The text if the task kept it, since token ids differ between vocabularies."""
-    if "inputs_pretokenized" in features:
-        return as_text(features["inputs_pretokenized"])
-    inputs = {name: ids for name, ids in features.items() if not name.startswith("targets")}
-    return as_text(inputs) if inputs else ""
+Run = StoredRun.open

@@ -5,6 +5,7 @@ Logs, hooks and `TrainResult.metrics` hold an interval as two more tags, `x/ci95
 a slice's tag, `x/<column>=<value>`.
 """
 
+import dataclasses
 import math
 import re
 from collections.abc import Mapping
@@ -35,11 +36,38 @@ class Interval(NamedTuple):
         return self.high - self.low > 1e-12 * max(abs(self.low), abs(self.high))
 
 
-class Estimate(NamedTuple):
-    """A value, and its interval. That is `None` where none was sought, as for a count."""
+@dataclasses.dataclass(frozen=True, slots=True, repr=False)
+class Estimate:
+    """A metric's value, with its 95% interval from `low` to `high`.
+
+    Attributes:
+      interval: `None` where none was sought, as for a count.
+      examples: how many the value covers, or `None` where that was not recorded.
+
+    >>> Estimate(80.0, Interval(71.1, 86.7), 100)
+    Estimate(value=80.0, low=71.1, high=86.7, examples=100)
+    """
 
     value: float
     interval: Interval | None = None
+    examples: int | None = None
+
+    @property
+    def low(self) -> float:
+        """NaN where there is no interval."""
+        return math.nan if self.interval is None else self.interval.low
+
+    @property
+    def high(self) -> float:
+        """NaN where there is no interval."""
+        return math.nan if self.interval is None else self.interval.high
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={getattr(self, name)}" for name in ("value", "low", "high", "examples"))
+        return f"Estimate({', '.join(fields)})"
 
 
 class Coverage(NamedTuple):
@@ -144,7 +172,9 @@ def from_tags(values: Mapping[str, Any]) -> dict[str, Estimate]:
     for tag, value in values.items():
         low, high = tag + _LOW, tag + _HIGH
         if low in values and high in values and not tag.endswith((_LOW, _HIGH)):
-            estimates[tag] = Estimate(value, Interval(values[low], values[high]))
+            interval = Interval(values[low], values[high])
+            # NaN equals only the same object, which the default is.
+            estimates[tag] = Estimate(value, interval if interval.is_defined else Interval())
             del estimates[low], estimates[high]
     return estimates
 
@@ -155,14 +185,15 @@ def from_tags_with_errors(values: Mapping[str, Any]) -> dict[str, Estimate]:
     It gives the interval where none was logged. An error of 0 would claim certainty: it gives none.
 
     >>> from_tags_with_errors({"x": 0, "x/stderr": 1})
-    {'x': Estimate(value=0, interval=Interval(low=-1.959963984540054, high=1.959963984540054))}
+    {'x': Estimate(value=0, low=-1.959963984540054, high=1.959963984540054, examples=None)}
     """
     estimates = from_tags(values)
     # Release 0.2 logged no ends for the token metrics, which it always logged together.
     bounds = {TOKEN_LOSS: (0, math.inf), "accuracy": (0, 1)} if TOKEN_LOSS in values else {}
-    for tag, (value, interval) in list(estimates.items()):
+    for tag, estimate in list(estimates.items()):
+        value = estimate.value
         error = estimates.pop(tag.removesuffix("/value") + _ERROR, None)
-        if error is not None and interval is None:
+        if error is not None and estimate.interval is None:
             least, most = bounds.get(tag, (-math.inf, math.inf))
             reach = NORMAL * error.value
             ends = max(least, value - reach), min(most, value + reach)

@@ -166,15 +166,15 @@ class OwnMetric:
         by_subset = [from_tags(_scalars(results))]
         by_subset += [from_tags(self._call_on(arguments, subset.rows)) for subset in subsets[1:]]
         # A function's own intervals stay.
-        values = {tag: value for tag, (value, own) in by_subset[0].items() if own is None}
+        values = {tag: own.value for tag, own in by_subset[0].items() if own.interval is None}
         tags = []
         if getattr(self._function, "intervals", True):
             tags = self._can_be_resampled(values, arguments, subsets)
 
         for subset, estimates in zip(subsets, by_subset, strict=True):
             intervals = self._intervals(tags, estimates, arguments, subset) if tags else {}
-            for tag, (value, own) in estimates.items():
-                estimates[tag] = Estimate(value, own or intervals.get(tag, Interval()))
+            for tag, own in estimates.items():
+                estimates[tag] = Estimate(own.value, own.interval or intervals.get(tag, Interval()))
         for tag, value in to_tags(by_subset[0]).items():
             results.setdefault(tag, value)
         return results, by_subset[1:]

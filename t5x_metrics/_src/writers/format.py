@@ -1,10 +1,21 @@
-"""Numbers and estimates as short text."""
+"""Numbers and estimates as short text, and the table of results that every job prints."""
 
+import collections
 import re
-from collections.abc import Collection, Iterable, Mapping
-from typing import SupportsFloat
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, SupportsFloat
 
-from t5x_metrics._src.scoring.estimates import EXAMPLES, TOKEN_LOSS, Estimate, Interval
+from t5x_metrics._src.base.console import Grid, Printout
+from t5x_metrics._src.scoring.estimates import (
+    EXAMPLES,
+    TOKEN_LOSS,
+    Coverage,
+    Estimate,
+    Interval,
+    from_tags,
+    from_tags_with_errors,
+    split_slices,
+)
 
 _DETAILS = re.compile(r".*/.*|.*_per_.*_tokens?|z_loss|cross_ent_loss")
 _NOISE_SCALE = "gradient_noise/scale"  # It is logged only if it was asked for.
@@ -27,17 +38,6 @@ def format_estimate(estimate: Estimate) -> str:
     return f"{format_number(estimate.value)} {format_interval(estimate.interval)}"
 
 
-def explain_intervals(estimates: Iterable[Estimate]) -> list[str]:
-    """The lines to print under a table of these estimates."""
-    intervals = [estimate.interval for estimate in estimates if estimate.interval is not None]
-    lines = []
-    if intervals:
-        lines.append("In brackets: the 95% interval over examples.")
-    if not all(interval.is_defined for interval in intervals):
-        lines.append("Where examples are few or score alike there is none, and no certainty.")
-    return lines
-
-
 def name_in_table(tag: str, *, of_answers: bool, beside: Collection[str] = ()) -> str:
     """Tells the two `accuracy` tags apart. Without a loss per token beside it, it keeps its name.
 
@@ -58,18 +58,66 @@ def shorten(text: str, length: int = 80) -> str:
     return text if len(text) <= length else f"{text[: length // 2]} […] {text[-length // 2 :]}"
 
 
-def slice_table(
-    title: str, slices: Mapping[str, Mapping[str, Estimate]]
-) -> tuple[list[str], list[list[str]]]:
-    """The columns, and a row for each slice."""
+def is_headline(tag: str) -> bool:
+    """Whether a short summary shows it. Variants of the loss and most tags with a `/` are not."""
+    return tag == _NOISE_SCALE or not _DETAILS.fullmatch(tag)
+
+
+class Logged(NamedTuple):
+    """The numbers of a collection, such as `inference_eval/dev`, at one step."""
+
+    collection: str
+    step: int
+    values: Mapping[str, float]
+
+
+def scalars_of(summary: Mapping[str, Any]) -> dict[str, float]:
+    import clu.values  # It imports JAX, which reading a folder does without.
+
+    scalars = {tag: x for tag, x in summary.items() if isinstance(x, clu.values.Scalar)}
+    return {tag: float(scalar.value) for tag, scalar in scalars.items()}
+
+
+def results_printout(latest: Sequence[Logged], earlier: Sequence[Logged] = ()) -> Printout:
+    """A table with a column for each step, and then one of each latest collection's slices."""
+    cells: dict[tuple[str, str], dict[int, str]] = collections.defaultdict(dict)
+    shown = []
+    for collection, step, values in [*latest, *earlier]:
+        of_answers = collection.startswith("inference_eval")
+        whole, _ = split_slices(from_tags_with_errors(values))
+        for tag, estimate in whole.items():
+            if of_answers or is_headline(tag):
+                name = name_in_table(tag, of_answers=of_answers, beside=values)
+                cells[collection, name][step] = format_estimate(estimate)
+                shown.append(estimate)
+        if coverage := Coverage.from_tags(values):
+            cells[collection, "examples evaluated"][step] = str(coverage)
+    steps = sorted({step for by_step in cells.values() for step in by_step})
+    rows = [[*names, *(own.get(step, "") for step in steps)] for names, own in cells.items()]
+    printout: Printout = []
+    if rows:
+        printout.append(Grid(["results", "metric", *(f"step {step}" for step in steps)], rows))
+    for collection, step, values in latest:
+        _, slices = split_slices(from_tags(values))
+        if slices:
+            printout.append(_slice_table(f"{collection}, step {step}", slices))
+    return [*printout, *_explain_intervals(shown)]
+
+
+def _slice_table(title: str, slices: Mapping[str, Mapping[str, Estimate]]) -> Grid:
     tags = dict.fromkeys([EXAMPLES, *(tag for own in slices.values() for tag in own)])
     rows = [
         [shorten(name), *(format_estimate(own[tag]) if tag in own else "" for tag in tags)]
         for name, own in slices.items()
     ]
-    return [title, *(name_in_table(tag, of_answers=True) for tag in tags)], rows
+    return Grid([title, *(name_in_table(tag, of_answers=True) for tag in tags)], rows)
 
 
-def is_headline(tag: str) -> bool:
-    """Whether a short summary shows it. Variants of the loss and most tags with a `/` are not."""
-    return tag == _NOISE_SCALE or not _DETAILS.fullmatch(tag)
+def _explain_intervals(estimates: Iterable[Estimate]) -> list[str]:
+    intervals = [estimate.interval for estimate in estimates if estimate.interval is not None]
+    lines = []
+    if intervals:
+        lines.append("In brackets: the 95% interval over examples.")
+    if not all(interval.is_defined for interval in intervals):
+        lines.append("Where examples are few or score alike there is none, and no certainty.")
+    return lines

@@ -1,0 +1,237 @@
+"""What a job returns: its values by task and metric, and the rows of its examples."""
+
+import dataclasses
+import itertools
+import math
+import os
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from etils import epath
+
+from t5x_metrics._src.base.console import Grid, Printout, as_html, as_text
+from t5x_metrics._src.base.paths import to_path
+from t5x_metrics._src.reports.evaluations import with_texts
+from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAINING_EVAL
+from t5x_metrics._src.runs.reading import StoredRun, TemporaryFolder
+from t5x_metrics._src.scoring import table
+from t5x_metrics._src.scoring.estimates import (
+    EXAMPLES,
+    TOKEN_LOSS,
+    Coverage,
+    Estimate,
+    from_tags_with_errors,
+    split_slices,
+)
+from t5x_metrics._src.scoring.labels import INVALID_LABELS
+from t5x_metrics._src.writers.format import Logged, results_printout, scalars_of
+
+V = TypeVar("V")
+_MOST_LISTED = 40  # Names in an error.
+
+
+class _ByName(Mapping[str, V]):
+    """A mapping whose `KeyError` lists what there is."""
+
+    def __init__(self, entries: Mapping[str, V], kind: str, owner: str) -> None:
+        self._entries, self._kind, self._owner = entries, kind, owner
+
+    def __getitem__(self, name: str) -> V:
+        if name not in self._entries:
+            names = ", ".join(map(repr, itertools.islice(self._entries, _MOST_LISTED)))
+            more = ", ..." if len(self._entries) > _MOST_LISTED else ""
+            raise KeyError(
+                f"{self._owner} has no {self._kind} {name!r}. It has: {names or 'none'}{more}."
+            )
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return repr(self._entries)
+
+
+class TaskResults(_ByName[Estimate]):
+    """One task's `Estimate`s by metric, and the rows of its examples.
+
+    The values of an evaluation by loss are here too. Their accuracy of next tokens is
+    `token_accuracy`, and any other whose name is taken starts with `training_eval/`.
+
+    Attributes:
+      slices: by a name such as `topic=law`, and then by metric.
+    """
+
+    def __init__(self, run: StoredRun, task: str) -> None:
+        self._run, self._task = run, task
+        self._content = run.contents[task] if run.contents else None
+        rows = self._content.rows if self._content else None
+        answers = self._logged = run.at_step(run.inferences).get(task, {})
+        whole, slices = split_slices(from_tags_with_errors(answers))
+        estimates = _covering(whole, _count(answers) or rows)
+        losses = run.at_step(run.losses).get(task, {})
+        for tag, estimate in _covering(from_tags_with_errors(losses), _count(losses)).items():
+            name = "token_accuracy" if tag == "accuracy" and TOKEN_LOSS in losses else tag
+            estimates[f"{TRAINING_EVAL}/{name}" if name in estimates else name] = estimate
+        super().__init__(estimates, "metric", f"The task {task!r}")
+        by_slice = {name: _slice(name, own) for name, own in slices.items()}
+        self.slices: Mapping[str, Mapping[str, Estimate]] = _ByName(by_slice, "slice", self._owner)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """The examples in their order, each read from the folder as it is needed."""
+        if self._content is None:
+            raise ValueError(
+                f"{self._run.name} has no rows of {self._task!r}. Only an evaluation with "
+                "`metrics` writes them, and none by loss or by a function of your own."
+            )
+        return self._run.rows(self._task)
+
+    def wrong_rows(self, metric: str | None = None) -> Iterator[dict[str, Any]]:
+        """The rows that a metric counts as wrong.
+
+        Args:
+          metric: one by which each example is right or wrong, such as `accuracy`, `squad_em` or
+            `numeric_accuracy`. By default the task's first such, or `accuracy` for one of labels.
+        """
+        rows = self.rows()
+        if self._task in self._run.predicted:
+            raise ValueError("The rows of `infer` have no targets, so none is wrong.")
+        name = metric or self._judge()
+        found = table.find(name)
+        if found is None or not found.is_proportion:
+            judges = [name for name, each in table.TEXT_METRICS.items() if each.is_proportion]
+            raise ValueError(f"`metric` must be one of {judges}, not {name!r}.")
+        statistics = found.empty_statistics()
+        for row in rows:
+            if lacking := [field for field in found.fields if field not in row]:
+                raise ValueError(f"`{name}` reads `{lacking[0]}`, which these rows lack.")
+            statistics.add(with_texts(row))
+        outcomes = statistics.to_array()[:, 0]
+        logged = self._logged.get(name)
+        if logged is not None and not math.isclose(np.mean(outcomes), logged, rel_tol=1e-6):
+            raise ValueError(
+                f"The task defines `{name}` its own way, so pick the wrong ones from `rows()`."
+            )
+        return itertools.compress(self.rows(), outcomes == 0)
+
+    def __repr__(self) -> str:
+        return as_text(_printout(self._run, [self._task]))
+
+    def _repr_html_(self) -> str:
+        return as_html(_printout(self._run, [self._task]))
+
+    def _judge(self) -> str:
+        named = {name: found for name in self._logged if (found := table.find(name))}
+        for name, found in named.items():
+            if found.is_proportion:
+                return name
+        if any(found.invalid is INVALID_LABELS for found in named.values()):
+            return "accuracy"
+        raise ValueError(
+            f"No metric of {self._task!r} calls an example right or wrong. Name one as `metric`, "
+            "such as 'accuracy' for a prediction that is the target."
+        )
+
+
+class Results(_ByName[TaskResults]):
+    """The results of a job, by task and then by metric. It prints as the command's table.
+
+    The values are in memory. The rows stay in the folder, and are still these results' own
+    after another job has written there.
+
+    Attributes:
+      step: that of the evaluated checkpoint, or `None` if nothing was evaluated.
+      folder: where the files are. A temporary one lasts as long as these results do.
+
+    >>> import json, pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     files = pathlib.Path(folder, "inference_eval")
+    ...     files.mkdir()
+    ...     rows = [{"target": "yes", "prediction": answer} for answer in ["yes", "no"]]
+    ...     _ = (files / "dev-000000.jsonl").write_text("\\n".join(map(json.dumps, rows)))
+    ...     _ = (files / "dev-metrics.jsonl").write_text('{"step": 0, "accuracy": 50}')
+    ...     results = Results.open(folder)
+    ...     list(results["dev"].wrong_rows())
+    [{'target': 'yes', 'prediction': 'no'}]
+    >>> results["dev"]["accuracy"].value, results["dev"]["accuracy"].examples
+    (50.0, 2)
+    """
+
+    def __init__(self, stored: StoredRun) -> None:
+        self.stored = stored = stored.pinned()
+        self.step, self.folder = stored.step, os.fspath(stored.folder)
+        tasks = {task: TaskResults(stored, task) for task in stored.tasks}
+        super().__init__(tasks, "task", stored.name)
+
+    @classmethod
+    def open(cls, folder: epath.PathLike, step: int | None = None) -> "Results":
+        """Reads the folder of any job: its last evaluation, or the one at `step`.
+
+        `runs/a@100` and `runs/a@best` name a step too.
+        """
+        return cls(StoredRun.open(folder, step))
+
+    def __repr__(self) -> str:
+        return as_text(_printout(self.stored, list(self)))
+
+    def _repr_html_(self) -> str:
+        return as_html(_printout(self.stored, list(self)))
+
+
+def results_of_job(
+    folder: epath.PathLike | TemporaryFolder,
+    name: str,
+    step: int | None = None,
+    summaries: Mapping[str, Mapping[str, Any]] | None = None,
+    predicted: Collection[str] = (),
+) -> Results:
+    """Of only what a job has just computed. Call it while the folder is still locked.
+
+    Args:
+      folder: the one that the job wrote.
+      name: stands for a temporary folder in tables. The model's, say.
+      step: of the evaluation.
+      summaries: its values by collection, such as `inference_eval/dev`.
+      predicted: the tasks that `infer` wrote.
+    """
+    values = {collection: scalars_of(own) for collection, own in (summaries or {}).items()}
+    if not isinstance(folder, TemporaryFolder):
+        return Results(StoredRun.of_values(to_path(folder), step, values, list(predicted)))
+    run = StoredRun.of_values(to_path(folder.path), step, values, list(predicted))
+    return Results(dataclasses.replace(run, name=name, temporary=folder))
+
+
+def _count(values: Mapping[str, float]) -> int | None:
+    coverage = Coverage.from_tags(values)
+    return None if coverage is None else coverage.evaluated
+
+
+def _covering(estimates: Mapping[str, Estimate], examples: int | None) -> dict[str, Estimate]:
+    return {tag: dataclasses.replace(each, examples=examples) for tag, each in estimates.items()}
+
+
+def _slice(name: str, estimates: dict[str, Estimate]) -> _ByName[Estimate]:
+    count = int(estimates.pop(EXAMPLES).value)
+    return _ByName(_covering(estimates, count), "metric", f"The slice {name!r}")
+
+
+def _printout(run: StoredRun, tasks: Collection[str]) -> Printout:
+    logged = [
+        Logged(f"{kind}/{task}", run.step, values)
+        for kind, by_task in [(TRAINING_EVAL, run.losses), (INFERENCE_EVAL, run.inferences)]
+        for task, values in run.at_step(by_task).items()
+        if task in tasks and run.step is not None
+    ]
+    printout = results_printout(logged)
+    counts = [
+        [task, str(content.rows)]
+        for task, content in (run.contents or {}).items()
+        if task in tasks and task in run.predicted and content
+    ]
+    if counts:
+        printout.append(Grid(["predictions", "examples"], counts))
+    return printout or [f"{run.name} has no evaluation."]
