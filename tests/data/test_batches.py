@@ -7,14 +7,14 @@ import seqio
 import tensorflow as tf
 
 from t5x_metrics._src.data.batches import TrainBatches, batches_in_order
-from t5x_metrics._src.data.layouts import EncoderDecoder
+from t5x_metrics._src.data.encoder_decoder import ApartRows
 from t5x_metrics._src.data.source import count_lengths, report_truncation, training_lengths
 from t5x_metrics._src.loop.feed import Feed
 from t5x_metrics._src.loop.passes import Passes
 from tests import tiny_text, toy
 
 LENGTHS = {"inputs": 40, "targets": 16}
-PACKED, UNPACKED = EncoderDecoder(LENGTHS), EncoderDecoder(LENGTHS, pack=False)
+PACKED, UNPACKED = ApartRows(LENGTHS), ApartRows(LENGTHS, pack=False)
 
 
 class Numbers:
@@ -56,7 +56,7 @@ def test_the_rows_are_those_that_seqio_makes(tokenized, pack):
     groups = (
         [source[n] for n in range(start, min(start + 24, 1500))] for start in range(0, 1500, 24)
     )
-    layout = EncoderDecoder(lengths, pack)
+    layout = ApartRows(lengths, pack)
     ours = layout.to_batch([row for group in groups for row in layout.fill_rows(group)])
     assert (len(theirs["encoder_input_tokens"]) < 1400) == pack
     for name, array in theirs.items():
@@ -68,12 +68,12 @@ def test_the_rows_are_those_that_seqio_makes(tokenized, pack):
 def test_id_0_is_a_token(tokenized):
     source = tokenized([("0 5 0", "0"), ("", "7 0")], Numbers())
     lengths, end = {"inputs": 6, "targets": 6}, Numbers.eos_id
-    (packed,) = batches_in_order(source, 2, EncoderDecoder(lengths), 4, shard=(0, 1))
+    (packed,) = batches_in_order(source, 2, ApartRows(lengths), 4, shard=(0, 1))
     assert packed["encoder_segment_ids"].tolist() == [[1, 1, 1, 1, 2, 0]]
     assert packed["decoder_target_tokens"].tolist() == [[0, end, 7, 0, end, 0]]
     assert packed["decoder_loss_weights"].tolist() == [[1, 1, 1, 1, 1, 0]]
     assert packed["decoder_positions"].tolist() == [[0, 1, 0, 1, 2, 0]]
-    unpacked = EncoderDecoder(lengths, pack=False, with_lengths=source.uses_id_0)
+    unpacked = ApartRows(lengths, pack=False, with_lengths=source.uses_id_0)
     (alone,) = batches_in_order(source, 2, unpacked, 4, shard=(0, 1))
     assert (alone["encoder_lengths"].tolist(), alone["decoder_lengths"].tolist()) == (
         [4, 1],

@@ -10,7 +10,7 @@ from t5x_metrics._src.data.files.pairs import Pair, PairReader
 from t5x_metrics._src.data.files.tables import Table
 from t5x_metrics._src.data.rewrites import Shots, UpToLastReply
 from t5x_metrics._src.data.tokenized import Reading, tokenize
-from t5x_metrics._src.data.vocabularies.tokenizer_json import TokenizerJson
+from t5x_metrics._src.data.tokenizers import TokenizerJson
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from tests import tiny_decoder
 from tests.data.test_decoder_texts import HERE, vocabulary, weighted

@@ -8,7 +8,7 @@ import pytest
 
 from t5x_metrics import cli, models
 from t5x_metrics._src.cli.data.files import Files
-from t5x_metrics._src.data.vocabularies.tokenizer_json import TokenizerJson
+from t5x_metrics._src.data.tokenizers import TokenizerJson
 from t5x_metrics._src.evaluation import limits
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from tests import tiny_decoder, tiny_text, toy

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import tokenizers
 
+from t5x_metrics._src.data.decoder_only import JoinedRows
 from t5x_metrics._src.data.encoders import Chat, Joined
 from t5x_metrics._src.data.files.pairs import Pair, PairReader
 from t5x_metrics._src.data.files.tables import Place, Table
-from t5x_metrics._src.data.layouts import DecoderOnly
 from t5x_metrics._src.data.rewrites import Shots, UpToLastReply
 from t5x_metrics._src.data.source import Example
 from t5x_metrics._src.data.tokenized import Reading, tokenize
-from t5x_metrics._src.data.vocabularies.tokenizer_json import TokenizerJson
+from t5x_metrics._src.data.tokenizers import TokenizerJson
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from tests import peers, tiny_decoder
 from tests.tiny_decoder import CHATML, END_OF_TEXT, END_OF_TURN
@@ -66,19 +66,19 @@ def batch_of(layout, *examples):
 
 
 def weighted(one):
-    batch = batch_of(DecoderOnly(400), one)
+    batch = batch_of(JoinedRows(400), one)
     return list(itertools.compress(batch["target_tokens"][0], batch["loss_weights"][0]))
 
 
 def test_padding_is_known_from_lengths_and_not_from_ids():
-    batch = batch_of(DecoderOnly(5, pack=False), example([9], [4, 5, 9]), example([7], [0, 9]))
+    batch = batch_of(JoinedRows(5, pack=False), example([9], [4, 5, 9]), example([7], [0, 9]))
     assert batch["input_tokens"] == [[9, 4, 5, 0, 0], [7, 0, 0, 0, 0]]
     assert batch["target_tokens"] == [[4, 5, 9, 0, 0], [0, 9, 0, 0, 0]]
     assert batch["loss_weights"] == [[1, 1, 1, 0, 0], [1, 1, 0, 0, 0]]
 
 
 def test_packed_texts_have_their_own_positions_and_weigh_their_targets():
-    batch = batch_of(DecoderOnly(5), example([3, 4], [5, 9]), example([6], [7, 9]))
+    batch = batch_of(JoinedRows(5), example([3, 4], [5, 9]), example([6], [7, 9]))
     assert batch == {
         "input_tokens": [[3, 4, 5, 6, 7]],
         "target_tokens": [[4, 5, 9, 7, 9]],
@@ -93,12 +93,12 @@ def test_packed_texts_have_their_own_positions_and_weigh_their_targets():
     [({}, [4, 5, 6], [1]), ({"bos_id": 1}, [1, 5, 6], [1]), ({"cut_start": False}, [1, 2, 3], [])],
 )
 def test_a_long_input_loses_its_start_or_its_end(options, inputs, trained):
-    cut = DecoderOnly(4, **options).cut(example([1, 2, 3, 4, 5, 6], [7, 9], trained=[4]))
+    cut = JoinedRows(4, **options).cut(example([1, 2, 3, 4, 5, 6], [7, 9], trained=[4]))
     assert [part.tolist() for part in cut[:3]] == [inputs, [7, 9], trained]
 
 
 def test_a_cut_target_gets_no_eos():
-    cut = DecoderOnly(4, {"targets": 3}).cut(example([1, 2], [3, 4, 5, 6, 9]))
+    cut = JoinedRows(4, {"targets": 3}).cut(example([1, 2], [3, 4, 5, 6, 9]))
     assert cut.targets.tolist() == [3, 4, 5]
 
 

@@ -5,22 +5,19 @@ import itertools
 import numpy as np
 import pytest
 
-from t5x_metrics._src.data import layouts
 from t5x_metrics._src.data.batches import TrainBatches
-from t5x_metrics._src.data.plain_text import Pieces
+from t5x_metrics._src.data.decoder_only import Pieces
+from t5x_metrics._src.data.encoder_decoder import for_span_corruption
+from t5x_metrics._src.data.source import lengths_of
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from tests import tiny_text
 
 DOCUMENTS = [("", text) for text, _ in tiny_text.pairs(300)] + [("", "")] * 2 + [("", "red " * 400)]
 
 
-def lengths_of(source):
-    return np.concatenate(list(source.lengths()))
-
-
 def corrupted(source, vocabulary=None, vocab_size=48, **limits):
     chosen = vocabulary or tiny_text.vocabulary()
-    return layouts.for_span_corruption(source, limits, chosen, vocab_size, seed=0)
+    return for_span_corruption(source, limits, chosen, vocab_size, seed=0)
 
 
 def test_each_token_of_a_document_is_a_target_once_after_the_token_before_it(tokenized):

@@ -12,7 +12,8 @@ import tokenizers
 from t5x_metrics import cli, models
 from t5x_metrics._src.cli.data.file_task import FileTask
 from t5x_metrics._src.cli.data.protocol import evaluation_settings
-from t5x_metrics._src.evaluation.answers import Answers, _windows
+from t5x_metrics._src.data.decoder_only import _windows
+from t5x_metrics._src.evaluation.answers import Answers
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.journal import Journal
 from t5x_metrics._src.models.protocol import abilities_of

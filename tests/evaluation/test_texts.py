@@ -17,7 +17,7 @@ from t5x_metrics._src.data.encoders import Apart
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.journal import Journal, Resume, Unfinished
 from t5x_metrics._src.evaluation.settings import Settings
-from t5x_metrics._src.evaluation.texts import TextEvaluator, TextTask
+from t5x_metrics._src.evaluation.texts import ScoredTask, TextEvaluator
 from t5x_metrics._src.models.protocol import abilities_of
 from t5x_metrics._src.models.t5 import network
 from t5x_metrics._src.scoring.scorer import Scorer
@@ -51,7 +51,7 @@ def evaluator(tmp_path):
         task = TextExamples(
             "dev", examples, Apart(tiny_text.vocabulary()), abilities_of(model), settings
         )
-        return TextEvaluator([TextTask(task, Scorer(metrics))], epath.Path(tmp_path))
+        return TextEvaluator([ScoredTask(task, Scorer(metrics))], epath.Path(tmp_path))
 
     return make
 

@@ -7,7 +7,7 @@ import pytest
 import scipy.stats
 
 from t5x_metrics import models
-from t5x_metrics._src.data.vocabularies.tokenizer_json import TokenizerJson
+from t5x_metrics._src.data.tokenizers import TokenizerJson
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from t5x_metrics._src.models.decoding import Decoding, Ending
 from t5x_metrics._src.models.stopping import START, STOPPED, cut_at_stop, stop_table

@@ -17,8 +17,8 @@ import numpy as np
 
 from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.data.layouts import Layout, Row
-from t5x_metrics._src.data.plain_text import SpanCorruption
+from t5x_metrics._src.data.encoder_decoder import SpanCorruption
+from t5x_metrics._src.data.kind import Row, RowLayout
 from t5x_metrics._src.data.source import Source
 from t5x_metrics._src.scoring.estimates import Coverage
 
@@ -34,7 +34,7 @@ class TrainBatches:
     def __init__(
         self,
         source: Source,
-        layout: Layout,
+        layout: RowLayout,
         batch_size: int,
         *,
         shard: Shard = (0, 1),
@@ -113,7 +113,7 @@ class CountedBatches:
 
 
 def batches_in_order(
-    source: Source, size: int, layout: Layout, batch_size: int, *, shard: Shard
+    source: Source, size: int, layout: RowLayout, batch_size: int, *, shard: Shard
 ) -> Iterator[dict[str, np.ndarray]]:
     """Yields the first `size` examples once. The last batch may be short, and a shard empty."""
     remaining = layout.fill_rows(map(source.__getitem__, range(size)))

@@ -13,7 +13,7 @@ import numpy as np
 from t5x_metrics._src.data import chat
 from t5x_metrics._src.data.files.answers import is_trained
 from t5x_metrics._src.data.files.pairs import Pair
-from t5x_metrics._src.data.vocabularies.tokenizer_json import AS_TEXT, TokenizerJson
+from t5x_metrics._src.data.tokenizers import AS_TEXT, TokenizerJson
 from t5x_metrics._src.data.vocabulary import StoredVocabulary, Vocabulary, encode_batch
 
 Ids = Sequence[int]
@@ -48,6 +48,14 @@ class Encoder(Protocol):
     def opening_ids(self) -> Ids:
         """A target that starts with these is scored after them, since they are not its own."""
 
+    @property
+    def separator(self) -> str:
+        """What a model writes between an input and its answer."""
+
+    @property
+    def end_id(self) -> int | None:
+        """An id that ends a prediction as EOS does."""
+
     def encode(self, pairs: Sequence[Pair]) -> list[Encoded]: ...
 
     def decode(self, ids: Iterable[int], /) -> str:
@@ -60,7 +68,7 @@ class Encoder(Protocol):
 class Apart:
     """For an encoder-decoder: each text on its own, and then EOS."""
 
-    settings, opening_ids = "apart", ()
+    settings, opening_ids, separator, end_id = "apart", (), "", None
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary, self._eos_id = vocabulary, _eos_id(vocabulary)
@@ -88,7 +96,7 @@ class Joined:
     decoding. Spaces at its end go to the target, since tokens carry the space before them.
     """
 
-    opening_ids = ()
+    opening_ids, end_id = (), None
 
     def __init__(self, vocabulary: Vocabulary, separator: str = " ") -> None:
         if not isinstance(separator, str):
@@ -137,6 +145,8 @@ class Chat:
       end_of_turn: that token's text, if the template has one.
       end_id: the id that ends a reply, which is else EOS.
     """
+
+    separator = ""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         template = vocabulary.chat_template() if isinstance(vocabulary, TokenizerJson) else None

@@ -9,7 +9,8 @@ import numpy as np
 
 from t5x_metrics._src.data import source
 from t5x_metrics._src.data.cutting import cut_input
-from t5x_metrics._src.data.plain_text import Pieces, SpanCorruption
+from t5x_metrics._src.data.decoder_only import Pieces
+from t5x_metrics._src.data.encoder_decoder import SpanCorruption
 from t5x_metrics._src.data.source import Example, Lengths, Source
 from t5x_metrics._src.data.vocabulary import Vocabulary
 
@@ -25,6 +26,11 @@ class Layout(Protocol):
     @property
     def pack(self) -> bool:
         """Whether examples share a row."""
+
+    @property
+    def lengths(self) -> Lengths: ...
+
+    def cut_input(self, example: Example, limit: int) -> Example: ...
 
     def fill_rows(self, examples: Iterable[Example]) -> Iterator[Row]:
         """Cuts examples to fit. A packed row takes them in order until one does not fit."""

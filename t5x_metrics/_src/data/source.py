@@ -13,6 +13,7 @@ from t5x_metrics._src.base.arguments import require_count
 _logger = logging.getLogger(__name__)
 FEATURES = ("inputs", "targets")
 USUAL_WIDTH = 512  # What T5 was pretrained on. A row is wider only if an example needs that.
+_WIDEST_PACKED = 128  # Beyond this, attention costs more than packing saves.
 Lengths = Mapping[str, int]  # Tokens in a row, by feature.
 LengthCounts = Mapping[str, collections.Counter[int]]  # By feature, the examples of each length.
 
@@ -46,6 +47,10 @@ class Source(Protocol):
         """Yields `[examples, 2]`, each one's input and target lengths, a part at a time."""
 
 
+def lengths_of(examples: Source) -> np.ndarray:
+    return np.concatenate(list(examples.lengths()))
+
+
 def count_lengths(parts: Iterable[np.ndarray]) -> LengthCounts:
     counts = {feature: collections.Counter[int]() for feature in FEATURES}
     for part in parts:
@@ -74,6 +79,21 @@ def training_lengths(counts: LengthCounts, limits: Lengths | None = None) -> dic
     if lengths != limits:
         _logger.info("Training with TASK_FEATURE_LENGTHS = %s.", lengths)
     return lengths
+
+
+def packed_lengths(sizes: Mapping[str, np.ndarray], limits: Lengths) -> dict[str, int]:
+    """Lengths at which packing fills inputs and targets alike, given each example's."""
+    means = {feature: max(1, lengths.mean()) for feature, lengths in sizes.items()}
+    examples_per_row = max(limits[feature] / mean for feature, mean in means.items())
+    return {
+        feature: max(limits[feature], min(round(examples_per_row * mean), _WIDEST_PACKED))
+        for feature, mean in means.items()
+    }
+
+
+def room_for(lengths: np.ndarray) -> np.ndarray:
+    """What will probably do for predictions that are about as long as these texts."""
+    return 2 * lengths + 8
 
 
 def report_truncation(counts: LengthCounts, lengths: Lengths, split: str, task: str) -> None:

@@ -6,14 +6,14 @@ XLA says what the model needs. It is asked only about rows that are long enough 
 import functools
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.data.kind import Sizes, Widths
 from t5x_metrics._src.data.source import USUAL_WIDTH
 from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.models.families import family_of
@@ -21,8 +21,6 @@ from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.sharding.placement import Placement
 
 _logger = logging.getLogger(__name__)
-# By feature, the tokens in each example. A decoder's row holds all of them.
-Sizes = Mapping[str, np.ndarray]
 # In doubt is a row for which so many copies of a layer's attention logits would not fit.
 _COPIES, _COPIES_IN_TRAINING = 4, 32
 
@@ -51,23 +49,26 @@ def _require(
 ) -> None:
     if family_of(model.model) is None:  # The batches of other models are not known.
         return
-    if model.is_decoder_only:
-        sizes = {"inputs": np.minimum(np.sum(list(sizes.values()), axis=0), model.context)}
-    widths = {feature: int(lengths.max()) for feature, lengths in sizes.items()}
-    feature = max(widths, key=widths.__getitem__)
-    width, available = widths[feature], _memory(placement.mesh)
+    kind = model.kind
+    lengths = [
+        np.minimum(sum(sizes.get(feature, 0) for feature in side), kind.context, dtype=np.int64)
+        for side in kind.sides
+    ]
+    widths = tuple(int(np.max(each, initial=1)) for each in lengths)
+    width, available = max(widths), _memory(placement.mesh)
     logits = 4 * rows * (model.num_heads or 1) * width**2
     if width <= USUAL_WIDTH or logits * (_COPIES_IN_TRAINING if trains else _COPIES) <= available:
         return
     _logger.info("Compiling, to see whether rows of %d tokens fit in memory.", width)
     measure = functools.partial(_temporary_bytes, model, trains, rows)
-    needed = measure(widths.get("inputs", 1), widths.get("targets", 1))
+    needed = measure(widths)
     # What even a short row needs goes with the parameters, which the mesh may split.
-    if needed > available and needed - measure(1, 1) > available:
-        limits = dict.fromkeys(["inputs", "targets"] if model.is_decoder_only else [feature], 512)
+    if needed > available and needed - measure((1,) * len(widths)) > available:
+        side = widths.index(width)
+        limits = dict.fromkeys(kind.sides[side], USUAL_WIDTH)
         what = f"training on {rows} row(s) as wide as" if trains else "reading"
         raise ValueError(
-            f"{name_of(int(sizes[feature].argmax()))}: {what} its {width:,} tokens would take "
+            f"{name_of(int(lengths[side].argmax()))}: {what} its {width:,} tokens would take "
             f"{needed / 1e9:,.1f} GB of the {available / 1e9:,.1f} here. Shorten it, or limit it "
             f"with TASK_FEATURE_LENGTHS, such as {limits}."
             + (" REMAT and more NUM_MICROBATCHES also save memory." if trains else "")
@@ -75,22 +76,15 @@ def _require(
 
 
 @functools.lru_cache(8)
-def _temporary_bytes(model: Abilities, trains: bool, rows: int, inputs: int, targets: int) -> int:
+def _temporary_bytes(model: Abilities, trains: bool, rows: int, widths: Widths) -> int:
     family: Any = family_of(model.model)
     built_in = family.model  # A subclass may want other features.
 
     def loss(params: PyTree, batch: Batch) -> jax.Array:
         return built_in.loss_fn(model.model, params, batch, None)[0]
 
-    widths = (
-        {"decoder": inputs} if model.is_decoder_only else {"encoder": inputs, "decoder": targets}
-    )
-    batch = {
-        f"{side}_{name}": jax.ShapeDtypeStruct((rows, width), jnp.int32)
-        for side, width in widths.items()
-        for name in ("input_tokens", "segment_ids", "positions")
-    }
-    batch["decoder_target_tokens"] = batch["decoder_loss_weights"] = batch["decoder_positions"]
+    no_rows = model.kind.layout(widths).to_batch([])
+    batch = {name: jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype) for name, x in no_rows.items()}
     if model.task_names:
         batch["decoder_task_ids"] = batch["decoder_positions"]
     initialize = functools.partial(built_in.get_initial_variables, model.model)

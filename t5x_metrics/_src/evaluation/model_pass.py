@@ -92,7 +92,7 @@ class ModelPass:
     ) -> tuple[jax.Array, Outputs]:
         def call(method: BatchMethod, *arguments: Any, **required: Any) -> Any:
             offered = {"flax_mutables": mutables, "example_ids": numbers}
-            if self.model.is_decoder_only:
+            if self.model.kind.takes_length:
                 offered["length"] = self._decode_length
             taken = inspect.signature(method).parameters
             keywords = {name: value for name, value in offered.items() if name in taken}
@@ -117,9 +117,8 @@ class ModelPass:
 
     def _how_it_ended(self, outputs: Outputs, batch: Batch) -> Outputs:
         found, aux = {}, outputs.get("aux")
-        if self.model.is_decoder_only and "decoder_prompt_lengths" in batch:
-            # The last token is never read, so it needs no position.
-            found[IN_CONTEXT] = self.model.context + 1 - batch["decoder_prompt_lengths"]
+        if (room := self.model.kind.room_in_context(batch)) is not None:
+            found[IN_CONTEXT] = room
         if isinstance(aux, dict) and isinstance(aux.get("scores"), jax.Array):
             found[IS_NAN] = jax.vmap(jnp.any)(jnp.isnan(aux["scores"]))
         if isinstance(aux, dict) and REACHED_LIMIT in aux:
@@ -145,7 +144,7 @@ class ModelPass:
         return {"score": scores, "intermediates": intermediates}
 
 
-class Passes(Protocol):
+class ModelPasses(Protocol):
     """Makes the passes of one model on one mesh, and may give the same one again."""
 
     def __call__(
@@ -153,7 +152,7 @@ class Passes(Protocol):
     ) -> ModelPass: ...
 
 
-def shared_passes(model: Abilities, placement: Placement) -> Passes:
+def shared_passes(model: Abilities, placement: Placement) -> ModelPasses:
     return functools.cache(functools.partial(ModelPass, model, placement=placement))
 
 

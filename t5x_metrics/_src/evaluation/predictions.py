@@ -15,18 +15,19 @@ import numpy as np
 
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.base.trees import Batch
+from t5x_metrics._src.data.kind import Features, Widths
+from t5x_metrics._src.data.source import room_for as room_for
 from t5x_metrics._src.data.vocabulary import Vocabulary
-from t5x_metrics._src.evaluation.examples import Features
 from t5x_metrics._src.evaluation.journal import Journal, Resume
 from t5x_metrics._src.evaluation.model_pass import (
     IN_CONTEXT,
     IS_NAN,
+    ModelPasses,
     Outputs,
-    Passes,
     decodes_as_built_in,
     may_search,
 )
-from t5x_metrics._src.evaluation.settings import DEFAULT_LIMIT, Settings, Widths
+from t5x_metrics._src.evaluation.settings import DEFAULT_LIMIT, Settings
 from t5x_metrics._src.evaluation.stream import Stream
 from t5x_metrics._src.models.decoding import REACHED_LIMIT
 from t5x_metrics._src.models.protocol import Abilities
@@ -60,7 +61,8 @@ class Rooms:
     @classmethod
     def plan(cls, model: Abilities, settings: Settings, likely: np.ndarray) -> "Rooms":
         """`likely` has, by example, a room that will probably do. It changes only the speed."""
-        limit, is_built_in = min(settings.decode_limit, model.context), decodes_as_built_in(model)
+        limit = min(settings.decode_limit, model.kind.context)
+        is_built_in = decodes_as_built_in(model)
         is_chosen = settings.chosen_decode_limit is not None
         if (
             (is_chosen and limit <= _MOST_AT_ONCE)
@@ -80,11 +82,6 @@ class Rooms:
         sizes = [*(size for size in sizes if size < limit), limit]
         first = np.array(sizes)[np.searchsorted(sizes, np.minimum(likely, limit))]
         return cls(tuple(size for size in sizes if size >= first.min()), first)
-
-
-def room_for(lengths: np.ndarray) -> np.ndarray:
-    """What will probably do for predictions that are about as long as these texts."""
-    return 2 * lengths + 8
 
 
 def check_targets_fit(too_long: Sequence[int], settings: Settings, task: str) -> None:
@@ -139,7 +136,7 @@ class Predictions:
 
     def __init__(
         self,
-        passes: Passes,
+        passes: ModelPasses,
         needs: Collection[str],
         features: Features,
         settings: Settings,

@@ -6,16 +6,15 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from t5x_metrics._src.base.arguments import require_count
-from t5x_metrics._src.data.source import Lengths
+from t5x_metrics._src.data.kind import Widths as Widths
+from t5x_metrics._src.data.source import USUAL_WIDTH, Lengths
+from t5x_metrics._src.data.source import packed_lengths as packed_lengths
 from t5x_metrics._src.sharding.placement import Placement
 
 # A new shape costs seconds of compiling, so it must be this much smaller and save this many tokens.
 _SHRINKAGE, _TOKENS_SAVED = 0.85, 4096
-_USUAL_WIDTH = 512
-Widths = tuple[int, ...]
 DEFAULT_LIMIT = 512  # The most tokens of a prediction, unless the user sets another limit.
 _ROOM_BY_DEFAULT = 256  # As in lm-evaluation-harness.
-_WIDEST_PACKED = 128  # Beyond this, attention costs more than packing saves.
 
 
 def plan_batches(
@@ -64,7 +63,7 @@ def rounded_widths(lengths: np.ndarray) -> np.ndarray:
 
 def rows_that_fit(batch_size: int, widths: Collection[int]) -> int:
     """Attention's memory grows with the square of the width, so very long rows go in fewer."""
-    return max(1, batch_size * _USUAL_WIDTH**2 // max([_USUAL_WIDTH, *widths]) ** 2)
+    return max(1, batch_size * USUAL_WIDTH**2 // max([USUAL_WIDTH, *widths]) ** 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,13 +117,3 @@ class Settings:
         """Fewer rows if they are very long, unless the user has chosen their length."""
         measured = [limit for feature, limit in limits.items() if feature not in self.lengths]
         return rows_that_fit(self.batch_size, measured)
-
-
-def packed_lengths(sizes: dict[str, np.ndarray], limits: Lengths) -> dict[str, int]:
-    """Lengths at which packing fills inputs and targets alike, given each example's."""
-    means = {feature: max(1, lengths.mean()) for feature, lengths in sizes.items()}
-    examples_per_row = max(limits[feature] / mean for feature, mean in means.items())
-    return {
-        feature: max(limits[feature], min(round(examples_per_row * mean), _WIDEST_PACKED))
-        for feature, mean in means.items()
-    }

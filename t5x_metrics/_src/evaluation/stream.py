@@ -14,12 +14,11 @@ import numpy as np
 from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.evaluation.examples import Features
+from t5x_metrics._src.data.kind import Features, Widths
 from t5x_metrics._src.evaluation.journal import Journal, Resume
 from t5x_metrics._src.evaluation.model_pass import ModelPass, Outputs
 from t5x_metrics._src.evaluation.settings import (
     Settings,
-    Widths,
     plan_batches,
     rounded_widths,
     rows_that_fit,
@@ -71,6 +70,8 @@ class Stream:
         if settings.round_widths:
             lengths = rounded_widths(lengths)
             limits = tuple(lengths.max(axis=0).tolist())
+            if trim:
+                fixed_widths = tuple(rounded_widths(np.array(fixed_widths, int)).tolist())
         batch_size = self._round_up(settings.batch_size)
         self.widest = limits
         shapes = set() if shapes is None else shapes

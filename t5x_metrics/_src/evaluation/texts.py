@@ -8,11 +8,12 @@ from etils import epath
 
 from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.base.trees import Batch
+from t5x_metrics._src.data.source import room_for
 from t5x_metrics._src.evaluation.answers import Answers
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.journal import Resume
-from t5x_metrics._src.evaluation.model_pass import Passes
-from t5x_metrics._src.evaluation.predictions import IS_CUT, Predictions, check_targets_fit, room_for
+from t5x_metrics._src.evaluation.model_pass import ModelPasses
+from t5x_metrics._src.evaluation.predictions import IS_CUT, Predictions, check_targets_fit
 from t5x_metrics._src.evaluation.rows import Row, write_metrics, write_rows
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.protocol import Abilities
@@ -26,8 +27,6 @@ from t5x_metrics._src.scoring.extraction import Extractor
 from t5x_metrics._src.scoring.scorer import Scorer
 from t5x_metrics._src.scoring.text_metric import references
 from t5x_metrics._src.step.state import TrainState
-
-_LIKELY_REPLY = 256  # Tokens.
 
 
 class Evaluator(Protocol):
@@ -101,17 +100,20 @@ def prediction_needs(model: Abilities) -> set[str]:
     return {"prediction", "aux"} if model.predict_batch_with_aux else {"prediction"}
 
 
-class TextTask(NamedTuple):
+class ScoredTask(NamedTuple):
     examples: TextExamples
     scorer: Scorer
     extract: Extractor = Extractor(None)
+
+
+TextTask = ScoredTask
 
 
 class TextEvaluator:
     """An `Evaluator` that writes a row for each example of a task, and then scores that file."""
 
     def __init__(
-        self, tasks: Sequence[TextTask], output_dir: epath.Path, passes: Passes | None = None
+        self, tasks: Sequence[ScoredTask], output_dir: epath.Path, passes: ModelPasses | None = None
     ) -> None:
         self._tasks, self._output_dir = tasks, output_dir
         self.task_names = [task.examples.name for task in tasks]
@@ -145,51 +147,50 @@ class TextEvaluator:
 
 
 def _answers_for(
-    task: TextExamples, scorer: Scorer, extract: Extractor, passes: Passes | None
+    task: TextExamples, scorer: Scorer, extract: Extractor, passes: ModelPasses | None
 ) -> Answers:
-    scorer.check_rows(map(extract, task.text_fields()))
-    is_cut = not task.model.is_decoder_only and task.sizes["targets"].max() > task.limits["targets"]
-    if is_cut and "bits_per_byte" in scorer.named:
+    scorer.check_rows(map(extract, task.fitted.text_fields()))
+    examples = task.fitted
+    if "bits_per_byte" in scorer.named and not examples.scores_whole_targets():
         raise ValueError(
             f"bits_per_byte needs whole targets, and those of {task.name!r} are cut. Raise the "
-            f"targets of TASK_FEATURE_LENGTHS to {task.sizes['targets'].max()}."
+            f"targets of TASK_FEATURE_LENGTHS to {examples.sizes['targets'].max()}."
         )
     needs = set(scorer.needs or {"prediction"})
     if task.model.predict_and_score_batch:  # It costs little then, and reports rank examples by it.
         needs.add("score")
-    if "prediction" in scorer.needs and not task.tokenized.has_choices:
+    if "prediction" in scorer.needs and not examples.tokenized.has_choices:
         check_targets_fit(list(_unwritable(task, extract)), task.settings, task.name)
-    return Answers(task, needs, room_for(task.sizes["targets"]), passes)
+    return Answers(task, needs, room_for(examples.sizes["targets"]), passes)
 
 
 def _unwritable(task: TextExamples, extract: Extractor) -> Iterator[int]:
     """Yields the tokens of each example whose shortest right answer is beyond the limit."""
-    limit, sizes = task.settings.decode_limit, task.sizes["targets"] - 1  # It may lack its EOS.
+    limit = task.settings.decode_limit
+    sizes = task.fitted.sizes["targets"] - 1  # A prediction may lack its EOS.
     for size, row in zip(
-        np.trim_zeros(sizes * (sizes > limit), "b"), task.text_fields(), strict=False
+        np.trim_zeros(sizes * (sizes > limit), "b"), task.fitted.text_fields(), strict=False
     ):
         if size:
             answers = references({"target": extract.target(row["target"])})
             if list(answers) != [row["target"]]:
-                size = min(len(task.encoder.vocabulary.encode(answer)) for answer in answers)
+                size = min(len(task.fitted.encoder.vocabulary.encode(answer)) for answer in answers)
             if size > limit:
                 yield int(size)
 
 
 def _as_seqio_writes(task: TextExamples, rows: Iterable[Row]) -> Iterator[Row]:
     for number, row in enumerate(rows):
-        tokens = task[number]
+        tokens = task.fitted[number]
         row["input"] |= {"inputs": tokens.inputs, "targets": tokens.targets}
         for name, value in row.pop("aux", {}).items():
             row[f"aux_{name}"] = value
         yield row
 
 
-def text_predictor(task: TextExamples) -> Predictor:
+def text_predictor(task: TextExamples, passes: ModelPasses | None = None) -> Predictor:
     """With choices, it writes the likeliest and their scores."""
-    # A prompt's length says nothing of its reply's.
-    likely = _LIKELY_REPLY if task.model.is_decoder_only else room_for(task.sizes["inputs"])
-    answers = Answers(task, prediction_needs(task.model), likely)
+    answers = Answers(task, prediction_needs(task.model), task.fitted.likely_room(), passes)
     return Predictor(task.name, answers, lambda rows: map(_as_t5x_writes, rows))
 
 

@@ -6,13 +6,16 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import jax
 
 from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.models.lora import Lora, lora_of
+
+if TYPE_CHECKING:
+    from t5x_metrics._src.data.kind import Kind
 
 M = TypeVar("M")
 _SEPARATE_PASSES = ("predict_batch", "predict_batch_with_aux", "score_batch")
@@ -112,6 +115,17 @@ class Abilities:
     @property
     def name(self) -> str:
         return type(self.model).__name__
+
+    @functools.cached_property
+    def kind(self) -> "Kind":
+        # Only work on texts pays for importing the tokenisers and the readers of files.
+        from t5x_metrics._src.data.decoder_only import DecoderOnly
+        from t5x_metrics._src.data.encoder_decoder import EncoderDecoder
+
+        model: Any = self.model
+        if getattr(model, "is_decoder_only", False):
+            return DecoderOnly(model.config.max_length)
+        return EncoderDecoder()
 
 
 def abilities_of(model: Any) -> Abilities:
