@@ -21,13 +21,14 @@ STORED = {
     release: pickle.loads((processes.ROOT / f"tests/fixtures/pickles-{release}.pkl").read_bytes())
     for release in ("0.1", "0.2")
 }
+JAX_OF_FIXTURES = "0.10.2"
 # Pickles with these hold JAX's arrays or tree structures.
 WITH_JAX = {"device_metrics", "accumulator", "running", "aggregator"}
 WITH_JAX |= {"later_accumulator", "later_running"}
 
 
 def load_of(release, name):
-    if name in WITH_JAX:
+    if name in WITH_JAX and jax.__version__ != JAX_OF_FIXTURES:
         try:
             pickle.loads(STORED[release]["jax_alone"])
         except Exception as error:
@@ -131,10 +132,11 @@ def test_a_profiler_records_into_its_folder(load, tmp_path, monkeypatch):
     assert list(tmp_path.glob("profile/**/*.xplane.pb"))
 
 
-def test_settings_equal_new_ones(load):
-    made = cli.DataConfig(eval_file="dev.tsv", labels={0: "no"}, batch_size=4)
-    assert dataclasses.asdict(load("data")) == dataclasses.asdict(made)
-    assert tm.AuxLosses.as_logs(load("named")) == {"balance_loss": 0.5}
+@pytest.mark.parametrize(("release", "defaults"), [("0.1", {}), ("0.2", {"chat": False})])
+def test_settings_equal_new_ones(release, defaults):
+    made = cli.DataConfig(eval_file="dev.tsv", labels={0: "no"}, batch_size=4, **defaults)
+    assert dataclasses.asdict(load_of(release, "data")) == dataclasses.asdict(made)
+    assert tm.AuxLosses.as_logs(load_of(release, "named")) == {"balance_loss": 0.5}
 
 
 def assert_computes_alike(stored, made, **options):
@@ -145,6 +147,7 @@ def assert_computes_alike(stored, made, **options):
         "encoder_input_tokens": np.array([[5, 6, 1]]),
         "decoder_input_tokens": np.array([[0, 3, 4]]),
         "decoder_target_tokens": np.array([[3, 4, 1]]),
+        "decoder_loss_weights": np.ones((1, 3)),
         "decoder_prompt_lengths": np.array([2]),
     }
 
