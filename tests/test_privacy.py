@@ -12,7 +12,6 @@ from tests.processes import ROOT
 PACKAGE = ROOT / "t5x_metrics"
 # The private parts of libraries that we use, by the one file under _src that may use each.
 LIBRARIES_PRIVATE_PARTS = {
-    "base/paths.py": {"_FileSystemSpecBackend"},
     "base/watchdog.py": {"_src"},
     "interop/gin/internals.py": {"_CONFIG", "_FILE_READERS", "_REGISTRY"},
     "interop/seqio/batches.py": {"_sample_fn"},
