@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn import metrics
 
-from t5x_metrics._src.data.files import format
+from t5x_metrics._src.data.files import format, json_files
 from t5x_metrics._src.data.files.pairs import PairReader, text_fields
 from t5x_metrics._src.scoring.extraction import Extractor
 from t5x_metrics._src.scoring.grouping import as_label
@@ -350,8 +350,8 @@ def test_a_huge_document_is_refused_before_its_end(write, start, piece, records)
 
 
 def test_a_long_document_of_short_rows_is_read(write, monkeypatch):
-    monkeypatch.setattr(format, "_LONGEST_JSON_ROW", 1000)
-    monkeypatch.setattr("t5x_metrics._src.data.files.lines._CHUNK_BYTES", 7)
+    monkeypatch.setattr(json_files, "_LONGEST_JSON_ROW", 1000)
+    monkeypatch.setattr("t5x_metrics._src.data.files.lines._CHUNK", 7)
     rows = [{"targets": '[{\\"' * 60 + "\\", "predictions": "é"}] * 9
     file = write("a.json", json.dumps({"a": [{"b": rows}]}))
     for records in ("a[].b[]", "a[].b"):

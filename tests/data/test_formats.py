@@ -5,12 +5,13 @@ import json
 import logging
 import random
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import tensorflow as tf
-from etils import epath
+from fsspec.spec import AbstractBufferedFile
 
+from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.splits import FileSplits
 from t5x_metrics._src.interop.gin.files import flag_to_binding
@@ -75,10 +76,14 @@ def test_every_form_gives_the_same_examples(write, name, caplog):
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-@pytest.mark.parametrize("name", ["packed.tsv.gz", "plain.parquet"])
+@pytest.mark.parametrize("name", ["cr.csv", "packed.tsv.gz", "plain.parquet"])
 def test_the_file_objects_of_buckets_work(write, name, monkeypatch):
     path = write(name, FORMS[name])
-    monkeypatch.setattr(type(epath.Path(path)), "open", lambda p, m: tf.io.gfile.GFile(str(p), m))
+
+    def open_as_an_object(self, mode):  # Every bucket's client derives its files from this class.
+        return AbstractBufferedFile(fsspec.filesystem("file"), str(self), mode)
+
+    monkeypatch.setattr(type(to_path(path)), "open", open_as_an_object)
     assert pairs(path) == ROWS
 
 

@@ -1,1 +1,1 @@
-"""From users' files to pairs of texts, one row at a time."""
+"""From users' files and frames to pairs of texts, one row at a time."""

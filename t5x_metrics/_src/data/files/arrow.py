@@ -47,6 +47,15 @@ def _arrow(path: epath.Path, options: FileOptions, wanted: Wanted) -> Iterator[R
         raise ValueError(f"{path} cannot be read as Arrow ({error}). Write it again.") from error
 
 
+def _rows_at_once(rows: int, size: int) -> int:
+    """Fewer of long rows, so that one past the limit is met before memory is full."""
+    return (
+        max(1, min(_ROWS_AT_ONCE, _BYTES_AT_ONCE * rows // size))
+        if rows and size
+        else _ROWS_AT_ONCE
+    )
+
+
 def names_to_read(
     source: object, schema: pa.Schema, options: FileOptions, wanted: Wanted
 ) -> list[str]:
@@ -60,25 +69,6 @@ def names_to_read(
     if wanted.and_others:  # But for images and sounds.
         names += [field.name for field in schema if "binary" not in str(field.type)]
     return [name for name in schema.names if name in names]
-
-
-def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    description = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    features = description.get("info", {}).get("features", {})
-    return {
-        column: feature["names"]
-        for column, feature in features.items()
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-    }
-
-
-def _rows_at_once(rows: int, size: int) -> int:
-    """Fewer of long rows, so that one past the limit is met before memory is full."""
-    return (
-        max(1, min(_ROWS_AT_ONCE, _BYTES_AT_ONCE * rows // size))
-        if rows and size
-        else _ROWS_AT_ONCE
-    )
 
 
 def records_of(
@@ -96,6 +86,16 @@ def records_of(
             columns = [_values(rows[name], classes.get(name), by_name) for name in names]
             for values in zip(*columns, strict=True):
                 yield next(numbers), dict(zip(names, values, strict=True))
+
+
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    description = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = description.get("info", {}).get("features", {})
+    return {
+        column: feature["names"]
+        for column, feature in features.items()
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+    }
 
 
 def _values(column: pa.Array, class_names: Sequence[str] | None, by_name: bool) -> Iterable[Any]:

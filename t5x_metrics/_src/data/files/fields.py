@@ -23,6 +23,86 @@ PART_OF_A_HEADER = (
 _PARTS = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 
+class Template:
+    """Text with column names or paths in braces. `{{` and `}}` stand for braces."""
+
+    def __init__(self, name: str, text: Any, *, may_be_constant: bool = False) -> None:
+        if not isinstance(text, str) or not (may_be_constant or any(_PARTS.findall(text))):
+            raise ValueError(
+                f"{name} is {text!r}, which names no column. Put one in braces, like '{{text}}'."
+            )
+        self._text = text
+        self.columns = [part[1] for part in _PARTS.finditer(text) if part[1] is not None]
+        self._is_one_column = [text] == [f"{{{column}}}" for column in self.columns]
+
+    def texts(self, record: Mapping[str, Any]) -> dict[str, str]:
+        return {name: text_of(find(record, name), name) for name in self.columns}
+
+    def fill(self, texts: Mapping[str, str]) -> str:
+        if self._is_one_column:  # Which keeps a `ClassLabel` one.
+            return texts[self.columns[0]]
+        return _PARTS.sub(
+            lambda part: part[0][0] if part[1] is None else texts[part[1]], self._text
+        )
+
+    def spans(self, texts: Mapping[str, str]) -> tuple[tuple[int, int], ...]:
+        """Where `fill` puts each column's text.
+
+        >>> Template("INPUT_TEMPLATE", "{{{a}}} or {b}").spans({"a": "red", "b": "green"})
+        ((1, 4), (9, 14))
+        """
+        spans, shift = [], 0
+        for part in _PARTS.finditer(self._text):
+            size = 1 if part[1] is None else len(texts[part[1]])
+            if part[1] is not None:
+                spans.append((part.start() + shift, part.start() + shift + size))
+            shift += size - len(part[0])
+        return tuple(spans)
+
+    def fill_each(self, record: Mapping[str, Any]) -> str | list[str]:
+        """If it names lists, it is filled once for each of their items.
+
+        >>> Template("CHOICES", "{letter}) {word}").fill_each(
+        ...     {"letter": ["A", "B"], "word": ["red", "green"]}
+        ... )
+        ['A) red', 'B) green']
+        """
+        values = {name: find(record, name) for name in self.columns}
+        lists = {name: value for name, value in values.items() if isinstance(value, list)}
+        if not lists:
+            return self._fill_values(values)
+        if len({len(items) for items in lists.values()}) > 1:
+            raise ValueError(f"the lists {list(lists)} of one template differ in length.")
+        return [
+            self._fill_values(values | dict(zip(lists, items, strict=True)))
+            for items in zip(*lists.values(), strict=True)
+        ]
+
+    def _fill_values(self, values: Mapping[str, Any]) -> str:
+        return self.fill({name: text_of(value, name) for name, value in values.items()})
+
+
+class Templates:
+    """A template, or a list of them, that may give several texts."""
+
+    def __init__(self, name: str, given: Any, *, may_be_constant: bool = False) -> None:
+        self.is_list = isinstance(given, list | tuple) and len(given) > 0
+        if self.is_list:
+            self._templates = [
+                Template(name, text, may_be_constant=may_be_constant) for text in given
+            ]
+        else:
+            self._templates = [Template(name, given)]
+        self.texts: list[str] = list(given) if self.is_list else [given]
+        self.columns = [column for template in self._templates for column in template.columns]
+
+    def fill_each(self, record: Mapping[str, Any]) -> str | list[str]:
+        filled = [template.fill_each(record) for template in self._templates]
+        if not self.is_list:
+            return filled[0]
+        return [text for texts in filled for text in ([texts] if isinstance(texts, str) else texts)]
+
+
 class Number(str):
     """A number in a JSON file, as it was typed."""
 
@@ -105,47 +185,6 @@ class _NoSuchField(LookupError):
     """Its argument, if it has one, says how the path fails."""
 
 
-def matches(name: str, columns: Collection[str]) -> list[str]:
-    """The columns that `name` may mean. Case, spaces and punctuation count only to break a tie."""
-    exact = [column for column in columns if column == name]
-    return exact or [column for column in columns if bare(column) == bare(name)]
-
-
-@functools.lru_cache(maxsize=1024)  # Each line of a JSONL file names its columns again.
-def bare(column: str) -> str:
-    column = unicodedata.normalize("NFKC", column).casefold()
-    return re.sub(r"[\W_]", "", column) or column
-
-
-def is_header(fields: list[str], bare_names: list[str]) -> bool:
-    """In any order, letter case and punctuation. Most rows fail at their first field."""
-    if len(fields) < 2 or len(fields[0]) > _LONGEST_NAME or bare(fields[0]) not in bare_names:
-        return False
-    return sorted(map(bare, fields)) == bare_names
-
-
-def find_column(name: str, columns: Collection[str], advice: str = "") -> str:
-    """Among the names in a header, where no field has fields of its own."""
-    found = _one_match(name, columns)
-    if found is None:
-        raise _missing(name, list(columns), advice)
-    return found
-
-
-def first_step(path: str, columns: Collection[str]) -> tuple[str, str] | None:
-    """The column that `path` starts with, and the rest of it. The longest name wins."""
-    if path in columns:
-        return path, ""
-    head = path.partition("[")[0]
-    ends = [len(head), *(end for end in reversed(range(len(head))) if head[end] == ".")]
-    if head != path and "[]" not in path:
-        ends.insert(0, len(path))
-    for end in ends:
-        if (column := _one_match(path[:end], columns)) is not None:
-            return column, path[end:].removeprefix(".")
-    return None
-
-
 def find(record: Mapping[str, Any], path: str) -> Any:
     """A path with `[]` in it gives one flat list.
 
@@ -187,6 +226,75 @@ def _follow(value: Any, path: str) -> Any:
     return _follow(value[column], rest)
 
 
+def first_step(path: str, columns: Collection[str]) -> tuple[str, str] | None:
+    """The column that `path` starts with, and the rest of it. The longest name wins."""
+    if path in columns:
+        return path, ""
+    head = path.partition("[")[0]
+    ends = [len(head), *(end for end in reversed(range(len(head))) if head[end] == ".")]
+    if head != path and "[]" not in path:
+        ends.insert(0, len(path))
+    for end in ends:
+        if (column := _one_match(path[:end], columns)) is not None:
+            return column, path[end:].removeprefix(".")
+    return None
+
+
+def _one_match(name: str, columns: Collection[str]) -> str | None:
+    found = matches(name, columns)
+    if len(found) > 1:
+        raise ValueError(f"two columns are named {name!r}: {found}. Rename one.")
+    return found[0] if found else None
+
+
+def matches(name: str, columns: Collection[str]) -> list[str]:
+    """The columns that `name` may mean. Case, spaces and punctuation count only to break a tie."""
+    exact = [column for column in columns if column == name]
+    return exact or [column for column in columns if bare(column) == bare(name)]
+
+
+@functools.lru_cache(maxsize=1024)  # Each line of a JSONL file names its columns again.
+def bare(column: str) -> str:
+    column = unicodedata.normalize("NFKC", column).casefold()
+    return re.sub(r"[\W_]", "", column) or column
+
+
+def find_column(name: str, columns: Collection[str], advice: str = "") -> str:
+    """Among the names in a header, where no field has fields of its own."""
+    found = _one_match(name, columns)
+    if found is None:
+        raise _missing(name, list(columns), advice)
+    return found
+
+
+def is_header(fields: list[str], bare_names: list[str]) -> bool:
+    """In any order, letter case and punctuation. Most rows fail at their first field."""
+    if len(fields) < 2 or len(fields[0]) > _LONGEST_NAME or bare(fields[0]) not in bare_names:
+        return False
+    return sorted(map(bare, fields)) == bare_names
+
+
+def _missing(name: str, fields: list[str], advice: str) -> ValueError:
+    listed = [field[:80] for field in fields[:_MOST_SHOWN]]
+    return ValueError(
+        f"the settings name the column {name!r}, but there are {listed}. Name these in "
+        f"INPUT_TEMPLATE, TARGET_TEMPLATE and any other macro that names columns.{advice}"
+    )
+
+
+def _paths_in(value: Any) -> list[str]:
+    def leaves(value: Any, path: str) -> Iterator[str]:
+        if isinstance(value, Mapping) and value:
+            for name, field in value.items():
+                yield from leaves(field, f"{path}.{name}" if path else name)
+        elif isinstance(value, list):
+            yield from leaves(value[0] if value else None, f"{path}[]")
+        else:
+            yield path
+
+    return list(itertools.islice(leaves(value, ""), _MOST_SHOWN))
+
+
 def rows_at(document: Any, path: str) -> Iterator[Mapping[str, Any]]:
     """The objects that RECORDS leads to, each with the fields of those around it.
 
@@ -226,111 +334,3 @@ def _with_outer(row: dict[str, Any], outer: dict[str, Any]) -> Mapping[str, Any]
 def own_fields(record: Mapping[str, Any]) -> Mapping[str, Any]:
     """Without the lists and objects around a row, which may hold the rest of the document."""
     return record.maps[0] if isinstance(record, collections.ChainMap) else record
-
-
-def _one_match(name: str, columns: Collection[str]) -> str | None:
-    found = matches(name, columns)
-    if len(found) > 1:
-        raise ValueError(f"two columns are named {name!r}: {found}. Rename one.")
-    return found[0] if found else None
-
-
-def _paths_in(value: Any) -> list[str]:
-    def leaves(value: Any, path: str) -> Iterator[str]:
-        if isinstance(value, Mapping) and value:
-            for name, field in value.items():
-                yield from leaves(field, f"{path}.{name}" if path else name)
-        elif isinstance(value, list):
-            yield from leaves(value[0] if value else None, f"{path}[]")
-        else:
-            yield path
-
-    return list(itertools.islice(leaves(value, ""), _MOST_SHOWN))
-
-
-def _missing(name: str, fields: list[str], advice: str) -> ValueError:
-    listed = [field[:80] for field in fields[:_MOST_SHOWN]]
-    return ValueError(
-        f"the settings name the column {name!r}, but there are {listed}. Name these in "
-        f"INPUT_TEMPLATE, TARGET_TEMPLATE and any other macro that names columns.{advice}"
-    )
-
-
-class Template:
-    """Text with column names or paths in braces. `{{` and `}}` stand for braces."""
-
-    def __init__(self, name: str, text: Any, *, may_be_constant: bool = False) -> None:
-        if not isinstance(text, str) or not (may_be_constant or any(_PARTS.findall(text))):
-            raise ValueError(
-                f"{name} is {text!r}, which names no column. Put one in braces, like '{{text}}'."
-            )
-        self._text = text
-        self.columns = [part[1] for part in _PARTS.finditer(text) if part[1] is not None]
-        self._is_one_column = [text] == [f"{{{column}}}" for column in self.columns]
-
-    def texts(self, record: Mapping[str, Any]) -> dict[str, str]:
-        return {name: text_of(find(record, name), name) for name in self.columns}
-
-    def fill(self, texts: Mapping[str, str]) -> str:
-        if self._is_one_column:  # Which keeps a `ClassLabel` one.
-            return texts[self.columns[0]]
-        return _PARTS.sub(
-            lambda part: part[0][0] if part[1] is None else texts[part[1]], self._text
-        )
-
-    def spans(self, texts: Mapping[str, str]) -> tuple[tuple[int, int], ...]:
-        """Where `fill` puts each column's text.
-
-        >>> Template("INPUT_TEMPLATE", "{{{a}}} or {b}").spans({"a": "red", "b": "green"})
-        ((1, 4), (9, 14))
-        """
-        spans, shift = [], 0
-        for part in _PARTS.finditer(self._text):
-            size = 1 if part[1] is None else len(texts[part[1]])
-            if part[1] is not None:
-                spans.append((part.start() + shift, part.start() + shift + size))
-            shift += size - len(part[0])
-        return tuple(spans)
-
-    def fill_each(self, record: Mapping[str, Any]) -> str | list[str]:
-        """If it names lists, it is filled once for each of their items.
-
-        >>> Template("CHOICES", "{letter}) {word}").fill_each(
-        ...     {"letter": ["A", "B"], "word": ["red", "green"]}
-        ... )
-        ['A) red', 'B) green']
-        """
-        values = {name: find(record, name) for name in self.columns}
-        lists = {name: value for name, value in values.items() if isinstance(value, list)}
-        if not lists:
-            return self._fill_values(values)
-        if len({len(items) for items in lists.values()}) > 1:
-            raise ValueError(f"the lists {list(lists)} of one template differ in length.")
-        return [
-            self._fill_values(values | dict(zip(lists, items, strict=True)))
-            for items in zip(*lists.values(), strict=True)
-        ]
-
-    def _fill_values(self, values: Mapping[str, Any]) -> str:
-        return self.fill({name: text_of(value, name) for name, value in values.items()})
-
-
-class Templates:
-    """A template, or a list of them, that may give several texts."""
-
-    def __init__(self, name: str, given: Any, *, may_be_constant: bool = False) -> None:
-        self.is_list = isinstance(given, list | tuple) and len(given) > 0
-        if self.is_list:
-            self._templates = [
-                Template(name, text, may_be_constant=may_be_constant) for text in given
-            ]
-        else:
-            self._templates = [Template(name, given)]
-        self.texts: list[str] = list(given) if self.is_list else [given]
-        self.columns = [column for template in self._templates for column in template.columns]
-
-    def fill_each(self, record: Mapping[str, Any]) -> str | list[str]:
-        filled = [template.fill_each(record) for template in self._templates]
-        if not self.is_list:
-            return filled[0]
-        return [text for texts in filled for text in ([texts] if isinstance(texts, str) else texts)]

@@ -5,21 +5,23 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import ijson
+import numpy as np
 from etils import epath
 
 from t5x_metrics._src.data.files.fields import Number, rows_at
 from t5x_metrics._src.data.files.format import (
+    DEPTH_LIMIT,
     ROW_LIMIT,
     TOO_DEEP,
+    TOO_LONG,
     FileOptions,
     Format,
     Record,
     Wanted,
-    checked_json,
     fault,
 )
 from t5x_metrics._src.data.files.lines import read_chunks, read_lines
@@ -28,6 +30,11 @@ from t5x_metrics._src.data.files.lines import read_chunks, read_lines
 DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)
 _BUFFER_BYTES = 2**19  # ijson scans an unfinished text again with each buffer.
 _ADVICE = "Write one whole JSON object on each line, or name a file that is one document .json."
+# JSON may spell one character in 12 bytes, as `\ud83d\ude00`.
+_LONGEST_JSON_ROW = 12 * ROW_LIMIT
+_STEPS = np.zeros(256, np.int8)
+_STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+_IS_MARK = np.isin(np.arange(256), list(b'[]{},:"'))
 
 
 def is_document(path: epath.Path, options: FileOptions) -> bool:
@@ -53,15 +60,6 @@ def _lines(path: epath.Path, options: FileOptions, wanted: Wanted) -> Iterator[R
         yield number, record
 
 
-def _decode(path: epath.Path, text: str, line: int | None, advice: str) -> Any:
-    try:
-        return DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        raise fault(path, line or error.lineno, f"not JSON ({error.msg}). {advice}") from None
-    except RecursionError:
-        raise fault(path, line or 1, TOO_DEEP) from None
-
-
 def _document(path: epath.Path, options: FileOptions, wanted: Wanted) -> Iterator[Record]:
     def rows(document: Any) -> Iterator[Any]:
         try:
@@ -82,10 +80,13 @@ def _document(path: epath.Path, options: FileOptions, wanted: Wanted) -> Iterato
         yield from itertools.islice(enumerate(rows(whole), 1), count, None)
 
 
-def _chunks(path: epath.Path, options: FileOptions) -> Iterator[str]:
-    # The last list in RECORDS may go without its brackets.
-    steps = re.findall(r"\[\]|[^.[\]]+", (options.records or "").removesuffix("[]"))
-    return checked_json(path, read_chunks(path, options.encoding), row_depth=len(steps) + 2)
+def _decode(path: epath.Path, text: str, line: int | None, advice: str) -> Any:
+    try:
+        return DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise fault(path, line or error.lineno, f"not JSON ({error.msg}). {advice}") from None
+    except RecursionError:
+        raise fault(path, line or 1, TOO_DEEP) from None
 
 
 def _parts(path: epath.Path, options: FileOptions) -> Iterator[Any]:
@@ -132,6 +133,45 @@ class _Utf8(io.RawIOBase):
                 return 0
             self._chunk = io.BytesIO(text.encode())
         return size
+
+
+def _chunks(path: epath.Path, options: FileOptions) -> Iterator[str]:
+    # The last list in RECORDS may go without its brackets.
+    steps = re.findall(r"\[\]|[^.[\]]+", (options.records or "").removesuffix("[]"))
+    return _checked(path, read_chunks(path, options.encoding), row_depth=len(steps) + 2)
+
+
+def _checked(path: object, chunks: Iterable[str], row_depth: int) -> Iterator[str]:
+    """Passes a document on, but stops before a parser would take long or run out of memory.
+
+    `row_depth` counts the brackets that are open inside a row.
+    """
+    line, depth, in_text, escape = 1, 0, 0, b""
+    row_line, row_size = 1, 0  # Of all since the last mark that is outside the rows.
+    for chunk in chunks:
+        content = escape + chunk.encode()
+        content = content.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        escape = b"\\" if content.endswith(b"\\") else b""
+        codes = np.frombuffer(content, np.uint8)
+        marks = np.flatnonzero(_IS_MARK[codes])
+        are_quotes = codes[marks] == ord('"')
+        marks = marks[~are_quotes & (are_quotes.cumsum() % 2 == in_text)]
+        steps = _STEPS[codes[marks]]
+        depths = depth + steps.cumsum()
+        if (too_deep := marks[depths >= row_depth + DEPTH_LIMIT]).size:
+            raise fault(path, line + content.count(b"\n", 0, too_deep[0]), TOO_DEEP)
+        outside = marks[depths - (steps > 0) < row_depth]
+        row_size += outside[0] if outside.size else len(content)
+        if row_size > _LONGEST_JSON_ROW:
+            advice = "Shorten or split it. If it holds many rows, set RECORDS to their path."
+            raise fault(path, row_line, f"{TOO_LONG} {advice}")
+        if outside.size:
+            row_line = line + content.count(b"\n", 0, outside[-1])
+            row_size = len(content) - outside[-1]
+        line += content.count(b"\n")
+        depth += int(steps.sum())
+        in_text = (in_text + int(are_quotes.sum())) % 2
+        yield chunk
 
 
 JSONL = Format(_lines, is_nested=True, has_types=True)

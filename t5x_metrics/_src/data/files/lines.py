@@ -1,12 +1,13 @@
-"""Streams the lines of a text file, whatever its compression, encoding and line ends."""
+"""Text files, plain or gzipped, and the formats whose rows are their lines."""
 
-import codecs
+import contextlib
 import gzip
+import io
 import itertools
 import json
 import re
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 from etils import epath
 
@@ -21,72 +22,67 @@ from t5x_metrics._src.data.files.format import (
 )
 
 Line = tuple[int, str]  # Its number from 1, and its text without the line end.
-_CHUNK_BYTES = 2**20
+_CHUNK = 2**20
+_LONGEST_LINE = ROW_LIMIT + 8  # With a byte-order mark and a line end.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # Bytes that do not decode become surrogates.
 
 
 def read_lines(path: epath.Path, encoding: str | None, *, is_table: bool = False) -> Iterator[Line]:
     """Only LF and CRLF end a line, unless the file ends its lines in CR, as Macs used to."""
-    number, rest, end = 0, "", ""
-    for text in read_chunks(path, encoding):
-        end = end or _line_end(text, is_table)
-        *lines, rest = (rest + text).split(end)
-        for line in lines:
-            number += 1
-            yield number, _trimmed(path, number, line)
-        _trimmed(path, number + 1, rest)  # Refuses a long line without waiting for its end.
-    if rest:
-        yield number + 1, _trimmed(path, number + 1, rest)
+    for number, text, end in _read(path, encoding, is_table, lambda f: f.readline(_LONGEST_LINE)):
+        # Joined files have a byte-order mark at each joint.
+        line = text.removesuffix(end).rstrip("\r").removeprefix("\ufeff")
+        if len(line) > ROW_LIMIT or len(text) == _LONGEST_LINE:
+            raise fault(path, number, f"{TOO_LONG} Shorten or split it.")
+        yield number, line
 
 
 def read_chunks(path: epath.Path, encoding: str | None) -> Generator[str, None, None]:
-    """A file that shows itself to be Unicode, as by a byte-order mark, is read so."""
-    line, end = 1, ""
+    yield from (text for _, text, _ in _read(path, encoding, False, lambda f: f.read(_CHUNK)))
+
+
+def _read(
+    path: epath.Path, encoding: str | None, is_table: bool, read: Callable[[io.TextIOBase], str]
+) -> Iterator[tuple[int, str, str]]:
+    """Yields each piece that `read` gives, between its first line's number and the line end."""
+    line = 1
     try:
-        for text in _decoded_chunks(path, encoding):
-            end = end or _line_end(text, is_table=False)
-            if bad := _NOT_TEXT.search(text):
-                cause = f"this is not {encoding or 'UTF-8'}"
-                if bad[0] == "\0":
-                    cause = "a NUL byte is not text"
-                advice = "Save it as UTF-8 text, or set ENCODING to its own, such as 'cp1252'."
-                raise fault(path, line + text.count(end, 0, bad.start()), f"{cause}. {advice}")
-            line += text.count(end)
-            yield text
+        with _opened(path, encoding, is_table) as (file, end):
+            while text := read(file):
+                if bad := _NOT_TEXT.search(text):
+                    cause = f"this is not {encoding or 'UTF-8'}"
+                    if bad[0] == "\0":
+                        cause = "a NUL byte is not text"
+                    advice = "Save it as UTF-8 text, or set ENCODING to its own, such as 'cp1252'."
+                    raise fault(path, line + text.count(end, 0, bad.start()), f"{cause}. {advice}")
+                yield line, text, end
+                line += text.count(end)
     except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
         cause = f"the file is cut short or damaged at or after this line ({error}). Copy it again."
         raise fault(path, line, cause) from error
 
 
-def _line_end(start: str, is_table: bool) -> str:
-    lone_crs, lfs = start.count("\r") - start.count("\r\n"), start.count("\n")
-    # A table whose lines end in CR still has LF inside its quoted fields.
-    return "\r" if lone_crs > lfs and (is_table or not lfs) else "\n"
-
-
-def _trimmed(path: epath.Path, number: int, line: str) -> str:
-    line = line.rstrip("\r").removeprefix("\ufeff")  # Joined files have a mark at each joint.
-    if len(line) > ROW_LIMIT:
-        raise fault(path, number, f"{TOO_LONG} Shorten or split it.")
-    return line
-
-
-def _decoded_chunks(path: epath.Path, given: str | None) -> Iterator[str]:
+@contextlib.contextmanager
+def _opened(
+    path: epath.Path, given: str | None, is_table: bool
+) -> Iterator[tuple[io.TextIOBase, str]]:
+    """A file that shows itself to be Unicode, as by a byte-order mark, is read so."""
     with path.open("rb") as file:
-        # By content: browsers unpack a download and leave its name.
-        is_gzip = file.read(2) == b"\x1f\x8b"
+        is_gzip = file.read(2) == b"\x1f\x8b"  # Browsers unpack a download and leave its name.
         file.seek(0)
         stream = gzip.GzipFile(fileobj=file, mode="rb") if is_gzip else file
-        chunk = stream.read(_CHUNK_BYTES)
-        encoding: str = json.detect_encoding(chunk)  # UTF-8, -16 or -32, with or without a mark.
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+        start = stream.read(2**20)
+        stream.seek(0)
+        encoding: str = json.detect_encoding(start)
         if given and encoding == "utf-8":  # Which it says of any bytes that are not the others.
             encoding = given
-        decoder = codecs.getincrementaldecoder(encoding)(errors)
-        while chunk:
-            yield decoder.decode(chunk)
-            chunk = stream.read(_CHUNK_BYTES)
-        yield decoder.decode(b"", final=True)
+        # Universal newlines would also end a line at a stray CR, and so misalign a pair of files.
+        text = start.decode(encoding, "ignore")
+        lone_crs, lfs = text.count("\r") - text.count("\r\n"), text.count("\n")
+        # A table whose lines end in CR still has LF inside its quoted fields.
+        end = "\r" if lone_crs > lfs and (is_table or not lfs) else "\n"
+        with io.TextIOWrapper(stream, encoding, "surrogateescape", newline=end) as decoded:
+            yield decoded, end
 
 
 def aligned_records(

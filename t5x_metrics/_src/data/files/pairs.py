@@ -85,23 +85,6 @@ def text_fields(pair: Pair) -> dict[str, Any]:
     return row
 
 
-class Finding:
-    """Counts the rows that have some flaw, and remembers the first."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._first: Place | None = None
-
-    def add(self, place: Place) -> None:
-        self.count += 1
-        self._first = self._first or place
-
-    def warn(self, table: Table, flaw: str) -> None:
-        if self._first is not None:
-            where = table.name_of(self._first)
-            _logger.warning("%s: the first of %d row(s) %s", where, self.count, flaw)
-
-
 class PairReader:
     """Checks its settings at once, and each row as it is read. Each argument is a macro's.
 
@@ -184,7 +167,7 @@ class PairReader:
     def read(self, table: Table, *, keep_columns: bool = False) -> Iterator[Pair]:
         """With `keep_columns`, each pair has its `columns`, and the named ones must be there."""
         count = empty_targets = 0
-        empty_inputs, empty_predictions = Finding(), Finding()
+        empty_inputs, empty_predictions = _Finding(), _Finding()
         strays = StrayRows(table)
         spellings = None
         if self._target and not (self._choices or self._is_document):
@@ -305,6 +288,23 @@ class PairReader:
                 )
             columns[name] = to_json(value)
         return columns
+
+
+class _Finding:
+    """Counts the rows that have some flaw, and remembers the first."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._first: Place | None = None
+
+    def add(self, place: Place) -> None:
+        self.count += 1
+        self._first = self._first or place
+
+    def warn(self, table: Table, flaw: str) -> None:
+        if self._first is not None:
+            where = table.name_of(self._first)
+            _logger.warning("%s: the first of %d row(s) %s", where, self.count, flaw)
 
 
 def _respell(pair: Pair, record: Mapping[str, Any], spellings: TargetSpellings) -> None:
