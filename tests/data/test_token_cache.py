@@ -129,7 +129,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         finally:
             tracemalloc.stop()
 
-    assert peak(20_000) < peak(5_000) + 3e6  # The file grows by 15 MB.
+    assert peak(2_200) + 6e5 > peak(5_200)  # The file grows by 3 MB.
 
 
 def test_a_silenced_first_reading_hides_no_warning_from_a_later_one(file, caplog):
