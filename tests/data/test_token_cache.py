@@ -11,7 +11,7 @@ from t5x_metrics._src.data.files.memory import held
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.tables import Table
 from t5x_metrics._src.data.tokenized import Reading, tokenize
-from t5x_metrics._src.data.vocabularies.sentence_piece import SentencePiece
+from t5x_metrics._src.data.tokenizers import SentencePiece
 from tests import tiny_text
 
 
