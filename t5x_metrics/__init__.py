@@ -6,9 +6,9 @@ The names of `metrics`, `summaries` and `training` are here too. Each loads on f
 import typing as _typing
 
 from t5x_metrics import metrics, summaries, training
-from t5x_metrics._src.base import old_modules as _old_modules
+from t5x_metrics._src.base import migration as _migration
 
-_old_modules.install()
+_migration.install()
 _HOMES = {name: module for module in (metrics, summaries, training) for name in module.__all__}
 
 if _typing.TYPE_CHECKING:
