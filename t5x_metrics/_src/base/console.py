@@ -15,18 +15,18 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
-from t5x_metrics._src.base.notebook_bars import NotebookBars
 from t5x_metrics._src.base.watchdog import note_progress
 
 if TYPE_CHECKING:
     import rich.console
     import rich.progress
+
 _CONTROL_CHARACTERS = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 _SECONDS_OF_SILENCE = 30
+_DRAWINGS_PER_SECOND = 4
 _last_printed = time.monotonic()
-_notebook_bars = NotebookBars()
 _NOISY_LOGGERS = ("absl", "tensorflow", "huggingface_hub", "jax._src.xla_bridge")
 
 
@@ -131,14 +131,11 @@ def progress(title: str, total: int | None, start: int = 0) -> Iterator[UpdatePr
         if time.monotonic() - max(started, _last_printed) > _SECONDS_OF_SILENCE:
             print_note(f"{title}: {done} of {total}" if total else f"{title}: {done}")
 
-    if in_notebook() and _is_first_process():
-        with _notebook_bars.showing(printable(title), total, start) as update:
-            yield update
-        return
-    if not _console(stderr=True).is_terminal or not _is_first_process():
+    if not (in_notebook() or _console(stderr=True).is_terminal) or not _is_first_process():
         yield print_now_and_then
         return
     bars = _bars()
+    display = _cell_output() if in_notebook() else bars
     bar = bars.add_task(
         printable(title), total=total, completed=start, note="", left="left" if total else ""
     )
@@ -146,14 +143,54 @@ def progress(title: str, total: int | None, start: int = 0) -> Iterator[UpdatePr
     def move_bar(done: int, note: str = "") -> None:
         note_progress()
         bars.update(bar, completed=done, note=note)
+        if isinstance(display, _CellOutput):  # In a terminal, rich's own thread draws.
+            display.draw_if_due()
 
-    bars.start()
+    display.start()
     try:
         yield move_bar
     finally:
         bars.remove_task(bar)
         if not bars.tasks:
-            bars.stop()
+            display.stop()
+
+
+class _CellOutput:
+    """Shows rich's bars in one output of a cell. Its own live display would need ipywidgets."""
+
+    def __init__(self, bars: "rich.progress.Progress") -> None:
+        self._bars = bars
+        self._handle: Any = None
+        self._drawn = 0.0
+
+    def start(self) -> None:
+        """Work of unknown length may be over at once, and then gets no output."""
+        self._drawn = time.monotonic()
+        if any(task.total for task in self._bars.tasks):
+            self._draw()
+
+    def draw_if_due(self) -> None:
+        if time.monotonic() - self._drawn > 1 / _DRAWINGS_PER_SECOND:
+            self._draw()
+
+    def stop(self) -> None:
+        if self._handle is not None:
+            self._handle.update({"text/plain": "", "text/html": ""}, raw=True)
+        self._handle = None
+
+    def _draw(self) -> None:
+        from IPython.display import display
+
+        if self._handle is None:
+            self._handle = display(self._bars, display_id=True)
+        else:
+            self._handle.update(self._bars)
+        self._drawn = time.monotonic()
+
+
+@functools.cache
+def _cell_output() -> _CellOutput:
+    return _CellOutput(_bars())
 
 
 def _print(text: str, console: "rich.console.Console") -> None:
@@ -216,7 +253,7 @@ def _bars() -> "rich.progress.Progress":
         console=_console(stderr=True),
         redirect_stdout=_share_a_terminal(),
         transient=True,
-        refresh_per_second=4,
+        refresh_per_second=_DRAWINGS_PER_SECOND,
         speed_estimate_period=120,
     )
 
@@ -251,6 +288,7 @@ def printing_notes(*, warnings_too: bool = True) -> Iterator[None]:
 
 def notes_unless_configured() -> contextlib.AbstractContextManager[None]:
     """For a call from Python. A program that has chosen what to do with these records keeps it."""
+    silence_libraries_in_a_notebook()
     ours = logging.getLogger("t5x_metrics")
     if ours.handlers or ours.level or logging.root.level != logging.WARNING:
         return contextlib.nullcontext()
