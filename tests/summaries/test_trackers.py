@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import t5x_metrics as tm
-from t5x_metrics._src.writers.mlflow import Names
+from t5x_metrics._src.writers.trackers import MlflowNames
 from tests import processes, toy
 from tests.summaries.test_writers import write_everything
 
@@ -139,7 +139,7 @@ def test_each_tag_is_its_own_series_across_restarts(client, new_writer, tmp_path
 def test_mlflow_takes_every_name(tags):
     from mlflow.utils import validation
 
-    names = Names({}).propose(tags)
+    names = MlflowNames({}).propose(tags)
     assert len(set(names.values())) == len(tags)
     for name in names.values():
         validation._validate_metric_name(name)

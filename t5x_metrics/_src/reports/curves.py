@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from t5x_metrics._src.runs.reading import StoredRun
-from t5x_metrics._src.scoring.estimates import from_tags_with_errors, split_slices
-from t5x_metrics._src.writers.format import TOKEN_LOSS, is_headline, name_in_table
+from t5x_metrics._src.scoring.estimates import TOKEN_LOSS, from_tags_with_errors, split_slices
+from t5x_metrics._src.writers.format import is_headline, name_in_table
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 MOST_POINTS = 400
 _PER_PARAMETER = re.compile(r"weight_\w+/")
 _SHOWN_FIRST = ("loss", "accuracy", "learning_rate", "timing/steps_per_second")
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLORS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c8c8c"]
 _STYLE = {
@@ -88,6 +89,27 @@ def evaluation_curves(*seeds: StoredRun) -> dict[str, Curve]:
     return _curves([_evaluation_series(run) for run in seeds])
 
 
+def by_importance(runs: Iterable[Mapping[str, Curve]]) -> tuple[list[str], list[str]]:
+    """Splits training tags into those to show at once and the details."""
+    tags: dict[str, bool] = collections.defaultdict(bool)  # Whether any run's has a band.
+    for curves in runs:
+        for tag, curve in curves.items():
+            tags[tag] |= _has_band(curve)
+    first = [tag for tag in _SHOWN_FIRST if tag in tags]
+    first += [tag for tag in tags if is_main(tag, tags[tag]) and tag not in first]
+    details = [tag for tag in tags if tag not in first]
+    return first, sorted(details, key=lambda tag: tag.startswith(("timing/", "total/")))
+
+
+def is_main(tag: str, with_band: bool) -> bool:
+    """The loss per token is for its band alone. A metric `with_error` logs `<tag>/value`."""
+    return is_headline(tag.removesuffix("/value")) or (with_band and tag == TOKEN_LOSS)
+
+
+def _has_band(curve: Curve | _Series) -> bool:
+    return bool((curve.high > curve.low).any())
+
+
 def _evaluation_series(run: StoredRun) -> dict[str, _Series]:
     titled = {}
     for task, by_step in run.inferences.items():
@@ -98,10 +120,26 @@ def _evaluation_series(run: StoredRun) -> dict[str, _Series]:
         if len(by_step) > 1:
             series = _series(by_step.items())
             for tag, points in series.items():
-                if is_main(tag, has_band(points)):
+                if is_main(tag, _has_band(points)):
                     name = name_in_table(tag, of_answers=False, beside=series)
                     titled[f"{task}: {name} (loss evaluation)"] = points
     return titled
+
+
+def _series(rows: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, _Series]:
+    """By tag, without slices. The numbers are packed as they come, since a log may be long."""
+    packed: dict[str, array.array[float]] = collections.defaultdict(lambda: array.array("d"))
+    is_per_parameter = functools.cache(_PER_PARAMETER.match)
+    for step, values in rows:
+        kept = {tag: value for tag, value in values.items() if not is_per_parameter(tag)}
+        whole, _ = split_slices(from_tags_with_errors(kept))
+        for tag, estimate in whole.items():
+            value = estimate.value
+            low, high = estimate.interval or (value, value)
+            packed[tag].extend((step, value, low, high))
+    return {
+        tag: _Series(*np.frombuffer(numbers).reshape(-1, 4).T) for tag, numbers in packed.items()
+    }
 
 
 def _curves(by_seed: Sequence[Mapping[str, _Series]]) -> dict[str, Curve]:
@@ -124,43 +162,6 @@ def _over_seeds(seeds: Sequence[_Series]) -> _Series:
     )
     with np.errstate(invalid="ignore"):
         return _Series(steps, values.mean(axis=0), values.min(axis=0), values.max(axis=0))
-
-
-def is_main(tag: str, with_band: bool) -> bool:
-    """The loss per token is for its band alone. A metric `with_error` logs `<tag>/value`."""
-    return is_headline(tag.removesuffix("/value")) or (with_band and tag == TOKEN_LOSS)
-
-
-def has_band(curve: Curve | _Series) -> bool:
-    return bool((curve.high > curve.low).any())
-
-
-def by_importance(runs: Iterable[Mapping[str, Curve]]) -> tuple[list[str], list[str]]:
-    """Splits training tags into those to show at once and the details."""
-    tags: dict[str, bool] = collections.defaultdict(bool)  # Whether any run's has a band.
-    for curves in runs:
-        for tag, curve in curves.items():
-            tags[tag] |= has_band(curve)
-    first = [tag for tag in _SHOWN_FIRST if tag in tags]
-    first += [tag for tag in tags if is_main(tag, tags[tag]) and tag not in first]
-    details = [tag for tag in tags if tag not in first]
-    return first, sorted(details, key=lambda tag: tag.startswith(("timing/", "total/")))
-
-
-def _series(rows: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, _Series]:
-    """By tag, without slices. The numbers are packed as they come, since a log may be long."""
-    packed: dict[str, array.array[float]] = collections.defaultdict(lambda: array.array("d"))
-    is_per_parameter = functools.cache(_PER_PARAMETER.match)
-    for step, values in rows:
-        kept = {tag: value for tag, value in values.items() if not is_per_parameter(tag)}
-        whole, _ = split_slices(from_tags_with_errors(kept))
-        for tag, estimate in whole.items():
-            value = estimate.value
-            low, high = estimate.interval or (value, value)
-            packed[tag].extend((step, value, low, high))
-    return {
-        tag: _Series(*np.frombuffer(numbers).reshape(-1, 4).T) for tag, numbers in packed.items()
-    }
 
 
 def _thinned(series: _Series) -> Curve:
@@ -210,7 +211,7 @@ def chart(curves: Sequence[tuple[str, Curve]]) -> str:
 def _draw(axes: "Axes", curve: Curve, color: str) -> None:
     marker = "o" if len(curve.steps) < 25 else None
     axes.plot(curve.steps, curve.values, color=color, linewidth=1.4, marker=marker, markersize=2.5)
-    if has_band(curve):
+    if _has_band(curve):
         axes.fill_between(
             curve.steps,
             curve.low,

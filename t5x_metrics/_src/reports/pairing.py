@@ -169,7 +169,7 @@ def _without_inputs(first: Evaluation, second: Evaluation) -> tuple[np.ndarray, 
 
 
 def _without_template(evaluation: Evaluation) -> np.ndarray:
-    """For rows that name no record: those of release 0.1, of seqio tasks, and of two files."""
+    """For rows that name no record, or other ones, as those of seqio tasks and of two files do."""
     texts = (RowTexts.of(row).input for row in evaluation.rows())
     start = end = next(texts)
     for text in texts:

@@ -1,9 +1,6 @@
-"""The HTML report."""
+"""The HTML report: gathers its sections, charts and configs, and fills `report.html`."""
 
-import contextlib
 import importlib.resources
-import json
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -16,12 +13,15 @@ from t5x_metrics._src.loop.record import shared_bindings
 from t5x_metrics._src.reports import compare, curves
 from t5x_metrics._src.reports.compare import PairedSystems, Seeds, Source, is_seeds, open_sides
 from t5x_metrics._src.reports.curves import COLORS, Curve, chart
-from t5x_metrics._src.reports.evaluations import Evaluation, System
-from t5x_metrics._src.reports.sections import Disagreements, disagreements, results_by_task
+from t5x_metrics._src.reports.evaluations import System
+from t5x_metrics._src.reports.sections import (
+    Disagreements,
+    best_step,
+    disagreements,
+    results_by_task,
+)
 from t5x_metrics._src.runs.config import ARGUMENTS, CONFIG, bindings_of
-from t5x_metrics._src.runs.named_steps import best_checkpoint
-from t5x_metrics._src.runs.reading import ByStep, StoredRun
-from t5x_metrics._src.scoring.estimates import Estimate, from_tags_with_errors
+from t5x_metrics._src.runs.reading import StoredRun
 from t5x_metrics._src.scoring.grouping import as_text
 from t5x_metrics._src.writers.format import format_interval, format_number, name_in_table, shorten
 
@@ -36,88 +36,6 @@ _MARKS = (
 _HEAD_BYTES = 1_000_000
 _MOST_CHARTS = 24  # In each group.
 _CurvesByRun = Mapping[int, Mapping[str, Curve]]  # Systems go by their index in the report.
-
-
-class BestStep(NamedTuple):
-    """`estimates` holds the metric at each step where it was logged."""
-
-    step: int
-    ranked_by: str
-    is_kept: bool
-    estimates: dict[int, Estimate]
-
-
-def best_step(run: StoredRun, evaluations: Iterable[Evaluation]) -> BestStep | None:
-    """The one that `keep_best` kept, or else the best evaluated one by the first named metric."""
-    if _is_ranked(run):
-        with contextlib.suppress(ValueError):  # All scores are NaN, or a checkpoint is damaged.
-            return _kept(run)
-    for evaluation in evaluations:
-        for tag in evaluation.tags:
-            if metric := evaluation.named_metric(tag):
-                title = f"{evaluation.task}: {name_in_table(tag, of_answers=True)}"
-                by_step = run.inferences[evaluation.task]
-                return _best_evaluated(by_step, tag, title, metric.higher_is_better)
-    for task, by_step in run.losses.items():
-        return _best_evaluated(by_step, "loss", f"{task}: loss", higher_is_better=False)
-    return None
-
-
-def _is_ranked(run: StoredRun) -> bool:
-    """A quick look, since reading the checkpoints properly imports JAX."""
-    for path in run.folder.glob("checkpoints/*/progress.json"):
-        with contextlib.suppress(OSError, ValueError):
-            if json.loads(path.read_bytes()).get("scores"):
-                return True
-    return False
-
-
-def _kept(run: StoredRun) -> BestStep:
-    step, score_name = best_checkpoint(run.folder)
-    _, _, watched = score_name.partition(" ")
-    for kind, by_task in [("inference_eval", run.inferences), ("training_eval", run.losses)]:
-        for task, by_step in by_task.items():
-            tag = watched.removeprefix(f"{kind}/").removeprefix(f"{task}/")
-            if tag != watched and tag in (values := by_step.get(step, {})):
-                name = name_in_table(tag, of_answers=by_task is run.inferences, beside=values)
-                return BestStep(step, f"{task}: {name}", True, _estimates(by_step, tag))
-    return BestStep(step, watched, True, {})
-
-
-def _best_evaluated(
-    by_step: ByStep, tag: str, title: str, higher_is_better: bool
-) -> BestStep | None:
-    estimates = _estimates(by_step, tag)
-    values = {step: each.value for step, each in estimates.items() if math.isfinite(each.value)}
-    if len(values) < 2:
-        return None
-    choose = max if higher_is_better else min
-    return BestStep(choose(values, key=values.__getitem__), title, False, estimates)
-
-
-def _estimates(by_step: ByStep, tag: str) -> dict[int, Estimate]:
-    logged = {step: from_tags_with_errors(values) for step, values in by_step.items()}
-    return {step: estimates[tag] for step, estimates in logged.items() if tag in estimates}
-
-
-class _Comparison(NamedTuple):
-    rows: list[compare.ComparisonRow]
-    slices: list[compare.ComparisonRow]  # The lowest p-values first.
-    notes: list[str]
-    disagreements: dict[str, Disagreements]
-
-
-class _Charts(NamedTuple):
-    images: dict[str, str]
-    left_out: list[str]
-
-
-class _Configs(NamedTuple):
-    """The systems that have a config, the bindings that differ among them, and the rest."""
-
-    systems: list[int]
-    different: dict[str, list[str]]
-    shared: dict[str, str]
 
 
 def write_report(runs: Sequence[Seeds] | Source, output: epath.PathLike) -> None:
@@ -164,7 +82,7 @@ def write_report(runs: Sequence[Seeds] | Source, output: epath.PathLike) -> None
         colors=colors,
         tasks=results_by_task(systems),
         best={index: by_run for index, by_run in best.items() if by_run},
-        comparisons=[_comparison(baseline, system) for system in others],
+        comparisons=[_differences(baseline, system) for system in others],
         training=_charts(main_tags, training, colors, beside=[*main_tags, *detail_tags]),
         details=_charts(detail_tags, training, colors),
         evaluation=_charts(_all_keys(evaluation.values()), evaluation, colors),
@@ -220,37 +138,23 @@ def _folders(system: System) -> list[epath.Path]:
     return [run.folder for run in system.runs]
 
 
-def _render(**content: Any) -> str:
-    import jinja2
-
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters.update(
-        number=format_number,
-        interval=format_interval,
-        duration=_duration,
-        shorten=_shorten,
-    )
-    template = importlib.resources.files(__package__).joinpath("report.html").read_text("utf-8")
-    return environment.from_string(template).render(content)
+class _Differences(NamedTuple):
+    rows: list[compare.ComparisonRow]
+    slices: list[compare.ComparisonRow]  # The lowest p-values first.
+    notes: list[str]
+    disagreements: dict[str, Disagreements]
 
 
-def _all_keys(mappings: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Each once, in the order in which they first occur."""
-    return list(dict.fromkeys(key for mapping in mappings for key in mapping))
-
-
-def _comparison(a: System, b: System) -> _Comparison:
+def _differences(a: System, b: System) -> _Differences:
     try:
         comparison = PairedSystems(a, b)
     except ValueError as reason:
-        return _Comparison([], [], [f"Not compared. {reason}"], {})
+        return _Differences([], [], [f"Not compared. {reason}"], {})
     found = comparison.compare()
     whole = [result for result in found["results"] if result["slice"] is None]
     slices = [result for result in found["results"] if result["slice"] is not None]
     slices.sort(key=lambda result: 1 if result["p_value"] is None else result["p_value"])
-    return _Comparison(
+    return _Differences(
         rows=list(map(compare.comparison_row, whole)),
         slices=list(map(compare.comparison_row, slices)),
         notes=compare.comparison_notes(found),
@@ -258,6 +162,11 @@ def _comparison(a: System, b: System) -> _Comparison:
             task: disagreements(pairs, len(a.runs)) for task, pairs in comparison.paired.items()
         },
     )
+
+
+class _Charts(NamedTuple):
+    images: dict[str, str]
+    left_out: list[str]
 
 
 def _charts(
@@ -268,6 +177,14 @@ def _charts(
         drawn = [(colors[run], own[tag]) for run, own in by_run.items() if tag in own]
         images[name_in_table(tag, of_answers=False, beside=beside)] = chart(drawn)
     return _Charts(images, left_out=tags[_MOST_CHARTS:])
+
+
+class _Configs(NamedTuple):
+    """The systems that have a config, the bindings that differ among them, and the rest."""
+
+    systems: list[int]
+    different: dict[str, list[str]]
+    shared: dict[str, str]
 
 
 def _configs(systems: Sequence[System]) -> _Configs:
@@ -292,6 +209,27 @@ def _bindings(system: System) -> dict[str, str]:
         key: " | ".join(dict.fromkeys(bindings.get(key, "unset") for bindings in by_seed))
         for key in _all_keys(by_seed)
     }
+
+
+def _all_keys(mappings: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Each once, in the order in which they first occur."""
+    return list(dict.fromkeys(key for mapping in mappings for key in mapping))
+
+
+def _render(**content: Any) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(
+        number=format_number,
+        interval=format_interval,
+        duration=_duration,
+        shorten=_shorten,
+    )
+    template = importlib.resources.files(__package__).joinpath("report.html").read_text("utf-8")
+    return environment.from_string(template).render(content)
 
 
 def _shorten(value: Any, length: int) -> str:

@@ -68,7 +68,7 @@ class TaskResults(_ByName[Estimate]):
 
     def __init__(self, run: StoredRun, task: str) -> None:
         self._run, self._task = run, task
-        self._content = run.contents[task] if run.contents else None
+        self._content = run.contents.get(task) if run.contents else None
         rows = self._content.rows if self._content else None
         answers = self._logged = run.at_step(run.inferences).get(task, {})
         whole, slices = split_slices(from_tags_with_errors(answers))

@@ -1,9 +1,10 @@
-"""What the report says of each task: its estimates, slices, classes and worst examples."""
+"""What the report says: estimates, slices, classes, telling examples and the best step."""
 
 import collections
 import contextlib
 import dataclasses
 import heapq
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -13,6 +14,8 @@ import numpy as np
 from t5x_metrics._src.reports.curves import is_main
 from t5x_metrics._src.reports.evaluations import Evaluation, NotMeasurable, RowTexts, System
 from t5x_metrics._src.reports.pairing import Paired
+from t5x_metrics._src.runs.named_steps import best_checkpoint
+from t5x_metrics._src.runs.reading import ByStep, StoredRun
 from t5x_metrics._src.scoring import intervals, paired, table
 from t5x_metrics._src.scoring.estimates import (
     EXAMPLES,
@@ -22,8 +25,8 @@ from t5x_metrics._src.scoring.estimates import (
     from_tags_with_errors,
 )
 from t5x_metrics._src.scoring.grouping import Subset
-from t5x_metrics._src.scoring.labels import squeeze
 from t5x_metrics._src.scoring.resampling import SEED, Mean
+from t5x_metrics._src.scoring.spelling import squeeze
 from t5x_metrics._src.scoring.text_metric import TextMetric
 from t5x_metrics._src.scoring.words import word_f1
 from t5x_metrics._src.writers.format import name_in_table
@@ -37,6 +40,171 @@ _NO_INTERVAL = (
     "The examples are too few, or the metric is the same on all resamples, undefined on some, or "
     "was not resampled."
 )
+
+
+class Bar(NamedTuple):
+    """Where to draw an estimate, in percent of the range that the intervals beside it span."""
+
+    low: float
+    value: float
+    high: float
+
+
+@dataclasses.dataclass
+class TableRow:
+    """Of a metric or of a slice. Systems go by their index in the report."""
+
+    lower_is_better: bool = False
+    examples: int = 0
+    estimates: dict[int, Estimate] = dataclasses.field(default_factory=dict)
+    seeds: dict[int, list[float]] = dataclasses.field(default_factory=dict)
+    bars: dict[int, Bar] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass
+class TaskSection:
+    """`slices` is by column and metric, and then by value. A size is 0 where it is not known."""
+
+    metrics: dict[str, TableRow] = dataclasses.field(default_factory=dict)
+    slices: dict[tuple[str, str], dict[str, TableRow]] = dataclasses.field(default_factory=dict)
+    sizes: dict[int, Coverage | int] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    classes: dict[int, "Classes"] = dataclasses.field(default_factory=dict)
+    worst: dict[int, list[RowTexts]] = dataclasses.field(default_factory=dict)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+class _Found(NamedTuple):
+    subset: Subset
+    estimate: Estimate
+    excuse: str = _NO_INTERVAL
+
+
+def results_by_task(systems: Sequence[System]) -> Mapping[str, TaskSection]:
+    tasks: dict[str, TaskSection] = collections.defaultdict(TaskSection)
+    for index, system in enumerate(systems):
+        for name in system.tasks:
+            _add_answers(tasks[name], index, system, name)
+        for run in system.runs:
+            for name in run.at_step(run.inferences).keys() - set(system.tasks):
+                tasks[name].note(f"{run.name} is left out, as its other seeds lack this task.")
+        _add_losses(tasks, index, system)
+    for task in tasks.values():
+        for row in task.metrics.values():
+            _place_bars([row])
+        for by_value in task.slices.values():
+            _place_bars(by_value.values())
+    return dict(tasks)
+
+
+def _add_answers(task: TaskSection, index: int, system: System, name: str) -> None:
+    seeds = system.evaluations(name)
+    first = seeds[0]
+    task.sizes[index] = first.coverage or first.size
+    try:
+        pairs = Paired(seeds) if len(seeds) > 1 else None
+    except ValueError as reason:
+        task.note(f"The seeds are not averaged. {reason}")
+        return
+    for tag in first.tags:
+        if system.mean(name, tag) is None:
+            continue
+        title = name_in_table(tag, of_answers=True)
+        found = _of_one_run(first, tag) if pairs is None else _of_seeds(system, name, pairs, tag)
+        for subset, estimate, excuse in found:
+            if subset.slice is None:
+                row = task.metrics.setdefault(title, TableRow(first.is_lower_better(tag)))
+                row.seeds[index] = [seed.logged[tag].value for seed in seeds]
+                if estimate.interval is not None and not estimate.interval.is_defined:
+                    task.note(f"{title}: No interval. {excuse}")
+            else:
+                by_value = task.slices.setdefault((subset.slice.column, title), {})
+                row = by_value.setdefault(subset.slice.value, TableRow(examples=len(subset.rows)))
+            row.estimates[index] = estimate
+
+    if not first.size:
+        return
+    clusters = first.clusters
+    if not clusters.are_single:
+        column = first.grouping.cluster_by
+        task.note(
+            f"Examples with the same {column} are resampled together: {clusters.count} clusters."
+        )
+    if classes := _by_class(seeds):
+        task.classes[index] = classes
+    if {"prediction", "score"} & next(first.rows()).keys():
+        task.worst[index] = _worst(first)
+
+
+def _of_one_run(evaluation: Evaluation, tag: str) -> Iterator[_Found]:
+    """The intervals that were logged, or else ones from the rows."""
+    for subset in evaluation.subsets:
+        logged = evaluation.logged.get(subset.tag(tag))
+        count = evaluation.logged.get(subset.tag(EXAMPLES))
+        if subset.slice and (count is None or count.value != len(subset.rows)):
+            # What was logged under this name, if anything, is of other rows than these.
+            with contextlib.suppress(NotMeasurable):
+                yield _Found(subset, intervals.estimate(*evaluation.measured(tag), subset))
+            continue
+        if logged is None:
+            continue
+        if table.is_invalid_count(tag) or (logged.interval and logged.interval.is_defined):
+            yield _Found(subset, logged)
+            continue
+        try:
+            yield _Found(subset, intervals.estimate(*evaluation.measured(tag), subset))
+        except NotMeasurable as reason:
+            excuse = str(reason) if logged.interval is None else _NO_INTERVAL
+            yield _Found(subset, Estimate(logged.value, Interval()), excuse)
+
+
+def _of_seeds(system: System, task: str, pairs: Paired, tag: str) -> Iterator[_Found]:
+    try:
+        metric, statistics = pairs.measured(tag)
+    except NotMeasurable as reason:
+        interval = None if table.is_invalid_count(tag) else Interval()
+        for subset in pairs.subsets:
+            if (mean := system.mean(task, subset.tag(tag))) is not None:
+                yield _Found(subset, Estimate(mean, interval), str(reason))
+        return
+    for subset in pairs.subsets:
+        runs = [run[subset.rows] for run in statistics]
+        yield _Found(subset, paired.over_seeds(metric, runs, subset.clusters))
+
+
+def _add_losses(tasks: dict[str, TaskSection], index: int, system: System) -> None:
+    by_seed = [run.at_step(run.losses) for run in system.runs]
+    for name, values in by_seed[0].items():
+        tasks[name].sizes.setdefault(index, Coverage.from_tags(values) or 0)
+        for tag, estimate in from_tags_with_errors(values).items():
+            seeds = [own[name][tag] for own in by_seed if tag in own.get(name, {})]
+            if not is_main(tag, estimate.interval is not None) or len(seeds) < len(by_seed):
+                continue
+            title = name_in_table(tag, of_answers=False, beside=values)
+            row = tasks[name].metrics.setdefault(f"{title} (loss evaluation)", TableRow())
+            row.seeds[index] = seeds
+            row.estimates[index] = (
+                estimate if len(seeds) == 1 else Estimate(sum(seeds) / len(seeds))
+            )
+
+
+def _place_bars(rows: Iterable[TableRow]) -> None:
+    """On one scale, if there are intervals to set side by side."""
+    drawn = []
+    for row in rows:
+        for index, estimate in row.estimates.items():
+            points = [estimate.low, estimate.value, estimate.high]
+            if all(map(math.isfinite, points)):
+                drawn.append((row, index, points))
+    ends = [point for _, _, points in drawn for point in points]
+    if len(drawn) < 2 or min(ends) == max(ends):
+        return
+    least, span = min(ends), max(ends) - min(ends)
+    for row, index, points in drawn:
+        row.bars[index] = Bar(*(round(100 * (point - least) / span, 1) for point in points))
 
 
 class Confusion(NamedTuple):
@@ -63,7 +231,7 @@ class Classes(NamedTuple):
     confusions: list[Confusion]
 
 
-def by_class(seeds: Sequence[Evaluation]) -> Classes | None:
+def _by_class(seeds: Sequence[Evaluation]) -> Classes | None:
     """Of all seeds together. `None` unless few targets recur, and are read as labels."""
     first = seeds[0]
     has_labels = any(tag.partition("/")[0] in _LABEL_METRICS for tag in first.tags)
@@ -104,20 +272,7 @@ def by_class(seeds: Sequence[Evaluation]) -> Classes | None:
     return Classes(results, confusions[:_MOST_CONFUSIONS])
 
 
-class Wins(NamedTuple):
-    """The examples on which one run does better, and some of them in A and in B."""
-
-    number: int
-    shown: list[tuple[RowTexts, RowTexts]]
-
-
-class Disagreements(NamedTuple):
-    judged_by: str
-    of_a: Wins
-    of_b: Wins
-
-
-def worst(evaluation: Evaluation) -> list[RowTexts]:
+def _worst(evaluation: Evaluation) -> list[RowTexts]:
     """The wrong predictions that share the fewest words with their target; ties go by score.
 
     Without predictions, those are the lowest scores.
@@ -136,6 +291,19 @@ def worst(evaluation: Evaluation) -> list[RowTexts]:
                 yield example
 
     return heapq.nsmallest(_MOST_SHOWN, distinct_wrong(), key=_merit)
+
+
+class Wins(NamedTuple):
+    """The examples on which one run does better, and some of them in A and in B."""
+
+    number: int
+    shown: list[tuple[RowTexts, RowTexts]]
+
+
+class Disagreements(NamedTuple):
+    judged_by: str
+    of_a: Wins
+    of_b: Wins
 
 
 def disagreements(pairs: Paired, b_index: int) -> Disagreements:
@@ -200,166 +368,63 @@ def _merit(example: RowTexts) -> tuple[float, float]:
     return overlap, -math.inf if math.isnan(score) else score
 
 
-class Bar(NamedTuple):
-    """Where to draw an estimate, in percent of the range that the intervals beside it span."""
+class BestStep(NamedTuple):
+    """`estimates` holds the metric at each step where it was logged."""
 
-    low: float
-    value: float
-    high: float
-
-
-@dataclasses.dataclass
-class TableRow:
-    """Of a metric or of a slice. Systems go by their index in the report."""
-
-    lower_is_better: bool = False
-    examples: int = 0
-    estimates: dict[int, Estimate] = dataclasses.field(default_factory=dict)
-    seeds: dict[int, list[float]] = dataclasses.field(default_factory=dict)
-    bars: dict[int, Bar] = dataclasses.field(default_factory=dict)
+    step: int
+    ranked_by: str
+    is_kept: bool
+    estimates: dict[int, Estimate]
 
 
-@dataclasses.dataclass
-class TaskSection:
-    """`slices` is by column and metric, and then by value. A size is 0 where it is not known."""
-
-    metrics: dict[str, TableRow] = dataclasses.field(default_factory=dict)
-    slices: dict[tuple[str, str], dict[str, TableRow]] = dataclasses.field(default_factory=dict)
-    sizes: dict[int, Coverage | int] = dataclasses.field(default_factory=dict)
-    notes: list[str] = dataclasses.field(default_factory=list)
-    classes: dict[int, Classes] = dataclasses.field(default_factory=dict)
-    worst: dict[int, list[RowTexts]] = dataclasses.field(default_factory=dict)
-
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
-
-
-class _Found(NamedTuple):
-    subset: Subset
-    estimate: Estimate
-    excuse: str = _NO_INTERVAL
+def best_step(run: StoredRun, evaluations: Iterable[Evaluation]) -> BestStep | None:
+    """The one that `keep_best` kept, or else the best evaluated one by the first named metric."""
+    if _is_ranked(run):
+        with contextlib.suppress(ValueError):  # All scores are NaN, or a checkpoint is damaged.
+            return _kept(run)
+    for evaluation in evaluations:
+        for tag in evaluation.tags:
+            if metric := evaluation.named_metric(tag):
+                title = f"{evaluation.task}: {name_in_table(tag, of_answers=True)}"
+                by_step = run.inferences[evaluation.task]
+                return _best_evaluated(by_step, tag, title, metric.higher_is_better)
+    for task, by_step in run.losses.items():
+        return _best_evaluated(by_step, "loss", f"{task}: loss", higher_is_better=False)
+    return None
 
 
-def results_by_task(systems: Sequence[System]) -> Mapping[str, TaskSection]:
-    tasks: dict[str, TaskSection] = collections.defaultdict(TaskSection)
-    for index, system in enumerate(systems):
-        for name in system.tasks:
-            _add_answers(tasks[name], index, system, name)
-        for run in system.runs:
-            for name in run.at_step(run.inferences).keys() - set(system.tasks):
-                tasks[name].note(f"{run.name} is left out, as its other seeds lack this task.")
-        _add_losses(tasks, index, system)
-    for task in tasks.values():
-        for row in task.metrics.values():
-            _place_bars([row])
-        for by_value in task.slices.values():
-            _place_bars(by_value.values())
-    return dict(tasks)
+def _is_ranked(run: StoredRun) -> bool:
+    """A quick look, since reading the checkpoints properly imports JAX."""
+    for path in run.folder.glob("checkpoints/*/progress.json"):
+        with contextlib.suppress(OSError, ValueError):
+            if json.loads(path.read_bytes()).get("scores"):
+                return True
+    return False
 
 
-def _add_answers(task: TaskSection, index: int, system: System, name: str) -> None:
-    seeds = system.evaluations(name)
-    first = seeds[0]
-    task.sizes[index] = first.coverage or first.size
-    try:
-        pairs = Paired(seeds) if len(seeds) > 1 else None
-    except ValueError as reason:
-        task.note(f"The seeds are not averaged. {reason}")
-        return
-    for tag in first.tags:
-        if system.mean(name, tag) is None:
-            continue
-        title = name_in_table(tag, of_answers=True)
-        found = _of_one_run(first, tag) if pairs is None else _of_seeds(system, name, pairs, tag)
-        for subset, estimate, excuse in found:
-            if subset.slice is None:
-                row = task.metrics.setdefault(title, TableRow(first.is_lower_better(tag)))
-                row.seeds[index] = [seed.logged[tag].value for seed in seeds]
-                if estimate.interval is not None and not estimate.interval.is_defined:
-                    task.note(f"{title}: No interval. {excuse}")
-            else:
-                by_value = task.slices.setdefault((subset.slice.column, title), {})
-                row = by_value.setdefault(subset.slice.value, TableRow(examples=len(subset.rows)))
-            row.estimates[index] = estimate
-
-    if not first.size:
-        return
-    clusters = first.clusters
-    if not clusters.are_single:
-        column = first.grouping.cluster_by
-        task.note(
-            f"Examples with the same {column} are resampled together: {clusters.count} clusters."
-        )
-    if classes := by_class(seeds):
-        task.classes[index] = classes
-    if {"prediction", "score"} & next(first.rows()).keys():
-        task.worst[index] = worst(first)
+def _kept(run: StoredRun) -> BestStep:
+    step, score_name = best_checkpoint(run.folder)
+    _, _, watched = score_name.partition(" ")
+    for kind, by_task in [("inference_eval", run.inferences), ("training_eval", run.losses)]:
+        for task, by_step in by_task.items():
+            tag = watched.removeprefix(f"{kind}/").removeprefix(f"{task}/")
+            if tag != watched and tag in (values := by_step.get(step, {})):
+                name = name_in_table(tag, of_answers=by_task is run.inferences, beside=values)
+                return BestStep(step, f"{task}: {name}", True, _estimates(by_step, tag))
+    return BestStep(step, watched, True, {})
 
 
-def _of_one_run(evaluation: Evaluation, tag: str) -> Iterator[_Found]:
-    """The intervals that were logged, or else ones from the rows."""
-    for subset in evaluation.subsets:
-        logged = evaluation.logged.get(subset.tag(tag))
-        count = evaluation.logged.get(subset.tag(EXAMPLES))
-        if subset.slice and (count is None or count.value != len(subset.rows)):
-            # Release 0.2 logged a slice for each spelling of a value.
-            with contextlib.suppress(NotMeasurable):
-                yield _Found(subset, intervals.estimate(*evaluation.measured(tag), subset))
-            continue
-        if logged is None:
-            continue
-        if table.is_invalid_count(tag) or (logged.interval and logged.interval.is_defined):
-            yield _Found(subset, logged)
-            continue
-        try:
-            yield _Found(subset, intervals.estimate(*evaluation.measured(tag), subset))
-        except NotMeasurable as reason:
-            excuse = str(reason) if logged.interval is None else _NO_INTERVAL
-            yield _Found(subset, Estimate(logged.value, Interval()), excuse)
+def _best_evaluated(
+    by_step: ByStep, tag: str, title: str, higher_is_better: bool
+) -> BestStep | None:
+    estimates = _estimates(by_step, tag)
+    values = {step: each.value for step, each in estimates.items() if math.isfinite(each.value)}
+    if len(values) < 2:
+        return None
+    choose = max if higher_is_better else min
+    return BestStep(choose(values, key=values.__getitem__), title, False, estimates)
 
 
-def _of_seeds(system: System, task: str, pairs: Paired, tag: str) -> Iterator[_Found]:
-    try:
-        metric, statistics = pairs.measured(tag)
-    except NotMeasurable as reason:
-        interval = None if table.is_invalid_count(tag) else Interval()
-        for subset in pairs.subsets:
-            if (mean := system.mean(task, subset.tag(tag))) is not None:
-                yield _Found(subset, Estimate(mean, interval), str(reason))
-        return
-    for subset in pairs.subsets:
-        runs = [run[subset.rows] for run in statistics]
-        yield _Found(subset, paired.over_seeds(metric, runs, subset.clusters))
-
-
-def _add_losses(tasks: dict[str, TaskSection], index: int, system: System) -> None:
-    by_seed = [run.at_step(run.losses) for run in system.runs]
-    for name, values in by_seed[0].items():
-        tasks[name].sizes.setdefault(index, Coverage.from_tags(values) or 0)
-        for tag, estimate in from_tags_with_errors(values).items():
-            seeds = [own[name][tag] for own in by_seed if tag in own.get(name, {})]
-            if not is_main(tag, estimate.interval is not None) or len(seeds) < len(by_seed):
-                continue
-            title = name_in_table(tag, of_answers=False, beside=values)
-            row = tasks[name].metrics.setdefault(f"{title} (loss evaluation)", TableRow())
-            row.seeds[index] = seeds
-            row.estimates[index] = (
-                estimate if len(seeds) == 1 else Estimate(sum(seeds) / len(seeds))
-            )
-
-
-def _place_bars(rows: Iterable[TableRow]) -> None:
-    """On one scale, if there are intervals to set side by side."""
-    drawn = []
-    for row in rows:
-        for index, estimate in row.estimates.items():
-            points = [estimate.low, estimate.value, estimate.high]
-            if all(map(math.isfinite, points)):
-                drawn.append((row, index, points))
-    ends = [point for _, _, points in drawn for point in points]
-    if len(drawn) < 2 or min(ends) == max(ends):
-        return
-    least, span = min(ends), max(ends) - min(ends)
-    for row, index, points in drawn:
-        row.bars[index] = Bar(*(round(100 * (point - least) / span, 1) for point in points))
+def _estimates(by_step: ByStep, tag: str) -> dict[int, Estimate]:
+    logged = {step: from_tags_with_errors(values) for step, values in by_step.items()}
+    return {step: estimates[tag] for step, estimates in logged.items() if tag in estimates}

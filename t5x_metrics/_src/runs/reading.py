@@ -110,7 +110,7 @@ class StoredRun:
             known = f"The evaluated steps are {steps}." if steps else "It has no evaluation."
             raise ValueError(f"{folder} was not evaluated at step {named}. {known}")
         step = max(steps, default=None) if named is None else named
-        # The rows of `infer` name no step, and those of an evaluation say all that they do.
+        # The rows of `infer` are of no known step, and those of an evaluation hold more.
         predicted = [task for task in predicted if named is None and task not in inferences]
         return cls(name, folder, step, losses, inferences, predicted)._with_settings()
 
@@ -155,7 +155,8 @@ class StoredRun:
     def pinned(self) -> Self:
         """One that gives today's rows or none, whatever is later written to the folder."""
         folder = to_path(os.path.abspath(self.folder)) if is_local(self.folder) else self.folder
-        contents = {task: Content.of(self._rows_file(folder, task)) for task in self.tasks}
+        with_rows = [*self.at_step(self.inferences), *self.predicted]
+        contents = {task: Content.of(self._rows_file(folder, task)) for task in with_rows}
         return dataclasses.replace(self, folder=folder, contents=contents)
 
     @property
@@ -173,7 +174,7 @@ class StoredRun:
         """Those of a task at this step, if there are any."""
         if self.contents is None:
             yield from read_rows(self._rows_file(self.folder, task), is_finished=True)
-        elif content := self.contents[task]:
+        elif content := self.contents.get(task):
             yield from self._rows_with(content, task)
 
     def training_log(self) -> Iterator[tuple[int, dict[str, float]]]:

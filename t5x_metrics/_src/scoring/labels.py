@@ -1,13 +1,13 @@
 """Metrics of labels, by scikit-learn's definitions. A prediction that is no label is wrong."""
 
 import math
-import unicodedata
 from collections.abc import Callable, Collection
 
 import numpy as np
 
 from t5x_metrics._src.scoring.grouping import fingerprint
 from t5x_metrics._src.scoring.resampling import Measure, dot
+from t5x_metrics._src.scoring.spelling import squeeze
 from t5x_metrics._src.scoring.text_metric import (
     Invalid,
     Misfits,
@@ -20,11 +20,6 @@ from t5x_metrics._src.scoring.text_metric import (
     of_one_reference,
     references,
 )
-
-
-def squeeze(text: str) -> str:
-    """Takes any run of white space as one space, and composes accents: tokenisers keep neither."""
-    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def _fingerprint(text: str) -> int:

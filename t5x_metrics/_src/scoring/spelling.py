@@ -15,14 +15,18 @@ _BOOLEANS = {
 }
 # pandas writes 1 as 1.0 in a column that has a gap, and NumPy as 1.000000000000000000e+00.
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.0+)?|-?[0-9](?:\.[0-9]+)?[eE]\+[0-9]{2}")
-_FULL_WIDTH = {
-    code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)
-}  # As East Asian keyboards type.
+# As East Asian keyboards type ASCII.
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 
 
 def composed(text: str) -> str:
     """With `é` as one character, where macOS may have two."""
     return unicodedata.normalize("NFC", text)
+
+
+def squeeze(text: str) -> str:
+    """Takes any run of white space as one space, and composes accents: tokenisers keep neither."""
+    return " ".join(composed(text).split())
 
 
 def plain_value(text: str) -> str | None:
@@ -42,7 +46,7 @@ def plain_value(text: str) -> str | None:
 
 def label_key(text: str) -> str:
     """The same for all spellings of a label."""
-    text = _tidy(text)
+    text = squeeze(text)
     return plain_value(text) or _narrow(text)
 
 
@@ -56,7 +60,7 @@ def usual_spellings(counts: Mapping[str, int]) -> dict[str, str]:
     """
     labels: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for text, count in counts.items():
-        labels[label_key(text)][_tidy(text)] += count
+        labels[label_key(text)][squeeze(text)] += count
 
     def usual(text: str) -> str:
         key = label_key(text)
@@ -64,7 +68,7 @@ def usual_spellings(counts: Mapping[str, int]) -> dict[str, str]:
         if key not in _BOOLEANS:
             # No tool writes both 250.0 and 250.00, but a list of codes may have both.
             if plain_value(key) and sum(each.startswith(f"{key}.") for each in spellings) > 1:
-                return _tidy(text)
+                return squeeze(text)
             if key in spellings:
                 return key
         return min(spellings, key=lambda spelling: (-spellings[spelling], spelling))
@@ -74,7 +78,3 @@ def usual_spellings(counts: Mapping[str, int]) -> dict[str, str]:
 
 def _narrow(text: str) -> str:
     return text if text.isascii() else text.translate(_FULL_WIDTH)
-
-
-def _tidy(text: str) -> str:
-    return " ".join(composed(text).split())

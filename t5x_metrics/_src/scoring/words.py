@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import regex
 
-from t5x_metrics._src.scoring.labels import squeeze
 from t5x_metrics._src.scoring.resampling import Measure, totals_of
+from t5x_metrics._src.scoring.spelling import squeeze
 from t5x_metrics._src.scoring.text_metric import (
     Misfits,
     Row,
@@ -28,6 +28,9 @@ from t5x_metrics._src.scoring.text_metric import (
     of_one_reference,
     references,
 )
+
+if TYPE_CHECKING:
+    from rouge_score.rouge_scorer import RougeScorer
 
 # The contents of character classes.
 KANA = r"\p{Hiragana}\p{Katakana}"
@@ -41,8 +44,6 @@ FEW, MOST = 0.05, 0.5  # Shares of the targets.
 _SYLLABLES_OF_A_WORD = 4  # On average at most, in a text whose words someone has set apart.
 _SYLLABLE = regex.compile(rf"[\p{{Han}}{KANA}]")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-if TYPE_CHECKING:
-    from rouge_score.rouge_scorer import RougeScorer
 # A token is a run of letters, or one letter of a script that is written without spaces.
 _LETTER = r"\p{L}\p{M}\p{N}"
 _TOKEN = regex.compile(rf"(?V1)[[{_LETTER}]--[{UNSPACED}]]+|[{_LETTER}]")

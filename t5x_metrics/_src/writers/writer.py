@@ -1,76 +1,24 @@
 """What a writer is, and how computed values reach one.
 
-A back end is one file in this folder, with a subclass of `Writer`, named in `summaries.py`.
+A back end is a subclass of `Writer` in this folder, named in `summaries.py`.
 """
 
 import collections
 import functools
-import importlib
 from collections.abc import Callable, Mapping
-from types import ModuleType
 from typing import Any, Protocol, Self, TypeVar
 
 import clu.values
 import jax
 import numpy as np
 import numpy.typing as npt
-from etils import epath
 
-from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.metrics.histogram import Buckets
 from t5x_metrics._src.metrics.trees import flatten_values
 
 _DEFAULT_BUCKETS = 30
 _MOST_SAMPLES = 10_000
-
-
-class CountedValues(np.ndarray):
-    """How a histogram that is already counted passes through `write_histograms`.
-
-    To any writer it is an array of values with the histogram's shape. `to_buckets` gives back the
-    exact counts.
-    """
-
-    buckets: Buckets | None = None  # An array that is derived from this one has none.
-
-    @classmethod
-    def of(cls, buckets: Buckets) -> Self:
-        counts = buckets.value
-        if counts.sum() > _MOST_SAMPLES or (counts % 1).any():
-            counts = counts * (_MOST_SAMPLES / counts.sum())
-        values = np.repeat(buckets.centres, np.rint(counts).astype(int)).view(cls)
-        values.buckets = buckets
-        return values
-
-
-def to_buckets(
-    arrays: Mapping[str, npt.ArrayLike], num_buckets: Mapping[str, int] | None
-) -> dict[str, Buckets]:
-    """Counts each array's finite values into equal buckets, unless they are counted already."""
-    sizes = num_buckets or {}
-    return {tag: _count(values, sizes.get(tag)) for tag, values in arrays.items()}
-
-
-def _count(values: npt.ArrayLike, num_buckets: int | None) -> Buckets:
-    if isinstance(values, CountedValues) and values.buckets is not None:
-        return values.buckets
-    flat = np.asarray(values, np.float64).ravel()
-    counts, edges = np.histogram(flat[np.isfinite(flat)], num_buckets or _DEFAULT_BUCKETS)
-    return Buckets(counts, edges)
-
-
-def to_pixels(images: npt.ArrayLike) -> np.ndarray:
-    """Returns `[N, H, W, 3 or 4]` uint8."""
-    pixels = np.asarray(images)
-    if pixels.ndim not in (3, 4) or pixels.shape[-1] not in (1, 3, 4):
-        raise ValueError(f"Images are [H, W, C] or [N, H, W, C], C 1, 3 or 4, not {pixels.shape}.")
-    if pixels.dtype.kind not in "iu":
-        pixels = np.rint(np.nan_to_num(pixels.astype(np.float32)) * 255)
-    pixels = np.clip(pixels, 0, 255).astype(np.uint8)
-    if pixels.ndim == 3:
-        pixels = pixels[np.newaxis]
-    is_grey = pixels.shape[-1] == 1
-    return pixels.repeat(3, axis=-1) if is_grey else pixels
+W = TypeVar("W", bound="Writer")
 
 
 class AnyWriter(Protocol):
@@ -128,9 +76,6 @@ class Writer:
     def close(self) -> None:
         """Flushes, and releases what the writer holds."""
         method_of(self, "flush")()
-
-
-W = TypeVar("W", bound=Writer)
 
 
 def write_values(writer: AnyWriter, step: int, values: Mapping[str, Any]) -> None:
@@ -211,21 +156,50 @@ def with_step_free(values: Mapping[str, Any]) -> dict[str, Any]:
     return {"metric/step" if tag == "step" else tag: value for tag, value in values.items()}
 
 
-def require_extra(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ImportError(
-            f"This writer needs {name}. In a clone of t5x_metrics, run: pip install '.[{name}]'"
-        ) from error
+def to_pixels(images: npt.ArrayLike) -> np.ndarray:
+    """Returns `[N, H, W, 3 or 4]` uint8."""
+    pixels = np.asarray(images)
+    if pixels.ndim not in (3, 4) or pixels.shape[-1] not in (1, 3, 4):
+        raise ValueError(f"Images are [H, W, C] or [N, H, W, C], C 1, 3 or 4, not {pixels.shape}.")
+    if pixels.dtype.kind not in "iu":
+        pixels = np.rint(np.nan_to_num(pixels.astype(np.float32)) * 255)
+    pixels = np.clip(pixels, 0, 255).astype(np.uint8)
+    if pixels.ndim == 3:
+        pixels = pixels[np.newaxis]
+    is_grey = pixels.shape[-1] == 1
+    return pixels.repeat(3, axis=-1) if is_grey else pixels
 
 
-def read_run_id(path: epath.Path) -> str | None:
-    """The id of the run that a restart continues, if the file holds one."""
-    if not path.exists():
-        return None
-    return path.read_text().strip() or None
+class CountedValues(np.ndarray):
+    """How a histogram that is already counted passes through `write_histograms`.
+
+    To any writer it is an array of values with the histogram's shape. `to_buckets` gives back the
+    exact counts.
+    """
+
+    buckets: Buckets | None = None  # An array that is derived from this one has none.
+
+    @classmethod
+    def of(cls, buckets: Buckets) -> Self:
+        counts = buckets.value
+        if counts.sum() > _MOST_SAMPLES or (counts % 1).any():
+            counts = counts * (_MOST_SAMPLES / counts.sum())
+        values = np.repeat(buckets.centres, np.rint(counts).astype(int)).view(cls)
+        values.buckets = buckets
+        return values
 
 
-def save_run_id(path: epath.Path, run_id: str) -> None:
-    write_atomically(path, run_id.encode())
+def to_buckets(
+    arrays: Mapping[str, npt.ArrayLike], num_buckets: Mapping[str, int] | None
+) -> dict[str, Buckets]:
+    """Counts each array's finite values into equal buckets, unless they are counted already."""
+    sizes = num_buckets or {}
+    return {tag: _count(values, sizes.get(tag)) for tag, values in arrays.items()}
+
+
+def _count(values: npt.ArrayLike, num_buckets: int | None) -> Buckets:
+    if isinstance(values, CountedValues) and values.buckets is not None:
+        return values.buckets
+    flat = np.asarray(values, np.float64).ravel()
+    counts, edges = np.histogram(flat[np.isfinite(flat)], num_buckets or _DEFAULT_BUCKETS)
+    return Buckets(counts, edges)
