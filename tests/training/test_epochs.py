@@ -11,7 +11,7 @@ import pytest
 
 import t5x_metrics as tm
 from t5x_metrics._src.base.batches import count_examples, to_host
-from t5x_metrics._src.loop.passes import Passes
+from t5x_metrics._src.loop.epochs import EpochReader
 from tests import logs, toy
 from tests.toy import Scale, batch_of, sgd
 from tests.training.test_resume import SignalAt
@@ -164,14 +164,14 @@ def order_of(passes, count):
 @pytest.mark.parametrize("epochs", [3, None])
 def test_a_shuffled_grain_data_set_has_the_order_that_grain_gives_each_epoch(epochs):
     shuffled = grain.MapDataset.range(20).map(lambda x: {"x": x}).shuffle(0)
-    order = order_of(Passes(shuffled, epochs), 60)
+    order = order_of(EpochReader(shuffled, epochs), 60)
     assert order == [record["x"] for record in shuffled.repeat(3)]
     assert len({tuple(epoch) for epoch in np.reshape(order, (3, 20))}) == 3
 
 
 @pytest.mark.parametrize("data", [IN_ORDER.to_iter_dataset(), grain.load(RECORDS, num_epochs=1)])
 def test_grain_data_that_is_not_shuffled_keeps_its_order(data):
-    assert order_of(Passes(data, 2), 2 * SIZE) == 2 * [*range(SIZE)]
+    assert order_of(EpochReader(data, 2), 2 * SIZE) == 2 * [*range(SIZE)]
 
 
 class Line:

@@ -18,7 +18,7 @@ from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.encoding import encode
 from t5x_metrics._src.base.processes import gather
 from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.loop.passes import Passes, Place
+from t5x_metrics._src.loop.epochs import BatchPlace, EpochReader
 from t5x_metrics._src.sharding.placement import Placement, put
 
 _logger = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ def _place_whole(placement: Placement, batch: Batch) -> Batch:
 class _Prefetched(NamedTuple):
     on_host: Batch
     on_devices: Batch | None  # `None` if that takes the other processes' rows.
-    place: Place
+    place: BatchPlace
     examples: int
     may_be_uneven: bool  # Among the processes.
     state_before: Any  # The iterator's, if it is small.
@@ -117,9 +117,9 @@ class Feed:
       own_examples: in the batches that this process has used since it was launched.
     """
 
-    def __init__(self, passes: Passes, placement: Placement) -> None:
-        passes.start()
-        self._passes, self._placement = passes, placement
+    def __init__(self, reader: EpochReader, placement: Placement) -> None:
+        reader.start()
+        self._reader, self._placement = reader, placement
         self._changed = threading.Condition()
         self._reading = threading.Lock()  # Held while the iterator is ahead of `_ready`.
         self._ready: collections.deque[_Prefetched] = collections.deque()
@@ -127,13 +127,14 @@ class Feed:
         self._closed = self._has_ended = False
         self._thread: threading.Thread | None = None
         self._used = self.own_examples = 0
-        self._last_place = Place()
+        self._last_place = BatchPlace()
         self._last_batch: Batch = None
         self._next_batch: Batch = None  # The global one, once it was asked for.
-        self._state_is_small = getattr(passes.iterator, "state_is_small", False)
-        self._state_is_global = getattr(passes.iterator, "state_is_global", False)
+        self._state_is_small = getattr(reader.iterator, "state_is_small", False)
+        self._state_is_global = getattr(reader.iterator, "state_is_global", False)
+        self._fingerprint = getattr(reader.iterator, "fingerprint", None)
         # Comparing shards holds each step up, which data that may never end is spared.
-        has_epochs = bool(passes.epochs or (passes.length and passes.most_passes > 1))
+        has_epochs = bool(reader.epochs or (reader.length and reader.most_passes > 1))
         _, num_shards = placement.data_shard
         self._compares = has_epochs and num_shards > 1 and not self._state_is_global
         self._prefetch()
@@ -193,11 +194,11 @@ class Feed:
 
     def epochs_read(self) -> float | None:
         """Of this process's batches, or `None` while the length of an epoch is not known."""
-        last, each = self._last_place, self._passes.epochs_in_a_pass
+        last, each = self._last_place, self._reader.epochs_in_a_pass
         # With epochs, the run waits for the next batch in any case.
-        if self._passes.epochs and self._has_finished_epoch():
+        if self._reader.epochs and self._has_finished_epoch():
             return float(each * (last.epoch + 1))
-        length = last.earlier_length or self._passes.length
+        length = last.earlier_length or self._reader.length
         if not length:
             return None
         return each * (last.epoch + min(last.number / length, 1.0))
@@ -214,6 +215,9 @@ class Feed:
         return (0, 1) if self._state_is_global else shard
 
     def get_position(self) -> dict[str, Any]:
+        return {**self._place_in_data(), "fingerprint": self._fingerprint}
+
+    def _place_in_data(self) -> dict[str, Any]:
         with self._reading:
             if self._state_is_small and self._ready:
                 return {"iterator": self._ready[0].state_before, "unused": []}
@@ -221,7 +225,7 @@ class Feed:
             if self._error or not self._has_state:
                 return {"places": [self._last_place], "last_batch": digest_of(self._last_batch)}
             return {
-                "iterator": copy.deepcopy(self._passes.iterator.get_state()),
+                "iterator": copy.deepcopy(self._reader.iterator.get_state()),
                 "unused": [jax.tree.leaves(batch.on_host) for batch in self._ready],
                 "places": [self._last_place, *(batch.place for batch in self._ready)],
             }
@@ -229,9 +233,13 @@ class Feed:
     def resume(self, step: int, position: Mapping[str, Any] | None) -> None:
         """Goes to the batch after `step`: straight to a saved position, or else by reading."""
         position = position or {}
+        if len({position.get("fingerprint"), self._fingerprint} - {None}) > 1:
+            raise _other_epochs(
+                "the data, or its batch size, lengths, packing or seed, has changed."
+            )
         count = len(position.get("unused", ()))
-        in_first_epoch = [Place(number=step + ahead) for ahead in range(count + 1)]
-        places = [Place(*place) for place in position.get("places", in_first_epoch)]
+        in_first_epoch = [BatchPlace(number=step + ahead) for ahead in range(count + 1)]
+        places = [BatchPlace(*place) for place in position.get("places", in_first_epoch)]
         self._next_batch = None
         if "iterator" in position and self._has_state and self._go_to(position, places):
             self._used, self._last_place = step, places[0]
@@ -246,34 +254,30 @@ class Feed:
 
     @property
     def _has_state(self) -> bool:
-        iterator = self._passes.iterator
+        iterator = self._reader.iterator
         return hasattr(iterator, "get_state") and hasattr(iterator, "set_state")
 
-    def _go_to(self, position: Mapping[str, Any], places: list[Place]) -> bool:
+    def _go_to(self, position: Mapping[str, Any], places: list[BatchPlace]) -> bool:
         try:
             treedef = jax.tree.structure(self._ready[0].on_host)
             unused = [
                 self._prepare(jax.tree.unflatten(treedef, leaves), place)
                 for leaves, place in zip(position["unused"], places[1:], strict=True)
             ]
-            self._passes.go_to(places[-1], position["iterator"])
+            self._reader.go_to(places[-1], position["iterator"])
         except Exception as error:
             reason = str(error).partition("\n")[0]
-            if self._state_is_global and self._passes.epochs:
-                raise ValueError(
-                    f"The run cannot go on in its epochs, since {reason} It would skip examples "
-                    "that it has never read. Restore what it trained on, or start a run in a new "
-                    "MODEL_DIR, with this one as its INITIAL_CHECKPOINT_PATH."
-                ) from None
+            if self._state_is_global and self._reader.epochs:
+                raise _other_epochs(reason) from None
             _logger.warning("The saved data position is of no use: %s", reason)
             return False
         self._ready = collections.deque(unused)
         return True
 
-    def _read_again(self, step: int, last: Place) -> None:
+    def _read_again(self, step: int, last: BatchPlace) -> None:
         last_batch = self._ready.popleft().on_host if self._ready else None
-        if self._passes.can_start_at(last):
-            self._passes.start(last)
+        if self._reader.can_start_at(last):
+            self._reader.start(last)
             done, count = 0, last.number
         else:
             done, count = 1, step
@@ -283,17 +287,17 @@ class Feed:
                 step,
             )
         with progress("skipping used data", count) as update:
-            while done < count and (batch := self._passes.read()) is not None:
+            while done < count and (batch := self._reader.read()) is not None:
                 last_batch, done = batch, done + 1
                 update(done)
-        if done < count and not self._passes.epochs:
+        if done < count and not self._reader.epochs:
             raise self._ended()
-        self._used, self._last_place = step, self._passes.place
+        self._used, self._last_place = step, self._reader.place
         self._last_batch = None if last_batch is None else to_host(last_batch)
 
     def _ended(self) -> ValueError:
         return ValueError(
-            f"The training data ended after {self._passes.place.number} batches. Repeat it, train "
+            f"The training data ended after {self._reader.place.number} batches. Repeat it, train "
             "for fewer steps, or give `epochs` (EPOCHS) in place of the step count."
         )
 
@@ -308,14 +312,14 @@ class Feed:
         with self._changed:
             self._changed.wait_for(lambda: self._ready or self._error or self._has_ended)
             # A resumed run may have fewer epochs than it had read ahead into.
-            if self._ready and self._ready[0].place.epoch < self._passes.most_passes:
+            if self._ready and self._ready[0].place.epoch < self._reader.most_passes:
                 return self._ready[0]
             return None
 
     def _prefetch(self) -> None:
-        state = self._passes.iterator.get_state() if self._state_is_small else None
-        batch = self._passes.read()
-        prepared = None if batch is None else self._prepare(batch, self._passes.place, state)
+        state = self._reader.iterator.get_state() if self._state_is_small else None
+        batch = self._reader.read()
+        prepared = None if batch is None else self._prepare(batch, self._reader.place, state)
         with self._changed:
             if prepared is None:
                 self._has_ended = True
@@ -323,10 +327,10 @@ class Feed:
                 self._ready.append(prepared)
             self._changed.notify_all()
 
-    def _prepare(self, batch: Batch, place: Place, state_before: Any = None) -> _Prefetched:
+    def _prepare(self, batch: Batch, place: BatchPlace, state_before: Any = None) -> _Prefetched:
         host = to_host(batch)
         placed = place_alone(self._placement, host)
-        is_even = getattr(self._passes.iterator, "shards_are_even", True)
+        is_even = getattr(self._reader.iterator, "shards_are_even", True)
         examples = int(count_examples(host))
         return _Prefetched(host, placed, place, examples, not is_even, state_before)
 
@@ -345,3 +349,11 @@ class Feed:
                         self._error = error
                         self._changed.notify_all()
                     return
+
+
+def _other_epochs(reason: str) -> ValueError:
+    return ValueError(
+        f"The run cannot go on in its epochs, since {reason} It would skip examples that it has "
+        "never read. Restore what it trained on, or start a run in a new MODEL_DIR, with this one "
+        "as its INITIAL_CHECKPOINT_PATH."
+    )
