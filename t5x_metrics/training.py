@@ -3,7 +3,6 @@
 from etils import epy
 
 with epy.lazy_api_imports(globals()):
-    from t5x_metrics._src.interop.t5x.hooks import train
     from t5x_metrics._src.loop.actions import (
         EarlyStoppingAction,
         NonFiniteGuard,
@@ -12,6 +11,7 @@ with epy.lazy_api_imports(globals()):
     )
     from t5x_metrics._src.loop.hooks import ActionMode, BaseAction
     from t5x_metrics._src.loop.run import TrainResult
+    from t5x_metrics._src.loop.train import train
     from t5x_metrics._src.loop.trainer import Trainer
     from t5x_metrics._src.models.nnx import NnxModel
     from t5x_metrics._src.models.protocol import Model

@@ -134,13 +134,6 @@ class RecordsSteps(ActsOnSteps, Protocol):
     def step_recorder(self) -> StepRecorder: ...
 
 
-@runtime_checkable
-class StandsIn(Protocol):
-    """Wraps another library's hook, under whose name it is reported and checkpointed."""
-
-    wrapped_hook: Hook
-
-
 # Users' hooks follow these two, perhaps through `__getattr__`, which `isinstance` does not ask.
 def is_stateful(hook: object) -> TypeGuard[Stateful]:
     return hasattr(hook, "get_state")
@@ -217,7 +210,7 @@ class Stop(NamedTuple):
 
 
 class Hooks:
-    """A run's hooks by mode. It knows them only by the protocols of `base.py`."""
+    """A run's hooks by mode. It knows them only by the protocols above."""
 
     def __init__(self, actions: Actions | None) -> None:
         self._by_mode: dict[ActionMode, list[Hook]] = {mode: [] for mode in ActionMode}
@@ -337,7 +330,7 @@ def bound_hooks(actions: Actions | None) -> list[tuple[ActionMode, Hook]]:
         hooks: Any = value if isinstance(value, list | tuple) else [value]
         for hook in hooks:
             _check_hook(mode, hook)
-            bound.append((mode, hook))
+            bound.append((mode, _T5XAction(hook) if _is_t5xs(hook) else hook))
     return bound
 
 
@@ -366,4 +359,35 @@ def _check_hook(mode: ActionMode, hook: object) -> None:
 
 
 def _name_of(hook: object) -> str:
-    return type(hook.wrapped_hook if isinstance(hook, StandsIn) else hook).__name__
+    return type(hook.action if isinstance(hook, _T5XAction) else hook).__name__
+
+
+class _T5XAction:
+    """T5X's `EarlyStoppingAction` or `TerminateOnNanAction`, with a checked name and saved state.
+
+    T5X keeps both private, and has no releases to bound, so tests/t5x_plugin checks these uses.
+    """
+
+    def __init__(self, action: Any) -> None:
+        self.action, self.watches = action, (action._task, action._metric)
+        self.detects_divergence = "TerminateOnNanAction" in _t5x_classes(action)
+
+    def run(self, train_state: TrainState, metrics_by_task: MetricsByTask) -> bool:
+        read_scalar(_name_of(self), metrics_by_task, *self.watches)  # T5X would only warn.
+        return bool(self.action.run(train_state, metrics_by_task))
+
+    def get_state(self) -> list[float]:
+        return list(getattr(self.action, "_metric_history", []))
+
+    def set_state(self, state: list[float]) -> None:
+        self.action._metric_history = list(state)
+
+
+def _is_t5xs(hook: object) -> bool:
+    """A subclass that saves its own state is left as it is."""
+    watches = hasattr(hook, "_task") and hasattr(hook, "_metric")
+    return watches and bool(_t5x_classes(hook)) and not is_stateful(hook)
+
+
+def _t5x_classes(hook: object) -> list[str]:
+    return [cls.__name__ for cls in type(hook).__mro__ if cls.__module__ == "t5x.trainer"]
