@@ -96,7 +96,7 @@ def test_without_a_direction_a_mode_is_demanded_before_training(options, argumen
     trainer = scores_of_steps(tm.Average, "exact_match")
     with pytest.raises(ValueError, match=f"set `{argument}` to 'max' or 'min'"):
         train(trainer, 3, model_dir=tmp_path / "run", **options)
-    assert not trainer.learner.has_state
+    assert not trainer.has_state
     assert not (tmp_path / "run").exists()
 
 

@@ -86,7 +86,7 @@ def test_a_frozen_matrix_is_neither_copied_nor_differentiated():
     address, size = body.unsafe_buffer_pointer(), body.nbytes
     summary = toy.run(trainer, BATCH)
     assert trainer.train_state.params["body"]["kernel"].unsafe_buffer_pointer() == address
-    (program,) = trainer.learner.step.programs.values()
+    (program,) = trainer.compiled.programs.values()
     assert program.memory_analysis().temp_size_in_bytes < size / 2
     flops = summary["timing/model_flops_per_second"] * summary["timing/seconds"]
     assert flops == pytest.approx(2 * 8 * 4096 * (64 + 2 * 2), rel=1e-3)

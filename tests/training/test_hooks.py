@@ -147,7 +147,7 @@ def test_a_misbound_hook_is_refused_before_training(options, message):
     trainer = sgd(Scale(toy.mean_and_count))
     with pytest.raises((TypeError, ValueError), match=message):
         tm.train(trainer, ONES, 1, eval_batches=DEV, **options)
-    assert not trainer.learner.has_state
+    assert not trainer.has_state
 
 
 def test_a_misspelt_inference_metric_costs_no_training(tmp_path):

@@ -134,9 +134,8 @@ def test_a_sum_with_a_penalty_counts_it_once(start, strength):
     batch = toy.batch_of(*[1] * 8)
     trainer = toy.sgd(Penalised(), 0.01 / strength, num_microbatches=4)
     trainer.initialize(batch)
-    trainer.learner.state = trainer.train_state.replace(
-        params=jax.tree.map(lambda x: x * 0 + 1, trainer.train_state.params)
-    )
+    ones = jax.tree.map(lambda x: x * 0 + 1, trainer.train_state.params)
+    trainer._state = trainer.train_state.replace(params=ones)
     parts = [toy.batch_of(1, 1), toy.batch_of(1, 1)]
     assert trainer.evaluate(parts)["loss"].value == pytest.approx(8 + strength)
     assert toy.run(trainer, batch)["loss"] == pytest.approx(8 + strength)

@@ -89,7 +89,7 @@ def test_metrics_add_a_few_small_collectives_however_many_there_are():
     def collectives(count):
         trainer = tm.Trainer(Measured(count), learning_rate=0.1, partitioner=toy.mesh(4))
         trainer.step({"x": np.ones((4096, 3), np.float32)})
-        (compiled,) = trainer.learner.step.programs.values()
+        (compiled,) = trainer.compiled.programs.values()
         kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
         return re.findall(rf" = (.*?) (?:{kinds})(?:-start)?\(", compiled.as_text())
 

@@ -103,7 +103,7 @@ def test_microbatches_need_less_memory():
     def temporary_bytes(microbatches):
         trainer = sgd(toy.Regression(width=512), num_microbatches=microbatches)
         trainer.step({"x": np.ones((2048, 4), np.float32)})
-        (compiled,) = trainer.learner.step.programs.values()
+        (compiled,) = trainer.compiled.programs.values()
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(8) < temporary_bytes(1) / 4

@@ -27,7 +27,7 @@ def test_the_step_and_a_scalar_reach_every_microbatch_and_device(microbatches, r
     summary = toy.run(trainer, {"x": X, "strength": 0.5}, {"x": X, "strength": 2.0})
     assert trainer.train_state.params["w"] == 1 - reduce(X) * (0.5 * 1 + 2.0 * 2)
     assert (summary["step"], summary["timing/seqs"]) == (1, 16)
-    assert len(trainer.learner.step.programs) == 1
+    assert len(trainer.compiled.programs) == 1
     assert trainer.evaluate([{"x": X, "strength": 1.0}])["step"].value == 2
 
 

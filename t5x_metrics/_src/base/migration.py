@@ -10,8 +10,23 @@ import os
 import pathlib
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+# Checkpoints.
+
+
+def narrow_parameters(
+    header: Mapping[str, Any], model_dtypes: Iterable[tuple[str, str]]
+) -> dict[str, str]:
+    """Releases 0.1 and 0.2 stored trained parameters in the model's own types, not in float32."""
+    stored = header["arrays"]
+    return {
+        name: dtype
+        for name, dtype in model_dtypes
+        if stored.get(f"params/{name}", "").startswith(dtype)
+    }
+
 
 # Pickles. One names each class by the private module that defined it in its release.
 

@@ -1,7 +1,4 @@
-"""Which metric ranks a run's checkpoints, and whether the run logs what is watched.
-
-It also tells them which way each is better.
-"""
+"""The metrics that `keep_best` and hooks watch: whether a run logs them, and their direction."""
 
 from collections.abc import Callable, Collection, Mapping
 
@@ -17,7 +14,7 @@ from t5x_metrics._src.loop.hooks import (
     sign_of,
 )
 from t5x_metrics._src.loop.progress import EPOCHS, EXAMPLES
-from t5x_metrics._src.loop.trainer import Learner
+from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.metrics.base import Direction, direction_in
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, TRAIN, TRAINING_EVAL
@@ -94,16 +91,16 @@ class BestBy:
 
 
 def check_watched_names(
-    learner: Learner, evaluations: Evaluations, hooks: Hooks, best: BestBy | None
+    trainer: Trainer, evaluations: Evaluations, hooks: Hooks, best: BestBy | None
 ) -> None:
     """Checks all that can be known without compiling. The tags of inference metrics cannot."""
     tags_by_collection: dict[str, list[str]] = {}
     if best or hooks.uses(ActionMode.TRAIN):
-        tags_by_collection[TRAIN] = [*learner.step.window.tags(), EXAMPLES, EPOCHS]
+        tags_by_collection[TRAIN] = [*trainer.compiled.window.tags(), EXAMPLES, EPOCHS]
         hooks.check(ActionMode.TRAIN, tags_by_collection)
     if best or hooks.uses(ActionMode.TRAIN_EVAL):
         tags_by_task = {
-            task: evaluations.loss_tags(learner.abstract, task)
+            task: evaluations.loss_tags(trainer.states.abstract, task)
             for task in evaluations.tasks[ActionMode.TRAIN_EVAL]
         }
         hooks.check(ActionMode.TRAIN_EVAL, tags_by_task)
@@ -119,9 +116,9 @@ def check_watched_names(
         if kind is ActionMode.INFER_EVAL:
             return evaluations.inference_direction(task, tag)
         if kind is ActionMode.TRAIN:
-            metrics = learner.step.window.metrics
+            metrics = trainer.compiled.window.metrics
         else:
-            metrics = evaluations.loss_metrics(learner.abstract, task)
+            metrics = evaluations.loss_metrics(trainer.states.abstract, task)
         # The trainer defines this tag as what it minimises, in whichever class a model logs it.
         return direction_in(metrics, tag) or ("lower" if tag == "loss" else None)
 

@@ -16,7 +16,7 @@ from t5x_metrics._src.base.files import is_local, write_atomically
 from t5x_metrics._src.base.lazy_arrays import Array
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.base.trees import PyTree, by_name, check_same_arrays, matching, without
-from t5x_metrics._src.loop.trainer import Learner
+from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.models.checkpoints import (
     GENERATION_FILE,
     RUN_SUBFOLDER,
@@ -159,13 +159,13 @@ class Origin:
     """
 
     def __init__(
-        self, initial: InitialVariables | None, learner: Learner, start: Start | None
+        self, initial: InitialVariables | None, trainer: Trainer, start: Start | None
     ) -> None:
         self._start = start
         self._initial: Any = initial
         self._name = _name_of(initial)
-        self._learner = learner
-        self._lora = learner.model.lora
+        self._trainer = trainer
+        self._lora = trainer.abilities.lora
         self._generation_config: bytes | None = None
         self._base_names: Collection[str] = ()
         self._place: str | None = None
@@ -173,7 +173,7 @@ class Origin:
 
     def variables(self) -> Variables | None:
         """For a run that starts anew."""
-        model: Any = self._learner.model.model
+        model: Any = self._trainer.abilities.model
         if family_of(model) and (keys := getattr(model.config, "generation", None)):
             self._generation_config = json.dumps(dict(keys)).encode()
         frozen = self._frozen()
@@ -244,8 +244,8 @@ class Origin:
     def _frozen(self) -> dict[str, jax.ShapeDtypeStruct]:
         if self._lora is None:
             return {}
-        params = self._learner.states.abstract.params
-        trained = by_name(matching(self._learner.model.trainable, params))
+        params = self._trainer.states.abstract.params
+        trained = by_name(matching(self._trainer.abilities.trainable, params))
         return {
             name: like
             for name, like in by_name(params).items()

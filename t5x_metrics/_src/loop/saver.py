@@ -13,7 +13,7 @@ from t5x_metrics._src.loop.keep_best import BestBy
 from t5x_metrics._src.loop.origin import Origin
 from t5x_metrics._src.loop.progress import Progress, Schedule
 from t5x_metrics._src.loop.reporter import Reporter
-from t5x_metrics._src.loop.trainer import Learner
+from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.runs import checkpoints, starting
 from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.runs.checkpoint_files import read_progress
@@ -35,7 +35,7 @@ class Saver:
         check_lock: Check,
         keep: int | None,
         best: BestBy | None,
-        learner: Learner,
+        trainer: Trainer,
         progress: Progress,
         feed: Feed,
         reporter: Reporter,
@@ -44,7 +44,7 @@ class Saver:
         self._folder = folder
         self._check_lock = check_lock
         self._best = best
-        self._learner = learner
+        self._trainer = trainer
         self._progress = progress
         self._feed = feed
         self._reporter = reporter
@@ -61,8 +61,13 @@ class Saver:
         if found is None:
             return None
         checkpoint = self._directory / str(found.step)
-        self._learner.restore_state(checkpoint, self._origin.base_of(checkpoint))
-        saved = read_progress(checkpoint)
+        saved, trainer = read_progress(checkpoint), self._trainer
+        state = trainer.states.restore(checkpoint, self._origin.base_of(checkpoint))
+        # The run's evaluations stay on one scale, so that they can be ranked.
+        trainer.evaluator.training_batch = saved.get("training_batch")
+        trainer.start_from(state)
+        then = saved.get("optimizer_settings")
+        trainer.optimizer.apply_changes(state.opt_state, then, trainer.optimizer_settings)
         self._progress.set_state(saved)
         changed_after = self._progress.evaluation_data.changed_after
         breaks = changed_after.get(self._best.task, []) if self._best else []
@@ -83,7 +88,7 @@ class Saver:
     def prepare_new_run(self) -> None:
         def prepare() -> None:
             self._checkpoints.remove_unfinished()  # First, as the disk may be full.
-            starting.prepare_new_run(self._folder)
+            starting.prepare_new_run(self._folder, self._trainer.files)
             self._origin.write_files(self._folder)
 
         on_first_process(prepare)
@@ -97,9 +102,9 @@ class Saver:
 
         def prepare() -> None:
             if not resumption.will_train:
-                starting.refuse_changes_to_a_finished_run(self._folder)
+                starting.refuse_changes_to_a_finished_run(self._folder, self._trainer.files)
             self._checkpoints.remove_unfinished()
-            starting.prepare_resumed_run(self._folder, resumption)
+            starting.prepare_resumed_run(self._folder, resumption, self._trainer.files)
             self._origin.write_files(self._folder)
             if last_summary > 0:
                 warn_of_gaps(self._folder, TRAIN, last_summary)
@@ -118,7 +123,7 @@ class Saver:
             return
         self._check_lock()
         status = self._progress.status
-        state = self._learner.state
+        state = self._trainer.train_state
         with self._progress.window.paused("checkpoint"):
             self._checkpoints.wait()  # If the last save has failed, this one may still be tried.
             self._settled = self._progress.point
@@ -130,12 +135,13 @@ class Saver:
             self._reporter.wait()
             if self._best and self._best.ranks_by_training:
                 status.scores |= self._best.scores(status.step, self._reporter.latest)
-            shard = self._feed.shard_of_position(self._learner.partitioner.data_shard)
+            shard = self._feed.shard_of_position(self._trainer.partitioner.data_shard)
             _, num_shards = shard
             state, references = self._origin.to_save(state, self._folder)
             saved = self._progress.get_state() | references
             saved["data_shards"] = num_shards
-            saved |= self._learner.notes()
+            saved["training_batch"] = self._trainer.evaluator.training_batch
+            saved["optimizer_settings"] = self._trainer.optimizer_settings
             saved["first_format_version"] = self._first_format_version
             self._checkpoints.start(status.step, state, self._feed.get_position(), shard)
         finish_logging()
@@ -167,7 +173,7 @@ class Saver:
     def _resume_data(
         self, checkpoint: epath.Path, num_shards_then: int, schedule: Schedule
     ) -> None:
-        shard = self._feed.shard_of_position(self._learner.partitioner.data_shard)
+        shard = self._feed.shard_of_position(self._trainer.partitioner.data_shard)
         _, num_shards = shard
         if num_shards != num_shards_then:
             if schedule.epochs:

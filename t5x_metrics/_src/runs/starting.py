@@ -1,6 +1,7 @@
 """Readies a folder for a run that starts or resumes, and destroys nothing that will be missed."""
 
 import logging
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from etils import epath
@@ -13,6 +14,7 @@ from t5x_metrics._src.runs.layout import CHECKPOINTS, PROGRESS, STAMP, read_stam
 from t5x_metrics._src.runs.logs import last_logged_step, roll_back_run
 
 _logger = logging.getLogger(__name__)
+Files = Mapping[str, bytes]  # Those that say how a run is made, by their names in its folder.
 
 
 class Resumption(NamedTuple):
@@ -41,12 +43,12 @@ def checkpoints_to_keep(folder: epath.Path, default: int) -> int | None:
     return None if before is None else max(before, default)
 
 
-def prepare_new_run(folder: epath.Path) -> None:
+def prepare_new_run(folder: epath.Path, files: Files) -> None:
     """Writes the run's files. The logs and config of an earlier run there are kept aside."""
     aside = Aside(folder)
     has_logged = last_logged_step(folder) > 0
     if (folder / STAMP).exists():
-        run_folder.set_files_aside(folder, aside)
+        run_folder.set_files_aside(folder, aside, files)
     roll_back_run(folder, last_logged=-1, last_evaluated=-1, aside=aside)
     if aside.folder.exists():
         _logger.log(
@@ -55,12 +57,12 @@ def prepare_new_run(folder: epath.Path) -> None:
             folder,
             aside.folder,
         )
-    run_folder.write_files(folder)
+    run_folder.write_files(folder, files)
 
 
-def refuse_changes_to_a_finished_run(folder: epath.Path) -> None:
+def refuse_changes_to_a_finished_run(folder: epath.Path, files: Files) -> None:
     """Its results would pass for those of the new settings."""
-    if changes := run_folder.config_changes(folder).of_training:
+    if changes := run_folder.config_changes(folder, files).of_training:
         raise ValueError(
             f"The run in {folder} is finished, so these changes would train nothing. Use a new "
             "`model_dir` (MODEL_DIR), or raise `train_steps` or `epochs` to go on with them.\n"
@@ -68,10 +70,10 @@ def refuse_changes_to_a_finished_run(folder: epath.Path) -> None:
         )
 
 
-def prepare_resumed_run(folder: epath.Path, resumption: Resumption) -> None:
+def prepare_resumed_run(folder: epath.Path, resumption: Resumption, files: Files) -> None:
     """Removes what came after the restored checkpoint, and writes the run's files."""
     step, damaged = resumption.found
-    changes = run_folder.config_changes(folder)
+    changes = run_folder.config_changes(folder, files)
     if changes.changed and resumption.will_train:
         level = logging.WARNING if changes.of_training else logging.INFO
         _logger.log(level, "The config has changed:\n%s", "\n".join(changes.changed))
@@ -112,7 +114,7 @@ def prepare_resumed_run(folder: epath.Path, resumption: Resumption) -> None:
         aside.copy(folder / STAMP)
         _logger.warning("%s is damaged. It is written again, from the checkpoint.", folder / STAMP)
     if resumption.will_train:  # Else the config would be one that never ran.
-        run_folder.keep_replaced_files(folder, step, aside)
-        run_folder.write_files(folder)
+        run_folder.keep_replaced_files(folder, step, aside, files)
+        run_folder.write_files(folder, files)
     elif read_stamp(folder) is None:
         run_folder.write_stamp(folder)

@@ -1,4 +1,4 @@
-"""Creates a train state directly on the devices that will hold it."""
+"""Creates or restores a train state, directly on the devices that will hold it."""
 
 import logging
 import re
@@ -10,7 +10,10 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
+from etils import epath
 
+from t5x_metrics._src.base import migration
+from t5x_metrics._src.base.lazy_arrays import Array
 from t5x_metrics._src.base.trees import (
     Batch,
     PyTree,
@@ -20,12 +23,15 @@ from t5x_metrics._src.base.trees import (
     key_name,
     matching,
     widen_half,
+    without,
 )
 from t5x_metrics._src.models.lora import ADAPTERS
 from t5x_metrics._src.models.protocol import Model, abilities_of
+from t5x_metrics._src.runs.checkpoint_files import read_header
+from t5x_metrics._src.runs.checkpoints import holds_average, read_state
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
-from t5x_metrics._src.step.state import Optimizer, TrainState
+from t5x_metrics._src.step.state import Optimizer, TrainState, WeightAverage
 
 _logger = logging.getLogger(__name__)
 _MOST_SHOWN = 4
@@ -35,10 +41,12 @@ _Shapes = Mapping[str, tuple[int, ...]]  # By name.
 class StateFactory:
     """Knows the shapes and shardings of a model's state, and creates it.
 
-    `trainable` and `new_parameters` are as for the `Trainer`.
+    `trainable` and `new_parameters` are as for the `Trainer`. With `averages`, the state has a
+    moving average of the trained parameters.
 
     Attributes:
       abstract: the state as `jax.ShapeDtypeStruct`s with shardings.
+      shardings: of the state without its average.
     """
 
     def __init__(
@@ -50,6 +58,7 @@ class StateFactory:
         *,
         trainable: str | None = None,
         new_parameters: str | None = None,
+        averages: bool = False,
     ) -> None:
         self._trainable = trainable
         self._lora = abilities_of(model).lora
@@ -85,6 +94,14 @@ class StateFactory:
         self.abstract = jax.tree.map(
             lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), state, self.shardings
         )
+        if averages:
+            trained = matching(trainable, self.abstract.params)
+            average = jax.tree.map(
+                lambda x, like: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=like.sharding),
+                jax.eval_shape(WeightAverage.start, trained),
+                WeightAverage(trained, self.abstract.step),
+            )
+            self.abstract = self.abstract.replace(ema=average)
 
     def create(self, seed: int, variables: Mapping[str, PyTree] | None = None) -> TrainState:
         """Returns the state at step 0: `variables`, and random values for what they lack."""
@@ -103,7 +120,40 @@ class StateFactory:
         numbers = self._partitioner.placement.replicate((seed, self._rate_at))
         with self._partitioner.placement.tracing():
             create = jax.jit(self._create, donate_argnums=2, out_shardings=self.shardings)
-            return create(*numbers, given)
+            state = create(*numbers, given)
+        return self._with_average(state)
+
+    def restore(self, checkpoint: epath.Path, base: Mapping[str, Array]) -> TrainState:
+        """`base` has the parameters that the checkpoint only refers to, by name."""
+        was_averaged = holds_average(checkpoint)
+        if was_averaged and self.abstract.ema is None:
+            raise ValueError(
+                f"{checkpoint} has averaged weights, which would be lost without `ema_decay` "
+                "(EMA_DECAY). Set it again. To go on without them, start a new run from this one."
+            )
+        abstract = self.abstract if was_averaged else self.abstract.replace(ema=None)
+        narrow = migration.narrow_parameters(read_header(checkpoint), abstract.model_dtypes)
+        as_stored = jax.tree.map_with_path(
+            lambda path, x: x.update(dtype=narrow.get(key_name(path), x.dtype)), abstract.params
+        )
+        state = read_state(checkpoint, abstract.replace(params=without(base, as_stored)))
+        stored = by_name(state.params)
+        params = [
+            put(base[name], like.sharding) if name in base else stored[name].astype(like.dtype)
+            for name, like in by_name(abstract.params).items()
+        ]
+        if self.abstract.ema is not None and not was_averaged:
+            _logger.info("The weights are averaged from here on.")
+        structure = jax.tree.structure(abstract.params)
+        return self._with_average(state.replace(params=jax.tree.unflatten(structure, params)))
+
+    def _with_average(self, state: TrainState) -> TrainState:
+        """Starts one, if one is wanted and the state has none."""
+        if self.abstract.ema is None or state.ema is not None:
+            return state
+        shardings = jax.tree.map(lambda x: x.sharding, self.abstract.ema)
+        start = jax.jit(WeightAverage.start, out_shardings=shardings)
+        return state.replace(ema=start(matching(self._trainable, state.params)))
 
     def _create(self, seed: Any, rate_at: Any, given: dict[str, PyTree]) -> TrainState:
         # Compiling drops the random values that are not used.
