@@ -125,7 +125,7 @@ class LogFile:
             self._remote = bytearray(path.read_bytes() if path.exists() else b"")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Opens the file anew, since release 0.1 pickled other attributes."""
+        """Opens the file anew, so that a pickle needs to hold no more than its path."""
         LogFile.__init__(self, to_path(state["_path"]))
         vars(self).update(
             {name: state[name] for name in vars(self) if name != "_path" and name in state}

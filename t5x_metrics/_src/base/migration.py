@@ -1,19 +1,74 @@
 """Lifts what releases 0.1 and 0.2 stored to today's form, as it is opened.
 
-The package imports this module first of all, so it imports nothing heavy.
+Release 0.1 wrote format version 1, and 0.2 version 2. The package imports this module first of
+all, so it imports nothing heavy.
 """
 
 import functools
 import importlib
 import importlib.machinery
+import math
 import os
 import pathlib
 import sys
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-# Checkpoints.
+# Runs and their checkpoints.
+
+_FIELDS_OF_VERSION_1 = {"step", "arrays", "scores", "evaluated_step", "hooks", "window"}
+_HOOKS_FOR_DIVERGENCE = ("NonFiniteGuard", "TerminateOnNanAction")
+
+
+def run_stamp(stamp: dict[str, Any]) -> dict[str, Any]:
+    return stamp | {"first_format_version": 1} if stamp["format_version"] == 1 else stamp
+
+
+def is_whole_without_checksum(progress: Mapping[str, Any]) -> bool:
+    """Version 1 has no checksums."""
+    return progress["format_version"] == 1 and progress.keys() >= _FIELDS_OF_VERSION_1
+
+
+def checkpoint_progress(stored: dict[str, Any]) -> dict[str, Any]:
+    """Gives `progress.json` the fields of today. `None` stands for what was not recorded."""
+    version = stored["format_version"]
+    defaults: dict[str, Any] = {
+        "checksums": {},
+        "score_breaks": [],
+        "marks_unfinished": version >= 3,  # Before, a save under way looked like a damaged one.
+    }
+    if "window" not in stored:  # The copy of a LoRA run's base has only arrays.
+        return defaults | stored
+    defaults |= {
+        "diverged": stored.get("stopped_by") in _HOOKS_FOR_DIVERGENCE,
+        "ended_epochs": 0,
+        "evaluation_data": {"digests": {}, "changed_after": {}},
+        "examples": None,
+        "first_format_version": version,
+        "optimizer_settings": None,
+        "training_batch": None,
+    }
+    window = {"moving_averages": [], "open_totals": {}}
+    return defaults | stored | {"window": window | stored["window"]}
+
+
+def with_settings(
+    header: dict[str, Any], configured: Callable[[str, str, Any], Any]
+) -> dict[str, Any]:
+    """Adds `start` and `keep_checkpoints`, which versions 1 and 2 have only in the run's config.
+
+    `configured` takes a binding, its macro, and what to return if the config does not say.
+    """
+    lifted = dict(header)
+    if "keep_checkpoints" not in header:
+        lifted["keep_checkpoints"] = configured("train.keep_checkpoints", "KEEP_CHECKPOINTS", 3)
+    if "start" not in header:
+        name = configured("initial_checkpoint", "INITIAL_CHECKPOINT_PATH", False)
+        base = header.get("base", {})  # Only a LoRA run has a checksum, which is its base's.
+        digest = base.get("place") and base["checksum"]
+        lifted["start"] = None if name is False else {"name": name, "digest": digest}
+    return lifted
 
 
 def narrow_parameters(
@@ -28,7 +83,67 @@ def narrow_parameters(
     }
 
 
-# Pickles. One names each class by the private module that defined it in its release.
+# Logs.
+
+_TOKEN_LOSS = "loss_per_nonpadding_target_token"
+_NORMAL = 1.959963984540054  # The standard errors that a normal 95% interval reaches each way.
+
+
+def logged_values(values: dict[str, float]) -> dict[str, float]:
+    """Release 0.2 logged the token metrics' standard errors, and not their intervals' ends."""
+    if _TOKEN_LOSS not in values:  # An `accuracy` without it is another metric.
+        return values
+    ends = {}
+    for tag, most in [(_TOKEN_LOSS, math.inf), ("accuracy", 1.0)]:
+        if tag in values and (reach := _NORMAL * values.get(f"{tag}/stderr", 0)) > 0:
+            ends[f"{tag}/ci95_low"] = max(0.0, values[tag] - reach)
+            ends[f"{tag}/ci95_high"] = min(most, values[tag] + reach)
+    return values | {tag: end for tag, end in ends.items() if tag not in values}
+
+
+def mlflow_names_taken(data: Any, version_tag: str) -> list[str]:
+    """Of a run's `data`. Release 0.1 set no version, nor said which names stand for other tags.
+
+    So its names are free, and those tags take them again.
+    """
+    return [*data.metrics, *data.params] if version_tag in data.tags else []
+
+
+# The attributes of pickled objects.
+
+_T5_SETTINGS = (
+    "z_loss",
+    "label_smoothing",
+    "beam_size",
+    "length_penalty",
+    "temperature",
+    "sampling_seed",
+)
+
+
+def t5_arguments(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """Of a `T5Model` of release 0.1: the keywords that build it anew, and its other attributes."""
+    if "_beam_size" not in state:
+        return None
+    others = dict(state)
+    network = others.pop("_network")
+    arguments = {name: others.pop(f"_{name}") for name in _T5_SETTINGS}
+    arguments |= {"config": state["config"], "loss_normalizing_factor": others.pop("_factor")}
+    return arguments | {"dtype": network.dtype, "dropout_rate": network.dropout_rate}, others
+
+
+def early_stopping_attributes(state: dict[str, Any]) -> dict[str, Any]:
+    mode = {1: "min", -1: "max"}.get(state["_sign"])
+    return {"_against": "previous", "_mode": mode} | state
+
+
+def profiler_attributes(state: dict[str, Any], recorder: Callable[[str], Any]) -> dict[str, Any]:
+    if "_log_dir" not in state:
+        return state
+    return {"steps": state["steps"], "step_recorder": recorder(state["_log_dir"])}
+
+
+# The names of pickled classes. Each is stored under the module that defined it in its release.
 
 _PACKAGE = "t5x_metrics"
 # By their public names of today, the classes of each old module.

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from etils import epath
 
+from t5x_metrics._src.base import migration
 from t5x_metrics._src.base.arguments import require_count, require_number
 from t5x_metrics._src.loop.hooks import (
     BaseAction,
@@ -39,9 +40,6 @@ class EarlyStoppingAction(BaseAction):
     [False, False, True]
     """
 
-    _against = "previous"  # For a hook that release 0.1 pickled.
-    _mode: str | None = None  # As given. Such a hook has only its `_sign`.
-
     def __init__(
         self,
         metric: tuple[str, str],
@@ -66,11 +64,13 @@ class EarlyStoppingAction(BaseAction):
         self._rtol = rtol
         self._history: list[float] = []
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migration.early_stopping_attributes(state))
+
     def set_direction(self, declared: Direction | None) -> None:
         """Takes the direction that the watched metric declares. `train` calls it."""
-        if self._mode or not self._sign:
-            mode = choose_mode("EarlyStoppingAction.mode", self._mode, self.watches[1], declared)
-            self._sign = sign_of("mode", mode)
+        mode = choose_mode("EarlyStoppingAction.mode", self._mode, self.watches[1], declared)
+        self._sign = sign_of("mode", mode)
 
     def run(self, train_state: TrainState, metrics_by_task: MetricsByTask) -> bool:
         if not self._sign:
@@ -167,9 +167,7 @@ class ProfilerAction(BaseAction):
         self.step_recorder = _Trace(str(log_dir))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_log_dir" in state:  # Release 0.1 pickled it.
-            state = {"steps": state["steps"], "step_recorder": _Trace(state["_log_dir"])}
-        vars(self).update(state)
+        vars(self).update(migration.profiler_attributes(state, _Trace))
 
     def run(self, train_state: TrainState, metrics_by_task: MetricsByTask) -> bool:
         return False

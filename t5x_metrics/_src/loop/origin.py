@@ -31,9 +31,9 @@ from t5x_metrics._src.models.lora_base import OWN_COPY, PLACE_FILE, Base, checks
 from t5x_metrics._src.runs.aside import Aside
 from t5x_metrics._src.runs.checkpoint_writer import CheckpointWriter
 from t5x_metrics._src.runs.checkpoints import latest_header
-from t5x_metrics._src.runs.config import stored_value
 from t5x_metrics._src.runs.folder import find_checkpoint
 from t5x_metrics._src.runs.layout import CHECKPOINTS
+from t5x_metrics._src.runs.starting import latest_record
 from t5x_metrics._src.step.state import TrainState
 
 _logger = logging.getLogger(__name__)
@@ -69,17 +69,8 @@ class Start(NamedTuple):
 
 def stored_start(folder: epath.Path) -> Start | None:
     """`None` if the run has no checkpoint, or does not say. Every process calls it."""
-
-    def read() -> Start | None:
-        header = latest_header(folder / CHECKPOINTS)
-        if header is None or "start" in header:
-            return Start(**header["start"]) if header and header["start"] else None
-        # Releases 0.1 and 0.2 stored only the name, and for a LoRA run's base a checksum.
-        name = stored_value(folder, "initial_checkpoint", "INITIAL_CHECKPOINT_PATH", False)
-        base = header.get("base", {})
-        return None if name is False else Start(name, base.get("place") and base["checksum"])
-
-    return on_first_process(read)
+    start = on_first_process(lambda: (latest_record(folder) or {}).get("start"))
+    return Start(**start) if start else None
 
 
 def require_same_start(folder: epath.Path, initial: InitialVariables | None) -> Start | None:
@@ -122,10 +113,8 @@ def _means_the_same(name: str, start: Start, folder: epath.Path) -> bool:
     first = start.name and place(start.name)
     base = (latest_header(folder / CHECKPOINTS) or {}).get("base", {})
     moved_to = folder / RUN_SUBFOLDER / PLACE_FILE
-    if (
-        first and base.get("place") == first and moved_to.exists()
-    ):  # `base_of` checks what is there.
-        first = place(moved_to.read_text().strip())
+    if first and base.get("place") == first and moved_to.exists():
+        first = place(moved_to.read_text().strip())  # `base_of` checks what is there.
     if place(name) == first:
         return True
     try:

@@ -19,8 +19,6 @@ from t5x_metrics._src.step.window import Window
 
 _logger = logging.getLogger(__name__)
 EXAMPLES, EPOCHS = "total/examples", "total/epochs"
-# Format version 1 stored only the name of the hook that stopped a run.
-_DIVERGED_IN_VERSION_1 = ("NonFiniteGuard", "TerminateOnNanAction")
 
 
 class Seen:
@@ -51,7 +49,9 @@ class Seen:
     def set_state(self, examples: int | None) -> None:
         self._before_launch = examples
         if examples is None:
-            _logger.info("Release 0.1 counted no examples, so this run logs no %s.", EXAMPLES)
+            _logger.info(
+                "The checkpoint has no count of examples, so this run logs no %s.", EXAMPLES
+            )
 
     def _start_counting(self) -> Callable[[], int | None]:
         before, own = self._before_launch, self._feed.own_examples
@@ -95,12 +95,8 @@ class Status:
         return dataclasses.asdict(self)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self.step = state["step"]
-        self.evaluated_step = state["evaluated_step"]
-        self.stopped_by = state["stopped_by"]
-        self.diverged = state.get("diverged", self.stopped_by in _DIVERGED_IN_VERSION_1)
-        self.scores = dict(state["scores"])
-        self.ended_epochs = state.get("ended_epochs", 0)
+        for field in dataclasses.fields(self):
+            setattr(self, field.name, state[field.name])
 
 
 def digests_of_lists(sources: Mapping[str, Any], placement: Placement) -> dict[str, str]:
@@ -177,13 +173,11 @@ class Progress:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.status.set_state(state)
-        changed: list[str] = []
-        if "evaluation_data" in state:  # Format version 1 has none.
-            data = state["evaluation_data"]
-            changed = self.evaluation_data.set_state(data, self.status.evaluated_step)
+        data, evaluated_step = state["evaluation_data"], self.status.evaluated_step
+        changed = self.evaluation_data.set_state(data, evaluated_step)
         self.hooks.set_state(state["hooks"], except_watching=changed)
         self.window.set_state(state["window"])
-        self.seen.set_state(state.get("examples"))  # Format version 1 has none.
+        self.seen.set_state(state["examples"])
 
     @property
     def point(self) -> Hashable:

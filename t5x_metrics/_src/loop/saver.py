@@ -64,9 +64,9 @@ class Saver:
         saved, trainer = read_progress(checkpoint), self._trainer
         state = trainer.states.restore(checkpoint, self._origin.base_of(checkpoint))
         # The run's evaluations stay on one scale, so that they can be ranked.
-        trainer.evaluator.training_batch = saved.get("training_batch")
+        trainer.evaluator.training_batch = saved["training_batch"]
         trainer.start_from(state)
-        then = saved.get("optimizer_settings")
+        then = saved["optimizer_settings"]
         trainer.optimizer.apply_changes(state.opt_state, then, trainer.optimizer_settings)
         self._progress.set_state(saved)
         changed_after = self._progress.evaluation_data.changed_after

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from etils import epath
 
+from t5x_metrics._src.base import migration
 from t5x_metrics._src.base.encoding import Arrays, from_json
 from t5x_metrics._src.base.files import files_below, write_atomically
 from t5x_metrics._src.base.watchdog import note_progress
@@ -24,7 +25,6 @@ from t5x_metrics._src.runs.layout import PROGRESS, STATE, check_format
 Checksums = dict[str, str]  # By a file's path inside the checkpoint.
 _BYTES_AT_ONCE = 2**23
 _READERS = 8
-_KEYS_OF_VERSION_1 = {"step", "arrays", "scores", "evaluated_step", "hooks", "window"}
 
 
 class DamagedCheckpoint(ValueError):
@@ -99,15 +99,15 @@ def write_progress(
 
 def read_header(checkpoint: epath.Path) -> dict[str, Any]:
     """The checked fields, with no large array in its place yet."""
-    return from_json(_read_checked(checkpoint))
+    return migration.checkpoint_progress(from_json(_read_checked(checkpoint)))
 
 
 def read_progress(checkpoint: epath.Path) -> dict[str, Any]:
     stored = _read_checked(checkpoint)
     if "large_arrays" not in stored:
-        return from_json(stored)
+        return migration.checkpoint_progress(from_json(stored))
     with np.load(io.BytesIO((checkpoint / stored["large_arrays"]).read_bytes())) as large_arrays:
-        return from_json(stored, large_arrays)
+        return migration.checkpoint_progress(from_json(stored, large_arrays))
 
 
 def _read_checked(checkpoint: epath.Path) -> dict[str, Any]:
@@ -119,11 +119,9 @@ def _read_checked(checkpoint: epath.Path) -> dict[str, Any]:
     if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
         raise DamagedCheckpoint(f"{path} is damaged: it is cut short, or no JSON object")
     check_format(stored, checkpoint)
-    if stored["format_version"] == 1:
-        if not stored.keys() >= _KEYS_OF_VERSION_1:
-            raise DamagedCheckpoint(f"{path} is damaged: it lacks a field")
-    elif stored.pop("own_checksum", None) != _checksum_of_fields(stored):
-        raise DamagedCheckpoint(f"{path} is damaged: its checksum has changed")
+    is_as_written = stored.pop("own_checksum", None) == _checksum_of_fields(stored)
+    if not (is_as_written or migration.is_whole_without_checksum(stored)):
+        raise DamagedCheckpoint(f"{path} is damaged: its fields are not those that were saved")
     return stored
 
 

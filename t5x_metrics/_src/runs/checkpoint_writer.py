@@ -143,7 +143,7 @@ class CheckpointWriter:
             steps.update(best_between_breaks(scores, self._score_name, self._breaks).values())
         for name in {name for own in scores.values() for name in own} - {self._score_name}:
             ranked = {step: own for step, own in scores.items() if name in own}
-            breaks = headers[max(ranked)].get("score_breaks", [])  # Format version 1 has none.
+            breaks = headers[max(ranked)]["score_breaks"]
             steps.update(best_between_breaks(ranked, name, breaks).values())
         return steps
 
@@ -203,9 +203,7 @@ class CheckpointWriter:
         headers = self._headers()
         best = self._best_steps(headers)
         older = [self._folder(step) for step in list(headers)[: -self._keep] if step not in best]
-        return [
-            folder for folder in older if not os.path.islink(folder)
-        ]  # A link is another run's.
+        return [path for path in older if not os.path.islink(path)]  # A link is another run's.
 
 
 def _mark_unfinished(folder: epath.Path) -> None:
@@ -227,10 +225,9 @@ def _remove(folder: epath.Path) -> None:
 
 
 def _stored_checksums_of_arrays(folder: epath.Path) -> Checksums:
-    stored = read_header(folder).get("checksums")
-    if stored is None:  # Release 0.1 stored none.
-        return checkpoint_files.compute(folder, checkpoint_files.names_below(folder, STATE))
-    return checkpoint_files.of_arrays(stored)
+    if stored := read_header(folder)["checksums"]:
+        return checkpoint_files.of_arrays(stored)
+    return checkpoint_files.compute(folder, checkpoint_files.names_below(folder, STATE))
 
 
 def _failure(folder: epath.Path, error: BaseException) -> OSError:

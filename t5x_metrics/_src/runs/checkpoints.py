@@ -69,8 +69,7 @@ def steps_without_progress(directory: epath.Path) -> list[int]:
 def require_none_lost(directory: epath.Path, after: int = -1) -> None:
     """For a reader that picks a step, and would pass over such a one in silence."""
     lost = [step for step in steps_without_progress(directory) if step > after]
-    # Releases 0.1 and 0.2 did not mark a save that was under way or killed.
-    if lost and (latest_header(directory) or {}).get("format_version", 0) >= 3:
+    if lost and (header := latest_header(directory)) and header["marks_unfinished"]:
         checkpoint = directory / str(lost[-1])
         raise DamagedCheckpoint(f"{checkpoint / PROGRESS} is missing. {_remedy(checkpoint)}")
 
@@ -100,7 +99,7 @@ def read_variables(checkpoint: epath.Path) -> dict[str, PyTree]:
 
     try:
         header = read_header(checkpoint)
-        checkpoint_files.verify(checkpoint, checkpoint_files.of_arrays(header.get("checksums", {})))
+        checkpoint_files.verify(checkpoint, checkpoint_files.of_arrays(header["checksums"]))
     except DamagedCheckpoint as damage:
         if not (checkpoint / PROGRESS).exists():
             raise FileNotFoundError(f"The run has just removed {checkpoint}.") from None
@@ -163,8 +162,7 @@ def _problem_in_own_share(checkpoint: epath.Path) -> str | None:
     if not (checkpoint / PROGRESS).exists():
         return f"{checkpoint / PROGRESS} is missing"
     try:
-        stored = read_header(checkpoint).get("checksums")
-        if stored is not None:
+        if stored := read_header(checkpoint)["checksums"]:
             own = {name: stored[name] for name in stored if checkpoint_files.is_own_share(name)}
             checkpoint_files.verify(checkpoint, own)
         elif jax.process_index() == 0:
@@ -175,7 +173,7 @@ def _problem_in_own_share(checkpoint: epath.Path) -> str | None:
 
 
 def _check_positions(checkpoint: epath.Path) -> None:
-    """For a checkpoint of release 0.1, which has no checksums."""
+    """For a checkpoint that has no checksums."""
     for path in checkpoint.iterdir():
         if re.fullmatch(POSITION, path.name):
             try:
@@ -190,7 +188,7 @@ def _suspecting_damage(checkpoint: epath.Path, header: dict[str, Any]) -> Iterat
     try:
         yield
     except Exception as error:
-        if "checksums" in header:
+        if header["checksums"]:
             raise
         reason = str(error).partition("\n")[0][:200]
         raise ValueError(

@@ -6,7 +6,7 @@ from typing import Any
 
 from etils import epath
 
-from t5x_metrics._src.base import json_lines
+from t5x_metrics._src.base import json_lines, migration
 from t5x_metrics._src.runs.config import (
     ARGUMENTS,
     ARGUMENTS_HEADER,
@@ -79,6 +79,5 @@ def read_stamp(folder: epath.Path) -> dict[str, int] | None:
     if not isinstance(stamp, dict) or not isinstance(stamp.get("format_version"), int):
         return None
     check_format(stamp, folder)
-    if stamp["format_version"] == 1:
-        stamp["first_format_version"] = 1
+    stamp = migration.run_stamp(stamp)
     return stamp if stamp.get("first_format_version") in range(1, FORMAT_VERSION + 1) else None

@@ -69,7 +69,7 @@ def best_checkpoint(run: epath.Path) -> Best:
         )
     latest = max(scores)
     name = list(scores[latest])[-1]
-    breaks = headers[latest].get("score_breaks", [])  # Format version 1 has none.
+    breaks = headers[latest]["score_breaks"]
     best = best_between_breaks(scores, name, breaks).get(len(breaks))
     if best is None:
         raise ValueError(f"{run} has no best checkpoint: its scores by {name} are all NaN.")

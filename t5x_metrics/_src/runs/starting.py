@@ -1,11 +1,13 @@
 """Readies a folder for a run that starts or resumes, and destroys nothing that will be missed."""
 
+import functools
 import logging
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from etils import epath
 
+from t5x_metrics._src.base import migration
 from t5x_metrics._src.runs import folder as run_folder
 from t5x_metrics._src.runs.aside import Aside
 from t5x_metrics._src.runs.checkpoints import Found, latest_header, steps_without_progress
@@ -33,13 +35,16 @@ class Resumption(NamedTuple):
     reach_of_a_kill: float
 
 
+def latest_record(folder: epath.Path) -> dict[str, Any] | None:
+    """The header of the run's latest checkpoint, with its `start` and its `keep_checkpoints`."""
+    header = latest_header(folder / CHECKPOINTS)
+    return header and migration.with_settings(header, functools.partial(stored_value, folder))
+
+
 def checkpoints_to_keep(folder: epath.Path, default: int) -> int | None:
     """For a start that does not say. It must not remove those that the run was told to keep."""
-    header = latest_header(folder / CHECKPOINTS)
-    if header is None:
-        return default
-    before = stored_value(folder, "train.keep_checkpoints", "KEEP_CHECKPOINTS", default)
-    before = header.get("keep_checkpoints", before)  # Releases 0.1 and 0.2 stored only the config.
+    record = latest_record(folder)
+    before = record["keep_checkpoints"] if record else default
     return None if before is None else max(before, default)
 
 

@@ -85,7 +85,7 @@ class Window:
         self.metrics = metrics.results
         self._sharding = sharding
         self._description = _describe(metrics)
-        self._metrics_of_version_1 = _without_errors(metrics)
+        self._without_errors = _without_errors(metrics)
         self._timer = WorkTimer()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "Summaries")
         self._in_flight: collections.deque[Any] = collections.deque()
@@ -177,11 +177,11 @@ class Window:
         if state["description"] == self._description:
             structure = jax.tree.structure(self._empty)
             self._restore(jax.tree.unflatten(structure, state["buffers"]), state)
-            self._moving.set_state(state.get("moving_averages", []))  # Version 1 has none.
-        elif state["steps"] and state["description"] == _describe(self._metrics_of_version_1):
-            self._restore(self._from_version_1(state["buffers"]), state)
+            self._moving.set_state(state["moving_averages"])
+        elif state["steps"] and state["description"] == _describe(self._without_errors):
+            self._restore(self._with_unknown_errors(state["buffers"]), state)
         elif state["steps"]:
-            for tag, amount in state.get("open_totals", {}).items():
+            for tag, amount in state["open_totals"].items():
                 self._totals[tag] = self._totals.get(tag, 0) + amount
             _logger.warning(
                 "The set of metrics has changed, so the next summary's window will leave out "
@@ -199,9 +199,9 @@ class Window:
         self.steps = state["steps"]
         self._timer.seconds = state["duration"]
 
-    def _from_version_1(self, buffers: list[np.ndarray]) -> StepMetrics:
-        """It stored no standard errors, so those of this one window are NaN."""
-        shapes = jax.eval_shape(lambda: _create_accumulators(self._metrics_of_version_1))
+    def _with_unknown_errors(self, buffers: list[np.ndarray]) -> StepMetrics:
+        """For a window that was saved without its standard errors, which are then NaN."""
+        shapes = jax.eval_shape(lambda: _create_accumulators(self._without_errors))
         stored = jax.tree.unflatten(jax.tree.structure(shapes), buffers)
         empty = self._zeros().results
         results = stored.results.get_state()
