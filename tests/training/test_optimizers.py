@@ -1,6 +1,8 @@
 """The optimiser applies the settings that are logged, and the weights that it means are used."""
 
 import itertools
+import json
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ import pytest
 
 import t5x_metrics as tm
 from t5x_metrics import models
-from tests import toy
+from tests import logs, toy
 from tests.toy import Scale, batch_of
 
 INJECTED = optax.inject_hyperparams(optax.sgd)
@@ -108,12 +110,35 @@ def test_a_rate_that_only_starts_the_optimiser_is_not_logged(caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_built", [False, True])
-def test_a_rate_that_is_changed_at_a_resume(is_built, tmp_path):
-    for steps, rate in [(2, 1.0), (4, 0.25)]:
+@pytest.mark.parametrize("are_built", [(False, False), (True, True), (False, True)])
+def test_a_rate_that_is_changed_at_a_resume(are_built, tmp_path):
+    for steps, rate, is_built in zip((2, 4), (1.0, 0.25), are_built, strict=True):
         trainer = trainer_of(INJECTED(rate)) if is_built else trainer_of(INJECTED, rate)
         tm.train(trainer, itertools.repeat(batch_of(-1)), steps, model_dir=tmp_path, writers=[])
     assert distance(trainer) == 2.5
+
+
+@pytest.mark.slow
+def test_another_rate_is_refused_where_a_checkpoint_does_not_say_who_set_its_own(tmp_path):
+    def train(trainer, steps):
+        tm.train(trainer, itertools.repeat(batch_of(-1)), steps, model_dir=tmp_path, writers=[])
+        return distance(trainer)
+
+    train(trainer_of(INJECTED(0.1)), 2)
+    path = tmp_path / "checkpoints/2/progress.json"
+    progress = json.loads(path.read_text()) | {"format_version": 1}
+    del progress["optimizer_settings"]
+    path.write_text(json.dumps(progress))
+    with pytest.raises(ValueError, match=r"has `learning_rate=0\.1`.* has 0\.25\."):
+        train(trainer_of(INJECTED(0.25)), 4)
+    assert logs.saved_steps(tmp_path) == [2]
+
+    copy = shutil.copytree(tmp_path / "checkpoints", tmp_path / "copy")
+    assert train(trainer_of(INJECTED, 0.25), 3) == pytest.approx(0.45)
+    shutil.rmtree(tmp_path / "checkpoints")
+    copy.rename(tmp_path / "checkpoints")
+    assert train(trainer_of(INJECTED(0.1)), 3) == pytest.approx(0.3)
+    assert train(trainer_of(INJECTED(0.25)), 4) == pytest.approx(0.55)
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import logging
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -21,7 +20,6 @@ from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.schedules import LearningRate, NamedSchedule, schedule_of
 from t5x_metrics._src.step.state import Settings, TrainState, Update
 
-_logger = logging.getLogger(__name__)
 # An optax function that takes `learning_rate`, or what one has built.
 OptaxChoice: TypeAlias = Callable[..., optax.GradientTransformation] | optax.GradientTransformation
 # Norms and biases have several axes too, in attention or when layers are stacked for a scan.
@@ -29,63 +27,6 @@ _NORM_OR_BIAS = re.compile(
     r"(\b|_)(bias|scale)$|(norm|bias|\bln)(_?\d+|_f)?(/(?!kernel$)[^/]+)?$", re.IGNORECASE
 )
 Maker = Callable[..., optax.GradientTransformation]
-
-
-def nodes_of(kind: type, opt_state: PyTree) -> list[Any]:
-    """The states of this kind, those inside others of the kind too."""
-    found = []
-    for node in jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kind)):
-        if isinstance(node, kind):
-            found += [node, *nodes_of(kind, tuple(node))]  # type: ignore[arg-type]
-    return found
-
-
-def injected_settings(opt_state: PyTree) -> list[dict[str, jax.Array]]:
-    """The numbers that each `inject_hyperparams` stored. It computes schedules anew itself."""
-    return [
-        {name: x for name, x in node.hyperparams.items() if name not in node.hyperparams_states}
-        for node in nodes_of(optax.InjectStatefulHyperparamsState, opt_state)
-    ]
-
-
-def with_settings_of(fresh: PyTree, opt_state: PyTree) -> PyTree:
-    """Returns `opt_state` with the injected settings of a state that was just created."""
-
-    def is_injected(node: Any) -> bool:
-        return isinstance(node, optax.InjectStatefulHyperparamsState)
-
-    def replace(stored: Any, new: Any) -> Any:
-        if not is_injected(stored):
-            return stored
-        inner = with_settings_of(new.inner_state, stored.inner_state)
-        return stored._replace(hyperparams=new.hyperparams, inner_state=inner)
-
-    return jax.tree.map(replace, opt_state, fresh, is_leaf=is_injected)
-
-
-def without_interpolation(opt_state: PyTree) -> PyTree:
-    """For parameters that are a schedule-free average already, which must not be taken again."""
-
-    def is_schedule_free(node: Any) -> bool:
-        return isinstance(node, optax.contrib.ScheduleFreeState)
-
-    def settle(node: Any) -> Any:
-        return node._replace(b1=node.b1 * 0 + 1) if is_schedule_free(node) else node
-
-    return jax.tree.map(settle, opt_state, is_leaf=is_schedule_free)
-
-
-def may_depend_on(jaxpr: core.Jaxpr, inputs: Sequence[core.Var]) -> list[bool]:
-    """For each output, false if it is certainly computed without `inputs`."""
-    reached = set(inputs)
-
-    def is_reached(var: Any) -> bool:
-        return not isinstance(var, core.Literal) and var in reached
-
-    for equation in jaxpr.eqns:
-        if any(map(is_reached, equation.invars)):
-            reached.update(equation.outvars)
-    return list(map(is_reached, jaxpr.outvars))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -157,16 +98,17 @@ class OptaxOptimizer:
         for index, (given, node) in enumerate(zip(now, nodes, strict=False)):
             for name, value in given.items():
                 stored = node.hyperparams[name]
-                if then and then[index][name] != value:
-                    node.hyperparams[name] = put(value, stored.sharding, stored.dtype)
-                elif not then and not np.array_equal(stored, value):
-                    _logger.warning(
-                        "The checkpoint does not say whether a hook set `%s` to %s, so that stays, "
-                        "and %s is not used. To change it, pass the optimiser's function uncalled.",
-                        name,
-                        stored,
-                        value,
+                if then is None and not np.array_equal(stored, value):
+                    saved, new = (np.asarray(x, stored.dtype)[()] for x in (stored, value))
+                    raise ValueError(
+                        f"The checkpoint has `{name}={saved!s}`, and `optimizer` (OPTIMIZER) has "
+                        f"{new!s}. It does not say whether a hook made that change, or you did "
+                        f"now. To go on as before, build the optimiser with {saved!s}; a change "
+                        "after its next checkpoint takes effect. To change it now, pass the "
+                        "optimiser's function uncalled, which sets it in every step."
                     )
+                if then == [] or (then and then[index][name] != value):
+                    node.hyperparams[name] = put(value, stored.sharding, stored.dtype)
 
     def _require_first_state_to_read(self, rate: jax.Array, params: PyTree) -> None:
         """As `optax.rprop`'s does, which then adapts a rate of its own."""
@@ -275,3 +217,60 @@ def _own_factor(state: PyTree) -> jax.Array:
     for accumulation in nodes_of(optax.MultiStepsState, state):
         factor = jnp.where(accumulation.mini_step == 0, factor, 0)  # Else it only collected.
     return factor
+
+
+def nodes_of(kind: type, opt_state: PyTree) -> list[Any]:
+    """The states of this kind, those inside others of the kind too."""
+    found = []
+    for node in jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kind)):
+        if isinstance(node, kind):
+            found += [node, *nodes_of(kind, tuple(node))]  # type: ignore[arg-type]
+    return found
+
+
+def injected_settings(opt_state: PyTree) -> list[dict[str, jax.Array]]:
+    """The numbers that each `inject_hyperparams` stored. It computes schedules anew itself."""
+    return [
+        {name: x for name, x in node.hyperparams.items() if name not in node.hyperparams_states}
+        for node in nodes_of(optax.InjectStatefulHyperparamsState, opt_state)
+    ]
+
+
+def with_settings_of(fresh: PyTree, opt_state: PyTree) -> PyTree:
+    """Returns `opt_state` with the injected settings of a state that was just created."""
+
+    def is_injected(node: Any) -> bool:
+        return isinstance(node, optax.InjectStatefulHyperparamsState)
+
+    def replace(stored: Any, new: Any) -> Any:
+        if not is_injected(stored):
+            return stored
+        inner = with_settings_of(new.inner_state, stored.inner_state)
+        return stored._replace(hyperparams=new.hyperparams, inner_state=inner)
+
+    return jax.tree.map(replace, opt_state, fresh, is_leaf=is_injected)
+
+
+def without_interpolation(opt_state: PyTree) -> PyTree:
+    """For parameters that are a schedule-free average already, which must not be taken again."""
+
+    def is_schedule_free(node: Any) -> bool:
+        return isinstance(node, optax.contrib.ScheduleFreeState)
+
+    def settle(node: Any) -> Any:
+        return node._replace(b1=node.b1 * 0 + 1) if is_schedule_free(node) else node
+
+    return jax.tree.map(settle, opt_state, is_leaf=is_schedule_free)
+
+
+def may_depend_on(jaxpr: core.Jaxpr, inputs: Sequence[core.Var]) -> list[bool]:
+    """For each output, false if it is certainly computed without `inputs`."""
+    reached = set(inputs)
+
+    def is_reached(var: Any) -> bool:
+        return not isinstance(var, core.Literal) and var in reached
+
+    for equation in jaxpr.eqns:
+        if any(map(is_reached, equation.invars)):
+            reached.update(equation.outvars)
+    return list(map(is_reached, jaxpr.outvars))

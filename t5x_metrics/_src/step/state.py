@@ -124,4 +124,7 @@ class Optimizer(UpdateRule, Protocol):
         """Those that it was given and keeps in its state, where a hook may change them."""
 
     def apply_changes(self, opt_state: PyTree, then: Settings | None, now: Settings) -> None:
-        """Puts into a restored state each setting that is given otherwise `now` than `then`."""
+        """Puts into a restored state each setting that is given otherwise `now` than `then`.
+
+        `then` is `None` if it was not recorded, and empty if the optimiser was given as a function.
+        """
