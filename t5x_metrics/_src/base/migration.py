@@ -143,7 +143,7 @@ def profiler_attributes(state: dict[str, Any], recorder: Callable[[str], Any]) -
     return {"steps": state["steps"], "step_recorder": recorder(state["_log_dir"])}
 
 
-# The names of pickled classes. Each is stored under the module that defined it in its release.
+# The names of pickled classes, each under the module that defined it in its release.
 
 _PACKAGE = "t5x_metrics"
 # By their public names of today, the classes of each old module.
@@ -280,7 +280,7 @@ def install() -> None:
         while name not in sys.modules and not _exists(name):  # Its folder may be gone too.
             sys.modules[name] = _with_old_names(name)
             name = name.rpartition(".")[0]
-    sys.meta_path.insert(0, _Finder(modules))
+    sys.meta_path.insert(0, _OldModuleFinder(modules))
 
 
 def _exists(module: str) -> bool:
@@ -302,7 +302,7 @@ def _look_up(module: str, name: str) -> Any:
     return getattr(importlib.import_module(home), new_name)
 
 
-class _Finder:
+class _OldModuleFinder:
     """Finds the old modules that still exist, as Python would."""
 
     def __init__(self, modules: set[str]) -> None:
@@ -315,11 +315,11 @@ class _Finder:
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         if spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            spec.loader = _Loader(name, spec.loader.path)
+            spec.loader = _OldModuleLoader(name, spec.loader.path)
         return spec
 
 
-class _Loader(importlib.machinery.SourceFileLoader):
+class _OldModuleLoader(importlib.machinery.SourceFileLoader):
     def create_module(self, spec: importlib.machinery.ModuleSpec) -> types.ModuleType:
         return _with_old_names(spec.name)
 

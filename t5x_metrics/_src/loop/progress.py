@@ -49,9 +49,7 @@ class Seen:
     def set_state(self, examples: int | None) -> None:
         self._before_launch = examples
         if examples is None:
-            _logger.info(
-                "The checkpoint has no count of examples, so this run logs no %s.", EXAMPLES
-            )
+            _logger.info("The checkpoint counts no examples, so this run logs no %s.", EXAMPLES)
 
     def _start_counting(self) -> Callable[[], int | None]:
         before, own = self._before_launch, self._feed.own_examples
