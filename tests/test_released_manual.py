@@ -1,0 +1,159 @@
+"""Programs that follow the manual of release 0.2 keep working.
+
+fixtures/manual-0.2 has the blocks of its pages, and never changes. A program that today's manual
+still has is left to the tests of that.
+"""
+
+import doctest
+import functools
+import itertools
+import json
+import math
+import tempfile
+
+import clu.values
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from tests import interface, manual
+from tests.manual import blocks, commands
+from tests.processes import ROOT
+
+RELEASED = ROOT / "tests/fixtures/manual-0.2"
+PAGES = sorted(RELEASED.glob("*.txt"))
+# What a deliberate change broke: the changelog's words, the page, what it had, and its upgrade.
+UPGRADES = [
+    (
+        "exact masked means and penalties with microbatches",
+        "api.txt",
+        """Traceback (most recent call last):
+AssertionError: CountsItsOwnTokens depends on the microbatch count:
+- with 2 microbatches the loss is 10 instead of 3.5
+...
+""",
+        "",
+    ),
+    ("an interval and its p-value", "api.txt", "(10.0, [4, 16], True)", "(10.0, [3, 18], True)"),
+    (
+        "Warnings, notes and progress go to stderr.",
+        "api.txt",
+        "Starting train: loading JAX and the config.\n",
+        "",
+    ),
+    (
+        "The evaluation `loss` of a sum is on the training loss's scale.",
+        "api.txt",
+        "{'loss': Scalar(value=2.0)}",
+        "{'loss': Scalar(value=16.0)}",
+    ),
+]
+GUIDES = {
+    "results.txt": manual.follow_the_guide_to_results,
+    "finetuning.txt": manual.follow_the_guide_to_fine_tuning,
+}
+
+
+def today(page, language):
+    if page.name == "tutorial.txt":
+        cells = json.loads((ROOT / "docs/tutorial.ipynb").read_text())["cells"]
+        return ["".join(cell["source"]) + "\n" for cell in cells if cell["cell_type"] == "code"]
+    return [b for now in manual.PAGES if now.stem == page.stem for b in blocks(now, language)]
+
+
+def changed(page, language):
+    return [block for block in blocks(page, language) if block not in today(page, language)]
+
+
+@pytest.fixture
+def upgraded(tmp_path, monkeypatch):
+    """Copies a page into the working folder, with the upgrade steps applied."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    def copy(name):
+        text = (RELEASED / name).read_text()
+        for _, page, then, now in UPGRADES:
+            text = text.replace(then, now) if page == name else text
+        (tmp_path / name).write_text(text)
+        return tmp_path / name
+
+    return copy
+
+
+@pytest.mark.parametrize(("words", "page", "then", "now"), UPGRADES, ids=range(len(UPGRADES)))
+def test_the_changelog_announces_each_upgrade(words, page, then, now):
+    assert words in (ROOT / "CHANGELOG.md").read_text()
+    assert (RELEASED / page).read_text().count(then) == 1
+
+
+MARKS = {
+    "models.txt": [pytest.mark.online],
+    "tutorial.txt": [pytest.mark.online, pytest.mark.thorough],  # It fine-tunes T5-small.
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(p.name, marks=MARKS.get(p.name, ())) for p in PAGES if changed(p, "python")],
+)
+def test_its_python_runs(name, upgraded):
+    """The whole page, since a block uses the names of those before it."""
+    manual.run_python(upgraded(name))
+
+
+@pytest.mark.slow
+@pytest.mark.online
+def test_the_examples_of_its_reference_print_what_they_did(upgraded):
+    # A docstring's example also had the names of its module.
+    names = {"clu": clu, "jax": jax, "jnp": jax.numpy, "np": np, "nnx": nnx, "optax": optax}
+    names |= {"functools": functools, "itertools": itertools, "math": math}
+    for module in interface.MODULES:
+        names |= interface.exported(module)
+    page = RELEASED / "api.txt"
+    pairs = zip(blocks(page, "pycon"), blocks(upgraded(page.name), "pycon"), strict=True)
+    runner = doctest.DocTestRunner(verbose=False)
+    for released, example in pairs:
+        if released not in today(page, "pycon"):
+            runner.run(doctest.DocTestParser().get_doctest(example, dict(names), "api", None, 0))
+    assert runner.tries
+    assert not runner.failures
+
+
+@pytest.mark.slow
+def test_its_commands_pass_the_checks_of_a_start(upgraded, monkeypatch, caplog):
+    released = [call for page in PAGES for call in commands(*blocks(upgraded(page.name), "sh"))]
+    current = [call for page in manual.PAGES for call in commands(*blocks(page, "sh"))]
+    assert len(released) > 30
+    monkeypatch.chdir(ROOT)
+    for arguments in released:
+        if arguments not in current:
+            manual.check_start(arguments)
+    assert "nothing in this config uses it" not in caplog.text
+
+
+@pytest.mark.slow
+def test_its_guides_can_be_followed(command, upgraded):
+    for name, follow in GUIDES.items():
+        page = RELEASED / name
+        if commands(*blocks(page, "sh")) != commands(*today(page, "sh")):
+            follow(upgraded(name), command)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [page.name for page in PAGES if blocks(page, "gin")])
+def test_its_gin_files_pass_the_checks_of_a_start(name, upgraded, tmp_path, caplog):
+    model = ROOT / "tests/fixtures/tiny-t5"
+    training = f"MODEL_DIR=run INITIAL_CHECKPOINT_PATH={model} TRAIN_FILE=train.csv EPOCHS=1"
+    for block in blocks(upgraded(name), "gin"):
+        (tmp_path / "own.gin").write_text(block)
+        start, macros = ["train", "--gin_file=finetune.gin"], training
+        if "EVAL_TASKS" in block:
+            start, macros = ["eval", "--gin_file=eval.gin"], f"CHECKPOINT_PATH={model}"
+            macros += " EVAL_OUTPUT_DIR=results"
+        flags = [f"--gin.{macro}" for macro in macros.split()]
+        manual.check_start([*start, "--gin_file=own.gin", *flags])
+    assert "nothing in this config uses it" not in caplog.text
