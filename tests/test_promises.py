@@ -82,7 +82,11 @@ def test_the_command_that_made_a_stored_run_resumes_it(command, stored):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "stored",
+    [pytest.param(n, marks=() if n == "run-0.2-lora" else pytest.mark.thorough) for n in RUNS],
+    indirect=True,
+)
 def test_a_stored_run_resumes_twice_from_its_own_config(command, stored):
     config = stored / "config.gin"
     keep_all = "--gin.train.keep_checkpoints=None"

@@ -13,6 +13,7 @@ import t5x_metrics as tm
 from t5x_metrics._src.base.batches import count_examples, to_host
 from t5x_metrics._src.loop.epochs import EpochReader
 from tests import logs, toy
+from tests.peers import import_peer
 from tests.toy import Scale, batch_of, sgd
 from tests.training.test_resume import SignalAt
 
@@ -58,7 +59,7 @@ def grain_loader():
 
 def torch_loader():
     """Its order comes from PyTorch's global generator, which nothing seeds."""
-    torch = pytest.importorskip("torch")
+    torch = import_peer("torch")
     source = [{"x": torch.tensor(number)} for number in range(SIZE)]
     return torch.utils.data.DataLoader(source, batch_size=2, shuffle=True)
 
@@ -67,7 +68,7 @@ def torch_loader():
 @pytest.mark.parametrize("make", [Loader, grain_loader, torch_loader])
 def test_a_loader_is_read_in_each_epoch_and_resumes_exactly(tmp_path, caplog, make):
     loader = make()
-    torch = pytest.importorskip("torch") if make is torch_loader else None
+    torch = import_peer("torch") if make is torch_loader else None
     before = torch.get_rng_state() if torch else None
     train(tmp_path / "unbroken", loader, epochs=3)
     ids, rows = ids_by_step(tmp_path / "unbroken"), logs.rows(tmp_path / "unbroken")
@@ -98,7 +99,7 @@ def test_data_that_comes_in_another_order_after_a_resume_is_pointed_out(tmp_path
 
 @pytest.mark.slow
 def test_a_sampler_is_told_the_epoch_and_any_tensor_is_taken(tmp_path):
-    torch = pytest.importorskip("torch")
+    torch = import_peer("torch")
     source = [{"x": torch.tensor(number, dtype=torch.bfloat16)} for number in range(SIZE)]
     sampler = torch.utils.data.DistributedSampler(source, num_replicas=1, rank=0)
     train(tmp_path, torch.utils.data.DataLoader(source, sampler=sampler), epochs=2)

@@ -130,7 +130,6 @@ def test_microbatches_and_the_mesh_change_nothing(unbroken, tmp_path):
         assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-5)
 
 
-@pytest.mark.thorough
 def test_further_training_goes_on_from_the_adapters_and_keeps_what_else_it_trains(run, tmp_path):
     model, start = model_of(run), by_name(models.load_variables(run)["params"])
     trainer = trainer_of(model, trainable="lora_a|final_norm")
