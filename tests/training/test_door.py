@@ -18,7 +18,7 @@ import t5x_metrics as tm
 from t5x_metrics import cli, models
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.runs import door
-from t5x_metrics._src.runs.checkpoint_files import write_progress
+from t5x_metrics._src.runs.checkpoints import write_progress
 from t5x_metrics._src.runs.config import CONFIG_HEADER
 from tests import bucket as emulator
 from tests import logs, processes, tiny_text, toy

@@ -16,8 +16,8 @@ from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.runs import checkpoints, starting
 from t5x_metrics._src.runs import folder as run_folder
-from t5x_metrics._src.runs.checkpoint_files import read_progress
 from t5x_metrics._src.runs.checkpoint_writer import CheckpointWriter
+from t5x_metrics._src.runs.checkpoints import read_progress
 from t5x_metrics._src.runs.door import Check
 from t5x_metrics._src.runs.layout import CHECKPOINTS, FORMAT_VERSION, TRAIN
 from t5x_metrics._src.runs.logs import warn_of_gaps

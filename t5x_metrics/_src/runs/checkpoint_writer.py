@@ -15,21 +15,22 @@ from t5x_metrics._src.base.encoding import Arrays, encode, to_json
 from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.processes import gather, on_first_process
 from t5x_metrics._src.base.trees import PyTree
-from t5x_metrics._src.runs import checkpoint_files
 from t5x_metrics._src.runs.aside import Aside
-from t5x_metrics._src.runs.checkpoint_files import (
-    Checksums,
-    DamagedCheckpoint,
-    read_header,
-    write_progress,
-)
 from t5x_metrics._src.runs.checkpoints import (
     POSITION,
+    Checksums,
+    DamagedCheckpoint,
+    checksums_of_arrays,
+    compute_checksums,
     describe,
+    is_own_share,
+    names_below,
     own_files,
     position_file,
+    read_header,
     saved_steps,
     step_folders,
+    write_progress,
 )
 from t5x_metrics._src.runs.layout import FORMAT_VERSION, PROGRESS, STATE, UNFINISHED
 from t5x_metrics._src.runs.named_steps import best_between_breaks
@@ -166,27 +167,23 @@ class CheckpointWriter:
     def _finish(self, step: int, fields: dict[str, Any], arrays: Arrays, is_new: bool) -> None:
         folder = self._folder(step)
         if is_new:
-            of_arrays = self._checksums_of_arrays(folder)
+            of_arrays = self._gather_checksums(folder)
         if jax.process_index() != 0:
             return
         if not is_new:
             of_arrays = _stored_checksums_of_arrays(folder)
         positions = [path.name for path in folder.iterdir() if re.fullmatch(POSITION, path.name)]
-        write_progress(
-            folder, fields, arrays, checkpoint_files.compute(folder, positions) | of_arrays
-        )
+        write_progress(folder, fields, arrays, compute_checksums(folder, positions) | of_arrays)
         if is_new:
             (folder / UNFINISHED).unlink()
         for old in self._expired():
             (old / PROGRESS).replace(old / UNFINISHED)
             _remove(old)
 
-    def _checksums_of_arrays(self, folder: epath.Path) -> Checksums:
+    def _gather_checksums(self, folder: epath.Path) -> Checksums:
         """Process 0 gets them all. They pass through files, as this is not the training thread."""
-        own_names = filter(
-            checkpoint_files.is_own_share, checkpoint_files.names_below(folder, STATE)
-        )
-        found = checkpoint_files.compute(folder, own_names)
+        own_names = filter(is_own_share, names_below(folder, STATE))
+        found = compute_checksums(folder, own_names)
         shares = [folder / f"checksums-{index}.json" for index in range(jax.process_count())]
         if jax.process_index() != 0:
             write_atomically(shares[jax.process_index()], json.dumps(found).encode())
@@ -226,8 +223,8 @@ def _remove(folder: epath.Path) -> None:
 
 def _stored_checksums_of_arrays(folder: epath.Path) -> Checksums:
     if stored := read_header(folder)["checksums"]:
-        return checkpoint_files.of_arrays(stored)
-    return checkpoint_files.compute(folder, checkpoint_files.names_below(folder, STATE))
+        return checksums_of_arrays(stored)
+    return compute_checksums(folder, names_below(folder, STATE))
 
 
 def _failure(folder: epath.Path, error: BaseException) -> OSError:

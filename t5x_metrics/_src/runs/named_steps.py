@@ -52,8 +52,7 @@ def _score_named(name: str, scores: Mapping[str, float]) -> float:
 def best_checkpoint(run: epath.Path) -> Best:
     """By the score that ranked a checkpoint most recently."""
     # These import JAX, which reading a run's logs does without.
-    from t5x_metrics._src.runs.checkpoint_files import read_header
-    from t5x_metrics._src.runs.checkpoints import require_none_lost, saved_steps
+    from t5x_metrics._src.runs.checkpoints import read_header, require_none_lost, saved_steps
 
     directory = run if run.name == CHECKPOINTS and saved_steps(run) else run / CHECKPOINTS
     require_none_lost(directory)

@@ -27,8 +27,7 @@ from t5x_metrics._src.base.trees import (
 )
 from t5x_metrics._src.models.lora import ADAPTERS
 from t5x_metrics._src.models.protocol import Model, abilities_of
-from t5x_metrics._src.runs.checkpoint_files import read_header
-from t5x_metrics._src.runs.checkpoints import holds_average, read_state
+from t5x_metrics._src.runs.checkpoints import holds_average, read_header, read_state
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.state import Optimizer, TrainState, WeightAverage

@@ -22,72 +22,6 @@ from t5x_metrics._src.step.weight_metrics import WeightMetrics
 _WORK_PREFIXES = ("timing/", "learning_rate")
 
 
-class NonFiniteSteps(Metric):
-    """How many steps were not finite, and the first of them, with its first bad parameter."""
-
-    count: jax.Array
-    first_step: jax.Array
-    first_parameter: jax.Array  # An index into `parameters`, or -1 if none was bad.
-    most_in_a_row: jax.Array
-    parameters: tuple[str, ...] = flax.struct.field(pytree_node=False)
-    guarded: bool = flax.struct.field(pytree_node=False)
-
-    def merge(self, other: Self) -> Self:
-        return self.replace(
-            count=self.count + other.count,
-            first_step=jnp.where(self.count > 0, self.first_step, other.first_step),
-            first_parameter=jnp.where(self.count > 0, self.first_parameter, other.first_parameter),
-            most_in_a_row=jnp.maximum(self.most_in_a_row, other.most_in_a_row),
-        )
-
-    def compute(self) -> dict[str, Any]:  # type: ignore[override]
-        if not self.count:
-            return {"count": self.count} if self.guarded else {}
-        values: dict[str, Any] = {"count": self.count, "first_step": self.first_step}
-        if self.guarded:
-            values["most_in_a_row"] = self.most_in_a_row
-        if self.first_parameter >= 0:
-            values["first_parameter"] = self.parameters[int(self.first_parameter)]
-        return values
-
-
-def first_bad_parameter(gradients: PyTree, new_params: PyTree) -> jax.Array:
-    """The index of the first parameter with a bad gradient, else with a bad new value, else -1."""
-    # Squared, as the optimiser will: an infinite second moment would freeze the parameter.
-    good_gradients = [jnp.isfinite(jnp.square(x)).all() for x in jax.tree.leaves(gradients)]
-    good_params = [jnp.isfinite(x).all() for x in jax.tree.leaves(new_params)]
-    is_good = jnp.stack(good_gradients + good_params)
-    return jnp.where(is_good.all(), -1, is_good.argmin() % len(good_params)).astype(jnp.int32)
-
-
-def went_bad(old: PyTree, new: PyTree) -> jax.Array:
-    """Whether finite mutable state became non-finite. A running extreme may start at infinity."""
-    pairs = zip(_floats(old).values(), _floats(new).values(), strict=True)
-    flags = [(jnp.isfinite(before) & ~jnp.isfinite(after)).any() for before, after in pairs]
-    return jnp.array(flags, bool).any()
-
-
-def name_non_finite(state: TrainState) -> str | None:
-    """Waits for the device, and names a non-finite parameter or mutable state with a NaN."""
-    flags = _flag_bad_arrays(_floats(state.params), _floats(state.flax_mutables))
-    of_params, of_mutables = jax.device_get(flags)
-    for name, is_bad in [*of_params.items(), *of_mutables.items()]:
-        if is_bad:
-            return name
-    return None
-
-
-@jax.jit
-def _flag_bad_arrays(params: PyTree, mutables: PyTree) -> tuple[PyTree, PyTree]:
-    not_finite = jax.tree.map(lambda x: ~jnp.isfinite(x).all(), params)
-    has_nan = jax.tree.map(lambda x: jnp.isnan(x).any(), mutables)
-    return not_finite, has_nan
-
-
-def _floats(tree: PyTree) -> dict[str, jax.Array]:
-    return {name: x for name, x in by_name(tree).items() if jnp.issubdtype(x.dtype, jnp.inexact)}
-
-
 @dataclasses.dataclass(frozen=True)
 class StepConfig:
     """All that a step depends on, besides its arguments."""
@@ -160,6 +94,44 @@ def train_step(
     return new, StepMetrics(results, work)
 
 
+def accumulate(window: StepMetrics, metrics: StepMetrics) -> StepMetrics:
+    """Adds a step to a window."""
+    results = window.results.add(metrics.results)
+    non_finite = metrics.work["non_finite"]
+    if non_finite.guarded:
+        results = _select(non_finite.count > 0, window.results, results)
+    return StepMetrics(results, window.work.add(metrics.work))
+
+
+class NonFiniteSteps(Metric):
+    """How many steps were not finite, and the first of them, with its first bad parameter."""
+
+    count: jax.Array
+    first_step: jax.Array
+    first_parameter: jax.Array  # An index into `parameters`, or -1 if none was bad.
+    most_in_a_row: jax.Array
+    parameters: tuple[str, ...] = flax.struct.field(pytree_node=False)
+    guarded: bool = flax.struct.field(pytree_node=False)
+
+    def merge(self, other: Self) -> Self:
+        return self.replace(
+            count=self.count + other.count,
+            first_step=jnp.where(self.count > 0, self.first_step, other.first_step),
+            first_parameter=jnp.where(self.count > 0, self.first_parameter, other.first_parameter),
+            most_in_a_row=jnp.maximum(self.most_in_a_row, other.most_in_a_row),
+        )
+
+    def compute(self) -> dict[str, Any]:  # type: ignore[override]
+        if not self.count:
+            return {"count": self.count} if self.guarded else {}
+        values: dict[str, Any] = {"count": self.count, "first_step": self.first_step}
+        if self.guarded:
+            values["most_in_a_row"] = self.most_in_a_row
+        if self.first_parameter >= 0:
+            values["first_parameter"] = self.parameters[int(self.first_parameter)]
+        return values
+
+
 def _check_finite(
     old: TrainState, new: TrainState, result: BatchResult, *, skip: bool
 ) -> tuple[TrainState, NonFiniteSteps]:
@@ -167,9 +139,9 @@ def _check_finite(
     is_bad = ~jnp.isfinite(result.objective)
     parameter = jnp.int32(-1)
     if skip:
-        parameter = first_bad_parameter(result.gradients, new.params)
-        is_bad |= (parameter >= 0) | went_bad(old.flax_mutables, new.flax_mutables)
-        kept = select(is_bad, old, new)
+        parameter = _first_bad_parameter(result.gradients, new.params)
+        is_bad |= (parameter >= 0) | _went_bad(old.flax_mutables, new.flax_mutables)
+        kept = _select(is_bad, old, new)
         in_a_row = jnp.where(is_bad, old.skipped_in_a_row + 1, 0)
         new = kept.replace(step=new.step, _skipped_in_a_row=in_a_row)
     non_finite = NonFiniteSteps(
@@ -183,16 +155,44 @@ def _check_finite(
     return new, non_finite
 
 
-def accumulate(window: StepMetrics, metrics: StepMetrics) -> StepMetrics:
-    """Adds a step to a window."""
-    results = window.results.add(metrics.results)
-    non_finite = metrics.work["non_finite"]
-    if non_finite.guarded:
-        results = select(non_finite.count > 0, window.results, results)
-    return StepMetrics(results, window.work.add(metrics.work))
+def _first_bad_parameter(gradients: PyTree, new_params: PyTree) -> jax.Array:
+    """The index of the first parameter with a bad gradient, else with a bad new value, else -1."""
+    # Squared, as the optimiser will: an infinite second moment would freeze the parameter.
+    good_gradients = [jnp.isfinite(jnp.square(x)).all() for x in jax.tree.leaves(gradients)]
+    good_params = [jnp.isfinite(x).all() for x in jax.tree.leaves(new_params)]
+    is_good = jnp.stack(good_gradients + good_params)
+    return jnp.where(is_good.all(), -1, is_good.argmin() % len(good_params)).astype(jnp.int32)
 
 
-def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
+def _went_bad(old: PyTree, new: PyTree) -> jax.Array:
+    """Whether finite mutable state became non-finite. A running extreme may start at infinity."""
+    pairs = zip(_floats(old).values(), _floats(new).values(), strict=True)
+    flags = [(jnp.isfinite(before) & ~jnp.isfinite(after)).any() for before, after in pairs]
+    return jnp.array(flags, bool).any()
+
+
+def name_non_finite(state: TrainState) -> str | None:
+    """Waits for the device, and names a non-finite parameter or mutable state with a NaN."""
+    flags = _flag_bad_arrays(_floats(state.params), _floats(state.flax_mutables))
+    of_params, of_mutables = jax.device_get(flags)
+    for name, is_bad in [*of_params.items(), *of_mutables.items()]:
+        if is_bad:
+            return name
+    return None
+
+
+@jax.jit
+def _flag_bad_arrays(params: PyTree, mutables: PyTree) -> tuple[PyTree, PyTree]:
+    not_finite = jax.tree.map(lambda x: ~jnp.isfinite(x).all(), params)
+    has_nan = jax.tree.map(lambda x: jnp.isnan(x).any(), mutables)
+    return not_finite, has_nan
+
+
+def _floats(tree: PyTree) -> dict[str, jax.Array]:
+    return {name: x for name, x in by_name(tree).items() if jnp.issubdtype(x.dtype, jnp.inexact)}
+
+
+def _select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 

@@ -28,48 +28,6 @@ _logger = logging.getLogger(__name__)
 _ALWAYS_TIMED = {"data": "timing/data_seconds", "compilation": "timing/compilation_seconds"}
 
 
-class MovingAverages:
-    """Merges them over all closed windows, so that they do not depend on the logging period.
-
-    For a model that has none, it keeps nothing and does no work.
-    """
-
-    def __init__(self, metrics: PyTree, sharding: jax.sharding.Sharding) -> None:
-        named = by_name(metrics, is_leaf=is_metric_obj)
-        moving = {name: metric for name, metric in named.items() if _has_one(metric)}
-        self._sharding = sharding
-        self._closed: Accumulator | None = None
-        if moving:
-            shapes = jax.eval_shape(lambda: Accumulator.create(moving))
-            self._closed = jax.tree.map(lambda x: put(np.zeros(x.shape, x.dtype), sharding), shapes)
-
-    def add(self, window: Accumulator) -> Callable[[], Summary]:
-        """Takes a window that was closed. Only the function that it returns waits for it."""
-        if self._closed is None:
-            return dict
-        self._closed = _merge_shared_metrics(self._closed, window)
-        return self._closed.compute_values
-
-    def get_state(self) -> list[np.ndarray]:
-        return jax.device_get(jax.tree.leaves(self._closed))
-
-    def set_state(self, buffers: Sequence[np.ndarray]) -> None:
-        if self._closed is not None and buffers:
-            placed = [put(buffer, self._sharding) for buffer in buffers]
-            self._closed = jax.tree.unflatten(jax.tree.structure(self._closed), placed)
-
-
-def _has_one(metric: PyTree) -> bool:
-    """It may be inside another, as with `by_group`."""
-    return any(map(is_moving_average, jax.tree.leaves(metric, is_leaf=is_moving_average)))
-
-
-@jax.jit
-def _merge_shared_metrics(closed: Accumulator, window: Accumulator) -> Accumulator:
-    state = window.get_state()
-    return closed.merge(closed.set_state({name: state[name] for name in closed.get_state()}))
-
-
 class Window:
     """Holds the Accumulators that the compiled step carries, and summarises them off-thread.
 
@@ -94,7 +52,7 @@ class Window:
         is_simulated = len(devices) > 1 and all(device.platform == "cpu" for device in devices)
         self._most_in_flight = 16 if is_simulated else math.inf
         self._totals: dict[str, float] = {}
-        self._moving = MovingAverages(metrics.results, sharding)
+        self._moving = _MovingAverages(metrics.results, sharding)
         self._created = time.perf_counter()
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self._reset()
@@ -250,3 +208,45 @@ def _describe(metrics: StepMetrics) -> str:
     """Equal across processes and releases if saved buffers mean the same."""
     slots = [(slot.buffer, slot.shape) for tree in metrics for slot in layout_of(tree).slots]
     return hashlib.sha256(repr((list(by_name(metrics)), slots)).encode()).hexdigest()
+
+
+class _MovingAverages:
+    """Merges them over all closed windows, so that they do not depend on the logging period.
+
+    For a model that has none, it keeps nothing and does no work.
+    """
+
+    def __init__(self, metrics: PyTree, sharding: jax.sharding.Sharding) -> None:
+        named = by_name(metrics, is_leaf=is_metric_obj)
+        moving = {name: metric for name, metric in named.items() if _has_one(metric)}
+        self._sharding = sharding
+        self._closed: Accumulator | None = None
+        if moving:
+            shapes = jax.eval_shape(lambda: Accumulator.create(moving))
+            self._closed = jax.tree.map(lambda x: put(np.zeros(x.shape, x.dtype), sharding), shapes)
+
+    def add(self, window: Accumulator) -> Callable[[], Summary]:
+        """Takes a window that was closed. Only the function that it returns waits for it."""
+        if self._closed is None:
+            return dict
+        self._closed = _merge_shared_metrics(self._closed, window)
+        return self._closed.compute_values
+
+    def get_state(self) -> list[np.ndarray]:
+        return jax.device_get(jax.tree.leaves(self._closed))
+
+    def set_state(self, buffers: Sequence[np.ndarray]) -> None:
+        if self._closed is not None and buffers:
+            placed = [put(buffer, self._sharding) for buffer in buffers]
+            self._closed = jax.tree.unflatten(jax.tree.structure(self._closed), placed)
+
+
+def _has_one(metric: PyTree) -> bool:
+    """It may be inside another, as with `by_group`."""
+    return any(map(is_moving_average, jax.tree.leaves(metric, is_leaf=is_moving_average)))
+
+
+@jax.jit
+def _merge_shared_metrics(closed: Accumulator, window: Accumulator) -> Accumulator:
+    state = window.get_state()
+    return closed.merge(closed.set_state({name: state[name] for name in closed.get_state()}))
