@@ -7,7 +7,7 @@ import pytest
 import t5x_metrics as tm
 from t5x_metrics import models, reports
 from t5x_metrics._src.runs.folder import find_checkpoint
-from t5x_metrics._src.runs.reading import Run
+from t5x_metrics._src.runs.reading import StoredRun
 from tests import logs
 from tests.processes import ROOT
 from tests.toy import Scale, batch_of, sgd
@@ -46,7 +46,7 @@ def weight(name):
 
 def test_a_step_is_loaded_and_read(run):
     assert [weight(f"{run}{end}") for end in ("", "@3", "@best", "/@best")] == [1, 0, -1, -1]
-    assert (Run(f"{run}@best").step, Run(f"{run}@1").step) == (2, 1)
+    assert [StoredRun.open(f"{run}@{name}").step for name in ("best", 1)] == [2, 1]
     with pytest.raises(ValueError, match=r"no checkpoint of step 1\. .* \[2, 3, 4\]"):
         weight(f"{run}@1")
 
