@@ -49,7 +49,7 @@ def checkpoint_progress(stored: dict[str, Any]) -> dict[str, Any]:
         "optimizer_settings": None,
         "training_batch": None,
     }
-    window = {"moving_averages": [], "open_totals": {}}
+    window: dict[str, Any] = {"moving_averages": [], "open_totals": {}}
     return defaults | stored | {"window": window | stored["window"]}
 
 
