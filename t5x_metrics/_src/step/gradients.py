@@ -180,15 +180,15 @@ def _add_microbatches(
     groups: list[_Microbatches],
     param_shardings: PyTree,
     measure_noise: bool,
-) -> tuple[_Totals, "_Products | None"]:
+) -> tuple[_Totals, "Products | None"]:
     """Scans over each group in turn."""
 
     def add(
         totals: _Totals, inputs: tuple[jax.Array, Batch, jax.Array]
-    ) -> tuple[_Totals, _Products | None]:
+    ) -> tuple[_Totals, Products | None]:
         index, part, key = inputs
         new = backward(totals.mutables, part, key)
-        products = _Products.of(new.gradients, totals.gradients) if measure_noise else None
+        products = Products.of(new.gradients, totals.gradients) if measure_noise else None
         gradients = jax.tree.map(jnp.add, totals.gradients, new.gradients)
         objective = totals.objective + new.objective
         if param_shardings is not None:
@@ -269,7 +269,7 @@ def _deal(array: jax.Array, count: int) -> jax.Array:
     return array.reshape(-1, count, *array.shape[1:]).swapaxes(0, 1)
 
 
-class _Products(NamedTuple):
+class Products(NamedTuple):
     """Of a microbatch's gradient with itself, and with the sum of those before it."""
 
     with_itself: jax.Array
@@ -321,7 +321,7 @@ class GradientNoise(Metric):
     steps: jax.Array
 
     @classmethod
-    def of_step(cls, products: _Products, divisor: Any, counts: jax.Array, examples: Any) -> Self:
+    def of_step(cls, products: Products, divisor: Any, counts: jax.Array, examples: Any) -> Self:
         """Takes each microbatch's products and count. The gradients were divided by `divisor`."""
         s_s, s_earlier = (product * (divisor / _UNIT) ** 2 for product in products)
         n = counts / _UNIT
