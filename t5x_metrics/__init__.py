@@ -1,17 +1,20 @@
 """Exact metrics, logging and training for JAX.
 
-The names of `metrics`, `summaries` and `training` are here too. Each loads on first use.
+The names of `jobs`, `metrics`, `summaries` and `training` are here too. Each loads on first use.
 """
 
 import typing as _typing
 
-from t5x_metrics import metrics, summaries, training
+from t5x_metrics import jobs, metrics, summaries, training
+from t5x_metrics import models as models
+from t5x_metrics import reports as reports
 from t5x_metrics._src.base import migration as _migration
 
 _migration.install()
-_HOMES = {name: module for module in (metrics, summaries, training) for name in module.__all__}
+_HOMES = {name: each for each in (jobs, metrics, summaries, training) for name in each.__all__}
 
 if _typing.TYPE_CHECKING:
+    from t5x_metrics.jobs import *  # noqa: F403
     from t5x_metrics.metrics import *  # noqa: F403
     from t5x_metrics.summaries import *  # noqa: F403
     from t5x_metrics.training import *  # noqa: F403

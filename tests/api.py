@@ -7,8 +7,8 @@ import inspect
 import re
 import textwrap
 
-from tests.compatibility import interface
-from tests.compatibility.interface import Source
+from tests import interface
+from tests.interface import Source
 from tests.processes import ROOT
 
 REFERENCE = ROOT / "docs/api.md"
@@ -63,6 +63,8 @@ def members(cls):
     """The public methods and properties that this class itself defines, with their docstrings."""
     for name, member in vars(cls).items():
         if name.startswith("_") or name == "replace":  # Flax adds that one.
+            continue
+        if ":meta private:" in (member.__doc__ or ""):
             continue
         if isinstance(member, enum.Enum):
             yield name, None

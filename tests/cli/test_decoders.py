@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import t5x_metrics as tm
 from t5x_metrics import models, tasks
-from t5x_metrics._src.interop.seqio import registry
+from t5x_metrics._src.interop.seqio.converters import converter_for
 from t5x_metrics._src.models.protocol import abilities_of
 from tests import logs, tiny_decoder, tiny_text, toy
 
@@ -149,7 +149,7 @@ def test_a_seqio_task_predicts_and_scores_as_files_do(folder):
 def converted(folder, inputs, targets):
     vocabulary = tasks.load_vocabulary(folder)
     model = abilities_of(models.DecoderModel(models.load_config(folder), vocabulary))
-    converter = registry.converter_for(seqio_task(vocabulary, PAIRS), model, pack=False)
+    converter = converter_for(seqio_task(vocabulary, PAIRS), model, pack=False)
     example = {"inputs": np.array(inputs, np.int32), "targets": np.array(targets, np.int32)}
     rows = converter(tf.data.Dataset.from_tensors(example), {"inputs": 200, "targets": 2})
     return next(rows.as_numpy_iterator())

@@ -2,11 +2,13 @@
 
 import re
 import shlex
+import sys
 
 import pytest
 
+from t5x_metrics._src.base.shipped import shipped_macros
 from t5x_metrics._src.cli import flags
-from tests.compatibility import interface
+from tests import processes
 
 GIN_FILES = {"train": "finetune", "eval": "eval", "infer": "infer", "score": "score"}
 
@@ -22,9 +24,7 @@ def help_of(capsys):
 
 
 def macros_of(command):
-    bindings = interface.gin_bindings(interface.CONFIGS / f"{GIN_FILES[command]}.gin")
-    references = interface.references_in(list(bindings.values()))
-    return {name[1:] for name in references if re.fullmatch(r"%[A-Z_0-9]+", name)}
+    return shipped_macros(f"{GIN_FILES[command]}.gin")
 
 
 @pytest.mark.parametrize("command", flags.COMMANDS)
@@ -39,15 +39,18 @@ def test_each_example_is_a_valid_command(help_of, command):
 
 @pytest.mark.parametrize("command", GIN_FILES)
 def test_the_macros_exist_and_training_lists_them_all(help_of, command):
-    listed = set(
-        re.findall(r"\b[A-Z][A-Z_0-9]+\b", help_of(command).partition("--gin_bindings:")[2])
-    )
+    text = help_of(command).partition("--gin_bindings:")[2]
+    listed = set(re.findall(r"^  ([A-Z][A-Z_0-9]+) ", text, re.MULTILINE))
     assert listed and listed <= macros_of(command)
     if command == "train":
         assert listed == macros_of(command)
+        assert re.search(r"BATCH_SIZE +rows over all processes.*\(8\)", text)
 
 
-def test_the_manual_has_every_macro():
-    page = (interface.CONFIGS.parent / "docs/configuration.md").read_text()
-    macros = set().union(*map(macros_of, GIN_FILES))
-    assert not {name for name in macros if f"`{name}`" not in page}
+def test_it_waits_for_no_library():
+    script = (
+        "import contextlib, sys, t5x_metrics.cli\n"
+        "with contextlib.suppress(SystemExit): t5x_metrics.cli.main(['train', '--help'])\n"
+        "assert not {'numpy', 'jax', 'gin', 'rich', 'pyarrow'} & set(sys.modules)"
+    )
+    assert "LORA_RANK" in processes.run([sys.executable, "-c", script])

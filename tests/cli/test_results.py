@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from t5x_metrics import reports
-from t5x_metrics._src.cli import eval as eval_command
+from t5x_metrics._src.jobs import model as job_model
 from tests import logs, tiny_text
 from tests.cli.test_files import training
 from tests.models.test_t5 import params_of
@@ -92,7 +92,7 @@ def test_infer_never_puts_its_config_beside_an_evaluation(command, folder, evalu
 
 def test_a_checkpoint_that_goes_while_it_is_read_is_skipped(command, folder, evaluate, monkeypatch):
     command(*training(folder, folder / "a", 2), "--gin.CHECKPOINT_PERIOD=1")
-    first, read = folder / "a/checkpoints/1", eval_command.read_unless_removed
+    first, read = folder / "a/checkpoints/1", job_model.read_unless_removed
 
     def remove_and_read(checkpoint, model):  # In the order of a live run.
         if checkpoint.step == 1:
@@ -100,7 +100,7 @@ def test_a_checkpoint_that_goes_while_it_is_read_is_skipped(command, folder, eva
             shutil.rmtree(first / "state")
         return read(checkpoint, model)
 
-    monkeypatch.setattr(eval_command, "read_unless_removed", remove_and_read)
+    monkeypatch.setattr(job_model, "read_unless_removed", remove_and_read)
     assert f"has removed {first}, which is skipped" in evaluate("a", "--gin.CHECKPOINT_MODE=all")
     assert steps(folder / "out") == [2]
 

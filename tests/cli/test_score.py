@@ -5,7 +5,7 @@ import json
 import pytest
 
 from t5x_metrics import cli, reports
-from t5x_metrics._src.cli.data.config import reader_for
+from t5x_metrics._src.jobs.task import TaskSettings, reader_for
 from tests import logs
 from tests.cli.test_reference_values import FOLDER, needs_data
 
@@ -130,7 +130,7 @@ def test_gsm8k_has_the_counts_that_its_authors_give(command, tmp_path):
 @needs_data
 def test_question_answering_files_read_as_they_are():
     def read(file, **settings):
-        reader = reader_for(cli.DataConfig(eval_file=file, input_template="{question}", **settings))
+        reader = reader_for(TaskSettings(input_template="{question}", **settings))
         return list(reader.read(reader.open(FOLDER / "data" / file), keep_columns=True))
 
     records = "data[].paragraphs[].qas[]"

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from t5x_metrics import cli, models
-from t5x_metrics._src.cli.data.as_trained import as_trained
-from t5x_metrics._src.cli.data.tasks import settings_by_task
+from t5x_metrics._src.cli.configurables import data_of
 from t5x_metrics._src.models.checkpoints import open_checkpoint
 from t5x_metrics._src.models.text_format import PLAIN, fill_inputs, trained_format
 from tests import logs, tiny_decoder
@@ -56,7 +55,7 @@ def settled(tmp_path):
         (tmp_path / "text_format.json").write_text(json.dumps(trained))
         (tmp_path / "dev.jsonl").write_text("\n".join(map(json.dumps, rows)))
         data = cli.DataConfig(eval_file=str(tmp_path / "dev.jsonl"), **given)
-        tasks = settings_by_task(as_trained(data, open_checkpoint(tmp_path))).values()
+        tasks = data_of(data).as_trained(trained_format(open_checkpoint(tmp_path))).tasks.values()
         found = [{name: getattr(task, name) for name in PLAIN} for task in tasks]
         return [{k: x for k, x in own.items() if x not in (None, PLAIN[k])} for own in found]
 

@@ -6,8 +6,9 @@ import pytest
 import tokenizers
 
 from t5x_metrics import models
-from t5x_metrics._src.data.vocabularies.tokenizer_json import TokenizerJson
-from t5x_metrics._src.evaluation.loaded import LoadedModel
+from t5x_metrics._src.data.tokenizers import TokenizerJson
+from t5x_metrics._src.evaluation.loaded import LoadedModel, Loading
+from t5x_metrics._src.models.text_format import PLAIN
 from tests import tiny_decoder, toy
 
 pytestmark = pytest.mark.slow
@@ -73,6 +74,7 @@ def test_a_target_that_would_merge_with_its_input_is_still_scored():
     vocabulary = TokenizerJson(pieces.to_str().encode(), b'{"eos_token": "ab"}')
     config = models.DecoderConfig(vocab_size=3, emb_dim=4, num_layers=1, mlp_dim=4)
     zeros = jax.tree.map(np.zeros_like, tiny_decoder.random_params(config))
-    options = {"target_separator": "", "partitioner": toy.mesh(1)}
-    uniform = LoadedModel(models.DecoderModel(config), {"params": zeros}, vocabulary, **options)
+    loading = Loading(None, {}, {"target_separator": ""}, PLAIN)
+    model = models.DecoderModel(config)
+    uniform = LoadedModel(model, {"params": zeros}, vocabulary, loading, toy.mesh(1))
     assert uniform.score(["a"], ["b"]) == pytest.approx([-np.log(3)])

@@ -16,9 +16,12 @@ from t5x_metrics._src.base.processes import gather
 from t5x_metrics._src.cli.cluster import join_processes, watching_for_a_stall
 from t5x_metrics._src.interop.gin import files as gin_files
 from t5x_metrics._src.interop.gin.checks import check_config
-from t5x_metrics._src.interop.gin.internals import unevaluated_macro
-from t5x_metrics._src.interop.gin.training_macros import settle_training_macros
-from t5x_metrics._src.models.checkpoints import resuming
+from t5x_metrics._src.interop.gin.internals import (
+    replacing_checkpoints,
+    unevaluated,
+    unevaluated_macro,
+)
+from t5x_metrics._src.models.checkpoints import stand_in_for
 from t5x_metrics._src.sharding.partitioner import announce_devices
 
 _FUNCTIONS = {
@@ -41,39 +44,41 @@ def run(flags: argparse.Namespace) -> None:
     with watching_for_a_stall(flags):
         command = _configure(flags, bindings)
         announce_devices()
-        with _resuming_if_training(flags.command):  # gin builds the model before the call.
-            result = command()
+        with _described_by_the_run(flags.command):
+            arguments = gin.get_bindings(command)  # It builds the model.
+        result = command(**arguments)
         gather(None)  # No process leaves while another still writes.
-    if getattr(result, "diverged", False):
-        raise ValueError(
-            "Training ended on values that are not finite. Check the data at the step named "
-            "above, or start a new MODEL_DIR from this run with a lower LEARNING_RATE."
-        )
+    if flags.command == "train":
+        from t5x_metrics._src.jobs.finetune import require_finite
+
+        require_finite(result)
 
 
 def run_without_a_model(flags: argparse.Namespace) -> None:
-    _configure(flags, _bindings(flags))()
+    command = _configure(flags, _bindings(flags))
+    command(**gin.get_bindings(command))
 
 
 def _bindings(flags: argparse.Namespace) -> list[str]:
     return flags.gin_bindings + [gin_files.flag_to_binding(*pair) for pair in flags.overrides]
 
 
-def _resuming_if_training(command: str) -> contextlib.AbstractContextManager[None]:
-    model_dir = unevaluated_macro("MODEL_DIR")
-    if command == "train" and isinstance(model_dir, str):
-        return resuming(model_dir)
-    return contextlib.nullcontext()
+def _described_by_the_run(command: str) -> contextlib.AbstractContextManager[None]:
+    """A run that resumes can describe its model and vocabulary itself, if their source is gone."""
+    model_dir = unevaluated(unevaluated_macro("MODEL_DIR"))
+    if command != "train" or not model_dir or not isinstance(model_dir, str):
+        return contextlib.nullcontext()
+    readers = "checkpoint_model", "load_config", "load_vocabulary"
+    return replacing_checkpoints(readers, lambda path: stand_in_for(path, model_dir))
 
 
-def _configure(flags: argparse.Namespace, bindings: Sequence[str]) -> Callable[[], object]:
+def _configure(flags: argparse.Namespace, bindings: Sequence[str]) -> Callable[..., Any]:
     search_paths = [path for paths in flags.gin_search_paths for path in paths.split(",")]
     gin_files.parse(flags.gin_file, search_paths, bindings)
-    settle_training_macros()
     command = getattr(cli, _FUNCTIONS[flags.command])
     flagged = [binding.partition("=")[0].strip() for binding in bindings]
     check_config(command, f"{flags.command}.gin", flagged)
-    return gin.get_configurable(command)
+    return command
 
 
 def _keep_compiled_programs() -> None:

@@ -1,10 +1,13 @@
-"""The commands and their flags. It imports nothing that `--help` would wait for."""
+"""The commands, their flags and their `--help`, which must wait for no library."""
 
 import argparse
+import re
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from t5x_metrics._src.cli.help import epilog
+from t5x_metrics._src.jobs.settings import GROUPS, JOBS
+from t5x_metrics._src.jobs.task import SETTINGS
 
 STALL_SECONDS = 1800
 _CLUSTERS = ("slurm", "ompi", "mpi4py", "gcetpu", "gketpu")  # JAX's names.
@@ -111,6 +114,49 @@ COMMANDS = {
 }
 
 
+_EXAMPLES = {
+    "train": r"""
+t5x-metrics train --gin_file=finetune.gin --gin.MODEL_DIR=runs/a \
+  --gin.INITIAL_CHECKPOINT_PATH=google-t5/t5-small --gin.EPOCHS=1 \
+  --gin.TRAIN_FILE=train.csv --gin.EVAL_FILE=test.csv \
+  --gin.INPUT_TEMPLATE='intent: {text}' --gin.TARGET_TEMPLATE='{category}'""",
+    "eval": r"""
+t5x-metrics eval --gin_file=eval.gin --gin.CHECKPOINT_PATH=runs/a@best \
+  --gin.EVAL_FILE=test.csv --gin.EVAL_OUTPUT_DIR=runs/a-test \
+  --gin.METRICS='["accuracy", "f1"]'""",
+    "infer": r"""
+t5x-metrics infer --gin_file=infer.gin --gin.CHECKPOINT_PATH=runs/a \
+  --gin.INFER_FILE=questions.txt --gin.INFER_OUTPUT_DIR=runs/answers""",
+    "score": r"""
+t5x-metrics score --gin_file=score.gin --gin.EVAL_FILE=answers.jsonl \
+  --gin.PREDICTION_TEMPLATE='{answer}' --gin.TARGET_TEMPLATE='{gold}' \
+  --gin.METRICS='["squad"]' --gin.EVAL_OUTPUT_DIR=runs/answers""",
+    "export": """
+t5x-metrics export runs/a@best --output my-model""",
+    "compare": """
+t5x-metrics compare runs/a runs/b
+t5x-metrics compare runs/a1 runs/a2 runs/a3 --vs runs/b1 runs/b2 runs/b3""",
+    "report": """
+t5x-metrics report runs/a runs/b --output report.html""",
+}
+
+
+def _epilog(command: str) -> str:
+    """An example, and the command's macros."""
+    lines = [f"example:{textwrap.indent(_EXAMPLES[command], '  ')}"]
+    if job := JOBS.get(command):
+        lines += ["", "macros, each set as --gin.NAME=value after the files and --gin_bindings:"]
+        for group, title in GROUPS.items():
+            own = [each for each in SETTINGS.macros_of(job) if each.group == group]
+            lines += ["", f"{title.lower()}:"] if own else []
+            for each in own:
+                text = f"{each.meaning} ({each.default_in_words(job)})"
+                plain = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", text).replace("`", "")
+                indents = {"initial_indent": f"  {each.macro:<25}", "subsequent_indent": " " * 27}
+                lines += textwrap.wrap(plain, 100, **indents)  # type: ignore[arg-type]
+    return "\n".join(lines)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("t5x-metrics", description="Train and evaluate JAX models.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -120,7 +166,7 @@ def make_parser() -> argparse.ArgumentParser:
             name,
             help=command.summary,
             description=sentence,
-            epilog=epilog(name),
+            epilog=_epilog(name),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )

@@ -5,9 +5,8 @@ import json
 from collections.abc import Sequence
 
 from t5x_metrics import reports
-from t5x_metrics._src.base.console import format_table, printable
+from t5x_metrics._src.base.console import printable
 from t5x_metrics._src.base.json_lines import spell_non_finite
-from t5x_metrics._src.reports.compare import COMPARISON_COLUMNS, comparison_notes, comparison_row
 
 
 def compare(flags: argparse.Namespace) -> None:
@@ -22,15 +21,7 @@ def compare(flags: argparse.Namespace) -> None:
     if flags.json:
         print(json.dumps(spell_non_finite(comparison), indent=2, allow_nan=False))
         return
-    lines = [
-        f"{side.upper()}: {run['run']}, step {run['step']}"
-        for side in "ab"
-        for run in comparison[side].get("seeds", [comparison[side]])
-    ]
-    rows = [comparison_row(result) for result in comparison["results"]]
-    lines += ["", *format_table(COMPARISON_COLUMNS, rows).split("\n"), ""]
-    for line in [*lines, *comparison_notes(comparison)]:
-        print(printable(line).replace("\n", " "))
+    print(comparison)
 
 
 def report(flags: argparse.Namespace) -> None:

@@ -1,14 +1,17 @@
 """A checkpoint that is ready to use, as in a notebook."""
 
+import copy
 import functools
 import logging
 import math
 import pathlib
 import secrets
 import tempfile
+import weakref
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
@@ -17,7 +20,7 @@ from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.cutting import mark_template
-from t5x_metrics._src.data.encoders import Apart, Chat, Encoded, Encoder, Joined
+from t5x_metrics._src.data.encoders import Chat, Encoded, Encoder
 from t5x_metrics._src.data.files.answers import turns_of
 from t5x_metrics._src.data.files.fields import Template
 from t5x_metrics._src.data.files.pairs import Pair
@@ -25,12 +28,13 @@ from t5x_metrics._src.data.files.tables import Place
 from t5x_metrics._src.data.tokenized import Tokenized, write_tokenized
 from t5x_metrics._src.data.vocabulary import Vocabulary, require_row_for
 from t5x_metrics._src.evaluation.answers import Answers
+from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.model_pass import shared_passes
 from t5x_metrics._src.evaluation.predictions import IS_CUT
 from t5x_metrics._src.evaluation.rows import Row
 from t5x_metrics._src.evaluation.settings import DEFAULT_LIMIT, Settings
-from t5x_metrics._src.models.checkpoints import open_checkpoint, open_vocabulary
+from t5x_metrics._src.models.checkpoints import Checkpoint, open_checkpoint, open_vocabulary
 from t5x_metrics._src.models.protocol import Model, abilities_of
 from t5x_metrics._src.models.text_format import PLAIN, fill_inputs, trained_format
 from t5x_metrics._src.sharding.partitioner import Partitioner
@@ -52,8 +56,23 @@ class Prediction(str):
     is_cut = False
 
 
+class Loading(NamedTuple):
+    """How a model was loaded.
+
+    Attributes:
+      keywords: those given to the model's class.
+      text_settings: those given of `chat`, `target_separator`, `input_template` and `cut_inputs`.
+      trained_format: the checkpoint's, which holds where they say nothing.
+    """
+
+    checkpoint: Checkpoint
+    keywords: Mapping[str, Any]
+    text_settings: Mapping[str, Any]
+    trained_format: dict[str, Any]
+
+
 class LoadedModel:
-    """What `load` returns. It predicts and scores as `eval` does.
+    """What `load` returns. It predicts and scores as `eval` does, and the jobs take it.
 
     Attributes:
       model: such as a `T5Model`, which a `Trainer` takes too.
@@ -66,33 +85,56 @@ class LoadedModel:
         model: Model,
         variables: Mapping[str, PyTree],
         vocabulary: Vocabulary,
-        *,
-        chat: bool = False,
-        target_separator: str = " ",
-        input_template: str = "{inputs}",
-        template_is_the_runs: bool = False,
-        cut_inputs: str | None = None,
-        partitioner: Partitioner | None = None,
-        seed: int | None = None,
+        origin: Loading,
+        partitioner: Partitioner,
     ) -> None:
-        if cut_inputs not in (None, "start", "end"):
-            raise ValueError(f'`cut_inputs` must be "start" or "end", not {cut_inputs!r}.')
-        self._cut_start = None if cut_inputs is None else cut_inputs == "start"
-        self._template, self._template_is_the_runs = input_template, template_is_the_runs
-        self.model, self.vocabulary, self._seed = model, vocabulary, seed
-        self._abilities, partitioner = abilities_of(model), partitioner or Partitioner()
-        self._encoder: Encoder
-        if not self._abilities.is_decoder_only:
-            self._encoder = Apart(vocabulary)
-        else:
-            self._encoder = Joined(vocabulary, target_separator)
-        if chat:
-            self._encoder = self._chat
-        self._placement = partitioner.placement
-        self._passes = shared_passes(self._abilities, self._placement)
-        self.variables = {
-            "params": StateFactory(model, {}, partitioner).create(0, variables).params
-        }
+        self.vocabulary, self.origin, self.partitioner = vocabulary, origin, partitioner
+        text: dict[str, Any] = origin.trained_format | {"cut_inputs": None}
+        if text["objective"]:  # Its template made documents, and no inputs.
+            text["input_template"] = PLAIN["input_template"]
+        text |= origin.text_settings
+        if text["cut_inputs"] not in (None, "start", "end"):
+            raise ValueError(f'`cut_inputs` must be "start" or "end", not {text["cut_inputs"]!r}.')
+        self._cut_start = None if text["cut_inputs"] is None else text["cut_inputs"] == "start"
+        self._template = text["input_template"]
+        self._seed = 0 if "sampling_seed" in origin.keywords else None
+        self._use(model)
+        self._encoder = self._abilities.kind.encoder(
+            vocabulary, chat=bool(text["chat"]), separator=text["target_separator"]
+        )
+        params = StateFactory(model, {}, partitioner).create(0, variables).params
+        self.variables = {"params": params}
+        self._as_loaded = [weakref.ref(array) for array in jax.tree.leaves(params)]
+
+    def _use(self, model: Model) -> None:
+        """Makes the places where this model's compiled programs are kept."""
+        self.model, self._abilities = model, abilities_of(model)
+        self.passes = shared_passes(self._abilities, self.partitioner.placement)
+        by_loss = functools.partial(LossEvaluator, self._abilities, self.partitioner)
+        self.loss_evaluator = functools.cache(by_loss)  # By seed.
+        self._variants: dict[str, LoadedModel] = {}
+
+    @property
+    def has_other_weights(self) -> bool:
+        """Whether `variables` has been given arrays that are not the checkpoint's."""
+        now = jax.tree.leaves(self.variables)
+        return list(map(id, now)) != [id(array()) for array in self._as_loaded]
+
+    def with_keywords(self, keywords: Mapping[str, Any]) -> "LoadedModel":
+        """The same weights under other settings, such as of decoding, for use in one job."""
+        if not keywords:
+            return self
+        key = repr(sorted(keywords.items()))
+        if key not in self._variants:
+            model: Any = self.model
+            variant = copy.copy(self)
+            own = {**self.origin.keywords, **keywords}
+            variant._use(type(model)(model.config, self.vocabulary, **own))
+            variant.variables = {}
+            self._variants[key] = variant
+        with_weights = copy.copy(self._variants[key])
+        with_weights.variables = self.variables
+        return with_weights
 
     def predict(
         self, texts: Sequence[Input], max_decode_length: int | None = None, seed: int | None = None
@@ -132,8 +174,8 @@ class LoadedModel:
         return np.array([row["score"] for row in self._rows(inputs, targets, {"score"})], float)
 
     @functools.cached_property
-    def _chat(self) -> Chat:
-        return Chat(self.vocabulary)
+    def _chat(self) -> Encoder:
+        return self._abilities.kind.encoder(self.vocabulary, chat=True)
 
     def _encoder_for(self, pairs: Sequence[Pair]) -> Encoder:
         has_turns = [bool(pair.messages) for pair in pairs]
@@ -166,7 +208,8 @@ class LoadedModel:
     ) -> list[Row]:
         if not inputs:
             return []
-        filled = fill_inputs(inputs, self._template, is_the_runs=self._template_is_the_runs)
+        is_the_runs = "input_template" not in self.origin.text_settings
+        filled = fill_inputs(inputs, self._template, is_the_runs=is_the_runs)
         pairs = [
             _pair(number, *texts) for number, texts in enumerate(zip(filled, targets, strict=True))
         ]
@@ -185,10 +228,10 @@ class LoadedModel:
         # Round sizes let the next call use the same compiled program.
         rows = min(_MOST_ROWS, 2 ** math.ceil(math.log2(len(pairs))))
         options |= {"round_widths": True, "cut_start": self._cut_start}
-        settings = Settings(rows, self._placement, {}, **options)
+        settings = Settings(rows, self.partitioner.placement, {}, **options)
         task = TextExamples("texts", tokenized, encoder, self._abilities, settings, _name_of)
         state = TrainState(jnp.zeros((), jnp.int32), self.variables["params"])
-        answers = Answers(task, needs, _LIKELY_ROOM, self._passes)
+        answers = Answers(task, needs, _LIKELY_ROOM, self.passes)
         with answers.run(state, lambda: None, None, "") as found:
             return on_first_process(lambda: list(found or ()))
 
@@ -223,23 +266,12 @@ def load(
     opened = open_checkpoint(checkpoint)
     vocabulary = open_vocabulary(opened.name)
     model = opened.family().model(opened.config(), vocabulary, **settings)
-    trained = trained_format(opened)
-    if trained["objective"]:  # Its template made documents, and no inputs.
-        trained["input_template"] = PLAIN["input_template"]
     given = {"chat": chat, "target_separator": target_separator, "input_template": input_template}
-    text_format: dict[str, Any] = {
-        name: trained[name] if own is None else own for name, own in given.items()
-    }
-    return LoadedModel(
-        model,
-        opened.lazy_variables(),
-        vocabulary,
-        **text_format,
-        template_is_the_runs=input_template is None,
-        cut_inputs=cut_inputs,
-        partitioner=partitioner,
-        seed=0 if "sampling_seed" in settings else None,
-    )
+    given["cut_inputs"] = cut_inputs
+    text_settings = {name: value for name, value in given.items() if value is not None}
+    origin = Loading(opened, settings, text_settings, trained_format(opened))
+    variables = opened.lazy_variables()
+    return LoadedModel(model, variables, vocabulary, origin, partitioner or Partitioner())
 
 
 def _as_list(name: str, values: Any) -> list[Any]:

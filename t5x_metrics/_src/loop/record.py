@@ -1,4 +1,4 @@
-"""What a run from Python records of how it was made, and which settings of any run are shared.
+"""What a run records of how it was made, and which settings of any run are shared.
 
 A config may hold anything, such as the key of a service. So a report or a tracker gets only the
 product's own settings, and those that the user names.
@@ -18,7 +18,7 @@ from t5x_metrics._src.base.shipped import shipped_macros
 from t5x_metrics._src.runs.config import ARGUMENTS_HEADER, bindings_of
 
 if TYPE_CHECKING:  # A report imports no JAX.
-    from t5x_metrics._src.loop.trainer import Learner
+    from t5x_metrics._src.loop.trainer import Trainer
 
 _MACROS = {"seed": "RANDOM_SEED", "initial_variables": "INITIAL_CHECKPOINT_PATH"}
 _NOT_RECORDED = {
@@ -36,30 +36,33 @@ _OF_OPTAX = ("OPTIMIZER", "LEARNING_RATE")
 
 
 def record_of_run(
-    learner: "Learner", arguments: Mapping[str, Any], others: Mapping[str, Any]
+    trainer: "Trainer",
+    arguments: Mapping[str, Any],
+    of_batches: Mapping[str, Any],
+    hparams: Mapping[str, Any],
 ) -> str:
     """Takes the arguments of `train`, and other settings by the names to record them under."""
-    given = {**learner.arguments, **arguments}
+    given = {**trainer.arguments, **arguments}
     if not isinstance(given["initial_variables"], str | os.PathLike):
         given["initial_variables"] = None
-    macros = {
+    macros = dict(of_batches) | {
         _MACROS.get(name, name.upper()): value
         for name, value in given.items()
         if name not in _NOT_RECORDED
     }
-    macros["NUM_PARTITIONS"] = learner.partitioner.mesh.shape["model"]
-    for name, value in getattr(learner.model.model, "__dict__", {}).items():
+    macros["NUM_PARTITIONS"] = trainer.partitioner.mesh.shape["model"]
+    for name, value in getattr(trainer.model, "__dict__", {}).items():
         is_setting = isinstance(value, int | float | str) or dataclasses.is_dataclass(value)
         if is_setting and not name.startswith("_"):
             macros[f"model.{name}"] = value
-    macros.update({str(name): value for name, value in others.items()})
-    return as_text(macros)
+    macros.update({str(name): value for name, value in hparams.items()})
+    return _as_text(macros)
 
 
-def as_text(arguments: Mapping[str, object]) -> str:
+def _as_text(arguments: Mapping[str, object]) -> str:
     """A line for each, as gin prints a macro. It is the same at each launch."""
     lines = [f"{name} = {_spelled(value)}\n" for name, value in sorted(arguments.items())]
-    return ARGUMENTS_HEADER + "".join(lines)
+    return f"{ARGUMENTS_HEADER}. They are a record, and do not repeat it.\n" + "".join(lines)
 
 
 def shared_bindings(config: str) -> dict[str, str]:

@@ -11,7 +11,7 @@ import clu.values
 import jax
 
 from t5x_metrics._src.base import console
-from t5x_metrics._src.base.interrupts import Interrupted, Interrupts
+from t5x_metrics._src.base.signals import Interrupted, Interrupts
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.loop.evaluations import COLLECTIONS, Evaluations, by_collection
 from t5x_metrics._src.loop.feed import Feed
@@ -20,7 +20,7 @@ from t5x_metrics._src.loop.keep_best import BestBy
 from t5x_metrics._src.loop.progress import Progress, Schedule
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.loop.saver import Saver
-from t5x_metrics._src.loop.trainer import Learner
+from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.runs.checkpoints import Found
 from t5x_metrics._src.runs.layout import TRAIN
@@ -58,7 +58,7 @@ class TrainResult:
 class Run:
     """Calls a run's parts in order. All that changes is in them."""
 
-    learner: Learner
+    trainer: Trainer
     schedule: Schedule
     progress: Progress
     feed: Feed
@@ -83,7 +83,7 @@ class Run:
                 if self.saver:
                     self.saver.save_after_failure()
                 raise
-        state = self.learner.state
+        state = self.trainer.train_state
         diverged = status.diverged or name_non_finite(state) is not None
         metrics = {name: summary for name, (_, summary) in self.reporter.latest.items()}
         return TrainResult(state, metrics, status.stopped_by, diverged)
@@ -93,7 +93,7 @@ class Run:
         if self.saver and (found := self.saver.restore(self.schedule)):
             self._prepare_to_resume(self.saver, found)
             return
-        self.learner.create_state(variables())
+        self.trainer.create_state(variables())
         if self.saver:
             self.saver.prepare_new_run()
 
@@ -156,7 +156,7 @@ class Run:
         with jax.profiler.StepTraceAnnotation("train", step_num=step):
             with window.waiting_for_data():
                 batch = self.feed.peek()
-            self.learner.advance(batch)
+            self.trainer.advance(batch)
         self.feed.advance()
         status.advance()
 
@@ -216,7 +216,7 @@ class Run:
         step = status.step
         with self.progress.window.paused("evaluate"):
             self.reporter.wait()  # So that lines print in order.
-            state = self.learner.state.averaged()
+            state = self.trainer.train_state.averaged()
             results = self.evaluations.run(state, step, self.logs, self.interrupts.check)
             for collection, summary in by_collection(results).items():
                 self.reporter.remember(collection, step, summary)
@@ -228,7 +228,7 @@ class Run:
 
     def _run_hooks(self, metrics: Mapping[ActionMode, MetricsByTask]) -> None:
         writer = self.logs.training_writer()
-        if stop := self.progress.hooks.run(self.learner.state, metrics, writer):
+        if stop := self.progress.hooks.run(self.trainer.train_state, metrics, writer):
             self.progress.status.stopped_by = stop.hook_name
             self.progress.status.diverged = stop.diverged
 

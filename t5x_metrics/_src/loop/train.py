@@ -11,16 +11,16 @@ from etils import epath
 
 from t5x_metrics._src.base.arguments import require_count, require_instance
 from t5x_metrics._src.base.batches import batch_size
-from t5x_metrics._src.base.console import notes_unless_configured, silence_libraries_in_a_notebook
+from t5x_metrics._src.base.console import notes_unless_configured
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.processes import gather, on_first_process
 from t5x_metrics._src.base.trees import Batch
+from t5x_metrics._src.loop.epochs import Endless, EpochReader
 from t5x_metrics._src.loop.evaluations import EvalBatches, Evaluations, InferenceEval
 from t5x_metrics._src.loop.feed import Feed
 from t5x_metrics._src.loop.hooks import ActionMode, Actions, Hooks
 from t5x_metrics._src.loop.keep_best import BestBy, check_watched_names
 from t5x_metrics._src.loop.origin import InitialVariables, Origin, require_same_start
-from t5x_metrics._src.loop.passes import Endless, Passes
 from t5x_metrics._src.loop.progress import (
     EvaluationData,
     Progress,
@@ -33,11 +33,11 @@ from t5x_metrics._src.loop.record import hyperparameters_of, record_of_run
 from t5x_metrics._src.loop.reporter import Reporter, print_samples
 from t5x_metrics._src.loop.run import Run, TrainResult
 from t5x_metrics._src.loop.saver import Saver
-from t5x_metrics._src.loop.trainer import Learner, Trainer
+from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.models.checkpoints import description_files, require_same_vocabulary
-from t5x_metrics._src.runs.config import ARGUMENTS
+from t5x_metrics._src.runs.config import ARGUMENTS, CONFIG
 from t5x_metrics._src.runs.door import on_all_processes, open_run
-from t5x_metrics._src.runs.folder import included_names, including, is_configured_by_gin
+from t5x_metrics._src.runs.folder import included_files
 from t5x_metrics._src.runs.layout import TRAIN
 from t5x_metrics._src.runs.logs import RunLogs, Writers
 from t5x_metrics._src.runs.starting import checkpoints_to_keep
@@ -62,7 +62,6 @@ def _speaking_as_the_command(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
-        silence_libraries_in_a_notebook()
         writers: Any = kwargs.get("writers")
         prints = writers is None or any(isinstance(each, TerminalWriter) for each in writers)
         with notes_unless_configured() if prints else contextlib.nullcontext():
@@ -141,8 +140,7 @@ def train(
     """
     arguments = dict(locals())
     require_instance("trainer", trainer, Trainer)
-    learner = trainer.learner
-    if learner.has_state:
+    if trainer.has_state:
         raise ValueError(
             "This trainer already has a state, which the run would replace. Use a new Trainer, "
             "with `model_dir` or `initial_variables` to go on from earlier work."
@@ -157,54 +155,54 @@ def train(
             f"To rank checkpoints by a training metric, `checkpoint_period` ({checkpoint_period}) "
             f"must be a multiple of `stats_period` ({stats_period}). Or rank by an evaluation."
         )
+    trainer.files |= included_files()
     our_batches = batches if isinstance(batches, Endless) else None
     vocabulary = getattr(our_batches, "vocabulary", None)
     with contextlib.ExitStack() as stack:
         start = None
         if model_dir is not None:
             folder = to_path(model_dir)
-            check_lock = stack.enter_context(on_all_processes(open_run(folder, included_names())))
+            check_lock = stack.enter_context(on_all_processes(open_run(folder, trainer.files)))
             start = require_same_start(folder, initial_variables)
             on_first_process(lambda: require_same_vocabulary(folder, trainer.model, vocabulary))
             if keep_checkpoints is _KEEP:
                 kept = functools.partial(checkpoints_to_keep, folder, int(_KEEP))
                 arguments["keep_checkpoints"] = keep_checkpoints = on_first_process(kept)
-        evaluations = Evaluations(learner.evaluator, eval_batches, inference_eval)
+        evaluations = Evaluations(trainer.evaluator, eval_batches, inference_eval)
         hooks = Hooks(actions)
         best = None if keep_best is None else BestBy(keep_best, keep_best_mode, evaluations)
-        placement = learner.partitioner.placement
-        passes = Passes(batches, epochs)
-        schedule = _with_expected_steps(schedule, passes, learner.rate_schedule)
+        placement = trainer.partitioner.placement
+        passes = EpochReader(batches, epochs)
+        schedule = _with_expected_steps(schedule, passes, trainer.rate_schedule)
         feed = Feed(passes, placement)
-        _check_first_batch(feed.peek(), learner, epochs)
+        _check_first_batch(feed.peek(), trainer, epochs)
         logs = RunLogs(model_dir, writers)
 
-        learner.trace(feed.peek(), skip_non_finite=hooks.skips_non_finite)
-        check_watched_names(learner, evaluations, hooks, best)
+        trainer.trace(feed.peek(), skip_non_finite=hooks.skips_non_finite)
+        check_watched_names(trainer, evaluations, hooks, best)
         feed.check(will_save=model_dir is not None)
 
         seen = Seen(feed, placement, passes.examples_per_epoch)
         of_lists = digests_of_lists(eval_batches or {}, placement) if model_dir else {}
         of_settings = getattr(inference_eval, "scoring_settings", {})
         evaluation_data = EvaluationData({**of_lists, **evaluations.digests, **of_settings})
-        progress = Progress(Status(), hooks, learner.step.window, evaluation_data, seen)
+        progress = Progress(Status(), hooks, trainer.compiled.window, evaluation_data, seen)
         reporter = Reporter(logs)
-        origin = Origin(initial_variables, learner, start)
+        origin = Origin(initial_variables, trainer, start)
         saver = None
         if model_dir is not None:
-            parts = best, learner, progress, feed, reporter, origin
+            parts = best, trainer, progress, feed, reporter, origin
             saver = Saver(folder, check_lock, keep_checkpoints, *parts)
-        run = Run(learner, schedule, progress, feed, evaluations, best, logs, reporter, saver)
-        files = description_files(trainer.model, vocabulary)
-        if not is_configured_by_gin():
-            of_data = {"BATCH_SIZE": batch_size(feed.peek()), **getattr(our_batches, "macros", {})}
-            text = record_of_run(learner, arguments, of_data | dict(hparams or {}))
-            files[ARGUMENTS] = text.encode(errors="backslashreplace")
-            hparams = hyperparameters_of(text) | dict(hparams or {})
+        run = Run(trainer, schedule, progress, feed, evaluations, best, logs, reporter, saver)
+        named, is_configured = dict(hparams or {}), CONFIG in trainer.files
+        of_data = {"BATCH_SIZE": batch_size(feed.peek()), **getattr(our_batches, "macros", {})}
+        record = record_of_run(trainer, arguments, of_data, {} if is_configured else named)
+        trainer.files |= description_files(trainer.model, vocabulary)
+        trainer.files[ARGUMENTS] = record.encode(errors="backslashreplace")
+        hparams = named if is_configured else hyperparameters_of(record) | named
         if model_dir is not None and hasattr(inference_eval, "write_by_default_to"):
             inference_eval.write_by_default_to(folder)  # type: ignore[union-attr]
-        stack.enter_context(including(files))
-        result = run.execute(origin.variables, hparams or {})
+        result = run.execute(origin.variables, hparams)
 
         if writers is None or writers:
             reporter.print_results()
@@ -216,7 +214,7 @@ def train(
 
 
 def _with_expected_steps(
-    schedule: Schedule, passes: Passes, rates: NamedSchedule | None
+    schedule: Schedule, passes: EpochReader, rates: NamedSchedule | None
 ) -> Schedule:
     """Also tells the learning rate. Data is read to count it only if that rate needs it."""
     steps = schedule.train_steps
@@ -232,9 +230,9 @@ def _with_expected_steps(
     return dataclasses.replace(schedule, expected_steps=steps)
 
 
-def _check_first_batch(batch: Batch, learner: Learner, epochs: int | None) -> None:
+def _check_first_batch(batch: Batch, trainer: Trainer, epochs: int | None) -> None:
     try:
-        learner.partitioner.placement.check_batch_size(batch_size(batch), learner.num_microbatches)
+        trainer.partitioner.placement.check_batch_size(batch_size(batch), trainer.num_microbatches)
     except ValueError as error:
         if epochs is None:
             raise

@@ -2,11 +2,9 @@
 
 import abc
 import contextlib
-import contextvars
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,7 +14,7 @@ from etils import epath
 from t5x_metrics._src.base.lazy_arrays import LazyArray
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.trees import PyTree
-from t5x_metrics._src.data.vocabularies.loading import vocabulary_file, vocabulary_from
+from t5x_metrics._src.data.tokenizers import vocabulary_file, vocabulary_from
 from t5x_metrics._src.data.vocabulary import StoredVocabulary, agree, files_of
 from t5x_metrics._src.models import hub
 from t5x_metrics._src.models.families import FAMILIES, family_described_by, family_of
@@ -26,15 +24,13 @@ from t5x_metrics._src.models.lora_base import OWN_COPY, PLACE_FILE, Base, Weight
 from t5x_metrics._src.models.protocol import abilities_of
 from t5x_metrics._src.models.t5 import t5x_checkpoints
 from t5x_metrics._src.models.tensor_files import open_tensors
-from t5x_metrics._src.runs.checkpoint_files import read_header
-from t5x_metrics._src.runs.checkpoints import read_variables, saved_steps
+from t5x_metrics._src.runs.checkpoints import read_header, read_variables, saved_steps
 from t5x_metrics._src.runs.folder import find_checkpoint
 from t5x_metrics._src.runs.layout import CHECKPOINTS, MODEL
 
 DESCRIPTION_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 ADAPTER_FILE = "adapter_config.json"  # peft's.
 RUN_SUBFOLDER = MODEL
-_resumed_run = contextvars.ContextVar[epath.Path | None]("resumed_run", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +114,7 @@ class _RunCheckpoint(Checkpoint):
         return self.step not in saved_steps(to_path(self.name).parent)
 
     def training_batch(self) -> dict[str, float] | None:
-        return read_header(to_path(self.name)).get("training_batch")
+        return read_header(to_path(self.name))["training_batch"]
 
     def weights(self) -> Weights:
         checkpoint = to_path(self.name)
@@ -232,44 +228,40 @@ def all_steps_of(checkpoint: Checkpoint) -> list[Checkpoint]:
     ]
 
 
-@contextlib.contextmanager
-def resuming(model_dir: epath.PathLike) -> Iterator[None]:
-    """Lets a run's own description and vocabulary stand in for those that it started from."""
-    folder = to_path(model_dir)
-    has_started = bool(saved_steps(folder / CHECKPOINTS))
-    token = _resumed_run.set(folder if has_started else None)
-    try:
-        yield
-    finally:
-        _resumed_run.reset(token)
+def stand_in_for(path: epath.PathLike, model_dir: epath.PathLike) -> str:
+    """What gives a run the description or the vocabulary that it started with from `path`.
 
-
-def open_described(path: epath.PathLike) -> Checkpoint:
-    """As `open_checkpoint`, for a caller that needs no weights: see `resuming`."""
-    run = _resumed_run.get()
-    if run is None:
-        return open_checkpoint(path)
-    own = open_checkpoint(run / CHECKPOINTS / str(saved_steps(run / CHECKPOINTS)[-1]))
-    if "lora" in (own.description() or {}):  # Its base is pinned, and `path` may have moved on.
-        return own
+    That is `path` while it has them, and else the run's own latest checkpoint, so that a resume
+    needs nothing outside its folder.
+    """
+    name, run = os.fspath(path), to_path(model_dir)
+    if not (steps := saved_steps(run / CHECKPOINTS)):
+        return name
+    own = os.fspath(run / CHECKPOINTS / str(steps[-1]))
+    if _names_a_file(path):
+        is_gone = not to_path(path).exists()
+        return own if is_gone and vocabulary_file(run / RUN_SUBFOLDER) else name
+    if "lora" in (open_checkpoint(own).description() or {}):
+        return own  # Its base is pinned, and `path` may have moved on.
     with contextlib.suppress(ValueError):
         opened = open_checkpoint(path)
         if isinstance(opened, _T5XCheckpoint) or opened.description() is not None:
-            return opened
+            return name
         if vocabulary_file(opened.folder) is not None:
-            return opened
+            return name
     return own
+
+
+def _names_a_file(path: epath.PathLike) -> bool:
+    file = to_path(path)
+    return file.suffix in (".model", ".json") and not file.is_dir()
 
 
 def find_vocabulary_file(path: epath.PathLike) -> epath.Path | None:
     """Takes a checkpoint, or a vocabulary's own file."""
-    file = to_path(path)
-    if file.suffix in (".model", ".json") and not file.is_dir():
-        if file.exists():
-            return file
-        run = _resumed_run.get()
-        return None if run is None else vocabulary_file(run / RUN_SUBFOLDER)
-    return vocabulary_file(open_described(path).folder)
+    if not _names_a_file(path):
+        return vocabulary_file(open_checkpoint(path).folder)
+    return to_path(path) if to_path(path).exists() else None
 
 
 def open_vocabulary(path: epath.PathLike) -> StoredVocabulary:
@@ -323,7 +315,7 @@ def load_config(checkpoint: epath.PathLike) -> Any:
     ...     load_config(folder).mlp_dim
     64
     """
-    return open_described(checkpoint).config()
+    return open_checkpoint(checkpoint).config()
 
 
 def load_variables(checkpoint: epath.PathLike) -> dict[str, Any]:

@@ -10,12 +10,10 @@ from typing import Any, NamedTuple
 from etils import epath
 
 CONFIG = "config.gin"
-ARGUMENTS = "arguments.txt"  # Of a run that gin did not configure, in the same form.
-# The first lines of those two, by which every release knows them as its own.
+ARGUMENTS = "arguments.txt"  # The resolved settings of any run, in the same form.
+# How those two start, by which every release knows them as its own.
 CONFIG_HEADER = "# Written by t5x-metrics. Modules and gin files were looked for in: "
-ARGUMENTS_HEADER = (
-    "# The arguments of a run from Python. They are a record, and do not repeat it.\n"
-)
+ARGUMENTS_HEADER = "# The arguments of a run"
 DATA_SETTINGS = "model/data.json"  # Beside the vocabulary, since both say how text becomes tokens.
 
 # Where things are, how long the run is, and how its work is split, watched and saved. The model's
@@ -59,10 +57,10 @@ def _plain(value: Any) -> Any:
 
 
 def stored_data_settings(run: epath.Path) -> dict[str, Any]:
-    """The plain-valued fields of the `DataConfig` that a run trained with, by their names.
+    """The plain-valued data settings that a run trained with, by their names.
 
-    One that was not recorded is missing. A run from Python that had no `DataConfig` gives its
-    other arguments too, so look up the names that you need.
+    One that was not recorded is missing. A run that `train` made alone gives its other arguments
+    too, so look up the names that you need.
     """
     from t5x_metrics._src.base.encoding import decode
 
@@ -126,8 +124,30 @@ class ConfigChanges(NamedTuple):
     of_training: list[str]  # Those of `changed` that would have given other weights or scores.
 
 
-def compare_configs(before: str, now: str) -> ConfigChanges:
-    old, new = bindings_of(before), bindings_of(now)
+def compare_records(before: Mapping[str, str], now: Mapping[str, str]) -> ConfigChanges:
+    """Takes the texts of a run's `CONFIG` and `ARGUMENTS`, of which either may be missing."""
+    if (CONFIG in before) == (CONFIG in now):
+        name = CONFIG if CONFIG in now else ARGUMENTS  # A config also has the user's own bindings.
+        if name not in before or name not in now:
+            return ConfigChanges([], [], [])
+        return _compare(bindings_of(before[name]), bindings_of(now[name]))
+    # One is a command's and the other Python's, and they spell objects in different ways.
+    old, new = _plain_macros(before), _plain_macros(now)
+    changed = [name for name in old if name in new and old[name] != new[name]]
+    return _compare(*({name: repr(own[name]) for name in changed} for own in (old, new)))
+
+
+def _plain_macros(texts: Mapping[str, str]) -> dict[str, Any]:
+    """A binding may have overruled a macro, so the resolved arguments win."""
+    bindings = bindings_of(texts.get(CONFIG, "")) | bindings_of(texts.get(ARGUMENTS, ""))
+    values = {}
+    for name in filter(str.isupper, bindings):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            values[name] = _plain(ast.literal_eval(resolved(bindings[name], bindings)))
+    return values
+
+
+def _compare(old: dict[str, str], new: dict[str, str]) -> ConfigChanges:
     old |= {key: "None" for key in new if new[key] == "None" and (key, old.get(key)) in _DEFAULTS}
     new_macros = [key for key in new if key not in old and "." not in key]
     references = {f"%{macro}" for macro in new_macros}

@@ -11,15 +11,19 @@ from etils import epath
 from t5x_metrics._src.base.files import files_below, write_atomically
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.runs.aside import Aside
-from t5x_metrics._src.runs.checkpoint_files import DamagedCheckpoint, read_header
-from t5x_metrics._src.runs.checkpoints import require_none_lost, saved_steps
+from t5x_metrics._src.runs.checkpoints import (
+    DamagedCheckpoint,
+    read_header,
+    require_none_lost,
+    saved_steps,
+)
 from t5x_metrics._src.runs.config import (
     ARGUMENTS,
     CONFIG,
     CONFIG_HEADER,
     ConfigChanges,
     bindings_of,
-    compare_configs,
+    compare_records,
     starts_with,
 )
 from t5x_metrics._src.runs.layout import (
@@ -47,7 +51,7 @@ def first_format_version(folder: epath.PathLike) -> int:
     for step in steps:  # The stamp is damaged, or only the checkpoints were copied here.
         with contextlib.suppress(DamagedCheckpoint):
             header = read_header(folder / CHECKPOINTS / str(step))
-            return header.get("first_format_version", header["format_version"])
+            return header["first_format_version"]
     return FORMAT_VERSION
 
 
@@ -65,8 +69,8 @@ def including(files: Mapping[str, bytes]) -> Iterator[None]:
         _included_files.reset(token)
 
 
-def included_names() -> list[str]:
-    return list(_included_files.get({}))
+def included_files() -> Mapping[str, bytes]:
+    return _included_files.get({})
 
 
 def write_stamp(folder: epath.Path) -> None:
@@ -74,53 +78,61 @@ def write_stamp(folder: epath.Path) -> None:
     write_atomically(folder / STAMP, json.dumps(stamp).encode())
 
 
-def write_files(folder: epath.Path, files: Mapping[str, bytes] = {}) -> None:
-    """Stamps the folder and writes the included files."""
+def write_files(folder: epath.Path, files: Mapping[str, bytes]) -> None:
+    """Stamps the folder, and writes the files that say how the run is made."""
     write_stamp(folder)
-    for name, content in {**_included_files.get({}), **files}.items():
+    for name, content in files.items():
         write_atomically(folder / name, content)
 
 
-def set_files_aside(folder: epath.Path, aside: Aside, files: Mapping[str, bytes] = {}) -> None:
+def set_files_aside(folder: epath.Path, aside: Aside, files: Mapping[str, bytes]) -> None:
     """Keeps what says how an earlier run in this folder was made, which a new one must not use."""
     aside.copy(folder / STAMP)
-    names = [ARGUMENTS, MODEL]
-    if CONFIG in included_names() or starts_with(folder / CONFIG, CONFIG_HEADER):
-        names.append(CONFIG)
+    names = [ARGUMENTS, MODEL, *([CONFIG] if _has_our_config(folder, files) else [])]
     names += sorted(p.name for p in folder.iterdir() if p.name.startswith(_EARLIER_CONFIGS))
     for name in names:
         if any(files_below(folder / name)):
             aside.move(folder / name)
 
 
+def _has_our_config(folder: epath.Path, files: Mapping[str, bytes]) -> bool:
+    """A run from Python may share its folder with a user's own file of that name."""
+    return CONFIG in files or starts_with(folder / CONFIG, CONFIG_HEADER)
+
+
 def keep_replaced_files(
-    folder: epath.Path, until: int, aside: Aside, files: Mapping[str, bytes] = {}
+    folder: epath.Path, until: int, aside: Aside, files: Mapping[str, bytes]
 ) -> None:
-    """Copies the stored files that a resume is about to replace by others."""
-    for name, content in {**_included_files.get({}), **files}.items():
+    """Copies the stored files that a resume is about to replace by others.
+
+    A command's config does not describe a run that Python resumes, so it loses its name.
+    """
+    outdated = [CONFIG] if CONFIG not in files and _has_our_config(folder, files) else []
+    for name in [*files, *outdated]:
         stored = folder / name
-        if not stored.exists() or (before := stored.read_bytes()) == content:
+        if not stored.exists() or (before := stored.read_bytes()) == files.get(name):
             continue
         earlier = folder / f"{stored.stem}-until-{until}{stored.suffix}"
         if name in (CONFIG, ARGUMENTS) and not earlier.exists():
             write_atomically(earlier, before)
         else:
             aside.copy(stored)
+        if name in outdated:
+            stored.unlink()
 
 
-def is_configured_by_gin() -> bool:
-    """Whether a run that starts now is one of the `train` command."""
-    return bool(bindings_of(_included_files.get({}).get(CONFIG, b"").decode()))
+def config_changes(folder: epath.Path, files: Mapping[str, bytes]) -> ConfigChanges:
+    """How the settings in these files differ from the stored ones."""
 
+    def texts(contents: Mapping[str, bytes]) -> dict[str, str]:
+        own = {
+            k: x.decode(errors="replace") for k, x in contents.items() if k in (CONFIG, ARGUMENTS)
+        }
+        return {name: text for name, text in own.items() if bindings_of(text)}
 
-def config_changes(folder: epath.Path, files: Mapping[str, bytes] = {}) -> ConfigChanges:
-    """How the included config differs from the stored one, if there are both."""
-    name = CONFIG if is_configured_by_gin() else ARGUMENTS
-    config = _included_files.get({}).get(name)
-    if config is None or not (folder / name).exists():
-        return ConfigChanges([], [], [])
-    stored = (folder / name).read_bytes().decode(errors="replace")
-    return compare_configs(stored, config.decode())
+    names = [ARGUMENTS, *([CONFIG] if _has_our_config(folder, files) else [])]
+    stored = {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
+    return compare_records(texts(stored), texts(files))
 
 
 def find_checkpoint(path: epath.PathLike) -> epath.Path | None:

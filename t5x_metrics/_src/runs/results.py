@@ -13,7 +13,7 @@ from etils import epath
 from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.json_lines import read_scalars, step_of
 from t5x_metrics._src.runs.aside import Aside
-from t5x_metrics._src.runs.checkpoint_files import checksum_of_file
+from t5x_metrics._src.runs.checkpoints import checksum_of_file
 from t5x_metrics._src.runs.config import CONFIG, CONFIG_HEADER, starts_with
 from t5x_metrics._src.runs.layout import (
     FORMAT_VERSION,
@@ -33,9 +33,8 @@ RECORD, _INFER_CONFIG = "results.json", "config-infer.gin"
 _LOGS = (INFERENCE_EVAL, TRAINING_EVAL)
 NAMES = (RECORD, CONFIG, _INFER_CONFIG, *_LOGS, UNFINISHED)
 EVALUATOR_NAMES = (RECORD, INFERENCE_EVAL)
+_STORED = ("origin", "settings", "weights", "data", "tasks")
 _KEYS_OF_EVERY_RECORD = {"format_version", "origin", "settings", "weights", "data"}
-# They add values, or say where the examples are and how many run at once. No value depends on them.
-_FREE_TO_CHANGE = {"metrics", "slice_by", "id_column", "eval_file", "vocabulary", "batch_size"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +47,7 @@ class Subject:
       weights: by step, a digest of them.
       data: by command and task, as in `eval/dev`, a digest of the examples.
       tasks: likewise, the settings of the data.
+      free: those of `tasks` on which no value depends, so that they may change.
     """
 
     origin: str
@@ -55,6 +55,7 @@ class Subject:
     weights: Mapping[str, str]
     data: Mapping[str, str]
     tasks: Mapping[str, Mapping[str, Any]]
+    free: Collection[str] = ()
 
     def difference_from(self, earlier: "Subject") -> str | None:
         """Names what keeps the two from sharing a folder. Other steps and other tasks do not."""
@@ -70,7 +71,7 @@ class Subject:
             return f"on other examples of {tasks[0].partition('/')[2]}"
         for task in _disagreements(self.tasks, earlier.tasks):
             for key in _disagreements(self.tasks[task], earlier.tasks[task]):
-                if key not in _FREE_TO_CHANGE:
+                if key not in self.free:
                     return _with(key, earlier.tasks[task])
         return None
 
@@ -164,7 +165,7 @@ def _record(folder: epath.Path, subject: Subject, config: str | None) -> None:
     is_infer = any(task.startswith("infer/") for task in subject.data)
     if earlier := _earlier_subject(folder):
         subject = subject.added_to(earlier)
-    stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(subject)}
+    stored = {"format_version": FORMAT_VERSION, **{key: vars(subject)[key] for key in _STORED}}
     write_atomically(folder / RECORD, json.dumps(stored, indent=2).encode())
     if config is None:
         return
@@ -181,7 +182,7 @@ def _earlier_subject(folder: epath.Path) -> Subject | None:
     stored = read_json(folder / RECORD)
     if not _is_record(stored) or stored["format_version"] < 3:
         return None
-    return Subject(**{field.name: stored[field.name] for field in dataclasses.fields(Subject)})
+    return Subject(**{key: stored[key] for key in _STORED})
 
 
 def files_at(

@@ -11,9 +11,11 @@ from t5x_metrics._src.base.shipped import shipped_defaults, shipped_macros
 from t5x_metrics._src.interop.gin.internals import (
     MACRO,
     Bindings,
+    unevaluated,
     unevaluated_bindings,
     unevaluated_macro,
 )
+from t5x_metrics._src.jobs.task import SETTINGS
 
 _logger = logging.getLogger(__name__)
 _Key = tuple[str, str]  # A macro's name, if it is one, and the selector.
@@ -39,6 +41,8 @@ def check_config(command: Callable[..., Any], base_file: str, flagged: Collectio
             f"No gin file configures this command. Add --gin_file={base_file}, or a file that "
             "includes it."
         )
+    if _has_value("EPOCHS") and not _has_value("TRAIN_STEPS"):
+        gin.parse_config("TRAIN_STEPS = None")
     reached = _reached(config, roots[0])
     _check_ignored_macros(config, reached, base_file, flagged)
     _check_unused_macros(config, flagged)
@@ -49,6 +53,20 @@ def check_config(command: Callable[..., Any], base_file: str, flagged: Collectio
         raise ValueError(
             f"{', '.join(unset)} must be set, in a gin file or with {flags}{other_way}"
         )
+    _check_types(config, reached)
+
+
+def _has_value(macro: str) -> bool:
+    return repr(unevaluated_macro(macro)) not in ("None", "%gin.REQUIRED")
+
+
+def _check_types(config: Bindings, reached: Collection[_Key]) -> None:
+    """Of the macros that this command hands to the library, unless they call code."""
+    ours = [name for _, name in reached if name.startswith("t5x_metrics.")]
+    for reference in gin.config.iterate_references([config.get(("", name)) for name in ours]):
+        setting, value = SETTINGS.of_macro(_macro_name(reference)), unevaluated(reference)
+        if setting and not list(gin.config.iterate_references([value])):
+            setting.check(value)
 
 
 def _check_ignored_macros(

@@ -3,7 +3,6 @@
 import ast
 import importlib.util
 import json
-import logging
 import os
 import re
 import sys
@@ -17,17 +16,13 @@ from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.shipped import CONFIGS
 from t5x_metrics._src.interop.gin import internals
+from t5x_metrics._src.jobs.task import SETTINGS
 from t5x_metrics._src.runs.config import CONFIG_HEADER
 
-_logger = logging.getLogger(__name__)
 # Shipped files include each other by this prefix, which no file of the user's can shadow.
 _SHIPPED_PREFIX = "t5x_metrics/configs/"
-_TEXT_MACRO = re.compile(r"[A-Z_]+_(DIR|PATH|FILE|NAME|SPLIT)|VOCABULARY")
-_PATTERN_MACRO = re.compile(
-    r"[A-Z_]+_TEMPLATE|RECORDS|ENCODING|CHOICES|RIGHT_CHOICE|MESSAGES|EXTRACT|ID_COLUMN|CLUSTER_BY"
-    r"|TARGET_SEPARATOR"
-)
-_TEMPLATE_LISTS = ("TARGET_TEMPLATE", "CHOICES")
+# The user's own macros are told by their endings too.
+_PATH_MACRO = re.compile(r"[A-Z_]+_(DIR|PATH|FILE|NAME|SPLIT)|VOCABULARY")
 _module_folders: list[str] = []
 _own_texts: list[str] = []  # The user's gin files and bindings.
 
@@ -87,17 +82,16 @@ def flag_to_binding(name: str, value: str) -> str:
             f"The names and paths in --gin.{name}={value} lack their quotes, which a shell "
             f"""removes. Write --gin.{name}='{{"a": "a.csv", "b": "b.csv"}}'."""
         )
-    if name in _TEMPLATE_LISTS and isinstance(texts := _literal(value), list):
-        if name == "TARGET_TEMPLATE":  # Release 0.1 took it for the text of one target.
-            _logger.info("%s lists references. Put it in quotes to mean one text.", name)
-        return f"{name} = {texts!r}"
+    setting = SETTINGS.of_macro(name)
+    if setting and setting.takes_list and _is_list(value):
+        return f"{name} = {value}"
     if name.endswith("_FILE") and re.fullmatch(r"\[.*,.*\]", value):
         raise ValueError(
             f"The paths in --gin.{name}={value} lack their quotes, which a shell removes. "
             f"""Write --gin.{name}='["a.en", "a.de"]'."""
         )
-    if _TEXT_MACRO.fullmatch(name) or _PATTERN_MACRO.fullmatch(name):
-        is_quoted = re.fullmatch(r"""(["'])(?:\\.|(?!\1).)*\1""", value)
+    if _PATH_MACRO.fullmatch(name) or name.endswith("_TEMPLATE") or (setting and setting.is_text):
+        is_quoted = re.fullmatch(r"""r?(["'])(?:\\.|(?!\1).)*\1""", value)
         text = _literal(value) if is_quoted and isinstance(_literal(value), str) else value
         is_prose = name.endswith(("_TEMPLATE", "_SEPARATOR"))
         if is_prose and not is_quoted and (escape := re.search(r"\\[nt]", value)):
@@ -106,7 +100,7 @@ def flag_to_binding(name: str, value: str) -> str:
                 f"""a line break or a tab, add quotes, as in --gin.{name}="'a{escape[0]}b'". """
                 "There, two backslashes give one."
             )
-        if _TEXT_MACRO.fullmatch(name):
+        if _PATH_MACRO.fullmatch(name):
             text = os.path.expanduser(text)  # A shell leaves a `~` after `=` alone.
         return f"{name} = {text!r}"
     if re.fullmatch(r"[\w./]+\(\)", value):
@@ -115,6 +109,10 @@ def flag_to_binding(name: str, value: str) -> str:
         return f"{name} = {value.title()}"
     is_gin = _literal(value) is not None or value.startswith(("[", "{", "("))
     return f"{name} = {value if is_gin else repr(value)}"
+
+
+def _is_list(text: str) -> bool:
+    return text.startswith(("[", "(")) and isinstance(_literal(text), list | tuple)
 
 
 def _expand_user(paths: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import IO, Any
 
 import gin
@@ -18,6 +18,26 @@ def unevaluated_bindings() -> Bindings:
 def unevaluated_macro(name: str) -> Any:
     """`None` if nothing binds it."""
     return unevaluated_bindings().get((name, MACRO), {}).get("value")
+
+
+def unevaluated(value: Any) -> Any:
+    """Follows a macro to what it is set to, and calls nothing."""
+    while isinstance(value, gin.config.ConfigurableReference) and value.config_key[1] == MACRO:
+        value = unevaluated_macro(value.config_key[0])
+    return value
+
+
+@contextlib.contextmanager
+def replacing_checkpoints(functions: Collection[str], by: Callable[[str], str]) -> Iterator[None]:
+    """For a while, changes the path that is bound to the `checkpoint` of these functions."""
+    with contextlib.ExitStack() as stack:
+        for (scope, selector), bound in unevaluated_bindings().items():
+            is_ours = selector.startswith("t5x_metrics.") and selector.split(".")[-1] in functions
+            path = unevaluated(bound.get("checkpoint"))
+            if is_ours and not scope and path and isinstance(path, str):
+                stack.callback(bound.update, checkpoint=bound["checkpoint"])
+                bound["checkpoint"] = by(path)
+        yield
 
 
 def remove_macro(name: str) -> None:

@@ -1,50 +1,29 @@
-"""Gives `eval` and `infer` the checkpoint's text format, where the user has set none."""
+"""Gives a task the text format that its model was trained with, where the user has set none."""
 
-import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
-from t5x_metrics._src.cli.data.config import DataConfig, Unset, has_files, reader_for
-from t5x_metrics._src.cli.data.tasks import changes_by_task, settings_by_task
 from t5x_metrics._src.data.files.pairs import Pair
-from t5x_metrics._src.data.files.tables import File
-from t5x_metrics._src.models.checkpoints import Checkpoint
-from t5x_metrics._src.models.text_format import (
-    PLAIN,
-    are_wrapped_twice,
-    trained_format,
-    words_around,
-)
+from t5x_metrics._src.jobs.task import TextTask, reader_for
+from t5x_metrics._src.models.text_format import PLAIN, are_wrapped_twice, words_around
 
 _logger = logging.getLogger(__name__)
 _ROWS_TRIED = 20
 _Settings = dict[str, Any]
 
 
-def as_trained(data: DataConfig, checkpoint: Checkpoint) -> DataConfig:
-    """Each task gets what suits its own settings and its file's columns."""
-    trained = trained_format(checkpoint)
-    if trained == PLAIN or not has_files(data):
-        return data
-    changes = changes_by_task(data)
-    taken = {
-        name: _taken(task, trained, given=_given(task) | changes[name].keys())
-        for name, task in settings_by_task(data).items()
-    }
-    if len(taken) == 1 and not data.eval_tasks:
-        return dataclasses.replace(data, **taken.popitem()[1])
-    tasks = {name: own | taken[name] for name, own in changes.items()}
-    return dataclasses.replace(data, eval_file=None, eval_tasks=tasks) if tasks else data
+def as_trained(task: TextTask, trained: _Settings) -> TextTask:
+    """It takes what suits its own settings and its file's columns."""
+    if trained == PLAIN:
+        return task
+    # `chat=None` leaves it to the run, as in `models.load`. `infer` reads no target of any form.
+    open_if_none = {name for name in ("chat", "target_template") if getattr(task, name) is None}
+    return task.replace(**_taken(task, trained, (task.given.keys() & PLAIN.keys()) - open_if_none))
 
 
-def _given(task: DataConfig) -> set[str]:
-    values = {name: getattr(task, name) for name in PLAIN}
-    return {name for name, x in values.items() if x is not None and not isinstance(x, Unset)}
-
-
-def _taken(task: DataConfig, trained: _Settings, given: set[str]) -> _Settings:
+def _taken(task: TextTask, trained: _Settings, given: set[str]) -> _Settings:
     """The first of the ways to apply the run's format that reads the task's file."""
     failure = None
     for settings in _candidates(task, trained, given):
@@ -56,7 +35,7 @@ def _taken(task: DataConfig, trained: _Settings, given: set[str]) -> _Settings:
         pairs: list[Pair] = []
         if failure or taken.keys() - {"chat", "target_separator"}:
             try:
-                pairs = _first_pairs(dataclasses.replace(task, **taken))
+                pairs = _first_pairs(task.replace(**taken))
             except ValueError as error:
                 failure = failure or (taken, error)
                 continue
@@ -65,19 +44,19 @@ def _taken(task: DataConfig, trained: _Settings, given: set[str]) -> _Settings:
         template = taken.get("input_template", "")
         if "{inputs}" in template and are_wrapped_twice((p.input for p in pairs), template):
             raise ValueError(
-                f"The inputs of {task.eval_file} already have the words of the run's template, "
+                f"The inputs of {task.data} already have the words of the run's template, "
                 f"{template!r}, and would get them twice. Set INPUT_TEMPLATE='{{inputs}}'."
             )
         _say(task, taken, trained, given)
         return taken
     assert failure is not None
     raise ValueError(
-        f"{failure[1]}\nThe checkpoint was trained with {_listed(failure[0])}, which is the "
-        "default. To read this file in another way, set those macros; LABELS={} is none."
+        f"{failure[1]}\nThe model was trained with {_listed(failure[0])}, which is the "
+        "default. To read this file in another way, set those; LABELS={} is none."
     )
 
 
-def _candidates(task: DataConfig, trained: _Settings, given: set[str]) -> Iterator[_Settings]:
+def _candidates(task: TextTask, trained: _Settings, given: set[str]) -> Iterator[_Settings]:
     if task.objective or trained["objective"]:  # Plain text shares no form with other kinds.
         names = ("input_template", "target_template")
         if task.objective and trained["objective"] and given.isdisjoint(names):
@@ -101,7 +80,7 @@ def _candidates(task: DataConfig, trained: _Settings, given: set[str]) -> Iterat
             targets = [each | choices for each in targets] + (targets if choices["choices"] else [])
         if trained["labels"]:
             targets = [each | {"labels": trained["labels"]} for each in targets] + targets
-    elif task.num_shots and isinstance(task.shots_target_template, Unset):  # Of `infer`.
+    elif task.num_shots and "shots_target_template" not in task.given:  # Of `infer`.
         targets = [
             {"labels": trained["labels"], "shots_target_template": trained["target_template"]}
         ]
@@ -124,17 +103,17 @@ def _need_labels(pairs: list[Pair], labels: Any) -> bool:
     return any(pair.target in keys for pair in pairs)
 
 
-def _first_pairs(task: DataConfig) -> list[Pair]:
+def _first_pairs(task: TextTask) -> list[Pair]:
     if task.objective:
-        task = dataclasses.replace(task, input_template="")
+        task = task.replace(input_template="")
     reader = reader_for(task)
-    pairs = reader.read(reader.open(cast(File, task.eval_file)))
+    pairs = reader.read(reader.open(task.data))
     return list(itertools.islice(pairs, _ROWS_TRIED))
 
 
-def _say(task: DataConfig, taken: _Settings, trained: _Settings, given: set[str]) -> None:
+def _say(task: TextTask, taken: _Settings, trained: _Settings, given: set[str]) -> None:
     if taken:
-        _logger.info("As in the checkpoint's training: %s.", _listed(taken))
+        _logger.info("As in the model's training: %s.", _listed(taken))
     if task.objective or trained["objective"] or task.messages:
         return
     for name in ("chat", "target_separator", "input_template"):

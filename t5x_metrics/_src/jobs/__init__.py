@@ -1,0 +1,1 @@
+"""The four jobs, which Python calls directly and the commands through gin."""

@@ -1,0 +1,232 @@
+"""The `finetune` job: from a model and a task to a trainer, its batches and a run."""
+
+import dataclasses
+import functools
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import optax
+from etils import epath
+
+from t5x_metrics._src.base.paths import to_path
+from t5x_metrics._src.base.processes import on_first_process
+from t5x_metrics._src.base.trees import PyTree
+from t5x_metrics._src.evaluation.loaded import LoadedModel
+from t5x_metrics._src.jobs.calls import from_python, require_path
+from t5x_metrics._src.jobs.data import Data, as_tasks
+from t5x_metrics._src.jobs.model import (
+    build_model,
+    model_keywords,
+    partitioner_for,
+    require_checkpoint,
+)
+from t5x_metrics._src.jobs.settings import ModelSettings, ScheduleSettings, TrainerSettings
+from t5x_metrics._src.jobs.task import SETTINGS, DataSettings, TaskSettings, TextTask, is_chat
+from t5x_metrics._src.loop.origin import NamedCheckpoint, require_same_start, stored_start
+from t5x_metrics._src.loop.run import TrainResult
+from t5x_metrics._src.loop.train import train
+from t5x_metrics._src.loop.trainer import Trainer
+from t5x_metrics._src.models.checkpoints import open_checkpoint, stand_in_for
+from t5x_metrics._src.models.digest import as_setting
+from t5x_metrics._src.models.end_token import require_learnable_end
+from t5x_metrics._src.models.protocol import Model
+from t5x_metrics._src.models.text_format import PLAIN
+from t5x_metrics._src.reports.results import Results, results_of_job
+from t5x_metrics._src.runs.checkpoints import saved_steps
+from t5x_metrics._src.runs.config import CONFIG, DATA_SETTINGS, encode_data_settings
+from t5x_metrics._src.runs.door import on_all_processes, reserve_run
+from t5x_metrics._src.runs.folder import first_format_version
+from t5x_metrics._src.runs.layout import CHECKPOINTS
+from t5x_metrics._src.sharding.placement import outside_users_mesh
+
+# As in adamw.gin.
+_OPTIMIZER = {"optimizer": functools.partial(optax.adamw, weight_decay=0.01), "max_grad_norm": 1.0}
+_WIRED = {"model", "seed", "trainer", "batches", "initial_variables"}
+_WIRED |= {"eval_batches", "inference_eval"}
+
+
+def _without_a_macro(function: Callable[..., Any]) -> list[str]:
+    """Those of its arguments that a command takes as bindings."""
+    names = inspect.signature(function).parameters
+    return [name for name in names if name not in SETTINGS and name not in _WIRED]
+
+
+@outside_users_mesh
+def finetune(
+    model: epath.PathLike | LoadedModel,
+    task: TextTask,
+    model_dir: epath.PathLike,
+    eval_tasks: TextTask | Sequence[TextTask] | None = None,
+    **settings: Any,
+) -> Results:
+    """Trains a model on a task, or resumes that run, as `train` does with `finetune.gin`.
+
+    Returns the last evaluation, which is empty without `eval_tasks`.
+
+    Args:
+      model: as for `evaluate`. A loaded model stays as it is.
+      task: the examples to train on.
+      model_dir: the run's folder, which every job and command then takes as a model.
+      eval_tasks: one or a list. Where they set no text format, they have that of `task`.
+      settings: the command's macros, in lower case, of which `epochs` or `train_steps` is
+        required. Also the other arguments of `Trainer` and `train`, such as `optimizer`,
+        `keep_best`, `actions` and `writers`.
+
+    >>> from t5x_metrics import TextTask
+    >>> task = TextTask([{"inputs": "2 + 2", "targets": "four"}])
+    >>> finetune("google-t5/t5-small", task, "runs/a", eval_tasks=task, lora_rnak=16, epochs=1)
+    Traceback (most recent call last):
+    TypeError: `finetune` has no argument `lora_rnak`. Did you mean `lora_rank`?
+    """
+    of_trainer, of_train = _without_a_macro(Trainer), _without_a_macro(train)
+    with from_python("finetune", settings, [*of_trainer, *of_train], model) as given:
+        require_path("MODEL_DIR", model_dir)
+        if (given.get("train_steps") is None) == (given.get("epochs") is None):
+            raise TypeError("Give either `epochs` or `train_steps`, such as `epochs=1`.")
+        data = _data_of(task, eval_tasks, given)
+        loaded = model if isinstance(model, LoadedModel) else None
+        name = loaded.origin.checkpoint.name if loaded else require_checkpoint(model)
+        if loaded:
+            given = _as_settings(loaded.origin.keywords) | given
+        described = open_checkpoint(stand_in_for(name, model_dir))
+        keywords = model_keywords(described, given)
+        if loaded and "random_seed" not in given:
+            keywords["sampling_seed"] = loaded.origin.keywords.get("sampling_seed", 0)
+
+        trainer: dict[str, Any] = _OPTIMIZER | TrainerSettings.among(given).values()
+        trainer |= {name: given[name] for name in of_trainer if name in given}
+        trainer["partitioner"] = partitioner_for(given, loaded.partitioner if loaded else None)
+        schedule = ScheduleSettings.among(given).values()
+        schedule |= {name: given[name] for name in of_train if name in given}
+        result = train_on(
+            data,
+            build_model(described, keywords),
+            model_dir,
+            functools.partial(Trainer, seed=data.settings.random_seed, **trainer),
+            functools.partial(train, **schedule),
+            checkpoint=name,
+            variables=loaded.variables if loaded and loaded.has_other_weights else None,
+            hparams=schedule.get("hparams"),
+            model_settings=dict.fromkeys(ModelSettings.declared()) | _as_settings(keywords),
+        )
+        require_finite(result)
+        return _last_evaluation(result, model_dir, bool(data.tasks))
+
+
+def _data_of(task: Any, eval_tasks: Any, given: Mapping[str, Any]) -> Data:
+    if not isinstance(task, TextTask):
+        raise TypeError(
+            f"`task` must be one TextTask, not this {type(task).__name__}. Put a file or rows in "
+            "one, as in `TextTask('train.csv')`."
+        )
+    is_evaluated = eval_tasks is not None and not (isinstance(eval_tasks, list) and not eval_tasks)
+    evaluated = as_tasks("eval_tasks", eval_tasks) if is_evaluated else []
+    train_task, *tasks = (each.without("prediction_template") for each in (task, *evaluated))
+    data = Data.of(DataSettings.among(given), train_task, tasks)
+    # So that evaluating the run later gives the same numbers.
+    own = data.values_of(data.train, "train_file")
+    if own["messages"]:
+        return data.as_trained(PLAIN | {"chat": True, "messages": own["messages"]})
+    return data.as_trained({name: own[name] for name in PLAIN})
+
+
+def _as_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a model's keywords, those that are settings, by those names."""
+    declared = ModelSettings.declared().values()
+    return {each.name: keywords[each.keyword] for each in declared if each.keyword in keywords}
+
+
+def _last_evaluation(result: TrainResult, model_dir: epath.PathLike, evaluates: bool) -> Results:
+    summaries = on_first_process(lambda: {k: x for k, x in result.metrics.items() if "/" in k})
+    if evaluates and (result.stopped_by or not summaries):  # Then it was at an earlier moment.
+        return Results.open(model_dir)
+    step = int(result.train_state.step) if summaries else None
+    return results_of_job(model_dir, os.fspath(model_dir), step, summaries)
+
+
+def require_finite(result: TrainResult) -> None:
+    if getattr(result, "diverged", False):  # A `train_fn` of the user's may return anything.
+        raise ValueError(
+            "Training ended on values that are not finite. Check the data at the step named "
+            "above, or start a new MODEL_DIR from this run with a lower LEARNING_RATE."
+        )
+
+
+def train_on(
+    data: Data,
+    model: Model,
+    model_dir: epath.PathLike,
+    make_trainer: Callable[..., Trainer],
+    train_fn: Callable[..., TrainResult],
+    *,
+    checkpoint: str | None,
+    variables: Mapping[str, PyTree] | None = None,
+    config: str | None = None,
+    hparams: Mapping[str, Any] | None = None,
+    model_settings: Mapping[str, Any] | None = None,
+) -> TrainResult:
+    """Builds the trainer and the batches, and passes them to `train_fn`.
+
+    Args:
+      checkpoint: gives the vocabulary, and the first weights unless there are `variables`.
+      config: a command's, which the run stores.
+      model_settings: for the run's record.
+    """
+    folder = to_path(model_dir)
+    with on_all_processes(reserve_run(folder)):
+        initial = variables or (NamedCheckpoint(checkpoint) if checkpoint else None)
+        # Before the data is read, unless a `train_fn` has passed on something but the name.
+        if not variables and (start := stored_start(folder)) and start.name:
+            require_same_start(folder, checkpoint)
+        # Release 0.1 shuffled files with tf.data, and its runs go on in that order.
+        is_from_0_1 = on_first_process(lambda: first_format_version(folder)) == 1
+        described = checkpoint and stand_in_for(checkpoint, folder)
+        opened = _for_resuming(data, folder).open(model, described, through_seqio=is_from_0_1)
+        trainer = make_trainer(opened.model)
+        if isinstance(trainer, Trainer):  # It takes the record to `train`, through any `train_fn`.
+            trainer.arguments |= {**_record_of(data), **(model_settings or {})}
+            values = data.values_of(data.train, "train_file")
+            trainer.files[DATA_SETTINGS] = encode_data_settings(values)
+            trainer.files |= {CONFIG: config.encode()} if config else {}
+            is_new = not on_first_process(lambda: saved_steps(folder / CHECKPOINTS))
+            if is_new and checkpoint and data.train and not data.train.objective:
+                require_learnable_end(trainer.abilities, checkpoint, chat=is_chat(data.train))
+        batches = opened.train_batches(trainer.partitioner, trainer.num_microbatches)
+        # A microbatch is what is known to fit in memory.
+        eval_batch_size = max(1, data.settings.batch_size // trainer.num_microbatches)
+        eval_batches, evaluator = opened.evaluation(trainer.partitioner, eval_batch_size, folder)
+        return train_fn(
+            trainer,
+            batches,
+            model_dir=model_dir,
+            initial_variables=initial,
+            eval_batches=eval_batches,
+            inference_eval=evaluator,
+            hparams=hparams,
+        )
+
+
+def _for_resuming(data: Data, folder: epath.Path) -> Data:
+    vocabulary = data.settings.vocabulary
+    if not vocabulary or not isinstance(vocabulary, str | os.PathLike):
+        return data
+    settings = data.settings.replace(vocabulary=stand_in_for(vocabulary, folder))
+    return dataclasses.replace(data, settings=settings)
+
+
+def _record_of(data: Data) -> dict[str, Any]:
+    """The same for the same tasks, whether macros or a Python caller made them."""
+    if data.settings.train_batches is not None:
+        return {}
+    values = data.values_of(data.train, "train_file")
+    record = {k: x for k, x in values.items() if not (data.train and SETTINGS[k].only_evaluates)}
+    plain = as_setting(TaskSettings().values())
+
+    def own_of(task: TextTask) -> dict[str, Any]:
+        own = data.values_of(task, "eval_file")
+        names = ["eval_file", *(name for name in plain if as_setting(own[name]) != plain[name])]
+        return {name.upper(): own[name] for name in names}
+
+    return record | {"evaluated": {name: own_of(task) for name, task in data.tasks.items()}}

@@ -1,0 +1,215 @@
+"""A job's model: a checkpoint that it reads, or a model that is loaded already."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from t5x_metrics._src.base.files import is_local
+from t5x_metrics._src.base.processes import gather, on_first_process
+from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.evaluation.by_loss import LossEvaluator
+from t5x_metrics._src.evaluation.loaded import LoadedModel
+from t5x_metrics._src.jobs.data import Data, OpenData
+from t5x_metrics._src.jobs.settings import DeviceSettings, ModelSettings
+from t5x_metrics._src.models.checkpoints import Checkpoint, all_steps_of, open_checkpoint
+from t5x_metrics._src.models.digest import settings_of, weights_digest
+from t5x_metrics._src.models.protocol import Model, abilities_of
+from t5x_metrics._src.models.t5.model import T5Model
+from t5x_metrics._src.models.text_format import trained_format
+from t5x_metrics._src.sharding.partitioner import Partitioner
+from t5x_metrics._src.sharding.placement import put
+from t5x_metrics._src.step.state import TrainState
+from t5x_metrics._src.step.state_factory import StateFactory
+
+_logger = logging.getLogger(__name__)
+# Left unset, these are not passed, so a family whose model does not know them need not take them.
+_OF_THE_CHECKPOINT = ("beam_size", "length_penalty", "repetition_penalty", "generation_config")
+
+
+def build_model(checkpoint: Checkpoint, keywords: Mapping[str, Any]) -> Model:
+    """The model that a checkpoint describes, unless `keywords` have a `config` of their own."""
+    own = {k: x for k, x in keywords.items() if x is not None or k not in _OF_THE_CHECKPOINT}
+    if "config" not in own:
+        own["config"] = checkpoint.config()
+    return checkpoint.family().model(**own)
+
+
+def has_own_dropout(checkpoint: Checkpoint) -> bool:
+    """The default of DROPOUT_RATE is T5's. Another family's checkpoint brings its rates."""
+    return checkpoint.family().model is not T5Model
+
+
+def model_keywords(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Takes a Python caller's settings, and adds the defaults."""
+    defaults = ModelSettings().values()
+    if has_own_dropout(checkpoint):
+        del defaults["dropout_rate"]
+    keywords = ModelSettings.among(defaults | dict(given)).keywords()
+    return keywords | {"sampling_seed": given.get("random_seed", 0)}
+
+
+def partitioner_for(given: Mapping[str, Any], default: Partitioner | None = None) -> Partitioner:
+    """Takes a Python caller's settings."""
+    devices = DeviceSettings.among(given).keywords()
+    partitioner = given.get("partitioner")
+    if partitioner is None:
+        return default if default and not devices else Partitioner(**devices)
+    if not isinstance(partitioner, Partitioner):
+        raise TypeError(f"`partitioner` must be a Partitioner, not {partitioner!r}.")
+    for name in devices:
+        raise ValueError(f"`{name}` would have no effect beside `partitioner`. Give it to that.")
+    return partitioner
+
+
+def require_checkpoint(model: object) -> str:
+    if not model or not isinstance(model, str | os.PathLike):
+        raise TypeError(
+            "`model` must be a Hugging Face name, a folder, a run or what `models.load` returns, "
+            f"not {model!r}."
+        )
+    return os.fspath(model)
+
+
+class StepWeights(NamedTuple):
+    state: TrainState
+    digest: str
+
+
+# Gives `None` for a checkpoint that its run has removed.
+ReadWeights = Callable[[Checkpoint], StepWeights | None]
+
+
+class StoredModel:
+    """What `evaluate` and `infer` run: a model, and where its weights are.
+
+    Attributes:
+      settings: for the record of results, as plain values.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        checkpoint: str,
+        partitioner: Partitioner,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.model, self.name, self.partitioner = model, checkpoint, partitioner
+        self.settings = dict(settings_of(model) if settings is None else settings)
+        self.settings["float32_products"] = partitioner.float32_products
+
+    def checkpoints(self, mode: str = "latest") -> list[Checkpoint]:
+        """A live run's latest step is process 0's. A hub model is in each host's own cache."""
+        own = open_checkpoint(self.name)
+        opened = on_first_process(lambda: own) if own.step else own
+        if mode == "latest":
+            return [opened]
+        if not (steps := on_first_process(lambda: all_steps_of(opened))):
+            raise ValueError(
+                f"CHECKPOINT_MODE 'all' takes a run of t5x_metrics, and {self.name} is none. "
+                "Evaluate its checkpoints one at a time, into the same EVAL_OUTPUT_DIR."
+            )
+        return steps
+
+    def open(self, data: Data, checkpoint: Checkpoint) -> tuple[Data, OpenData]:
+        """Returns the data in the checkpoint's text format, and opened for this model."""
+        if data.tasks:
+            data = data.as_trained(trained_format(checkpoint))
+        return data, data.open(self.model, self.name)
+
+    def loss_evaluator(self, model: Model, seed: int) -> LossEvaluator:
+        return LossEvaluator(abilities_of(model), self.partitioner, seed)
+
+    def reader(self, model: Model, first_batch: Callable[[], Batch], digests: bool) -> ReadWeights:
+        """`model` is this one as the data has fitted it. Without `digests`, each is empty."""
+        states = StateFactory(model, first_batch(), self.partitioner)
+
+        def read(checkpoint: Checkpoint) -> StepWeights | None:
+            variables = read_unless_removed(checkpoint, model)
+            if variables is None:
+                return None
+            digest = weights_digest(variables, on_all_processes=True) if digests else ""
+            state = states.create(0, variables).replace(step=self._step_of(checkpoint))
+            return StepWeights(state, digest)
+
+        return read
+
+    def _step_of(self, checkpoint: Checkpoint) -> jax.Array:
+        return put(np.int32(checkpoint.step), self.partitioner.placement.replicated)
+
+
+class ModelInMemory(StoredModel):
+    """Uses the weights and the compiled programs of what `models.load` returned."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        super().__init__(loaded.model, loaded.origin.checkpoint.name, loaded.partitioner)
+        self._loaded = loaded
+
+    def checkpoints(self, mode: str = "latest") -> list[Checkpoint]:
+        if mode != "latest":
+            raise ValueError("A loaded model is one step. For CHECKPOINT_MODE 'all', name its run.")
+        return [self._loaded.origin.checkpoint]
+
+    def open(self, data: Data, checkpoint: Checkpoint) -> tuple[Data, OpenData]:
+        data = data.as_trained(self._loaded.origin.trained_format)
+        return data, data.open(self.model, None, passes=self._loaded.passes)
+
+    def loss_evaluator(self, model: Model, seed: int) -> LossEvaluator:
+        return self._loaded.loss_evaluator(seed)
+
+    def reader(self, model: Model, first_batch: Callable[[], Batch], digests: bool) -> ReadWeights:
+        def read(checkpoint: Checkpoint) -> StepWeights:
+            variables, digest = self._loaded.variables, ""
+            if digests:
+                digest = weights_digest(jax.tree.map(_whole, variables), on_all_processes=True)
+            return StepWeights(TrainState(self._step_of(checkpoint), variables["params"]), digest)
+
+        return read
+
+
+def _whole(array: Any) -> Any:
+    if getattr(array, "is_fully_addressable", True):
+        return array
+    return multihost_utils.process_allgather(array, tiled=True)
+
+
+def model_to_run(model: Any, given: Mapping[str, Any]) -> StoredModel:
+    """Takes a Python caller's `model` and settings."""
+    if not isinstance(model, LoadedModel):
+        name, partitioner = require_checkpoint(model), partitioner_for(given)
+        checkpoint = open_checkpoint(name)
+        built = build_model(checkpoint, model_keywords(checkpoint, given))
+        return StoredModel(built, name, partitioner)
+    if partitioner_for(given, model.partitioner) is not model.partitioner:
+        raise ValueError(
+            "A loaded model is on its devices already. Give `models.load` the `partitioner`."
+        )
+    keywords = ModelSettings.among(given).keywords()
+    if "random_seed" in given:
+        keywords["sampling_seed"] = given["random_seed"]
+    return ModelInMemory(model.with_keywords(keywords))
+
+
+def origin_of(checkpoint: Checkpoint) -> str:
+    """The same for all the steps of a run, and from any working folder."""
+    origin = checkpoint.origin
+    return os.path.realpath(origin) if is_local(origin) and os.path.exists(origin) else origin
+
+
+def read_unless_removed(checkpoint: Checkpoint, model: Model) -> dict[str, PyTree] | None:
+    """A live run removes its old checkpoints, perhaps while they are read. All processes agree."""
+    _logger.info("Loading %s.", checkpoint.name)
+    try:
+        weights = checkpoint.weights()
+    except Exception:
+        if not checkpoint.is_removed():
+            raise
+        weights = None
+    if any(gather(weights is None)) or weights is None:
+        return None
+    weights.require_fit(abilities_of(model).lora)
+    return weights.variables(on_all_processes=True)

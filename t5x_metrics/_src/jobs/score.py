@@ -1,0 +1,126 @@
+"""The `score` job: the metrics of predictions that a task's rows hold. It loads no model."""
+
+import hashlib
+import itertools
+import pathlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from etils import epath
+
+from t5x_metrics._src.base.console import progress
+from t5x_metrics._src.base.json_lines import read_rows
+from t5x_metrics._src.base.paths import to_path
+from t5x_metrics._src.data.files.pairs import text_fields
+from t5x_metrics._src.evaluation.rows import Row, copy_rows, write_metrics, write_rows
+from t5x_metrics._src.jobs.calls import Measured, Output, from_python, subject_of
+from t5x_metrics._src.jobs.data import Data, as_tasks
+from t5x_metrics._src.jobs.task import (
+    DataSettings,
+    TextTask,
+    check_files,
+    max_examples,
+    reader_for,
+    scorer_for,
+)
+from t5x_metrics._src.metrics.trees import Summary
+from t5x_metrics._src.reports.results import Results
+from t5x_metrics._src.runs.door import open_results
+from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS, examples_file
+from t5x_metrics._src.runs.logs import RunLogs, Writers, drop_steps
+from t5x_metrics._src.runs.results import files_at, writing
+from t5x_metrics._src.scoring.extraction import Extractor
+
+_STEP = 0  # That of any model that no run of ours has trained.
+_ORIGIN = "predictions in files"
+
+
+def score(
+    tasks: TextTask | Sequence[TextTask], output_dir: epath.PathLike | None = None, **settings: Any
+) -> Results:
+    """Measures predictions that were made anywhere, as the `score` command does.
+
+    A task's `prediction_template` names them. The arguments are as for `evaluate`.
+
+    >>> from t5x_metrics import TextTask
+    >>> rows = [{"label": "yes", "guess": "yes"}, {"label": "no", "guess": "yes"}]
+    >>> task = TextTask(rows, target_template="{label}", prediction_template="{guess}")
+    >>> score(task)["data"]["accuracy"].value
+    50.0
+    """
+    with from_python("score", settings, ["writers"]) as given:
+        data = Data.of(DataSettings.among(given), None, as_tasks("tasks", tasks))
+        output = Output(output_dir, "EVAL_OUTPUT_DIR")
+        return score_rows(data, output, output.writers(given)).results
+
+
+def score_rows(data: Data, output: Output, writers: Writers | None) -> Measured:
+    """Writes the folder that an evaluation would."""
+    folder = output.folder
+    with open_results(folder, output.macro), tempfile.TemporaryDirectory() as scratch:
+        batch_size = data.settings.batch_size
+        tasks = {name: _Predicted(task, batch_size) for name, task in data.tasks.items()}
+        if not tasks:
+            raise ValueError("`score` needs EVAL_FILE or EVAL_TASKS.")
+        check_files(list(data.tasks.values()))
+
+        # The folder is left as it is until every file has been scored.
+        staged = {name: pathlib.Path(scratch, f"{name}.jsonl") for name in tasks}
+        summaries = {name: task.score(to_path(staged[name])) for name, task in tasks.items()}
+        digests = {name: _digest(path) for name, path in staged.items()}
+        subject = subject_of("eval", data, digests, _ORIGIN, {}, {})
+        by_collection = {}
+        with (
+            writing(folder, subject, output.config, lambda: files_at(folder, tasks, [_STEP])),
+            RunLogs(folder, writers) as logs,
+        ):
+            for name, summary in summaries.items():
+                collection, grouping = f"{INFERENCE_EVAL}/{name}", tasks[name].scorer.grouping
+                copy_rows(to_path(staged[name]), examples_file(folder, name, _STEP))
+                write_metrics(folder / f"{collection}{SEQIO_METRICS}", _STEP, summary, grouping)
+                drop_steps(folder / collection, [_STEP])
+                logs.write(collection, _STEP, summary)
+                by_collection[collection] = summary
+        results = output.results("predictions", _STEP, by_collection)
+        return Measured(results, {_STEP: by_collection}, list(tasks))
+
+
+class _Predicted:
+    """Checks a task's settings and that its file is there, and reads no row yet."""
+
+    def __init__(self, task: TextTask, batch_size: int) -> None:
+        if task.prediction_template is None or task.target_template is None:
+            raise ValueError("`score` needs PREDICTION_TEMPLATE and TARGET_TEMPLATE.")
+        self._reader = reader_for(task)
+        self._table = self._reader.open(task.data)
+        self._extractor, self._limit = Extractor(task.extract), max_examples(task, batch_size)
+        self.scorer = scorer = scorer_for(task, self._reader)
+        if not scorer.needs:
+            raise ValueError("METRICS is empty. Name some, such as ['accuracy'].")
+        if scorer.needs != {"prediction"}:
+            names = [name for name, metric in scorer.named.items() if metric.needs != "prediction"]
+            which = f"`{names[0]}`" if names else "A function"
+            raise ValueError(
+                f"{which} in METRICS needs a model, and `score` has only texts. Remove it, or "
+                "evaluate the model."
+            )
+
+    def score(self, rows_file: epath.Path) -> Summary:
+        """Writes the example rows there."""
+        rows = self._rows()
+        write_rows(rows_file, map(self._extractor, itertools.islice(rows, self._limit)))
+        available = sum(1 for _ in itertools.chain(read_rows(rows_file), rows))
+        self.scorer.check_rows(read_rows(rows_file))
+        return self.scorer.score(read_rows(rows_file), available=available)
+
+    def _rows(self) -> Iterator[Row]:
+        with progress(f"reading {self._table.short_name}", None) as update:
+            for count, pair in enumerate(self._reader.read(self._table, keep_columns=True), 1):
+                yield text_fields(pair)
+                update(count)
+
+
+def _digest(path: pathlib.Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
