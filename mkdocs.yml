@@ -22,6 +22,7 @@ nav:
       - docs/runs.md
       - docs/configuration.md
   - Language models:
+      - docs/jobs.md
       - docs/finetuning.md
       - docs/models.md
       - docs/lora.md

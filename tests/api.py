@@ -16,7 +16,7 @@ INTRODUCTION = """# API reference
 
 These names keep working in every later release, as do a class's fields and inherited members.
 Whatever this page does not list is private, with or without an underscore, and so is all of
-`t5x_metrics._src`. The names of `metrics`, `summaries` and `training` also import from
+`t5x_metrics._src`. The names of `jobs`, `metrics`, `summaries` and `training` also import from
 `t5x_metrics` itself. The tests run each example.
 
 Three more pages list public names: [Configuration](configuration.md) has the flags and macros,

@@ -1,7 +1,8 @@
 """A task: where its rows are, how they become text, and how they are scored.
 
-Each data setting is declared here, and read here. To add one, declare it in `TaskSettings`, use it
-in `OpenTask` or `reader_for`, and run `python -m tests.settings`.
+Each data setting is declared here. To add one, declare it in `TaskSettings`, use it in `reader_for`,
+`scorer_for` or `OpenTask`, and run `python -m tests.settings`. Tokens are cached by the `settings`
+of the reader, the encoder and the `Rewrite`, so a change to the texts goes through one of those.
 """
 
 import functools
