@@ -8,7 +8,7 @@ GPU_TESTS := tests/test_on_a_gpu.py tests/metrics/test_accumulator.py \
 # Compiling every installed module takes minutes, so Python caches those that are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-thorough gpu bench docs lint format
+.PHONY: demo test test-fast test-plain test-thorough gpu bench docs lint format
 
 demo: .venv/with-demo
 	$(BIN)/t5x-metrics train --gin_file=demo.gin --gin.MODEL_DIR=$(DEMO_DIR)
@@ -20,6 +20,9 @@ test: lint
 test-fast: .venv/with-test
 	HF_HUB_OFFLINE=1 HF_HOME=.venv/no-models HF_HUB_CACHE=.venv/no-models \
 		$(PYTEST) -m 'not (slow or online or thorough)'
+
+test-plain:
+	.ci/plain
 
 test-thorough: .venv/with-test
 	$(PYTEST) -m thorough

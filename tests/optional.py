@@ -31,6 +31,8 @@ def pytest_runtest_makereport():
 
 def _skipped_for_lack_of_seqio(report):
     """`make test` installs the extra, so there this skips nothing."""
+    if report.fspath.endswith("plain_install.py"):  # It is there to find what needs the extra.
+        return report
     if report.failed and not _HAS_SEQIO and _LACKS_SEQIO.search(report.longreprtext):
         report.outcome, report.longrepr = "skipped", (report.fspath, 0, "needs the extra `seqio`")
     return report

@@ -25,6 +25,8 @@ jobs:
         include:
           - target: demo
             python: "3.11"
+          - target: test-plain
+            python: "3.x" # The newest.
     steps:
       - uses: actions/checkout@v5
         with:
@@ -32,7 +34,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-          # The demo installs less, and must not save its cache under the tests' key.
+          # The others install less, and must not save their cache under the tests' key.
           cache: ${{ matrix.target == 'test' && 'pip' || '' }}
           cache-dependency-path: pyproject.toml
       - name: Cache the Hugging Face models

@@ -1,19 +1,16 @@
 """Models that normalise their loss as T5X's do, and checkpoints in its formats."""
 
-import flax.serialization
-import flax.traverse_util
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
-import tensorstore
 
 import t5x_metrics as tm
 from t5x_metrics import models
 from t5x_metrics._src.interop.t5x.models import SummingModel
 from tests import toy
 from tests.models.test_t5 import V1_0, V1_1, params_of
+from tests.t5x_plugin.checkpoints import save_legacy, save_orbax
 
 BATCH = {
     "x": np.array([[8, 0, 0], [2, 2, 2]], np.float32),
@@ -61,33 +58,6 @@ def test_divisions_by_row_or_in_auxiliary_losses_are_not_refused():
             return (losses.sum(axis=1) / weights.sum(axis=1)).sum(), {"aux": aux}
 
     assert toy.run(toy.sgd(PerRow(), num_microbatches=2), BATCH)["loss"] == 10
-
-
-def save_legacy(folder, step, params):
-    index = {}
-    for name, array in flax.traverse_util.flatten_dict(params, sep=".").items():
-        index[name] = np.asarray(array)
-        if array.ndim > 1:
-            store = {"driver": "file", "path": f"{folder}/checkpoint_{step}/target.{name}"}
-            options = {"create": True, "dtype": np.float32, "shape": array.shape}
-            stored = tensorstore.open({"driver": "zarr", "kvstore": store}, **options).result()
-            stored.write(index[name]).result()
-            index[name] = stored.spec().to_json() | {
-                "kvstore": {"driver": "gcs", "path": "elsewhere"}
-            }
-    content = {
-        "version": 3,
-        "optimizer": {"target": flax.traverse_util.unflatten_dict(index, sep=".")},
-    }
-    (folder / f"checkpoint_{step}/checkpoint").write_bytes(
-        flax.serialization.msgpack_serialize(content)
-    )
-
-
-def save_orbax(folder, step, params):
-    ocp.PyTreeCheckpointer().save(
-        folder / f"{step}/state", {"target": params, "state": {"step": step}}
-    )
 
 
 @pytest.mark.parametrize(
