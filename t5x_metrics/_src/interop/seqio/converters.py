@@ -1,11 +1,13 @@
 """How a task's examples become a model's rows: by its own converter, by seqio's, or by ours."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import seqio
 import tensorflow as tf
 
 from t5x_metrics._src.data import source
+from t5x_metrics._src.data.decoder_only import DecoderOnly
+from t5x_metrics._src.data.encoder_decoder import EncoderDecoder
 from t5x_metrics._src.data.encoders import with_start
 from t5x_metrics._src.data.source import Lengths
 from t5x_metrics._src.data.vocabulary import Vocabulary
@@ -22,8 +24,9 @@ _Tensors = Mapping[str, tf.Tensor]
 def converter_for(
     task: seqio.Task | seqio.Mixture, model: Abilities, *, pack: bool
 ) -> seqio.FeatureConverter:
-    if model.feature_converter or not model.is_decoder_only:
-        return (model.feature_converter or seqio.EncDecFeatureConverter)(pack=pack)
+    chosen = _converter_class(model)
+    if chosen is not DecoderConverter:
+        return chosen(pack=pack)
     features = task.output_features
     vocabulary = (
         model.output_vocabulary or features.get("targets", features.get("inputs")).vocabulary
@@ -31,10 +34,18 @@ def converter_for(
     return DecoderConverter(from_seqio(vocabulary), model, pack=pack)
 
 
+def _converter_class(model: Abilities) -> Callable[..., seqio.FeatureConverter]:
+    by_kind = {EncoderDecoder: seqio.EncDecFeatureConverter, DecoderOnly: DecoderConverter}
+    return model.feature_converter or by_kind[type(model.kind)]
+
+
 def is_plain_encoder_decoder(model: Abilities) -> bool:
-    if model.feature_converter is None:
-        return not model.is_decoder_only
-    return model.feature_converter is seqio.EncDecFeatureConverter
+    return _converter_class(model) is seqio.EncDecFeatureConverter
+
+
+def hides_ids(model: Abilities) -> bool:
+    """Whether id 0 may be a token, and the converter checks that the model has a row for each."""
+    return _converter_class(model) is DecoderConverter
 
 
 def takes_any_layout(model: Abilities) -> bool:
@@ -57,7 +68,7 @@ def check_lengths(
 
 def decodes_into_its_row(converter: seqio.FeatureConverter, model: Abilities) -> bool:
     """As T5X's decoders do. Their rows must have room for the longest prediction."""
-    return "encoder_input_tokens" not in converter.MODEL_FEATURES and not model.is_decoder_only
+    return "encoder_input_tokens" not in converter.MODEL_FEATURES and not model.kind.takes_length
 
 
 class DecoderConverter(seqio.DecoderFeatureConverter):
@@ -83,7 +94,7 @@ class DecoderConverter(seqio.DecoderFeatureConverter):
         return rows.map(lambda row: self._restore(row, has_tasks))
 
     def may_overflow(self, lengths: Lengths) -> bool:
-        return sum(lengths.values()) + len(self._start) - 1 > self._model.context
+        return sum(lengths.values()) + len(self._start) - 1 > self._model.kind.context
 
     def require_context(self, task: str, examples: tf.data.Dataset) -> None:
         """Finds before training what would stop it. A huge task's later examples are not read."""
@@ -92,10 +103,10 @@ class DecoderConverter(seqio.DecoderFeatureConverter):
             return sum(map(tf.size, self._sides(example).values())) - 1
 
         longest = int(examples.take(_MOST_CHECKED).map(size_of).reduce(0, tf.maximum))
-        if longest > self._model.context:
+        if longest > self._model.kind.context:
             raise ValueError(
                 f"An example of {task!r} has {longest:,} tokens, and is longer than the model's "
-                f"context of {self._model.context:,}. Set `lengths` (TASK_FEATURE_LENGTHS) whose "
+                f"context of {self._model.kind.context:,}. Set `lengths` (TASK_FEATURE_LENGTHS) whose "
                 "sum is no more."
             )
 
@@ -114,7 +125,7 @@ class DecoderConverter(seqio.DecoderFeatureConverter):
         return {"inputs": inputs, "targets": tf.cast(example["targets"], tf.int32)}
 
     def _require_fit(self, text: tf.Tensor) -> None:
-        context, rows = self._model.context, self._model.vocab_size
+        context, rows = self._model.kind.context, self._model.vocab_size
         tf.debugging.assert_less_equal(
             tf.size(text) - 1,  # The last token is never read.
             context,

@@ -23,6 +23,8 @@ from t5x_metrics._src.base.json_lines import keep_rows
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.data.batches import CountedBatches
+from t5x_metrics._src.data.kind import Widths
+from t5x_metrics._src.data.source import packed_lengths, room_for
 from t5x_metrics._src.evaluation.journal import Resume
 from t5x_metrics._src.evaluation.limits import require_memory
 from t5x_metrics._src.evaluation.model_pass import Outputs, decodes_as_built_in, shared_passes
@@ -32,10 +34,9 @@ from t5x_metrics._src.evaluation.predictions import (
     Finished,
     Predictions,
     check_targets_fit,
-    room_for,
 )
 from t5x_metrics._src.evaluation.rows import decode_prediction
-from t5x_metrics._src.evaluation.settings import Settings, Widths, packed_lengths
+from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.interop.seqio import converters
 from t5x_metrics._src.interop.seqio.converters import decodes_into_its_row
 from t5x_metrics._src.interop.seqio.file_tasks import TokenizedTask

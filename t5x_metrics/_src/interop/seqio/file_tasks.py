@@ -13,11 +13,12 @@ import seqio
 import tensorflow as tf
 
 from t5x_metrics._src.data import source
+from t5x_metrics._src.data.encoder_decoder import ApartRows
 from t5x_metrics._src.data.encoders import Apart
 from t5x_metrics._src.data.files.pairs import PairReader
 from t5x_metrics._src.data.files.splits import VALIDATION, FileSplits
 from t5x_metrics._src.data.files.tables import File
-from t5x_metrics._src.data.layouts import EncoderDecoder, Fitting, Side, lengths_of
+from t5x_metrics._src.data.kind import Side, require_room_for_templates
 from t5x_metrics._src.data.source import FEATURES, Lengths
 from t5x_metrics._src.data.tokenized import Reading, tokenize
 from t5x_metrics._src.interop.seqio.converters import CHUNK
@@ -155,13 +156,15 @@ class TokenizedTask(seqio.Task):
         def name_of(number: int) -> str:
             return f"Example {number + 1} of the split {split!r} of {self.name!r}"
 
-        Fitting(examples, lengths_of(examples), lengths, None, name_of).apart(lengths, pack=False)
+        sizes = source.lengths_of(examples)[:, 0]
+        limit = lengths.get("inputs", _UNCUT)
+        require_room_for_templates(examples, sizes, limit, ApartRows(lengths), name_of)
 
     def padded(
         self, lengths: Lengths, split: str, seed: int, shard: seqio.ShardInfo
     ) -> tf.data.Dataset:
         """The endless shuffled examples of `get_dataset`, padded, but fetched in chunks."""
-        examples, layout = self._examples[split], EncoderDecoder(lengths)
+        examples, layout = self._examples[split], ApartRows(lengths)
 
         def fetch(numbers: np.ndarray) -> list[np.ndarray]:
             cut = [layout.cut(examples[number]) for number in numbers.tolist()]
@@ -187,7 +190,7 @@ class TokenizedTask(seqio.Task):
     def _look_up(
         self, dataset: tf.data.Dataset, sequence_length: Lengths | None = None
     ) -> tf.data.Dataset:
-        layout = EncoderDecoder({k: (sequence_length or {}).get(k) or _UNCUT for k in FEATURES})
+        layout = ApartRows({k: (sequence_length or {}).get(k) or _UNCUT for k in FEATURES})
         specs = {f"{k}_pretokenized": tf.TensorSpec([], tf.string) for k in FEATURES}
         specs |= {k: tf.TensorSpec([None], tf.int32) for k in FEATURES}
 

@@ -14,12 +14,13 @@ import seqio
 import tensorflow as tf
 
 from t5x_metrics._src.base.json_lines import spell_non_finite
-from t5x_metrics._src.data.source import Lengths
+from t5x_metrics._src.data.kind import Widths
+from t5x_metrics._src.data.source import Lengths, room_for
 from t5x_metrics._src.evaluation.limits import require_memory
 from t5x_metrics._src.evaluation.model_pass import Outputs, shared_passes
-from t5x_metrics._src.evaluation.predictions import IS_CUT, Endings, Predictions, Rooms, room_for
+from t5x_metrics._src.evaluation.predictions import IS_CUT, Endings, Predictions, Rooms
 from t5x_metrics._src.evaluation.rows import Row, decode_prediction
-from t5x_metrics._src.evaluation.settings import Settings, Widths
+from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.evaluation.texts import Predictor, prediction_needs
 from t5x_metrics._src.interop.seqio import converters
 from t5x_metrics._src.interop.seqio.converters import decodes_into_its_row

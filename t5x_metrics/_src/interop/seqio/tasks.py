@@ -16,6 +16,7 @@ from t5x_metrics._src.data.files.vocabulary_check import MANY_ROWS, require_scor
 from t5x_metrics._src.data.source import Lengths, report_truncation
 from t5x_metrics._src.data.vocabulary import lost_characters
 from t5x_metrics._src.evaluation.settings import Settings
+from t5x_metrics._src.interop.seqio.converters import hides_ids
 from t5x_metrics._src.interop.seqio.file_tasks import TokenizedTask
 from t5x_metrics._src.interop.seqio.vocabulary import check_vocabulary
 from t5x_metrics._src.models.protocol import Abilities
@@ -45,7 +46,7 @@ def subtasks(task: TaskOrMixture, split: str, model: Abilities) -> list[seqio.Ta
     if not found:
         raise ValueError(f"{task.name!r} has no split {split!r}, only {sorted(task.splits)}.")
     for subtask in found:
-        check_vocabulary(subtask, model)
+        check_vocabulary(subtask, model, hides_ids=hides_ids(model))
     return list(map(without_eos_after_a_cut, found))
 
 

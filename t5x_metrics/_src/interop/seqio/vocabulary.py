@@ -9,14 +9,12 @@ import seqio
 import tensorflow as tf
 from etils import epath
 
-from t5x_metrics._src.data.vocabularies import sentence_piece
-from t5x_metrics._src.data.vocabularies.loading import vocabulary_from
-from t5x_metrics._src.data.vocabularies.sentence_piece import SentencePiece
+from t5x_metrics._src.data.tokenizers import PIECES_FILE, SENTINEL, SentencePiece, vocabulary_from
 from t5x_metrics._src.data.vocabulary import StoredVocabulary, Vocabulary, agree, require_room
 from t5x_metrics._src.models.checkpoints import require_vocabulary_file
 from t5x_metrics._src.models.protocol import Abilities
 
-_SENTINEL, _SPACED = f"({sentence_piece.SENTINEL})", r" \1 "
+_SENTINEL, _SPACED = f"({SENTINEL})", r" \1 "
 
 
 def load_vocabulary(checkpoint: epath.PathLike) -> seqio.Vocabulary:
@@ -30,7 +28,7 @@ def load_vocabulary(checkpoint: epath.PathLike) -> seqio.Vocabulary:
     """
     path = require_vocabulary_file(checkpoint)
     ours = vocabulary_from(path)
-    if list(ours.files) != [sentence_piece.FILE]:
+    if list(ours.files) != [PIECES_FILE]:
         return _FromOurs(ours)
     plain = seqio.SentencePieceVocabulary(os.fspath(path))
     if 0 in (plain.unk_id, plain.eos_id):
@@ -53,7 +51,7 @@ def from_seqio(vocabulary: Vocabulary) -> Vocabulary:
     return vocabulary
 
 
-def check_vocabulary(task: seqio.Task, model: Abilities) -> None:
+def check_vocabulary(task: seqio.Task, model: Abilities, *, hides_ids: bool) -> None:
     """Raises if a task's token ids would mean something else to the model."""
     sides = {"inputs": model.input_vocabulary, "targets": model.output_vocabulary}
     for feature, ours in sides.items():
@@ -61,13 +59,13 @@ def check_vocabulary(task: seqio.Task, model: Abilities) -> None:
             continue
         theirs = task.output_features[feature].vocabulary
         has_id_0 = isinstance(theirs, _FromOurs) and theirs.ours.decode([0]) not in ("", "<pad>")
-        if has_id_0 and not model.is_decoder_only:
+        if has_id_0 and not hides_ids:
             raise ValueError(
                 f"The vocabulary of {task.name!r} gives id 0 to a token, and seqio takes 0 for "
                 "padding. Read the data as files, through TRAIN_FILE and EVAL_FILE."
             )
-        # A decoder's converter checks each id, so its vocabulary may have tokens to spare.
-        checked = from_seqio(theirs) if model.is_decoder_only else theirs
+        # Where each id is checked, the vocabulary may have tokens to spare.
+        checked = from_seqio(theirs) if hides_ids else theirs
         require_room(checked, model.vocab_size, of=f"The {feature} of {task.name!r}")
         if ours is not None and not agree(ours, theirs):
             raise ValueError(
