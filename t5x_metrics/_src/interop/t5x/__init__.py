@@ -1,1 +1,1 @@
-"""T5X's trainer, models and hooks."""
+"""T5X's trainer and models."""

@@ -1,6 +1,6 @@
-"""All that we use of T5X's private parts. It imports no T5X.
+"""What the plugin uses of T5X's private parts. It imports no T5X.
 
-T5X has no releases to bound, so tests/t5x_plugin/test_internals.py checks each use against it.
+T5X has no releases to bound, so tests/t5x_plugin/test_contract.py checks each use.
 """
 
 import contextlib
@@ -22,14 +22,9 @@ from t5x_metrics._src.writers.writer import Writer
 EvalStep = Callable[[PyTree, Batch], dict[str, Any]]  # From T5X's state and a batch to metrics.
 
 
-def comes_from(module: str, value: object, class_name: str | None = None) -> bool:
-    """Whether `value` is an instance of any class of a module, or of the one with this name."""
-    names = [cls.__name__ for cls in type(value).__mro__ if cls.__module__ == module]
-    return bool(names) if class_name is None else class_name in names
-
-
-def has_loss_factor(model: object) -> bool:
-    return hasattr(model, "_loss_normalizing_factor")
+def is_t5x_model(model: object) -> bool:
+    modules = {cls.__module__ for cls in type(model).__mro__}
+    return "t5x.models" in modules and hasattr(model, "_loss_normalizing_factor")
 
 
 def loss_factor(model: Any) -> Any:
@@ -41,21 +36,6 @@ def without_loss_factor(model: Any) -> Any:
     summing = copy.copy(model)
     summing._loss_normalizing_factor = None
     return summing
-
-
-def watched_metric(action: Any) -> tuple[str, str] | None:
-    if hasattr(action, "_task") and hasattr(action, "_metric"):
-        return action._task, action._metric
-    return None
-
-
-def metric_history(action: Any) -> list[float]:
-    """Empty for `TerminateOnNanAction`, which keeps none."""
-    return list(getattr(action, "_metric_history", []))
-
-
-def set_metric_history(action: Any, history: list[float]) -> None:
-    action._metric_history = list(history)
 
 
 def collection_of(metrics_manager: Any) -> str:

@@ -22,15 +22,11 @@ def adapt_model(model: Any) -> Any:
     >>> adapt_model(model).loss_normalizer({})
     64.0
     """
-    if not is_t5x_model(model):
+    if not internals.is_t5x_model(model):
         return model
     import t5x.losses
 
     return SummingModel(model, t5x.losses.get_loss_normalizing_factor_and_weights)
-
-
-def is_t5x_model(model: object) -> bool:
-    return internals.comes_from("t5x.models", model) and internals.has_loss_factor(model)
 
 
 class SummingModel:
