@@ -27,14 +27,10 @@ PAGES = sorted(RELEASED.glob("*.txt"))
 # What a deliberate change broke: the changelog's words, the page, what it had, and its upgrade.
 UPGRADES = [
     (
-        "exact masked means and penalties with microbatches",
+        "a loss that joins rows, or is neither a sum nor a mean, is refused",
         "api.txt",
-        """Traceback (most recent call last):
-AssertionError: CountsItsOwnTokens depends on the microbatch count:
-- with 2 microbatches the loss is 10 instead of 3.5
-...
-""",
-        "",
+        "- with 2 microbatches the loss is 10 instead of 3.5",
+        "- `loss` is neither a sum nor a mean over rows...",
     ),
     ("an interval and its p-value", "api.txt", "(10.0, [4, 16], True)", "(10.0, [3, 18], True)"),
     (
