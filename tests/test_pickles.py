@@ -50,6 +50,7 @@ def value(metric):
 
 
 @pytest.mark.parametrize("name", ["metrics", "device_metrics"])
+@pytest.mark.slow
 def test_every_metric_goes_on_merging(load, name):
     stored, more = load(name), pickles.metrics([3.0, 8.0], [1, 0, 2])
     public = [getattr(tm.metrics, name) for name in tm.metrics.__all__]
@@ -201,6 +202,7 @@ def test_the_metrics_that_0_2_added_go_on(name):
     assert_close(found["binary"]["auroc"], 2.5 / 8)  # Of 1 and 3, against 2, 6, 8 and 1.
 
 
+@pytest.mark.slow
 def test_a_running_of_several_metrics_goes_on():
     running = load_of("0.2", "later_running")
     running.update(values=[11.0])

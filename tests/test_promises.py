@@ -116,6 +116,7 @@ def test_a_stored_run_is_loaded(stored):
     ],
     indirect=["stored"],
 )
+@pytest.mark.slow
 def test_a_stored_run_is_compared_and_reported(stored, task, metric, text, tmp_path):
     first, last = logs.read_jsonl(stored / f"inference_eval/{task}-metrics.jsonl")
     results = reports.compare(f"{stored}@5", stored)["results"]

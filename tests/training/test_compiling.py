@@ -32,7 +32,10 @@ def cached_programs(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "flags"),
-    [("tied_t5", ["--gin.LR_SCHEDULE=linear"]), ("llama", ["--gin.LORA_RANK=2"])],
+    [
+        ("llama", ["--gin.LORA_RANK=2", "--gin.LR_SCHEDULE=linear"]),
+        pytest.param("tied_t5", [], marks=pytest.mark.thorough),
+    ],
 )
 def test_a_new_rate_seed_or_length_compiles_nothing(
     command, tmp_path, cached_programs, family, flags

@@ -138,6 +138,7 @@ def test_anothers_files_are_refused_before_any_work(tmp_path, job, files):
     assert logs.contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_users_other_files_are_no_obstacle_and_stay(tmp_path, answers, caplog):
     theirs = {".DS_Store": "", "slurm-1.out": "log", "data/a.csv": "a", "x-predict.jsonl": "{}"}
     run = write(tmp_path / "run", theirs | {"results.json": "[]"})
@@ -169,6 +170,7 @@ def test_a_second_job_is_refused(tmp_path, job):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_jobs_hold_their_folder_while_they_work_and_a_live_run_is_evaluated(run, answers, tmp_path):
     out, refused = tmp_path / "out", []
 
@@ -334,6 +336,7 @@ def test_a_linked_checkpoint_is_not_removed_from_its_own_run(run, tmp_path):
         ({"keep_best": ("train", "loss"), "keep_best_mode": "max"}, [2, 4, 5]),
     ],
 )
+@pytest.mark.slow
 def test_the_best_stays_when_a_resume_ranks_otherwise(tmp_path, later, kept):
     def scores(w, batch, rng):  # `w` falls by a half at each step.
         return {
@@ -346,6 +349,7 @@ def test_the_best_stays_when_a_resume_ranks_otherwise(tmp_path, later, kept):
     assert logs.saved_steps(tmp_path) == kept
 
 
+@pytest.mark.slow
 def test_a_resume_that_leaves_keep_checkpoints_out_removes_none_that_were_kept(run):
     train(run, 4, keep_checkpoints=None)
     for steps in (5, 6):
@@ -355,6 +359,7 @@ def test_a_resume_that_leaves_keep_checkpoints_out_removes_none_that_were_kept(r
     assert logs.saved_steps(run) == [5, 6, 7]
 
 
+@pytest.mark.slow
 def test_the_best_on_other_batches_is_not_ranked_with_the_new(tmp_path, caplog):
     options = {"eval_period": 1, "keep_best": ("dev", "loss"), "keep_checkpoints": 1}
     train(tmp_path, 1, eval_batches={"dev": [batch_of(1, 2)]}, **options)
@@ -364,6 +369,7 @@ def test_the_best_on_other_batches_is_not_ranked_with_the_new(tmp_path, caplog):
     assert logs.saved_steps(tmp_path) == [2, 3]
 
 
+@pytest.mark.slow
 def test_a_resume_from_other_weights_is_refused_and_one_from_moved_weights_is_not(run, tmp_path):
     tuned, moved = tmp_path / "tuned", tmp_path / "moved"
     train(tuned, 1, initial_variables=f"{run}@1")
@@ -409,6 +415,7 @@ def test_a_run_that_starts_over_does_not_inherit_the_old_models_files(run):
     assert (run / "aside/1/model/generation_config.json").exists()
 
 
+@pytest.mark.slow
 def test_results_from_python_record_their_settings_and_are_set_aside(trained, tmp_path, caplog):
     first = f"{trained}@1"
     for _ in range(2):

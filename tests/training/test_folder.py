@@ -28,6 +28,7 @@ def resume_with(folder, *configs):
             train(folder, steps)
 
 
+@pytest.mark.slow
 def test_a_run_remembers_its_first_format_until_it_starts_over(tmp_path):
     assert first_format_version(tmp_path) == 3
     train(tmp_path, 1)

@@ -61,6 +61,7 @@ def test_a_torn_record_that_release_0_1_wrote_on_from_is_dropped_alone(tmp_path)
     assert logs.curve(tmp_path, "loss") == [(1, 1), (3, 3), (4, 4)]
 
 
+@pytest.mark.slow
 def test_no_checkpoint_counts_while_the_logs_lack_a_row(tmp_path):
     class FillTheDisk(tm.BaseAction):
         def run(self, train_state, metrics_by_task):

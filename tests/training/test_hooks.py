@@ -58,6 +58,7 @@ def test_hooks_run_in_all_three_modes_on_that_steps_state():
     assert seen == [(2, "train", 0.5), (3, "train", -1), (3, "dev", -2), (3, "dev", 3)]
 
 
+@pytest.mark.slow
 def test_early_stopping_across_a_restart_and_a_relaunch(tmp_path):
     def train(folder, batches):
         hook = tm.EarlyStoppingAction(("dev", "loss"), "min", patience=3)
@@ -164,6 +165,7 @@ def test_a_misspelt_inference_metric_costs_no_training(tmp_path):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
+@pytest.mark.slow
 def test_the_guard_skips_a_step_and_keeps_it_out_of_the_averages(tmp_path, caplog, bad):
     def train(values, **options):
         trainer = tm.Trainer(Scale(toy.mean_and_count), learning_rate=0.1, partitioner=toy.mesh())
@@ -224,6 +226,7 @@ def test_state_of_every_supported_kind_is_stored_unchanged():
         encode({"seen": {1}})
 
 
+@pytest.mark.slow
 def test_the_guard_and_the_checkpoints_watch_mutable_state_too(tmp_path):
     class Statistics(Scale):
         def get_initial_variables(self, rng, *args):

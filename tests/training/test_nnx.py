@@ -24,7 +24,7 @@ def assert_close(ours, theirs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.parametrize("microbatches", [pytest.param(1, marks=pytest.mark.thorough), 2])
 def test_batch_norm_trains_as_in_a_plain_nnx_loop(microbatches, caplog):
     make = functools.partial(nnx_model.Network, dropout_rate=0.0)
     network, model = make(nnx.Rngs(7)), tm.NnxModel(make, nnx_model.loss_fn)

@@ -32,11 +32,13 @@ def shard_shapes(model, partitioner):
         ((1, 4), {"logical_axis_rules": [("embed", "model"), ("mlp", "model")]}, 8, ((1, 8), (2,))),
     ],
 )
+@pytest.mark.slow
 def test_parameters_and_optimiser_state_start_sharded(shape, options, width, expected):
     hidden, out = shard_shapes(toy.Regression(width=width), toy.mesh(*shape, **options))
     assert (np.prod(hidden), out) == (np.prod(expected[0]), expected[1])
 
 
+@pytest.mark.slow
 def test_t5xs_form_of_logical_axes():
     class Model(toy.Regression):
         def get_initial_variables(self, *args):

@@ -158,6 +158,7 @@ def test_the_best_and_the_latest_checkpoints_remain(tmp_path, mode, kept, task):
     assert logs.saved_steps(tmp_path) == kept
 
 
+@pytest.mark.slow
 def test_a_failed_background_save_is_loud_and_the_one_before_restores(tmp_path, unbroken):
     class BlockNextCommit(tm.BaseAction):
         def run(self, train_state, metrics_by_task):
@@ -226,6 +227,7 @@ def test_a_refused_resume_leaves_the_folder_untouched(tmp_path, unbroken, spoil,
     assert logs.contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_new_metrics_drop_the_open_window_and_say_so(tmp_path, caplog):
     options = {"model_dir": tmp_path, "checkpoint_period": 2}
     tm.train(sgd(Scale()), ONES, 3, **options)

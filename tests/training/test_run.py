@@ -57,6 +57,7 @@ def test_a_writer_object_gets_every_collection(tmp_path):
     assert (row["loss"], row["training_eval/dev/loss"]) == (1, 2)
 
 
+@pytest.mark.slow
 def test_a_histogram_metric_reaches_tensorboard(tmp_path):
     model = Scale(lambda w, batch, rng: {"x": tm.Histogram.from_model_output(batch["x"])})
     tm.train(sgd(model, num_microbatches=2), [batch_of(1, 2, 4, 8)] * 2, 2, model_dir=tmp_path)

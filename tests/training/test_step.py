@@ -69,6 +69,7 @@ def test_auxiliary_losses_of_stacked_layers_are_refused():
         sgd(model).initialize(batch_of(1))
 
 
+@pytest.mark.slow
 def test_each_microbatch_and_step_has_its_own_dropout_key_and_a_rerun_the_same():
     def masks(w, batch, rng):
         bits = jax.random.bernoulli(rng, 0.5, (20,)) @ 2.0 ** jnp.arange(20)
@@ -193,6 +194,7 @@ def test_weight_statistics_match_numpy_and_are_finite_for_zero_weights():
 
 
 @pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.slow
 def test_flops_of_products_convolutions_and_loops(microbatches):
     class Network:
         def get_initial_variables(self, *args):
@@ -210,6 +212,7 @@ def test_flops_of_products_convolutions_and_loops(microbatches):
     assert logged["timing/model_flops_utilization"] == pytest.approx(rate / 1e3)
 
 
+@pytest.mark.slow
 def test_linen_with_batch_norm_and_its_own_sharding_constraints():
     class Network(nn.Module):
         @nn.compact

@@ -46,6 +46,7 @@ def busy_for_x_rounds(w, batch, rng):
 ROUNDS = (200, 1000, 5000)
 
 
+@pytest.mark.slow
 def test_steps_and_summaries_do_not_wait_and_the_duration_covers_the_work():
     trainer = sgd(Scale(busy_for_x_rounds))
     toy.run(trainer, batch_of(0))
