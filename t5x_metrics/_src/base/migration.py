@@ -4,15 +4,18 @@ Release 0.1 wrote format version 1, and 0.2 version 2. The package imports this 
 all, so it imports nothing heavy.
 """
 
+import ast
+import contextlib
 import functools
 import importlib
 import importlib.machinery
 import math
 import os
 import pathlib
+import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 # Runs and their checkpoints.
@@ -81,6 +84,39 @@ def narrow_parameters(
         for name, dtype in model_dtypes
         if stored.get(f"params/{name}", "").startswith(dtype)
     }
+
+
+# Configs and results.
+
+
+def config_bindings(stored: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
+    """Releases 0.1 and 0.2 stored two defaults as values, for which a config now has `None`."""
+    defaults = {"BEAM_SIZE": "1", "LENGTH_PENALTY": "1.0"}
+    same = [key for key in defaults if (stored.get(key), now.get(key)) == (defaults[key], "None")]
+    return {**stored, **dict.fromkeys(same, "None")}
+
+
+def recorded_argument(value: Any) -> Any:
+    """In the `arguments.txt` of release 0.2, a list or a dict is spelled as a text."""
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        if isinstance(parsed := ast.literal_eval(value), list | dict):
+            return parsed
+    return value
+
+
+def results_record(stored: dict[str, Any]) -> dict[str, Any] | None:
+    """Version 2 has gin's texts and no tasks' settings, so what it is of cannot be told."""
+    return stored if stored["format_version"] >= 3 else None
+
+
+def unrecorded_predictions(names: Collection[str]) -> list[str]:
+    """Of the names in a folder that release 0.1 marked only by its config, those of `infer`."""
+    return [name for name in names if name.endswith("-predict.jsonl")]
+
+
+def are_an_evaluators(names: Collection[str]) -> bool:
+    """A `TaskEvaluator` of releases 0.1 and 0.2 wrote seqio's files, and nothing beside them."""
+    return all(re.fullmatch(r".+-(metrics|\d{6,})\.jsonl", name) for name in names)
 
 
 # Logs.
