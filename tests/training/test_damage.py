@@ -12,7 +12,7 @@ import pytest
 
 import t5x_metrics as tm
 from t5x_metrics import models, reports
-from t5x_metrics._src.runs.folder import first_format_version, including
+from t5x_metrics._src.runs.folder import first_format_version
 from tests import logs, toy
 from tests.processes import ROOT
 from tests.toy import Scale, batch_of, sgd
@@ -21,10 +21,9 @@ from tests.toy import Scale, batch_of, sgd
 def train(folder, steps=6, config=b"RATE = 1\n", **options):
     options = {"stats_period": 1, "checkpoint_period": 2, "eval_period": 2, **options}
     options["eval_batches"] = {"dev": [{"x": np.ones((8, 4))}]}
-    with including({"config.gin": config}):
-        return tm.train(
-            sgd(Scale(), 0.125), toy.RandomBatches(), steps, model_dir=folder, **options
-        )
+    trainer = sgd(Scale(), 0.125)
+    trainer.files["config.gin"] = config
+    return tm.train(trainer, toy.RandomBatches(), steps, model_dir=folder, **options)
 
 
 @pytest.fixture(scope="module")

@@ -13,19 +13,20 @@ import t5x_metrics as tm
 from t5x_metrics import cli
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.runs.config import stored_data_settings
-from t5x_metrics._src.runs.folder import first_format_version, including
+from t5x_metrics._src.runs.folder import first_format_version
 from tests import processes, toy
 from tests.toy import Scale, batch_of, sgd
 
 
-def train(folder, steps):
-    tm.train(sgd(Scale()), itertools.repeat(batch_of(1)), steps, model_dir=folder, writers=[])
+def train(folder, steps, files=()):
+    trainer = sgd(Scale())
+    trainer.files.update(files)
+    tm.train(trainer, itertools.repeat(batch_of(1)), steps, model_dir=folder, writers=[])
 
 
 def resume_with(folder, *configs):
     for steps, config in enumerate(configs, 1):
-        with including({"config.gin": config}):
-            train(folder, steps)
+        train(folder, steps, {"config.gin": config})
 
 
 @pytest.mark.slow

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import t5x_metrics as tm
-from t5x_metrics._src.runs.folder import including
 from tests import logs, toy
 from tests.toy import Scale, batch_of, sgd
 
@@ -26,11 +25,12 @@ class SignalAt(tm.BaseAction):
         return False
 
 
-def regression(folder, steps, batches=None, shape=(1, 1), width=8, **options):
+def regression(folder, steps, batches=None, shape=(1, 1), width=8, files=(), **options):
     model = toy.Regression(dropout=0.25, width=width)
     trainer = tm.Trainer(
         model, learning_rate=0.01, num_microbatches=2, partitioner=toy.mesh(*shape)
     )
+    trainer.files.update(files)
     options = {"stats_period": 3, "eval_period": 2, "checkpoint_period": 4, **options}
     options.setdefault("eval_batches", {"dev": [{"x": np.ones((3, 4))}] * 2})
     return tm.train(trainer, batches or toy.RandomBatches(), steps, model_dir=folder, **options)
@@ -222,8 +222,8 @@ def test_a_refused_resume_leaves_the_folder_untouched(tmp_path, unbroken, spoil,
     shutil.copytree(unbroken[1], tmp_path, dirs_exist_ok=True)
     spoil(tmp_path)
     before = logs.contents(tmp_path)
-    with pytest.raises(ValueError, match=message), including({"config.gin": b"A = 1"}):
-        regression(tmp_path, 12, width=width)
+    with pytest.raises(ValueError, match=message):
+        regression(tmp_path, 12, width=width, files={"config.gin": b"A = 1"})
     assert logs.contents(tmp_path) == before
 
 
