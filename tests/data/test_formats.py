@@ -13,7 +13,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.data.files.pairs import PairReader
-from t5x_metrics._src.data.files.splits import FileSplits
+from t5x_metrics._src.data.files.tables import Table, task_name
 from t5x_metrics._src.interop.gin.files import flag_to_binding
 
 ROWS = [("plain", "0"), ('she said "no", twice', "1"), ("two\nlines\tand a tab", "0"), ("é", "1")]
@@ -21,13 +21,15 @@ NAMES = {"columns": ["text", "label"]}
 ALIGNED = {"input_template": "{inputs}", "target_template": "{targets}"}
 
 
-def splits_of(file, input_template="{text}", target_template="{label}", **options):
-    return FileSplits(None, file, PairReader(input_template, target_template, **options))
+def name_of(file):
+    return task_name(Table(file).stem)
 
 
-def pairs(file, **options):
-    splits = splits_of(file, **options)
-    return [(pair.input, pair.target) for pair in splits.reader.read(splits.tables["validation"])]
+def pairs(file, input_template="{text}", target_template="{label}", **options):
+    reader = PairReader(input_template, target_template, **options)
+    table = reader.open(file)
+    reader.check_tables([table])
+    return [(pair.input, pair.target) for pair in reader.read(table)]
 
 
 def delimited(header=("text", "label"), rows=ROWS, **dialect):
@@ -72,7 +74,7 @@ FORMS = {
 def test_every_form_gives_the_same_examples(write, name, caplog):
     file = write(name, FORMS[name])
     assert pairs(file) == ROWS
-    assert splits_of(file).name == name.partition(".")[0].replace("-", "_")
+    assert name_of(file) == name.partition(".")[0].replace("-", "_")
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
@@ -143,7 +145,7 @@ def test_a_pair_of_files_stays_aligned(write):
         write("news.en", "\r\n".join(inputs).encode("utf-16")),
         write("news.de.gz", gzip.compress("\n".join([*targets, ""]).encode())),
     ]
-    assert splits_of(files, **ALIGNED).name == "news"
+    assert name_of(files) == "news"
     found = pairs(files, input_template="{inputs}", target_template=["{targets}", ""])
     assert found == list(zip(inputs, targets, strict=True))
     with pytest.raises(ValueError, match="line 3: the target is empty"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.data.test_formats import ALIGNED, pairs, splits_of
+from tests.data.test_formats import ALIGNED, name_of, pairs
 
 
 @pytest.mark.parametrize("rows", ['",O\n",O', '"hi,O\n",O', '",O\nhi",O'])
@@ -22,7 +22,7 @@ def test_a_glob_reads_each_shard_by_its_own_header(write, tmp_path):
     write("dev-9.csv", "text,label\na,0\nb,0\n")
     write("other.csv", "text,label\nd,0\n")
     assert pairs(tmp_path / "dev-*.csv") == [("a", "0"), ("b", "0"), ("c", "1")]
-    assert splits_of(tmp_path / "dev-*.csv").name == "dev"
+    assert name_of(tmp_path / "dev-*.csv") == "dev"
     with pytest.raises(ValueError, match=r"dev-10.csv, line 2: the target '1'"):
         pairs(tmp_path / "dev-*.csv", labels={0: "no"})
     assert pairs(write("dev-[9].csv", "text,label\ne,0\n")) == [("e", "0")]
@@ -71,4 +71,4 @@ def test_boolean_labels_match_each_spelling(write):
 
 @pytest.mark.parametrize("name", ["...csv", "..csv"])
 def test_a_name_of_dots_gets_a_folder_of_its_own(write, name):
-    assert set(splits_of(write(name, "")).name) == {"_"}
+    assert set(name_of(write(name, ""))) == {"_"}

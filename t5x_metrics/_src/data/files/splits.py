@@ -1,10 +1,8 @@
 """A user's files, as the splits of one task."""
 
-import re
-
 from t5x_metrics._src.data.files.memory import held
 from t5x_metrics._src.data.files.pairs import PairReader
-from t5x_metrics._src.data.files.tables import File
+from t5x_metrics._src.data.files.tables import File, task_name
 
 TRAIN, VALIDATION = "train", "validation"
 
@@ -23,12 +21,3 @@ class FileSplits:
     @property
     def name(self) -> str:
         return task_name((self.tables.get(VALIDATION) or self.tables[TRAIN]).stem)
-
-
-def task_name(stem: str) -> str:
-    """One that seqio takes, and that can name a folder."""
-    name = re.sub(r"[^\w.]", "_", stem)
-    if not name.strip("."):  # As a folder, `..` would be another one.
-        name = "_" * max(1, len(name))
-    # Hooks and `keep_best` know the training metrics as the task `train`.
-    return "train_file" if name == "train" else name

@@ -180,6 +180,15 @@ class Table:
                 yield from ((place, row) for row in rows)
 
 
+def task_name(stem: str) -> str:
+    """One that seqio takes, and that can name a folder."""
+    name = re.sub(r"[^\w.]", "_", stem)
+    if not name.strip("."):  # As a folder, `..` would be another one.
+        name = "_" * max(1, len(name))
+    # Hooks and `keep_best` know the training metrics as the task `train`.
+    return "train_file" if name == "train" else name
+
+
 def _pair_of(given: Sequence[epath.PathLike]) -> list[epath.Path]:
     paths = [to_path(path) for path in given[:2]]
     suffixes = [_suffix_of(path) for path in paths]
