@@ -11,11 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from t5x_metrics import cli
-from t5x_metrics._src.cli.data.config import reader_for
-from t5x_metrics._src.cli.data.tasks import settings_by_task
 from t5x_metrics._src.data.files.pairs import text_fields
 from t5x_metrics._src.interop.gin.files import flag_to_binding
+from t5x_metrics._src.jobs.task import TaskSettings, TextTask, reader_for
 
 RECORDS = [
     {"id": 7, "text": {"en": "é"}, "answers": [{"text": "a"}, {"text": "b"}], "label": 0},
@@ -34,7 +32,7 @@ SQUAD = {  # The fields around a list come both before and after it.
 
 
 def read(file, keep_columns=True, **settings):
-    reader = reader_for(cli.DataConfig(eval_file=file, **settings))
+    reader = reader_for(TaskSettings(**settings))
     table = reader.open(file)
     reader.check_tables([table])
     return list(reader.read(table, keep_columns=keep_columns))
@@ -137,7 +135,7 @@ def test_documents_of_other_shapes(write, content, records):
 @pytest.mark.slow
 def test_a_document_is_not_held_whole(write):
     file = write("a.json", json.dumps({"data": [{"text": "x" * 10_000, "label": 0}] * 4000}))
-    reader = reader_for(cli.DataConfig(eval_file=file, records="data[]", **FLAT))
+    reader = reader_for(TaskSettings(records="data[]", **FLAT))
     tracemalloc.start()
     count = sum(1 for _ in reader.read(reader.open(file)))
     peak = tracemalloc.get_traced_memory()[1]
@@ -171,7 +169,7 @@ def test_folders_and_globs(write, tmp_path):
     write("en/_SUCCESS", "")
     assert texts(tmp_path / "en") == [("en", "9"), ("en", "10")]
     assert texts(tmp_path / "*" / "test-9.jsonl") == [("de", "9"), ("en", "9")]
-    assert list(settings_by_task(cli.DataConfig(eval_file=f"{tmp_path}/en/"))) == ["en"]
+    assert TextTask(f"{tmp_path}/en/").name == "en"
     write("en/train-0.jsonl", "")
     with pytest.raises(ValueError, match=r"files of the splits \['test', 'train'\]"):
         texts(tmp_path / "en")

@@ -6,8 +6,8 @@ import pathlib
 
 import pytest
 
-from t5x_metrics import cli, models
-from t5x_metrics._src.cli.data.file_task import FileTask
+from t5x_metrics import models
+from t5x_metrics._src.jobs.task import OpenTask, TextTask
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from t5x_metrics._src.models.protocol import abilities_of
 from tests import tiny_text
@@ -17,8 +17,7 @@ CLEAN = [("red cat", "red dog red cat")] * 30
 
 def task(file, vocabulary=None, **settings):
     model = abilities_of(models.T5Model(models.T5Config(vocab_size=32128)))
-    config = cli.DataConfig(eval_file=file, **settings)
-    return FileTask(file, config, model, vocabulary or tiny_text.vocabulary())
+    return OpenTask(TextTask(file, **settings), model, vocabulary or tiny_text.vocabulary())
 
 
 def warnings(caplog):
