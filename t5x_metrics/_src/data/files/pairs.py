@@ -206,7 +206,7 @@ class PairReader:
         if not count:
             raise ValueError(f"{table} has no examples.")
         strays.finish()
-        _logger.info("Read %d rows from %s.", count, table)
+        _logger.info("Read %d rows from %s.", count, "memory" if table.in_memory else table)
         empties = {"input": empty_inputs}
         if not empty_targets:  # With those, to give no answer is an answer.
             empties["prediction"] = empty_predictions

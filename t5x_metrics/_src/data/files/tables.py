@@ -102,10 +102,6 @@ class Table:
         return self.paths[0].name if self.paths else self._name
 
     @property
-    def is_in_memory(self) -> bool:
-        return self.in_memory is not None
-
-    @property
     def is_plain_text(self) -> bool:
         """Whether its rows are lines, whose one column is `inputs`."""
         return self.format is lines.TEXT
