@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_metrics._src.base.trees import Batch, PyTree
+from t5x_metrics._src.models.built_in import BuiltInModel
 from t5x_metrics._src.models.decoder.model import DecoderModel
 from t5x_metrics._src.models.decoding import REACHED_LIMIT
 from t5x_metrics._src.models.protocol import Abilities, BatchMethod, abilities_of
@@ -28,7 +29,6 @@ _PREDICTED, _SCORED = {"prediction", "aux"}, {"score", "intermediates", "tokens"
 # What may come with a prediction, as may REACHED_LIMIT.
 IS_NAN = "is_nan"
 IN_CONTEXT = "in_context"  # How many new tokens a decoder's context has room for.
-_BUILT_IN = T5Model, DecoderModel
 
 
 class ModelPass:
@@ -60,7 +60,7 @@ class ModelPass:
         self.predicts = bool(self._needs & _PREDICTED)
         self.scores = bool(self._needs & _SCORED)
         _require_methods(model, self._needs)
-        if self.predicts and isinstance(model.model, _BUILT_IN):
+        if self.predicts and isinstance(model.model, BuiltInModel):
             model.model.decoding.generation.require_all_obeyed()
         self._has_run = False
         self._jitted = jax.jit(self._compute, out_shardings=placement.replicated)
@@ -160,12 +160,13 @@ def decodes_as_built_in(model: Abilities) -> bool:
     """Whether it predicts with the very methods of one of ours, and not with a subclass's own."""
     methods = model.predict_batch, model.predict_batch_with_aux
     functions = [getattr(method, "__func__", None) for method in methods]
-    return any(functions == [cls.predict_batch, cls.predict_batch_with_aux] for cls in _BUILT_IN)
+    ours = T5Model, DecoderModel
+    return any(functions == [cls.predict_batch, cls.predict_batch_with_aux] for cls in ours)
 
 
 def may_search(model: Abilities) -> bool:
     """A search may prefer a short text only because a longer one had no room."""
-    if isinstance(model.model, _BUILT_IN):
+    if isinstance(model.model, BuiltInModel):
         return model.model.decoding.beam_size > 1
     with_aux = model.predict_batch_with_aux
     return with_aux is not None and "num_decodes" in inspect.signature(with_aux).parameters  # T5X.

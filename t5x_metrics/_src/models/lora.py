@@ -79,9 +79,16 @@ class Lora:
         return [matrix for matrix in matrices if matrix in chosen]
 
 
-def with_lora(config: Config, **arguments: Any) -> Config:
+def with_lora(
+    config: Config,
+    rank: int | None,
+    alpha: float | None,
+    targets: Sequence[str] | None,
+    base_dtype: str | None,
+) -> Config:
     """Adds the `Lora` fields that are not `None` to a config, which may have them already."""
-    given = {name: value for name, value in arguments.items() if value is not None}
+    arguments = {"rank": rank, "alpha": alpha, "targets": targets, "base_dtype": base_dtype}
+    given: dict[str, Any] = {name: value for name, value in arguments.items() if value is not None}
     if not given:
         return config
     if trained := lora_of(config):
@@ -139,9 +146,18 @@ def adapted(y: jax.Array, x: jax.Array, own: Mapping[str, Any], lora: Lora | Non
             "`load_config` of their run."
         )
     factors = own[FACTOR_A], own[FACTOR_B]
-    a, b = (jnp.asarray(f.value if isinstance(f, nn.Partitioned) else f, x.dtype) for f in factors)
+    a, b = (unboxed(f).astype(x.dtype) for f in factors)
     narrow = lora.scale * jnp.dot(x, a, preferred_element_type=jnp.float32)
     return y + jnp.dot(narrow.astype(x.dtype), b, preferred_element_type=y.dtype)
+
+
+def unboxed(params: PyTree) -> PyTree:
+    """Flax's own unboxing would take the logical axes for mesh axes."""
+    return jax.tree.map(
+        lambda x: jnp.asarray(x.value if isinstance(x, nn.Partitioned) else x),
+        params,
+        is_leaf=lambda x: isinstance(x, nn.Partitioned),
+    )
 
 
 def _shape_and_axes(flat: Mapping[str, Any], matrix: Matrix) -> tuple[tuple[int, ...], Any]:

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
@@ -13,26 +12,23 @@ from t5x_metrics._src.base.arguments import require_count, require_instance, req
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.models.blocks import activation_dtype, require_remat
+from t5x_metrics._src.models.built_in import BuiltInModel, TokenBatch
 from t5x_metrics._src.models.decoder.config import DecoderConfig
 from t5x_metrics._src.models.decoder.network import Layout, Network, repays_unstacking, unstacked
 from t5x_metrics._src.models.decoder.parameters import initial_params, matrices
-from t5x_metrics._src.models.decoding import Decoding, Ending, decoding_for
-from t5x_metrics._src.models.lora import ADAPTERS, add_adapters, with_lora
+from t5x_metrics._src.models.decoding import Ending, decoding_for
+from t5x_metrics._src.models.lora import unboxed, with_lora
 from t5x_metrics._src.models.loss import (
     REAL_TOKENS,
     Head,
     TokenLoss,
-    log_likelihoods,
     segment_ids,
     target_weights,
-    token_scores,
 )
-from t5x_metrics._src.models.stopping import stop_table, stop_texts
-
-_Batch = Mapping[str, jax.Array]
+from t5x_metrics._src.models.stopping import stop_table
 
 
-class DecoderModel:
+class DecoderModel(BuiltInModel[DecoderConfig]):
     """GPT-2, Llama, Qwen 2 or 3, or Gemma 3, on batches that are packed or not.
 
     A row's `decoder_input_tokens` are tokens 0 to n-1 of a text, its `decoder_target_tokens` are
@@ -55,8 +51,6 @@ class DecoderModel:
     (1, 4)
     """
 
-    takes_any_layout = True
-    loss_reduction = "sum"
     is_decoder_only = True
 
     def __init__(
@@ -87,30 +81,9 @@ class DecoderModel:
     ) -> None:
         require_instance("config", config, DecoderConfig)
         require_remat(remat)
-        config = with_lora(
-            config,
-            rank=lora_rank,
-            alpha=lora_alpha,
-            targets=lora_targets,
-            base_dtype=lora_base_dtype,
-        )
-        self._adapted = config.lora.choose(matrices(config)) if config.lora else []
-        self.trainable = self.new_parameters = ADAPTERS if config.lora else None
-        self.config = config
-        self.input_vocabulary = self.output_vocabulary = vocabulary
-        self.task_names = tuple(task_names)
-        self.stop = stop_texts(stop)
-        if dropout_rate is not None:
-            require_number("dropout_rate", dropout_rate, below=1)
-            config = dataclasses.replace(
-                config,
-                embedding_dropout=dropout_rate,
-                attention_dropout=dropout_rate,
-                residual_dropout=dropout_rate,
-            )
-        self._network = Network(config, activation_dtype(dtype), remat)
-        self._loss = TokenLoss(z_loss, label_smoothing, loss_normalizing_factor)
-        self._decoding = decoding_for(
+        config = with_lora(config, lora_rank, lora_alpha, lora_targets, lora_base_dtype)
+        loss = TokenLoss(z_loss, label_smoothing, loss_normalizing_factor)
+        decoding = decoding_for(
             config.generation,
             generation_config,
             beam_size=beam_size,
@@ -121,49 +94,21 @@ class DecoderModel:
             top_k=top_k,
             top_p=top_p,
         )
-
-    @property
-    def decoding(self) -> Decoding:
-        """How it predicts, by its arguments and its checkpoint together."""
-        return self._decoding
-
-    def get_initial_variables(
-        self, rng: jax.Array, input_shapes: PyTree = None, input_types: PyTree = None
-    ) -> Mapping[str, PyTree]:
-        """Returns random parameters, boxed with their logical axes."""
-        params = initial_params(self.config, rng)
-        if lora := self.config.lora:
-            params = add_adapters(params, rng, lora.rank, self._adapted)
-        return {"params": params}
-
-    def loss_fn(
-        self, params: PyTree, batch: _Batch, dropout_rng: jax.Array | None
-    ) -> tuple[jax.Array, dict[str, Any]]:
-        """Returns the loss summed over target tokens, and T5X's standard metrics."""
-        batch = _with_segments(batch)
-        return self._loss(*self._read(params, batch, dropout_rng), batch, self.task_names)
-
-    def loss_normalizer(self, batch: _Batch) -> Any:
-        """Returns the divisor of a whole batch's loss."""
-        return self._loss.normalizer(_with_segments(batch))
-
-    def score_batch(self, params: PyTree, batch: _Batch) -> jax.Array:
-        """Returns each row's log-likelihood of its weighted targets."""
-        batch = _with_segments(batch)
-        return log_likelihoods(*self._read(params, batch), batch)
-
-    def score_tokens(self, params: PyTree, batch: _Batch) -> tuple[jax.Array, jax.Array]:
-        """Returns each target's log-probability, and whether it is the likeliest token.
-
-        They are `[rows, width]`, whatever the weights. A negative target gets 0 and false, and
-        costs no logits.
-        """
-        return token_scores(*self._read(params, batch), batch["decoder_target_tokens"])
+        super().__init__(config, matrices, vocabulary, task_names, stop, loss, decoding)
+        if dropout_rate is not None:
+            require_number("dropout_rate", dropout_rate, below=1)
+            config = dataclasses.replace(
+                config,
+                embedding_dropout=dropout_rate,
+                attention_dropout=dropout_rate,
+                residual_dropout=dropout_rate,
+            )
+        self._network = Network(config, activation_dtype(dtype), remat)
 
     def predict_batch(
         self,
         params: PyTree,
-        batch: _Batch,
+        batch: TokenBatch,
         example_ids: jax.Array | None = None,
         length: int | None = None,
     ) -> jax.Array:
@@ -179,14 +124,14 @@ class DecoderModel:
     def predict_batch_with_aux(
         self,
         params: PyTree,
-        batch: _Batch,
+        batch: TokenBatch,
         example_ids: jax.Array | None = None,
         length: int | None = None,
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         """Returns the predictions, and their log-likelihoods as `scores`."""
         if "decoder_prompt_lengths" not in batch:
             raise ValueError("To decode, give the batch `decoder_prompt_lengths`, one a row.")
-        params, network = _unboxed(params), self._network
+        params, network = unboxed(params), self._network
         size, width = batch["decoder_input_tokens"].shape
         length = width if length is None else length
         require_count("length", length)
@@ -247,14 +192,31 @@ class DecoderModel:
         stops = stop_table(vocabulary, self.stop, config.vocab_size)
         return Ending(length, own + config.eos_ids, stops, limits)
 
+    def _initial_params(self, rng: jax.Array) -> PyTree:
+        return initial_params(self.config, rng)
+
+    def _with_padding_marked(self, batch: TokenBatch) -> TokenBatch:
+        """No id is padding, so a row without a length ends with its last weighted token."""
+        if "decoder_segment_ids" in batch or "decoder_lengths" in batch:
+            segments = segment_ids(batch, "decoder")
+        elif "decoder_loss_weights" in batch:
+            is_weighted = (target_weights(batch) != 0).astype(jnp.int32)
+            segments = jax.lax.cummax(is_weighted, axis=1, reverse=True)
+        else:
+            raise ValueError(
+                "No id means padding to a decoder-only model. Give the batch "
+                "`decoder_loss_weights`."
+            )
+        return {**batch, "decoder_segment_ids": segments}
+
     def _read(
-        self, params: PyTree, batch: _Batch, rng: jax.Array | None = None
+        self, params: PyTree, batch: TokenBatch, rng: jax.Array | None = None
     ) -> tuple[Head, jax.Array]:
-        params = _unboxed(params)
+        params = unboxed(params)
         states, _ = self._network.states(params, *self._inputs(batch), rng)
         return functools.partial(self._network.logits, params), states
 
-    def _inputs(self, batch: _Batch) -> tuple[jax.Array, Layout]:
+    def _inputs(self, batch: TokenBatch) -> tuple[jax.Array, Layout]:
         tokens = jnp.maximum(batch["decoder_input_tokens"], 0)
         width, context = tokens.shape[1], self.config.max_length
         is_one_text = "decoder_segment_ids" not in batch and "decoder_positions" not in batch
@@ -278,26 +240,3 @@ class DecoderModel:
 def _padded_at_start(prompts: jax.Array, lengths: jax.Array) -> jax.Array:
     places = jnp.arange(-prompts.shape[1], 0)[None] + lengths[:, None]
     return jnp.where(places < 0, -1, jnp.take_along_axis(prompts, places, axis=1))
-
-
-def _with_segments(batch: _Batch) -> _Batch:
-    """No id means padding, so a row without a length ends with its last weighted token."""
-    if "decoder_segment_ids" in batch or "decoder_lengths" in batch:
-        segments = segment_ids(batch, "decoder")
-    elif "decoder_loss_weights" in batch:
-        is_weighted = (target_weights(batch) != 0).astype(jnp.int32)
-        segments = jax.lax.cummax(is_weighted, axis=1, reverse=True)
-    else:
-        raise ValueError(
-            "No id means padding to a decoder-only model. Give the batch `decoder_loss_weights`."
-        )
-    return {**batch, "decoder_segment_ids": segments}
-
-
-def _unboxed(params: PyTree) -> PyTree:
-    """Flax's own unboxing would take the logical axes for mesh axes."""
-    return jax.tree.map(
-        lambda x: jnp.asarray(x.value if isinstance(x, nn.Partitioned) else x),
-        params,
-        is_leaf=lambda x: isinstance(x, nn.Partitioned),
-    )

@@ -22,7 +22,7 @@ from t5x_metrics._src.models.blocks import (
     times_transposed,
     weighted_values,
 )
-from t5x_metrics._src.models.lora import adapted
+from t5x_metrics._src.models.lora import adapted, unboxed
 from t5x_metrics._src.models.t5.config import T5Config
 
 KeysAndValues = tuple[jax.Array, jax.Array]  # Each [B, H, K, D].
@@ -68,7 +68,7 @@ class Layer(nn.Module):
     @nn.nowrap
     def weight(self, name: str, stddev: float, **sizes_by_axis: int) -> jax.Array:
         init = nn.with_partitioning(nn.initializers.normal(stddev), tuple(sizes_by_axis))
-        return _unbox(
+        return unboxed(
             self.param(name, init, tuple(sizes_by_axis.values()), jnp.float32, unbox=False)
         )
 
@@ -111,7 +111,7 @@ class RMSNorm(Layer):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         init = nn.with_partitioning(nn.initializers.ones, ("embed",))
-        scale = _unbox(self.param("scale", init, x.shape[-1:], jnp.float32, unbox=False))
+        scale = unboxed(self.param("scale", init, x.shape[-1:], jnp.float32, unbox=False))
         x = x.astype(jnp.float32)
         x *= jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.config.epsilon)
         return (x * scale[None, None]).astype(self.dtype)
@@ -194,7 +194,7 @@ class Attention(Layer):
         """
         shape = self.config.emb_dim, self.config.num_heads, -1
         to_keys, to_values = (
-            _unbox(dense.get_variable("params", "kernel")).astype(self.dtype).reshape(shape)
+            unboxed(dense.get_variable("params", "kernel")).astype(self.dtype).reshape(shape)
             for dense in (self.key, self.value)
         )
         queries = jnp.einsum("bhqd,ehd->bhqe", self._split_heads(self.query(x)), to_keys)
@@ -222,8 +222,3 @@ class Mlp(Layer):
             for name, activation in zip(names, config.mlp_activations, strict=True)
         )
         return self.child(Dense, ("mlp", "embed"), config.emb_dim, name="wo")(self.dropout(hidden))
-
-
-def _unbox(param: Any) -> jax.Array:
-    # Flax's own unboxing would take the logical axes for mesh axes.
-    return jnp.asarray(param.value if isinstance(param, nn.Partitioned) else param)

@@ -11,8 +11,9 @@ from t5x_metrics._src.base.arguments import require_instance, require_number
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.models.blocks import BLOCK, activation_dtype, on_cpu, require_remat
-from t5x_metrics._src.models.decoding import Decoding, Ending, decoding_for
-from t5x_metrics._src.models.lora import ADAPTERS, add_adapters, with_lora
+from t5x_metrics._src.models.built_in import BuiltInModel, TokenBatch
+from t5x_metrics._src.models.decoding import Ending, decoding_for
+from t5x_metrics._src.models.lora import with_lora
 from t5x_metrics._src.models.loss import (
     REAL_TOKENS,
     Head,
@@ -20,13 +21,11 @@ from t5x_metrics._src.models.loss import (
     decoder_inputs,
     encoder_inputs,
     log_likelihoods,
-    token_scores,
 )
-from t5x_metrics._src.models.stopping import stop_table, stop_texts
+from t5x_metrics._src.models.stopping import stop_table
 from t5x_metrics._src.models.t5.config import T5Config, matrices
 from t5x_metrics._src.models.t5.network import T5, Encoded
 
-_Batch = Mapping[str, jax.Array]
 _SETTINGS_OF_0_1 = [
     "z_loss",
     "label_smoothing",
@@ -44,7 +43,7 @@ class _FirstStep(NamedTuple):
     cache: PyTree
 
 
-class T5Model:
+class T5Model(BuiltInModel[T5Config]):
     """T5 1.0 or 1.1, on batches from seqio's `EncDecFeatureConverter`, packed or not.
 
     Args:
@@ -81,9 +80,6 @@ class T5Model:
     (1, 4)
     """
 
-    takes_any_layout = True
-    loss_reduction = "sum"
-
     def __init__(
         self,
         config: T5Config,
@@ -113,22 +109,9 @@ class T5Model:
         require_instance("config", config, T5Config)
         require_number("dropout_rate", dropout_rate, below=1)
         require_remat(remat)
-        config = with_lora(
-            config,
-            rank=lora_rank,
-            alpha=lora_alpha,
-            targets=lora_targets,
-            base_dtype=lora_base_dtype,
-        )
-        self._adapted = config.lora.choose(matrices(config)) if config.lora else []
-        self.trainable = self.new_parameters = ADAPTERS if config.lora else None
-        self.config = config
-        self.input_vocabulary = self.output_vocabulary = vocabulary
-        self.task_names = tuple(task_names)
-        self.stop = stop_texts(stop)
-        self._network = T5(config, activation_dtype(dtype), dropout_rate, remat)
-        self._loss = TokenLoss(z_loss, label_smoothing, loss_normalizing_factor)
-        self._decoding = decoding_for(
+        config = with_lora(config, lora_rank, lora_alpha, lora_targets, lora_base_dtype)
+        loss = TokenLoss(z_loss, label_smoothing, loss_normalizing_factor)
+        decoding = decoding_for(
             config.generation,
             generation_config,
             beam_size=beam_size,
@@ -139,11 +122,8 @@ class T5Model:
             top_k=top_k,
             top_p=top_p,
         )
-
-    @property
-    def decoding(self) -> Decoding:
-        """How it predicts, by its arguments and its checkpoint together."""
-        return self._decoding
+        super().__init__(config, matrices, vocabulary, task_names, stop, loss, decoding)
+        self._network = T5(config, activation_dtype(dtype), dropout_rate, remat)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_beam_size" not in state:
@@ -163,38 +143,8 @@ class T5Model:
         )
         vars(self).update(others)
 
-    def get_initial_variables(
-        self, rng: jax.Array, input_shapes: PyTree = None, input_types: PyTree = None
-    ) -> Mapping[str, PyTree]:
-        """Returns random parameters, boxed with their logical axes."""
-        variables = self._network.init({"params": rng}, *[jnp.ones((1, 1), jnp.int32)] * 4)
-        if lora := self.config.lora:
-            return {"params": add_adapters(variables["params"], rng, lora.rank, self._adapted)}
-        return variables
-
-    def loss_fn(
-        self, params: PyTree, batch: _Batch, dropout_rng: jax.Array | None
-    ) -> tuple[jax.Array, dict[str, Any]]:
-        """Returns the loss summed over target tokens, and T5X's standard metrics."""
-        return self._loss(*self._read(params, batch, dropout_rng), batch, self.task_names)
-
-    def loss_normalizer(self, batch: _Batch) -> Any:
-        """Returns the divisor of a whole batch's loss."""
-        return self._loss.normalizer(batch)
-
-    def score_batch(self, params: PyTree, batch: _Batch) -> jax.Array:
-        """Returns each row's log-likelihood of its targets."""
-        return log_likelihoods(*self._read(params, batch), batch)
-
-    def score_tokens(self, params: PyTree, batch: _Batch) -> tuple[jax.Array, jax.Array]:
-        """Returns each target's log-probability, and whether it is the likeliest token.
-
-        They are `[rows, width]`, whatever the weights.
-        """
-        return token_scores(*self._read(params, batch), batch["decoder_target_tokens"])
-
     def predict_batch(
-        self, params: PyTree, batch: _Batch, example_ids: jax.Array | None = None
+        self, params: PyTree, batch: TokenBatch, example_ids: jax.Array | None = None
     ) -> jax.Array:
         """Decodes unpacked rows, up to the length of `decoder_input_tokens`.
 
@@ -204,7 +154,7 @@ class T5Model:
         return tokens
 
     def predict_batch_with_aux(
-        self, params: PyTree, batch: _Batch, example_ids: jax.Array | None = None
+        self, params: PyTree, batch: TokenBatch, example_ids: jax.Array | None = None
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         """Returns the predictions, and their log-likelihoods as `scores`."""
         length = batch["decoder_input_tokens"].shape[1]
@@ -212,7 +162,7 @@ class T5Model:
         return self._predict(params, encoded, length, example_ids)
 
     def predict_and_score_batch(
-        self, params: PyTree, batch: _Batch, length: int, example_ids: jax.Array | None = None
+        self, params: PyTree, batch: TokenBatch, length: int, example_ids: jax.Array | None = None
     ) -> tuple[jax.Array, dict[str, jax.Array], jax.Array]:
         """Returns predictions of up to `length` tokens, their aux values and the targets' scores.
 
@@ -231,7 +181,7 @@ class T5Model:
         tokens, aux = self._predict(params, encoded, length, example_ids, first)
         return tokens, aux, log_likelihoods(head, states, batch)
 
-    def _encode(self, params: PyTree, batch: _Batch, queries: int) -> Any:
+    def _encode(self, params: PyTree, batch: TokenBatch, queries: int) -> Any:
         if "encoder_segment_ids" in batch:
             raise ValueError("Cannot decode a packed batch. Convert features with `pack=False`.")
         inputs, segments = encoder_inputs(batch)
@@ -269,8 +219,11 @@ class T5Model:
         vocabulary = self.output_vocabulary
         return 1 if vocabulary is None or vocabulary.eos_id is None else vocabulary.eos_id
 
+    def _initial_params(self, rng: jax.Array) -> PyTree:
+        return self._network.init({"params": rng}, *[jnp.ones((1, 1), jnp.int32)] * 4)["params"]
+
     def _read(
-        self, params: PyTree, batch: _Batch, rng: jax.Array | None = None
+        self, params: PyTree, batch: TokenBatch, rng: jax.Array | None = None
     ) -> tuple[Head, jax.Array]:
         inputs = decoder_inputs(batch)
         # Padding comes last, so the causal mask hides it from an unpacked row's tokens.
