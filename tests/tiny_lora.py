@@ -11,7 +11,7 @@ import safetensors.numpy
 import t5x_metrics as tm
 from t5x_metrics import models
 from t5x_metrics._src.base.trees import by_name
-from t5x_metrics._src.models.t5.hugging_face import T5_FAMILY
+from t5x_metrics._src.models.families import T5_FAMILY
 from tests import tiny_decoder, tiny_text
 from tests.models.test_t5 import params_of
 

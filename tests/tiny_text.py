@@ -16,7 +16,7 @@ from t5x_metrics._src.data.files.pairs import Pair
 from t5x_metrics._src.data.files.tables import Place
 from t5x_metrics._src.data.tokenized import Tokenized, write_tokenized
 from t5x_metrics._src.data.tokenizers import SentencePiece
-from t5x_metrics._src.models.t5.hugging_face import T5_FAMILY
+from t5x_metrics._src.models.families import T5_FAMILY
 from tests.models.test_t5 import params_of
 
 WORDS = "red green blue cat dog bird runs sleeps sings here there now".split()  # noqa: SIM905

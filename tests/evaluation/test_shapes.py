@@ -6,7 +6,7 @@ import pytest
 
 import t5x_metrics as tm
 from t5x_metrics import models, tasks
-from t5x_metrics._src.evaluation.settings import plan_batches
+from t5x_metrics._src.evaluation.stream import plan_batches
 from tests import logs, tiny_tasks, toy
 from tests.models.test_t5 import params_of
 from tests.tasks.test_evaluator import Echo

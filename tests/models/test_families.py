@@ -11,8 +11,7 @@ import safetensors.numpy
 import scipy.special
 
 from t5x_metrics import models
-from t5x_metrics._src.models.families import FAMILIES
-from t5x_metrics._src.models.family import Family
+from t5x_metrics._src.models.families import FAMILIES, Family
 from tests import logs, tiny_text
 
 

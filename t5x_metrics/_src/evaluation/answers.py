@@ -19,8 +19,7 @@ from t5x_metrics._src.evaluation.predictions import (
     not_a_number,
 )
 from t5x_metrics._src.evaluation.rows import Row, decode_prediction
-from t5x_metrics._src.evaluation.settings import rounded_widths
-from t5x_metrics._src.evaluation.stream import Stream
+from t5x_metrics._src.evaluation.stream import Stream, rounded_widths
 from t5x_metrics._src.scoring.text_metric import references
 from t5x_metrics._src.step.state import TrainState
 

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import operator
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import IO, NamedTuple
 
 import jax
@@ -19,13 +19,13 @@ from t5x_metrics._src.evaluation.journal import Journal, Resume
 from t5x_metrics._src.evaluation.model_pass import ModelPass, Outputs
 from t5x_metrics._src.evaluation.settings import (
     Settings,
-    plan_batches,
-    rounded_widths,
     rows_that_fit,
 )
 from t5x_metrics._src.step.state import TrainState
 
 _logger = logging.getLogger(__name__)
+# A new shape costs seconds of compiling, so it must be this much smaller and save this many tokens.
+_SHRINKAGE, _TOKENS_SAVED = 0.85, 4096
 
 
 class _Planned(NamedTuple):
@@ -153,6 +153,50 @@ class Stream:
 
     def _round_up(self, rows: int) -> int:
         return rows + -rows % self._pass.placement.mesh.shape["data"]
+
+
+def plan_batches(
+    lengths: np.ndarray, limits: Widths, batch_size: int, compiled: Collection[Widths]
+) -> Iterator[tuple[np.ndarray, Widths]]:
+    """Yields each batch's rows and widths, given `[examples, sides]` lengths.
+
+    The longest come first, so that a lack of memory shows at once.
+    """
+    order = _longest_first(lengths)
+    needs = _needs_from_here_on(lengths[order])
+    known = set(compiled)
+    start = 0
+    while start < len(order):
+        rounded_up = needs[start] + -needs[start] % 8
+        tight = tuple(np.minimum(rounded_up, limits).tolist())
+        fitting = [widths for widths in known if all(needs[start] <= widths)]
+        widths = min(fitting, key=lambda widths: (sum(widths), widths), default=tight)
+        saved = (sum(widths) - sum(tight)) * (len(order) - start)
+        if sum(tight) <= _SHRINKAGE * sum(widths) and saved >= _TOKENS_SAVED:
+            widths = tight
+        known.add(widths)
+        rows = order[start : start + rows_that_fit(batch_size, widths)]
+        start += len(rows)
+        yield rows, widths
+
+
+def _longest_first(lengths: np.ndarray) -> np.ndarray:
+    """By the sum of the sides, or by the side that is longer for its kind, if that pads less."""
+    relative = lengths / np.maximum(lengths.mean(axis=0), 1)
+    sizes = lengths.sum(axis=1), relative.max(axis=1, initial=0)
+    orders = [np.argsort(-size, kind="stable") for size in sizes]
+    return min(orders, key=lambda order: _needs_from_here_on(lengths[order]).sum())
+
+
+def _needs_from_here_on(lengths: np.ndarray) -> np.ndarray:
+    """The widths that hold each example, together with all that follow it."""
+    return np.maximum.accumulate(lengths[::-1])[::-1]
+
+
+def rounded_widths(lengths: np.ndarray) -> np.ndarray:
+    """Up to 32, 64, 128 or a multiple of 256."""
+    step = np.select([lengths <= 64, lengths <= 128], [32, 128], 256)
+    return lengths + -lengths % step
 
 
 def _by_example(wanted: np.ndarray, numbers: np.ndarray, outputs: Outputs) -> list[Outputs]:

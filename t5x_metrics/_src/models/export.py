@@ -44,7 +44,7 @@ from t5x_metrics._src.models.checkpoints import (
 )
 from t5x_metrics._src.models.decoder.config import FAMILY_NAMES, DecoderConfig
 from t5x_metrics._src.models.decoder.hugging_face import one_or_list
-from t5x_metrics._src.models.family import Family
+from t5x_metrics._src.models.families import Family
 from t5x_metrics._src.models.lora import ADAPTERS, FACTOR_A, FACTOR_B, Lora, Matrix, lora_of
 from t5x_metrics._src.models.lora_base import Base
 from t5x_metrics._src.models.text_format import text_format_files, trained_format

@@ -1,12 +1,72 @@
 """The families of models, by the `model_type` in a checkpoint's `config.json`."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
 
+import numpy as np
+
+from t5x_metrics._src.base.trees import PyTree
+from t5x_metrics._src.models.decoder import hugging_face as decoder_files
+from t5x_metrics._src.models.decoder import parameters as decoder_parameters
 from t5x_metrics._src.models.decoder.config import FAMILY_NAMES
-from t5x_metrics._src.models.decoder.hugging_face import DECODER_FAMILY
-from t5x_metrics._src.models.family import Description, Family
-from t5x_metrics._src.models.t5.hugging_face import T5_FAMILY
+from t5x_metrics._src.models.decoder.model import DecoderModel
+from t5x_metrics._src.models.hub import Description
+from t5x_metrics._src.models.lora import Matrix
+from t5x_metrics._src.models.t5 import config as t5_config
+from t5x_metrics._src.models.t5 import hugging_face as t5_files
+from t5x_metrics._src.models.t5.model import T5Model
+from t5x_metrics._src.models.tensor_files import Tensors
 
+Config = TypeVar("Config")
+
+
+@dataclasses.dataclass(frozen=True)
+class Family(Generic[Config]):
+    """Links a model class to its checkpoints.
+
+    Attributes:
+      model: follows the `Model` protocol. It takes `config` and keeps it under that name, and
+        takes the keywords that `pretrained.gin` binds.
+      read_config: raises for a description that the model would not obey.
+      write_config: its inverse, with `model_type` and whatever else transformers needs.
+      params_from_tensors: raises for a missing tensor. It keeps them lazy: see `LazyArray`.
+      tensors_from_params: its inverse.
+      matrices: those that may get an adapter, if the config has a field `lora`.
+      untied: the config of the same model with an output head of its own.
+    """
+
+    model: type
+    read_config: Callable[[Description], Config]
+    write_config: Callable[[Config], dict[str, Any]]
+    params_from_tensors: Callable[[Tensors, Config], PyTree]
+    tensors_from_params: Callable[[PyTree, Config], dict[str, np.ndarray]]
+    matrices: Callable[[Config], Sequence[Matrix]] = lambda config: ()
+    untied: Callable[[Config], Config] = lambda config: config
+
+
+def _untied(config: Any) -> Any:
+    return dataclasses.replace(config, logits_via_embedding=False)
+
+
+T5_FAMILY = Family(
+    T5Model,
+    t5_files.read_config,
+    t5_files.write_config,
+    t5_files.params_from_tensors,
+    t5_files.tensors_from_params,
+    t5_config.matrices,
+    _untied,
+)
+DECODER_FAMILY = Family(
+    DecoderModel,
+    decoder_files.read_config,
+    decoder_files.write_config,
+    decoder_parameters.params_from_tensors,
+    decoder_parameters.tensors_from_params,
+    decoder_parameters.matrices,
+    _untied,
+)
 FAMILIES: dict[str, Family[Any]] = {
     "t5": T5_FAMILY,
     "mt5": T5_FAMILY,

@@ -6,7 +6,9 @@ reads only local files.
 
 import functools
 import json
+import logging
 import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,9 +16,11 @@ import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.files import is_local
-from t5x_metrics._src.base.lazy_arrays import Box, LazyArray
+from t5x_metrics._src.base.lazy_arrays import Array, Box, LazyArray
 from t5x_metrics._src.base.watchdog import busy, note_progress
 
+_logger = logging.getLogger(__name__)
+Tensors = Mapping[str, Array]  # Those of a checkpoint's files, by name.
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
 _TYPES = {
@@ -47,6 +51,29 @@ def open_tensors(path: epath.Path) -> dict[str, LazyArray]:
         read = functools.partial(_read, path, start + begin, shape, dtype)
         tensors[name] = LazyArray(shape, dtype, read)
     return tensors
+
+
+def check_unused(unused: Sequence[str], is_within: Callable[[str], bool]) -> None:
+    """Refuses a further layer, a bias or a scale of quantised weights, and not another head."""
+    if within := [name for name in unused if is_within(name)]:
+        raise ValueError(
+            f"The checkpoint has {len(within)} tensor(s) that its config.json does not call for, "
+            f"such as {within[0]}, and would be another model without them. Use the config.json "
+            "that was saved with it, or save it again without those."
+        )
+    if unused:
+        _logger.info("Left out %d tensor(s) beside the model, such as %s.", len(unused), unused[0])
+
+
+def check_tied(head: Array | None, embedding: Array | None) -> None:
+    """Takes the tensors of a checkpoint whose config says that they are one."""
+    if head is None or embedding is None or head is embedding:
+        return
+    if not np.array_equal(head, embedding):
+        raise ValueError(
+            "The checkpoint has an output head of its own, but its config.json ties it to the "
+            "embedding. Set `tie_word_embeddings` there to false."
+        )
 
 
 def _read_header(path: epath.Path) -> tuple[dict[str, Any], int]:

@@ -7,14 +7,8 @@ from typing import Any
 from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.models.blocks import OURS_BY_THEIRS, their_name
 from t5x_metrics._src.models.decoder.config import DecoderConfig, Rope
-from t5x_metrics._src.models.decoder.model import DecoderModel
-from t5x_metrics._src.models.decoder.parameters import (
-    matrices,
-    params_from_tensors,
-    tensors_from_params,
-)
-from t5x_metrics._src.models.family import GENERATION, Description, Family
-from t5x_metrics._src.models.generation import generation_keys
+from t5x_metrics._src.models.decoding import generation_keys
+from t5x_metrics._src.models.hub import GENERATION, Description
 
 # By our field: Hugging Face's key, and transformers' default for it.
 _Keys = dict[str, tuple[str, Any]]
@@ -255,14 +249,3 @@ def _refusal(description: Description, key: str) -> ValueError:
         f"The checkpoint's config.json sets `{key}` to {description[key]!r}, which this "
         f"{description['model_type']} would not obey. Bind MODEL to a model of your own."
     )
-
-
-DECODER_FAMILY = Family(
-    DecoderModel,
-    read_config,
-    write_config,
-    params_from_tensors,
-    tensors_from_params,
-    matrices,
-    untied=lambda config: dataclasses.replace(config, logits_via_embedding=False),
-)

@@ -14,7 +14,12 @@ from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.models.blocks import activation_dtype, require_remat
 from t5x_metrics._src.models.built_in import BuiltInModel, TokenBatch
 from t5x_metrics._src.models.decoder.config import DecoderConfig
-from t5x_metrics._src.models.decoder.network import Layout, Network, repays_unstacking, unstacked
+from t5x_metrics._src.models.decoder.network import (
+    Network,
+    Visibility,
+    repays_unstacking,
+    unstacked,
+)
 from t5x_metrics._src.models.decoder.parameters import initial_params, matrices
 from t5x_metrics._src.models.decoding import Ending, decoding_for
 from t5x_metrics._src.models.lora import unboxed, with_lora
@@ -136,14 +141,14 @@ class DecoderModel(BuiltInModel[DecoderConfig]):
         length = width if length is None else length
         require_count("length", length)
         prompt_lengths = jnp.asarray(batch["decoder_prompt_lengths"])
-        prompts, layout = self._inputs(
+        prompts, visibility = self._inputs(
             {
                 "decoder_input_tokens": batch["decoder_input_tokens"],
                 "decoder_segment_ids": jnp.arange(width)[None] < prompt_lengths[:, None],
             }
         )
         cache: Any = network.empty_cache(size, width + length)
-        states, cache = network.states(params, prompts, layout, cache=cache)
+        states, cache = network.states(params, prompts, visibility, cache=cache)
         first_logits = network.logits(params, states[jnp.arange(size), prompt_lengths - 1])
 
         if repays_unstacking(params, network.dtype, length):
@@ -173,7 +178,7 @@ class DecoderModel(BuiltInModel[DecoderConfig]):
         """Reads each row's `count`th new token. In the cache, they follow the padded prompts."""
         slot, slots = width + count - 1, jnp.arange(jax.tree.leaves(cache)[0].shape[-2])[None]
         lengths = prompt_lengths[:, None]
-        layout = Layout(
+        visibility = Visibility(
             positions=jnp.minimum(lengths + count, self.config.max_length) - 1,
             key_positions=jnp.where(slots < width, slots, slots - width + lengths),
             visible=((slots < lengths) | ((width <= slots) & (slots <= slot)))[:, None],
@@ -181,7 +186,7 @@ class DecoderModel(BuiltInModel[DecoderConfig]):
         )
         network = self._network
         read = network.unrolled_states if isinstance(cache, list) else network.states
-        states, cache = read(params, tokens[:, None], layout, cache=cache)
+        states, cache = read(params, tokens[:, None], visibility, cache=cache)
         return network.logits(params, states[:, 0]), cache
 
     def _ending(self, prompt_lengths: jax.Array, length: int) -> Ending:
@@ -216,7 +221,7 @@ class DecoderModel(BuiltInModel[DecoderConfig]):
         states, _ = self._network.states(params, *self._inputs(batch), rng)
         return functools.partial(self._network.logits, params), states
 
-    def _inputs(self, batch: TokenBatch) -> tuple[jax.Array, Layout]:
+    def _inputs(self, batch: TokenBatch) -> tuple[jax.Array, Visibility]:
         tokens = jnp.maximum(batch["decoder_input_tokens"], 0)
         width, context = tokens.shape[1], self.config.max_length
         is_one_text = "decoder_segment_ids" not in batch and "decoder_positions" not in batch
@@ -234,7 +239,7 @@ class DecoderModel(BuiltInModel[DecoderConfig]):
             visible &= (branches[:, None, :] == 0) | (branches[:, :, None] == branches[:, None, :])
         positions = batch.get("decoder_positions", visible.sum(axis=2) - 1)
         positions = jnp.where(segments == 0, 0, positions)
-        return jnp.where(segments == 0, 0, tokens), Layout(positions, positions, visible)
+        return jnp.where(segments == 0, 0, tokens), Visibility(positions, positions, visible)
 
 
 def _padded_at_start(prompts: jax.Array, lengths: jax.Array) -> jax.Array:

@@ -180,7 +180,7 @@ def unstacked(params: PyTree, dtype: Any, num_layers: int) -> PyTree:
     return {**params, "layers": list(map(layer, range(num_layers))), "logits_dense": head}
 
 
-class Layout(NamedTuple):
+class Visibility(NamedTuple):
     """Where a pass's tokens are, and which keys they may see."""
 
     positions: jax.Array  # [B, T]
@@ -190,7 +190,7 @@ class Layout(NamedTuple):
 
 
 class _View(NamedTuple):
-    """A layout as one layer has it."""
+    """A `Visibility` as one layer has it."""
 
     visible: jax.Array
     rotation: jax.Array | None
@@ -206,13 +206,13 @@ class Network:
         self,
         params: PyTree,
         tokens: jax.Array,
-        layout: Layout,
+        visibility: Visibility,
         rng: jax.Array | None = None,
         cache: Cache | None = None,
     ) -> tuple[jax.Array, Any]:
         """Returns the `[B, T, E]` inputs of the output head, and the cache with these tokens."""
         config = self.config
-        full, sliding = self._views(layout)
+        full, sliding = self._views(visibility)
         is_sliding = np.isin(np.arange(config.num_layers), config.sliding_layers)
 
         def run_layer(carried: Any, of_layer: Any) -> tuple[Any, None]:
@@ -223,9 +223,9 @@ class Network:
             x, cache = carried
             own = read_late(params["layers"], sliced, number)
             own_rng = fold(rng, number + 1)
-            return self._layer(own, x, view, number, own_rng, cache, layout.first_slot), None
+            return self._layer(own, x, view, number, own_rng, cache, visibility.first_slot), None
 
-        x = self._embed(params, tokens, layout.positions)
+        x = self._embed(params, tokens, visibility.positions)
         x = dropout(x, config.embedding_dropout, fold(rng, 0))
         policy = None if self.remat else _PRODUCTS
         step = jax.checkpoint(run_layer, prevent_cse=False, policy=policy)
@@ -234,15 +234,15 @@ class Network:
         return self._norm(params["final_norm"], x), cache
 
     def unrolled_states(
-        self, params: PyTree, tokens: jax.Array, layout: Layout, cache: list[Cache]
+        self, params: PyTree, tokens: jax.Array, visibility: Visibility, cache: list[Cache]
     ) -> tuple[jax.Array, list[Cache]]:
         """The same, for `unstacked` parameters and a cache for each layer."""
-        full, sliding = self._views(layout)
+        full, sliding = self._views(visibility)
         run_layer = jax.jit(self._layer)  # Traced once for all.
-        x, updated = self._embed(params, tokens, layout.positions), []
+        x, updated = self._embed(params, tokens, visibility.positions), []
         for number, (own, own_cache) in enumerate(zip(params["layers"], cache, strict=True)):
             view = sliding if number in self.config.sliding_layers else full
-            x, own_cache = run_layer(own, x, view, number, None, own_cache, layout.first_slot)
+            x, own_cache = run_layer(own, x, view, number, None, own_cache, visibility.first_slot)
             updated.append(own_cache)
         return self._norm(params["final_norm"], x), updated
 
@@ -269,17 +269,18 @@ class Network:
             x = jnp.where(tokens[..., None] == config.pad_id, jax.lax.stop_gradient(x), x)
         return x * math.sqrt(config.emb_dim) if config.is_gemma else x
 
-    def _views(self, layout: Layout) -> tuple[_View, _View]:
+    def _views(self, visibility: Visibility) -> tuple[_View, _View]:
         """That of layers which see everything, and that of the sliding ones."""
-        config, positions = self.config, layout.positions
+        config, positions = self.config, visibility.positions
         rotation = None if config.is_gpt2 else config.rope.rotation(positions, config.head_dim)
-        full = _View(layout.visible, rotation)
+        full = _View(visibility.visible, rotation)
         if not config.sliding_layers or config.sliding_window is None:
             return full, full
         if rotation is not None and config.sliding_rope:
             rotation = config.sliding_rope.rotation(positions, config.head_dim)
-        is_near = positions[:, :, None] - layout.key_positions[:, None, :] < config.sliding_window
-        return full, _View(layout.visible & is_near, rotation)
+        distances = positions[:, :, None] - visibility.key_positions[:, None, :]
+        is_near = distances < config.sliding_window
+        return full, _View(visibility.visible & is_near, rotation)
 
     def _layer(
         self,

@@ -15,8 +15,8 @@ import numpy as np
 from t5x_metrics._src.base import lazy_arrays
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.models.decoder.config import DecoderConfig
-from t5x_metrics._src.models.family import Tensors, check_unused
 from t5x_metrics._src.models.lora import HEAD, Matrix
+from t5x_metrics._src.models.tensor_files import Tensors, check_tied, check_unused
 
 Axes = dict[str, int]  # The size of each logical axis, in order.
 _GPT2 = {
@@ -154,13 +154,8 @@ def params_from_tensors(tensors: Tensors, config: DecoderConfig) -> PyTree:
         parts = [take(name, shape, _is_transposed(ours, config)) for name in _names(ours, config)]
         params[ours] = lazy_arrays.stack(parts) if "layers" in axes else parts[0]
 
-    head = tensors.get(_HEAD_WEIGHT) if config.logits_via_embedding else None
-    table = params["token_embedder/embedding"]
-    if head is not None and head is not table and not np.array_equal(head, table):
-        raise ValueError(
-            "The checkpoint has an output head of its own, but its config.json ties it to the "
-            "embedding. Set `tie_word_embeddings` there to false."
-        )
+    if config.logits_via_embedding:
+        check_tied(tensors.get(_HEAD_WEIGHT), params["token_embedder/embedding"])
     unused = [name for name in stored_names.values() if not _UNUSED.fullmatch(name)]
     own = {_without_prefix(name).partition(".")[0] for name in MODULES[config.family].values()}
     check_unused(unused, lambda name: _without_prefix(name).partition(".")[0] in own)

@@ -1,6 +1,5 @@
-"""The T5 family: maps between Hugging Face's config and tensors, and ours."""
+"""Maps between Hugging Face's T5 config and tensors, and ours."""
 
-import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,10 +9,10 @@ import numpy as np
 
 from t5x_metrics._src.base.lazy_arrays import Array
 from t5x_metrics._src.models.blocks import OURS_BY_THEIRS, their_name
-from t5x_metrics._src.models.family import GENERATION, Description, Family, Tensors, check_unused
-from t5x_metrics._src.models.generation import generation_keys
-from t5x_metrics._src.models.t5.config import T5Config, matrices, tensor_names
-from t5x_metrics._src.models.t5.model import T5Model
+from t5x_metrics._src.models.decoding import generation_keys
+from t5x_metrics._src.models.hub import GENERATION, Description
+from t5x_metrics._src.models.t5.config import T5Config, tensor_names
+from t5x_metrics._src.models.tensor_files import Tensors, check_tied, check_unused
 
 # Our field, Hugging Face's key and its default.
 _SIZES = (
@@ -101,13 +100,8 @@ def write_config(config: T5Config) -> dict[str, Any]:
 
 def params_from_tensors(tensors: Tensors, config: T5Config) -> dict[str, Any]:
     """Leaves out tensors that T5 never uses, such as t5-small's cross-attention bias."""
-    head, shared = tensors.get("lm_head.weight"), tensors.get("shared.weight")
-    is_tied = config.logits_via_embedding
-    if is_tied and head is not None and shared is not None and not np.array_equal(head, shared):
-        raise ValueError(
-            "The checkpoint has an output head of its own, but its config.json ties it to the "
-            "embedding. Set `tie_word_embeddings` there to false."
-        )
+    if config.logits_via_embedding:
+        check_tied(tensors.get("lm_head.weight"), tensors.get("shared.weight"))
     params, used = {}, set()
     for ours, candidates in tensor_names(config):
         name = next((f"{c}.weight" for c in candidates if f"{c}.weight" in tensors), None)
@@ -137,14 +131,3 @@ def tensors_from_params(params: Mapping[str, Any], config: T5Config) -> dict[str
 def _transposed(ours: str, array: Array) -> Array:
     """PyTorch keeps a matrix as [out, in], and position biases as [buckets, heads]."""
     return array if ours == "token_embedder/embedding" else array.T
-
-
-T5_FAMILY = Family(
-    T5Model,
-    read_config,
-    write_config,
-    params_from_tensors,
-    tensors_from_params,
-    matrices,
-    untied=lambda config: dataclasses.replace(config, logits_via_embedding=False),
-)

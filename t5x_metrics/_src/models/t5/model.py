@@ -24,7 +24,7 @@ from t5x_metrics._src.models.loss import (
 )
 from t5x_metrics._src.models.stopping import stop_table
 from t5x_metrics._src.models.t5.config import T5Config, matrices
-from t5x_metrics._src.models.t5.network import T5, Encoded
+from t5x_metrics._src.models.t5.network import T5, EncoderOutput
 
 _SETTINGS_OF_0_1 = [
     "z_loss",
@@ -190,7 +190,7 @@ class T5Model(BuiltInModel[T5Config]):
     def _predict(
         self,
         params: PyTree,
-        encoded: Encoded,
+        encoded: EncoderOutput,
         length: int,
         example_ids: jax.Array | None,
         first: _FirstStep | None = None,

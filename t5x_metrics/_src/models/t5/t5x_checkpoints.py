@@ -20,7 +20,7 @@ from t5x_metrics._src.models.t5.config import T5Config
 _note_once = functools.cache(logging.getLogger(__name__).info)
 
 
-class Step(NamedTuple):
+class SavedStep(NamedTuple):
     """A step's folder: `<step>/state` by Orbax, or the older `checkpoint_<step>/checkpoint`."""
 
     folder: epath.Path
@@ -32,7 +32,7 @@ class _Params(NamedTuple):
     read: Callable[[], dict[str, Any]]
 
 
-def find_step(folder: epath.Path) -> Step | None:
+def find_step(folder: epath.Path) -> SavedStep | None:
     """Takes one step's folder, or a model directory for its latest."""
     if not folder.is_dir():
         return None
@@ -64,10 +64,10 @@ def read_params(step_folder: epath.PathLike) -> dict[str, Any]:
     return _open(to_path(step_folder)).read()
 
 
-def _as_step(folder: epath.Path) -> Step | None:
+def _as_step(folder: epath.Path) -> SavedStep | None:
     number = re.fullmatch(r"(?:checkpoint_)?(\d+)", folder.name)
     if number and ((folder / "checkpoint").exists() or (folder / "state").is_dir()):
-        return Step(folder, int(number[1]))
+        return SavedStep(folder, int(number[1]))
     return None
 
 
