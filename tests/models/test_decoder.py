@@ -110,7 +110,6 @@ def test_padding_may_hold_any_id_and_reach_beyond_the_context():
     close(score(params_of(GPT2), odd), [row.sum() for row in alone(GPT2, TEXTS)])
 
 
-@pytest.mark.thorough
 def test_remat_keeps_the_gradient_under_dropout():
     plain, remat = (models.DecoderModel(GPT2, remat=remat) for remat in (False, True))
     results = [
@@ -124,7 +123,6 @@ def test_remat_keeps_the_gradient_under_dropout():
     close(turned_off(params_of(GPT2), PACKED, jax.random.key(0))[0], without_dropout)
 
 
-@pytest.mark.thorough
 def test_bfloat16_parameters_or_activations_are_near_float32():
     rounded = jax.tree.map(lambda x: x.astype(jnp.bfloat16), params_of(GEMMA))
     widened, model = jax.tree.map(np.float32, rounded), models.DecoderModel(GEMMA)
@@ -166,7 +164,7 @@ def predict(config, texts, length, example_ids=None, **settings):
     "settings",
     [
         {"temperature": 2.0, "top_p": 0.9},
-        pytest.param({"beam_size": 2}, marks=pytest.mark.thorough),
+        {"beam_size": 2},
     ],
     ids=str,
 )
@@ -193,8 +191,10 @@ def test_cached_decoding_scores_its_tokens_and_ends_with_the_context(monkeypatch
     close(scores, expected)
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.05)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [("float32", 1e-4), pytest.param("bfloat16", 0.05, marks=pytest.mark.thorough)],
+)
 def test_long_decoding_on_a_mesh_reads_the_adapters(dtype, tolerance):
     keys = {"vocab_size": 12, "eos_token_id": 99}
     config = read_config(tiny_decoder.description("qwen2", **keys))

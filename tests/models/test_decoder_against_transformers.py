@@ -135,7 +135,6 @@ def test_a_missing_key_has_their_default(family):
     assert read_config({"model_type": family}) == read_config(theirs)
 
 
-@pytest.mark.thorough
 def test_rows_that_attend_in_blocks_equal_theirs(tmp_path):
     keys = {"max_position_embeddings": 1024, "sliding_window": 150}
     config, params, theirs = load(tiny_decoder.write_checkpoint(tmp_path, "gemma3_text", **keys))
@@ -144,7 +143,6 @@ def test_rows_that_attend_in_blocks_equal_theirs(tmp_path):
     check_decoding(config, params, theirs, texts, length=20)
 
 
-@pytest.mark.thorough
 def test_beam_search_equals_theirs(tmp_path):
     config, params, theirs = load(tiny_decoder.write_checkpoint(tmp_path, "qwen3"))
     check_decoding(config, params, theirs, TEXTS, length=8, beams=3)

@@ -117,7 +117,7 @@ def test_tensors_that_do_not_fit_the_config_are_refused(tmp_path, keys, message)
         models.load_variables(tmp_path)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_t5s_dropout_reaches_a_llama_only_if_the_user_sets_it(command, tmp_path):
     folder = tiny_decoder.write_checkpoint(tmp_path / "model")
     file = tiny_text.write_csv(tmp_path / "train.csv", tiny_text.pairs(8))

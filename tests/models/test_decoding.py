@@ -101,7 +101,6 @@ def test_bad_settings_are_named(options, message):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_few_queries_over_the_encoders_states_give_what_keys_and_values_do():
     config = models.T5Config(SIZE, 16, 2, 16, 24, num_encoder_layers=1, num_decoder_layers=2)
     model, params = models.T5Model(config), params_of(config)

@@ -99,7 +99,7 @@ def test_t5_ends_at_a_stop_text():
     assert stopped == ["".join(text.partition("c")[:2]) for text in whole] != whole
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_infer_samples_and_stops_alike_at_any_batch_size(command, tmp_path):
     folder = tiny_decoder.write_checkpoint(tmp_path / "model", "qwen3")
     (tmp_path / "prompts.txt").write_text("".join(f"the {'red ' * n}cat\n" for n in range(9)))
