@@ -9,8 +9,8 @@ import tensorflow as tf
 from t5x_metrics._src.data.batches import TrainBatches, batches_in_order
 from t5x_metrics._src.data.encoder_decoder import ApartRows
 from t5x_metrics._src.data.source import count_lengths, report_truncation, training_lengths
+from t5x_metrics._src.loop.epochs import EpochReader
 from t5x_metrics._src.loop.feed import Feed
-from t5x_metrics._src.loop.passes import Passes
 from tests import tiny_text, toy
 
 LENGTHS = {"inputs": 40, "targets": 16}
@@ -117,7 +117,7 @@ def test_a_position_is_small_though_batches_were_read_ahead(tokenized, steps):
     source = tokenized(tiny_text.pairs(50))
 
     def feed():
-        return Feed(Passes(TrainBatches(source, PACKED, 4)), toy.mesh().placement)
+        return Feed(EpochReader(TrainBatches(source, PACKED, 4)), toy.mesh().placement)
 
     def take(running):
         batch = running.peek()
@@ -149,7 +149,7 @@ def test_a_position_in_other_data_or_another_order_is_refused(tokenized):
 def test_epochs_do_not_go_on_in_other_data(tokenized):
     def feed(count):
         batches = TrainBatches(tokenized(tiny_text.pairs(count)), PACKED, 4)
-        return Feed(Passes(batches, epochs=1), toy.mesh().placement)
+        return Feed(EpochReader(batches, epochs=1), toy.mesh().placement)
 
     with pytest.raises(ValueError, match="would skip examples that it has never read"):
         feed(51).resume(1, feed(50).get_position())

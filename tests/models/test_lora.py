@@ -139,7 +139,7 @@ def test_a_bfloat16_base_stays_so_and_gets_no_gradient_or_merged_weight(tmp_path
         assert widened[name].dtype == np.float32
         np.testing.assert_allclose(np.asarray(array, "f"), widened[name], atol=1e-5)
 
-    (program,) = trainer.learner.step.programs.values()
+    (program,) = trainer.compiled.programs.values()
     products = set(re.findall(r"= f32\[(\d+),(\d+)\]\S* dot\(", program.as_text()))
     vocab_size = str(trainer.model.config.vocab_size)
     assert products & {("3", "24"), ("24", "3")}  # The gradient of an MLP's factor.

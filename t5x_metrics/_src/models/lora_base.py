@@ -12,8 +12,7 @@ from t5x_metrics._src.base.lazy_arrays import Array
 from t5x_metrics._src.base.trees import PyTree, by_name
 from t5x_metrics._src.models.digest import weights_digest
 from t5x_metrics._src.models.lora import Lora, require_same
-from t5x_metrics._src.runs.checkpoint_files import checksum_of
-from t5x_metrics._src.runs.checkpoints import read_variables
+from t5x_metrics._src.runs.checkpoints import checksum_of, read_variables
 from t5x_metrics._src.runs.layout import PROGRESS
 
 PLACE_FILE = "base.txt"  # Beside a run's description. It wins over what a checkpoint says.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from t5x_metrics._src.base import migration
 from t5x_metrics._src.base.arguments import require_instance, require_number
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.vocabulary import Vocabulary
@@ -25,15 +26,6 @@ from t5x_metrics._src.models.loss import (
 from t5x_metrics._src.models.stopping import stop_table
 from t5x_metrics._src.models.t5.config import T5Config, matrices
 from t5x_metrics._src.models.t5.network import T5, EncoderOutput
-
-_SETTINGS_OF_0_1 = [
-    "z_loss",
-    "label_smoothing",
-    "beam_size",
-    "length_penalty",
-    "temperature",
-    "sampling_seed",
-]
 
 
 class _FirstStep(NamedTuple):
@@ -126,22 +118,10 @@ class T5Model(BuiltInModel[T5Config]):
         self._network = T5(config, activation_dtype(dtype), dropout_rate, remat)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_beam_size" not in state:
-            vars(self).update(state)
-            return
-        # Release 0.1 pickled it, with each setting as an attribute.
-        others = dict(state)
-        network = others.pop("_network")
-        settings = {name: others.pop(f"_{name}") for name in _SETTINGS_OF_0_1}
-        settings["loss_normalizing_factor"] = others.pop("_factor")
-        T5Model.__init__(
-            self,
-            state["config"],
-            dtype=network.dtype,
-            dropout_rate=network.dropout_rate,
-            **settings,
-        )
-        vars(self).update(others)
+        if old := migration.t5_arguments(state):
+            arguments, state = old
+            T5Model.__init__(self, **arguments)
+        vars(self).update(state)
 
     def predict_batch(
         self, params: PyTree, batch: TokenBatch, example_ids: jax.Array | None = None
