@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from t5x_metrics import cli, models
-from t5x_metrics._src.cli.data.files import Files
+from t5x_metrics._src.cli.configurables import data_of
 from t5x_metrics._src.data.tokenizers import TokenizerJson
 from t5x_metrics._src.evaluation import limits
 from t5x_metrics._src.models.checkpoints import open_vocabulary
@@ -37,7 +37,7 @@ class Opened:
             model = models.T5Model(dataclasses.replace(tiny_text.CONFIG, vocab_size=60_000))
         files = {"train_file": str(file), "eval_file": str(file)}
         data = cli.DataConfig(**files, batch_size=1, vocabulary=self.vocabulary, **macros)
-        self._files, self._folder = Files(data, model, None), folder
+        self._files, self._folder = data_of(data).open(model, None), folder
 
     def trained(self):
         return next(self._files.train_batches(toy.mesh(), 1))

@@ -10,12 +10,11 @@ import scipy.special
 import tokenizers
 
 from t5x_metrics import cli, models
-from t5x_metrics._src.cli.data.file_task import FileTask
-from t5x_metrics._src.cli.data.protocol import evaluation_settings
+from t5x_metrics._src.cli.configurables import data_of
 from t5x_metrics._src.data.decoder_only import _windows
-from t5x_metrics._src.evaluation.answers import Answers
-from t5x_metrics._src.evaluation.examples import TextExamples
+from t5x_metrics._src.evaluation.answers import Answers, TextExamples
 from t5x_metrics._src.evaluation.journal import Journal
+from t5x_metrics._src.jobs.task import OpenTask, TextTask
 from t5x_metrics._src.models.protocol import abilities_of
 from t5x_metrics._src.scoring.scorer import Scorer
 from tests import logs, tiny_decoder, tiny_text, toy
@@ -289,9 +288,9 @@ def test_a_stop_text_in_the_separator_is_refused(decoder):
 
 
 def test_training_on_choices_reads_the_right_one(alone, tmp_path):
-    data = cli.DataConfig(train_file=str(write(tmp_path / "q.jsonl", QUESTIONS)), **CHOOSING)
+    task = TextTask(write(tmp_path / "q.jsonl", QUESTIONS), **CHOOSING)
     model = abilities_of(alone.loaded.model)
-    examples = FileTask(data.train_file, data, model, alone.loaded.vocabulary).for_training()
+    examples = OpenTask(task, model, alone.loaded.vocabulary).for_training()
     assert examples[0].targets.tolist() == [*alone.encode(" a hat"), END_OF_TEXT]
     assert not examples.has_choices
 
@@ -303,8 +302,9 @@ def test_how_a_prompt_is_cut_does_not_depend_on_the_other_rows(alone, tmp_path, 
         data = cli.DataConfig(
             eval_file=str(write(tmp_path / "dev.jsonl", records)), cut_inputs=side
         )
-        settings = evaluation_settings(data, toy.mesh(1), 2)
-        task = FileTask(data.eval_file, data, model, alone.loaded.vocabulary)
+        own = data_of(data).tasks["dev"]
+        settings = data_of(data).evaluation_settings(own, toy.mesh(1), 2)
+        task = OpenTask(own, model, alone.loaded.vocabulary)
         examples = TextExamples("dev", task.for_evaluation(), task.encoder, model, settings)
         answers = Answers(examples, {"prediction"}, 2 * len(other_target) + 8)
         return answers.first_batch()["decoder_prompt_lengths"][0]

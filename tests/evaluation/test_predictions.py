@@ -12,7 +12,7 @@ from etils import epath
 
 import t5x_metrics as tm
 from t5x_metrics import cli, models
-from t5x_metrics._src.cli.data.opening import open_data
+from t5x_metrics._src.cli.configurables import data_of
 from t5x_metrics._src.evaluation.journal import Resume, Unfinished
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from tests import logs, tiny_decoder, tiny_text, toy
@@ -53,7 +53,7 @@ def opened(tmp_path):
         lines = [json.dumps({"inputs": a, "targets": b}) + "\n" for a, b in pairs]
         (tmp_path / "dev.jsonl").write_text("".join(lines))
         config = cli.DataConfig(eval_file=str(tmp_path / "dev.jsonl"), batch_size=4, **macros)
-        return open_data(config, model, str(folder))
+        return data_of(config).open(model, str(folder))
 
     return open_file
 

@@ -14,7 +14,7 @@ from etils import epath
 import t5x_metrics as tm
 from t5x_metrics import models, tasks
 from t5x_metrics._src.data.encoders import Apart
-from t5x_metrics._src.evaluation.examples import TextExamples
+from t5x_metrics._src.evaluation.answers import TextExamples
 from t5x_metrics._src.evaluation.journal import Journal, Resume, Unfinished
 from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.evaluation.texts import ScoredTask, TextEvaluator

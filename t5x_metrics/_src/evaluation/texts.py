@@ -9,8 +9,7 @@ from etils import epath
 from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.data.source import room_for
-from t5x_metrics._src.evaluation.answers import Answers
-from t5x_metrics._src.evaluation.examples import TextExamples
+from t5x_metrics._src.evaluation.answers import Answers, TextExamples
 from t5x_metrics._src.evaluation.journal import Resume
 from t5x_metrics._src.evaluation.model_pass import ModelPasses
 from t5x_metrics._src.evaluation.predictions import IS_CUT, Predictions, check_targets_fit
