@@ -21,7 +21,7 @@ from t5x_metrics._src.loop.evaluations import Evaluations
 from t5x_metrics._src.loop.progress import Status
 from t5x_metrics._src.loop.run import Run
 from t5x_metrics._src.loop.saver import Saver
-from t5x_metrics._src.loop.trainer import Learner
+from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.runs.arrays import ArrayStore
 from t5x_metrics._src.runs.checkpoint_writer import CheckpointWriter
 
@@ -30,7 +30,7 @@ ACTIVITIES = {
     "running": [(Run, "execute")],
     "resuming": [(Saver, "restore"), (Saver, "prepare_resumed_run"), (Saver, "prepare_new_run")],
     "looping": [(Run, "_loop")],
-    "stepping": [(Learner, "advance")],
+    "stepping": [(Trainer, "advance")],
     "evaluating": [(Evaluations, "run")],
     "saving": [(Saver, "save"), (ArrayStore, "wait"), (CheckpointWriter, "_finish")],
 }

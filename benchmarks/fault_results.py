@@ -9,8 +9,7 @@ from benchmarks.fault_job import Failure, call_in_fork
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.trees import by_name
 from t5x_metrics._src.runs.arrays import read_to_host
-from t5x_metrics._src.runs.checkpoint_files import read_header
-from t5x_metrics._src.runs.checkpoints import saved_steps
+from t5x_metrics._src.runs.checkpoints import read_header, saved_steps
 
 # TensorBoard's switch for reading without TensorFlow, whose threads a fork would not have.
 sys.modules.setdefault("tensorboard.compat.notf", types.ModuleType("notf"))

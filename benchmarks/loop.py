@@ -25,7 +25,7 @@ LARGE += ["--gin.TASK_FEATURE_LENGTHS={'inputs': 64, 'targets': 64}", "--gin.DRO
 
 def bare_step(trainer):
     """The same gradient and update. The compiler drops the model's unused metrics."""
-    model, count, optimizer = trainer.model, trainer.num_microbatches, trainer.learner.optimizer
+    model, count, optimizer = trainer.model, trainer.num_microbatches, trainer.optimizer
     differentiate = jax.value_and_grad(lambda p, b, n: model.loss_fn(p, b, None)[0] / n)
 
     @functools.partial(jax.jit, donate_argnums=0)
@@ -55,7 +55,7 @@ class Turns:
     def __init__(self, trainer, first_batches):
         self._step, self._batches = bare_step(trainer), jax.device_put(first_batches)
         params = nn.unbox(jax.jit(trainer.model.get_initial_variables)(jax.random.PRNGKey(0)))
-        optimizer = trainer.learner.optimizer
+        optimizer = trainer.optimizer
         opt_state = optimizer.init(params["params"], optimizer.schedule()(jnp.int32(0)))
         self._state = tm.TrainState(jnp.int32(0), params["params"], opt_state, {}, jnp.int32(0))
         self.first_loss = np.mean(self._run())

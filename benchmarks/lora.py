@@ -35,7 +35,7 @@ def main():
         stored = sum(file.stat().st_size for file in pathlib.Path(run).glob("checkpoints/**/*"))
     assert not result.diverged
     print(f"loss: {result.metrics['train']['loss'].value:.3f}")
-    (program,) = trainer.learner.step.programs.values()
+    (program,) = trainer.compiled.programs.values()
     memory = program.memory_analysis()
     print(f"the step's state: {memory.argument_size_in_bytes / 1e9:.2f} GB")
     print(f"its temporary arrays: {memory.temp_size_in_bytes / 1e9:.2f} GB")

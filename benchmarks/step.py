@@ -119,7 +119,7 @@ def main():
     for found in losses.values():
         exact = DTYPE == "float32" and jax.default_backend() == "cpu"
         np.testing.assert_allclose(found, losses["ours"], rtol=1e-4 if exact else 3e-2)
-    show_memory("ours", *trainer.learner.step.programs.values())
+    show_memory("ours", *trainer.compiled.programs.values())
 
     matrix, multiply = jnp.ones((2048, 2048), DTYPE), jax.jit(jnp.matmul)
     repeats = 2000 if ON_GPU else 12  # About as long as a step, or enough to hide the launches.
