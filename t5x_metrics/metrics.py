@@ -3,13 +3,13 @@
 from etils import epy
 
 with epy.lazy_api_imports(globals()):
-    from t5x_metrics._src.metrics.accumulator import Accumulator
+    from t5x_metrics._src.metrics.accumulator import Accumulator, Running
     from t5x_metrics._src.metrics.base import Metric, merged_by
     from t5x_metrics._src.metrics.binary import BinaryClassification
-    from t5x_metrics._src.metrics.calibration import Calibration
     from t5x_metrics._src.metrics.classification import (
         Accuracy,
         BitsPerByte,
+        Calibration,
         ConfusionMatrix,
         Perplexity,
         TopKAccuracy,
@@ -21,7 +21,6 @@ with epy.lazy_api_imports(globals()):
     from t5x_metrics._src.metrics.losses import AuxLosses, LossTerm, Named
     from t5x_metrics._src.metrics.moving_average import MovingAverage
     from t5x_metrics._src.metrics.regression import Regression
-    from t5x_metrics._src.metrics.running import Running
     from t5x_metrics._src.metrics.statistics import Average, LastValue, Max, Min, Std
     from t5x_metrics._src.metrics.sums import (
         AveragePerStep,

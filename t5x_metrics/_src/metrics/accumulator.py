@@ -1,4 +1,7 @@
-"""Exact running totals for any tree of CLU metrics, in a few flat device buffers."""
+"""Exact running totals for any tree of CLU metrics, in a few flat device buffers.
+
+`Accumulator` is a value, for compiled code. `Running` changes in place, for plain Python loops.
+"""
 
 import collections
 import contextlib
@@ -30,30 +33,6 @@ from t5x_metrics._src.metrics.trees import (
 )
 
 STATE_VERSION = 1
-
-
-def check_state(state: Mapping[str, Any], expected: Mapping[str, jax.ShapeDtypeStruct]) -> None:
-    """Raises unless `state` has the names, shapes and kinds of number that are `expected`."""
-    version = state.get("version", STATE_VERSION)
-    if not isinstance(version, jax.core.Tracer) and np.any(np.asarray(version) != STATE_VERSION):
-        raise ValueError(
-            f"`state` has format version {version}, and this release reads {STATE_VERSION}. "
-            "Upgrade t5x_metrics."
-        )
-    remedy = "Create the Accumulator from the metrics that were saved, stacked alike."
-    missing, unknown = sorted(set(expected) - set(state)), sorted(set(state) - set(expected))
-    if missing or unknown:
-        raise ValueError(
-            f"`state` is of other metrics: it lacks {missing}, and has {unknown} too. {remedy}"
-        )
-    for name, wanted in expected.items():
-        array = state[name] if hasattr(state[name], "dtype") else np.asarray(state[name])
-        is_float = jnp.issubdtype(array.dtype, jnp.inexact)
-        if array.shape != wanted.shape or is_float != jnp.issubdtype(wanted.dtype, jnp.inexact):
-            raise ValueError(
-                f"`state[{name!r}]` is {array.dtype} of shape {array.shape}, not {wanted.dtype} "
-                f"of shape {wanted.shape}. {remedy}"
-            )
 
 
 class Accumulator(flax.struct.PyTreeNode):
@@ -115,7 +94,7 @@ class Accumulator(flax.struct.PyTreeNode):
 
     def set_state(self, state: Mapping[str, Any]) -> Self:
         """Returns the Accumulator that gave `state`. It must be of the same metrics as this one."""
-        check_state(state, jax.eval_shape(_get_state, self))
+        _check_state(state, jax.eval_shape(_get_state, self))
         parts = collections.defaultdict(list)
         for name, slot in sorted(self._layout.slots_by_name().items(), key=lambda x: x[1].start):
             buffer = self._buffers[slot.buffer]
@@ -136,14 +115,118 @@ class Accumulator(flax.struct.PyTreeNode):
           num_steps: for step metrics; by default the number of calls of `add`.
           duration: for time metrics, the seconds that those steps took.
         """
-        return compute_on_host([self], num_steps, duration)
+        return _compute_on_host([self], num_steps, duration)
 
     def compute_values(
         self, num_steps: int | None = None, duration: float | None = None
     ) -> dict[str, clu.values.Value]:
         """Like `compute`, but flat and typed for `write_values`: one CLU value per tag."""
-        values = compute_on_host([self], num_steps, duration, lambda m: m.compute_value())
+        values = _compute_on_host([self], num_steps, duration, lambda m: m.compute_value())
         return flatten_values(values)
+
+
+class Running:
+    """Keeps the running value of any CLU metric class, with the `Accumulator`'s precision.
+
+    Given a dict of classes or a CLU `Collection` class, it passes each update to all of them,
+    and computes a dict.
+
+    >>> from t5x_metrics import Average
+    >>> mean = Running(Average)
+    >>> mean.update(values=[1.0, 1.0, 1.0])
+    >>> float(mean(values=[5.0])), float(mean.compute())
+    (5.0, 2.0)
+    """
+
+    _members: "dict[str, Running] | None" = None  # In place of `_metric_cls`.
+
+    def __init__(
+        self,
+        metric_cls: type[clu.metrics.Metric] | type[clu.metrics.Collection] | Mapping[str, Any],
+    ) -> None:
+        if isinstance(metric_cls, type) and issubclass(metric_cls, clu.metrics.Collection):
+            metric_cls = metric_cls.__annotations__  # As CLU finds them.
+        if isinstance(metric_cls, Mapping):
+            self._members = {name: Running(member) for name, member in metric_cls.items()}
+        elif isinstance(metric_cls, type) and issubclass(metric_cls, clu.metrics.Metric):
+            self._metric_cls = metric_cls
+        else:
+            raise TypeError(
+                "Running takes a metric class, such as Average, a dict of them or a Collection "
+                f"class, not {metric_cls!r}."
+            )
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets all updates."""
+        # One Accumulator for each kind of state, because auxiliary losses may come and go.
+        self._accumulators: dict[Layout, Accumulator] = {}
+        self._uncompiled: Any = None
+        self._updates = 0
+        for member in (self._members or {}).values():
+            member.reset()
+
+    def update(self, *args: Any, **outputs: Any) -> None:
+        """Adds one batch, given as to the metric's `from_model_output`."""
+        self._add(self._measure(args, outputs))
+
+    def __call__(self, *args: Any, **outputs: Any) -> Any:
+        """Adds one batch, and returns the value of that batch alone."""
+        metric = self._measure(args, outputs)
+        value = self._value_of(metric)
+        self._add(metric)
+        return value
+
+    def compute(self, duration: float | None = None) -> Any:
+        """Returns the value over all updates. A time metric needs their `duration` in seconds."""
+        if self._members is not None:
+            return {name: member.compute(duration) for name, member in self._members.items()}
+        if self._accumulators:
+            return _compute_on_host(list(self._accumulators.values()), None, duration)
+        metric = self._metric_cls.empty() if self._uncompiled is None else self._uncompiled
+        metric = set_step_metrics_num_steps(metric, self._updates)
+        if duration is not None:
+            metric = set_time_metrics_duration(metric, duration)
+        return metric.compute()
+
+    def _measure(self, args: tuple[Any, ...], outputs: dict[str, Any]) -> Any:
+        """Apart from `_add`, so that a batch that one member refuses changes none."""
+        if self._members is None:
+            return self._metric_cls.from_model_output(*args, **outputs)
+        return {name: member._measure(args, outputs) for name, member in self._members.items()}
+
+    def _value_of(self, metric: Any) -> Any:
+        if self._members is None:
+            return metric.compute()
+        return {name: member._value_of(metric[name]) for name, member in self._members.items()}
+
+    def _add(self, metric: Any) -> None:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(metric)):
+            raise ValueError(
+                "A Running changes in place, which cannot be done inside `jax.jit` or `jax.vmap`. "
+                "Pass an `Accumulator` in and out of that function instead."
+            )
+        if self._members is not None:
+            for name, member in self._members.items():
+                member._add(metric[name])
+            return
+        layout = None
+        if self._uncompiled is None:
+            try:
+                layout = layout_of(metric)
+            except ValueError:  # It collects values, or merges in NumPy.
+                if self._accumulators:
+                    raise
+        if layout is None:
+            self._uncompiled = self._uncompiled.merge(metric) if self._updates else metric
+        else:
+            acc = self._accumulators.get(layout)
+            if acc is None:
+                acc = Accumulator.create(metric)
+            acc = acc.add(metric)
+            self._accumulators.pop(layout, None)
+            self._accumulators[layout] = acc  # Last, so that the latest merges last.
+        self._updates += 1
 
 
 class _Limbs(NamedTuple):
@@ -232,12 +315,6 @@ def merge_devices(stacked: Accumulator) -> Accumulator:
     return jax.lax.scan(lambda merged, part: (merge(merged, part), None), first, rest)[0]
 
 
-@jax.jit
-def _get_state(acc: Accumulator) -> dict[str, jax.Array]:
-    state = {name: slot.read(acc._buffers) for name, slot in acc._layout.slots_by_name().items()}
-    return state | {"steps": acc._steps[..., 0], "version": jnp.int32(STATE_VERSION)}
-
-
 def _add_floats(pair: jax.Array, leaves: list[jax.Array]) -> jax.Array:
     def add(pair: Any, parts: list[jax.Array]) -> Any:
         values = jnp.concat([part.astype(pair[0].dtype).ravel() for part in parts])
@@ -278,7 +355,7 @@ def _cast(slot: Slot, leaf: Any) -> jax.Array:
     return jnp.asarray(leaf).astype(slot.dtype)
 
 
-def compute_on_host(
+def _compute_on_host(
     accumulators: list[Accumulator],
     num_steps: int | None,
     duration: float | None,
@@ -387,3 +464,33 @@ def _to_numpy(value: Any, *, known: bool) -> Any:
         return array[()]  # An array without axes becomes a NumPy scalar.
 
     return jax.tree.map(convert, value)
+
+
+@jax.jit
+def _get_state(acc: Accumulator) -> dict[str, jax.Array]:
+    state = {name: slot.read(acc._buffers) for name, slot in acc._layout.slots_by_name().items()}
+    return state | {"steps": acc._steps[..., 0], "version": jnp.int32(STATE_VERSION)}
+
+
+def _check_state(state: Mapping[str, Any], expected: Mapping[str, jax.ShapeDtypeStruct]) -> None:
+    """Raises unless `state` has the names, shapes and kinds of number that are `expected`."""
+    version = state.get("version", STATE_VERSION)
+    if not isinstance(version, jax.core.Tracer) and np.any(np.asarray(version) != STATE_VERSION):
+        raise ValueError(
+            f"`state` has format version {version}, and this release reads {STATE_VERSION}. "
+            "Upgrade t5x_metrics."
+        )
+    remedy = "Create the Accumulator from the metrics that were saved, stacked alike."
+    missing, unknown = sorted(set(expected) - set(state)), sorted(set(state) - set(expected))
+    if missing or unknown:
+        raise ValueError(
+            f"`state` is of other metrics: it lacks {missing}, and has {unknown} too. {remedy}"
+        )
+    for name, wanted in expected.items():
+        array = state[name] if hasattr(state[name], "dtype") else np.asarray(state[name])
+        is_float = jnp.issubdtype(array.dtype, jnp.inexact)
+        if array.shape != wanted.shape or is_float != jnp.issubdtype(wanted.dtype, jnp.inexact):
+            raise ValueError(
+                f"`state[{name!r}]` is {array.dtype} of shape {array.shape}, not {wanted.dtype} "
+                f"of shape {wanted.shape}. {remedy}"
+            )

@@ -1,7 +1,6 @@
 """What a metric is: a frozen pytree that declares how its fields merge and which way is better.
 
-Pickle finds a class by its name, and these have none in any module. So each is stored as the call
-that made it. That call is cached, so that loading gives the very class that the process has.
+`Metric` comes first, then the classes that are made from it, then the directions.
 """
 
 import abc
@@ -24,107 +23,8 @@ from t5x_metrics._src.metrics.clu_internals import metrics_of
 from t5x_metrics._src.metrics.inputs import NO_LABEL, weigh
 from t5x_metrics._src.metrics.stacks import match_shapes, raise_if
 
-Recipe = tuple[Callable[..., Any], tuple[Any, ...]]  # A function and its arguments.
-_RECIPES: dict[type, Recipe] = {}
 Direction = Literal["higher", "lower"]
 INTERVAL_ENDS = ("ci95_low", "ci95_high")
-
-
-class _Derived(abc.ABCMeta):
-    """Pickle lets only a metaclass say how a class is stored. This one does nothing else."""
-
-
-def _reduce(cls: type) -> Recipe | str:
-    return _RECIPES.get(cls, cls.__qualname__)  # A user's subclass goes by its name.
-
-
-copyreg.pickle(_Derived, _reduce)
-
-
-def derive(cls: Any, name: str, attributes: Mapping[str, Any], recipe: Recipe) -> Any:
-    """Returns a new subclass of `cls`, which is pickled as `recipe`."""
-    metaclass = _Derived if issubclass(_Derived, type(cls)) else type(cls)
-    subclass = metaclass(name, (cls,), {"__module__": cls.__module__, **attributes})
-    _RECIPES[subclass] = recipe
-    return subclass
-
-
-def underived(cls: type) -> type:
-    """The class that someone wrote, from which `cls` was made."""
-    return next(base for base in cls.__mro__ if base not in _RECIPES)
-
-
-def variant(cls: Any, **settings: Any) -> Any:
-    """Returns the one subclass of `cls` that has these class attributes."""
-    return _variant(cls, tuple(settings.items()))
-
-
-@functools.cache
-def _variant(cls: Any, settings: tuple[tuple[str, Any], ...]) -> Any:
-    # In the name, because the Accumulator tells metrics apart by it.
-    shown = ", ".join(
-        f"{name.lstrip('_')}={getattr(value, '__name__', value)}" for name, value in settings
-    )
-    return derive(cls, f"{cls.__name__}({shown})", dict(settings), (_variant, (cls, settings)))
-
-
-def direction_in(metrics: Any, tag: str) -> Direction | None:
-    """That of the value which a tree of metrics, or its `jax.eval_shape`, logs as `tag`.
-
-    >>> from t5x_metrics import Average, Regression
-    >>> metrics = {"fit": Regression.empty(), "accuracy": Average.empty()}
-    >>> [direction_in(metrics, tag) for tag in ("fit/r2", "fit/mae", "accuracy")]
-    ['higher', 'lower', None]
-    """
-    found = _by_key(metrics)
-    for key in sorted(found, key=len, reverse=True):
-        if (part := part_of(tag, key)) is not None:
-            return direction_of(type(found[key]), part)
-    return None
-
-
-def direction_of(cls: Any, part: str = "") -> Direction | None:
-    """That of what a metric class logs under `<tag>/<part>`."""
-    declared = _declaration(cls)
-    if callable(declared):  # A wrapper asks the class that it wraps.
-        declared = declared(part)
-    elif isinstance(declared, Mapping):
-        declared = declared.get(part.partition("/")[0])
-    if not isinstance(declared, str):
-        return None
-    return require_direction(f"{cls.__name__}.better", declared)
-
-
-def _declaration(cls: Any) -> Any:
-    for base in cls.__mro__:
-        if base is clu.metrics.Accuracy:
-            return "higher"
-        if "better" in vars(base):
-            return cls.better
-        if "compute" in vars(base):  # It computes something else than its bases declare.
-            break
-    return None
-
-
-def require_direction(name: str, value: Any) -> Direction:
-    if value not in ("higher", "lower"):
-        raise ValueError(f"`{name}` must be 'higher' or 'lower', not {value!r}.")
-    return value  # type: ignore[no-any-return]
-
-
-def part_of(tag: str, key: str) -> str | None:
-    """What follows `key` in `tag`, or `None` if the tag is not under it."""
-    return tag[len(key) + 1 :] if f"{tag}/".startswith(f"{key}/") else None
-
-
-def _by_key(metrics: Any) -> dict[str, Any]:
-    def is_leaf(node: Any) -> bool:
-        return isinstance(node, clu.metrics.Metric | clu.metrics.Collection)
-
-    def opened(node: Any) -> Any:
-        return metrics_of(node) if isinstance(node, clu.metrics.Collection) else node
-
-    return by_name(jax.tree.map(opened, metrics, is_leaf=is_leaf), is_leaf)
 
 
 def merged_by(merge: Callable[[Any, Any], Any], empty: float) -> Any:
@@ -211,7 +111,7 @@ class Metric(clu.metrics.Metric, flax.struct.PyTreeNode):
         """Unlike metrics may have fields of one name, as `Min` and `Max` do."""
         if not isinstance(other, Metric):
             return
-        mine, theirs = underived(type(self)), underived(type(other))
+        mine, theirs = _underived(type(self)), _underived(type(other))
         settings = (*self._must_match, *other._must_match)
         differ = any(getattr(self, name, None) != getattr(other, name, None) for name in settings)
         is_related = issubclass(mine, theirs) or issubclass(theirs, mine)
@@ -281,6 +181,10 @@ def wants(metric_cls: Any, keyword: str) -> bool:
     return issubclass(metric_cls, Metric) and metric_cls._wants(keyword)
 
 
+def _state_fields(metric: Any) -> list[dataclasses.Field[Any]]:
+    return [f for f in dataclasses.fields(metric) if f.metadata.get("pytree_node", True)]
+
+
 def _checking_integers(compute: Callable[..., Any]) -> Callable[..., Any]:
     """Has `compute` raise if a field that adds has passed the range of its integers."""
 
@@ -299,6 +203,29 @@ def _checking_integers(compute: Callable[..., Any]) -> Callable[..., Any]:
         return compute(self, *args, **kwargs)
 
     return checked
+
+
+# Pickle finds a class by its name, and one that is made, as by `with_k`, has none in any module.
+# So each is stored as the call that made it. That call is cached, so that loading gives the very
+# class that the process has.
+
+
+Recipe = tuple[Callable[..., Any], tuple[Any, ...]]  # A function and its arguments.
+_RECIPES: dict[type, Recipe] = {}
+
+
+def variant(cls: Any, **settings: Any) -> Any:
+    """Returns the one subclass of `cls` that has these class attributes."""
+    return _variant(cls, tuple(settings.items()))
+
+
+@functools.cache
+def _variant(cls: Any, settings: tuple[tuple[str, Any], ...]) -> Any:
+    # In the name, because the Accumulator tells metrics apart by it.
+    shown = ", ".join(
+        f"{name.lstrip('_')}={getattr(value, '__name__', value)}" for name, value in settings
+    )
+    return _derive(cls, f"{cls.__name__}({shown})", dict(settings), (_variant, (cls, settings)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -353,7 +280,7 @@ def _new_measuring(cls: Any, fun: Callable[..., Any]) -> Any:
         return build(subclass, *args, **named)
 
     attributes = {"from_model_output": classmethod(from_model_output)}
-    return derive(cls, cls.__name__, attributes, recipe=(_measuring, (cls, fun)))
+    return _derive(cls, cls.__name__, attributes, recipe=(_measuring, (cls, fun)))
 
 
 _cached_measuring = functools.cache(_new_measuring)
@@ -368,5 +295,87 @@ def _outputs_read_by(fun: Callable[..., Any]) -> Collection[str]:
         return []
 
 
-def _state_fields(metric: Any) -> list[dataclasses.Field[Any]]:
-    return [f for f in dataclasses.fields(metric) if f.metadata.get("pytree_node", True)]
+def _derive(cls: Any, name: str, attributes: Mapping[str, Any], recipe: Recipe) -> Any:
+    """Returns a new subclass of `cls`, which is pickled as `recipe`."""
+    metaclass = _Derived if issubclass(_Derived, type(cls)) else type(cls)
+    subclass = metaclass(name, (cls,), {"__module__": cls.__module__, **attributes})
+    _RECIPES[subclass] = recipe
+    return subclass
+
+
+def _underived(cls: type) -> type:
+    """The class that someone wrote, from which `cls` was made."""
+    return next(base for base in cls.__mro__ if base not in _RECIPES)
+
+
+class _Derived(abc.ABCMeta):
+    """Pickle lets only a metaclass say how a class is stored. This one does nothing else."""
+
+
+def _reduce(cls: type) -> Recipe | str:
+    return _RECIPES.get(cls, cls.__qualname__)  # A user's subclass goes by its name.
+
+
+copyreg.pickle(_Derived, _reduce)
+
+
+# Whether a logged value is better high or low is declared, and never read from its name.
+
+
+def direction_in(metrics: Any, tag: str) -> Direction | None:
+    """That of the value which a tree of metrics, or its `jax.eval_shape`, logs as `tag`.
+
+    >>> from t5x_metrics import Average, Regression
+    >>> metrics = {"fit": Regression.empty(), "accuracy": Average.empty()}
+    >>> [direction_in(metrics, tag) for tag in ("fit/r2", "fit/mae", "accuracy")]
+    ['higher', 'lower', None]
+    """
+    found = _by_key(metrics)
+    for key in sorted(found, key=len, reverse=True):
+        if (part := part_of(tag, key)) is not None:
+            return direction_of(type(found[key]), part)
+    return None
+
+
+def direction_of(cls: Any, part: str = "") -> Direction | None:
+    """That of what a metric class logs under `<tag>/<part>`."""
+    declared = _declaration(cls)
+    if callable(declared):  # A wrapper asks the class that it wraps.
+        declared = declared(part)
+    elif isinstance(declared, Mapping):
+        declared = declared.get(part.partition("/")[0])
+    if not isinstance(declared, str):
+        return None
+    return require_direction(f"{cls.__name__}.better", declared)
+
+
+def _declaration(cls: Any) -> Any:
+    for base in cls.__mro__:
+        if base is clu.metrics.Accuracy:
+            return "higher"
+        if "better" in vars(base):
+            return cls.better
+        if "compute" in vars(base):  # It computes something else than its bases declare.
+            break
+    return None
+
+
+def require_direction(name: str, value: Any) -> Direction:
+    if value not in ("higher", "lower"):
+        raise ValueError(f"`{name}` must be 'higher' or 'lower', not {value!r}.")
+    return value  # type: ignore[no-any-return]
+
+
+def part_of(tag: str, key: str) -> str | None:
+    """What follows `key` in `tag`, or `None` if the tag is not under it."""
+    return tag[len(key) + 1 :] if f"{tag}/".startswith(f"{key}/") else None
+
+
+def _by_key(metrics: Any) -> dict[str, Any]:
+    def is_leaf(node: Any) -> bool:
+        return isinstance(node, clu.metrics.Metric | clu.metrics.Collection)
+
+    def opened(node: Any) -> Any:
+        return metrics_of(node) if isinstance(node, clu.metrics.Collection) else node
+
+    return by_name(jax.tree.map(opened, metrics, is_leaf=is_leaf), is_leaf)

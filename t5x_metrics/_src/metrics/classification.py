@@ -1,4 +1,4 @@
-"""Metrics of logits and labels."""
+"""Metrics of logits and labels, and of the losses that they give."""
 
 import functools
 import logging
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.base.trees import Values, as_array, as_float
 from t5x_metrics._src.metrics.base import Metric, variant
 from t5x_metrics._src.metrics.inputs import (
@@ -32,6 +33,7 @@ _LOGIT_SETTINGS = {
     "threshold": "The largest logit wins, and a single one wins above 0. Shift the logits.",
     "from_logits": "It always takes logits. Of probabilities `p`, pass the log of [1 - p, p].",
 }
+_LOSS_SETTINGS = {"base": "It takes losses in nats. Multiply others by the log of their base."}
 _TOP_K_SETTINGS = dict.fromkeys(["k", "top_k", "topk"], "Use `TopKAccuracy.with_k(k)`.")
 
 
@@ -140,7 +142,7 @@ class Perplexity(Average):
     _forwarded = ("mask", "weights", "labels")
     _foreign_settings: ClassVar[Mapping[str, str]] = {
         "from_logits": _LOGIT_SETTINGS["from_logits"],
-        "base": "It takes losses in nats. Multiply others by the log of their base.",
+        **_LOSS_SETTINGS,
     }
 
     @classmethod
@@ -167,6 +169,43 @@ class Perplexity(Average):
 
     def compute(self) -> jax.Array:
         return library_for(self.total).exp(super().compute())
+
+
+class BitsPerByte(Average):
+    """`total loss / (total bytes * ln 2)`, from per-token losses in nats.
+
+    `num_bytes` lines up with the leading axes of the losses. It holds each token's bytes, each
+    example's, or as a scalar the whole batch's. Bytes that several tokens share take the largest
+    of those tokens' weights, so they count unless all of the tokens are masked out.
+
+    >>> losses = jnp.log(jnp.array([[4.0, 16.0]]))
+    >>> round(float(BitsPerByte.from_model_output(losses, num_bytes=[3]).compute()), 4)
+    2.0
+    """
+
+    better = "lower"
+    _forwarded = ("mask", "weights", "num_bytes")
+    _foreign_settings: ClassVar[Mapping[str, str]] = _LOSS_SETTINGS
+
+    @classmethod
+    def from_model_output(  # type: ignore[override]
+        cls,
+        values: Values,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        *,
+        num_bytes: Values,
+        **others: Any,
+    ) -> Self:
+        weights = cls._weights_meant(values, mask, weights, others)
+        losses, kept = weigh(values, mask, weights)
+        sizes = as_float(num_bytes)
+        line_up("num_bytes", sizes, losses.shape)
+        shape = sizes.shape + (1,) * (losses.ndim - sizes.ndim)
+        shared = tuple(axis for axis, size in enumerate(shape) if size == 1)
+        of_sizes = kept.max(axis=shared, keepdims=True, initial=0)
+        sizes = jnp.where(of_sizes != 0, sizes.reshape(shape).astype(kept.dtype), 0)
+        return cls(total=(losses * kept).sum() / math.log(2), count=(sizes * of_sizes).sum())
 
 
 class ConfusionMatrix(Metric):
@@ -311,6 +350,88 @@ def _are_classes(predictions: Any, shape: tuple[int, ...]) -> bool:
     return array.dtype.kind in "biu" and array.shape == shape
 
 
+class Calibration(Metric):
+    """The expected calibration error of the likeliest class, and the reliability curve.
+
+    Confidences fall into 15 bins of equal width, each with its upper edge. `compute` returns
+    `ece`, the weighted mean of `|accuracy - confidence|` over the bins, and the vectors
+    `bin_confidence`, `bin_accuracy` and `bin_share`. A NaN logit or a label that is no class
+    makes the results NaN, but a label of -100 is left out.
+
+    >>> metric = Calibration.from_model_output(logits=jnp.log(jnp.array([[1, 3]])), labels=[1])
+    >>> round(float(metric.compute()["ece"]), 4)
+    0.25
+    """
+
+    _count: jax.Array
+    _weights: jax.Array  # `[bins]`, as are the two below.
+    _confidences: jax.Array
+    _hits: jax.Array
+    better: ClassVar[Any] = {"ece": "lower"}
+    num_bins: ClassVar[int] = 15
+    log_curve: ClassVar[bool] = False
+    _foreign_settings: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(["bins", "n_bins", "num_bins"], "Use `Calibration.with_bins(n)`."),
+        **dict.fromkeys(["norm", "strategy"], "It takes absolute gaps, in bins of equal width."),
+        "from_logits": "It always takes logits. Of probabilities, pass their log.",
+        "temperature": "Divide the logits by it.",
+    }
+
+    @classmethod
+    def with_bins(cls, num_bins: int = 15, *, log_curve: bool = False) -> type[Self]:
+        """Returns the metric class for other bins. With `log_curve`, writers log each bin too."""
+        require_count("num_bins", num_bins)
+        return variant(cls, num_bins=int(num_bins), log_curve=log_curve)
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(jnp.float32(0), *jnp.zeros((3, cls.num_bins), jnp.float32))
+
+    @classmethod
+    def from_model_output(
+        cls,
+        *,
+        logits: Values,
+        labels: Values,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        **others: Any,
+    ) -> Self:
+        logits, labels = check_logits(as_float(logits), labels)
+        weights = cls._weights_of_labels(labels, mask, weights, others)
+        return cls(*_count_by_confidence(logits, labels, weights, cls.num_bins))
+
+    def compute(self) -> dict[str, jax.Array]:
+        return {
+            "ece": divide(abs(self._hits - self._confidences).sum(axis=-1), self._count),
+            "bin_confidence": divide(self._confidences, self._weights),
+            "bin_accuracy": divide(self._hits, self._weights),
+            "bin_share": divide(self._weights, self._count[..., None]),
+        }
+
+    def compute_value(self) -> clu.values.Value:
+        digits = len(str(self.num_bins)) + 1
+        edges = [f"{(index + 1) / self.num_bins:.{digits}f}" for index in range(self.num_bins)]
+        return for_writers(self.compute(), "bin_", edges if self.log_curve else ())
+
+
+@functools.partial(jax.jit, static_argnames="bins")
+def _count_by_confidence(
+    logits: jax.Array, labels: jax.Array, weights: jax.Array, bins: int
+) -> tuple[jax.Array, ...]:
+    largest = logits.max(axis=-1, keepdims=True)
+    # Compared, so that an infinite logit is a certainty and no NaN.
+    confidence = 1 / jnp.exp(jnp.where(logits >= largest, 0, logits - largest)).sum(axis=-1)
+    is_class = (labels >= 0) & (labels < logits.shape[-1])
+    confidence, weights = weigh(jnp.where(is_class, confidence, jnp.nan), weights=weights)
+    weights = jnp.where(jnp.isnan(confidence), jnp.nan, weights)
+    is_hit = logits.argmax(axis=-1).astype(jnp.int32) == labels
+    index = (jnp.ceil(confidence * bins).astype(jnp.int32) - 1).clip(0, bins - 1)
+    amounts = weights, weights * confidence, jnp.where(is_hit, weights, 0)
+    # One by one, since `by_group` could not split a stack of them in one pass.
+    return weights.sum(), *[count_into(bins, index, amount) for amount in amounts]
+
+
 def _ahead_of(labels: jax.Array, logits: jax.Array) -> jax.Array:
     """Marks the other classes that beat the label. A NaN on either side does."""
     logits = as_float(logits)
@@ -331,42 +452,3 @@ def _logit_of(labels: jax.Array, logits: jax.Array) -> jax.Array:
     """Each label's own logit, or NaN for a label that is no class."""
     own = jnp.take_along_axis(logits, labels[..., None], axis=-1, mode="clip")[..., 0]
     return jnp.where((labels >= 0) & (labels < logits.shape[-1]), as_float(own), jnp.nan)
-
-
-class BitsPerByte(Average):
-    """`total loss / (total bytes * ln 2)`, from per-token losses in nats.
-
-    `num_bytes` lines up with the leading axes of the losses. It holds each token's bytes, each
-    example's, or as a scalar the whole batch's. Bytes that several tokens share take the largest
-    of those tokens' weights, so they count unless all of the tokens are masked out.
-
-    >>> losses = jnp.log(jnp.array([[4.0, 16.0]]))
-    >>> round(float(BitsPerByte.from_model_output(losses, num_bytes=[3]).compute()), 4)
-    2.0
-    """
-
-    better = "lower"
-    _forwarded = ("mask", "weights", "num_bytes")
-    _foreign_settings: ClassVar[Mapping[str, str]] = {
-        "base": "It takes losses in nats. Multiply others by the log of their base.",
-    }
-
-    @classmethod
-    def from_model_output(  # type: ignore[override]
-        cls,
-        values: Values,
-        mask: Values | None = None,
-        weights: Values | None = None,
-        *,
-        num_bytes: Values,
-        **others: Any,
-    ) -> Self:
-        weights = cls._weights_meant(values, mask, weights, others)
-        losses, kept = weigh(values, mask, weights)
-        sizes = as_float(num_bytes)
-        line_up("num_bytes", sizes, losses.shape)
-        shape = sizes.shape + (1,) * (losses.ndim - sizes.ndim)
-        shared = tuple(axis for axis, size in enumerate(shape) if size == 1)
-        of_sizes = kept.max(axis=shared, keepdims=True, initial=0)
-        sizes = jnp.where(of_sizes != 0, sizes.reshape(shape).astype(kept.dtype), 0)
-        return cls(total=(losses * kept).sum() / math.log(2), count=(sizes * of_sizes).sum())

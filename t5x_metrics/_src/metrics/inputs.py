@@ -1,8 +1,4 @@
-"""What a metric is given: outputs as arrays, with their masks, weights, keywords and classes.
-
-A CLU Collection gives every output to every metric, so not every unknown keyword can be an error.
-A name only ever leads to a refusal here, and never changes a result.
-"""
+"""What metrics share: reading a model's outputs, summing them, and shaping the results."""
 
 import difflib
 import functools
@@ -44,42 +40,6 @@ _WORDS = {
 }
 
 
-def library_for(*state: Any) -> Any:
-    """The array library for `compute`: NumPy for an Accumulator's 64-bit host state, else JAX.
-
-    On a CPU, JAX would queue each small operation behind the training steps.
-    """
-    on_host = jax.dtypes.canonicalize_dtype(float) == np.float64
-    return np if on_host and not any(isinstance(x, jax.Array) for x in state) else jnp
-
-
-def as_result(state: Any) -> jax.Array:
-    return as_array(state) if library_for(state) is jnp else library_for(state).asarray(state)
-
-
-def lines_up(leading: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    """Whether an array of shape `leading` has an entry for each example or value of `shape`."""
-    return len(leading) <= len(shape) and _trimmed(leading) == shape[: len(_trimmed(leading))]
-
-
-def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    while len(shape) > 1 and shape[-1] == 1:
-        shape = shape[:-1]
-    return shape
-
-
-def line_up(name: str, array: Values, shape: tuple[int, ...]) -> jax.Array:
-    """Broadcasts `array` to `shape`, whose leading axes it must match."""
-    lined = as_array(array)
-    leading = _trimmed(lined.shape)
-    if not lines_up(lined.shape, shape):
-        raise ValueError(
-            f"`{name}` has shape {lined.shape}, which does not line up with the leading axes of "
-            f"the values, of shape {shape}. Give one entry per example or one per value."
-        )
-    return jnp.broadcast_to(lined.reshape(leading + (1,) * (len(shape) - len(leading))), shape)
-
-
 def weigh(
     values: Values, mask: Values | None = None, weights: Values | None = None
 ) -> tuple[jax.Array, jax.Array]:
@@ -106,6 +66,29 @@ def weigh(
     if mask is not None and (values.ndim or not as_array(mask).ndim):
         result = jnp.where(line_up("mask", mask, values.shape).astype(bool), result, 0)
     return jnp.where(result != 0, values, 0), result
+
+
+def line_up(name: str, array: Values, shape: tuple[int, ...]) -> jax.Array:
+    """Broadcasts `array` to `shape`, whose leading axes it must match."""
+    lined = as_array(array)
+    leading = _trimmed(lined.shape)
+    if not lines_up(lined.shape, shape):
+        raise ValueError(
+            f"`{name}` has shape {lined.shape}, which does not line up with the leading axes of "
+            f"the values, of shape {shape}. Give one entry per example or one per value."
+        )
+    return jnp.broadcast_to(lined.reshape(leading + (1,) * (len(shape) - len(leading))), shape)
+
+
+def lines_up(leading: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether an array of shape `leading` has an entry for each example or value of `shape`."""
+    return len(leading) <= len(shape) and _trimmed(leading) == shape[: len(_trimmed(leading))]
+
+
+def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    while len(shape) > 1 and shape[-1] == 1:
+        shape = shape[:-1]
+    return shape
 
 
 def check_logits(logits: Values, labels: Values) -> tuple[jax.Array, jax.Array]:
@@ -160,34 +143,20 @@ def as_labels(name: str, labels: Values) -> jax.Array:
     return labels.astype(jnp.int32)
 
 
-@functools.partial(jax.jit, static_argnums=0)  # So that splitting.py finds it in a trace.
-def count_into(size: int, index: jax.Array, weights: jax.Array) -> jax.Array:
-    """Sums `weights` into `size` slots by `index`."""
-    index, weights = whole(index).ravel(), whole(weights).ravel()
-    # A scatter adds one by one, which in float32 is off by 1% after 10^6 values. So it adds
-    # integers: whole units of each weight, and then smaller units of what those left over.
-    slots = jnp.zeros(size, weights.dtype)
-    for _ in range(2):
-        total = jnp.abs(weights).sum()
-        unit = jnp.ldexp(jnp.ones_like(total), jnp.maximum(jnp.frexp(total)[1] - 30, -120))
-        units = jnp.rint(weights / unit)
-        counts = jnp.zeros(size, jnp.int32).at[index].add(units.astype(jnp.int32))
-        slots += jnp.where(jnp.isfinite(total), counts.astype(weights.dtype) * unit, jnp.nan)
-        weights -= units * unit
-    return slots
+def count_and_names(argument: str, given: Any) -> tuple[int, tuple[str, ...]]:
+    """Reads an argument that is either the number of classes or their names."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        require_count(argument, given)
+        return int(given), ()
+    names = tuple(map(str, given))
+    is_ordered = not isinstance(given, set | frozenset)
+    if not (is_ordered and names and all(names)) or len(set(names)) != len(names):
+        raise ValueError(f"`{argument}` must list each name once, in order, not {given!r}.")
+    return len(names), names
 
 
-def whole(array: jax.Array) -> jax.Array:
-    """Replicates an array that is split over explicit mesh axes, where JAX cannot index by it."""
-    sharding = jax.typeof(array).sharding
-    is_split = any(sharding.spec)
-    return jax.sharding.reshard(array, sharding.update(spec=jax.P())) if is_split else array
-
-
-def divide(numerator: Any, denominator: Any) -> jax.Array:
-    """Divides in the widest float there is. No data, 0 / 0, gives NaN."""
-    with jax.debug_nans(False):
-        return as_result(numerator).astype(float) / as_result(denominator).astype(float)
+# A CLU Collection gives every output to every metric, so not every unknown keyword can be an error.
+# A name only ever leads to a refusal here, and never changes a result.
 
 
 def sample_weights(weights: Any, others: Mapping[str, Any]) -> Any:
@@ -250,16 +219,55 @@ def _refuse(name: str, keyword: str, remedy: str) -> NoReturn:
     )
 
 
-def count_and_names(argument: str, given: Any) -> tuple[int, tuple[str, ...]]:
-    """Reads an argument that is either the number of classes or their names."""
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        require_count(argument, given)
-        return int(given), ()
-    names = tuple(map(str, given))
-    is_ordered = not isinstance(given, set | frozenset)
-    if not (is_ordered and names and all(names)) or len(set(names)) != len(names):
-        raise ValueError(f"`{argument}` must list each name once, in order, not {given!r}.")
-    return len(names), names
+# Arithmetic that holds in compiled code, on a mesh, and on an Accumulator's state on the host.
+
+
+@functools.partial(jax.jit, static_argnums=0)  # So that splitting.py finds it in a trace.
+def count_into(size: int, index: jax.Array, weights: jax.Array) -> jax.Array:
+    """Sums `weights` into `size` slots by `index`."""
+    index, weights = whole(index).ravel(), whole(weights).ravel()
+    # A scatter adds one by one, which in float32 is off by 1% after 10^6 values. So it adds
+    # integers: whole units of each weight, and then smaller units of what those left over.
+    slots = jnp.zeros(size, weights.dtype)
+    for _ in range(2):
+        total = jnp.abs(weights).sum()
+        unit = jnp.ldexp(jnp.ones_like(total), jnp.maximum(jnp.frexp(total)[1] - 30, -120))
+        units = jnp.rint(weights / unit)
+        counts = jnp.zeros(size, jnp.int32).at[index].add(units.astype(jnp.int32))
+        slots += jnp.where(jnp.isfinite(total), counts.astype(weights.dtype) * unit, jnp.nan)
+        weights -= units * unit
+    return slots
+
+
+def whole(array: jax.Array) -> jax.Array:
+    """Replicates an array that is split over explicit mesh axes, where JAX cannot index by it."""
+    sharding = jax.typeof(array).sharding
+    is_split = any(sharding.spec)
+    return jax.sharding.reshard(array, sharding.update(spec=jax.P())) if is_split else array
+
+
+def library_for(*state: Any) -> Any:
+    """The array library for `compute`: NumPy for an Accumulator's 64-bit host state, else JAX.
+
+    On a CPU, JAX would queue each small operation behind the training steps.
+    """
+    on_host = jax.dtypes.canonicalize_dtype(float) == np.float64
+    return np if on_host and not any(isinstance(x, jax.Array) for x in state) else jnp
+
+
+def as_result(state: Any) -> jax.Array:
+    return as_array(state) if library_for(state) is jnp else library_for(state).asarray(state)
+
+
+def divide(numerator: Any, denominator: Any) -> jax.Array:
+    """Divides in the widest float there is. No data, 0 / 0, gives NaN."""
+    with jax.debug_nans(False):
+        return as_result(numerator).astype(float) / as_result(denominator).astype(float)
+
+
+def ratio_or_zero(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
+    """A score with nothing to divide by is 0, as in scikit-learn."""
+    return library_for(numerator).where(denominator == 0, 0, divide(numerator, denominator))
 
 
 def for_writers(
@@ -273,8 +281,3 @@ def for_writers(
         elif names:
             parts[key] = {name: value[..., index] for index, name in enumerate(names)}
     return clu.values.Scalar(parts)
-
-
-def ratio_or_zero(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
-    """A score with nothing to divide by is 0, as in scikit-learn."""
-    return library_for(numerator).where(denominator == 0, 0, divide(numerator, denominator))

@@ -67,7 +67,7 @@ def _follow_sums(jaxpr: Any, inputs: Sequence[_Terms]) -> list[_Terms]:
         name, operands = equation.primitive.name, [read(var) for var in equation.invars]
         result = equation.outvars[0] if equation.outvars else None
         if name == "jit" and equation.params["name"] == "add_checked":
-            name = "add"  # Of integers.py. Whoever adds in its place must mark an overflow too.
+            name = "add"  # Of wide.py. Whoever adds in its place must mark an overflow too.
         if name == "jit":
             results = _follow_sums(equation.params["jaxpr"].jaxpr, operands)
             known.update(zip(equation.outvars, results, strict=True))

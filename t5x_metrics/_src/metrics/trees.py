@@ -1,4 +1,7 @@
-"""Pytrees of metrics, ours or anyone's, and the ones in them that merge on the host."""
+"""Pytrees of metrics, ours or anyone's: finding, filling in, merging and flattening them.
+
+Those that collect values grow with each batch, so they are split off and merged on the host.
+"""
 
 import dataclasses
 from collections.abc import Mapping, MutableMapping, Sequence

@@ -1,7 +1,10 @@
 """Sums that neither drift nor wrap, built from 32-bit arithmetic.
 
-Compiled code cannot widen a sum, and to check it there would make the step wait. So a sum that has
-left its type's range becomes a mark, which spreads as NaN does. Reading it is an error.
+An Accumulator keeps a float with its rounding error, and an integer as two limbs of 32 bits.
+
+A metric's own integers cannot be widened in compiled code, and to check them there would make the
+step wait. So a sum that has left its type's range becomes a mark, which spreads as NaN does.
+Reading it is an error.
 """
 
 from typing import Any

@@ -1,4 +1,7 @@
-"""Any mean or ratio with its standard error, of which the example is the unit."""
+"""Standard errors and 95% intervals of means and ratios, with the example as the unit.
+
+`StandardError` is that of any two sums. `with_error` adds it to a metric whose state they are.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence

@@ -36,23 +36,6 @@ _logger = logging.getLogger(__name__)
 _Check = tuple[str, Callable[[], tuple[Any, Any]]]  # What is tried; its result and the right one.
 
 
-def first_difference(actual: Any, expected: Any, rtol: float, floor: float = 1e-3) -> str | None:
-    """Compares relative to each array's largest value, or to `floor`. NaN equals NaN."""
-    got, wanted = by_name(actual), by_name(expected)
-    if got.keys() != wanted.keys():
-        return f"the values {list(got)} instead of {list(wanted)}"
-    for name, value in wanted.items():
-        a, b = np.asarray(got[name], np.float64), np.asarray(value, np.float64)
-        prefix = f"{name} = " if name else ""
-        if a.shape != b.shape:
-            return f"{prefix}an array of shape {a.shape} instead of {b.shape}"
-        scale = np.abs(b[np.isfinite(b)]).max(initial=floor)
-        close = np.isclose(a, b, rtol=0, atol=rtol * scale, equal_nan=True)
-        if not close.all():
-            return f"{prefix}{a[~close].flat[0]:.6g} instead of {b[~close].flat[0]:.6g}"
-    return None
-
-
 def check_metric(
     metric_cls: type[clu.metrics.Metric],
     *args: Any,
@@ -100,7 +83,7 @@ def check_metric(
     for description, run in _checks(sample, check_mask, rtol):
         try:
             actual, expected = run()
-            if difference := first_difference(actual, expected, rtol):
+            if difference := _first_difference(actual, expected, rtol):
                 failures.append(f"- {description} gives {difference}")
         except Exception as error:
             reason = str(error).partition("\n")[0]
@@ -227,7 +210,7 @@ def _stacked(build: Callable[[Any], Any], parts: np.ndarray, rtol: float) -> tup
     stacked = jax.jit(jax.vmap(build))(parts)
     each = stack_values([jax.device_get(_value(build(part))) for part in parts], (len(parts),))
     try:
-        difference = first_difference(_value(stacked), each, rtol)
+        difference = _first_difference(_value(stacked), each, rtol)
     except (TypeError, ValueError, IndexError) as error:
         difference = type(error).__name__
     if difference:
@@ -247,7 +230,7 @@ def _accumulate(steps: list[Any]) -> tuple[Any, Any]:
     return acc.compute(num_steps=1, duration=1.0), _value(merged)
 
 
-class _Results(NamedTuple):
+class _Outcome(NamedTuple):
     loss: jax.Array
     gradients: PyTree
     metrics: PyTree
@@ -301,14 +284,14 @@ def check_microbatching(
             abilities, form, state.params, state.flax_mutables, batch, rng, state.step, count
         )
 
-    def results(count: int, seed: int = 0) -> _Results:
+    def results(count: int, seed: int = 0) -> _Outcome:
         with partitioner.placement.tracing():
             result = differentiate(count, state, batch, jax.random.PRNGKey(seed))
         metrics = Accumulator.create(result.metrics).add(result.metrics).compute(duration=1.0)
-        return _Results(result.objective, result.gradients, metrics)
+        return _Outcome(result.objective, result.gradients, metrics)
 
     whole = results(1)
-    if first_difference(results(1, seed=1), whole, rtol):
+    if _first_difference(results(1, seed=1), whole, rtol):
         raise ValueError(
             "The loss depends on the dropout key, and so by nature on the split. Build the model "
             "with dropout off for this check."
@@ -339,12 +322,29 @@ def _counts_to_compare(size: int, asked: Sequence[int] | None) -> list[int]:
     return counts
 
 
-def _differences(split: _Results, whole: _Results, rtol: float) -> Iterator[str]:
-    if difference := first_difference(split.loss, whole.loss, rtol):
+def _differences(split: _Outcome, whole: _Outcome, rtol: float) -> Iterator[str]:
+    if difference := _first_difference(split.loss, whole.loss, rtol):
         yield f"the loss is {difference}"
     # A gradient that is zero in theory, as for attention's key bias, is all rounding.
     largest = max(float(abs(x).max(initial=0)) for x in jax.tree.leaves(whole.gradients))
-    if difference := first_difference(split.gradients, whole.gradients, rtol, largest / 10):
+    if difference := _first_difference(split.gradients, whole.gradients, rtol, largest / 10):
         yield f"the gradient has {difference}"
-    if difference := first_difference(split.metrics, whole.metrics, rtol):
+    if difference := _first_difference(split.metrics, whole.metrics, rtol):
         yield f"the metrics have {difference}"
+
+
+def _first_difference(actual: Any, expected: Any, rtol: float, floor: float = 1e-3) -> str | None:
+    """Compares relative to each array's largest value, or to `floor`. NaN equals NaN."""
+    got, wanted = by_name(actual), by_name(expected)
+    if got.keys() != wanted.keys():
+        return f"the values {list(got)} instead of {list(wanted)}"
+    for name, value in wanted.items():
+        a, b = np.asarray(got[name], np.float64), np.asarray(value, np.float64)
+        prefix = f"{name} = " if name else ""
+        if a.shape != b.shape:
+            return f"{prefix}an array of shape {a.shape} instead of {b.shape}"
+        scale = np.abs(b[np.isfinite(b)]).max(initial=floor)
+        close = np.isclose(a, b, rtol=0, atol=rtol * scale, equal_nan=True)
+        if not close.all():
+            return f"{prefix}{a[~close].flat[0]:.6g} instead of {b[~close].flat[0]:.6g}"
+    return None
