@@ -8,6 +8,7 @@ import pathlib
 
 import numpy as np
 import pytest
+import sacrebleu
 
 from tests import logs
 
@@ -86,9 +87,15 @@ def test_t5_small_on_wmt14(evaluate, tmp_path, batch_size):
     np.testing.assert_allclose([row["score"] for row in rows[:32]], expected, rtol=0, atol=2e-3)
     peers = logs.read_jsonl(FOLDER / "reference/t5-small.wmt14.predictions.jsonl")
     others = [p for r, p in zip(rows, peers, strict=True) if r["prediction"] != p["prediction"]]
-    print(f"BLEU {metrics['bleu']:.2f}, {len(others)} other predictions")
-    assert all(peer["min_top2_logit_gap"] < 1e-3 for peer in others)
-    assert others or round(metrics["bleu"], 2) == 20.19
+    assert all(peer["min_top2_logit_gap"] < 1e-3 for peer in others)  # Three lines have such a tie.
+
+    def bleu(predicted):
+        targets = pair[1].read_bytes().decode().split("\n")
+        predictions = [row["prediction"] for row in predicted]
+        return sacrebleu.corpus_bleu(predictions, [targets], tokenize="intl").score
+
+    assert round(bleu(peers), 2) == 20.19
+    assert metrics["bleu"] == pytest.approx(bleu(rows), rel=1e-9)
 
 
 @pytest.mark.thorough
