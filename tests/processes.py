@@ -47,6 +47,8 @@ def free_port():
 def cluster(arguments, count=2, **options):
     address = f"127.0.0.1:{free_port()}"
     shared = [*arguments, f"--coordinator_address={address}", f"--process_count={count}"]
+    # The command turns it off by itself, and a script would hang in a cached program.
+    options["env"] = {"JAX_ENABLE_COMPILATION_CACHE": "false"} | options.get("env", {})
     with contextlib.ExitStack() as stack:
         yield [
             stack.enter_context(started([*shared, f"--process_index={index}"], **options))

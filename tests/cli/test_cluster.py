@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from t5x_metrics import models
-from tests import logs, processes, tiny_tasks
+from tests import logs, processes
 from tests.cli.test_commands import assert_same_parameters
 from tests.processes import COMMAND, finish, last_logged_step, wait_until
 from tests.training.test_damage import flip_a_bit
@@ -40,30 +40,35 @@ def one_process(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        ["--gin.NUM_PARTITIONS=4"],
-        ["--gin.NUM_PARTITIONS=2", "--gin.Partitioner.shard_params_over_data=True"],
-    ],
-    ids=["model across processes", "parameters over data"],
-)
-def test_two_processes_of_two_devices_equal_one_of_four(tmp_path, one_process, flags):
-    processes.run_cluster(job(tmp_path, *flags), devices=2)
-    assert_same_values(tmp_path, one_process)
-    flip_a_bit(of_process_1 := min(tmp_path.glob("checkpoints/12/state/ocdbt.process_1/d/*")))
-    with pytest.raises(ValueError, match=f"{of_process_1.name} is damaged"):
-        models.load_variables(tmp_path)
-
-
-@pytest.mark.thorough
-def test_two_processes_fall_back_from_damage_that_one_of_them_finds(tmp_path, one_process):
+def test_a_model_across_processes_equals_one_and_falls_back_from_damage(tmp_path, one_process):
     arguments = job(tmp_path, "--gin.NUM_PARTITIONS=4", "--gin.CHECKPOINT_PERIOD=7")
     processes.run_cluster(arguments, devices=2)
-    flip_a_bit(min(tmp_path.glob("checkpoints/12/state/ocdbt.process_1/d/*")))
+    assert_same_values(tmp_path, one_process)
+    damage_the_part_of_process_1(tmp_path)
     printed, _ = processes.run_cluster(arguments, devices=2)
     assert "the run goes back to step 7" in printed
     assert_same_values(tmp_path, one_process)
+
+
+def damage_the_part_of_process_1(run):
+    flip_a_bit(file := min(run.glob("checkpoints/12/state/ocdbt.process_1/d/*")))
+    with pytest.raises(ValueError, match=f"{file.name} is damaged"):
+        models.load_variables(run / "checkpoints/12")
+
+
+def test_parameters_over_data_equal_one_process_and_keep_no_compiled_program(tmp_path, one_process):
+    """On CPUs, a program from the cache would hang the processes when they restart."""
+    run, cache = tmp_path / "run", tmp_path / "cache"
+    settings = {
+        "JAX_ENABLE_COMPILATION_CACHE": "true",
+        "JAX_COMPILATION_CACHE_DIR": str(cache),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    flags = ["--gin.NUM_PARTITIONS=2", "--gin.Partitioner.shard_params_over_data=True"]
+    processes.run_cluster(job(run, *flags), devices=2, env=settings)
+    assert_same_values(run, one_process)
+    assert not list(cache.glob("*"))
+    damage_the_part_of_process_1(run)
 
 
 def test_empty_shards_loss_saver_and_who_writes(tmp_path, one_process):
@@ -88,18 +93,6 @@ def test_empty_shards_loss_saver_and_who_writes(tmp_path, one_process):
         }
     ]
     assert {float((saver / f"total{index}").read_text()) for index in (0, 1)} == {mean + 6}
-
-
-def test_cpu_processes_keep_no_compiled_program_that_would_hang_their_restart(tmp_path):
-    cache = tmp_path / "cache"
-    settings = {
-        "JAX_COMPILATION_CACHE_DIR": str(cache),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    flags = ["--gin.TRAIN_STEPS=1", "--gin.EVAL_BATCHES=None"]
-    processes.run_cluster(job(tmp_path / "run", *flags), env=settings)
-    assert logs.saved_steps(tmp_path / "run") == [1]
-    assert not list(cache.glob("*"))
 
 
 def test_a_hook_stops_all_and_another_process_count_is_pointed_out(tmp_path, one_process):
@@ -173,9 +166,10 @@ def test_open_mpi_launches_two_processes_that_equal_one(tmp_path, one_process):
 
 
 def test_processes_that_read_the_same_batches_are_refused(tmp_path):
-    script = f"""
+    script = """
 import jax, pytest, sys
-jax.distributed.initialize("127.0.0.1:{processes.free_port()}", 2, int(sys.argv[1]))
+address, count, index = (flag.partition("=")[2] for flag in sys.argv[1:])
+jax.distributed.initialize(address, int(count), int(index), coordinator_bind_address=address)
 import t5x_metrics as tm
 from tests.toy import Scale, batch_of, sgd
 same = [batch_of(1, 2)]
@@ -185,10 +179,7 @@ own, trainer = [batch_of(1, jax.process_index())], sgd(Scale(), partitioner=tm.P
 with pytest.raises(ValueError, match="same batches of the evaluation data 'same'"):
     tm.train(trainer, own, 1, eval_batches=dict(own=same + own, same=same), writers=[])
 """
-    commands = [[sys.executable, "-c", script, index] for index in "01"]
-    with processes.started(commands[0]) as first, processes.started(commands[1]) as second:
-        finish(first)
-        finish(second)
+    processes.run_cluster([sys.executable, "-c", script])
 
 
 def test_a_cluster_that_is_not_there_is_named(tmp_path):
@@ -196,8 +187,9 @@ def test_a_cluster_that_is_not_there_is_named(tmp_path):
     assert "Start the command with `srun` or `mpirun`" in printed
 
 
-@pytest.mark.thorough
 def test_seqio_on_two_processes_that_slurm_describes(command, tmp_path):
+    from tests import tiny_tasks  # The other tests run without seqio.
+
     address = f"127.0.0.1:{processes.free_port()}"
     flags = [*COMMAND, "train", "--gin_file=tests/tiny.gin", f"--gin.MODEL_DIR={tmp_path}/run"]
     flags += ["--gin.BATCH_SIZE=12", "--multiprocess", f"--coordinator_address={address}"]

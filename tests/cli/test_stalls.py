@@ -77,7 +77,6 @@ def test_when_one_process_is_stopped_the_other_fails(tmp_path, victim):
         assert workers[1 - victim].wait(timeout=10 + 15) != 0
 
 
-@pytest.mark.thorough
 def test_a_process_that_is_alone_is_watched_when_asked(tmp_path):
     flags = ["--gin.TRAIN_BATCHES=@cluster_job.hang()", "--stall_timeout=15"]
     with processes.started(job(tmp_path, *flags)) as process:

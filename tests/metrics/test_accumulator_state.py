@@ -78,7 +78,8 @@ def through_flax(state, _):
 
 
 def through_orbax(state, folder):
-    ocp = pytest.importorskip("orbax.checkpoint")
+    import orbax.checkpoint as ocp
+
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder / "state", {"metrics": state})
         checkpointer.wait_until_finished()

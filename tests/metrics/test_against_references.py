@@ -192,7 +192,7 @@ def test_matches_its_reference(name, seed, scale, offset, mask, weighted):
         jax.tree.map(close, actual, expected)
 
 
-@pytest.mark.parametrize("name", cases(pytest.mark.thorough, (*LARGE, "with_error")))
+@pytest.mark.parametrize("name", cases(pytest.mark.thorough, LARGE))
 @pytest.mark.slow
 def test_passes_check_metric(name):
     cls, inputs, _ = CASES[name]

@@ -34,11 +34,13 @@ def test_per_example_groups_meet_a_per_token_mask():
     assert values == {"a": 55, "b": 14, "absent": 0}
 
 
+@pytest.mark.slow
 def test_sums_within_groups_stay_exact():
     step = tm.by_group(tm.Sum, ["a"]).from_model_output(jnp.array([2**30 + 1]), groups=[0])
     assert tm.Accumulator.create(step).add(step).add(step).compute() == {"a": 2**31 + 2}
 
 
+@pytest.mark.slow
 def test_a_metric_that_ignores_the_mask_is_refused_until_its_argument_is_named():
     outputs = {"predictions": jnp.array([1.0, 3.0]), "labels": jnp.zeros(2), "groups": [0, 1]}
     with jax.numpy_dtype_promotion("standard"):

@@ -68,7 +68,7 @@ def grouped(cls, count=COUNT, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("by_row", [False, pytest.param(True, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("by_row", [False, True])
 def test_each_group_has_the_state_that_its_own_mask_gives(by_row):
     classes = ADDING | {"Std": tm.Std, "rows": WholeRowsRight}
     outputs = draw(24, 4)
@@ -131,7 +131,7 @@ def test_a_large_group_does_not_drift_and_gradients_pass(optimised):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", ["Explicit", "Auto", "Manual"])
 def test_rows_that_are_split_over_devices(axis_type):
     values, groups = np.float32(np.arange(24).reshape(8, 3)), np.arange(24).reshape(8, 3) % COUNT

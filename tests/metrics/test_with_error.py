@@ -191,6 +191,7 @@ def interval_of(hits):
     return logged["accuracy/ci95_low"].value, logged["accuracy/ci95_high"].value
 
 
+@pytest.mark.slow
 def test_an_accuracys_interval_is_inside_0_to_1_and_has_a_width():
     exact = scipy.stats.binomtest(20, 20).proportion_ci()  # Each example is one flip.
     assert interval_of(np.ones((20, 5))) == pytest.approx(exact)

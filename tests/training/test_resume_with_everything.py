@@ -124,11 +124,10 @@ def train(folder, interrupt_at=None):
 
 
 # Both steps are inside a window. Step 5 is inside an epoch and a plateau's sum, and 6 ends both.
-@pytest.mark.parametrize("steps", [(5,), pytest.param((5, 6), marks=pytest.mark.thorough)])
-def test_an_interrupted_run_equals_an_unbroken_one(tmp_path, steps):
+def test_an_interrupted_run_equals_an_unbroken_one(tmp_path):
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
     expected = train(unbroken)
-    for step in steps:
+    for step in (5, 6):
         with pytest.raises(KeyboardInterrupt):
             train(broken, interrupt_at=step)
         assert logs.saved_steps(broken)[-1] == step

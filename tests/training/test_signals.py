@@ -67,6 +67,7 @@ def test_output_to_a_full_disk_does_not_stop_a_run(tmp_path):
         assert train(tmp_path, SignalAt(None)).train_state.step == 5
 
 
+@pytest.mark.slow
 def test_ctrl_c_is_answered_while_native_code_holds_the_main_thread():
     answered = []
 
@@ -95,6 +96,7 @@ def test_one_ctrl_c_that_a_launcher_repeats_is_not_a_second():
     assert reached == ["after the first"]
 
 
+@pytest.mark.slow
 def test_the_bar_follows_steps_that_are_dispatched_at_once(monkeypatch):
     shown = set()
 
