@@ -15,7 +15,7 @@ import pytest
 
 import t5x_metrics as tm
 from t5x_metrics._src.base import console
-from t5x_metrics._src.base.interrupts import Interrupts
+from t5x_metrics._src.base.signals import Interrupts
 from tests import logs
 from tests.toy import Scale, batch_of, sgd
 from tests.training.test_resume import SignalAt
