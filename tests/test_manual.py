@@ -3,37 +3,20 @@
 import json
 import pathlib
 import re
-import shlex
 import tempfile
 
-import gin
 import pytest
 
-from t5x_metrics._src.cli import configured, flags
-from tests import logs
+from tests import manual
+from tests.manual import PAGES, blocks, commands
 from tests.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
-
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
-)
 @pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), {"__name__": __name__})
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-def commands(*shell_blocks):
-    """The arguments of each call of ours."""
-    lines = "".join(shell_blocks).replace("\\\n", " ").splitlines()
-    calls = [shlex.split(line.removesuffix("&"), comments=True) for line in lines]
-    return [call[call.index("t5x-metrics") + 1 :] for call in calls if "t5x-metrics" in call]
+    manual.run_python(page)
 
 
 @pytest.mark.slow
@@ -43,40 +26,20 @@ def commands(*shell_blocks):
 def test_the_manuals_commands_pass_the_checks_of_a_start(page, monkeypatch, caplog):
     monkeypatch.chdir(ROOT)
     for arguments in commands(*blocks(page, "sh")):
-        parsed = flags.parse(arguments)
-        needs_the_readers_code = any("my_" in argument for argument in arguments)
-        if hasattr(parsed, "gin_file") and not needs_the_readers_code:
-            try:
-                configured._configure(parsed, configured._bindings(parsed))
-            finally:
-                gin.clear_config()
-                gin.config._IMPORTS.clear()
+        manual.check_start(arguments)
     assert "nothing in this config uses it" not in caplog.text
 
 
 @pytest.mark.slow
 def test_the_guide_to_results_runs(command, tmp_path, monkeypatch):
-    page = ROOT / "docs/results.md"
     monkeypatch.chdir(tmp_path)
-    pathlib.Path("answers.csv").write_text(blocks(page, "text")[0])
-    *_, comparison, _ = (command(*arguments) for arguments in commands(blocks(page, "sh")[0]))
-    assert re.search(r"accuracy .*50.* 100", comparison)
-    assert "Where the runs disagree" in pathlib.Path("report.html").read_text()
+    manual.follow_the_guide_to_results(ROOT / "docs/results.md", command)
 
 
 @pytest.mark.slow
 def test_the_guide_to_fine_tuning_runs_on_a_tiny_model(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, source in {"train.csv": "errands.csv", "test.csv": "errands-dev.csv"}.items():
-        text = (ROOT / "tests/fixtures" / source).read_text()
-        pathlib.Path(name).write_text(text.replace("text,shop", "text,category"))
-    pathlib.Path("questions.txt").write_text("buy two buns\na fern\n")
-    guide = "".join(blocks(ROOT / "docs/finetuning.md", "sh"))
-    guide = guide.replace("google-t5/t5-small", shlex.quote(str(ROOT / "tests/fixtures/tiny-t5")))
-    guide = guide.replace("TRAIN_STEPS=300", "TRAIN_STEPS=101")
-    for arguments in commands(guide):
-        command(*arguments)
-    assert len(logs.read_jsonl(tmp_path / "runs/answers/questions-predict.jsonl")) == 2
+    manual.follow_the_guide_to_fine_tuning(ROOT / "docs/finetuning.md", command)
 
 
 TUTORIAL = ROOT / "docs/tutorial.ipynb"
