@@ -186,7 +186,7 @@ def test_a_large_histogram_is_exact_in_tensorboard_and_sampled_for_other_writers
 
 
 @pytest.mark.slow
-def test_writers_import_a_library_only_to_use_it(tmp_path):
+def test_writers_and_scoring_import_a_library_only_to_use_it(tmp_path):
     script = f"""
 import sys
 import t5x_metrics._src.base.console
@@ -199,7 +199,12 @@ writer.write_scalars(1, {{"loss": 1}})
 writer.write_texts(1, {{"note": "a"}})
 writer.write_images(1, {{"picture": [[[0]]]}})
 writer.write_histograms(1, {{"sizes": [1, 2]}})
-assert not {{"tensorflow", "torch"}} & set(sys.modules)
+from t5x_metrics._src.scoring.scorer import Scorer
+Scorer(["bleu", "rouge", "wer"])
+own = lambda targets, predictions: {{"size": len(targets)}}
+Scorer(["f1", own]).score([{{"target": "a", "prediction": "a"}}])
+assert not {{"sacrebleu", "rouge_score", "jiwer"}} & set(sys.modules)
+assert not {{"seqio", "tensorflow", "torch"}} & set(sys.modules)
 """
     processes.run([sys.executable, "-c", script])
 

@@ -1,7 +1,6 @@
 """The scorer on a stream of rows, against seqio calling the same functions."""
 
 import json
-import sys
 import tracemalloc
 
 import clu.values
@@ -13,7 +12,6 @@ from sklearn import metrics as sklearn
 from t5x_metrics._src.scoring import table
 from t5x_metrics._src.scoring.estimates import Estimate, Interval, from_tags, to_tags
 from t5x_metrics._src.scoring.scorer import Scorer, metric_fns
-from tests import processes
 from tests.text.rows import rows_of
 from tests.text.test_metric_fns import PREDICTIONS, SCORES, TARGETS, evaluate
 
@@ -167,19 +165,6 @@ def test_named_metrics_keep_no_texts():
         tracemalloc.stop()
     assert values["invalid_labels"] == size
     assert peak < size * length / 4
-
-
-@pytest.mark.slow
-def test_scoring_imports_only_the_libraries_that_it_uses():
-    script = (
-        "import sys\n"
-        "from t5x_metrics._src.scoring.scorer import Scorer\n"
-        "Scorer(['bleu', 'rouge', 'wer'])\n"
-        "own = lambda targets, predictions: {'size': len(targets)}\n"
-        "Scorer(['f1', own]).score([{'target': 'a', 'prediction': 'a'}])\n"
-        "assert not {'sacrebleu', 'rouge_score', 'jiwer', 'seqio', 'tensorflow'} & set(sys.modules)"
-    )
-    processes.run([sys.executable, "-c", script])
 
 
 @pytest.mark.parametrize("name", [*table.TEXT_METRICS, "f1/1 2"])

@@ -5,7 +5,7 @@ from sklearn import metrics as sklearn
 
 from benchmarks import made_up
 from t5x_metrics._src.scoring import grouping
-from t5x_metrics._src.scoring.estimates import without_slice
+from t5x_metrics._src.scoring.estimates import Estimate, without_slice
 from t5x_metrics._src.scoring.scorer import Scorer
 from tests.text.rows import rows_of
 from tests.text.test_intervals import estimates
@@ -28,7 +28,7 @@ def test_each_slice_has_its_metrics_interval_and_count():
         targets, predictions = TARGETS[topic == TOPICS], PREDICTIONS[topic == TOPICS]
         f1 = sklearn.f1_score(targets, predictions, labels=np.unique(targets), average="macro")
         assert found[f"f1/topic={topic}"].value == pytest.approx(100 * f1)
-        assert found[f"examples/topic={topic}"] == (len(targets), None)
+        assert found[f"examples/topic={topic}"] == Estimate(len(targets), interval=None)
         test = scipy.stats.binomtest(sum(targets == predictions), len(targets))
         wilson = [100 * end for end in test.proportion_ci(method="wilson")]
         assert list(found[f"accuracy/topic={topic}"].interval) == pytest.approx(wilson)
