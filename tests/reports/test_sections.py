@@ -8,12 +8,11 @@ import pytest
 import scipy.stats
 from sklearn import metrics as sklearn
 
-from t5x_metrics import TerminalWriter
+from t5x_metrics import Results, TerminalWriter
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.reports import curves
 from t5x_metrics._src.runs.logs import RunLogs
 from t5x_metrics._src.runs.reading import StoredRun
-from t5x_metrics._src.scoring.estimates import from_tags_with_errors
 from t5x_metrics._src.scoring.scorer import Scorer
 from t5x_metrics.reports import write_report
 from tests.reports.folders import append, evaluated, outcomes, records_of, rows_of, scored
@@ -98,10 +97,11 @@ def test_runs_that_may_differ_in_more_than_their_seed_are_not_averaged(tmp_path,
     assert "seeds:" not in page_of(runs, tmp_path).text
 
 
-def test_a_stored_standard_error_gives_a_possible_interval():
+def test_a_stored_standard_error_gives_a_possible_interval(tmp_path):
     def interval(accuracy, error):
-        values = {"accuracy": accuracy, "accuracy/stderr": error, TOKEN_LOSS: 1}
-        return from_tags_with_errors(values)["accuracy"].interval
+        row = {"step": 1, "accuracy": accuracy, "accuracy/stderr": error, TOKEN_LOSS: 1}
+        append(tmp_path / "training_eval/dev/metrics.jsonl", [row])
+        return Results.open(tmp_path)["dev"]["token_accuracy"].interval
 
     assert interval(0.99, 0.01) == pytest.approx((0.9704, 1), abs=1e-4)
     assert not interval(1, 0).is_defined

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 from etils import epath
 
+from t5x_metrics._src.base import migration
 from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.base.json_lines import read_rows, read_scalars
 from t5x_metrics._src.base.paths import to_path
@@ -178,7 +179,7 @@ class StoredRun:
             yield from self._rows_with(content, task)
 
     def training_log(self) -> Iterator[tuple[int, dict[str, float]]]:
-        return read_scalars(self.folder / TRAIN / METRICS)
+        return _logged(self.folder / TRAIN / METRICS)
 
     def _rows_file(self, folder: epath.Path, task: str) -> epath.Path:
         if task in self.predicted or self.step is None:
@@ -232,9 +233,10 @@ def _logs(folder: epath.Path, only: Collection[str] | None = None) -> dict[str, 
             logs[path.name.removesuffix(SEQIO_METRICS)] = path
     tasks = {}
     for task, log in logs.items():
-        if (only is None or task in only) and (by_step := dict(read_scalars(log))):
+        if (only is None or task in only) and (by_step := dict(_logged(log))):
             tasks[task] = {step: by_step[step] for step in sorted(by_step)}
     return tasks
 
 
-Run = StoredRun.open
+def _logged(log: epath.Path) -> Iterator[tuple[int, dict[str, float]]]:
+    return ((step, migration.logged_values(values)) for step, values in read_scalars(log))

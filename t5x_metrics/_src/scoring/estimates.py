@@ -188,14 +188,10 @@ def from_tags_with_errors(values: Mapping[str, Any]) -> dict[str, Estimate]:
     {'x': Estimate(value=0, low=-1.959963984540054, high=1.959963984540054, examples=None)}
     """
     estimates = from_tags(values)
-    # Release 0.2 logged no ends for the token metrics, which it always logged together.
-    bounds = {TOKEN_LOSS: (0, math.inf), "accuracy": (0, 1)} if TOKEN_LOSS in values else {}
     for tag, estimate in list(estimates.items()):
-        value = estimate.value
         error = estimates.pop(tag.removesuffix("/value") + _ERROR, None)
         if error is not None and estimate.interval is None:
-            least, most = bounds.get(tag, (-math.inf, math.inf))
-            reach = NORMAL * error.value
-            ends = max(least, value - reach), min(most, value + reach)
+            value, reach = estimate.value, NORMAL * error.value
+            ends = value - reach, value + reach
             estimates[tag] = Estimate(value, Interval(*ends) if reach > 0 else Interval())
     return estimates

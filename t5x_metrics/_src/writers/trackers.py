@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from t5x_metrics._src.base import migration
 from t5x_metrics._src.base.files import is_local, write_atomically
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.metrics.histogram import Buckets
@@ -39,7 +40,7 @@ _LONGEST = 250  # MLflow's limit.
 _LONGEST_CHANGED = 230  # Leaves room for a digest, and for the prefix under which it is recorded.
 # Among a run's own tags, `tag_of/<name>` holds the tag that had to be logged under that name.
 _TAG_OF = "tag_of/"
-_FORMAT_VERSION = "t5x_metrics.format_version"  # Runs of version 1 have neither.
+_FORMAT_VERSION = "t5x_metrics.format_version"
 
 
 @first_process_only
@@ -311,10 +312,7 @@ class MlflowNames:
 
 
 def _names_of(run: Any) -> MlflowNames:
-    taken = {}
-    # Version 1 did not record which names stand for other tags. Those tags take them again.
-    if _FORMAT_VERSION in run.data.tags:
-        taken = {name: name for name in [*run.data.metrics, *run.data.params]}
+    taken = {name: name for name in migration.mlflow_names_taken(run.data, _FORMAT_VERSION)}
     for key, tag in run.data.tags.items():
         if key.startswith(_TAG_OF):
             taken[key.removeprefix(_TAG_OF)] = tag
