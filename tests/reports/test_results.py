@@ -12,8 +12,8 @@ import clu.values
 import pytest
 import scipy.stats
 
-from t5x_metrics._src.reports.results import Results, results_of_job
-from t5x_metrics._src.runs.reading import TemporaryFolder
+from t5x_metrics import Results, TextTask, score
+from t5x_metrics._src.reports.results import results_of_job
 from t5x_metrics.reports import compare, write_report
 from tests.reports.folders import append, command, evaluated, records_of, rows_of, scored
 from tests.reports.test_report import MARKUP, Page
@@ -25,11 +25,10 @@ def lines_of(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def temporary_results(right, name="small"):
-    folder = TemporaryFolder()
-    evaluated(pathlib.Path(folder.path), rows_of(right), task="dev")
-    summaries = {"inference_eval/dev": {"accuracy": clu.values.Scalar(2.5 * right)}}
-    return results_of_job(folder, name, 0, summaries)
+def temporary_results(right, template="{guess}"):
+    rows = [{"n": n, "label": "yes", "guess": "yes" if n < right else "no"} for n in range(40)]
+    templates = {"input_template": "{n}", "target_template": "{label}"}
+    return score(TextTask(rows, name="dev", prediction_template=template, **templates))
 
 
 def test_values_slices_and_wrong_rows(tmp_path):
@@ -157,7 +156,7 @@ def test_a_temporary_folder_lasts_as_long_as_anything_needs_it():
     folder, rows, copy = results.folder, results["dev"].rows(), pickle.loads(pickle.dumps(results))
     del results
     gc.collect()
-    assert list(rows) == rows_of(10)
+    assert [row["prediction"] for row in rows] == ["yes"] * 10 + ["no"] * 30
     assert not os.path.exists(folder)
     assert copy["dev"]["accuracy"].value == 25
     with pytest.raises(ValueError, match="removed or written again"):
@@ -165,13 +164,14 @@ def test_a_temporary_folder_lasts_as_long_as_anything_needs_it():
 
 
 def test_compare_and_the_report_name_temporary_results(tmp_path):
-    a, b = temporary_results(10), temporary_results(30)
+    a, b = temporary_results(10), temporary_results(30, "{guess} ")
     comparison = compare(a, [b])
     assert comparison["results"][0]["difference"] == 50
-    assert str(comparison).startswith("A: small, step 0\nB: small (2), step 0\n")
+    assert str(comparison).startswith("A: predictions, step 0\nB: predictions (2), step 0\n")
     write_report([a, b], tmp_path / "report.html")
     text = Page(tmp_path / "report.html").text
-    assert "small (2) minus small" in text
+    assert "predictions (2) minus predictions" in text
+    assert "PREDICTION_TEMPLATE '{guess}' '{guess} '" in text
     assert a.folder not in text
     write_report(a, tmp_path / "report.html")
     with pytest.raises(TypeError, match="not a TaskResults"):

@@ -202,12 +202,28 @@ def _configs(systems: Sequence[System]) -> _Configs:
 
 
 def _bindings(system: System) -> dict[str, str]:
-    """Those that the product itself defines. Where the seeds differ, each of their values."""
-    configs = [run.configs.get(CONFIG) or run.configs.get(ARGUMENTS, "") for run in system.runs]
-    by_seed = list(map(shared_bindings, configs))
+    """Those that the product itself defines."""
+    configs = (run.configs.get(CONFIG) or run.configs.get(ARGUMENTS) for run in system.runs)
+    pairs = zip(configs, system.runs, strict=True)
+    return _joined([shared_bindings(config) if config else _recorded(run) for config, run in pairs])
+
+
+def _recorded(run: StoredRun) -> dict[str, str]:
+    """Of an evaluation from Python, by macro. Its model's settings may be the user's own."""
+    model = {"CHECKPOINT_PATH": repr(run.record["origin"])} if run.record.get("weights") else {}
+    by_task = [
+        {name.upper(): repr(value) for name, value in settings.items()}
+        for key, settings in run.record.get("tasks", {}).items()
+        if key.partition("/")[2] in run.tasks
+    ]
+    return model | _joined(by_task)
+
+
+def _joined(parts: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """Where seeds or tasks differ, each of their values."""
     return {
-        key: " | ".join(dict.fromkeys(bindings.get(key, "unset") for bindings in by_seed))
-        for key in _all_keys(by_seed)
+        key: " | ".join(dict.fromkeys(part.get(key, "unset") for part in parts))
+        for key in _all_keys(parts)
     }
 
 

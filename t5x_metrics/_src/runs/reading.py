@@ -24,15 +24,18 @@ from t5x_metrics._src.runs.layout import (
     SEQIO_METRICS,
     TRAIN,
     TRAINING_EVAL,
+    check_format,
     examples_file,
     is_training_run,
     predictions_file,
+    read_json,
     read_stamp,
 )
 from t5x_metrics._src.runs.named_steps import folder_and_step
 from t5x_metrics._src.scoring.grouping import Grouping
 
 ByStep = dict[int, dict[str, float]]
+_RECORD = "results.json"
 _CHUNK_BYTES = 1 << 20
 
 
@@ -79,6 +82,7 @@ class StoredRun:
       predicted: the tasks whose rows are those of `infer`.
       groupings: by task, at this step.
       configs: the texts of `config.gin` and `arguments.txt`, by those names.
+      record: what `results.json` says that the results are of, or nothing.
       contents: by task, what `pinned` found. Without them, rows are whatever the files hold.
       temporary: keeps such a folder for as long as this lives.
     """
@@ -91,6 +95,7 @@ class StoredRun:
     predicted: Collection[str] = ()
     groupings: Mapping[str, Grouping] = dataclasses.field(default_factory=dict)
     configs: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    record: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     contents: Mapping[str, Content | None] | None = None
     temporary: TemporaryFolder | None = None
 
@@ -151,7 +156,12 @@ class StoredRun:
             for name in (CONFIG, ARGUMENTS)
             if (self.folder / name).exists()
         }
-        return dataclasses.replace(self, groupings=groupings, configs=configs)
+        record = read_json(self.folder / _RECORD)
+        if isinstance(record, dict) and isinstance(record.get("format_version"), int):
+            check_format(record, self.folder)
+        else:  # Another program's.
+            record = {}
+        return dataclasses.replace(self, groupings=groupings, configs=configs, record=record)
 
     def pinned(self) -> Self:
         """One that gives today's rows or none, whatever is later written to the folder."""
