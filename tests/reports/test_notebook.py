@@ -65,9 +65,35 @@ def test_bars_share_one_output_and_leave_only_the_notes(run_cell):
 
 @pytest.mark.parametrize("value", ["Results.open(a)", "reports.compare(a, a)"])
 def test_a_cells_value_is_a_table(run_cell, tmp_path, value):
-    code = "from t5x_metrics import reports\n"
-    code += "from t5x_metrics._src.reports.results import Results\n"
+    code = "from t5x_metrics import Results, reports\n"
     code += f"a = {str(evaluated(tmp_path, rows_of(30)))!r}\n{value}"
     (shown,) = run_cell(code)("execute_result")
     assert re.search(r"answer accuracy +75", shown["data"]["text/plain"])
     assert re.search(r"answer accuracy</td><td[^>]*>75</td>", shown["data"]["text/html"])
+
+
+JOBS = """
+import t5x_metrics as tm
+
+model = "tests/fixtures/tiny-llama"
+text = dict(input_template="{text}", target_template="{shop}")
+task = tm.TextTask("tests/fixtures/errands-dev.csv", **text)
+settings = dict(batch_size=4, max_decode_length=8)
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "bar", "note"),
+    [
+        ("tm.evaluate(model, task, **settings)", "predicting", "Loading"),
+        ("tm.finetune(model, task, {folder!r}, train_steps=2, **settings)", "training", "step 2"),
+    ],
+    ids=["evaluate", "finetune"],
+)
+def test_a_job_shows_a_bar_and_its_notes(run_cell, tmp_path, call, bar, note):
+    sent = run_cell(JOBS + call.format(folder=str(tmp_path)))
+    assert [each["text"] for each in sent("stream") if each["name"] == "stderr"] == []
+    assert note in "".join(each["text"] for each in sent("stream"))
+    drawings = [each["data"]["text/plain"] for each in sent("display_data", "update_display_data")]
+    assert any(re.search(rf"{bar}.*0/\d", drawing) for drawing in drawings), drawings
+    assert drawings[-1] == ""
