@@ -250,15 +250,15 @@ def test_a_pickle_may_be_the_first_to_import_the_package():
 @pytest.mark.slow
 def test_a_module_that_has_lost_a_class_still_leads_to_it(tmp_path):
     package = shutil.copytree(processes.ROOT / "t5x_metrics", tmp_path / "t5x_metrics")
-    (package / "_src/metrics/running.py").rename(package / "_src/metrics/moved.py")
-    (package / "_src/metrics/running.py").write_text("OTHER = 1")
+    (package / "_src/metrics/regression.py").rename(package / "_src/metrics/moved.py")
+    (package / "_src/metrics/regression.py").write_text("OTHER = 1")
     public = package / "metrics.py"
-    public.write_text(public.read_text().replace("metrics.running ", "metrics.moved "))
-    reference = reference_to("t5x_metrics._src.metrics.running.Running")
+    public.write_text(public.read_text().replace("metrics.regression ", "metrics.moved "))
+    reference = reference_to("t5x_metrics._src.metrics.regression.Regression")
     program = f"""
 import pickle, sys
 sys.path.insert(0, {str(tmp_path)!r})
 assert pickle.loads({reference!r}).__module__ == "t5x_metrics._src.metrics.moved"
-assert sys.modules["t5x_metrics._src.metrics.running"].OTHER == 1
+assert sys.modules["t5x_metrics._src.metrics.regression"].OTHER == 1
 """
     processes.run([sys.executable, "-c", program])
