@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Iterable, Mapping
-from typing import Any, final
+from typing import final
 
 import jax
 import optax
@@ -141,7 +141,6 @@ class Trainer:
         self.evaluator = LossEvaluator(self.abilities, self.partitioner, seed)
         self.ema_decay = ema_decay
         self.has_state = False
-        self.learner: Any = Learner(self)
         self._seed = seed
         self._weight_metrics_computer = weight_metrics_computer
         self._peak_flops = peak_flops or known_peak_flops(self.partitioner.mesh.devices.flat[0])
@@ -295,17 +294,3 @@ def _count(params: PyTree) -> str:
 def _dropout_key(seed: jax.Array, step: jax.Array) -> jax.Array:
     """Key 0 of the seed is left to the parameters."""
     return jax.random.fold_in(jax.random.PRNGKey(seed), step + 1)
-
-
-class Learner:
-    """The names that callers have yet to drop."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        vars(self)["trainer"] = trainer
-
-    def __getattr__(self, name: str) -> Any:
-        names = {"model": "abilities", "step": "compiled", "state": "train_state"}
-        return getattr(self.trainer, names.get(name, name))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.trainer, name, value)
