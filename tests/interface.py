@@ -13,7 +13,8 @@ import t5x_metrics
 
 PACKAGE = pathlib.Path(t5x_metrics.__file__).parent
 CONFIGS = PACKAGE.parent / "configs"
-MODULES = ["metrics", "summaries", "training", "testing", "models", "tasks", "reports", "cli"]
+AT_THE_TOP = ["jobs", "metrics", "summaries", "training"]  # Their names are the package's too.
+MODULES = [*AT_THE_TOP, "testing", "models", "tasks", "reports", "cli"]
 Parameter = inspect.Parameter
 
 

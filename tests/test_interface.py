@@ -40,9 +40,9 @@ def test_no_module_is_public_by_accident():
     assert public == expected | {"tasks/__init__.py", "tasks/demo.py"}
 
 
-def test_the_package_has_the_names_of_three_modules():
+def test_the_package_has_the_names_of_four_modules():
     names = {}
-    for module in ("metrics", "summaries", "training"):
+    for module in interface.AT_THE_TOP:
         names |= interface.exported(module)
     assert names == interface.exported("")
     assert t5x_metrics.metrics.Average is t5x_metrics.Average

@@ -7,6 +7,7 @@ import logging
 import shutil
 import sys
 
+import gin
 import pytest
 
 import t5x_metrics as tm
@@ -73,8 +74,14 @@ def test_the_config_is_stored_through_a_train_fn_that_passes_little_on(tmp_path)
 
     data = cli.DataConfig(train_batches=[batch_of(1)])
     trainer_cls = functools.partial(tm.Trainer, learning_rate=0.1, partitioner=toy.mesh())
-    cli.run_training(Scale(), str(tmp_path / "a"), data, train_fn=train_fn, trainer_cls=trainer_cls)
-    assert (tmp_path / "a/config.gin").exists()
+    gin.parse_config("OWN_MACRO = 7")
+    try:
+        cli.run_training(
+            Scale(), str(tmp_path / "a"), data, train_fn=train_fn, trainer_cls=trainer_cls
+        )
+    finally:
+        gin.clear_config()
+    assert "OWN_MACRO = 7" in (tmp_path / "a/config.gin").read_text()
     train(tmp_path / "b", 1)
     assert not (tmp_path / "b/config.gin").exists()
 
