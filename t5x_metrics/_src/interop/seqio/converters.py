@@ -106,8 +106,8 @@ class DecoderConverter(seqio.DecoderFeatureConverter):
         if longest > self._model.kind.context:
             raise ValueError(
                 f"An example of {task!r} has {longest:,} tokens, and is longer than the model's "
-                f"context of {self._model.kind.context:,}. Set `lengths` (TASK_FEATURE_LENGTHS) whose "
-                "sum is no more."
+                f"context of {self._model.kind.context:,}. Set `lengths` (TASK_FEATURE_LENGTHS) "
+                "whose sum is no more."
             )
 
     def _hide_ids(self, example: _Example) -> _Example:

@@ -15,17 +15,18 @@ import tensorflow as tf
 from t5x_metrics._src.data import source
 from t5x_metrics._src.data.encoder_decoder import ApartRows
 from t5x_metrics._src.data.encoders import Apart
+from t5x_metrics._src.data.files.memory import held
 from t5x_metrics._src.data.files.pairs import PairReader
-from t5x_metrics._src.data.files.splits import VALIDATION, FileSplits
-from t5x_metrics._src.data.files.tables import File
 from t5x_metrics._src.data.kind import Side, require_room_for_templates
 from t5x_metrics._src.data.source import FEATURES, Lengths
+from t5x_metrics._src.data.tables import File, task_name
 from t5x_metrics._src.data.tokenized import Reading, tokenize
 from t5x_metrics._src.interop.seqio.converters import CHUNK
 from t5x_metrics._src.interop.seqio.vocabulary import from_seqio
 from t5x_metrics._src.scoring.own_functions import MetricFn
 from t5x_metrics._src.scoring.scorer import Scorer, metric_fns
 
+TRAIN, VALIDATION = "train", "validation"
 LOOKUP = "t5x_metrics_lookup"  # Names the operations that fetch examples. They hide no state.
 _BLOCK_BYTES = 2**23  # Of text. Like all of `_shuffled`, it is part of stored runs' order.
 _UNCUT = 2**31
@@ -74,18 +75,24 @@ def file_task(
         input_template, target_template, labels, columns, records=records, encoding=encoding
     )
     metric_fns(metrics)  # A misspelt name should not wait for a long read.
-    files, encoder = FileSplits(train_file, eval_file, reader), Apart(from_seqio(vocabulary))
+    files = {TRAIN: held(train_file), VALIDATION: held(eval_file)}
+    tables = {split: reader.open(file) for split, file in files.items() if file}
+    if not tables:
+        raise ValueError("A file task needs `train_file`, `eval_file` or both.")
+    reader.check_tables(tables.values())
+    encoder = Apart(from_seqio(vocabulary))
     splits = {
         split: tokenize(Reading(table, reader, encoder, for_cutting=True))
-        for split, table in files.tables.items()
+        for split, table in tables.items()
     }
     if VALIDATION in splits:
         for number, row in enumerate(splits[VALIDATION].text_fields()):
             if isinstance(row["target"], list) and len(row["target"]) > 1:
                 cause = "a seqio task takes one reference. Add [0] to the target's list."
-                raise files.tables[VALIDATION].fault(splits[VALIDATION].place(number), cause)
-    task = TokenizedTask(files.name, splits, vocabulary, metrics, reader.label_words)
-    task.macros = {"TRAIN_FILE": train_file, "EVAL_FILE": eval_file, "LABELS": labels}
+                raise tables[VALIDATION].fault(splits[VALIDATION].place(number), cause)
+    name = task_name((tables.get(VALIDATION) or tables[TRAIN]).stem)
+    task = TokenizedTask(name, splits, vocabulary, metrics, reader.label_words)
+    task.macros = {"TRAIN_FILE": files[TRAIN], "EVAL_FILE": files[VALIDATION], "LABELS": labels}
     task.macros |= {"INPUT_TEMPLATE": input_template, "TARGET_TEMPLATE": target_template}
     return task
 
@@ -185,7 +192,9 @@ class TokenizedTask(seqio.Task):
     def _numbers(self, split: str, shuffle_files: bool, seed: int | None = None) -> tf.data.Dataset:
         in_order = tf.data.Dataset.range(len(self._examples[split]))
         numbers = self._shuffled(split, seed) if shuffle_files else in_order
-        return numbers.map(lambda number: {"split": split, "number": number})
+        # With the digest, a task that is derived from this one also notices other texts.
+        whole = {"split": split, "digest": self.digest(split)}
+        return numbers.map(lambda number: whole | {"number": number})
 
     def _look_up(
         self, dataset: tf.data.Dataset, sequence_length: Lengths | None = None

@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from etils import epath
 
 from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.data.files.splits import VALIDATION
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.evaluation.texts import Predictor
 from t5x_metrics._src.interop.seqio.batches import train_batches
 from t5x_metrics._src.interop.seqio.evaluator import SeqioEvaluator
-from t5x_metrics._src.interop.seqio.file_tasks import file_task
+from t5x_metrics._src.interop.seqio.file_tasks import VALIDATION, file_task
 from t5x_metrics._src.interop.seqio.predictions import task_predictor
 from t5x_metrics._src.interop.seqio.tasks import Split, TaskOrMixture, find, subtasks
 from t5x_metrics._src.interop.seqio.vocabulary import load_vocabulary
