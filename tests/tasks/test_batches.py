@@ -12,10 +12,11 @@ import pytest
 import seqio
 import tensorflow as tf
 
+import t5x_metrics as tm
 from t5x_metrics import models, tasks
 from t5x_metrics._src.interop.seqio import batches as seqio_batches
 from t5x_metrics._src.interop.seqio import converters, file_tasks
-from tests import tiny_tasks, tiny_text
+from tests import tiny_tasks, tiny_text, toy
 
 LENGTHS = {"inputs": 16, "targets": 16}
 
@@ -264,6 +265,43 @@ def test_a_position_in_other_data_is_refused(sorted_file):
     sorted_file.write_text(sorted_file.read_text().replace("row 7,", "edited,"))
     with pytest.raises(ValueError, match="has changed"):
         batches(4).set_state(state)
+
+
+class SumsTokens(toy.Scale):
+    def loss_fn(self, params, batch, dropout_rng):
+        return params["w"] * batch["decoder_target_tokens"].sum(), {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["file", "tensors", "python"])
+def test_a_run_by_epochs_refuses_other_data_but_takes_more_epochs(kind, tmp_path):
+    def task_of(words):
+        if kind == "file":
+            file = tiny_text.write_csv(tmp_path / "a.csv", [(word, word) for word in words])
+            return tasks.file_task(tiny_tasks.VOCABULARY, train_file=file)
+
+        def read(split, shuffle_files, seed=None):
+            if kind == "tensors":
+                return tf.data.Dataset.from_tensor_slices(words)
+            spec = tf.TensorSpec((), tf.string)
+            return tf.data.Dataset.from_generator(lambda: words, output_signature=spec)
+
+        source = seqio.FunctionDataSource(read, ["train"], {"train": len(words)})
+        return tiny_tasks.make_task("own", "=", tf.identity).replace(
+            source=source, shuffle_buffer_size=1
+        )
+
+    def train(words, epochs):
+        batches = tasks.train_batches(task_of(words), None, 2, LENGTHS, pack=False)
+        options = {"epochs": epochs, "model_dir": tmp_path / "run", "writers": []}
+        return tm.train(toy.sgd(SumsTokens(), 1.0), batches, **options).train_state
+
+    train(list("abcd"), 1)
+    with pytest.raises(ValueError, match=r"cannot go on in its epochs.*has changed"):
+        train(list("abcx"), 2)
+    state = train(list("abcd"), 2)
+    each_epoch = sum(tiny_tasks.VOCABULARY.encode("abcd")) + 4  # With each EOS.
+    assert (state.step, state.params["w"]) == (4, 1 - 2 * each_epoch)
 
 
 @pytest.mark.slow
