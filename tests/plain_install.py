@@ -90,6 +90,30 @@ def test_a_t5x_checkpoint_loads(tmp_path, save):
     jax.tree.map(np.testing.assert_array_equal, loaded, params)
 
 
+def test_the_four_jobs_run_on_files(tmp_path):
+    train = tm.TextTask(FIXTURES / "errands.csv", **TEXT)
+    metrics = ["accuracy", "f1", "chrf", "rouge", "wer"]
+    dev = tm.TextTask(
+        FIXTURES / "errands-dev.csv", "dev", metrics=metrics, max_decode_length=8, **TEXT
+    )
+    settings = {"train_steps": 4, "batch_size": 4, "learning_rate": 0.03}
+    tuned = tm.finetune(FIXTURES / "tiny-t5", train, tmp_path / "run", eval_tasks=dev, **settings)
+    predictions = [row["prediction"] for row in tuned["dev"].rows()]
+    assert len(predictions) == tuned["dev"]["accuracy"].examples == 6
+    assert [
+        row["prediction"] for row in tm.infer(tmp_path / "run", dev)["dev"].rows()
+    ] == predictions
+
+    decoded = tm.evaluate(FIXTURES / "tiny-llama", dev)
+    compared = tm.reports.compare(decoded, tuned)["results"]
+    assert {"accuracy", "chrf"} <= {each["metric"] for each in compared}
+
+    (tmp_path / "own.csv").write_text("shop,guess\nbaker,baker\ngrocer,baker\n")
+    templates = {"target_template": "{shop}", "prediction_template": "{guess}"}
+    scored = tm.score(tm.TextTask(tmp_path / "own.csv", **templates))
+    assert scored["own"]["accuracy"].value == 50
+
+
 def test_a_run_in_a_bucket_is_trained_exported_and_reported(tmp_path):
     url = emulator.URL
     commands = [

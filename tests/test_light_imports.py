@@ -11,7 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests import processes
-from tests.compatibility.interface import MODULES, PACKAGE
+from tests.interface import MODULES, PACKAGE
 
 ONLY_METRICS = """
 import importlib.util
@@ -84,7 +84,8 @@ def modules_added(statement, after="pass"):
     """The modules, other than Python's own, that `statement` loads in a new process."""
     script = (
         f"import json, sys; {after}; before = set(sys.modules); {statement}; "
-        "print(json.dumps(list(set(sys.modules) - before)))"
+        # One with no spec is only a name that old pickles have, and has run no code.
+        "print(json.dumps([n for n, m in sys.modules.items() if n not in before and m.__spec__]))"
     )
     added = json.loads(processes.run([sys.executable, "-c", script]).splitlines()[-1])
     return {name for name in added if name.partition(".")[0] not in sys.stdlib_module_names}

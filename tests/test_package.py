@@ -10,6 +10,7 @@ from tests import processes
 from tests.processes import ROOT
 
 PUBLIC = [
+    "jobs",
     "metrics",
     "summaries",
     "training",
