@@ -102,14 +102,16 @@ COMMANDS = {
         _add_gin_flags,
         "configured:run_without_a_model",
     ),
-    "export": Command("write a model as a Hugging Face folder", _add_export_flags, "export:run"),
+    "export": Command(
+        "write a model as a Hugging Face folder", _add_export_flags, "folders:export"
+    ),
     "compare": Command(
         "test how two runs, or two sets of seeds, differ on the same examples",
         _add_compare_flags,
-        "reports:compare",
+        "folders:compare",
     ),
     "report": Command(
-        "write one HTML file about one or more runs", _add_report_flags, "reports:report"
+        "write one HTML file about one or more runs", _add_report_flags, "folders:report"
     ),
 }
 

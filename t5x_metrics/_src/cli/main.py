@@ -136,7 +136,9 @@ def _explain(error: Exception) -> str:
     text = re.sub(r"\n\s*In bindings string line \d+", "", text)
     if unknown := re.match(r"Configurable '(.+)' doesn't have a parameter named '(\w+)'", text):
         text += _suggest_parameter(*unknown.groups())
-    if isinstance(error, ModuleNotFoundError) and error.name in ("seqio", "tensorflow"):
+    if isinstance(error, ModuleNotFoundError) and re.match(
+        r"No module named '(seqio|tensorflow)'", text
+    ):
         text += "\nIt comes with the extra `seqio`. In a clone of t5x_metrics, run: "
         text += "pip install '.[seqio]'"
     elif isinstance(error, ModuleNotFoundError):

@@ -27,9 +27,8 @@ from t5x_metrics._src.data.files.pairs import Pair
 from t5x_metrics._src.data.files.tables import Place
 from t5x_metrics._src.data.tokenized import Tokenized, write_tokenized
 from t5x_metrics._src.data.vocabulary import Vocabulary, require_row_for
-from t5x_metrics._src.evaluation.answers import Answers
+from t5x_metrics._src.evaluation.answers import Answers, TextExamples
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
-from t5x_metrics._src.evaluation.examples import TextExamples
 from t5x_metrics._src.evaluation.model_pass import shared_passes
 from t5x_metrics._src.evaluation.predictions import IS_CUT
 from t5x_metrics._src.evaluation.rows import Row

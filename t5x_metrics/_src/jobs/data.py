@@ -17,7 +17,7 @@ from t5x_metrics._src.data.files.memory import Rows
 from t5x_metrics._src.data.kind import RowLayout
 from t5x_metrics._src.data.source import FEATURES, Source, check_lengths
 from t5x_metrics._src.data.vocabulary import Vocabulary, agree, require_room
-from t5x_metrics._src.evaluation.examples import TextExamples
+from t5x_metrics._src.evaluation.answers import TextExamples
 from t5x_metrics._src.evaluation.limits import require_memory_to_train
 from t5x_metrics._src.evaluation.model_pass import ModelPasses, shared_passes
 from t5x_metrics._src.evaluation.settings import Settings

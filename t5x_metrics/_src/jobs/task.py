@@ -1,8 +1,8 @@
 """A task: where its rows are, how they become text, and how they are scored.
 
-Each data setting is declared here. To add one, declare it in `TaskSettings`, use it in `reader_for`,
-`scorer_for` or `OpenTask`, and run `python -m tests.settings`. Tokens are cached by the `settings`
-of the reader, the encoder and the `Rewrite`, so a change to the texts goes through one of those.
+Each data setting is declared here. To add one, declare it in `TaskSettings`, use it in
+`reader_for`, `scorer_for` or `OpenTask`, and run `python -m tests.settings`. Tokens are cached by
+the `settings` of the reader, the encoder and the `Rewrite`, so a text is changed by one of those.
 """
 
 import functools
@@ -28,7 +28,7 @@ from t5x_metrics._src.jobs.settings import (
 with epy.lazy_imports():  # `--help` reads the declarations, and waits for no library.
     from t5x_metrics._src.data import encoders, rewrites, tokenized
     from t5x_metrics._src.data import vocabulary as vocabularies
-    from t5x_metrics._src.data.files import memory, pairs, splits, tables
+    from t5x_metrics._src.data.files import memory, pairs, tables
     from t5x_metrics._src.models import protocol
     from t5x_metrics._src.scoring import scorer
 
@@ -254,7 +254,7 @@ class TextTask(TaskSettings):
             raise TypeError(f"`name` must be a text, not {name!r}.")
         if "shots_file" in settings:
             settings["shots_file"] = memory.held(settings["shots_file"])
-        name = splits.task_name(tables.Table(data).stem if name is None else name)
+        name = tables.task_name(tables.Table(data).stem if name is None else name)
         vars(self).update(data=data, name=name)
         with SETTINGS.respelling(as_macros=False):
             super().__init__(**settings)

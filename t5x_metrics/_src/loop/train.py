@@ -37,7 +37,6 @@ from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.models.checkpoints import description_files, require_same_vocabulary
 from t5x_metrics._src.runs.config import ARGUMENTS, CONFIG
 from t5x_metrics._src.runs.door import on_all_processes, open_run
-from t5x_metrics._src.runs.folder import included_files
 from t5x_metrics._src.runs.layout import TRAIN
 from t5x_metrics._src.runs.logs import RunLogs, Writers
 from t5x_metrics._src.runs.starting import checkpoints_to_keep
@@ -155,7 +154,6 @@ def train(
             f"To rank checkpoints by a training metric, `checkpoint_period` ({checkpoint_period}) "
             f"must be a multiple of `stats_period` ({stats_period}). Or rank by an evaluation."
         )
-    trainer.files |= included_files()
     our_batches = batches if isinstance(batches, Endless) else None
     vocabulary = getattr(our_batches, "vocabulary", None)
     with contextlib.ExitStack() as stack:

@@ -17,8 +17,8 @@ from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.tokenizers import vocabulary_file, vocabulary_from
 from t5x_metrics._src.data.vocabulary import StoredVocabulary, agree, files_of
 from t5x_metrics._src.models import hub
-from t5x_metrics._src.models.families import FAMILIES, family_described_by, family_of
-from t5x_metrics._src.models.family import GENERATION, Description, Family
+from t5x_metrics._src.models.families import FAMILIES, Family, family_described_by, family_of
+from t5x_metrics._src.models.hub import GENERATION, Description
 from t5x_metrics._src.models.lora import Lora, lora_of
 from t5x_metrics._src.models.lora_base import OWN_COPY, PLACE_FILE, Base, Weights
 from t5x_metrics._src.models.protocol import abilities_of

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
+from t5x_metrics._src.base import migration
+
 CONFIG = "config.gin"
 ARGUMENTS = "arguments.txt"  # The resolved settings of any run, in the same form.
 # How those two start, by which every release knows them as its own.
@@ -24,9 +26,6 @@ _NOT_OF_TRAINING = re.compile(
     r"|.*(Writer|Partitioner|Action)\.\w+",
     re.IGNORECASE,
 )
-
-# Releases 0.1 and 0.2 stored these defaults, for which a config now has `None`.
-_DEFAULTS = {("BEAM_SIZE", "1"), ("LENGTH_PENALTY", "1.0")}
 
 
 def starts_with(path: epath.Path, header: str) -> bool:
@@ -80,10 +79,8 @@ def stored_data_settings(run: epath.Path) -> dict[str, Any]:
     settings = {}
     for name, text in texts.items():
         with contextlib.suppress(ValueError, SyntaxError, TypeError):  # A reference to an object.
-            settings[name] = value = ast.literal_eval(resolved(text, bindings))
-            # Release 0.2 spelled a list or a dict as a text there.
-            if is_from_python and isinstance(parsed := ast.literal_eval(value), list | dict):
-                settings[name] = parsed
+            value = ast.literal_eval(resolved(text, bindings))
+            settings[name] = migration.recorded_argument(value) if is_from_python else value
     return settings
 
 
@@ -148,7 +145,7 @@ def _plain_macros(texts: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _compare(old: dict[str, str], new: dict[str, str]) -> ConfigChanges:
-    old |= {key: "None" for key in new if new[key] == "None" and (key, old.get(key)) in _DEFAULTS}
+    old = migration.config_bindings(old, new)
     new_macros = [key for key in new if key not in old and "." not in key]
     references = {f"%{macro}" for macro in new_macros}
     new_uses = [key for key in new if key not in old and new[key] in references]

@@ -1,10 +1,9 @@
 """A run's folder: the files that say how it was made, and finding its checkpoints."""
 
 import contextlib
-import contextvars
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from etils import epath
 
@@ -37,7 +36,6 @@ from t5x_metrics._src.runs.layout import (
 from t5x_metrics._src.runs.named_steps import folder_and_step
 
 _EARLIER_CONFIGS = ("config-until-", "arguments-until-")
-_included_files: contextvars.ContextVar[Mapping[str, bytes]] = contextvars.ContextVar("files")
 
 
 def first_format_version(folder: epath.PathLike) -> int:
@@ -53,24 +51,6 @@ def first_format_version(folder: epath.PathLike) -> int:
             header = read_header(folder / CHECKPOINTS / str(step))
             return header["first_format_version"]
     return FORMAT_VERSION
-
-
-@contextlib.contextmanager
-def including(files: Mapping[str, bytes]) -> Iterator[None]:
-    """Has a run that is started inside this block write `files` into its folder.
-
-    So the `train` command stores its config through a user's `train_fn`, which need not pass
-    anything on.
-    """
-    token = _included_files.set({**_included_files.get({}), **files})
-    try:
-        yield
-    finally:
-        _included_files.reset(token)
-
-
-def included_files() -> Mapping[str, bytes]:
-    return _included_files.get({})
 
 
 def write_stamp(folder: epath.Path) -> None:

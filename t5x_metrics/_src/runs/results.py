@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import json
 import logging
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from etils import epath
 
+from t5x_metrics._src.base import migration
 from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.json_lines import read_scalars, step_of
 from t5x_metrics._src.runs.aside import Aside
@@ -106,19 +106,17 @@ def written_in(folder: epath.Path) -> list[str]:
         return [*logs, *rows, UNFINISHED, *configs, RECORD]
     if not configs:
         return []
-    suffix = predictions_file(folder, "").name
-    rows = [path.name for path in folder.iterdir() if path.name.endswith(suffix)]
+    rows = migration.unrecorded_predictions([path.name for path in folder.iterdir()])
     return [*_LOGS, *rows, UNFINISHED, *configs, *([RECORD] if record is None else [])]
 
 
 def unmarked_rows(folder: epath.Path) -> list[epath.Path]:
-    """A `TaskEvaluator` of releases 0.1 and 0.2 wrote seqio's files, and nothing beside them."""
+    """Those of a `TaskEvaluator` that left no record."""
     inner = folder / INFERENCE_EVAL
     if (folder / CONFIG).exists() or (folder / RECORD).exists() or not inner.is_dir():
         return []
     files = [path for path in inner.iterdir() if not path.is_dir() and path.name[0] != "."]
-    are_seqios = all(re.fullmatch(r".+-(metrics|\d{6,})\.jsonl", path.name) for path in files)
-    return files if are_seqios else []
+    return files if migration.are_an_evaluators([path.name for path in files]) else []
 
 
 def _is_record(stored: Any) -> bool:
@@ -178,9 +176,8 @@ def _record(folder: epath.Path, subject: Subject, config: str | None) -> None:
 
 
 def _earlier_subject(folder: epath.Path) -> Subject | None:
-    """Release 0.1 wrote none, and that of 0.2 has gin's texts and no tasks' settings."""
     stored = read_json(folder / RECORD)
-    if not _is_record(stored) or stored["format_version"] < 3:
+    if not _is_record(stored) or (stored := migration.results_record(stored)) is None:
         return None
     return Subject(**{key: stored[key] for key in _STORED})
 

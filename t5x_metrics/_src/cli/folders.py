@@ -1,11 +1,11 @@
-"""The `compare` and `report` commands. They read folders, and use no device."""
+"""The commands that take folders, and no gin file: `compare`, `report` and `export`."""
 
 import argparse
 import json
 from collections.abc import Sequence
 
-from t5x_metrics import reports
-from t5x_metrics._src.base.console import printable
+from t5x_metrics import models, reports
+from t5x_metrics._src.base.console import print_line, printable
 from t5x_metrics._src.base.json_lines import spell_non_finite
 
 
@@ -27,6 +27,15 @@ def compare(flags: argparse.Namespace) -> None:
 def report(flags: argparse.Namespace) -> None:
     reports.write_report(_settings(flags.runs, flags.vs), flags.output)
     print(printable(f"The report is in {flags.output}."))
+
+
+def export(flags: argparse.Namespace) -> None:
+    from t5x_metrics._src.data.tokenizers import PIECES_FILE, TOKENIZER_FILE
+
+    files = models.export(flags.checkpoint, flags.output, flags.vocabulary, adapter=flags.adapter)
+    print_line(f"Wrote {', '.join(files)} to {flags.output}.")
+    if PIECES_FILE not in files and TOKENIZER_FILE not in files:
+        print_line("It has no tokeniser: the checkpoint has none, and --vocabulary is not set.")
 
 
 def _settings(runs: list[str], others: list[list[str]]) -> Sequence[str | list[str]]:

@@ -1,1 +1,0 @@
-"""From the data macros to batches and evaluators. Only `seqio_tasks` imports TensorFlow."""
