@@ -16,11 +16,12 @@ LIBRARIES_PRIVATE_PARTS = {
     "interop/gin/internals.py": {"_CONFIG", "_FILE_READERS", "_REGISTRY"},
     "interop/seqio/batches.py": {"_sample_fn"},
     "interop/t5x/internals.py": {
-        *["_loss_normalizing_factor", "_metric", "_metric_history", "_task", "_name", "_writer"],
+        *["_loss_normalizing_factor", "_name", "_writer"],
         *["_compiled_eval_steps", "_get_step_rng", "_learning_rate_fn", "_model", "_partitioner"],
         *["_num_microbatches", "_train_state_axes", "_train_state_mutex"],
         "_weight_metrics_computer",
     },
+    "loop/hooks.py": {"_metric", "_metric_history", "_task"},  # Of T5X's actions.
     "metrics/clu_internals.py": {"_reduce_merge"},
     "scoring/translation.py": {"_compute_score_from_stats", "_extract_corpus_statistics"},
 }
@@ -78,6 +79,7 @@ def strangers_names(source):
     return found
 
 
+@pytest.mark.slow
 def test_only_the_listed_private_parts_are_used():
     used = {}
     for path in PACKAGE.rglob("*.py"):
