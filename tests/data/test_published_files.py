@@ -1,5 +1,6 @@
 """Files as benchmarks are published: nested, in shards, in workbooks, with choices or turns."""
 
+import ast
 import datetime
 import gzip
 import io
@@ -352,4 +353,5 @@ def test_a_document_that_is_cut_short(write):
     ],
 )
 def test_the_macros_on_the_command_line(name, typed, value):
-    assert flag_to_binding(name, typed) == f"{name} = {value!r}"
+    macro, _, bound = flag_to_binding(name, typed).partition(" = ")
+    assert (macro, ast.literal_eval(bound)) == (name, value)
