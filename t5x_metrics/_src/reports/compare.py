@@ -44,16 +44,11 @@ def compare(a: Seeds, b: Seeds) -> "Comparison":
     another. A list of runs stands for the seeds of one setting, and the test then covers the seed
     too. Runs on different examples are a `ValueError`. The value is a dict that prints as a table.
 
-    >>> import json, pathlib, tempfile
-    >>> def evaluated(folder, right):
-    ...     files = pathlib.Path(folder, "inference_eval")
-    ...     files.mkdir()
-    ...     rows = [{"target": "yes", "prediction": "yes" * (i < right)} for i in range(100)]
-    ...     (files / "dev-000000.jsonl").write_text("\\n".join(map(json.dumps, rows)))
-    ...     (files / "dev-metrics.jsonl").write_text(json.dumps({"step": 0, "accuracy": right}))
-    ...     return folder
-    >>> with tempfile.TemporaryDirectory() as a, tempfile.TemporaryDirectory() as b:
-    ...     (result,) = compare(evaluated(a, 70), evaluated(b, 80))["results"]
+    >>> from t5x_metrics import TextTask, score
+    >>> def scored(right):
+    ...     rows = [{"label": "yes", "guess": "yes" if i < right else "no"} for i in range(100)]
+    ...     return score(TextTask(rows, target_template="{label}", prediction_template="{guess}"))
+    >>> (result,) = compare(scored(70), scored(80))["results"]
     >>> result["difference"], [round(end) for end in result["interval"]], result["p_value"] < 0.01
     (10.0, [3, 18], True)
     """

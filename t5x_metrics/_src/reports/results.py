@@ -64,6 +64,13 @@ class TaskResults(_ByName[Estimate]):
 
     Attributes:
       slices: by a name such as `topic=law`, and then by metric.
+
+    >>> from t5x_metrics import TextTask, score
+    >>> rows = [{"label": "yes", "guess": guess} for guess in ["yes", "no"]]
+    >>> text = {"target_template": "{label}", "prediction_template": "{guess}"}
+    >>> task = score(TextTask(rows, **text))["data"]
+    >>> task["accuracy"].value, [row["prediction"] for row in task.wrong_rows()]
+    (50.0, ['no'])
     """
 
     def __init__(self, run: StoredRun, task: str) -> None:
@@ -147,18 +154,18 @@ class Results(_ByName[TaskResults]):
       step: that of the evaluated checkpoint, or `None` if nothing was evaluated.
       folder: where the files are. A temporary one lasts as long as these results do.
 
-    >>> import json, pathlib, tempfile
+    >>> import tempfile
+    >>> from t5x_metrics import TextTask, score
+    >>> rows = [{"label": "yes", "guess": guess} for guess in ["yes", "no"] * 20]
+    >>> task = TextTask(rows, name="dev", target_template="{label}", prediction_template="{guess}")
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     files = pathlib.Path(folder, "inference_eval")
-    ...     files.mkdir()
-    ...     rows = [{"target": "yes", "prediction": answer} for answer in ["yes", "no"]]
-    ...     _ = (files / "dev-000000.jsonl").write_text("\\n".join(map(json.dumps, rows)))
-    ...     _ = (files / "dev-metrics.jsonl").write_text('{"step": 0, "accuracy": 50}')
-    ...     results = Results.open(folder)
-    ...     list(results["dev"].wrong_rows())
-    [{'target': 'yes', 'prediction': 'no'}]
-    >>> results["dev"]["accuracy"].value, results["dev"]["accuracy"].examples
-    (50.0, 2)
+    ...     _ = score(task, folder)
+    ...     Results.open(folder)
+    results             metric              step 0
+    inference_eval/dev  answer accuracy     50 [35.2, 64.8]
+    inference_eval/dev  examples evaluated  40 of 40
+    <BLANKLINE>
+    In brackets: the 95% interval over examples.
     """
 
     def __init__(self, stored: StoredRun) -> None:
