@@ -92,6 +92,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.online)
 
 
+def pytest_runtest_setup(item):
+    """A published model takes gigabytes, so what earlier tests left in cycles must go first."""
+    if item.get_closest_marker("online"):
+        gc.collect()
+
+
 @pytest.fixture(scope="module")
 def optimised():
     """Compiles as for users: a compiler that reordered sums would undo their compensation."""
