@@ -17,9 +17,9 @@ from t5x_metrics._src.data.encoder_decoder import ApartRows
 from t5x_metrics._src.data.encoders import Apart
 from t5x_metrics._src.data.files.memory import held
 from t5x_metrics._src.data.files.pairs import PairReader
+from t5x_metrics._src.data.files.tables import File, task_name
 from t5x_metrics._src.data.kind import Side, require_room_for_templates
 from t5x_metrics._src.data.source import FEATURES, Lengths
-from t5x_metrics._src.data.tables import File, task_name
 from t5x_metrics._src.data.tokenized import Reading, tokenize
 from t5x_metrics._src.interop.seqio.converters import CHUNK
 from t5x_metrics._src.interop.seqio.vocabulary import from_seqio
