@@ -7,6 +7,7 @@ import inspect
 import re
 import textwrap
 
+from t5x_metrics._src.models.built_in import BuiltInModel
 from tests import interface
 from tests.interface import Source
 from tests.processes import ROOT
@@ -61,7 +62,8 @@ def signature(function):
 
 def members(cls):
     """The public methods and properties that this class itself defines, with their docstrings."""
-    for name, member in vars(cls).items():
+    shared = vars(BuiltInModel) if issubclass(cls, BuiltInModel) else {}  # It is not listed itself.
+    for name, member in {**shared, **vars(cls)}.items():
         if name.startswith("_") or name == "replace":  # Flax adds that one.
             continue
         if ":meta private:" in (member.__doc__ or ""):

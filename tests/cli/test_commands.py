@@ -1,6 +1,7 @@
 import os
 import pty
 import re
+import runpy
 import sys
 
 import jax
@@ -144,9 +145,18 @@ def test_the_demo_does_not_depend_on_microbatches_or_the_mesh(command, tmp_path)
         assert_same_parameters(split, alone, atol=1e-5)
 
 
-def test_the_own_model_example_from_python_and_from_gin(command, tmp_path):
+@pytest.fixture
+def run_example(monkeypatch):
+    def run(name, folder):
+        monkeypatch.setattr(sys, "argv", [name, str(folder)])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+    return run
+
+
+def test_the_own_model_example_from_python_and_from_gin(command, run_example, tmp_path):
     python, gin = tmp_path / "python", tmp_path / "gin"
-    processes.run([sys.executable, "examples/own_model.py", python], devices=4)
+    run_example("own_model.py", python)
     command("train", "--gin_file=examples/own_model.gin", "--gin.MODEL_DIR", gin)
     assert_same_parameters(python, gin)
     (trained,) = logs.rows(gin, "training_eval/validation")
@@ -165,8 +175,8 @@ def test_the_own_model_example_from_python_and_from_gin(command, tmp_path):
     assert logs.rows(tmp_path / "eval", "training_eval/v") == [trained]
 
 
-def test_the_nnx_example(tmp_path):
-    processes.run([sys.executable, "examples/nnx_loop.py", tmp_path])
+def test_the_nnx_example(run_example, tmp_path):
+    run_example("nnx_loop.py", tmp_path)
     first, *_, last = logs.read_jsonl(tmp_path / "metrics.jsonl")
     assert last["squared_error"] < first["squared_error"] / 5
     assert last["aux"] == pytest.approx(last["aux/balance_loss"] + last["aux/l2_loss"])

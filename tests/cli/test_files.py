@@ -180,6 +180,7 @@ def test_a_tokenizer_json_whose_id_0_is_a_word(command, folder, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_command_leaves_the_users_model_as_it_was(folder, tmp_path):
     model = models.T5Model(tiny_text.CONFIG)
     data = cli.DataConfig(eval_file=f"{folder}/dev.csv", metrics=["log_likelihood"], eval_steps=1)
@@ -202,13 +203,16 @@ def test_a_binding_of_the_models_class_wins_over_its_macro(command, folder, tmp_
             "--gin.VOCABULARY=absent.model",
             "no SentencePiece model or tokenizer.json at absent.model",
         ),
-        ("--gin.VOCABULARY=@seqio.ByteVocabulary()", "has room for 48"),
+        pytest.param(
+            "--gin.VOCABULARY=@seqio.ByteVocabulary()", "has room for 48", marks=pytest.mark.slow
+        ),
         ("--gin.checkpoint_model.beam_size=2", "has no effect on a T5"),
         ("--gin.MAX_DECODE_LENGTH=0", "must be a whole number"),
     ],
 )
 def test_mistakes_write_nothing(command, folder, tmp_path, flag, message):
-    flags = [*evaluating(folder, tmp_path / "out"), flag, "--gin_bindings=import seqio"]
+    imports = ["--gin_bindings=import seqio"] if "seqio" in flag else []
+    flags = [*evaluating(folder, tmp_path / "out"), flag, *imports]
     assert message in command(*flags, status=1)
     assert not (tmp_path / "out").exists()
 

@@ -75,7 +75,6 @@ def test_every_command_takes_a_lora_run(command, tmp_path, file, family):
     assert f"need their base model, {base}" in printed
 
 
-@pytest.mark.thorough
 def test_a_new_run_from_a_lora_run_has_its_settings_and_its_base(command, tmp_path, file):
     base, run = tiny_lora.write_base(tmp_path / "base"), tmp_path / "run"
     command(*finetuning(base, file, run, 1, *LORA))
@@ -95,7 +94,6 @@ def test_a_resume_is_exact_with_dropout_and_averaged_weights(command, tmp_path, 
     assert logs.without_timing(logs.rows(runs[0])) == logs.without_timing(logs.rows(runs[1]))
 
 
-@pytest.mark.thorough
 def test_two_processes_each_read_half_of_the_base_and_equal_one(command, tmp_path, file):
     base = tiny_lora.write_base(tmp_path / "base")
     size = sum(x.size for x in jax.tree.leaves(models.load_variables(base)))

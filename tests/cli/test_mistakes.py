@@ -1,10 +1,12 @@
+import functools
 import os
 
 import pytest
 
 from t5x_metrics._src.interop.gin.files import flag_to_binding
 
-OWN = "--gin_file=examples/own_model.gin"
+OWN, DEMO = "--gin_file=examples/own_model.gin", "--gin_file=demo.gin"
+with_seqio = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
@@ -50,8 +52,8 @@ OWN = "--gin_file=examples/own_model.gin"
         (["--gin_file=train.gin"], "MODEL, TRAIN_STEPS must be set"),
         (["--gin_file=dmeo.gin"], "no gin file dmeo.gin"),
         (["--gin_file=eval.gin"], "Add --gin_file=train.gin"),
-        (["--gin_file=demo.gin", "--gin.MIXTURE_OR_TASK_MODULE=absent"], "--gin_search_paths"),
-        (["--gin_file=demo.gin", "--gin.EVAL_SPLIT=test"], "has no split 'test'"),
+        with_seqio([DEMO, "--gin.MIXTURE_OR_TASK_MODULE=absent"], "--gin_search_paths"),
+        with_seqio([DEMO, "--gin.EVAL_SPLIT=test"], "has no split 'test'"),
         (
             [
                 "--gin_file=finetune.gin",

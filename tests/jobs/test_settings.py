@@ -11,6 +11,7 @@ from t5x_metrics import cli
 from t5x_metrics._src.base.shipped import shipped_macros
 from t5x_metrics._src.jobs import settings
 from t5x_metrics._src.jobs.task import SETTINGS, DataSettings
+from t5x_metrics._src.models.text_format import PLAIN
 from tests.settings import MANUAL, generated
 
 ROWS = [{"inputs": "a", "targets": "b", "predictions": "b"}]
@@ -21,6 +22,9 @@ def test_the_gin_files_and_the_manual_are_current():
     assert not stale, "Run `python -m tests.settings`."
     macros = {each.macro for each in SETTINGS.values() if each.is_macro}
     assert macros == shipped_macros()
+    assert {each.name for each in SETTINGS.values() if each.is_remembered and each.is_macro} < set(
+        PLAIN
+    )
     assert not [name for name in macros if f"| `{name}` |" not in MANUAL.read_text()]
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import optax
+import pytest
 
 import t5x_metrics as tm
 from t5x_metrics._src.loop.record import hyperparameters_of, shared_bindings
@@ -14,6 +15,7 @@ CONFIG = """\
 from __gin__ import dynamic_registration
 from my_project import models
 import optax
+import pytest
 from t5x_metrics import models as models2
 from t5x_metrics import summaries
 from t5x_metrics import training
@@ -89,6 +91,7 @@ def test_of_a_run_from_python(tmp_path):
         assert "v2" in shared["data"]
 
 
+@pytest.mark.slow
 def test_gin_can_name_hyperparameters(command, tmp_path):
     named = "--gin.train.hparams={'rows': %BATCH_SIZE}"
     flags = ["--gin.TRAIN_STEPS=1", "--gin.EVAL_BATCHES=None", f"--gin.MODEL_DIR={tmp_path}"]
