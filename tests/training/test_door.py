@@ -103,7 +103,7 @@ JOBS = {
     "run_training": run_training,
     "eval": lambda folder: evaluate("./no/such/model", folder),
     "infer": run_inference,
-    "score": lambda folder: score(folder, "no such file.csv"),
+    "score": lambda folder: score(folder, {"dev": "no such file.csv"}),
 }
 WEIGHTS = {"checkpoints/5000/weights.bin": "weights"}
 
