@@ -108,7 +108,7 @@ def test_an_error_in_the_users_code_points_at_it_and_a_traceback_can_be_had(comm
         ("EVAL_FILE", "None", "None"),
         ("TRAINABLE", "(encoder|head)", "'(encoder|head)'"),
         ("SLICE_BY", "topic", "'topic'"),
-        ("SLICE_BY", "('a', 'b')", "('a', 'b')"),
+        ("SLICE_BY", "('a', 'b')", "['a', 'b']"),
         ("TARGET_TEMPLATE", "{0}, {1}", "'{0}, {1}'"),
         ("LEARNING_RATE", "1e-3", "1e-3"),
         ("PACK", "false", "False"),

@@ -7,6 +7,7 @@ import shutil
 
 import jax
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 
@@ -212,6 +213,25 @@ def test_the_jobs_take_a_loaded_models_own_weights_and_text_format(folder, tmp_p
     assert untrained("b") == pytest.approx(uniform, rel=1e-5)
     with pytest.raises(ValueError, match="on its devices already"):
         tm.evaluate(loaded, task, num_partitions=2)
+
+
+@pytest.mark.slow
+def test_finetune_takes_what_gin_binds_and_refuses_a_run_that_diverged(folder, tmp_path, capsys):
+    train = tm.TextTask(FRAME, chat=True, **TEXT)
+    dev = tm.TextTask(FRAME, name="dev", metrics=["log_likelihood"])
+    options = {"train_steps": 2, "batch_size": 4, "optimizer": optax.sgd, "writers": []}
+    worst = {"keep_best": ("dev", "log_likelihood"), "keep_best_mode": "min", "eval_period": 1}
+    run = tmp_path / "run"
+    after = tm.finetune(folder / "llama", train, run, dev, learning_rate=0.1, **options, **worst)
+    assert capsys.readouterr() == ("", "")
+    assert "OPTIMIZER = @sgd\n" in (run / "arguments.txt").read_text()
+    assert (after.step, logs.saved_steps(run)) == (2, [1, 2])
+    # The evaluated task had the training task's format, as it has when the run is evaluated.
+    again = tm.evaluate(run, dev, batch_size=4)["dev"]["log_likelihood"].value
+    assert again == pytest.approx(after["dev"]["log_likelihood"].value, rel=1e-5)
+    assert not tm.finetune(folder / "llama", train, tmp_path / "unevaluated", **options)
+    with pytest.raises(ValueError, match=r"not finite.*new `model_dir`.*lower `learning_rate`"):
+        tm.finetune(folder / "llama", train, tmp_path / "nan", learning_rate=1e38, **options)
 
 
 @pytest.mark.slow

@@ -22,9 +22,8 @@ def test_the_gin_files_and_the_manual_are_current():
     assert not stale, "Run `python -m tests.settings`."
     macros = {each.macro for each in SETTINGS.values() if each.is_macro}
     assert macros == shipped_macros()
-    assert {each.name for each in SETTINGS.values() if each.is_remembered and each.is_macro} < set(
-        PLAIN
-    )
+    remembered = {name for name, each in SETTINGS.items() if each.is_remembered and each.is_macro}
+    assert remembered <= PLAIN.keys()
     assert not [name for name in macros if f"| `{name}` |" not in MANUAL.read_text()]
 
 

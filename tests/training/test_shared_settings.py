@@ -93,7 +93,7 @@ def test_of_a_run_from_python(tmp_path):
 
 @pytest.mark.slow
 def test_gin_can_name_hyperparameters(command, tmp_path):
-    named = "--gin.train.hparams={'rows': %BATCH_SIZE}"
+    named = "--gin.training.train.hparams={'rows': %BATCH_SIZE}"
     flags = ["--gin.TRAIN_STEPS=1", "--gin.EVAL_BATCHES=None", f"--gin.MODEL_DIR={tmp_path}"]
     command("train", "--gin_file=examples/own_model.gin", named, *flags)
     (events,) = tmp_path.glob("train/events*")

@@ -159,7 +159,7 @@ def _epilog(command: str) -> str:
     return "\n".join(lines)
 
 
-def make_parser() -> argparse.ArgumentParser:
+def _make_parser(chosen: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("t5x-metrics", description="Train and evaluate JAX models.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
@@ -168,7 +168,7 @@ def make_parser() -> argparse.ArgumentParser:
             name,
             help=command.summary,
             description=sentence,
-            epilog=_epilog(name),
+            epilog=_epilog(name) if name == chosen else None,
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
@@ -180,8 +180,9 @@ def make_parser() -> argparse.ArgumentParser:
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """The result's `overrides` are the name and value of each `--gin.NAME=value`."""
-    parser, arguments = make_parser(), list(argv)
-    command = COMMANDS.get(arguments[0]) if arguments else None
+    arguments = list(argv)
+    name = arguments[0] if arguments else ""
+    parser, command = _make_parser(name), COMMANDS.get(name)
     overrides: list[tuple[str, str]] = []
     if command and command.add_flags in (_add_gin_flags, _add_model_flags):
         arguments, overrides = _split_off_overrides(parser, arguments)

@@ -233,8 +233,8 @@ class TextTask(TaskSettings):
         copied: a list of dicts, an Arrow table, a pandas or Polars frame, a Hugging Face data set.
       name: of its results. By default a file's own, and for other rows `data`.
       settings: the macros that a task of `EVAL_TASKS` may have, in lower case. Each is an
-        attribute. What a task leaves unset comes from the job's arguments, and else from a run's
-        text format.
+        attribute, and `replace` returns a changed copy. What a task leaves unset comes from the
+        job's arguments, and else from a run's text format.
 
     >>> task = TextTask([{"text": "Hello", "label": "greeting"}], input_template="intent: {text}")
     >>> task.name, task.replace(target_template="{label}").target_template

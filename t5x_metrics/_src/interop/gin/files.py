@@ -74,7 +74,7 @@ def config_text() -> str:
 def flag_to_binding(name: str, value: str) -> str:
     """Turns `--gin.NAME=value` into a binding, quoting a value that is plain text."""
     if re.fullmatch(r"[@%][\w./]+(\(\))?|None", value):
-        return f"{name} = {value}"
+        return f"{name} = {list(_literal(value))!r}"
     if name.endswith("_FILE") and isinstance(paths := _literal(value), list | tuple | dict):
         return f"{name} = {_expand_user(paths)!r}"
     if name.endswith("_FILE") and re.fullmatch(r"\{.*:.*\}", value):
@@ -84,7 +84,7 @@ def flag_to_binding(name: str, value: str) -> str:
         )
     setting = SETTINGS.of_macro(name)
     if setting and setting.takes_list and _is_list(value):
-        return f"{name} = {value}"
+        return f"{name} = {list(_literal(value))!r}"
     if name.endswith("_FILE") and re.fullmatch(r"\[.*,.*\]", value):
         raise ValueError(
             f"The paths in --gin.{name}={value} lack their quotes, which a shell removes. "
