@@ -3,6 +3,7 @@
 import json
 import pathlib
 import re
+import shutil
 import tempfile
 
 import pytest
@@ -16,6 +17,8 @@ from tests.processes import ROOT
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if page.name == "jobs.md":  # A folder of that name comes before the hub, and is far cheaper.
+        shutil.copytree(ROOT / "tests/fixtures/tiny-llama", "HuggingFaceTB/SmolLM2-135M")
     manual.run_python(page)
 
 
