@@ -74,7 +74,7 @@ def config_text() -> str:
 def flag_to_binding(name: str, value: str) -> str:
     """Turns `--gin.NAME=value` into a binding, quoting a value that is plain text."""
     if re.fullmatch(r"[@%][\w./]+(\(\))?|None", value):
-        return f"{name} = {list(_literal(value))!r}"
+        return f"{name} = {value}"
     if name.endswith("_FILE") and isinstance(paths := _literal(value), list | tuple | dict):
         return f"{name} = {_expand_user(paths)!r}"
     if name.endswith("_FILE") and re.fullmatch(r"\{.*:.*\}", value):
