@@ -12,13 +12,20 @@ from tests import manual
 from tests.manual import PAGES, blocks, commands
 from tests.processes import ROOT
 
+# A folder of a model's name comes before the hub, and is far cheaper.
+STAND_INS = {
+    "README.md": ("tiny-t5", "google-t5/t5-small"),
+    "jobs.md": ("tiny-llama", "HuggingFaceTB/SmolLM2-135M"),
+}
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_the_manuals_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if page.name == "jobs.md":  # A folder of that name comes before the hub, and is far cheaper.
-        shutil.copytree(ROOT / "tests/fixtures/tiny-llama", "HuggingFaceTB/SmolLM2-135M")
+    if page.name in STAND_INS:
+        tiny, name = STAND_INS[page.name]
+        shutil.copytree(ROOT / "tests/fixtures" / tiny, name)
     manual.run_python(page)
 
 
