@@ -97,13 +97,15 @@ def test_a_resume_is_exact_with_dropout_and_averaged_weights(command, tmp_path, 
 def test_two_processes_each_read_half_of_the_base_and_equal_one(command, tmp_path, file):
     base = tiny_lora.write_base(tmp_path / "base")
     size = sum(x.size for x in jax.tree.leaves(models.load_variables(base)))
-    flags = "--gin.LORA_RANK=2", "--gin.NUM_PARTITIONS=2"
+    config, flags = models.load_config(base), ("--gin.LORA_RANK=2", "--gin.NUM_PARTITIONS=2")
     for steps in (2, 4):  # It starts, and then resumes.
         arguments = finetuning(base, file, tmp_path / "two", steps, *flags)
         printed = processes.run_cluster([sys.executable, "-m", "tests.counting_reads", *arguments])
         counts = [int(re.search(r"values read: (\d+)", text)[1]) for text in printed]
         # Together, once for the checksum and once for the devices. Both hold the norms.
-        assert 2 * size <= sum(counts) < 2.02 * size
+        # A new run also goes twice through the frozen head, to see that it can end a reply.
+        of_head = 2 * config.vocab_size * config.emb_dim if steps == 2 else 0
+        assert 2 * size <= sum(counts) - of_head < 2.02 * size
     command(*finetuning(base, file, tmp_path / "one", 4, "--gin.LORA_RANK=2"))
     variables = [models.load_variables(tmp_path / name) for name in ("one", "two")]
     tiny_lora.assert_same(*variables, atol=1e-4)

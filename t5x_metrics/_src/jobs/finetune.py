@@ -192,7 +192,8 @@ def train_on(
             trainer.files |= {CONFIG: config.encode()} if config else {}
             is_new = not on_first_process(lambda: saved_steps(folder / CHECKPOINTS))
             if is_new and checkpoint and data.train and not data.train.objective:
-                require_learnable_end(trainer.abilities, checkpoint, chat=is_chat(data.train))
+                own, chat = trainer.abilities, is_chat(data.train)
+                on_first_process(lambda: require_learnable_end(own, checkpoint, chat=chat))
         batches = opened.train_batches(trainer.partitioner, trainer.num_microbatches)
         # A microbatch is what is known to fit in memory.
         eval_batch_size = max(1, data.settings.batch_size // trainer.num_microbatches)
