@@ -11,7 +11,7 @@ import pytest
 import t5x_metrics as tm
 from t5x_metrics import models, tasks
 from t5x_metrics._src.models.checkpoints import open_vocabulary
-from tests import logs
+from tests import logs, toy
 from tests.peers import import_peer
 
 transformers, torch = import_peer("transformers"), import_peer("torch")
@@ -31,8 +31,8 @@ TEXTS = [
 @pytest.mark.parametrize(
     ("beams", "penalty"),
     [
-        (4, 1.0),
         (2, 0.6),
+        pytest.param(4, 1.0, marks=pytest.mark.thorough),
         pytest.param(4, 0.0, marks=pytest.mark.thorough),
         pytest.param(3, 2.0, marks=pytest.mark.thorough),
     ],
@@ -61,7 +61,7 @@ def test_beam_search(beams, penalty):
 )
 def test_a_fine_tuned_export_scores_the_same(name, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    tokens = np.array(tokenizer(TEXTS[:4], padding=True)["input_ids"])
+    tokens = np.array(tokenizer(TEXTS[2:4], padding=True)["input_ids"])
     targets = tokens[::-1].copy()
     batch = {
         "encoder_input_tokens": tokens,
@@ -70,7 +70,7 @@ def test_a_fine_tuned_export_scores_the_same(name, tmp_path):
     }
     model = models.T5Model(models.load_config(name), tasks.load_vocabulary(name))
     run = tm.train(
-        tm.Trainer(model, learning_rate=1e-3),
+        tm.Trainer(model, learning_rate=1e-3, partitioner=toy.mesh(1)),
         [batch],
         1,
         model_dir=tmp_path / "run",

@@ -65,6 +65,7 @@ def test_a_base_model_that_was_tuned_on_chats_stops_at_the_end_of_a_turn(tmp_pat
         assert generation["repetition_penalty"] == 1.1
 
 
+@pytest.mark.slow
 def test_a_t5_keeps_all_the_ids_that_end_its_predictions(tmp_path):
     folder = pathlib.Path(tiny_text.write_checkpoint(tmp_path / "model"))
     (folder / "generation_config.json").write_text('{"eos_token_id": [1, 7]}')

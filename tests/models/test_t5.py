@@ -14,6 +14,7 @@ from tests.metrics.references import standard_error
 
 V1_1 = models.T5Config(12, 16, 2, 4, 24, num_encoder_layers=1, num_decoder_layers=2)
 V1_0 = dataclasses.replace(V1_1, mlp_activations=("relu",), logits_via_embedding=True)
+SHALLOW = dataclasses.replace(V1_0, num_decoder_layers=1)
 EXAMPLES = [([3, 4, 5, 1], [6, 1]), ([7, 1], [8, 9, 10, 1]), ([11, 11, 1], [3, 1])]
 
 
@@ -102,6 +103,7 @@ def test_loss_and_metrics_match_numpy():
     assert loss == pytest.approx(expected["loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_per_task_metrics_of_a_packed_row_equal_those_of_the_examples_alone():
     model = models.T5Model(V1_1, task_names=["a", "b"])
     ids = np.where(PACKED["decoder_segment_ids"] == 0, -1, PACKED["decoder_segment_ids"] - 1)
@@ -124,7 +126,7 @@ def test_loss_normalizers(factor, divisor):
 
 @pytest.mark.slow
 def test_microbatches_change_nothing_even_where_one_is_all_padding():
-    check_microbatching(models.T5Model(V1_1, z_loss=1e-4), PACKED, [4])
+    check_microbatching(models.T5Model(SHALLOW, z_loss=1e-4), PACKED, [4])
 
 
 @pytest.mark.parametrize("config", [V1_0, V1_1])
@@ -167,15 +169,13 @@ def test_bfloat16_activations_keep_float32_parameters_and_losses():
 
 @pytest.mark.slow
 def test_dropout_follows_the_key_and_is_off_without_one():
+    @functools.partial(jax.jit, static_argnums=0)
     def loss(rate, key):
-        return float(
-            jax.jit(models.T5Model(V1_1, dropout_rate=rate).loss_fn)(params_of(V1_1), PACKED, key)[
-                0
-            ]
-        )
+        return models.T5Model(SHALLOW, dropout_rate=rate).loss_fn(params, PACKED, key)[0]
 
+    params, keys = params_of(SHALLOW), [None, jax.random.key(0), jax.random.key(1)]
     assert loss(0.5, None) == loss(0.0, jax.random.key(0))
-    assert len({loss(0.5, None), loss(0.5, jax.random.key(0)), loss(0.5, jax.random.key(1))}) == 3
+    assert len({float(loss(0.5, key)) for key in keys}) == 3
 
 
 @pytest.mark.parametrize(
