@@ -100,7 +100,10 @@ class Joined:
 
     def __init__(self, vocabulary: Vocabulary, separator: str = " ") -> None:
         if not isinstance(separator, str):
-            raise ValueError(f"TARGET_SEPARATOR must be a text, such as ' ', not {separator!r}.")
+            raise ValueError(
+                "`target_separator` (TARGET_SEPARATOR) must be a text, such as ' ', not "
+                f"{separator!r}."
+            )
         self.vocabulary, self.separator = vocabulary, separator
         self._eos_id = _eos_id(vocabulary)
         self.settings = f"joined by {separator!r}"
@@ -152,9 +155,9 @@ class Chat:
         template = vocabulary.chat_template() if isinstance(vocabulary, TokenizerJson) else None
         if template is None or not isinstance(vocabulary, TokenizerJson):
             raise ValueError(
-                "CHAT and MESSAGES need a chat template, and this checkpoint's tokeniser has none. "
-                "Use its instruction-tuned form, or put a chat_template.jinja beside its "
-                "tokenizer.json."
+                "`chat` (CHAT) and `messages` (MESSAGES) need a chat template, and this "
+                "checkpoint's tokeniser has none. Use its instruction-tuned form, or put a "
+                "chat_template.jinja beside its tokenizer.json."
             )
         self.vocabulary, self._template = vocabulary, template
         self._eos_id = _eos_id(vocabulary)

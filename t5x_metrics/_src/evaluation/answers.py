@@ -219,8 +219,9 @@ def _require_stop_after_separator(stop: Sequence[str], separator: str) -> None:
     for text in stop:
         if text in separator:
             raise ValueError(
-                f"Predictions stop at {text!r} (STOP), so none would get past the separator "
-                f"{separator!r} (TARGET_SEPARATOR). Set another of either."
+                f"Predictions stop at {text!r}, by `stop` (STOP), so none would get past the "
+                f"separator {separator!r}. Set another, or another `target_separator` "
+                "(TARGET_SEPARATOR)."
             )
 
 

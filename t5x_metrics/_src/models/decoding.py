@@ -191,7 +191,10 @@ class Decoding:
         if not isinstance(top_p, numbers.Real) or not 0 < float(top_p) <= 1:
             raise ValueError(f"`top_p` must be a number above 0 and at most 1, not {top_p!r}.")
         if self.beam_size > 1 and self.temperature:
-            raise ValueError("Beam search does not sample. Set BEAM_SIZE or TEMPERATURE, not both.")
+            raise ValueError(
+                "Beam search does not sample. Set `beam_size` (BEAM_SIZE) or `temperature` "
+                "(TEMPERATURE), not both."
+            )
         if (self.top_k or top_p != 1) and not self.temperature:
             raise ValueError(
                 "`top_k` (TOP_K) and `top_p` (TOP_P) only limit sampling. Set `temperature` "
