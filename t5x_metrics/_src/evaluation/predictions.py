@@ -16,7 +16,6 @@ import numpy as np
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.data.kind import Features, Widths
-from t5x_metrics._src.data.source import room_for as room_for
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.evaluation.journal import Journal, Resume
 from t5x_metrics._src.evaluation.model_pass import (

@@ -4,9 +4,7 @@ import dataclasses
 from collections.abc import Collection
 
 from t5x_metrics._src.base.arguments import require_count
-from t5x_metrics._src.data.kind import Widths as Widths
 from t5x_metrics._src.data.source import USUAL_WIDTH, Lengths
-from t5x_metrics._src.data.source import packed_lengths as packed_lengths
 from t5x_metrics._src.sharding.placement import Placement
 
 DEFAULT_LIMIT = 512  # The most tokens of a prediction, unless the user sets another limit.

@@ -105,9 +105,6 @@ class ScoredTask(NamedTuple):
     extract: Extractor = Extractor(None)
 
 
-TextTask = ScoredTask
-
-
 class TextEvaluator:
     """An `Evaluator` that writes a row for each example of a task, and then scores that file."""
 

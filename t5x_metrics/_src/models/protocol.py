@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
@@ -105,8 +104,6 @@ class Abilities:
     num_heads: int | None  # Of its attention.
     task_names: tuple[str, ...]
     takes_any_layout: bool
-    is_decoder_only: bool
-    context: int  # The most tokens that it reads at once.
     stop: tuple[str, ...]  # The texts that end a prediction.
     trainable: str | None  # A regular expression on parameter names, as is the next.
     new_parameters: str | None
@@ -118,6 +115,7 @@ class Abilities:
 
     @functools.cached_property
     def kind(self) -> "Kind":
+        """What decides how its texts become tokens and rows."""
         # Only work on texts pays for importing the tokenisers and the readers of files.
         from t5x_metrics._src.data.decoder_only import DecoderOnly
         from t5x_metrics._src.data.encoder_decoder import EncoderDecoder
@@ -165,8 +163,6 @@ def abilities_of(model: Any) -> Abilities:
         num_heads=getattr(member("config"), "num_heads", None),
         task_names=tuple(member("task_names") or ()),
         takes_any_layout=bool(member("takes_any_layout")),
-        is_decoder_only=bool(member("is_decoder_only")),
-        context=member("config").max_length if member("is_decoder_only") else sys.maxsize,
         stop=tuple(member("stop") or ()) if member("score_tokens") else (),
         trainable=pattern("trainable"),
         new_parameters=pattern("new_parameters"),

@@ -1,1 +1,0 @@
-"""The kinds of stored vocabulary, a file each."""
