@@ -242,6 +242,7 @@ def test_memory_is_what_xla_says_and_no_guess_from_the_heads(opened, monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimised")  # The older emitters cannot compile so wide a row.
 def test_training_refuses_rows_that_no_memory_could_hold_unless_they_are_cut(opened):
     record = {"inputs": "cat " * 225_000, "targets": "cat"}
     with pytest.raises(ValueError, match=r"line 1: training on 1 row.* GB.*\{'inputs': 512\}"):

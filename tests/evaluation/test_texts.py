@@ -249,6 +249,7 @@ def test_the_packed_loss_is_that_of_the_examples_alone(evaluator, rows):
     assert loss == pytest.approx(-sum(row["score"] for row in rows()), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_row_that_no_memory_could_hold_is_refused_unless_it_is_cut(evaluator, tmp_path):
     pairs, model = [*PAIRS[:2], ("cat " * 225_000, "cat")], models.T5Model(CONFIG)
     with pytest.raises(ValueError, match=r"number=3.* GB.*TASK_FEATURE_LENGTHS, such as \{'inputs"):
