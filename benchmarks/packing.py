@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.timing import race, show
 from t5x_metrics._src.data.batches import TrainBatches
-from t5x_metrics._src.data.layouts import EncoderDecoder
+from t5x_metrics._src.data.encoder_decoder import ApartRows
 from t5x_metrics._src.data.source import Example
 
 LENGTHS, ROWS, BATCHES = {"inputs": 128, "targets": 24}, 32, 30
@@ -34,7 +34,7 @@ def main():
         num_packing_bins=ROWS,
     )
     iterators = {
-        "ours": (TrainBatches(source, EncoderDecoder(LENGTHS), ROWS), "encoder_segment_ids"),
+        "ours": (TrainBatches(source, ApartRows(LENGTHS), ROWS), "encoder_segment_ids"),
         "Grain": (iter(packed.batch(ROWS)), "inputs_segment_ids"),
     }
     counts = {name: [] for name in iterators}

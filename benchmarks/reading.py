@@ -35,10 +35,10 @@ def measure(path):
     os.environ["XDG_CACHE_HOME"] = str(path.parent / "cache")
     from t5x_metrics._src.data import source
     from t5x_metrics._src.data.batches import TrainBatches
+    from t5x_metrics._src.data.encoder_decoder import ApartRows
     from t5x_metrics._src.data.encoders import Apart
     from t5x_metrics._src.data.files.pairs import PairReader
     from t5x_metrics._src.data.files.tables import Table
-    from t5x_metrics._src.data.layouts import EncoderDecoder
     from t5x_metrics._src.data.tokenized import Reading, tokenize
     from t5x_metrics._src.models.checkpoints import open_vocabulary
 
@@ -50,7 +50,7 @@ def measure(path):
             Reading(Table(file), PairReader("{inputs}", "{targets}"), Apart(vocabulary))
         )
         lengths = source.training_lengths(source.count_lengths(examples.lengths()))
-        next(TrainBatches(examples, EncoderDecoder(lengths), 32))
+        next(TrainBatches(examples, ApartRows(lengths), 32))
         return time.process_time() - start
 
     write(path.with_stem("warm_up"), 100)
