@@ -19,7 +19,7 @@ from tests import logs, processes, toy
 from tests.t5x_plugin.checkpoints import save_legacy, save_orbax
 
 FIXTURES = processes.ROOT / "tests/fixtures"
-TEXT = {"input_template": "shop: {text}", "target_template": "{shop}"}
+TEXT = {"input_template": "shop: {text}", "target_template": "{shop} for the party"}
 COMMAND = pathlib.Path(sysconfig.get_path("scripts"), "t5x-metrics")
 EXTRA = "pip install '.[seqio]'"
 
@@ -92,9 +92,9 @@ def test_a_t5x_checkpoint_loads(tmp_path, save):
 
 def test_the_four_jobs_run_on_files(tmp_path):
     train = tm.TextTask(FIXTURES / "errands.csv", **TEXT)
-    metrics = ["accuracy", "f1", "chrf", "rouge", "wer"]
+    metrics = ["accuracy", "f1", "bleu", "rouge", "wer"]
     dev = tm.TextTask(
-        FIXTURES / "errands-dev.csv", "dev", metrics=metrics, max_decode_length=8, **TEXT
+        FIXTURES / "errands-dev.csv", "dev", metrics=metrics, max_decode_length=32, **TEXT
     )
     settings = {"train_steps": 4, "batch_size": 4, "learning_rate": 0.03}
     tuned = tm.finetune(FIXTURES / "tiny-t5", train, tmp_path / "run", eval_tasks=dev, **settings)
@@ -106,7 +106,7 @@ def test_the_four_jobs_run_on_files(tmp_path):
 
     decoded = tm.evaluate(FIXTURES / "tiny-llama", dev)
     compared = tm.reports.compare(decoded, tuned)["results"]
-    assert {"accuracy", "chrf"} <= {each["metric"] for each in compared}
+    assert {"accuracy", "bleu"} <= {each["metric"] for each in compared}
 
     (tmp_path / "own.csv").write_text("shop,guess\nbaker,baker\ngrocer,baker\n")
     templates = {"target_template": "{shop}", "prediction_template": "{guess}"}
