@@ -144,8 +144,8 @@ OWN_BINDINGS = """
 LEARNING_RATE = @optax.warmup_constant_schedule()
 optax.warmup_constant_schedule.init_value = 0.0
 optax.warmup_constant_schedule.peak_value = 0.25
-optax.warmup_constant_schedule.warmup_steps = %WARMUP_STEPS
-optax.adamw.weight_decay = %WEIGHT_DECAY
+optax.warmup_constant_schedule.warmup_steps = %{prefix}WARMUP_STEPS
+optax.adamw.weight_decay = %{prefix}WEIGHT_DECAY
 """
 
 
@@ -153,11 +153,26 @@ def ones():
     return ONES
 
 
+def train_by_gin(command, folder, bindings, prefix, **options):
+    macros = f"{prefix}WARMUP_STEPS = 2\n{prefix}WEIGHT_DECAY = 0.5\n"
+    (folder / "run.gin").write_text(GIN + macros + bindings.format(prefix=prefix))
+    flags = f"--gin_file={folder}/run.gin", f"--gin.MODEL_DIR={folder}/run"
+    return command("train", *flags, **options)
+
+
+def test_a_schedule_of_ones_own_cannot_borrow_the_warm_ups_macro(command, tmp_path):
+    printed = train_by_gin(command, tmp_path, OWN_BINDINGS, "", status=1)
+    assert "With a schedule of your own, unset them." in printed
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("own", "mask"), [("", DECAYED), (OWN_BINDINGS, None)], ids=["new", "own"])
-def test_the_macros_and_a_config_that_had_its_own_of_those_names(command, tmp_path, own, mask):
-    (tmp_path / "run.gin").write_text(f"{GIN}WARMUP_STEPS = 2\nWEIGHT_DECAY = 0.5\n{own}")
-    command("train", f"--gin_file={tmp_path}/run.gin", f"--gin.MODEL_DIR={tmp_path}/run")
+@pytest.mark.parametrize(
+    ("own", "prefix", "mask"),
+    [("", "", DECAYED), (OWN_BINDINGS, "OWN_", None)],
+    ids=["ours", "own"],
+)
+def test_the_macros_and_a_config_with_its_own(command, tmp_path, own, prefix, mask):
+    train_by_gin(command, tmp_path, own, prefix)
     adamw = optax.adamw(optax.linear_schedule(0, 0.25, 2), weight_decay=0.5, mask=mask)
     expected = by_hand(optax.chain(optax.clip_by_global_norm(1.0), adamw), 4)
     assert_close(models.load_variables(tmp_path / "run")["params"], expected)
