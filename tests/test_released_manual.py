@@ -9,6 +9,7 @@ import functools
 import itertools
 import json
 import math
+import pathlib
 import tempfile
 
 import clu.values
@@ -107,6 +108,7 @@ def test_the_examples_of_its_reference_print_what_they_did(upgraded):
     # A docstring's example also had the names of its module.
     names = {"clu": clu, "jax": jax, "jnp": jax.numpy, "np": np, "nnx": nnx, "optax": optax}
     names |= {"functools": functools, "itertools": itertools, "math": math}
+    names |= {"pathlib": pathlib, "tempfile": tempfile}
     for module in interface.MODULES:
         names |= interface.exported(module)
     page = RELEASED / "api.txt"
