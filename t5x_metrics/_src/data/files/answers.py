@@ -191,7 +191,7 @@ def transcript(turns: Sequence[Mapping[str, Any]]) -> str:
 
 
 class TargetSpellings:
-    """The targets take a pass of their own, but only once a cell may need it.
+    """The targets take a pass of their own, but only as far as a cell needs it.
 
     Args:
       wanted: the columns that the templates name, by which the header is found.
@@ -207,10 +207,14 @@ class TargetSpellings:
         labels: Sequence[str],
         prediction: Template | None,
     ) -> None:
-        self._table, self._wanted = table, wanted
+        self._table = table
         self._target, self._labels, self._prediction = target, labels, prediction
+        self._unread = iter(labels or _targets(table, wanted, target))
+        self._counts: collections.Counter[str] = collections.Counter()  # Of numbers and booleans.
 
     def of_target(self, text: str, record: Mapping[str, Any]) -> str:
+        if text.isascii() and text.isdigit():
+            return text
         value = plain_value(text)
         is_plain_number = value == text and not text.isalpha()
         if value and not (is_plain_number or self._labels):
@@ -218,9 +222,10 @@ class TargetSpellings:
         return composed(text) if self._prediction else text  # A model's tokens stay as they are.
 
     def of_prediction(self, text: str, target: str, record: Mapping[str, Any]) -> str:
-        value = plain_value(text.strip())
-        if value is None or text == target or self._prediction is None:
+        if text == target or self._prediction is None or not (value := plain_value(text.strip())):
             return composed(text)
+        if value == text and not text.isalpha() and self._is_a_target(text):
+            return text  # A number's plain spelling is the usual one wherever it occurs.
         usual = self._usual.get(text.strip()) or self._by_value.get(value, text)
         return self._unless_quoted(text, usual, record, self._prediction)
 
@@ -234,23 +239,29 @@ class TargetSpellings:
         items = [item for v in values for item in (v if isinstance(v, list) else [v])]
         return text if any(type(item) is str for item in items) else usual
 
+    def _is_a_target(self, number: str) -> bool:
+        while number not in self._counts and (text := next(self._unread, None)) is not None:
+            if plain_value(text):
+                self._counts[text] += 1
+        return number in self._counts
+
     @functools.cached_property
     def _usual(self) -> dict[str, str]:
-        counts: collections.Counter[str] = collections.Counter()
-        for text in self._labels or self._targets():
-            if plain_value(text):
-                counts[text] += 1
+        for text in self._unread:
+            if text in self._counts or plain_value(text):
+                self._counts[text] += 1
             elif text and not self._prediction:  # A model may have to copy `2.0` from its input.
                 return {}
-        return usual_spellings(counts)
+        return usual_spellings(self._counts)
 
     @functools.cached_property
     def _by_value(self) -> dict[str | None, str]:
         return {plain_value(text): text for text in sorted(self._usual.values(), reverse=True)}
 
-    def _targets(self) -> Iterator[str]:
-        with contextlib.suppress(ValueError):  # The main pass meets it too, and names its row.
-            for _, record in self._table.rows(Wanted(self._wanted, is_quiet=True)):
-                if not is_blank(record):
-                    filled = self._target.fill_each(record)
-                    yield from map(str.strip, [filled] if isinstance(filled, str) else filled)
+
+def _targets(table: Table, wanted: Sequence[str], target: Templates) -> Iterator[str]:
+    with contextlib.suppress(ValueError):  # The main pass meets it too, and names its row.
+        for _, record in table.rows(Wanted(wanted, is_quiet=True)):
+            if not is_blank(record):
+                filled = target.fill_each(record)
+                yield from map(str.strip, [filled] if isinstance(filled, str) else filled)

@@ -77,7 +77,7 @@ def _rows(
     for line, fields, texts in _records(path, lines, header, is_tsv, header_text):
         if line == header.line:
             continue
-        if not "".join(fields).strip():
+        if not any(map(str.strip, fields)):
             blank += 1
             continue
         if len(fields) != width:
@@ -173,15 +173,23 @@ def _records(
     header_text: str,
 ) -> Iterator[Fields]:
     def lines() -> Iterator[Line]:
-        return (line for line in all_lines() if line[0] >= header.line)
+        return itertools.islice(all_lines(), max(0, header.line - 1), None)
 
-    may_be_raw = is_tsv and header.separator == "\t" and not header_text.startswith('"')
-    if may_be_raw and not _tsv_is_quoted(path, lines(), len(header.names)):
-        return ((number, text.split("\t"), [text]) for number, text in lines())
+    rest = lines()
+    if is_tsv and header.separator == "\t" and not header_text.startswith('"'):
+        # Up to the first quote both ways read alike, so only a quote costs a second pass.
+        is_raw = False
+        for number, text in rest:
+            if not is_raw and '"' in text:
+                if _tsv_is_quoted(path, lines(), len(header.names)):
+                    rest = itertools.chain([(number, text)], rest)
+                    break
+                is_raw = True
+            yield number, text.split("\t"), [text]
     # As in `"text", "label"`, where the quotes after a space would else be kept as text.
     has_separators = header.line > 0 and len(header.names) > 1
     is_spaced = has_separators and all(name.startswith(" ") for name in header.names[1:])
-    return _quoted_records(path, lines(), header.separator, is_spaced)
+    yield from _quoted_records(path, rest, header.separator, is_spaced)
 
 
 def _quoted_records(

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 _INDEX = re.compile(r"\[(-?\d*)\]\.?")
+_FLOAT = float, np.floating
 _MOST_SHOWN = 40
 _LONGEST_NAME = 200
 PART_OF_A_HEADER = (
@@ -31,9 +32,19 @@ class Template:
             raise ValueError(
                 f"{name} is {text!r}, which names no column. Put one in braces, like '{{text}}'."
             )
-        self._text = text
-        self.columns = [part[1] for part in _PARTS.finditer(text) if part[1] is not None]
-        self._is_one_column = [text] == [f"{{{column}}}" for column in self.columns]
+        self.columns: list[str] = []
+        self._between = [""]  # The text before, between and after the columns.
+        end = 0
+        for part in _PARTS.finditer(text):
+            self._between[-1] += text[end : part.start()]
+            end = part.end()
+            if part[1] is None:
+                self._between[-1] += part[0][0]
+            else:
+                self.columns.append(part[1])
+                self._between.append("")
+        self._between[-1] += text[end:]
+        self._is_one_column = self._between == ["", ""]
 
     def texts(self, record: Mapping[str, Any]) -> dict[str, str]:
         return {name: text_of(find(record, name), name) for name in self.columns}
@@ -41,9 +52,10 @@ class Template:
     def fill(self, texts: Mapping[str, str]) -> str:
         if self._is_one_column:  # Which keeps a `ClassLabel` one.
             return texts[self.columns[0]]
-        return _PARTS.sub(
-            lambda part: part[0][0] if part[1] is None else texts[part[1]], self._text
-        )
+        filled = self._between[0]
+        for index, name in enumerate(self.columns, 1):
+            filled += texts[name] + self._between[index]
+        return filled
 
     def spans(self, texts: Mapping[str, str]) -> tuple[tuple[int, int], ...]:
         """Where `fill` puts each column's text.
@@ -51,12 +63,11 @@ class Template:
         >>> Template("INPUT_TEMPLATE", "{{{a}}} or {b}").spans({"a": "red", "b": "green"})
         ((1, 4), (9, 14))
         """
-        spans, shift = [], 0
-        for part in _PARTS.finditer(self._text):
-            size = 1 if part[1] is None else len(texts[part[1]])
-            if part[1] is not None:
-                spans.append((part.start() + shift, part.start() + shift + size))
-            shift += size - len(part[0])
+        spans, end = [], 0
+        for index, name in enumerate(self.columns):
+            start = end + len(self._between[index])
+            end = start + len(texts[name])
+            spans.append((start, end))
         return tuple(spans)
 
     def fill_each(self, record: Mapping[str, Any]) -> str | list[str]:
@@ -67,6 +78,8 @@ class Template:
         ... )
         ['A) red', 'B) green']
         """
+        if self._is_one_column and isinstance(text := record.get(self.columns[0]), str):
+            return text
         values = {name: find(record, name) for name in self.columns}
         lists = {name: value for name, value in values.items() if isinstance(value, list)}
         if not lists:
@@ -97,9 +110,9 @@ class Templates:
         self.columns = [column for template in self._templates for column in template.columns]
 
     def fill_each(self, record: Mapping[str, Any]) -> str | list[str]:
-        filled = [template.fill_each(record) for template in self._templates]
         if not self.is_list:
-            return filled[0]
+            return self._templates[0].fill_each(record)
+        filled = [template.fill_each(record) for template in self._templates]
         return [text for texts in filled for text in ([texts] if isinstance(texts, str) else texts)]
 
 
@@ -121,7 +134,7 @@ class ClassLabel(str):
 
 def is_gap(value: Any) -> bool:
     """Null, or the NaN that pandas has for it."""
-    return value is None or (isinstance(value, float | np.floating) and math.isnan(value))
+    return value is None or (isinstance(value, _FLOAT) and math.isnan(value))
 
 
 def is_blank(record: Mapping[str, Any]) -> bool:
@@ -135,7 +148,7 @@ def text_of(value: Any, name: str) -> str:
     if isinstance(value, str):
         return value
     if is_gap(value) or isinstance(value, list | dict):
-        spelt = "NaN" if isinstance(value, float | np.floating) else shown(value)
+        spelt = "NaN" if isinstance(value, _FLOAT) else shown(value)
         raise ValueError(f"{name!r} is {spelt}; it must be text or a number.{_advice(value, name)}")
     if isinstance(value, bytes):
         return value.decode()
@@ -156,11 +169,13 @@ def _advice(value: Any, name: str) -> str:
 
 def to_json(value: Any) -> Any:
     """A number that JSON would spell otherwise, such as the id 1.10, stays text."""
+    if type(value) is str:
+        return value
     if isinstance(value, dict):
         return {str(name): to_json(field) for name, field in value.items()}
     if isinstance(value, list):
         return [to_json(item) for item in value]
-    if isinstance(value, Number | decimal.Decimal | float | np.floating):
+    if isinstance(value, (Number, decimal.Decimal, *_FLOAT)):
         return _number_or_text(str(value))
     if isinstance(value, bytes):
         return value.decode(errors="replace")
@@ -268,8 +283,10 @@ def find_column(name: str, columns: Collection[str], advice: str = "") -> str:
 
 
 def is_header(fields: list[str], bare_names: list[str]) -> bool:
-    """In any order, letter case and punctuation. Most rows fail at their first field."""
-    if len(fields) < 2 or len(fields[0]) > _LONGEST_NAME or bare(fields[0]) not in bare_names:
+    """In any order, letter case and punctuation."""
+    if len(fields) < 2 or len(fields[0]) > _LONGEST_NAME:
+        return False
+    if bare(min(fields, key=len)) not in bare_names:  # Often a label, which `bare` has cached.
         return False
     return sorted(map(bare, fields)) == bare_names
 
@@ -333,4 +350,4 @@ def _with_outer(row: dict[str, Any], outer: dict[str, Any]) -> Mapping[str, Any]
 
 def own_fields(record: Mapping[str, Any]) -> Mapping[str, Any]:
     """Without the lists and objects around a row, which may hold the rest of the document."""
-    return record.maps[0] if isinstance(record, collections.ChainMap) else record
+    return record.maps[0] if type(record) is collections.ChainMap else record

@@ -44,6 +44,11 @@ def fault(path: object, line: int, cause: str) -> ValueError:
 
 def check_record(record: Mapping[str, Any]) -> None:
     """A text counts by its characters, and any other value as one."""
+    try:  # Most records hold only texts.
+        if len("".join(record.values())) <= ROW_LIMIT:
+            return
+    except TypeError:
+        pass
     size, values = 0, list(record.values())
     for _ in range(DEPTH_LIMIT):
         inner: list[Any] = []

@@ -49,7 +49,7 @@ def _read(
     try:
         with _opened(path, encoding, is_table) as (file, end):
             while text := read(file):
-                if bad := _NOT_TEXT.search(text):
+                if ("\0" in text or not text.isascii()) and (bad := _NOT_TEXT.search(text)):
                     cause = f"this is not {encoding or 'UTF-8'}"
                     if bad[0] == "\0":
                         cause = "a NUL byte is not text"

@@ -23,6 +23,7 @@ from t5x_metrics._src.data.files.stray_rows import StrayRows
 from t5x_metrics._src.data.files.tables import File, Place, Table
 
 _logger = logging.getLogger(__name__)
+_SORTED_JSON = json.JSONEncoder(sort_keys=True)
 _NO_REPLY = (
     "the chat does not end in a reply of the assistant's, so it has no target. Add one, or remove "
     "the row. `infer` takes chats without one."
@@ -195,10 +196,10 @@ class PairReader:
             except ValueError as error:
                 raise table.fault(place, error) from None
             if spellings and not self._labels.words:  # LABELS refuses any other target itself.
-                strays.add(place, record, [pair.target, pair.prediction or ""])
+                strays.add(place, record, pair.target, pair.prediction or "")
             count += 1
             empty_targets += not pair.target
-            if texts and not "".join(texts.values()).strip():
+            if texts and not any(map(str.strip, texts.values())):
                 empty_inputs.add(place)
             if pair.prediction is not None and not pair.prediction.strip():
                 empty_predictions.add(place)
@@ -252,8 +253,7 @@ class PairReader:
                 pair.target = pair.choices[pair.right_choice]
                 pair.indent = pair.choice_indents[pair.right_choice]
         if self._prediction:
-            cells = {name: fields.find(record, name) for name in self._prediction.columns}
-            cells = {name: "" if is_gap(v) else text_of(v, name) for name, v in cells.items()}
+            cells = {name: _text_or_empty(record, name) for name in self._prediction.columns}
             prediction = str(self._prediction.fill(cells))
             pair.prediction = self._labels.of_prediction(prediction)
 
@@ -276,8 +276,10 @@ class PairReader:
     def _columns(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """Those that no template takes whole, and the named ones as the settings spell them."""
         own = fields.own_fields(record)
-        steps = [fields.first_step(name, own) for name in self._wanted]
-        taken = {step[0] for step in steps if step and not step[1]}
+        taken = set(self._wanted)
+        if not taken <= own.keys():  # Some name is a path, or is spelt otherwise.
+            steps = [fields.first_step(name, own) for name in self._wanted]
+            taken = {step[0] for step in steps if step and not step[1]}
         columns = {name: to_json(value) for name, value in own.items() if name not in taken}
         for name in self._named_columns:
             value = fields.find(record, name)
@@ -323,12 +325,17 @@ def _without_empty(template: Any) -> Any:
     return others[0] if len(others) == 1 else others
 
 
+def _text_or_empty(record: Mapping[str, Any], name: str) -> str:
+    value = fields.find(record, name)
+    return "" if is_gap(value) else text_of(value, name)
+
+
 def _indent(text: str) -> str:
     return text[: len(text) - len(text.lstrip())]
 
 
 def _digest(record: Mapping[str, Any]) -> str:
-    text = json.dumps(to_json(dict(fields.own_fields(record))), sort_keys=True)
+    text = _SORTED_JSON.encode(to_json(dict(fields.own_fields(record))))
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 

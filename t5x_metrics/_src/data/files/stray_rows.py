@@ -4,9 +4,10 @@ Each is known by its values, and none is dropped, since it might be an example a
 """
 
 import dataclasses
+import functools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from t5x_metrics._src.data.files.tables import Place, Table
@@ -31,6 +32,7 @@ class _Number(NamedTuple):
     decimals: int
 
 
+@functools.lru_cache(maxsize=128)  # Labels recur.
 def _number(text: str) -> _Number | None:
     found = _NUMBER.fullmatch(text.strip())
     return _Number(float(found[1].replace(",", "")), len(found[2] or "")) if found else None
@@ -45,12 +47,12 @@ class _Column:
     total: float = 0
     largest: float = 0
 
-    def add(self, number: _Number | None) -> None:
-        if number is not None:
-            self.count += 1
-            self.terms += number.value != 0
-            self.total += number.value
-            self.largest = max(self.largest, abs(number.value))
+    def add(self, value: float) -> None:
+        self.count += 1
+        self.terms += value != 0
+        self.total += value
+        if abs(value) > self.largest:
+            self.largest = abs(value)
 
     def sums_to(self, number: _Number) -> bool:
         """And to more than any of its numbers, as labels of 1 and -1 seldom do."""
@@ -63,8 +65,9 @@ class _Column:
 
 def _texts(record: Mapping[str, Any]) -> Iterator[str]:
     """Of the cells that are filled."""
-    cells = (str(cell) for cell in record.values() if isinstance(cell, str | int | float))
-    return filter(str.strip, cells)
+    for cell in record.values():
+        if isinstance(cell, (str, int, float)) and (text := str(cell)).strip():
+            yield text
 
 
 def _shows(number: _Number, value: float) -> bool:
@@ -74,11 +77,12 @@ def _shows(number: _Number, value: float) -> bool:
     return math.isclose(number.value, value, rel_tol=1e-3, abs_tol=rounding)
 
 
-class _Row(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Row:
     place: Place
     position: int
-    numbers: list[_Number | None]
-    has_figures: bool  # Whether an answer starts with a number.
+    answers: tuple[str, str]
+    numbers: tuple[_Number | None, _Number | None]  # Of the answers.
     record: Mapping[str, Any]
 
 
@@ -97,23 +101,22 @@ class StrayRows:
         self._word: tuple[_Row, str] | None = None  # The first target that is no number.
         self._has_more_words = False  # Other than marks for a gap.
 
-    def add(self, place: Place, record: Mapping[str, Any], answers: Sequence[str]) -> None:
+    def add(self, place: Place, record: Mapping[str, Any], target: str, prediction: str) -> None:
+        answers = target, prediction
         for text in answers if self._table.format.takes_column_names else ():
             if text.strip() in _ERRORS:
                 advice = "Mend that cell. If it is an answer, save the table as JSONL."
                 raise self._table.fault(place, f"{text.strip()} is a spreadsheet's error. {advice}")
-        has_figures = any(map(_NUMBER.match, answers))
-        row = _Row(place, self._count, [_number(text) for text in answers], has_figures, record)
+        row = _Row(place, self._count, answers, (_number(target), _number(prediction)), record)
         if len(self._blank_starts) < 2 and next(iter(record.values()), None) == "":
             self._blank_starts.append(row.position)
         self._count += 1
         if self._last is not None:
-            for column, number in zip(self._columns, self._last.numbers, strict=False):
-                column.add(number)
+            self._add_numbers(self._last)
         self._last = row
-        if row.numbers[0] is None and answers[0] and not self._has_more_words:
-            self._has_more_words = self._word is not None and answers[0].lower() not in _GAPS
-            self._word = self._word or (row, answers[0])
+        if not self._has_more_words and row.numbers[0] is None and target:
+            self._has_more_words = self._word is not None and target.lower() not in _GAPS
+            self._word = self._word or (row, target)
 
         first = next(_texts(record), "")
         if (
@@ -124,7 +127,7 @@ class StrayRows:
             raise self._table.fault(place, f"this row holds only dashes. {_REMOVE}")
         if not _SUMMARY.fullmatch(first):
             self._unnamed[1:] = [row.position]
-            self._are_numbered = self._are_numbered and _number(first) is not None
+            self._are_numbered = self._are_numbered and bool(_NUMBER.fullmatch(first.strip()))
         elif first in self._named:
             self._named[first] = None
         elif self._terms_of_sums(row):
@@ -139,8 +142,7 @@ class StrayRows:
             means = [column.averages_to(number) for column, number in self._filled(last)]
             if self._blank_starts == [last.position] and means and all(means):
                 raise self._table.fault(last.place, f"this row averages those above it. {_REMOVE}")
-            for column, number in zip(self._columns, last.numbers, strict=False):
-                column.add(number)
+            self._add_numbers(last)
         for word, row in self._named.items():
             if row and self._is_summary(row):
                 raise self._table.fault(row.place, f"{word!r} sums up the other rows. {_REMOVE}")
@@ -157,8 +159,13 @@ class StrayRows:
             advice = f"This may be a header, units or a total. {_REMOVE}"
             raise self._table.fault(row.place, f"{cause} {advice}")
 
+    def _add_numbers(self, row: _Row) -> None:
+        for index, number in enumerate(row.numbers):
+            if number is not None:
+                self._columns[index].add(number.value)
+
     def _filled(self, row: _Row) -> list[tuple[_Column, _Number]]:
-        cells = zip(self._columns, row.numbers, strict=False)
+        cells = zip(self._columns, row.numbers, strict=True)
         return [(column, number) for column, number in cells if number is not None]
 
     def _terms_of_sums(self, row: _Row) -> int:
@@ -173,7 +180,8 @@ class StrayRows:
             return False
         if not any(column.count for column in self._columns):  # Such as `3 rows`, below labels.
             _, *others = _texts(row.record)
-            if row.has_figures and all(_NUMBER.match(text.strip()) for text in others):
+            has_figures = any(map(_NUMBER.match, row.answers))
+            if has_figures and all(_NUMBER.match(text.strip()) for text in others):
                 return True
         for column, number in self._filled(row):
             if not column.count:

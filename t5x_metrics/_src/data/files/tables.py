@@ -155,6 +155,7 @@ class Table:
     def rows(self, wanted: Wanted) -> Iterator[tuple[Place, Mapping[str, Any]]]:
         """Yields where each record is, and its fields."""
         options = self._options
+        rows_path = options.records if self.format.is_nested else None
         if self._is_pair:
             inputs, targets = self.paths
             shards = [lines.aligned_records(inputs, targets, options)]
@@ -166,14 +167,13 @@ class Table:
         for shard, records in enumerate(shards):
             for number, record in records:
                 place = Place(shard, number)
-                rows = [record]
                 try:
                     check_record(own_fields(record))
-                    if options.records and self.format.is_nested:
-                        rows = list(rows_at(record, options.records))
+                    rows = list(rows_at(record, rows_path)) if rows_path else [record]
                 except ValueError as error:
                     raise self.fault(place, error) from None
-                yield from ((place, row) for row in rows)
+                for row in rows:
+                    yield place, row
 
 
 def task_name(stem: str) -> str:
