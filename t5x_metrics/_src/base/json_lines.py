@@ -98,6 +98,8 @@ def _is_whole(line: bytes) -> bool:
 
 def spell_non_finite(value: Any) -> Any:
     """Replaces NaN and infinities by their names, throughout dicts and lists."""
+    if isinstance(value, str):  # Most values are, and the test for a `Mapping` is slow.
+        return value
     if isinstance(value, Mapping):
         return {key: spell_non_finite(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
