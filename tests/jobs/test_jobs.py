@@ -280,3 +280,15 @@ def test_score_leaves_nothing_behind_and_takes_the_lock(command, tmp_path, monke
     frame.to_csv("data.csv", index=False)
     command(*flags("score", eval_file="data.csv", eval_output_dir="out", **task.given))
     assert_same_task(tm.score(task)["data"], tm.Results.open("out")["data"])
+
+
+@pytest.mark.slow
+def test_a_run_remembers_labels_whose_keys_are_numpys(folder, tmp_path):
+    frame = FRAME.assign(category=[0, 1] * 3)
+    labels = dict(zip(frame["category"].unique(), ["red", "the hat"], strict=True))
+    task = tm.TextTask(frame, labels=labels, chat=np.False_, **TEXT)
+    labels.clear()  # A task is frozen.
+    run = tmp_path / "run"
+    tm.finetune(folder / "llama", task, run, train_steps=np.int64(0), batch_size=np.int64(4))
+    measured = tm.evaluate(run, tm.TextTask(frame, metrics=["log_likelihood"]))
+    assert [row["target"] for row in measured["data"].rows()] == ["red", "the hat"] * 3

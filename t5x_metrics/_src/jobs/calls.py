@@ -35,10 +35,9 @@ def from_python(
     is_quiet = settings.get("writers") is not None and not settings["writers"]
     notes = contextlib.nullcontext() if is_quiet else notes_unless_configured()
     with notes, SETTINGS.respelling(as_macros=False):
-        for name in settings.keys() - others:
-            SETTINGS[name].check(settings[name])
+        accepted = {k: SETTINGS[k].accept(x) for k, x in settings.items() if k not in others}
         of_texts = model.origin.text_settings if isinstance(model, LoadedModel) else {}
-        yield {**SETTINGS.defaults_of(job), **of_texts, **settings}
+        yield {**SETTINGS.defaults_of(job), **of_texts, **settings, **accepted}
 
 
 def require_path(macro: str, value: object) -> None:

@@ -103,6 +103,12 @@ class Setting:
             return self.shown or "none"
         return f"`{list(value) if isinstance(value, tuple) else value!r}`"
 
+    def accept(self, value: Any) -> Any:
+        """Returns a checked copy in Python's own types, which a run's record can hold."""
+        value = value if self.kind is Any or self.argument is None else _plain_copy(value)
+        self.check(value)
+        return value
+
     def check(self, value: Any) -> None:
         if not _fits(value, self.kind):
             raise ValueError(f"{self.macro} must be {_in_words(self.kind)}, not {value!r}.")
@@ -115,6 +121,15 @@ class Setting:
 def setting(default: Any, meaning: str, **options: Any) -> Any:
     """A `Setting`, which a type checker takes for a value of the attribute's type."""
     return Setting(default, meaning, **options)
+
+
+def _plain_copy(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_plain_copy(key): _plain_copy(part) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain_copy, value))
+    is_numpy_scalar = type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
+    return value.item() if is_numpy_scalar else value
 
 
 def _alternatives(kind: Any) -> tuple[Any, ...]:
@@ -165,8 +180,7 @@ class SettingGroup:
 
     def __init__(self, **given: Any) -> None:
         for name, value in given.items():
-            self.declared()[name].check(value)
-        vars(self).update(given)
+            vars(self)[name] = self.declared()[name].accept(value)
 
     @classmethod
     def declared(cls) -> dict[str, Setting]:
