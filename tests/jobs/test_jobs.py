@@ -292,3 +292,13 @@ def test_a_run_remembers_labels_whose_keys_are_numpys(folder, tmp_path):
     tm.finetune(folder / "llama", task, run, train_steps=np.int64(0), batch_size=np.int64(4))
     measured = tm.evaluate(run, tm.TextTask(frame, metrics=["log_likelihood"]))
     assert [row["target"] for row in measured["data"].rows()] == ["red", "the hat"] * 3
+
+
+def test_what_is_no_model_or_no_folder_is_refused_in_a_line():
+    task = tm.TextTask(FRAME, target_template="{category}", prediction_template="{text}")
+    with pytest.raises(TypeError, match=r"not this Results\. For the model .* `model_dir`\.$"):
+        tm.evaluate(tm.score(task), task)
+    with pytest.raises(TypeError, match=r"^`model` must be .* not this DataFrame\.$"):
+        tm.infer(FRAME, task)
+    with pytest.raises(ValueError, match="`output_dir` must be a path"):
+        tm.score(task, FRAME)

@@ -41,7 +41,7 @@ def from_python(
 
 
 def require_path(macro: str, value: object) -> None:
-    if not value or not isinstance(value, str | os.PathLike):
+    if not isinstance(value, str | os.PathLike) or not value:
         raise ValueError(f"{macro} must be a path, not {value!r}.")
 
 

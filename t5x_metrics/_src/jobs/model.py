@@ -21,6 +21,7 @@ from t5x_metrics._src.models.digest import settings_of, weights_digest
 from t5x_metrics._src.models.protocol import Model, abilities_of
 from t5x_metrics._src.models.t5.model import T5Model
 from t5x_metrics._src.models.text_format import trained_format
+from t5x_metrics._src.reports.results import Results
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.state import TrainState
@@ -67,12 +68,14 @@ def partitioner_for(given: Mapping[str, Any], default: Partitioner | None = None
 
 
 def require_checkpoint(model: object) -> str:
-    if not model or not isinstance(model, str | os.PathLike):
-        raise TypeError(
-            "`model` must be a Hugging Face name, a folder, a run or what `models.load` returns, "
-            f"not {model!r}."
-        )
-    return os.fspath(model)
+    if isinstance(model, str | os.PathLike) and model:
+        return os.fspath(model)
+    given = repr(model) if isinstance(model, str | None) else f"this {type(model).__name__}"
+    advice = " For the model that `finetune` trained, give its `model_dir`."
+    raise TypeError(
+        "`model` must be a Hugging Face name, a folder, a run or what `models.load` returns, "
+        f"not {given}.{advice if isinstance(model, Results) else ''}"
+    )
 
 
 class StepWeights(NamedTuple):
