@@ -41,8 +41,6 @@ def check_config(command: Callable[..., Any], base_file: str, flagged: Collectio
             f"No gin file configures this command. Add --gin_file={base_file}, or a file that "
             "includes it."
         )
-    if _has_value("EPOCHS") and not _has_value("TRAIN_STEPS"):
-        gin.parse_config("TRAIN_STEPS = None")
     reached = _reached(config, roots[0])
     _check_ignored_macros(config, reached, base_file, flagged)
     _check_unused_macros(config, flagged)
@@ -54,10 +52,6 @@ def check_config(command: Callable[..., Any], base_file: str, flagged: Collectio
             f"{', '.join(unset)} must be set, in a gin file or with {flags}{other_way}"
         )
     _check_types(config, reached)
-
-
-def _has_value(macro: str) -> bool:
-    return repr(unevaluated_macro(macro)) not in ("None", "%gin.REQUIRED")
 
 
 def _check_types(config: Bindings, reached: Collection[_Key]) -> None:
