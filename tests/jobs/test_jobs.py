@@ -1,5 +1,6 @@
 """The jobs from Python, held against their commands."""
 
+import functools
 import gc
 import json
 import os
@@ -12,6 +13,7 @@ import pandas as pd
 import pytest
 
 import t5x_metrics as tm
+from t5x_metrics import cli
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.runs.door import locked
 from tests import logs, tiny_decoder, tiny_text
@@ -315,3 +317,17 @@ def test_a_macro_that_a_gin_file_binds_itself_sets_nothing_else(command, folder,
     bound = "--gin.optax.adamw.weight_decay=0.5"
     command(*flags("finetune", model_dir=tmp_path / "b", **shared), bound)
     assert_same_parameters(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_text_format_through_a_train_fn_with_its_own_trainer(folder, tmp_path):
+    def train_fn(trainer, batches, *, model_dir, **others):
+        own = tm.Trainer(trainer.model, learning_rate=0.1)
+        return tm.train(own, batches, 0, model_dir=f"{model_dir}/0.1", writers=[], **others)
+
+    name = str(folder / "llama")
+    data = cli.DataConfig(train_file=str(folder / "train.csv"), batch_size=4, **TEXT)
+    parts = {"train_fn": train_fn, "trainer_cls": functools.partial(tm.Trainer, learning_rate=1.0)}
+    cli.run_training(cli.checkpoint_model(name), tmp_path, data, initial_checkpoint=name, **parts)
+    measured = tm.evaluate(tmp_path / "0.1", tm.TextTask(FRAME, metrics=["log_likelihood"]))
+    assert next(measured["data"].rows())["input"]["inputs_pretokenized"] == "the 1!"

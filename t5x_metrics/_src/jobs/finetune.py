@@ -25,6 +25,7 @@ from t5x_metrics._src.jobs.model import (
 from t5x_metrics._src.jobs.settings import ModelSettings, ScheduleSettings, TrainerSettings
 from t5x_metrics._src.jobs.task import SETTINGS, DataSettings, TaskSettings, TextTask, is_chat
 from t5x_metrics._src.loop.origin import NamedCheckpoint, require_same_start, stored_start
+from t5x_metrics._src.loop.record import JobRecord
 from t5x_metrics._src.loop.run import TrainResult
 from t5x_metrics._src.loop.train import train
 from t5x_metrics._src.loop.trainer import Trainer
@@ -185,11 +186,11 @@ def train_on(
         described = checkpoint and stand_in_for(checkpoint, folder)
         opened = _for_resuming(data, folder).open(model, described, through_seqio=is_from_0_1)
         trainer = make_trainer(opened.model)
-        if isinstance(trainer, Trainer):  # It takes the record to `train`, through any `train_fn`.
-            trainer.arguments |= {**_record_of(data), **(model_settings or {})}
-            values = data.values_of(data.train, "train_file")
-            trainer.files[DATA_SETTINGS] = encode_data_settings(values)
-            trainer.files |= {CONFIG: config.encode()} if config else {}
+        files = {DATA_SETTINGS: encode_data_settings(data.values_of(data.train, "train_file"))}
+        files |= {CONFIG: config.encode()} if config else {}
+        record = JobRecord({**_record_of(data), **(model_settings or {})}, files)
+        if isinstance(trainer, Trainer):
+            record.give_to(trainer)  # A `train_fn` may take it to another thread.
             is_new = not on_first_process(lambda: saved_steps(folder / CHECKPOINTS))
             if is_new and checkpoint and data.train and not data.train.objective:
                 own, chat = trainer.abilities, is_chat(data.train)
@@ -198,15 +199,16 @@ def train_on(
         # A microbatch is what is known to fit in memory.
         eval_batch_size = max(1, data.settings.batch_size // trainer.num_microbatches)
         eval_batches, evaluator = opened.evaluation(trainer.partitioner, eval_batch_size, folder)
-        return train_fn(
-            trainer,
-            batches,
-            model_dir=model_dir,
-            initial_variables=initial,
-            eval_batches=eval_batches,
-            inference_eval=evaluator,
-            hparams=hparams,
-        )
+        with record.for_every_run():
+            return train_fn(
+                trainer,
+                batches,
+                model_dir=model_dir,
+                initial_variables=initial,
+                eval_batches=eval_batches,
+                inference_eval=evaluator,
+                hparams=hparams,
+            )
 
 
 def _for_resuming(data: Data, folder: epath.Path) -> Data:

@@ -5,14 +5,16 @@ product's own settings, and those that the user names.
 """
 
 import ast
+import contextlib
+import contextvars
 import dataclasses
 import enum
 import functools
 import inspect
 import os
 import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from t5x_metrics._src.base.shipped import shipped_macros
 from t5x_metrics._src.runs.config import ARGUMENTS_HEADER, bindings_of
@@ -33,6 +35,29 @@ _IMPORTS = re.compile(
 _TEXT = r"'(?:\\.|[^'\\])*'" + r'|"(?:\\.|[^"\\])*"'
 _TEXT_OR_MACRO = re.compile(rf"{_TEXT}|%(\w+)")
 _OF_OPTAX = ("OPTIMIZER", "LEARNING_RATE")
+
+
+class JobRecord(NamedTuple):
+    """What a job knows of its run, and `train` does not: more arguments, and files by name."""
+
+    arguments: Mapping[str, Any]
+    files: Mapping[str, bytes]
+
+    def give_to(self, trainer: "Trainer") -> None:
+        trainer.arguments |= self.arguments
+        trainer.files |= self.files
+
+    @contextlib.contextmanager
+    def for_every_run(self) -> Iterator[None]:
+        """Of this block and thread, since a `train_fn` may build a trainer of its own."""
+        token = CURRENT_JOB.set(self)
+        try:
+            yield
+        finally:
+            CURRENT_JOB.reset(token)
+
+
+CURRENT_JOB = contextvars.ContextVar[JobRecord | None]("job", default=None)
 
 
 def record_of_run(
