@@ -331,3 +331,13 @@ def test_a_run_keeps_its_text_format_through_a_train_fn_with_its_own_trainer(fol
     cli.run_training(cli.checkpoint_model(name), tmp_path, data, initial_checkpoint=name, **parts)
     measured = tm.evaluate(tmp_path / "0.1", tm.TextTask(FRAME, metrics=["log_likelihood"]))
     assert next(measured["data"].rows())["input"]["inputs_pretokenized"] == "the 1!"
+
+
+def test_finetune_refuses_a_loaded_model_whose_checkpoint_has_changed(folder, tmp_path):
+    model = shutil.copytree(folder / "llama", tmp_path / "llama")
+    loaded, weights = tm.models.load(model), model / "model.safetensors"
+    content = weights.read_bytes()
+    for change in (lambda: weights.write_bytes(content[:-4] + b"\x01" * 4), weights.unlink):
+        change()
+        with pytest.raises(ValueError, match="changed or gone since this model was loaded"):
+            tm.finetune(loaded, tm.TextTask(FRAME, **TEXT), tmp_path / "run", train_steps=1)

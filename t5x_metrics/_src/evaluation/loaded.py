@@ -17,8 +17,8 @@ import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.arguments import require_count
-from t5x_metrics._src.base.processes import on_first_process
-from t5x_metrics._src.base.trees import PyTree
+from t5x_metrics._src.base.processes import gather, on_first_process
+from t5x_metrics._src.base.trees import PyTree, by_name
 from t5x_metrics._src.data.cutting import mark_template
 from t5x_metrics._src.data.encoders import Chat, Encoded, Encoder
 from t5x_metrics._src.data.files.answers import turns_of
@@ -118,6 +118,24 @@ class LoadedModel:
         """Whether `variables` has been given arrays that are not the checkpoint's."""
         now = jax.tree.leaves(self.variables)
         return list(map(id, now)) != [id(array()) for array in self._as_loaded]
+
+    def require_its_checkpoint(self) -> None:
+        """For a job that reads it again. A run removes its old steps, and a folder is rewritten."""
+        name = self.origin.checkpoint.name
+        try:
+            stored = by_name(open_checkpoint(name).lazy_variables())
+            is_there = self.has_other_weights or all(
+                _is_placed(stored[key], array)
+                for key, array in by_name(self.variables).items()
+                if key in stored  # New adapters are not.
+            )
+        except (OSError, ValueError):
+            is_there = False
+        if not all(gather(is_there)):
+            raise ValueError(
+                f"{name} has changed or gone since this model was loaded from it, and training "
+                "reads it again. Load the model anew, or give its name."
+            )
 
     def with_keywords(self, keywords: Mapping[str, Any]) -> "LoadedModel":
         """The same weights under other settings, such as of decoding, for use in one job."""
@@ -271,6 +289,15 @@ def load(
     origin = Loading(opened, settings, text_settings, trained_format(opened))
     variables = opened.lazy_variables()
     return LoadedModel(model, variables, vocabulary, origin, partitioner or Partitioner())
+
+
+def _is_placed(stored: Any, placed: jax.Array) -> bool:
+    """Whether the shards that this process has are those of `stored`."""
+    if stored.shape != placed.shape:
+        return False
+    whole = np.asarray(stored, placed.dtype)
+    own = (shard for shard in placed.addressable_shards if shard.replica_id == 0)
+    return all(np.array_equal(whole[shard.index], shard.data) for shard in own)
 
 
 def _as_list(name: str, values: Any) -> list[Any]:

@@ -91,6 +91,8 @@ def finetune(
         name = loaded.origin.checkpoint.name if loaded else require_checkpoint(model)
         if loaded:
             given = _as_settings(loaded.origin.keywords) | given
+            if not on_first_process(lambda: saved_steps(to_path(model_dir) / CHECKPOINTS)):
+                loaded.require_its_checkpoint()
         described = open_checkpoint(stand_in_for(name, model_dir))
         keywords = model_keywords(described, given)
         if loaded and "random_seed" not in given:
