@@ -25,7 +25,7 @@ from t5x_metrics._src.jobs.model import (
 from t5x_metrics._src.jobs.settings import ModelSettings, ScheduleSettings, TrainerSettings
 from t5x_metrics._src.jobs.task import SETTINGS, DataSettings, TaskSettings, TextTask, is_chat
 from t5x_metrics._src.loop.origin import NamedCheckpoint, require_same_start, stored_start
-from t5x_metrics._src.loop.record import JobRecord
+from t5x_metrics._src.loop.record import JobRecord, digest_of_code
 from t5x_metrics._src.loop.run import TrainResult
 from t5x_metrics._src.loop.train import train
 from t5x_metrics._src.loop.trainer import Trainer
@@ -103,6 +103,7 @@ def finetune(
         trainer["partitioner"] = partitioner_for(given, loaded.partitioner if loaded else None)
         schedule = ScheduleSettings.among(given).values()
         schedule |= {name: given[name] for name in of_train if name in given}
+        recorded = dict.fromkeys(ModelSettings.declared()) | _as_settings(keywords)
         result = train_on(
             data,
             build_model(described, keywords),
@@ -112,7 +113,7 @@ def finetune(
             checkpoint=name,
             variables=loaded.variables if loaded and loaded.has_other_weights else None,
             hparams=schedule.get("hparams"),
-            model_settings=dict.fromkeys(ModelSettings.declared()) | _as_settings(keywords),
+            recorded=recorded | _digests_of_functions(given, data),
         )
         require_finite(result)
         return _last_evaluation(result, model_dir, bool(data.tasks))
@@ -139,6 +140,17 @@ def _as_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Of a model's keywords, those that are settings, by those names."""
     declared = ModelSettings.declared().values()
     return {each.name: keywords[each.keyword] for each in declared if each.keyword in keywords}
+
+
+def _digests_of_functions(given: Mapping[str, Any], data: Data) -> dict[str, str]:
+    """The record has only their names, which two schedules or two lambdas share."""
+    found = {name: [given.get(name)] for name in ("learning_rate", "optimizer")}
+    found["metrics"] = [each for task in data.tasks.values() for each in task.metrics or ()]
+    return {
+        f"{name}_digest": digest_of_code(own)
+        for name, values in found.items()
+        if (own := [x for x in values if callable(x) or isinstance(x, tuple)])  # As optax's are.
+    }
 
 
 def _last_evaluation(result: TrainResult, model_dir: epath.PathLike, evaluates: bool) -> Results:
@@ -168,14 +180,14 @@ def train_on(
     variables: Mapping[str, PyTree] | None = None,
     config: str | None = None,
     hparams: Mapping[str, Any] | None = None,
-    model_settings: Mapping[str, Any] | None = None,
+    recorded: Mapping[str, Any] | None = None,
 ) -> TrainResult:
     """Builds the trainer and the batches, and passes them to `train_fn`.
 
     Args:
       checkpoint: gives the vocabulary, and the first weights unless there are `variables`.
       config: a command's, which the run stores.
-      model_settings: for the run's record.
+      recorded: more settings for the run's record.
     """
     folder = to_path(model_dir)
     with on_all_processes(reserve_run(folder)):
@@ -190,7 +202,7 @@ def train_on(
         trainer = make_trainer(opened.model)
         files = {DATA_SETTINGS: encode_data_settings(data.values_of(data.train, "train_file"))}
         files |= {CONFIG: config.encode()} if config else {}
-        record = JobRecord({**_record_of(data), **(model_settings or {})}, files)
+        record = JobRecord({**_record_of(data), **(recorded or {})}, files)
         if isinstance(trainer, Trainer):
             record.give_to(trainer)  # A `train_fn` may take it to another thread.
             is_new = not on_first_process(lambda: saved_steps(folder / CHECKPOINTS))
