@@ -80,6 +80,9 @@ def test_a_notebook_from_a_frame_gives_the_commands_numbers(command, folder, tmp
     comparison = tm.reports.compare(before, after)
     wrong = list(after["test"].wrong_rows())
 
+    with pytest.raises(ValueError, match="has come to epochs=80, which is beyond 8"):
+        tm.finetune(model, train, run, eval_tasks=test, epochs=8, batch_size=4, **LORA)
+
     accuracy = after["test"]["accuracy"]
     assert (before["test"]["accuracy"].value, accuracy.examples) == (0, 6)
     assert accuracy.low < accuracy.value == pytest.approx(100 - 100 * len(wrong) / 6)
@@ -145,6 +148,8 @@ def test_python_and_the_command_resume_each_others_run(command, folder, tmp_path
     assert {path.name for path in run.glob("*.gin")} == {"config-until-4.gin"}
     with pytest.raises(ValueError, match=r"(?s)would train nothing.*'chrf'"):
         from_python(run, 6, metrics=["chrf"])
+    with pytest.raises(ValueError, match="has come to train_steps=6, which is beyond 4"):
+        from_python(run, 4)
 
 
 @pytest.mark.slow

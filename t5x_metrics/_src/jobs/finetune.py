@@ -35,7 +35,7 @@ from t5x_metrics._src.models.end_token import require_learnable_end
 from t5x_metrics._src.models.protocol import Model
 from t5x_metrics._src.models.text_format import PLAIN
 from t5x_metrics._src.reports.results import Results, results_of_job
-from t5x_metrics._src.runs.checkpoints import saved_steps
+from t5x_metrics._src.runs.checkpoints import latest_header, saved_steps
 from t5x_metrics._src.runs.config import CONFIG, DATA_SETTINGS, encode_data_settings
 from t5x_metrics._src.runs.door import on_all_processes, reserve_run
 from t5x_metrics._src.runs.folder import first_format_version
@@ -87,11 +87,14 @@ def finetune(
         if (given.get("train_steps") is None) == (given.get("epochs") is None):
             raise TypeError("Give either `epochs` or `train_steps`, such as `epochs=1`.")
         data = _data_of(task, eval_tasks, given)
+        latest = on_first_process(lambda: latest_header(to_path(model_dir) / CHECKPOINTS))
+        if latest:
+            _require_no_shorter(latest, model_dir, given)
         loaded = model if isinstance(model, LoadedModel) else None
         name = loaded.origin.checkpoint.name if loaded else require_checkpoint(model)
         if loaded:
             given = _as_settings(loaded.origin.keywords) | given
-            if not on_first_process(lambda: saved_steps(to_path(model_dir) / CHECKPOINTS)):
+            if not latest:
                 loaded.require_its_checkpoint()
         described = open_checkpoint(stand_in_for(name, model_dir))
         keywords = model_keywords(described, given)
@@ -134,6 +137,18 @@ def _data_of(task: Any, eval_tasks: Any, given: Mapping[str, Any]) -> Data:
     if own["messages"]:
         return data.as_trained(PLAIN | {"chat": True, "messages": own["messages"]})
     return data.as_trained({name: own[name] for name in PLAIN})
+
+
+def _require_no_shorter(
+    latest: Mapping[str, Any], model_dir: epath.PathLike, given: Mapping[str, Any]
+) -> None:
+    """The results of the run as it is would pass for those of the shorter one."""
+    for name, reached in {"train_steps": latest["step"], "epochs": latest["ended_epochs"]}.items():
+        if given.get(name) is not None and given[name] < reached:
+            raise ValueError(
+                f"The run in {model_dir} has come to {name}={reached}, which is beyond "
+                f"{given[name]}. Use a new `model_dir`, or read its results with `Results.open`."
+            )
 
 
 def _as_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
