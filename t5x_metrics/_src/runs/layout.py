@@ -28,6 +28,7 @@ UNFINISHED = "unfinished"
 # checksums. Version 3 marks an unfinished save, and records settings as values.
 FORMAT_VERSION = 3
 STAMP = "run.json"
+RECORD = "results.json"  # What the results of `eval`, `infer` or `score` are of.
 
 
 def examples_file(run: epath.Path, task: str, step: int) -> epath.Path:
