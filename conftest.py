@@ -85,11 +85,14 @@ def pytest_collection():
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
-    """A doctest cannot carry a mark, so it is `online` if its examples name a model of the hub."""
+    """A doctest cannot carry a mark, so it gets its marks here."""
     for item in items:
-        examples = item.dtest.examples if isinstance(item, pytest.DoctestItem) else []
-        if any(_HUB_NAME.search(example.source) for example in examples):
+        if not isinstance(item, pytest.DoctestItem):
+            continue
+        if any(_HUB_NAME.search(example.source) for example in item.dtest.examples):
             item.add_marker(pytest.mark.online)
+        if item.path.match("writers/trackers.py"):  # They start MLflow and W&B.
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):
