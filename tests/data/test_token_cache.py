@@ -1,3 +1,4 @@
+import inspect
 import logging
 import os
 import shutil
@@ -137,3 +138,23 @@ def test_a_silenced_first_reading_hides_no_warning_from_a_later_one(file, caplog
         read(file)
     read(file)
     assert "input is empty" in caplog.text
+
+
+def test_every_argument_of_the_reader_is_in_the_key():
+    given = {"input_template": "{a}", "target_template": "{b}", "choices": "{c}"}
+    others = {
+        "input_template": "{x}",
+        "target_template": "{x}",
+        "labels": {"0": "no"},
+        "columns": ["a", "b", "c"],
+        "records": "rows[]",
+        "encoding": "cp1252",
+        "choices": "{x}",
+        "right_choice": "{x}",
+        "messages": "x",
+        "prediction_template": "{x}",
+        "named_columns": ["x"],
+    }
+    for name in inspect.signature(PairReader).parameters:
+        base = given | {"choices": None} if name == "messages" else given
+        assert PairReader(**base | {name: others[name]}).settings != PairReader(**base).settings

@@ -32,7 +32,7 @@ _NO_REPLY = (
 
 @dataclasses.dataclass(slots=True)
 class Pair:
-    """An example's texts.
+    """An example's texts. `input`, its `column_spans` and a chat's `messages` change together.
 
     Attributes:
       references: all of them, where the target is a list. `target` is then the first.
@@ -93,7 +93,7 @@ class PairReader:
     ID_COLUMN, SLICE_BY and CLUSTER_BY.
 
     Attributes:
-      settings: differs if any does.
+      settings: differs if any does. It keys the cached tokens.
       label_words: the targets that the settings allow, if they say.
     """
 
