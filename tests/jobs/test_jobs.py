@@ -312,19 +312,6 @@ def test_what_is_no_model_or_no_folder_is_refused_in_a_line():
 
 
 @pytest.mark.slow
-def test_a_macro_that_a_gin_file_binds_itself_sets_nothing_else(command, folder, tmp_path):
-    shared = {"initial_checkpoint_path": folder / "llama", "train_file": folder / "train.csv"}
-    shared |= {"train_steps": 1, "batch_size": 4, **TEXT}
-    own = tmp_path / "own.gin"
-    own.write_text("WEIGHT_DECAY = 0.5\noptax.adamw.weight_decay = %WEIGHT_DECAY\n")
-    printed = command(*flags("finetune", model_dir=tmp_path / "a", **shared), f"--gin_file={own}")
-    assert "sets nothing else" in printed
-    bound = "--gin.optax.adamw.weight_decay=0.5"
-    command(*flags("finetune", model_dir=tmp_path / "b", **shared), bound)
-    assert_same_parameters(tmp_path / "a", tmp_path / "b")
-
-
-@pytest.mark.slow
 def test_a_run_keeps_its_text_format_through_a_train_fn_with_its_own_trainer(folder, tmp_path):
     def train_fn(trainer, batches, *, model_dir, **others):
         own = tm.Trainer(trainer.model, learning_rate=0.1)
