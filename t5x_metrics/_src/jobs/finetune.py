@@ -13,6 +13,8 @@ from etils import epath
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.base.trees import PyTree
+from t5x_metrics._src.data.files.memory import Rows
+from t5x_metrics._src.data.files.tables import Table
 from t5x_metrics._src.evaluation.loaded import LoadedModel
 from t5x_metrics._src.jobs.calls import from_python, require_path
 from t5x_metrics._src.jobs.data import Data, as_tasks
@@ -116,7 +118,7 @@ def finetune(
             checkpoint=name,
             variables=loaded.variables if loaded and loaded.has_other_weights else None,
             hparams=schedule.get("hparams"),
-            recorded=recorded | _digests_of_functions(given, data),
+            recorded=recorded | _digests_of_functions(given, data) | _digests_of_files(data),
         )
         require_finite(result)
         return _last_evaluation(result, model_dir, bool(data.tasks))
@@ -165,6 +167,16 @@ def _digests_of_functions(given: Mapping[str, Any], data: Data) -> dict[str, str
         f"{name}_digest": digest_of_code(own)
         for name, values in found.items()
         if (own := [x for x in values if callable(x) or isinstance(x, tuple)])  # As optax's are.
+    }
+
+
+def _digests_of_files(data: Data) -> dict[str, list[str]]:
+    """The record has only their names. Rows in memory have a digest there."""
+    found = {"train_file": [data.train] if data.train else [], "eval_file": [*data.tasks.values()]}
+    return {
+        f"{name}_digest": [table.digest()[:12] for table in files]
+        for name, tasks in found.items()
+        if (files := [Table(task.data) for task in tasks if not isinstance(task.data, Rows)])
     }
 
 
