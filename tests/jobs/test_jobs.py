@@ -151,7 +151,9 @@ def test_python_and_the_command_resume_each_others_run(command, folder, tmp_path
     with pytest.raises(ValueError, match="has come to train_steps=6, which is beyond 4"):
         from_python(run, 4)
     tiny_text.write_csv(tmp_path / "rows.csv", tiny_text.pairs(13))
-    with pytest.raises(ValueError, match=r"(?s)would train nothing.*EVAL_FILE_DIGEST.*TRAIN_FILE_D"):
+    with pytest.raises(
+        ValueError, match=r"(?s)would train nothing.*EVAL_FILE_DIGEST.*TRAIN_FILE_D"
+    ):
         from_python(run, 6)
 
 
