@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -170,13 +171,13 @@ def _digests_of_functions(given: Mapping[str, Any], data: Data) -> dict[str, str
     }
 
 
-def _digests_of_files(data: Data) -> dict[str, list[str]]:
+def _digests_of_files(data: Data) -> dict[str, str]:
     """The record has only their names. Rows in memory have a digest there."""
     found = {"train_file": [data.train] if data.train else [], "eval_file": [*data.tasks.values()]}
     return {
-        f"{name}_digest": [table.digest()[:12] for table in files]
+        f"{name}_digest": hashlib.sha256(repr(files).encode()).hexdigest()[:12]
         for name, tasks in found.items()
-        if (files := [Table(task.data) for task in tasks if not isinstance(task.data, Rows)])
+        if (files := [Table(x.data).digest() for x in tasks if not isinstance(x.data, Rows)])
     }
 
 
