@@ -51,7 +51,8 @@ class Setting:
       argument: what stands for it in Python, if not itself. With `None`, only commands have it.
       is_macro: whether gin has a macro for it.
       is_free: no value depends on it, so results under another may share their folder.
-      is_remembered: left unset, `evaluate` and `infer` take the run's: see `as_trained.py`.
+      is_remembered: in `eval` and `infer` its macro's default is 'as trained', or `None`, so that
+        the plain value counts as set. What a run remembers is `PLAIN` in `models/text_format.py`.
       needs_files: it does not apply to seqio tasks or ready batches.
       only_evaluates: it means nothing to a task that is trained on.
     """

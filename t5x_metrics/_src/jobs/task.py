@@ -34,8 +34,11 @@ with epy.lazy_imports():  # `--help` reads the declarations, and waits for no li
 
 _MEASURING = ("finetune", "evaluate", "score")
 _OF_DOCUMENTS = ("perplexity", "bits_per_byte")
+# How a row becomes texts, in every job.
 _text = functools.partial(setting, group="texts", needs_files=True)
+# How those texts are put to a model, so not in `score`.
 _prompt = functools.partial(setting, group="prompts", jobs=WITH_A_MODEL, needs_files=True)
+# Of the solved examples, which no trained input gets.
 _shots = functools.partial(_prompt, only_evaluates=True)
 _scoring = functools.partial(_text, group="evaluation", jobs=_MEASURING, only_evaluates=True)
 _size = functools.partial(setting, group="sizes", jobs=WITH_A_MODEL)
