@@ -21,6 +21,7 @@ from t5x_metrics._src.runs.layout import (
     ASIDE,
     INFERENCE_EVAL,
     METRICS,
+    RECORD,
     SEQIO_METRICS,
     TRAIN,
     TRAINING_EVAL,
@@ -35,7 +36,6 @@ from t5x_metrics._src.runs.named_steps import folder_and_step
 from t5x_metrics._src.scoring.grouping import Grouping
 
 ByStep = dict[int, dict[str, float]]
-_RECORD = "results.json"
 _CHUNK_BYTES = 1 << 20
 
 
@@ -156,7 +156,7 @@ class StoredRun:
             for name in (CONFIG, ARGUMENTS)
             if (self.folder / name).exists()
         }
-        record = read_json(self.folder / _RECORD)
+        record = read_json(self.folder / RECORD)
         if isinstance(record, dict) and isinstance(record.get("format_version"), int):
             check_format(record, self.folder)
         else:  # Another program's.

@@ -19,6 +19,7 @@ from t5x_metrics._src.runs.layout import (
     FORMAT_VERSION,
     INFERENCE_EVAL,
     METRICS,
+    RECORD,
     SEQIO_METRICS,
     TRAINING_EVAL,
     UNFINISHED,
@@ -29,7 +30,7 @@ from t5x_metrics._src.runs.layout import (
 )
 
 _logger = logging.getLogger(__name__)
-RECORD, _INFER_CONFIG = "results.json", "config-infer.gin"
+_INFER_CONFIG = "config-infer.gin"
 _LOGS = (INFERENCE_EVAL, TRAINING_EVAL)
 NAMES = (RECORD, CONFIG, _INFER_CONFIG, *_LOGS, UNFINISHED)
 EVALUATOR_NAMES = (RECORD, INFERENCE_EVAL)
