@@ -65,6 +65,8 @@ def _line(row: Row) -> bytes:
 
 
 def _plain(value: Any) -> Any:
+    if type(value) is str:  # Most values are, and the test for a `Mapping` is slow.
+        return value
     if isinstance(value, Mapping):
         return {key: _plain(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
