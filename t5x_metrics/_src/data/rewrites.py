@@ -1,4 +1,7 @@
-"""Changes to an example's texts, between reading and tokenising."""
+"""Changes to an example's texts, between reading and tokenising.
+
+Each depends on what the example is used for. A change to every text belongs in `PairReader`.
+"""
 
 import dataclasses
 import hashlib
