@@ -175,7 +175,6 @@ def fitted_to_data(
     input_vocabulary: Vocabulary | None,
     output_vocabulary: Vocabulary | None,
     task_names: Sequence[str] = (),
-    stop: Sequence[str] = (),
 ) -> M:
     """Gives the model what it asks for, by having the attribute and leaving it empty.
 
@@ -185,7 +184,6 @@ def fitted_to_data(
         "input_vocabulary": input_vocabulary,
         "output_vocabulary": output_vocabulary,
         "task_names": tuple(task_names) or None,
-        "stop": tuple(stop) or None,
     }
     wanted = {
         name: value
