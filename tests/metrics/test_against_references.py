@@ -15,7 +15,7 @@ import t5x_metrics as tm
 from t5x_metrics.testing import check_metric
 from tests.metrics import references
 
-ROWS, CLASSES, STEPS, SECONDS = 12, 4, 3, 2.0
+ROWS, CLASSES, STEPS = 12, 4, 3
 GROUPS = ("a", "b")
 UNITLESS = ("ConfusionMatrix", "Regression", "BinaryClassification", "multilabel", "Calibration")
 UNITLESS += ("with_error",)
