@@ -31,11 +31,16 @@ from t5x_metrics._src.metrics.trees import (
     require_compute,
     split_collecting,
 )
-from t5x_metrics._src.models.loss_calls import loss_divisor
 from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
-from t5x_metrics._src.step.loss_form import LossForm, LossInputs, forward_of, map_terms
+from t5x_metrics._src.step.loss_form import (
+    LossForm,
+    LossInputs,
+    forward_of,
+    loss_divisor,
+    map_terms,
+)
 from t5x_metrics._src.step.loss_probes import form_in_evaluation
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.train_step import target_weights

@@ -15,7 +15,6 @@ from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.losses import AuxLosses
 from t5x_metrics._src.metrics.sums import AveragePerStep
 from t5x_metrics._src.metrics.trees import is_metric_obj, merge_parts_of_batch
-from t5x_metrics._src.models.loss_calls import loss_divisor
 from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.step.flops import count_flops, flops_with_gradient
 from t5x_metrics._src.step.loss_form import (
@@ -24,6 +23,7 @@ from t5x_metrics._src.step.loss_form import (
     LossInputs,
     LossOutputs,
     forward_of,
+    loss_divisor,
     map_terms,
 )
 

@@ -10,11 +10,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from t5x_metrics._src.base.trees import Batch, PyTree, as_float
 from t5x_metrics._src.metrics.moving_average import without_decay
 from t5x_metrics._src.metrics.trees import MetricsMap
-from t5x_metrics._src.models.loss_calls import call_loss
 from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.step.compiled import StepFunction, WindowedStep
 from t5x_metrics._src.step.gradients import divide_loss_terms, safe_divisor
-from t5x_metrics._src.step.loss_form import LossForm, with_loss
+from t5x_metrics._src.step.loss_form import LossForm, call_loss, with_loss
 from t5x_metrics._src.step.loss_probes import form_for_microbatches, whole_on_host
 from t5x_metrics._src.step.state import TrainState, Update
 from t5x_metrics._src.step.train_step import Schedules, StepConfig, StepMetrics, train_step
