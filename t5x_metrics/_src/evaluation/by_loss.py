@@ -18,7 +18,6 @@ from t5x_metrics._src.base.batches import (
     to_host,
 )
 from t5x_metrics._src.base.processes import gather
-from t5x_metrics._src.base.timer import WorkTimer
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.metrics.moving_average import without_decay
@@ -44,6 +43,7 @@ from t5x_metrics._src.step.loss_form import (
 from t5x_metrics._src.step.loss_probes import form_in_evaluation
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.train_step import target_weights
+from t5x_metrics._src.step.window import WorkTimer
 
 _logger = logging.getLogger(__name__)
 _EVALUATION_KEY = 2**32 - 1  # Of the seed. The parameters and the training steps have the first.

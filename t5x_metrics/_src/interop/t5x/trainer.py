@@ -21,7 +21,6 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from t5x_metrics._src.base.paths import to_path
-from t5x_metrics._src.base.timer import WorkTimer
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.interop.t5x import internals
 from t5x_metrics._src.interop.t5x.models import adapt_model
@@ -45,6 +44,7 @@ from t5x_metrics._src.step.compiled import CompiledStep
 from t5x_metrics._src.step.flops import known_peak_flops
 from t5x_metrics._src.step.loss_form import LossForm
 from t5x_metrics._src.step.train_step import Schedules, StepConfig
+from t5x_metrics._src.step.window import WorkTimer
 
 
 class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
