@@ -9,14 +9,13 @@ import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.files import write_atomically
-from t5x_metrics._src.base.json_lines import keep_rows
+from t5x_metrics._src.base.json_lines import keep_rows, spell_non_finite
 from t5x_metrics._src.base.watchdog import note_progress
 from t5x_metrics._src.data.encoders import Encoder
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.stopping import cut_at_stop
 from t5x_metrics._src.scoring.grouping import Grouping
-from t5x_metrics._src.writers.jsonl import spell_non_finite
 
 Row = dict[str, Any]
 
