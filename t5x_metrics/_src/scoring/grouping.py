@@ -84,11 +84,6 @@ class Subset(NamedTuple):
             return cls(part, rows, Clusters(rows))
         return cls(part, rows, Clusters(keys[rows]))
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether these are all examples, each on its own."""
-        return self.slice is None and self.clusters.are_single
-
     def tag(self, metric: str) -> str:
         return metric if self.slice is None else self.slice.tag(metric)
 
