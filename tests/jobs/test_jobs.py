@@ -353,3 +353,15 @@ def test_a_finished_run_does_not_pass_for_that_of_other_functions(folder, tmp_pa
         finetune(rate=0.2)
     with pytest.raises(ValueError, match=r"(?s)would train nothing.*METRICS_DIGEST"):
         finetune(metric=lambda targets, scores: {"best": min(scores)})
+
+
+@pytest.mark.slow
+def test_shots_from_memory_stay_out_of_the_cache_of_a_files_tokens(folder, tmp_path, monkeypatch):
+    def cached_after(shots):
+        task = tm.TextTask(folder / "test.csv", num_shots=1, shots_file=shots, **TEXT)
+        tm.evaluate(folder / "llama", task, metrics=["log_likelihood"])
+        return list(tmp_path.rglob("*.arrow"))
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert not cached_after(FRAME)
+    assert cached_after(folder / "train.csv")

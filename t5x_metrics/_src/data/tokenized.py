@@ -148,6 +148,7 @@ class Reading:
     rewrite: Rewrite | None = None
     trained: bool = False
     for_cutting: bool = False  # Only then are the tokens of INPUT_TEMPLATE looked for.
+    adds_rows_in_memory: bool = False  # By `rewrite`. No such row may enter the cache folder.
 
     @property
     def settings(self) -> str:
@@ -253,7 +254,7 @@ def tokenize(reading: Reading) -> Tokenized:
         else:
             entries[key] = _in_unnamed_file(reading)
         return entries[key]
-    if (folder := cache_folder("tokens")) is None:
+    if reading.adds_rows_in_memory or (folder := cache_folder("tokens")) is None:
         return _in_unnamed_file(reading)
 
     content = table.digest()

@@ -341,7 +341,8 @@ class OpenTask:
         self.task = task = _for_plain_text(task) if task.objective else task
         self.reader = reader_for(task)
         self.table = self.reader.open(task.data)
-        self._vocab_size, self._seed, self._solved = model.vocab_size, seed, solved
+        self._vocab_size, self._seed = model.vocab_size, seed
+        self._shots_file = task.shots_file or solved or task.data
         self.encoder = model.kind.encoder(
             vocabulary,
             chat=is_chat(task),
@@ -380,8 +381,10 @@ class OpenTask:
         self, rewrite: "rewrites.Rewrite | None", *, trained: bool
     ) -> "tokenized.Tokenized":
         cuts = bool(self.task.task_feature_lengths or self.task.cut_inputs)
+        has_shots = isinstance(rewrite, rewrites.Shots)
+        from_memory = has_shots and isinstance(self._shots_file, memory.Rows)
         reading = tokenized.Reading(
-            self.table, self.reader, self.encoder, not trained, rewrite, trained, cuts
+            self.table, self.reader, self.encoder, not trained, rewrite, trained, cuts, from_memory
         )
         examples, texts = tokenized.tokenize(reading), f"The texts of {self.table}"
         vocabularies.require_row_for(
@@ -398,7 +401,7 @@ class OpenTask:
             raise ValueError("NUM_SHOTS needs solved examples. Set SHOTS_FILE.")
         targets = task.target_template or task.shots_target_template
         reader = reader_for(task.replace(target_template=targets))
-        solved = reader.read(reader.open(task.shots_file or self._solved or task.data))
+        solved = reader.read(reader.open(self._shots_file))
         separator = None if is_chat(task) else task.target_separator
         return rewrites.Shots(solved, task.num_shots, self._seed, separator)
 
