@@ -160,9 +160,15 @@ def train_by_gin(command, folder, bindings, prefix, **options):
     return command("train", *flags, **options)
 
 
-def test_a_schedule_of_ones_own_cannot_borrow_the_warm_ups_macro(command, tmp_path):
-    printed = train_by_gin(command, tmp_path, OWN_BINDINGS, "", status=1)
-    assert "With a schedule of your own, unset them." in printed
+@pytest.mark.parametrize(
+    ("own", "macro"),
+    [(OWN_BINDINGS, "WARMUP_STEPS"), ("optax.adamw.weight_decay = %WEIGHT_DECAY", "WEIGHT_DECAY")],
+    ids=["schedule", "decay"],
+)
+def test_a_binding_of_ones_own_cannot_borrow_the_trainers_macro(command, tmp_path, own, macro):
+    printed = train_by_gin(command, tmp_path, own, "", status=1)
+    assert f"{macro} is bound to optax." in printed
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.slow

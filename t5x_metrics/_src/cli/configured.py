@@ -21,7 +21,6 @@ from t5x_metrics._src.interop.gin.internals import (
     unevaluated,
     unevaluated_macro,
 )
-from t5x_metrics._src.interop.gin.training_macros import settle_training_macros
 from t5x_metrics._src.models.checkpoints import stand_in_for
 from t5x_metrics._src.sharding.partitioner import announce_devices
 
@@ -76,7 +75,6 @@ def _described_by_the_run(command: str) -> contextlib.AbstractContextManager[Non
 def _configure(flags: argparse.Namespace, bindings: Sequence[str]) -> Callable[..., Any]:
     search_paths = [path for paths in flags.gin_search_paths for path in paths.split(",")]
     gin_files.parse(flags.gin_file, search_paths, bindings)
-    settle_training_macros()
     command = getattr(cli, _FUNCTIONS[flags.command])
     flagged = [binding.partition("=")[0].strip() for binding in bindings]
     check_config(command, f"{flags.command}.gin", flagged)

@@ -41,10 +41,13 @@ def check_config(command: Callable[..., Any], base_file: str, flagged: Collectio
             f"No gin file configures this command. Add --gin_file={base_file}, or a file that "
             "includes it."
         )
+    if _has_value("EPOCHS") and not _has_value("TRAIN_STEPS"):
+        gin.parse_config("TRAIN_STEPS = None")
     reached = _reached(config, roots[0])
     _check_ignored_macros(config, reached, base_file, flagged)
     _check_unused_macros(config, flagged)
     _check_overridden(config)
+    _check_shared_macros(config, reached)
     if unset := sorted(name for name, _ in reached if name and _is_unset(config, name)):
         flags = " ".join(f"--gin.{name}=..." for name in unset)
         other_way = " EPOCHS may take the place of TRAIN_STEPS." if "TRAIN_STEPS" in unset else ""
@@ -52,6 +55,10 @@ def check_config(command: Callable[..., Any], base_file: str, flagged: Collectio
             f"{', '.join(unset)} must be set, in a gin file or with {flags}{other_way}"
         )
     _check_types(config, reached)
+
+
+def _has_value(macro: str) -> bool:
+    return repr(unevaluated_macro(macro)) not in ("None", "%gin.REQUIRED")
 
 
 def _check_types(config: Bindings, reached: Collection[_Key]) -> None:
@@ -118,6 +125,25 @@ def _check_overridden(config: Bindings) -> None:
                 )
             if name in _PASSED:
                 raise ValueError(f"Binding {name} has no effect. Set {_PASSED[name]} instead.")
+
+
+def _check_shared_macros(config: Bindings, reached: Collection[_Key]) -> None:
+    """People give these names to macros of their own, and would not know of our use of them."""
+    for macro in ("WARMUP_STEPS", "LR_SCHEDULE", "WEIGHT_DECAY"):
+        if (macro, MACRO) not in reached or not _has_value(macro):
+            continue
+        uses = [
+            scope if selector == MACRO else f"{selector}.{argument}"
+            for (scope, selector), bound in config.items()
+            for argument, value in bound.items()
+            if macro in map(_macro_name, gin.config.iterate_references([value]))
+        ]
+        own = [use for use in uses if use != f"t5x_metrics.training.Trainer.{macro.lower()}"]
+        if own and own != uses:
+            raise ValueError(
+                f"{macro} is bound to {own[0]}, and also sets the trainer's own {macro.lower()}. "
+                f"Use a macro of another name for your binding. For both, also set {macro} to it."
+            )
 
 
 def _reached(config: Bindings, root: str) -> list[_Key]:
