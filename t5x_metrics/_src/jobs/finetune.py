@@ -232,25 +232,26 @@ def train_on(
         files |= {CONFIG: config.encode()} if config else {}
         record = JobRecord({**_record_of(data), **(recorded or {})}, files)
         if isinstance(trainer, Trainer):
-            record.give_to(trainer)  # A `train_fn` may take it to another thread.
+            record.give_to(trainer)
             is_new = not on_first_process(lambda: saved_steps(folder / CHECKPOINTS))
             if is_new and checkpoint and data.train and not data.train.objective:
                 own, chat = trainer.abilities, is_chat(data.train)
                 on_first_process(lambda: require_learnable_end(own, checkpoint, chat=chat))
-        batches = opened.train_batches(trainer.partitioner, trainer.num_microbatches)
+        batches: Any = opened.train_batches(trainer.partitioner, trainer.num_microbatches)
+        if data.settings.train_batches is None:  # Their format holds under another trainer too.
+            batches.job_record = record
         # A microbatch is what is known to fit in memory.
         eval_batch_size = max(1, data.settings.batch_size // trainer.num_microbatches)
         eval_batches, evaluator = opened.evaluation(trainer.partitioner, eval_batch_size, folder)
-        with record.for_every_run():
-            return train_fn(
-                trainer,
-                batches,
-                model_dir=model_dir,
-                initial_variables=initial,
-                eval_batches=eval_batches,
-                inference_eval=evaluator,
-                hparams=hparams,
-            )
+        return train_fn(
+            trainer,
+            batches,
+            model_dir=model_dir,
+            initial_variables=initial,
+            eval_batches=eval_batches,
+            inference_eval=evaluator,
+            hparams=hparams,
+        )
 
 
 def _for_resuming(data: Data, folder: epath.Path) -> Data:

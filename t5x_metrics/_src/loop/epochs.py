@@ -19,8 +19,8 @@ class Endless(Protocol):
     """Batches of files or of a seqio task, whose epochs run into each other.
 
     It may also have `count_batches(epochs)`, if that is quicker than reading them, and a
-    `vocabulary` and `macros` for the run's folder. The iterator of `for_epochs` may have a
-    `fingerprint` of all that decides its batches, with another of which a run does not resume.
+    `vocabulary`, `macros` and a `job_record` for the run's folder. The iterator of `for_epochs` may
+    have a `fingerprint` of all that decides its batches. With another, a run does not resume.
     """
 
     examples_per_epoch: int | None

@@ -6,7 +6,6 @@ product's own settings, and those that the user names.
 
 import ast
 import contextlib
-import contextvars
 import dataclasses
 import enum
 import functools
@@ -16,7 +15,7 @@ import numbers
 import os
 import re
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from t5x_metrics._src.base.shipped import shipped_macros
@@ -50,18 +49,6 @@ class JobRecord(NamedTuple):
     def give_to(self, trainer: "Trainer") -> None:
         trainer.arguments |= self.arguments
         trainer.files |= self.files
-
-    @contextlib.contextmanager
-    def for_every_run(self) -> Iterator[None]:
-        """Of this block and thread, since a `train_fn` may build a trainer of its own."""
-        token = CURRENT_JOB.set(self)
-        try:
-            yield
-        finally:
-            CURRENT_JOB.reset(token)
-
-
-CURRENT_JOB = contextvars.ContextVar[JobRecord | None]("job", default=None)
 
 
 def record_of_run(

@@ -29,7 +29,7 @@ from t5x_metrics._src.loop.progress import (
     Status,
     digests_of_lists,
 )
-from t5x_metrics._src.loop.record import CURRENT_JOB, hyperparameters_of, record_of_run
+from t5x_metrics._src.loop.record import hyperparameters_of, record_of_run
 from t5x_metrics._src.loop.reporter import Reporter, print_samples
 from t5x_metrics._src.loop.run import Run, TrainResult
 from t5x_metrics._src.loop.saver import Saver
@@ -144,8 +144,6 @@ def train(
             "This trainer already has a state, which the run would replace. Use a new Trainer, "
             "with `model_dir` or `initial_variables` to go on from earlier work."
         )
-    if job := CURRENT_JOB.get():
-        job.give_to(trainer)
     schedule = Schedule(
         train_steps, epochs, stats_period, eval_period, checkpoint_period, eval_at_start
     )
@@ -158,6 +156,8 @@ def train(
         )
     our_batches = batches if isinstance(batches, Endless) else None
     vocabulary = getattr(our_batches, "vocabulary", None)
+    if job_record := getattr(our_batches, "job_record", None):
+        job_record.give_to(trainer)
     with contextlib.ExitStack() as stack:
         start = None
         if model_dir is not None:
