@@ -214,8 +214,14 @@ def configured(monkeypatch):
         return gin.get_configurable(train)()
 
     gin.clear_config()
+    known = dict(gin.config._REGISTRY.items())
     yield parse
     gin.clear_config()
+    # Left registered, they would make `Trainer` and `train` ambiguous in later tests.
+    for selector, added in list(gin.config._REGISTRY.items()):
+        if selector not in known:
+            gin.config._REGISTRY.pop(selector)
+            gin.config._INVERSE_REGISTRY.pop(added.wrapped, None)
 
 
 @pytest.mark.slow
