@@ -46,6 +46,7 @@ UPGRADES = [
         "{'loss': Scalar(value=2.0)}",
         "{'loss': Scalar(value=16.0)}",
     ),
+    ("Private modules have moved", "extending.txt", "models.family ", "models.families "),
 ]
 GUIDES = {
     "results.txt": manual.follow_the_guide_to_results,
