@@ -49,9 +49,7 @@ def _records(path: epath.Path, options: FileOptions, wanted: Wanted) -> Iterator
             faults = _faulty_cells(path, file)
             file.seek(0)
             book = python_calamine.load_workbook(file)
-        sheets = [
-            book.get_sheet_by_name(name) for name in _sheet_names(path, book, options.records)
-        ]
+        sheets = [_sheet(book, name) for name in _sheet_names(path, book, options.records)]
     except (python_calamine.CalamineError, zipfile.BadZipFile, zlib.error, expat.error) as error:
         raise ValueError(f"{path} cannot be read as a workbook ({error}). Save it again.") from None
     header = _find_header(path, sheets, options.columns, wanted.names)
@@ -84,6 +82,20 @@ def _records(path: epath.Path, options: FileOptions, wanted: Wanted) -> Iterator
             if is_header([str(cell) for cell in cells], bare_names):
                 raise ValueError(f"{path}, row {number}: this row repeats the header. Remove it.")
             yield number, dict(zip(header.names, cells, strict=True))
+
+
+def _sheet(book: python_calamine.CalamineWorkbook, name: str) -> python_calamine.CalamineSheet:
+    try:
+        return book.get_sheet_by_name(name, load_merged_cells=True)
+    except python_calamine.MergedCellsNotSupported:  # Of an .ods file.
+        return book.get_sheet_by_name(name, load_merged_cells=False)
+
+
+def _merged_ranges(sheet: python_calamine.CalamineSheet) -> Sequence[Any]:
+    try:
+        return sheet.merged_cell_ranges
+    except python_calamine.MergedCellsNotSupported:
+        return ()
 
 
 def _sheet_names(
@@ -142,7 +154,7 @@ def _filled_rows(
         return
     last_rows = {
         (top + 1, left - _first_column(sheet)): bottom + 1
-        for (top, left), (bottom, _) in sheet.merged_cell_ranges or ()
+        for (top, left), (bottom, _) in _merged_ranges(sheet)
         if below is not None and top >= below
     }
     merged: dict[int, tuple[int, Any]] = {}  # By column: its last row, and its value.
