@@ -121,7 +121,8 @@ def test_t5xs_model_continues_its_checkpoint_in_our_trainer(stock, tmp_path):
     our_train(tmp_path, *flags, "--gin.NUM_PARTITIONS=2", devices=4)
     (theirs,) = logs.read_jsonl(stock / "inference_eval/copy-metrics.jsonl")
     before, after = logs.read_jsonl(tmp_path / "inference_eval/copy-metrics.jsonl")
-    assert before == pytest.approx(theirs | {"step": 0}, rel=1e-5)
+    counts = {"examples/evaluated": 7, "examples/available": 7, "cut_predictions": 0}
+    assert before == pytest.approx(theirs | {"step": 0} | counts, rel=1e-5)
     assert after["mean_score"] > before["mean_score"]
     stored = ocp.PyTreeCheckpointer().metadata(tmp_path / "checkpoints/6/state").item_metadata.tree
     assert stored["params"]["token_embedder"]["embedding"].storage.write_shape[0] <= 130
