@@ -19,7 +19,6 @@ from t5x_metrics._src.base.trees import PyTree, by_name, check_same_arrays, matc
 from t5x_metrics._src.loop.trainer import Trainer
 from t5x_metrics._src.models.checkpoints import (
     GENERATION_FILE,
-    RUN_SUBFOLDER,
     load_variables,
     lora_and_base,
     open_checkpoint,
@@ -32,7 +31,7 @@ from t5x_metrics._src.runs.aside import Aside
 from t5x_metrics._src.runs.checkpoint_writer import CheckpointWriter
 from t5x_metrics._src.runs.checkpoints import latest_header
 from t5x_metrics._src.runs.folder import find_checkpoint
-from t5x_metrics._src.runs.layout import CHECKPOINTS
+from t5x_metrics._src.runs.layout import CHECKPOINTS, MODEL
 from t5x_metrics._src.runs.starting import latest_record
 from t5x_metrics._src.step.state import TrainState
 
@@ -112,7 +111,7 @@ def _means_the_same(name: str, start: Start, folder: epath.Path) -> bool:
 
     first = start.name and place(start.name)
     base = (latest_header(folder / CHECKPOINTS) or {}).get("base", {})
-    moved_to = folder / RUN_SUBFOLDER / PLACE_FILE
+    moved_to = folder / MODEL / PLACE_FILE
     if first and base.get("place") == first and moved_to.exists():
         first = place(moved_to.read_text().strip())  # `base_of` checks what is there.
     if place(name) == first:
@@ -211,9 +210,9 @@ class Origin:
     def write_files(self, folder: epath.Path) -> None:
         """On process 0, once the run has started or resumed in `folder`."""
         if self._generation_config:
-            write_atomically(folder / RUN_SUBFOLDER / GENERATION_FILE, self._generation_config)
+            write_atomically(folder / MODEL / GENERATION_FILE, self._generation_config)
         if self._lora and self._place:
-            write_atomically(folder / RUN_SUBFOLDER / PLACE_FILE, f"{self._place}\n".encode())
+            write_atomically(folder / MODEL / PLACE_FILE, f"{self._place}\n".encode())
 
     def to_save(self, state: TrainState, folder: epath.Path) -> tuple[TrainState, dict[str, Any]]:
         """Returns what a checkpoint holds of the state, and its fields that refer to the rest."""

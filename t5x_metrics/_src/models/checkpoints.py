@@ -30,7 +30,6 @@ from t5x_metrics._src.runs.layout import CHECKPOINTS, MODEL
 
 DESCRIPTION_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 ADAPTER_FILE = "adapter_config.json"  # peft's.
-RUN_SUBFOLDER = MODEL
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,7 +183,7 @@ def open_checkpoint(path: epath.PathLike) -> Checkpoint:
     """A run's folder means its latest checkpoint. It reads no weights."""
     name, folder = os.fspath(path), to_path(path)
     if saved := find_checkpoint(folder):
-        return _RunCheckpoint(os.fspath(saved), int(saved.name), _run_of(saved) / RUN_SUBFOLDER)
+        return _RunCheckpoint(os.fspath(saved), int(saved.name), _run_of(saved) / MODEL)
     if found := t5x_checkpoints.find_step(folder):
         return _T5XCheckpoint(os.fspath(found.folder), found.step, folder)
     if folder.exists():
@@ -198,7 +197,7 @@ def lora_and_base(checkpoint: epath.Path) -> tuple[Lora | None, Base | None]:
     lora = Lora(**header["lora"]) if "lora" in header else None
     if "base" not in header:
         return lora, None
-    place_file = _run_of(checkpoint) / RUN_SUBFOLDER / PLACE_FILE
+    place_file = _run_of(checkpoint) / MODEL / PLACE_FILE
     place = header["base"]["place"]
     if place and place_file.exists():
         place = place_file.read_text().strip() or place
@@ -240,7 +239,7 @@ def stand_in_for(path: epath.PathLike, model_dir: epath.PathLike) -> str:
     own = os.fspath(run / CHECKPOINTS / str(steps[-1]))
     if _names_a_file(path):
         is_gone = not to_path(path).exists()
-        return own if is_gone and vocabulary_file(run / RUN_SUBFOLDER) else name
+        return own if is_gone and vocabulary_file(run / MODEL) else name
     if "lora" in (open_checkpoint(own).description() or {}):
         return own  # Its base is pinned, and `path` may have moved on.
     with contextlib.suppress(ValueError):
@@ -286,13 +285,13 @@ def description_files(model: Any, data_vocabulary: Any = None) -> dict[str, byte
         if lora := lora_of(model.config):
             description["lora"] = dataclasses.asdict(lora)
         files[DESCRIPTION_FILE] = json.dumps(description, indent=2).encode()
-    return {f"{RUN_SUBFOLDER}/{name}": content for name, content in files.items()}
+    return {f"{MODEL}/{name}": content for name, content in files.items()}
 
 
 def require_same_vocabulary(run: epath.Path, model: Any, data_vocabulary: Any = None) -> None:
     """With another, a resumed run's weights would take each id for a different token."""
     vocabulary = abilities_of(model).output_vocabulary or data_vocabulary
-    stored = vocabulary_file(run / RUN_SUBFOLDER)
+    stored = vocabulary_file(run / MODEL)
     if vocabulary is None or stored is None or not saved_steps(run / CHECKPOINTS):
         return
     is_same_file = files_of(vocabulary).get(stored.name) == stored.read_bytes()
