@@ -50,7 +50,7 @@ def test_each_setting_reaches_an_argument_and_admits_its_default(group, function
         (lambda: tm.TextTask(ROWS, METRICS=["f1"]), "Did you mean `metrics`?"),
         (lambda: tm.TextTask(ROWS, epochs=1), "`epochs` is an argument of `finetune`."),
         (lambda: tm.TextTask(ROWS, eval_file="a"), "eval_file is the argument `data`."),
-        (lambda: tm.TextTask(ROWS, zzz=1), "It has: chat, choices,"),
+        (lambda: tm.TextTask(ROWS, zzz=1), "It has: chat, chat_template_args,"),
         (lambda: tm.evaluate("m", [], lora_rank=2), "`lora_rank` is an argument of `finetune`."),
         (lambda: tm.infer("m", [], metrics=[]), "of `finetune`, `evaluate`, `score`."),
         (lambda: tm.evaluate("m", [], eval_batches={}), "Only the commands have eval_batches."),
@@ -129,7 +129,7 @@ def test_a_task_is_a_frozen_value():
     rows[0]["targets"] = "changed"
     assert task == tm.TextTask(ROWS, metrics=["f1"]) == pickle.loads(pickle.dumps(task))
     assert task != task.replace(name="other") != task.replace(chat=True)
-    assert (task.name, task.metrics, task.num_shots) == ("data", ["f1"], 0)
+    assert (task.name, task.metrics, task.num_shots) == ("data", ["f1"], None)
     with pytest.raises(AttributeError, match="is frozen"):
         task.metrics = []
     assert not dataclasses.is_dataclass(task)  # `replace` would give it every default as its own.

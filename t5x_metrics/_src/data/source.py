@@ -47,6 +47,16 @@ class Source(Protocol):
         """Yields `[examples, 2]`, each one's input and target lengths, a part at a time."""
 
 
+def random_subset(size: int, most: int | None, seed: int) -> np.ndarray:
+    """The numbers of `most` of `size` examples, in rising order. A larger subset holds a smaller.
+
+    >>> random_subset(10, 3, seed=0), random_subset(3, None, seed=0)
+    (array([4, 6, 9]), array([0, 1, 2]))
+    """
+    ranks = np.random.RandomState(seed % 2**32).random_sample(size)  # The same in every NumPy.
+    return np.sort(np.argsort(ranks, kind="stable")[:most])
+
+
 def lengths_of(examples: Source) -> np.ndarray:
     return np.concatenate(list(examples.lengths()))
 

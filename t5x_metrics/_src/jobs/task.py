@@ -43,6 +43,9 @@ _shots = functools.partial(_prompt, only_evaluates=True)
 _scoring = functools.partial(_text, group="evaluation", jobs=_MEASURING, only_evaluates=True)
 _size = functools.partial(setting, group="sizes", jobs=WITH_A_MODEL)
 _source = functools.partial(setting, group="sources", jobs=WITH_A_MODEL, argument=None)
+_benchmarks = functools.partial(
+    setting, group="sources", jobs=("finetune", "evaluate"), only_evaluates=True, is_free=True
+)
 
 
 class TaskSettings(SettingGroup):
@@ -80,14 +83,23 @@ class TaskSettings(SettingGroup):
     chat: bool | None = _prompt(
         False, "wraps each input as a user's turn in the chat template", is_remembered=True
     )
+    system_prompt: str | None = _prompt(
+        None, "a system turn [before each chat](decoders.md#chats)", is_remembered=True
+    )
+    chat_template_args: Mapping[str, Any] | None = _prompt(
+        None, "for the chat template, such as `{'enable_thinking': False}`", is_remembered=True
+    )
     target_separator: str = _prompt(
         " ", "between [a decoder's](decoders.md) input and its target", is_remembered=True
     )
     objective: Literal["language_model", "span_corruption"] | None = _prompt(
         None, "`'language_model'` or `'span_corruption'`, for [plain text](decoders.md#plain-text)"
     )
-    num_shots: int = _shots(
-        0, "[solved examples](evaluation.md#few-shot-prompts) before each evaluated input", least=0
+    num_shots: int | None = _shots(
+        None,
+        "[solved examples](evaluation.md#few-shot-prompts) before each evaluated input",
+        shown="none, or a benchmark's own",
+        least=0,
     )
     shots_file: Any = _shots(
         None, "where they come from", shown="`TRAIN_FILE`, or else the task's own"
@@ -123,6 +135,21 @@ class TaskSettings(SettingGroup):
         least=1,
         only_evaluates=True,
     )
+    max_examples: int | None = _text(
+        None,
+        "in its place, a [random subset](evaluation.md) of each task, by `RANDOM_SEED`",
+        group="sizes",
+        shown="all",
+        least=1,
+        only_evaluates=True,
+    )
+    num_samples: int = _prompt(
+        1,
+        "[predictions](models.md#decoding) for each example",
+        group="decoding",
+        least=1,
+        only_evaluates=True,
+    )
 
     metrics: str | Sequence[str | Callable[..., Any]] | None = _scoring(
         ("accuracy",), "the [text metrics](text_metrics.md#metrics) of a file", is_free=True
@@ -138,9 +165,13 @@ class TaskSettings(SettingGroup):
         None, "columns for whose values each metric is also given", is_free=True
     )
     cluster_by: str | None = _scoring(None, "a column whose rows are resampled together")
-    prediction_template: str | None = _scoring(
+    scorer_threads: int = _scoring(
+        1, "rows that a scorer of one row, such as a judge, gets at a time", least=1, is_free=True
+    )
+    prediction_template: str | Sequence[str] | None = _scoring(
         None,
-        "what [`score`](text_metrics.md#scoring-predictions-made-anywhere) measures",
+        "what [`score`](text_metrics.md#scoring-predictions-made-anywhere) measures; a list gives "
+        "samples",
         jobs=("score",),
         defaults={"score": "{predictions}"},
     )
@@ -178,6 +209,11 @@ class DataSettings(TaskSettings):
         jobs=(*WITH_A_MODEL, "score"),
         argument="tasks",
     )
+    benchmarks: str | Sequence[str] | None = _benchmarks(
+        None, "names of [lm-eval's tasks or groups](evaluation.md#benchmarks)"
+    )
+    benchmark_path: Any = _benchmarks(None, "a folder of your own YAML tasks")
+    benchmarks_run_code: bool = _benchmarks(False, "lets a benchmark run what the model writes")
     mixture_or_task_name: Any = _source(None, "a registered [seqio task or mixture](tasks.md)")
     mixture_or_task_module: str | Sequence[str] | None = _source(
         None, "the module that registers it"
@@ -205,7 +241,7 @@ class DataSettings(TaskSettings):
     )
     pack: bool = _size(True, "several training examples in a row", jobs=TRAINING)
     random_seed: int = setting(
-        0, "of parameters, dropout, shuffling, shots and sampling", group="model", jobs=WITH_A_MODEL
+        0, "of parameters, dropout, shuffling, shots, subsets and sampling", group="model"
     )
 
 

@@ -18,6 +18,7 @@ PLAIN: dict[str, Any] = {
     "input_template": "{inputs}",
     "target_template": "{targets}",
     **dict.fromkeys(("labels", "choices", "right_choice", "messages", "objective")),
+    **dict.fromkeys(("system_prompt", "chat_template_args")),
 }
 
 
