@@ -1,6 +1,6 @@
 """Scores of a binary or multilabel classifier.
 
-AUROC and AP need the scores in rank order. `Ranking` keeps them in bins that follow the data.
+AUROC and AP need the scores in rank order. `ScoreBins` keeps them in bins that follow the data.
 
 Fixed edges would put scores of 20 ± 0.5 into a few bins, and edges at quantiles would depend on
 the order of the batches. So only occupied bins are kept, and neighbouring scores share one unless
@@ -55,7 +55,7 @@ _MANTISSA_BITS = 23
 _SIGN_HEIGHT = 256 + _MANTISSA_BITS + 1  # Above that of any two numbers of one sign.
 
 
-class Ranking(Metric):
+class ScoreBins(Metric):
     """The weight of each class in bins of rising scores. Leading axes are a stack.
 
     Attributes:
@@ -90,7 +90,7 @@ class Ranking(Metric):
         mine, theirs = self._match_shapes(other)
         merge = over_leading_axes(_merge_rankings, jnp.ndim(mine["kind"]))
         with jax.numpy_dtype_promotion("standard"):
-            return merge(Ranking(**mine), Ranking(**theirs))
+            return merge(ScoreBins(**mine), ScoreBins(**theirs))
 
     def compute(self) -> dict[str, jax.Array]:
         """Gives each score as the middle of what any order inside the bins could make it."""
@@ -117,7 +117,7 @@ class BinaryClassification(Metric):
 
     # With `with_labels`, each field has a row for each label, and a last one for all together.
     _sums: dict[str, jax.Array]
-    _ranked: Ranking
+    _ranked: ScoreBins
     better: ClassVar[Any] = {
         prefix + name: better
         for prefix in ("", "micro_", "macro_", "class_")
@@ -162,7 +162,7 @@ class BinaryClassification(Metric):
         rows = (cls.num_labels + 1,) if cls.num_labels else ()
         nothing = jnp.zeros((*rows, 0), jnp.float32)
         sums = _sums(nothing, nothing > 0, nothing, LOGITS)
-        return cls(sums, Ranking.of_nothing(rows, cls.num_bins))
+        return cls(sums, ScoreBins.of_nothing(rows, cls.num_bins))
 
     @classmethod
     def from_model_output(
@@ -244,7 +244,7 @@ class BinaryClassification(Metric):
 @functools.partial(jax.jit, static_argnames=("kind", "bins"))
 def _measure(
     scores: jax.Array, labels: jax.Array, weights: jax.Array, kind: int, bins: int
-) -> tuple[dict[str, jax.Array], Ranking]:
+) -> tuple[dict[str, jax.Array], ScoreBins]:
     is_valid = ~jnp.isnan(scores) & ((labels == 0) | (labels == 1))
     if kind == PROBABILITIES:
         is_valid &= (scores >= 0) & (scores <= 1)
@@ -306,7 +306,7 @@ def _warn_of_bound(name: str, num_bins: int) -> None:
     )
 
 
-def _areas(ranking: Ranking) -> dict[str, jax.Array]:
+def _areas(ranking: ScoreBins) -> dict[str, jax.Array]:
     xp = library_for(ranking.weights)
     weights = (ranking.weights + ranking.residuals)[..., ::-1, :]  # From the highest score down.
     weights = divide(weights, weights.sum(axis=(-2, -1), keepdims=True))
@@ -337,7 +337,7 @@ def _areas(ranking: Ranking) -> dict[str, jax.Array]:
 @functools.partial(jax.jit, static_argnames=("kind", "bins"))
 def _rank(
     scores: jax.Array, is_positive: jax.Array, weights: jax.Array, kind: int, bins: int
-) -> Ranking:
+) -> ScoreBins:
     """Bins `[n]` scores. Those that weigh nothing are left out."""
     largest = jnp.finfo(scores.dtype).max
     scores = jnp.where(scores == 0, 0, scores.clip(-largest, largest))  # One zero, without a sign.
@@ -348,11 +348,11 @@ def _rank(
     cells = 2 * index + is_positive[order].astype(jnp.int32)
     totals = count_into(2 * bins, cells, weights[order]).reshape(bins, 2)
     lowest, highest = _extremes(index, scores, scores, bins)
-    return Ranking(totals, jnp.zeros_like(totals), levels, jnp.int32(kind), lowest, highest)
+    return ScoreBins(totals, jnp.zeros_like(totals), levels, jnp.int32(kind), lowest, highest)
 
 
 @jax.jit
-def _merge_rankings(a: Ranking, b: Ranking) -> Ranking:
+def _merge_rankings(a: ScoreBins, b: ScoreBins) -> ScoreBins:
     bins, kind = len(a.lowest), a.kind | b.kind
     lowest = jnp.concat([a.lowest, b.lowest])
     places = _places_in_order(a.lowest, b.lowest)
@@ -366,7 +366,7 @@ def _merge_rankings(a: Ranking, b: Ranking) -> Ranking:
     residuals = moved(a.residuals, 0) + moved(b.residuals, 1)
     weights, residuals = add_compensated(moved(a.weights, 0), residuals, moved(b.weights, 1))
     lowest, highest = _extremes(index, lowest, jnp.concat([a.highest, b.highest]), bins)
-    return Ranking(weights, residuals, levels, kind, lowest, highest)
+    return ScoreBins(weights, residuals, levels, kind, lowest, highest)
 
 
 def _places_in_order(a: jax.Array, b: jax.Array) -> jax.Array:
