@@ -15,7 +15,6 @@ from t5x_metrics._src.data.encoders import Encoder
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.stopping import cut_at_stop
-from t5x_metrics._src.scoring.grouping import Grouping
 
 Row = dict[str, Any]
 
@@ -40,13 +39,13 @@ def _write_lines(path: epath.Path, lines: Iterable[bytes]) -> None:
     partial.replace(path)
 
 
-def write_metrics(path: epath.Path, step: int, summary: Summary, grouping: Grouping) -> None:
-    """A step that is evaluated again keeps one line. `grouping` is the scorer's."""
+def write_metrics(path: epath.Path, step: int, summary: Summary, fields: Row) -> None:
+    """A step that is evaluated again keeps one line. `fields` are the scorer's."""
     storable = clu.values.Scalar | clu.values.Text | clu.values.Summary
     values = {tag: value.value for tag, value in summary.items() if isinstance(value, storable)}
     others = keep_rows(path, lambda logged: logged != step)
     if summary:
-        row = {"step": step, **values, **grouping.to_fields()}
+        row = {"step": step, **values, **fields}
         write_atomically(path, b"".join([*others, _line(row)]))
 
 

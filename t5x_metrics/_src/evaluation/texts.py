@@ -138,7 +138,7 @@ class TextEvaluator:
                 write_rows(path, map(extract, _as_seqio_writes(task, rows)))
             summaries[task.name] = scorer.score(read_rows(path), available=task.available)
             log = self._output_dir / INFERENCE_EVAL / f"{task.name}{SEQIO_METRICS}"
-            write_metrics(log, step, summaries[task.name], scorer.grouping)
+            write_metrics(log, step, summaries[task.name], scorer.to_fields())
         return summaries
 
 

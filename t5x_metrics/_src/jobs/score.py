@@ -76,9 +76,9 @@ def score_rows(data: Data, output: Output, writers: Writers | None) -> Measured:
             RunLogs(folder, writers) as logs,
         ):
             for name, summary in summaries.items():
-                collection, grouping = f"{INFERENCE_EVAL}/{name}", tasks[name].scorer.grouping
+                collection, fields = f"{INFERENCE_EVAL}/{name}", tasks[name].scorer.to_fields()
                 copy_rows(to_path(staged[name]), examples_file(folder, name, _STEP))
-                write_metrics(folder / f"{collection}{SEQIO_METRICS}", _STEP, summary, grouping)
+                write_metrics(folder / f"{collection}{SEQIO_METRICS}", _STEP, summary, fields)
                 drop_steps(folder / collection, [_STEP])
                 logs.write(collection, _STEP, summary)
                 by_collection[collection] = summary

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from t5x_metrics._src.scoring.text_metric import Invalid, Row, Target
+from t5x_metrics._src.scoring.text_metric import SAMPLES, Invalid, Row, Target
 
 NO_MATCH = Invalid(
     tag="invalid_extractions",
@@ -40,6 +40,8 @@ class Extractor:
             return extracted
         if "target" in row:
             extracted["target"] = self.target(row["target"])
+        if SAMPLES in row:
+            extracted[SAMPLES] = [self(sample) for sample in row[SAMPLES]]
         if "prediction" in row:
             answer = self._last_match(row["prediction"])
             extracted.setdefault("output", row["prediction"])

@@ -17,6 +17,9 @@ from t5x_metrics._src.scoring.spelling import label_key, usual_spellings
 _logger = logging.getLogger(__name__)
 _GROUPING = "grouping"  # Its key in a row of `<task>-metrics.jsonl`.
 _MOST_SLICES = 1000  # Of one column. Each adds tags to every log.
+IN_TRAINING = "in_training"  # True in the row of an example that the training file has too.
+IN_TRAINING_COUNT = "examples_in_training"
+UNSEEN = Slice(IN_TRAINING, "false")  # The other examples.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Grouping:
         return [name for name in dict.fromkeys(names) if name is not None]
 
     def is_slice(self, tag: str) -> bool:
-        return any(f"/{column}=" in tag for column in self.slice_by)
+        return any(f"/{column}=" in tag for column in (*self.slice_by, IN_TRAINING))
 
     def to_fields(self) -> dict[str, Any]:
         """What is stored beside the metrics, for `compare` and `report`."""
@@ -89,7 +92,11 @@ class Subset(NamedTuple):
 
 
 class Groups:
-    """Each example's slices and cluster, at 8 bytes each."""
+    """Each example's slices and cluster, at 8 bytes each.
+
+    Attributes:
+      in_training: the numbers of the examples that the training file has too.
+    """
 
     def __init__(self, grouping: Grouping) -> None:
         self._cluster_by = grouping.cluster_by
@@ -97,8 +104,11 @@ class Groups:
         self._numbers: dict[str, dict[str, int]] = {name: {} for name in grouping.slice_by}
         self._slices = {name: array.array("q") for name in grouping.slice_by}
         self._size = 0
+        self.in_training = array.array("q")
 
     def add(self, row: Mapping[str, Any]) -> None:
+        if row.get(IN_TRAINING):
+            self.in_training.append(self._size)
         self._size += 1
         if self._cluster_by is not None:
             cluster = label_key(self._text(row, "CLUSTER_BY", self._cluster_by))
@@ -108,10 +118,12 @@ class Groups:
             self._slices[column].append(numbers.setdefault(text, len(numbers)))
 
     def subsets(self) -> Iterator[Subset]:
-        """All examples, and then each column's slices by their value."""
+        """All examples, those that were not trained on if some were, and each column's slices."""
         everything = np.arange(self._size)
         keys = everything if self._cluster_by is None else np.array(self._cluster_keys)
         yield Subset(None, everything, Clusters(keys))
+        if 0 < len(self.in_training) < self._size:
+            yield Subset.of(UNSEEN, np.delete(everything, self.in_training), keys, None)
         for column, spellings in self._numbers.items():
             spelt = np.array(self._slices[column])
             usual = usual_spellings(dict(zip(spellings, np.bincount(spelt).tolist(), strict=True)))

@@ -22,12 +22,13 @@ _LARGEST_POWER = 700  # Of e. A larger one would overflow.
 
 def estimate(metric: TextMetric, statistics: np.ndarray, subset: Subset) -> Estimate:
     """Takes the row statistics of all examples, `[examples, numbers]`."""
+    metric = metric.on(statistics)
     measure = metric.reducer(statistics[subset.rows])
     clusters, size = subset.clusters, len(subset.rows)
     value = measure(np.ones(size))
-    if metric.is_proportion and clusters.are_single:
-        return Estimate(value, _scaled(proportion_interval(value / 100, size), 0, 100))
     least, most = metric.bounds
+    if metric.is_proportion and clusters.are_single:
+        return Estimate(value, _scaled(proportion_interval(value / most, size), 0, most))
     if math.isfinite(most - least):
         return Estimate(value, _between_bounds(metric, measure, clusters))
     if metric.is_exponential:

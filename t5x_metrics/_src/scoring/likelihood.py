@@ -9,7 +9,7 @@ from t5x_metrics._src.scoring.resampling import Measure, totals_of
 from t5x_metrics._src.scoring.text_metric import Reducer, Row, TextMetric, mean, references
 
 
-def _of_loss_per_unit(function: Callable[[float], float]) -> Reducer:
+def of_loss_per_unit(function: Callable[[float], float]) -> Reducer:
     """Units are summed over the whole set, so a long target weighs more than a short one."""
 
     def reducer(statistics: np.ndarray) -> Measure:
@@ -52,7 +52,7 @@ LOG_LIKELIHOOD = TextMetric(
 PERPLEXITY = TextMetric(
     needs="score",
     row_statistics=lambda row: [float(row["score"]), row["scored_tokens"]],
-    reducer=_of_loss_per_unit(np.exp),
+    reducer=of_loss_per_unit(np.exp),
     higher_is_better=False,
     bounds=(1, math.inf),
     is_exponential=True,
@@ -61,7 +61,7 @@ PERPLEXITY = TextMetric(
 EXAMPLE_PERPLEXITY = TextMetric(
     needs="score",
     row_statistics=lambda row: [float(row["score"]), 1],
-    reducer=_of_loss_per_unit(np.exp),
+    reducer=of_loss_per_unit(np.exp),
     higher_is_better=False,
     bounds=(1, math.inf),
     is_exponential=True,
@@ -69,7 +69,7 @@ EXAMPLE_PERPLEXITY = TextMetric(
 BITS_PER_BYTE = TextMetric(
     needs="score",
     row_statistics=_score_and_bytes,
-    reducer=_of_loss_per_unit(lambda nats: nats / math.log(2)),
+    reducer=of_loss_per_unit(lambda nats: nats / math.log(2)),
     higher_is_better=False,
     bounds=(0, math.inf),
 )

@@ -63,14 +63,22 @@ def _to_clu(tag: str, value: Any) -> clu.values.Value:
     return clu.values.Text(plain) if isinstance(plain, str) else clu.values.Scalar(plain)
 
 
-def _needs_of(function: MetricFn) -> frozenset[str]:
-    """Goes by the names of the required parameters, and refuses what seqio refuses."""
-    required = tuple(
+def _required(function: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(
         name
         for name, parameter in inspect.signature(function).parameters.items()
         if parameter.default is parameter.empty
         and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
     )
+
+
+def takes_a_row(function: Callable[..., Any]) -> bool:
+    return _required(function) == ("row",)
+
+
+def _needs_of(function: MetricFn) -> frozenset[str]:
+    """Goes by the names of the required parameters, and refuses what seqio refuses."""
+    required = _required(function)
     if required not in _NEEDS_BY_PARAMETERS:
         raise ValueError(
             f"The metric function {getattr(function, '__name__', function)} takes "

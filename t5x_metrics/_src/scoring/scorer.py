@@ -12,11 +12,19 @@ from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.scoring import intervals, table
 from t5x_metrics._src.scoring.estimates import EXAMPLES, Coverage, Estimate, Slice, to_tags
 from t5x_metrics._src.scoring.extraction import NO_MATCH
-from t5x_metrics._src.scoring.grouping import Grouping, Groups, Subset, as_text
+from t5x_metrics._src.scoring.grouping import IN_TRAINING_COUNT, Grouping, Groups, Subset, as_text
 from t5x_metrics._src.scoring.labels import INVALID_LABELS
-from t5x_metrics._src.scoring.own_functions import Columns, MetricFn, OwnMetric, to_summary
+from t5x_metrics._src.scoring.own_functions import (
+    Columns,
+    MetricFn,
+    OwnMetric,
+    takes_a_row,
+    to_summary,
+)
+from t5x_metrics._src.scoring.stored import Stored, to_fields
 from t5x_metrics._src.scoring.text_metric import (
     CUT,
+    STORED,
     Invalid,
     Misfits,
     PackedStatistics,
@@ -24,6 +32,7 @@ from t5x_metrics._src.scoring.text_metric import (
     Target,
     TextMetric,
     references,
+    samples_of,
 )
 
 _logger = logging.getLogger(__name__)
@@ -50,17 +59,19 @@ class Tally:
         # Only the last row settles what is invalid, so the first distinct predictions are kept
         # for the warning to quote, each with its row.
         self._quotes: dict[str, int] = {}
-        self.size = 0
+        self.size = self._predictions = 0
 
     def add(self, row: Mapping[str, Any]) -> None:
         for statistics in self._statistics.values():
             statistics.add(row)
-        for kind, statistics in self._invalid.items():
-            if kind.needs in row:
-                statistics.add(row)
-        if "prediction" in row and len(self._quotes) < _MOST_QUOTES:
-            text = row["prediction"] if row.get("matched", True) else row["output"]
-            self._quotes.setdefault(str(text)[:_QUOTE_LENGTH], self.size)
+        for sample in samples_of(row):
+            for kind, statistics in self._invalid.items():
+                if kind.needs in sample:
+                    statistics.add(sample)
+            if "prediction" in sample and len(self._quotes) < _MOST_QUOTES:
+                text = sample["prediction"] if sample.get("matched", True) else sample["output"]
+                self._quotes.setdefault(str(text)[:_QUOTE_LENGTH], self._predictions)
+            self._predictions += 1
         self.size += 1
 
     def estimates(self, subset: Subset) -> dict[str, Estimate]:
@@ -72,7 +83,7 @@ class Tally:
         if subset.slice is not None:
             return found
         for kind, statistics in self._invalid.items():
-            if statistics.size == self.size:
+            if statistics.size == self._predictions:
                 found[kind.tag] = Estimate(self._count(kind, statistics.to_array()))
         return found
 
@@ -81,7 +92,7 @@ class Tally:
         count = int(is_invalid.sum())
         if count and kind.warning:
             quotes = [text for text, row in self._quotes.items() if is_invalid[row]]
-            level = logging.WARNING if count > _USUAL_SHARE * self.size else logging.INFO
+            level = logging.WARNING if count > _USUAL_SHARE * len(is_invalid) else logging.INFO
             _logger.log(level, kind.warning, count, f", such as {quotes[0]!r}" if quotes else "")
         return count
 
@@ -94,6 +105,10 @@ class Scorer:
       labels: predictions that are none of these, nor any target, are counted as `invalid_labels`.
         That alone does not make the scorer need predictions.
       slice_by, cluster_by, id_column: see `Grouping`.
+      stored: by tag, the metrics whose values the rows already hold.
+      num_samples: of each example, or `None` if only the rows tell.
+      has_targets: whether the rows have references.
+      concurrency: how many rows a scorer gets at a time.
 
     Attributes:
       grouping: those three. Each row must have `grouping.columns` under its `columns`.
@@ -119,19 +134,33 @@ class Scorer:
         slice_by: Sequence[str] = (),
         cluster_by: str | None = None,
         id_column: str | None = None,
+        stored: Mapping[str, Stored] | None = None,
+        num_samples: int | None = None,
+        has_targets: bool = True,
+        concurrency: int = 1,
     ) -> None:
         self.grouping = Grouping(slice_by, cluster_by, id_column)
         chosen = [metrics] if isinstance(metrics, str) else metrics
         self.named = table.select(metric for metric in chosen if not callable(metric))
+        self._declared = dict(stored or {})
+        self.named |= {tag: x for tag in self._declared if (x := table.find(tag, self._declared))}
         self.directions = {
-            name: "higher" if metric.higher_is_better else "lower"
-            for name, metric in self.named.items()
+            name: better
+            for name in [*self.named, *self._declared]
+            if (better := table.direction(name, self._declared))
         }
         own = dict.fromkeys(metric for metric in chosen if callable(metric))
         self.functions = [OwnMetric(function) for function in own]
         self._function_needs = frozenset[str]().union(*(each.needs for each in self.functions))
         self.needs = self._function_needs.union(metric.needs for metric in self.named.values())
+        self.needs -= {STORED}
         self._labels = labels
+        self.reads_columns = reads_columns(metrics)
+        self.concurrency = concurrency
+
+    def to_fields(self) -> dict[str, Any]:
+        """What is stored beside the values, so that the rows give them again."""
+        return self.grouping.to_fields() | to_fields(self._declared)
 
     def check_targets(self, targets: Iterable[Target]) -> None:
         """As `check_rows`, where there are no slices."""
@@ -165,16 +194,22 @@ class Scorer:
                 except ValueError as reason:
                     raise ValueError(f"In the slice {str(part)!r} of SLICE_BY, {reason}") from None
 
-    def score(self, rows: Iterable[Mapping[str, Any]], available: int | None = None) -> Summary:
+    def score(
+        self,
+        rows: Iterable[Row],
+        available: int | None = None,
+        given: Mapping[str, float] | None = None,
+    ) -> Summary:
         """Takes rows as they are read from an evaluation's file, in one pass.
 
         With `available`, the task's examples before any cap, the values include their `Coverage`.
+        `given` are the values of stored metrics that have no aggregation here.
         """
         tally = Tally(self.named, self._labels)
         columns = Columns(self._function_needs)
         groups = Groups(self.grouping)
-        read = self.needs.union(*(metric.also_reads for metric in self.named.values()))
-        fields = ["target", *sorted(read - {"aux"})]
+        read = self.needs.union(*(metric.fields for metric in self.named.values()))
+        fields = sorted(read - {"aux"} | ({"target"} if self.functions else set()), reverse=True)
         for number, row in enumerate(rows, 1):
             for field in fields:
                 if field not in row:
@@ -187,6 +222,9 @@ class Scorer:
         everything, *slices = groups.subsets()
 
         values: dict[str, Any] = to_tags(tally.estimates(everything))
+        _add(values, given or {})
+        if groups.in_training:
+            _add(values, {IN_TRAINING_COUNT: len(groups.in_training)})
         by_slice = [tally.estimates(subset) for subset in slices]
         for function in self.functions:
             results, own = function.measure(
@@ -201,6 +239,11 @@ class Scorer:
         if available is not None:
             _add(values, Coverage(tally.size, available).to_tags())
         return to_summary(values)
+
+
+def reads_columns(metrics: Metrics | None) -> bool:
+    """Whether a scorer is among them, which gets all of a file's columns."""
+    return any(callable(each) and takes_a_row(each) for each in metrics or ())
 
 
 def _of_slice(subset: Subset, estimates: Mapping[str, Estimate]) -> dict[str, float]:

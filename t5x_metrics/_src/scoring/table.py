@@ -1,9 +1,11 @@
 """The text metrics by name. Training, `eval`, `compare` and `report` all read this table."""
 
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from t5x_metrics._src.scoring import extraction, labels, likelihood, numbers, translation, words
+from t5x_metrics._src.scoring.grouping import IN_TRAINING_COUNT
+from t5x_metrics._src.scoring.stored import Stored
 from t5x_metrics._src.scoring.text_metric import CUT, TextMetric
 
 # A metric's name is also its tag.
@@ -39,11 +41,22 @@ _WITH_ARGUMENT: dict[str, Callable[[str], TextMetric | None]] = {
 _GROUPS = {"squad": ["squad_em", "squad_f1"], "rouge": ["rouge1", "rouge2", "rougeL"]}
 
 
-def find(name: str) -> TextMetric | None:
+def find(name: str, declared: Mapping[str, Stored] | None = None) -> TextMetric | None:
+    """`declared` are a task's own metrics, which may have any name."""
+    if declared and name in declared:
+        return declared[name].metric(name)
     family, slash, argument = name.partition("/")
-    if slash and family in _WITH_ARGUMENT:
-        return _WITH_ARGUMENT[family](argument)
-    return TEXT_METRICS.get(name)
+    has_argument = slash and family in _WITH_ARGUMENT
+    metric = _WITH_ARGUMENT[family](argument) if has_argument else TEXT_METRICS.get(name)
+    return metric and metric.over_samples()
+
+
+def direction(name: str, declared: Mapping[str, Stored] | None = None) -> str | None:
+    """Whether "higher" or "lower" is better, if that is known."""
+    if declared and name in declared:
+        return declared[name].better
+    metric = find(name)
+    return None if metric is None else "higher" if metric.higher_is_better else "lower"
 
 
 def select(names: Iterable[object]) -> dict[str, TextMetric]:
@@ -62,7 +75,7 @@ def select(names: Iterable[object]) -> dict[str, TextMetric]:
 
 def is_invalid_count(tag: str) -> bool:
     kinds = [extraction.NO_MATCH, CUT, *(metric.invalid for metric in TEXT_METRICS.values())]
-    return any(kind and kind.tag == tag for kind in kinds)
+    return tag == IN_TRAINING_COUNT or any(kind and kind.tag == tag for kind in kinds)
 
 
 def _unknown(name: object) -> ValueError:

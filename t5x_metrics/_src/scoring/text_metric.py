@@ -2,8 +2,9 @@
 
 import array
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -15,6 +16,9 @@ Target = str | Sequence[str]  # Or several references.
 RowStatistics = Callable[[Row], Sequence[float]]
 # From the statistics of all examples, [examples, numbers], to the metric on any resample of them.
 Reducer = Callable[[np.ndarray], Measure]
+STORED: Final = "metrics"  # In a row, by tag, the values that were computed once.
+SAMPLES = "samples"  # In a row that has several predictions, the fields of each.
+ANY_NUMBER = (-math.inf, math.inf)
 
 
 class Misfits(NamedTuple):
@@ -66,6 +70,11 @@ CUT = Invalid(
 )
 
 
+def samples_of(row: Row) -> list[Row]:
+    """The row as it would be with each of its predictions alone."""
+    return [{**row, **sample} for sample in row[SAMPLES]] if SAMPLES in row else [row]
+
+
 def references(row: Row) -> Sequence[str]:
     target = row["target"]
     return [target] if isinstance(target, str) else target
@@ -106,13 +115,14 @@ class TextMetric:
     """A metric of example rows. Shares are in percent, as T5's are.
 
     Attributes:
-      needs: what the model must give for it, as the field of a row.
+      needs: what the model must give for it, as the field of a row, or else `STORED`.
       row_statistics: all that it keeps of an example.
       reducer: makes the metric from those.
       higher_is_better: its direction.
       target_checks: judge the targets before any training.
       invalid: the predictions to count as unreadable.
-      is_proportion: whether it is the mean of a row statistic that is 0 or 100.
+      is_proportion: whether it is the mean of a row statistic that is 0 or its upper bound.
+      needs_target: whether it needs a reference.
       takes_references: whether a target may be several.
       also_reads: the other fields that a row must have, beside its target.
       bounds: its least and its greatest possible value, which an interval does not pass.
@@ -130,13 +140,14 @@ class TextMetric:
     50.0
     """
 
-    needs: Literal["prediction", "score", "is_greedy", "choice_scores"]
+    needs: Literal["prediction", "score", "is_greedy", "choice_scores", "metrics"]
     row_statistics: RowStatistics
     reducer: Reducer
     higher_is_better: bool
     target_checks: Sequence[TargetCheck] = ()
     invalid: Invalid | None = None
     is_proportion: bool = False
+    needs_target: bool = True
     takes_references: bool = True
     also_reads: Sequence[str] = ()
     bounds: tuple[float, float] = (0, 100)
@@ -146,7 +157,45 @@ class TextMetric:
     @property
     def fields(self) -> list[str]:
         """All that a row must have."""
-        return ["target", self.needs, *self.also_reads]
+        return [*["target"] * self.needs_target, self.needs, *self.also_reads]
+
+    def on(self, *statistics: np.ndarray) -> Self:
+        """With `is_proportion` as the row statistics of these runs have it.
+
+        An accuracy over several samples is no proportion, and a mean of zeros and ones is.
+        """
+        is_open = self.reducer is mean and self.bounds in (ANY_NUMBER, (0, 1))
+        if not self.is_proportion and not is_open:
+            return self
+        bounds = (0, 1) if is_open else self.bounds
+        if all(np.isin(each, bounds).all() for each in statistics):
+            return dataclasses.replace(self, is_proportion=True, bounds=bounds)
+        return dataclasses.replace(self, is_proportion=False)
+
+    def over_samples(self) -> Self:
+        """The metric of predictions, averaged over each example's samples if it has several.
+
+        One that is no mean is taken on all first samples, on all second ones, and so on.
+        """
+        if self.needs != "prediction":
+            return self
+
+        def row_statistics(row: Row) -> Sequence[float]:
+            if SAMPLES not in row:
+                return self.row_statistics(row)
+            by_sample = [self.row_statistics(sample) for sample in samples_of(row)]
+            if self.reducer is mean:
+                return [math.fsum(own[0] for own in by_sample) / len(by_sample)]
+            return _BySample(by_sample)
+
+        def reducer(statistics: np.ndarray) -> Measure:
+            if statistics.ndim == 2:
+                return self.reducer(statistics)
+            measures = [self.reducer(own) for own in statistics.swapaxes(0, 1)]
+            return lambda counts: sum(measure(counts) for measure in measures) / len(measures)
+
+        averaged = mean if self.reducer is mean else reducer
+        return dataclasses.replace(self, row_statistics=row_statistics, reducer=averaged)
 
     def empty_statistics(self) -> "PackedStatistics":
         return PackedStatistics(self.row_statistics, are_counts=self.keeps_counts)
@@ -158,16 +207,29 @@ class TextMetric:
         return self.reducer(statistics.to_array())
 
 
+class _BySample(list[Any]):
+    """Row statistics, `[samples, numbers]`."""
+
+
 class PackedStatistics:
     """The row statistics of a stream of examples, at 8 bytes a number, or 2 for small counts."""
 
     def __init__(self, row_statistics: RowStatistics, *, are_counts: bool = False) -> None:
         self._row_statistics = row_statistics
         self._numbers: array.array[Any] = array.array("H" if are_counts else "d")
+        self._samples: tuple[int, ...] = ()
         self.size = 0
 
     def add(self, row: Row) -> None:
-        numbers = list(self._row_statistics(row))
+        found = self._row_statistics(row)
+        samples = (len(found),) if isinstance(found, _BySample) else ()
+        if self.size and samples != self._samples:
+            raise ValueError(
+                f"Example {self.size + 1} has another number of samples than those before it. "
+                "Give all as many, or keep to METRICS that are means over examples."
+            )
+        self._samples = samples
+        numbers = [x for own in found for x in own] if isinstance(found, _BySample) else list(found)
         try:
             self._numbers.fromlist(numbers)
         except OverflowError:  # A text of over 65,535 characters.
@@ -176,4 +238,6 @@ class PackedStatistics:
         self.size += 1
 
     def to_array(self) -> np.ndarray:
-        return np.frombuffer(self._numbers, self._numbers.typecode).reshape(self.size, -1)
+        return np.frombuffer(self._numbers, self._numbers.typecode).reshape(
+            self.size, *self._samples, -1
+        )

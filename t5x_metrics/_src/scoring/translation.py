@@ -4,7 +4,9 @@ They are the two that its own significance tests call. Its public ones would tok
 again for each resample. tests/text/test_metrics.py holds the results to those public ones.
 """
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -51,10 +53,17 @@ def _bleu(tokenizer: str) -> "sacrebleu.BLEU":
 
 
 @functools.cache
-def _chrf() -> "Metric":
+def _chrf(word_order: int = 0) -> "Metric":
     import sacrebleu
 
-    return sacrebleu.CHRF()
+    return sacrebleu.CHRF(word_order=word_order)
+
+
+@functools.cache
+def _ter() -> "Metric":
+    import sacrebleu
+
+    return sacrebleu.TER()
 
 
 def _metric(scorer: Callable[[], "Metric"], checks: Sequence[TargetCheck] = ()) -> TextMetric:
@@ -107,4 +116,9 @@ def bleu_with(tokenizer: str) -> TextMetric | None:
 
 
 BLEU = _bleu_metric("bleu", "intl")
+BLEU_13A = _bleu_metric("bleu/13a", "13a")
 CHRF = _metric(_chrf)
+CHRF_WITH_WORDS = _metric(functools.partial(_chrf, 2))
+TER = dataclasses.replace(
+    _metric(_ter), higher_is_better=False, bounds=(0, math.inf), keeps_counts=False
+)
