@@ -58,14 +58,22 @@ class Accumulator(flax.struct.PyTreeNode):
 
     @classmethod
     def create(cls, metrics: Any) -> Self:
-        """Returns an empty Accumulator for a pytree of CLU metrics, or for its `jax.eval_shape`."""
+        """Returns an empty Accumulator for a pytree of CLU metrics, or for its `jax.eval_shape`.
+
+        Inside `jax.shard_map` each device gets its own, unless the metrics are the same on all.
+        """
         layout = layout_of(metrics)
         buffers = {name: jnp.zeros(b.shape, b.dtype) for name, b in layout.buffers.items()}
-        return cls(layout, buffers, jnp.zeros((2, 1), jnp.uint32))
+        empty = cls(layout, buffers, jnp.zeros((2, 1), jnp.uint32))
+        # `scan` needs the type that it will have after `add`.
+        axes = _varying_axes(jax.tree.leaves(metrics))
+        return jax.lax.pcast(empty, axes, to="varying") if axes else empty
 
     def add(self, metrics: Any) -> Self:
         """Returns the Accumulator with one more optimiser step, its microbatches already merged."""
         stack = self._stack()
+        if stack == (1,) and self._layout.is_unstacked(metrics):  # As inside `shard_map`.
+            return _as_stack(jax.tree.map(operator.itemgetter(0), self).add(metrics), 1)
         leaves = zip(self._layout.slots, self._layout.flatten(metrics, stack), strict=True)
         add = over_leading_axes(_add, len(stack))
         return add(self, [_fit_32_bits(slot, leaf, stack) for slot, leaf in leaves])
@@ -84,12 +92,27 @@ class Accumulator(flax.struct.PyTreeNode):
             )
         return over_leading_axes(_merge, len(self._stack()))(self, other)
 
+    def reduce(self) -> Self:
+        """Pools Accumulators that each hold a part of the same steps, which then count once.
+
+        It merges along the first axis of a stack, as from `jax.vmap` or `jax.pmap`. It also takes
+        the devices' Accumulators as `jax.shard_map` returns them, joined along a mesh axis.
+
+        >>> from t5x_metrics import Max
+        >>> seeds = jax.vmap(Max.from_model_output)(jnp.array([[1.0, 3.0], [0.0, 4.0]]))
+        >>> acc = jax.vmap(Accumulator.create)(seeds).add(seeds)
+        >>> acc.compute().tolist(), float(acc.reduce().compute())
+        ([3.0, 4.0], 4.0)
+        """
+        return _reduce(self)
+
     def reset(self) -> Self:
         """Returns an empty Accumulator for the same metrics, stacked and sharded alike."""
         return jax.tree.map(jnp.zeros_like, self)
 
     def get_state(self) -> dict[str, jax.Array]:
         """Returns a flat dict for a checkpointer: `<metric>/<field>`, `steps` and `version`."""
+        self._stack()
         return _get_state(self)
 
     def set_state(self, state: Mapping[str, Any]) -> Self:
@@ -106,6 +129,11 @@ class Accumulator(flax.struct.PyTreeNode):
         )
 
     def _stack(self) -> tuple[int, ...]:
+        if self._steps.shape[-2] != 2:
+            raise ValueError(
+                "This is the Accumulators of several devices, joined by `shard_map`. Call its "
+                "`reduce()` first."
+            )
         return self._steps.shape[:-2]
 
     def compute(self, num_steps: int | None = None, duration: float | None = None) -> Any:
@@ -294,8 +322,31 @@ def _merge(a: Accumulator, b: Accumulator, merge: Merge = merge_steps) -> Accumu
     return a.replace(_buffers=buffers, _steps=wide.add_limbs(a._steps, b._steps))
 
 
-def merge_devices(stacked: Accumulator) -> Accumulator:
-    """Merges along the first axis, whose entries each hold a part of the same steps."""
+def _varying_axes(leaves: list[Any]) -> tuple[Any, ...]:
+    """The axes of `shard_map` along which metrics differ; all, if they were made outside it."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    traced = [x for x in leaves if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)]
+    inside = [each for each in map(jax.typeof, traced) if each.sharding.mesh.manual_axes]
+    if not inside:
+        return tuple(axes)
+    return tuple(x for x in axes if any(x in each.manual_axis_type.varying for each in inside))
+
+
+def _as_stack(joined: Accumulator, entries: int) -> Accumulator:
+    return jax.tree.map(lambda x: x.reshape(entries, len(x) // entries, *x.shape[1:]), joined)
+
+
+def _replicated(leaf: jax.Array) -> jax.Array:
+    """JAX does not loop over an axis that is explicitly sharded."""
+    sharding = jax.typeof(leaf).sharding
+    return jax.sharding.reshard(leaf, sharding.update(spec=jax.P())) if any(sharding.spec) else leaf
+
+
+@jax.jit
+def _reduce(stacked: Accumulator) -> Accumulator:
+    stacked = jax.tree.map(_replicated, stacked)
+    if stacked._steps.ndim == 2:
+        stacked = _as_stack(stacked, len(stacked._steps) // 2)
     for entry in stacked._layout.entries:
         types = tuple(jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in entry.slots)
         analysed = zip(entry.slots, analyse_merge(entry.treedef, types, merge_parts), strict=True)

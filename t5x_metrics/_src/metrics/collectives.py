@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from t5x_metrics._src.base.trees import as_array, widen_half
 from t5x_metrics._src.metrics import wide
-from t5x_metrics._src.metrics.accumulator import Accumulator, merge_devices
+from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.metrics.clu_internals import merge_parts
 from t5x_metrics._src.metrics.layout import not_a_metric
 from t5x_metrics._src.metrics.merge_analysis import only_adds
@@ -104,7 +104,7 @@ def _packed(collective: Callable[[jax.Array], jax.Array], tree: Tree) -> Tree:
 
 def _reduce(key: str, stacked: Any) -> Any:
     if isinstance(stacked, Accumulator):
-        return merge_devices(stacked)
+        return stacked.reduce()
     try:
         # Other libraries' metrics rely on the default rules.
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):

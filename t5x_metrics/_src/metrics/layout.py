@@ -75,6 +75,9 @@ class Layout:
                 _check_leaf(entry.key, slot, next(remaining), stack)
         return leaves
 
+    def is_unstacked(self, metrics: Any) -> bool:
+        return [shape_of(x) for x in jax.tree.leaves(metrics)] == [x.shape for x in self.slots]
+
     def slots_by_name(self) -> dict[str, Slot]:
         """Each leaf's place, under `<metric>/<field>`."""
         slots = {}
