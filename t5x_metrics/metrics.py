@@ -3,7 +3,7 @@
 from etils import epy
 
 with epy.lazy_api_imports(globals()):
-    from t5x_metrics._src.metrics.accumulator import Accumulator, Running
+    from t5x_metrics._src.metrics.accumulator import Accumulator
     from t5x_metrics._src.metrics.base import Metric, merged_by
     from t5x_metrics._src.metrics.binary import BinaryClassification
     from t5x_metrics._src.metrics.classification import (
@@ -21,6 +21,7 @@ with epy.lazy_api_imports(globals()):
     from t5x_metrics._src.metrics.losses import AuxLosses, LossTerm, Named
     from t5x_metrics._src.metrics.moving_average import MovingAverage
     from t5x_metrics._src.metrics.regression import Regression
+    from t5x_metrics._src.metrics.running import Running
     from t5x_metrics._src.metrics.statistics import Average, LastValue, Max, Min, Std
     from t5x_metrics._src.metrics.sums import (
         AveragePerStep,

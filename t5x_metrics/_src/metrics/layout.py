@@ -212,5 +212,5 @@ def _describe(treedef: Any) -> str:
 def _uncompilable(key: str, reason: str) -> ValueError:
     return ValueError(
         f"Metric {key!r} cannot be compiled: {reason} Give it a state of fixed shapes that merges "
-        "with `jax.numpy`, or keep it outside the compiled step in a `Running`."
+        "with `jax.numpy`, or update a `Running` outside the compiled step."
     )
