@@ -15,6 +15,7 @@ from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.base.trees import Values, as_array, as_float
 
 NO_LABEL = -100  # What torch and transformers put where there is nothing to predict.
+_NO_CLASS = -(2**31)  # Not -1, which may be someone's `ignore_index`.
 SAMPLE_WEIGHTS = ("sample_weights", "sample_weight")  # As metrax and scikit-learn call them.
 IGNORED_LABELS = ("ignore_index", "ignore_label", "ignore_class")  # As torch and Keras do.
 # What other libraries' metrics take, each with what to do here.
@@ -92,11 +93,12 @@ def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def check_logits(logits: Values, labels: Values) -> tuple[jax.Array, jax.Array]:
-    """Returns `[..., classes]` logits and `[...]` int32 labels.
+    """Returns `[..., classes]` logits and `[...]` int32 labels, which may be given one-hot.
 
     A single logit is a binary classifier's: that of class 1, against 0 for class 0.
     """
-    logits, labels = as_array(logits), as_labels("labels", labels)
+    logits = as_array(logits)
+    labels = class_labels(labels, one_hot_shape=logits.shape)
     if logits.ndim == 0 or logits.shape[:-1] != labels.shape:
         raise ValueError(
             f"`logits` of shape {logits.shape} do not fit `labels` of shape {labels.shape}. "
@@ -106,6 +108,20 @@ def check_logits(logits: Values, labels: Values) -> tuple[jax.Array, jax.Array]:
     if logits.shape[-1] == 1:
         logits = jnp.concat([jnp.zeros_like(logits), logits], axis=-1)
     return logits, labels
+
+
+def class_labels(labels: Values, one_hot_shape: tuple[int, ...]) -> jax.Array:
+    """Returns int32 indices. Labels of `one_hot_shape`, `[examples, ..., classes]`, are one-hot.
+
+    The values must bear that out: a row that is not a single 1 among zeros is no class.
+    """
+    labels = as_array(labels)
+    if labels.shape != one_hot_shape or labels.ndim < 2 or labels.shape[-1] < 2:
+        return as_labels("labels", labels)
+    rows = as_float(labels)
+    classes = jax.lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim - 1)
+    index = jnp.where(rows == 1, classes, _NO_CLASS).max(axis=-1)
+    return jnp.where((rows != 0).sum(axis=-1) == 1, index, _NO_CLASS)
 
 
 def one_per_label(
@@ -136,10 +152,7 @@ def refuse_pooling(name: str, values: Values, labels: Values, remedy: str) -> No
 def as_labels(name: str, labels: Values) -> jax.Array:
     labels = as_array(labels)
     if jnp.issubdtype(labels.dtype, jnp.inexact):
-        raise ValueError(
-            f"`{name}` must hold integer indices, not {labels.dtype}. "
-            "Cast them, or take the argmax of one-hot rows."
-        )
+        raise ValueError(f"`{name}` must hold integer indices, not {labels.dtype}. Cast them.")
     return labels.astype(jnp.int32)
 
 
@@ -222,10 +235,16 @@ def _refuse(name: str, keyword: str, remedy: str) -> NoReturn:
 # Arithmetic that holds in compiled code, on a mesh, and on an Accumulator's state on the host.
 
 
-@functools.partial(jax.jit, static_argnums=0)  # So that splitting.py finds it in a trace.
-def count_into(size: int, index: jax.Array, weights: jax.Array) -> jax.Array:
-    """Sums `weights` into `size` slots by `index`."""
+# Compiled, so that splitting.py finds it in a trace.
+@functools.partial(jax.jit, static_argnames=("size", "unweighted"))
+def count_into(
+    size: int, index: jax.Array, weights: jax.Array, *, unweighted: bool = False
+) -> jax.Array:
+    """Sums `weights` into `size` slots by `index`. It is faster if all are 0 or 1, `unweighted`."""
     index, weights = whole(index).ravel(), whole(weights).ravel()
+    if unweighted:
+        counts = jnp.zeros(size, jnp.int32).at[index].add(weights.astype(jnp.int32))
+        return counts.astype(weights.dtype)
     # A scatter adds one by one, which in float32 is off by 1% after 10^6 values. So it adds
     # integers: whole units of each weight, and then smaller units of what those left over.
     slots = jnp.zeros(size, weights.dtype)
@@ -270,13 +289,16 @@ def ratio_or_zero(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
     return library_for(numerator).where(denominator == 0, 0, divide(numerator, denominator))
 
 
-def for_writers(
-    results: Mapping[str, jax.Array], prefix: str, names: Sequence[str]
-) -> clu.values.Value:
-    """The results that start with `prefix` are vectors. They are logged only if they have names."""
+def for_writers(results: Any, prefix: str, names: Sequence[str]) -> clu.values.Value:
+    """The vectors among the results start with `prefix`. They are logged only if they have names.
+
+    A subclass's `compute` may return one number, or keys of its own.
+    """
+    if not isinstance(results, Mapping):
+        return clu.values.Scalar(results)
     parts: Any = {}
     for key, value in results.items():
-        if not key.startswith(prefix):
+        if not (key.startswith(prefix) and np.ndim(value)):
             parts[key] = value
         elif names:
             parts[key] = {name: value[..., index] for index, name in enumerate(names)}
