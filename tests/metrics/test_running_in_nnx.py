@@ -20,6 +20,11 @@ MASK = RNG.uniform(size=(4, 16)) < np.array([[0.9], [0.2], [0.6], [0.4]])
 BATCHES = {"logits": LOGITS, "labels": LABELS, "loss": LOSSES, "mask": MASK}
 
 
+@pytest.fixture(autouse=True)
+def no_silent_promotion():
+    """Replaces the folder's fixture, since NNX's own metrics mix dtypes."""
+
+
 def batch(number):
     return {name: array[number] for name, array in BATCHES.items()}
 
@@ -36,8 +41,7 @@ def test_it_runs_in_a_multi_metric_beside_nnxs_own():
     @nnx.jit
     def step(metrics, outputs):
         traces.append(None)
-        with jax.numpy_dtype_promotion("standard"):  # NNX's accuracy mixes dtypes.
-            metrics.update(**outputs)
+        metrics.update(**outputs)
 
     for numbers in ([0, 1, 2, 3], [3, 1]):
         metrics.reset()

@@ -21,6 +21,7 @@ from t5x_metrics._src.metrics.layout import FLOAT_SUMS, INTEGER_SUMS, Layout, Sl
 from t5x_metrics._src.metrics.merge_analysis import Merge, analyse_merge, merge_leaves, merge_steps
 from t5x_metrics._src.metrics.stacks import over_leading_axes, stack_values
 from t5x_metrics._src.metrics.trees import (
+    Tree,
     flatten_values,
     is_metric_obj,
     is_metric_or_collection,
@@ -234,7 +235,7 @@ def _varying_axes(leaves: list[Any]) -> tuple[Any, ...]:
     return tuple(x for x in axes if any(x in each.manual_axis_type.varying for each in inside))
 
 
-def _as_stack(joined: Accumulator, entries: int) -> Accumulator:
+def _as_stack(joined: Tree, entries: int) -> Tree:
     return jax.tree.map(lambda x: x.reshape(entries, len(x) // entries, *x.shape[1:]), joined)
 
 
