@@ -188,8 +188,13 @@ class StoredRun:
         elif content := self.contents.get(task):
             yield from self._rows_with(content, task)
 
+    @property
+    def training_folder(self) -> epath.Path:
+        """The logger of a user's own loop writes to the folder itself."""
+        return self.folder / TRAIN if (self.folder / TRAIN).is_dir() else self.folder
+
     def training_log(self) -> Iterator[tuple[int, dict[str, float]]]:
-        return _logged(self.folder / TRAIN / METRICS)
+        return _logged(self.training_folder / METRICS)
 
     def _rows_file(self, folder: epath.Path, task: str) -> epath.Path:
         if task in self.predicted or self.step is None:
@@ -217,10 +222,10 @@ class StoredRun:
 
 
 def _require_run(folder: epath.Path, has_predictions: bool) -> None:
-    logs = (folder / name for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL))
+    logs = (folder / name for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL, METRICS))
     if is_training_run(folder):
         read_stamp(folder)  # It refuses a newer format.
-    elif not has_predictions and not any(path.is_dir() for path in logs):
+    elif not has_predictions and not any(path.exists() for path in logs):
         problem = "holds no run" if folder.exists() else "does not exist"
         raise ValueError(
             f"{folder} {problem}. Give the folder that a job has written, or one of its steps as "
