@@ -6,12 +6,15 @@ Our benchmarks and lm-eval's own folders both pass through here, so their rows p
 import collections
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from t5x_metrics._src.scoring.stored import Stored
-from t5x_metrics._src.scoring.text_metric import STORED, Row
+import numpy as np
+
+from t5x_metrics._src.scoring.stored import AGGREGATIONS, Stored
+from t5x_metrics._src.scoring.text_metric import STORED, Row, TextMetric
 
 Sample = Mapping[str, Any]
 
@@ -83,6 +86,32 @@ def _doc_hash(document: Any) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
+def aggregation_giving(value: float, tag: str, rows: Sequence[Row], named: object) -> str | None:
+    """The one that lm-eval has `named`, if it makes that value of the rows.
+
+    A task's own Python function is often a mean too, which only the values can tell.
+    """
+    is_known = named in [*AGGREGATIONS, "median"]
+    for aggregation in [str(named)] if is_known else ["mean", "pooled_mean"]:
+        metric = Stored(aggregation).metric(tag)
+        if metric and statistics_giving(value, metric, rows) is not None:
+            return aggregation
+    return None
+
+
+def statistics_giving(value: float, metric: TextMetric, rows: Sequence[Row]) -> np.ndarray | None:
+    """The metric's row statistics, if they make that value."""
+    statistics = metric.empty_statistics()
+    try:
+        for row in rows:
+            statistics.add(row)
+        found = metric.reducer(statistics.to_array())(np.ones(len(rows))) if rows else math.nan
+    except (IndexError, KeyError, TypeError, ValueError):
+        return None
+    is_same = math.isclose(found, value, rel_tol=1e-6, abs_tol=1e-9)
+    return statistics.to_array() if is_same else None
+
+
 def of_group(
     leaves: Mapping[str, tuple[Sequence[Row], Mapping[str, Stored]]], by_size: Mapping[str, bool]
 ) -> tuple[Iterator[Row], dict[str, Stored]]:
@@ -111,7 +140,7 @@ def of_group(
     def item(row: Row, tag: str, weight: float) -> Any:
         if declared[tag].aggregation == "mean":
             return row[STORED][tag]
-        return [weight * row[STORED][tag] if weight else 0, weight]
+        return [weight * float(row[STORED][tag]) if weight else 0, weight]
 
     def all_rows() -> Iterator[Row]:
         for name in sorted(leaves):
