@@ -54,7 +54,7 @@ def test_it_runs_in_a_multi_metric_beside_nnxs_own():
         assert values["ours"]["accuracy"] == pytest.approx(np.mean(labels == predictions))
         assert values["theirs"] == pytest.approx(values["ours"]["accuracy"])
         f1 = sklearn.f1_score(labels, predictions, average="macro")
-        assert values["ours"]["classes"]["macro_f1"] == pytest.approx(f1)
+        assert values["ours"]["classes"]["f1"] == pytest.approx(f1)
     assert len(traces) == 2  # The first batch gave the matrix its shape.
 
     for twin in (pickle.loads(pickle.dumps(metrics)), copy.deepcopy(metrics), nnx.clone(metrics)):
