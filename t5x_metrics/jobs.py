@@ -9,6 +9,7 @@ with epy.lazy_api_imports(globals()):
     from t5x_metrics._src.jobs.task import TextTask
     from t5x_metrics._src.reports.results import Results, TaskResults
     from t5x_metrics._src.scoring.estimates import Estimate
+    from t5x_metrics._src.scoring.row_scorers import scorer
 
 __all__ = [
     "Estimate",
@@ -19,4 +20,5 @@ __all__ = [
     "finetune",
     "infer",
     "score",
+    "scorer",
 ]

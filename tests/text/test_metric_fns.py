@@ -1,8 +1,6 @@
 """The metric functions as seqio calls them, and their values on the terminal."""
 
-import itertools
 import math
-from types import SimpleNamespace
 
 import clu.values
 import numpy as np
@@ -14,7 +12,6 @@ from benchmarks import made_up
 from t5x_metrics import TerminalWriter
 from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.runs.logs import RunLogs
-from t5x_metrics._src.scoring import own_functions
 from t5x_metrics._src.scoring.scorer import Scorer, metric_fns
 
 TARGETS, PREDICTIONS, _ = made_up.labels(np.random.default_rng(0), 40)
@@ -50,6 +47,7 @@ def test_own_functions_get_bootstrap_percentiles():
     def aux(targets, predictions, aux_values):
         return {"aux": aux_values["x"].mean()}
 
+    exact.intervals = mean.intervals = aux.intervals = True
     values = evaluate(metric_fns(["accuracy", exact, mean, aux]))
     assert values["accuracy/ci95_low"] < values["accuracy"] < values["accuracy/ci95_high"]
     binomial = 2.5 * scipy.stats.binom(40, values["accuracy"] / 100).ppf([0.025, 0.975])
@@ -75,30 +73,13 @@ def test_own_functions_that_cannot_be_resampled_keep_their_values(caplog):
         calls.append(len(targets))
         return {"slow": scores.mean()}
 
-    calls, slow.intervals = [], False
+    calls, by_position.intervals, unique.intervals = [], True, True
     values = evaluate(metric_fns([by_position, unique, slow]))
     for tag in ("by_position", "unique", "slow"):
         assert math.isfinite(values[tag])
         assert np.isnan(ends(values, tag)).all()
     assert "`by_position` gets no interval: it depends on the order" in caplog.text
     assert calls == [40]
-
-
-def test_the_clock_decides_a_warning_and_no_value(caplog, monkeypatch):
-    def mean(targets, scores):
-        return {"mean": scores.mean()}
-
-    def on_a_machine(seconds_a_call):
-        clock = itertools.count(step=seconds_a_call)
-        monkeypatch.setattr(own_functions, "time", SimpleNamespace(perf_counter=clock.__next__))
-        return evaluate(metric_fns([mean]))
-
-    quick = on_a_machine(0.059)
-    assert quick["mean/ci95_low"] < quick["mean"]
-    assert not caplog.text
-    assert on_a_machine(0.061) == on_a_machine(3) == quick
-    assert "about 50 minute(s)" in caplog.text
-    assert "`mean.intervals = False`" in caplog.text
 
 
 def test_invalid_predictions_are_counted(caplog):

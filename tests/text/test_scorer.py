@@ -34,6 +34,9 @@ def mean_aux(targets, predictions, aux_values, scale=2):
     return {"mean_aux": scale * aux_values["x"].mean()}
 
 
+mean_score.intervals = mean_aux.intervals = True
+
+
 def test_rows_give_the_values_of_the_seqio_functions():
     metrics = ["log_likelihood", "f1", "accuracy", "wer", mean_score, mean_aux]
     values = numbers(Scorer(metrics, ["other"]).score(rows()))
@@ -167,17 +170,21 @@ def test_named_metrics_keep_no_texts():
     assert peak < size * length / 4
 
 
-@pytest.mark.parametrize("name", [*table.TEXT_METRICS, "f1/1 2"])
+COMPUTED = [name for name, each in table.TEXT_METRICS.items() if each.needs != "metrics"]
+
+
+@pytest.mark.parametrize("name", [*COMPUTED, "f1/1 2"])
 def test_the_direction_prefers_right_answers(name):
     metric = table.find(name)
     targets = ["1", "2", "3"] if name in ("pearson", "spearman") else ["1 2", "3 4 5 6 7", "8"]
-    if name == "numeric_accuracy":
+    if name in ("numeric_accuracy", "json_valid"):
         targets = ["1", "2", "3"]
     shared = {"choices": ["a", "b"], "right_choice": 0, "scored_tokens": 2}
     good = shared | {"score": -1, "is_greedy": True, "choice_scores": [-1, -2]}
     bad = shared | {"score": -9, "is_greedy": False, "choice_scores": [-2, -1]}
+    last = "{" if name == "json_valid" else "0"
     right = metric.measure(good | row for row in rows_of(targets, targets))(np.ones(3))
-    wrong = metric.measure(bad | row for row in rows_of(targets, [*targets[1:], "0"]))(np.ones(3))
+    wrong = metric.measure(bad | row for row in rows_of(targets, [*targets[1:], last]))(np.ones(3))
     assert right > wrong if metric.higher_is_better else right < wrong
 
 

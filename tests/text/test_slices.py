@@ -22,6 +22,9 @@ def exact(targets, predictions):
     return {"exact": 100 * np.mean(np.array(targets) == np.array(predictions))}
 
 
+exact.intervals = True
+
+
 def test_each_slice_has_its_metrics_interval_and_count():
     found = estimates(["accuracy", "f1"], ROWS, slice_by=["topic", "level"])
     for topic in set(TOPICS):

@@ -23,6 +23,7 @@ from t5x_metrics._src.evaluation.model_pass import Outputs
 from t5x_metrics._src.runs.layout import FORMAT_VERSION, UNFINISHED
 
 _logger = logging.getLogger(__name__)
+VALUES = ".scorer-values"
 
 
 class Journal:
@@ -108,10 +109,17 @@ class Unfinished:
             with contextlib.suppress(OSError):  # A killed job of other tasks has left a journal.
                 self._folder.rmdir()
 
+    def path_of(self, name: str) -> pathlib.Path:
+        self._used.append(self._folder / name)
+        return self._folder / name
+
+    def take_over_values(self) -> None:
+        """Also removes those of scorers that any other has kept here."""
+        self._used += self._folder.glob(f"*{VALUES}")
+
     def open(self, name: str) -> IO[bytes]:
         self._folder.mkdir(parents=True, exist_ok=True)
-        path = self._folder / f"{name}.jsonl"
-        self._used.append(path)
+        path = self.path_of(f"{name}.jsonl")
         return os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")
 
 

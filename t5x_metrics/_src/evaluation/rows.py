@@ -20,7 +20,7 @@ Row = dict[str, Any]
 
 
 def write_rows(path: epath.Path, rows: Iterable[Row]) -> None:
-    _write_lines(path, map(_line, rows))
+    _write_lines(path, map(line_of, rows))
 
 
 def copy_rows(source: epath.Path, path: epath.Path) -> None:
@@ -46,7 +46,7 @@ def write_metrics(path: epath.Path, step: int, summary: Summary, fields: Row) ->
     others = keep_rows(path, lambda logged: logged != step)
     if summary:
         row = {"step": step, **values, **fields}
-        write_atomically(path, b"".join([*others, _line(row)]))
+        write_atomically(path, b"".join([*others, line_of(row)]))
 
 
 def decode_prediction(
@@ -58,7 +58,7 @@ def decode_prediction(
     return cut_at_stop(decoder.decode(tokens.tolist()), stop)
 
 
-def _line(row: Row) -> bytes:
+def line_of(row: Row) -> bytes:
     return json.dumps(spell_non_finite(_plain(row)), allow_nan=False).encode() + b"\n"
 
 

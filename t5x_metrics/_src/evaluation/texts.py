@@ -1,18 +1,23 @@
 """Evaluators and predictors: what a job needs of them, and those of pairs of texts."""
 
+import contextlib
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.json_lines import read_rows
+from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.data.source import room_for
 from t5x_metrics._src.evaluation.answers import Answers, TextExamples
-from t5x_metrics._src.evaluation.journal import Resume
+from t5x_metrics._src.evaluation.journal import Resume, Unfinished
 from t5x_metrics._src.evaluation.model_pass import ModelPasses
 from t5x_metrics._src.evaluation.predictions import IS_CUT, Predictions, check_targets_fit
+from t5x_metrics._src.evaluation.row_values import RowValues, Work
 from t5x_metrics._src.evaluation.rows import Row, write_metrics, write_rows
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.protocol import Abilities
@@ -20,12 +25,15 @@ from t5x_metrics._src.runs.layout import (
     INFERENCE_EVAL,
     SEQIO_METRICS,
     examples_file,
+    is_training_run,
     predictions_file,
 )
 from t5x_metrics._src.scoring.extraction import Extractor
 from t5x_metrics._src.scoring.scorer import Scorer
-from t5x_metrics._src.scoring.text_metric import references
+from t5x_metrics._src.scoring.text_metric import SAMPLES, references
 from t5x_metrics._src.step.state import TrainState
+
+_SECONDS_OF_A_ROUND = 0.5
 
 
 class Evaluator(Protocol):
@@ -121,6 +129,7 @@ class TextEvaluator:
         self.loss_batches = {task.examples.name: task.examples.loss_batches() for task in tasks}
         self._answers = {task.examples.name: _answers_for(*task, passes) for task in tasks}
         self.digests = {name: answers.digest for name, answers in self._answers.items()}
+        self._values = RowValues({task.examples.name: task.scorer.row_scorers for task in tasks})
 
     def __call__(
         self,
@@ -129,17 +138,39 @@ class TextEvaluator:
         on_batch: Callable[[], None],
         resume: Resume | None = None,
     ) -> dict[str, Summary]:
-        summaries = {}
-        for task, scorer, extract in self._tasks:
-            path = examples_file(self._output_dir, task.name, step)
-            with self._answers[task.name].run(train_state, on_batch, resume, path.stem) as rows:
-                if rows is None:
-                    continue
-                write_rows(path, map(extract, _as_seqio_writes(task, rows)))
-            summaries[task.name] = scorer.score(read_rows(path), available=task.available)
-            log = self._output_dir / INFERENCE_EVAL / f"{task.name}{SEQIO_METRICS}"
-            write_metrics(log, step, summaries[task.name], scorer.to_fields())
+        summaries, folder = {}, self._output_dir
+        unfinished = resume.unfinished if resume else None
+        if unfinished is None and is_training_run(folder):
+            unfinished = Unfinished(folder)  # The run may resume from before this evaluation.
+        with self._values.kept_in(unfinished, step):
+            for task, scorer, extract in self._tasks:
+                path = examples_file(folder, task.name, step)
+                with self._answers[task.name].run(train_state, on_batch, resume, path.stem) as rows:
+                    scored = map(extract, _as_seqio_writes(task, rows or ()))
+                    work = self._values.write(task.name, step, scored, path)
+                    with contextlib.closing(work):
+                        _finish_on_first_process(work, on_batch)
+                if rows is not None:
+                    summaries[task.name] = scorer.score(read_rows(path), available=task.available)
+                    log = folder / INFERENCE_EVAL / f"{task.name}{SEQIO_METRICS}"
+                    write_metrics(log, step, summaries[task.name], scorer.to_fields())
         return summaries
+
+
+def _finish_on_first_process(work: Work, check: Callable[[], None]) -> None:
+    """The others meet it after each round, so that none times out and all can stop together."""
+    if jax.process_count() == 1:
+        for _ in work:
+            check()
+        return
+
+    def goes_on() -> bool:
+        end = time.monotonic() + _SECONDS_OF_A_ROUND
+        # A meeting counts as progress, which would hide a scorer that hangs.
+        return any(has_progressed and time.monotonic() > end for has_progressed in work)
+
+    while on_first_process(goes_on):
+        check()
 
 
 def _answers_for(
@@ -153,9 +184,10 @@ def _answers_for(
             f"targets of TASK_FEATURE_LENGTHS to {examples.sizes['targets'].max()}."
         )
     needs = set(scorer.needs or {"prediction"})
-    if task.model.predict_and_score_batch:  # It costs little then, and reports rank examples by it.
+    # It costs little then, and reports rank examples by it.
+    if task.model.predict_and_score_batch and scorer.has_targets:
         needs.add("score")
-    if "prediction" in scorer.needs and not examples.tokenized.has_choices:
+    if scorer.compares_texts and not examples.tokenized.has_choices:
         check_targets_fit(list(_unwritable(task, extract)), task.settings, task.name)
     return Answers(task, needs, room_for(examples.sizes["targets"]), passes)
 
@@ -179,8 +211,9 @@ def _as_seqio_writes(task: TextExamples, rows: Iterable[Row]) -> Iterator[Row]:
     for number, row in enumerate(rows):
         tokens = task.fitted[number]
         row["input"] |= {"inputs": tokens.inputs, "targets": tokens.targets}
-        for name, value in row.pop("aux", {}).items():
-            row[f"aux_{name}"] = value
+        for own in [row, *row.get(SAMPLES, ())]:
+            for name, value in own.pop("aux", {}).items():
+                own[f"aux_{name}"] = value
         yield row
 
 
@@ -196,5 +229,5 @@ def _as_t5x_writes(row: Row) -> Row:
         "prediction": row["prediction"],
         "aux": row.get("aux", {}),
     }
-    others = IS_CUT, "choice_scores", "columns"
+    others = IS_CUT, SAMPLES, "choice_scores", "columns"
     return written | {name: row[name] for name in others if name in row}

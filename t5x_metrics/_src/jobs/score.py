@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-import pathlib
+import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,7 +13,9 @@ from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.json_lines import read_rows
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.data.files.pairs import text_fields
-from t5x_metrics._src.evaluation.rows import Row, copy_rows, write_metrics, write_rows
+from t5x_metrics._src.evaluation.journal import Unfinished
+from t5x_metrics._src.evaluation.row_values import RowValues
+from t5x_metrics._src.evaluation.rows import Row, copy_rows, line_of, write_metrics, write_rows
 from t5x_metrics._src.jobs.calls import Measured, Output, from_python, subject_of
 from t5x_metrics._src.jobs.data import Data, as_tasks
 from t5x_metrics._src.jobs.task import (
@@ -24,13 +26,13 @@ from t5x_metrics._src.jobs.task import (
     reader_for,
     scorer_for,
 )
-from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.reports.results import Results
 from t5x_metrics._src.runs.door import open_results
 from t5x_metrics._src.runs.layout import INFERENCE_EVAL, SEQIO_METRICS, examples_file
 from t5x_metrics._src.runs.logs import RunLogs, Writers, drop_steps
 from t5x_metrics._src.runs.results import files_at, writing
 from t5x_metrics._src.scoring.extraction import Extractor
+from t5x_metrics._src.scoring.row_scorers import TEMPLATE_COLUMNS
 
 _STEP = 0  # That of any model that no run of ours has trained.
 _ORIGIN = "predictions in files"
@@ -58,17 +60,30 @@ def score(
 def score_rows(data: Data, output: Output, writers: Writers | None) -> Measured:
     """Writes the folder that an evaluation would."""
     folder = output.folder
-    with open_results(folder, output.macro), tempfile.TemporaryDirectory() as scratch:
+    with (
+        open_results(folder, output.macro),
+        tempfile.TemporaryDirectory() as scratch,
+        Unfinished(folder) as unfinished,
+    ):
         batch_size = data.settings.batch_size
         tasks = {name: _Predicted(task, batch_size) for name, task in data.tasks.items()}
         if not tasks:
             raise ValueError("`score` needs EVAL_FILE or EVAL_TASKS.")
         check_files(list(data.tasks.values()))
 
-        # The folder is left as it is until every file has been scored.
-        staged = {name: pathlib.Path(scratch, f"{name}.jsonl") for name in tasks}
-        summaries = {name: task.score(to_path(staged[name])) for name, task in tasks.items()}
+        # The folder's results are left as they are until every file has been scored.
+        staged = {name: to_path(scratch) / f"{name}.jsonl" for name in tasks}
+        available = {name: task.read(staged[name]) for name, task in tasks.items()}
         digests = {name: _digest(path) for name, path in staged.items()}
+        values = RowValues({name: task.scorer.row_scorers for name, task in tasks.items()})
+        summaries = {}
+        with values.kept_in(unfinished if output.lasts else None, _STEP):
+            for name, task in tasks.items():
+                path = staged[name]
+                if task.scorer.row_scorers:
+                    for _ in values.write(name, _STEP, read_rows(path), path):
+                        pass
+                summaries[name] = task.scorer.score(read_rows(path), available=available[name])
         subject = subject_of("eval", data, digests, _ORIGIN, {}, {})
         by_collection = {}
         with (
@@ -77,7 +92,7 @@ def score_rows(data: Data, output: Output, writers: Writers | None) -> Measured:
         ):
             for name, summary in summaries.items():
                 collection, fields = f"{INFERENCE_EVAL}/{name}", tasks[name].scorer.to_fields()
-                copy_rows(to_path(staged[name]), examples_file(folder, name, _STEP))
+                copy_rows(staged[name], examples_file(folder, name, _STEP))
                 write_metrics(folder / f"{collection}{SEQIO_METRICS}", _STEP, summary, fields)
                 drop_steps(folder / collection, [_STEP])
                 logs.write(collection, _STEP, summary)
@@ -90,8 +105,8 @@ class _Predicted:
     """Checks a task's settings and that its file is there, and reads no row yet."""
 
     def __init__(self, task: TextTask, batch_size: int) -> None:
-        if task.prediction_template is None or task.target_template is None:
-            raise ValueError("`score` needs PREDICTION_TEMPLATE and TARGET_TEMPLATE.")
+        if task.prediction_template is None:
+            raise ValueError("`score` needs PREDICTION_TEMPLATE.")
         self._reader = reader_for(task)
         self._table = self._reader.open(task.data)
         self._extractor, self._limit = Extractor(task.extract), max_examples(task, batch_size)
@@ -99,20 +114,21 @@ class _Predicted:
         if not scorer.needs:
             raise ValueError("METRICS is empty. Name some, such as ['accuracy'].")
         if scorer.needs != {"prediction"}:
-            names = [name for name, metric in scorer.named.items() if metric.needs != "prediction"]
+            of_model = scorer.needs - {"prediction"}
+            names = [name for name, metric in scorer.named.items() if metric.needs in of_model]
             which = f"`{names[0]}`" if names else "A function"
             raise ValueError(
                 f"{which} in METRICS needs a model, and `score` has only texts. Remove it, or "
                 "evaluate the model."
             )
 
-    def score(self, rows_file: epath.Path) -> Summary:
-        """Writes the example rows there."""
+    def read(self, rows_file: epath.Path) -> int:
+        """Writes the example rows there, and checks them. Returns how many the task has."""
         rows = self._rows()
         write_rows(rows_file, map(self._extractor, itertools.islice(rows, self._limit)))
         available = sum(1 for _ in itertools.chain(read_rows(rows_file), rows))
         self.scorer.check_rows(read_rows(rows_file))
-        return self.scorer.score(read_rows(rows_file), available=available)
+        return available
 
     def _rows(self) -> Iterator[Row]:
         with progress(f"reading {self._table.short_name}", None) as update:
@@ -121,6 +137,15 @@ class _Predicted:
                 update(count)
 
 
-def _digest(path: pathlib.Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _digest(path: epath.Path) -> str:
+    """The same whether or not there is a scorer, for which the rows have more columns."""
+    digest = hashlib.sha256()
+    with path.open("rb") as lines:
+        for line in lines:
+            if TEMPLATE_COLUMNS.encode() in line:
+                row = json.loads(line)
+                row.pop(TEMPLATE_COLUMNS, None)
+                digest.update(line_of(row))
+            else:
+                digest.update(line)
+    return digest.hexdigest()

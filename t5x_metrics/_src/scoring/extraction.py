@@ -1,9 +1,14 @@
-"""EXTRACT: the answer in a longer text."""
+"""The form of a prediction: the answer that EXTRACT finds in it, and whether it is JSON."""
 
+import itertools
+import json
 import re
 from typing import Any
 
-from t5x_metrics._src.scoring.text_metric import SAMPLES, Invalid, Row, Target
+from t5x_metrics._src.scoring.text_metric import SAMPLES, Invalid, Row, Target, TextMetric, mean
+
+_DEEPEST = 200  # Python's own limit would depend on the caller's stack.
+_TEXT_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+"?|([][{}])', re.DOTALL)
 
 NO_MATCH = Invalid(
     tag="invalid_extractions",
@@ -11,6 +16,32 @@ NO_MATCH = Invalid(
     row_statistics=lambda row: [row["matched"]],
     find=lambda matched, labels: matched[:, 0] == 0,
     needs="matched",
+)
+
+
+def _is_json(text: str) -> bool:
+    """By the standard, which has no NaN.
+
+    >>> _is_json('{"a": [1, "]"]}'), _is_json("[NaN]"), _is_json("[" * 999 + "]" * 999)
+    (True, False, False)
+    """
+    steps = (1 if each in "[{" else -1 for each in _TEXT_OR_BRACKET.findall(text) if each)
+    if max(itertools.accumulate(steps), default=0) > _DEEPEST:
+        return False
+    try:  # `int` refuses NaN and Infinity, and would refuse a number of many digits too.
+        json.loads(text, parse_constant=int, parse_int=str)
+    except ValueError:
+        return False
+    return True
+
+
+JSON_VALID = TextMetric(
+    needs="prediction",
+    row_statistics=lambda row: [100 * _is_json(row["prediction"])],
+    reducer=mean,
+    higher_is_better=True,
+    is_proportion=True,
+    needs_target=False,
 )
 
 

@@ -27,10 +27,10 @@ _AMOUNT = re.compile(
 )
 
 
-def _amount(text: str) -> decimal.Decimal | None:
+def amount_in(text: str) -> decimal.Decimal | None:
     """A number as an answer gives it, with all its digits.
 
-    >>> _amount("$1,000.") == _amount("1000.0"), _amount("1,5")
+    >>> amount_in("$1,000.") == amount_in("1000.0"), amount_in("1,5")
     (True, None)
     """
     found = _AMOUNT.fullmatch(text.strip().replace("\N{MINUS SIGN}", "-"))
@@ -38,8 +38,8 @@ def _amount(text: str) -> decimal.Decimal | None:
 
 
 def _is_same_amount(target: str, prediction: str) -> bool:
-    amount = _amount(prediction)
-    return amount is not None and amount == _amount(target)
+    amount = amount_in(prediction)
+    return amount is not None and amount == amount_in(target)
 
 
 def _number(text: str) -> float:
@@ -47,7 +47,7 @@ def _number(text: str) -> float:
     try:
         number = float(text)
     except ValueError:
-        amount = _amount(text)
+        amount = amount_in(text)
         number = math.nan if amount is None else float(amount)
     return number if math.isfinite(number) else math.nan
 
@@ -144,7 +144,7 @@ NUMERIC_ACCURACY = TextMetric(
     higher_is_better=True,
     target_checks=[
         TargetCheck(
-            lambda target: _amount(target) is not None,
+            lambda target: amount_in(target) is not None,
             functools.partial(_require_numbers, "`numeric_accuracy` needs"),
         )
     ],
@@ -152,7 +152,7 @@ NUMERIC_ACCURACY = TextMetric(
         tag="invalid_answers",
         warning="%d prediction(s) are no number%s. Each counts as wrong.",
         row_statistics=lambda row: [
-            row.get("matched", True) and _amount(row["prediction"]) is None
+            row.get("matched", True) and amount_in(row["prediction"]) is None
         ],
         find=lambda is_invalid, labels: is_invalid[:, 0] == 1,
     ),

@@ -1,4 +1,4 @@
-"""A user's own metric function: its arguments, as seqio gives them, its values and its interval."""
+"""A user's function of the whole set: its arguments, as seqio gives them, and its values."""
 
 import copy
 import functools
@@ -6,15 +6,15 @@ import inspect
 import logging
 import math
 import sys
-import time
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import clu.values
 import numpy as np
 
 from t5x_metrics._src.base.json_lines import is_number
+from t5x_metrics._src.base.watchdog import note_progress
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.scoring import resampling
 from t5x_metrics._src.scoring.estimates import Estimate, Interval, from_tags, to_tags
@@ -22,7 +22,6 @@ from t5x_metrics._src.scoring.grouping import Subset
 
 _logger = logging.getLogger(__name__)
 _DEFAULT_BUCKETS = 30  # TensorBoard's.
-_SECONDS_TO_MENTION = 60
 _BY_EXAMPLE = ("targets", "predictions", "scores", "aux_values")
 _NEEDS_BY_PARAMETERS: dict[tuple[str, ...], frozenset[str]] = {
     ("targets", "predictions"): frozenset({"prediction"}),
@@ -30,7 +29,8 @@ _NEEDS_BY_PARAMETERS: dict[tuple[str, ...], frozenset[str]] = {
     ("targets", "predictions", "aux_values"): frozenset({"prediction", "aux"}),
 }
 _AUX = "aux_"
-MetricFn = Callable[..., Mapping[str, Any]]
+MetricFn = Callable[..., Any]
+_BySample = Sequence[Mapping[str, Any]]  # Arguments, with each example's first sample, and so on.
 
 
 def to_summary(values: Mapping[str, Any]) -> Summary:
@@ -82,7 +82,7 @@ def _needs_of(function: MetricFn) -> frozenset[str]:
     if required not in _NEEDS_BY_PARAMETERS:
         raise ValueError(
             f"The metric function {getattr(function, '__name__', function)} takes "
-            f"({', '.join(required)}). Name its parameters (targets, predictions), "
+            f"({', '.join(required)}). Name its parameters (row), (targets, predictions), "
             "(targets, scores) or (targets, predictions, aux_values), and give any other a default."
         )
     return _NEEDS_BY_PARAMETERS[required]
@@ -137,17 +137,17 @@ def _to_array(values: list[Any]) -> np.ndarray:
 
 
 class OwnMetric:
-    """Adds an interval to each number that `function` returns, by calling it on each resample.
+    """Calls `function` once on all examples and once on each slice, for each of the samples.
 
-    Unless `function.intervals` is false. How long it takes decides nothing, since a run would
-    then log other values on a busier machine. It may be a median, on which a jackknife fails.
+    Only with `function.intervals` is it called on each resample too, since a call may cost money.
+    It may be a median, on which a jackknife fails.
     """
 
     def __init__(self, function: MetricFn) -> None:
         self.needs = _needs_of(function)
         self._function = function
-        self._name = getattr(function, "__name__", "function")
-        self._warn_once = functools.cache(_logger.warning)
+        self.name = getattr(function, "__name__", "function")
+        self._log_once = functools.cache(_logger.log)
 
     def for_seqio(self) -> MetricFn:
         signature = inspect.signature(self._function)
@@ -155,29 +155,29 @@ class OwnMetric:
         @functools.wraps(self._function)  # seqio reads the names of the parameters.
         def measured(*args: Any, **kwargs: Any) -> dict[str, Any]:
             arguments = signature.bind(*args, **kwargs).arguments
-            results, _ = self.measure(arguments, [Subset.plain(len(arguments["targets"]))])
+            results, _ = self.measure([arguments], [Subset.plain(len(arguments["targets"]))])
             return results
 
         return measured
 
     def measure(
-        self, arguments: Mapping[str, Any], subsets: Sequence[Subset]
+        self, arguments: _BySample, subsets: Sequence[Subset]
     ) -> tuple[dict[str, Any], list[dict[str, Estimate]]]:
         """All results on the first subset, which is all examples, and the numbers on each other."""
-        returned = self._function(**copy.deepcopy(dict(arguments)))  # It may change them.
-        if np.isscalar(returned) or returned is None:
-            raise ValueError(
-                f"The metric function {self._name} returned {returned!r}. Return a dict by tag, "
-                f"such as {{{self._name!r}: 0.5}}."
-            )
-        results = dict(returned)
+        results = self._averaged(copy.deepcopy(dict(x)) for x in arguments)  # It may change them.
         by_subset = [from_tags(_scalars(results))]
         by_subset += [from_tags(self._call_on(arguments, subset.rows)) for subset in subsets[1:]]
         # A function's own intervals stay.
         values = {tag: own.value for tag, own in by_subset[0].items() if own.interval is None}
         tags = []
-        if getattr(self._function, "intervals", True):
-            tags = self._can_be_resampled(values, arguments, subsets)
+        if getattr(self._function, "intervals", False):
+            tags = self._can_be_resampled(values, arguments, subsets[0])
+        elif values and not hasattr(self._function, "intervals"):
+            self._log_once(
+                logging.INFO,
+                f"`{self.name}` gets no interval. A function of one `row` has one at no cost, and "
+                f"`{self.name}.intervals = True` asks for {resampling.RESAMPLES} more calls.",
+            )
 
         for subset, estimates in zip(subsets, by_subset, strict=True):
             intervals = self._intervals(tags, estimates, arguments, subset) if tags else {}
@@ -187,37 +187,42 @@ class OwnMetric:
             results.setdefault(tag, value)
         return results, by_subset[1:]
 
+    def _averaged(self, arguments: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+        """What is no number is that of the first samples."""
+        by_sample = [self._function(**own) for own in arguments]
+        if np.isscalar(first := by_sample[0]) or first is None:
+            raise ValueError(
+                f"The metric function {self.name} returned {first!r}. Return a dict by tag, "
+                f"such as {{{self.name!r}: 0.5}}."
+            )
+        results = dict(first)
+        if len(by_sample) > 1:
+            numbers = [_scalars(dict(own)) for own in by_sample]
+            for tag in dict.fromkeys(tag for own in numbers for tag in own):
+                results[tag] = sum(own.get(tag, math.nan) for own in numbers) / len(numbers)
+        return results
+
     def _can_be_resampled(
-        self, values: Mapping[str, float], arguments: Mapping[str, Any], subsets: Sequence[Subset]
+        self, values: Mapping[str, float], arguments: _BySample, everything: Subset
     ) -> list[str]:
         # A function that looks things up by position would get a wrong interval without a sign.
-        rng = np.random.default_rng(0)
-        start = time.perf_counter()
-        shuffled = [self._call_on(arguments, rng.permutation(subset.rows)) for subset in subsets]
-        seconds = (time.perf_counter() - start) * resampling.RESAMPLES
+        shuffled = self._call_on(arguments, np.random.default_rng(0).permutation(everything.rows))
         tags = []
         for tag, value in values.items():
             if not math.isfinite(value):
                 continue
-            if math.isclose(value, shuffled[0].get(tag, math.nan), rel_tol=1e-4, abs_tol=1e-9):
+            if math.isclose(value, shuffled.get(tag, math.nan), rel_tol=1e-4, abs_tol=1e-9):
                 tags.append(tag)
             else:
-                self._warn_once(
-                    "`%s` gets no interval: it depends on the order of the examples.", tag
-                )
-        if tags and seconds > _SECONDS_TO_MENTION:
-            self._warn_once(
-                f"The intervals of {', '.join(tags)} take {resampling.RESAMPLES * len(subsets)} "
-                f"calls, about {seconds / 60:.0f} minute(s) at each evaluation. To go without "
-                f"them, set `{self._name}.intervals = False` below the function."
-            )
+                reason = f"`{tag}` gets no interval: it depends on the order of the examples."
+                self._log_once(logging.WARNING, reason)
         return tags
 
     def _intervals(
         self,
         tags: Sequence[str],
         estimates: Mapping[str, Estimate],
-        arguments: Mapping[str, Any],
+        arguments: _BySample,
         subset: Subset,
     ) -> dict[str, Interval]:
         clusters = subset.clusters
@@ -232,14 +237,15 @@ class OwnMetric:
         freedom = clusters.degrees_of_freedom()
         return {tag: resampling.interval_of(drawn, freedom) for tag, drawn in draws.items()}
 
-    def _call_on(self, arguments: Mapping[str, Any], rows: np.ndarray) -> dict[str, float]:
+    def _call_on(self, arguments: _BySample, rows: np.ndarray) -> dict[str, float]:
+        note_progress()
         try:
-            taken = {
-                name: _take(value, rows) if name in _BY_EXAMPLE else value
-                for name, value in arguments.items()
-            }
+            taken = (
+                {name: _take(x, rows) if name in _BY_EXAMPLE else x for name, x in own.items()}
+                for own in arguments
+            )
             with warnings.catch_warnings(action="ignore"):
-                return _scalars(self._function(**taken))
+                return _scalars(self._averaged(taken))
         except Exception:  # Such as an AUC on examples of one class: it is undefined there.
             return {}
 

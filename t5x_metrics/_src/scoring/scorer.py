@@ -21,6 +21,7 @@ from t5x_metrics._src.scoring.own_functions import (
     takes_a_row,
     to_summary,
 )
+from t5x_metrics._src.scoring.row_scorers import OwnScorer, RowScorer
 from t5x_metrics._src.scoring.stored import Stored, to_fields
 from t5x_metrics._src.scoring.text_metric import (
     CUT,
@@ -31,9 +32,12 @@ from t5x_metrics._src.scoring.text_metric import (
     Row,
     Target,
     TextMetric,
+    mean,
     references,
     samples_of,
+    uneven_samples,
 )
+from t5x_metrics._src.scoring.verdicts import Verdicts
 
 _logger = logging.getLogger(__name__)
 _MOST_QUOTES = 1000
@@ -101,7 +105,7 @@ class Scorer:
     """A task's metrics. Those with a name keep only numbers of each row; a function gets the texts.
 
     Args:
-      metrics: names from `table.py`, or functions with one of seqio's three signatures.
+      metrics: names from `table.py`, functions of a `row`, or those with seqio's signatures.
       labels: predictions that are none of these, nor any target, are counted as `invalid_labels`.
         That alone does not make the scorer need predictions.
       slice_by, cluster_by, id_column: see `Grouping`.
@@ -114,9 +118,11 @@ class Scorer:
       grouping: those three. Each row must have `grouping.columns` under its `columns`.
       needs: of "prediction", "aux", "score", "is_greedy" and "choice_scores", those that the
         metrics read.
-      named: the metrics that were given by name.
-      directions: of those, whether "higher" or "lower" is better.
-      functions: the others.
+      named: the metrics that the rows give, by tag.
+      directions: whether "higher" or "lower" is better, of those that say.
+      row_scorers: what must have stored its values in the rows that `score` gets.
+      functions: those of the whole set.
+      compares_texts: whether a right prediction is as long as its target.
 
     >>> scorer = Scorer("accuracy")
     >>> scorer.needs
@@ -142,21 +148,38 @@ class Scorer:
         self.grouping = Grouping(slice_by, cluster_by, id_column)
         chosen = [metrics] if isinstance(metrics, str) else metrics
         self.named = table.select(metric for metric in chosen if not callable(metric))
+        self._verdicts = Verdicts(self.named)
+        if num_samples is not None:
+            self._verdicts.require_samples(num_samples, "each example", "Raise NUM_SAMPLES")
+        own = list({id(each): each for each in chosen if callable(each)}.values())
+        self.functions = [OwnMetric(each) for each in own if not takes_a_row(each)]
+        scorers = [OwnScorer(each, concurrency) for each in own if takes_a_row(each)]
+        self.row_scorers: list[RowScorer] = [*filter(None, [self._verdicts]), *scorers]
         self._declared = dict(stored or {})
+        for each in scorers:
+            if each.name in self.named or each.name in self._declared:
+                raise ValueError(
+                    f"METRICS has two called {each.name!r}. Rename the function, as with "
+                    "`@tm.scorer(name=...)`."
+                )
+            self._declared[each.name] = each.stored
         self.named |= {tag: x for tag in self._declared if (x := table.find(tag, self._declared))}
         self.directions = {
             name: better
             for name in [*self.named, *self._declared]
             if (better := table.direction(name, self._declared))
         }
-        own = dict.fromkeys(metric for metric in chosen if callable(metric))
-        self.functions = [OwnMetric(function) for function in own]
         self._function_needs = frozenset[str]().union(*(each.needs for each in self.functions))
         self.needs = self._function_needs.union(metric.needs for metric in self.named.values())
-        self.needs -= {STORED}
-        self._labels = labels
-        self.reads_columns = reads_columns(metrics)
-        self.concurrency = concurrency
+        self.needs = self.needs - {STORED} | ({"prediction"} if self.row_scorers else set())
+        with_target = {name: each.needs for name, each in self.named.items() if each.needs_target}
+        self.compares_texts = "prediction" in {*with_target.values(), *self._function_needs}
+        if not has_targets and (names := [*with_target, *(each.name for each in self.functions)]):
+            raise ValueError(
+                f"`{names[0]}` in METRICS needs a reference, and TARGET_TEMPLATE is None. Set "
+                "that, or name only `json_valid` and functions of one `row`."
+            )
+        self._labels, self.has_targets = labels if has_targets else (), has_targets
 
     def to_fields(self) -> dict[str, Any]:
         """What is stored beside the values, so that the rows give them again."""
@@ -167,15 +190,28 @@ class Scorer:
         self.check_rows({"target": target} for target in targets)
 
     def check_rows(self, rows: Iterable[Row]) -> None:
-        """Refuses, before any work, targets that a metric does not fit. Needs no predictions."""
+        """Refuses, before any work, targets that a metric does not fit. Needs no predictions.
+
+        Rows that have them must have enough.
+        """
         checks = [check for metric in self.named.values() for check in metric.target_checks]
         single = [name for name, metric in self.named.items() if not metric.takes_references]
-        if not checks and not single:
+        if not (checks or single or self.row_scorers):
             return
+        by_sample = (x.needs == "prediction" and x.reducer is not mean for x in self.named.values())
+        needs_even_samples, counts = bool(self.functions) or any(by_sample), set()
         totals: collections.Counter[Slice | None] = collections.Counter()
         refused: collections.Counter[tuple[Slice | None, int]] = collections.Counter()
         examples: dict[tuple[Slice | None, int], list[str]] = collections.defaultdict(list)
-        for row in rows:
+        for number, row in enumerate(rows, 1):
+            if "prediction" in row:
+                count = len(samples_of(row))
+                self._verdicts.require_samples(count, f"example {number}", "Give it more")
+                counts.add(count)
+                if needs_even_samples and len(counts) > 1:
+                    raise uneven_samples(number)
+            if not checks and not single:
+                continue
             columns = row.get("columns", {})
             slices = [Slice(name, as_text(columns.get(name))) for name in self.grouping.slice_by]
             for target in _references(row, single):
@@ -206,7 +242,7 @@ class Scorer:
         `given` are the values of stored metrics that have no aggregation here.
         """
         tally = Tally(self.named, self._labels)
-        columns = Columns(self._function_needs)
+        by_sample: list[Columns] = []
         groups = Groups(self.grouping)
         read = self.needs.union(*(metric.fields for metric in self.named.values()))
         fields = sorted(read - {"aux"} | ({"target"} if self.functions else set()), reverse=True)
@@ -215,7 +251,13 @@ class Scorer:
                 if field not in row:
                     raise ValueError(f"The metrics need `{field}`, and example {number} has none.")
             tally.add(row)
-            columns.add(row)
+            if self.functions:
+                samples = samples_of(row)
+                by_sample = by_sample or [Columns(self._function_needs) for _ in samples]
+                if len(samples) != len(by_sample):
+                    raise uneven_samples(number)
+                for columns, sample in zip(by_sample, samples, strict=True):
+                    columns.add(sample)
             groups.add(row)
         if not tally.size:
             raise ValueError("There are no examples to score.")
@@ -227,9 +269,9 @@ class Scorer:
             _add(values, {IN_TRAINING_COUNT: len(groups.in_training)})
         by_slice = [tally.estimates(subset) for subset in slices]
         for function in self.functions:
-            results, own = function.measure(
-                columns.arguments(function.needs), [everything, *slices]
-            )
+            read_by_it = by_sample if "prediction" in function.needs else by_sample[:1]
+            arguments = [columns.arguments(function.needs) for columns in read_by_it]
+            results, own = function.measure(arguments, [everything, *slices])
             _add(values, results)
             for estimates, more in zip(by_slice, own, strict=True):
                 estimates.update(more)
@@ -276,6 +318,11 @@ def metric_fns(
     With `labels`, predictions that are none of them are counted, whatever the metrics.
     """
     scorer = Scorer(metrics)
+    if scorer.row_scorers:
+        raise ValueError(
+            f"`{scorer.row_scorers[0].name}` stores its values in the rows, which seqio's "
+            "evaluator does not. Choose other metrics, or use `t5x-metrics eval`."
+        )
     for name, metric in scorer.named.items():
         if lacking := set(metric.fields) - {"target", *_FIELDS}:
             raise ValueError(

@@ -56,6 +56,7 @@ _RATIO = dataclasses.replace(_MEAN, reducer=likelihood.of_loss_per_unit(np.negat
 AGGREGATIONS: dict[str, tuple[TextMetric, Callable[[Any], Row]]] = {
     "mean": (_MEAN, lambda item: {"value": item}),
     "weighted_mean": (_of_units(_RATIO), _with_units),
+    "pooled_mean": (_of_units(_RATIO), lambda item: _with_units([sum(item), len(item)])),
     "perplexity": (likelihood.EXAMPLE_PERPLEXITY, lambda item: {"score": item}),
     "weighted_perplexity": (likelihood.PERPLEXITY, _with_units),
     "bits_per_byte": (_of_units(likelihood.BITS_PER_BYTE), _with_units),

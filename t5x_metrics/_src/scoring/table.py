@@ -3,7 +3,15 @@
 import difflib
 from collections.abc import Callable, Iterable, Mapping
 
-from t5x_metrics._src.scoring import extraction, labels, likelihood, numbers, translation, words
+from t5x_metrics._src.scoring import (
+    extraction,
+    labels,
+    likelihood,
+    numbers,
+    translation,
+    verdicts,
+    words,
+)
 from t5x_metrics._src.scoring.grouping import IN_TRAINING_COUNT
 from t5x_metrics._src.scoring.stored import Stored
 from t5x_metrics._src.scoring.text_metric import CUT, TextMetric
@@ -14,6 +22,9 @@ TEXT_METRICS: dict[str, TextMetric] = {
     "accuracy_norm": likelihood.ACCURACY_NORM,
     "greedy_accuracy": likelihood.GREEDY_ACCURACY,
     "numeric_accuracy": numbers.NUMERIC_ACCURACY,
+    "math_accuracy": verdicts.MATH_ACCURACY,
+    "majority_accuracy": verdicts.MAJORITY_ACCURACY,
+    "json_valid": extraction.JSON_VALID,
     "f1": labels.MACRO_F1,
     "matthews": labels.MATTHEWS,
     "pearson": numbers.PEARSON,
@@ -48,7 +59,7 @@ def find(name: str, declared: Mapping[str, Stored] | None = None) -> TextMetric 
     family, slash, argument = name.partition("/")
     has_argument = slash and family in _WITH_ARGUMENT
     metric = _WITH_ARGUMENT[family](argument) if has_argument else TEXT_METRICS.get(name)
-    return metric and metric.over_samples()
+    return metric.over_samples() if metric else verdicts.pass_metric(name)
 
 
 def direction(name: str, declared: Mapping[str, Stored] | None = None) -> str | None:
@@ -82,7 +93,7 @@ def _unknown(name: object) -> ValueError:
     if str(name).startswith("bleu/"):
         choices = ", ".join(translation.tokenizers())
         return ValueError(f"METRICS names {name!r}. sacreBLEU's tokenisers are: {choices}.")
-    known = [*TEXT_METRICS, "f1/LABEL", "bleu/TOKENISER", *_GROUPS]
+    known = [*TEXT_METRICS, "pass@K", "f1/LABEL", "bleu/TOKENISER", *_GROUPS]
     close = difflib.get_close_matches(str(name).lower(), known, n=1)
     hint = f" Did you mean {close[0]}?" if close else ""
     return ValueError(f"METRICS names {name!r}. The metrics are: {', '.join(known)}.{hint}")

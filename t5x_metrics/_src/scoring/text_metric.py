@@ -75,6 +75,13 @@ def samples_of(row: Row) -> list[Row]:
     return [{**row, **sample} for sample in row[SAMPLES]] if SAMPLES in row else [row]
 
 
+def uneven_samples(example: int) -> ValueError:
+    return ValueError(
+        f"Example {example} has another number of samples than those before it. Give all as "
+        "many, or keep to METRICS that are means over examples."
+    )
+
+
 def references(row: Row) -> Sequence[str]:
     target = row["target"]
     return [target] if isinstance(target, str) else target
@@ -224,10 +231,7 @@ class PackedStatistics:
         found = self._row_statistics(row)
         samples = (len(found),) if isinstance(found, _BySample) else ()
         if self.size and samples != self._samples:
-            raise ValueError(
-                f"Example {self.size + 1} has another number of samples than those before it. "
-                "Give all as many, or keep to METRICS that are means over examples."
-            )
+            raise uneven_samples(self.size + 1)
         self._samples = samples
         numbers = [x for own in found for x in own] if isinstance(found, _BySample) else list(found)
         try:

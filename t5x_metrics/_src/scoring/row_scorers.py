@@ -1,0 +1,298 @@
+"""A user's function of one row: how it is declared, called, and told from an earlier version."""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import inspect
+import math
+import numbers
+import pickle
+import sys
+import sysconfig
+import threading
+import types
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar, cast, overload
+
+from t5x_metrics._src.scoring.estimates import EXAMPLES
+from t5x_metrics._src.scoring.own_functions import takes_a_row
+from t5x_metrics._src.scoring.stored import Stored
+from t5x_metrics._src.scoring.text_metric import ANY_NUMBER, SAMPLES, STORED, Row, samples_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+TEMPLATE_COLUMNS = "template_columns"  # Those that a row holds only until it is scored.
+_PLAIN = str | bytes | numbers.Number | None
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+class RowScorer(Protocol):
+    """Computes what a row stores, in calls whose results are JSON."""
+
+    name: str
+    concurrency: int
+
+    def version(self) -> str:
+        """Differs if a call might give another result."""
+
+    def count_calls(self, row: Row) -> int: ...
+
+    def call(self, row: Row, number: int) -> Any: ...
+
+    def store(self, row: dict[str, Any], results: Sequence[Any]) -> None: ...
+
+
+class _Declared(NamedTuple):
+    name: str | None = None
+    better: str | None = None
+    bounds: tuple[float, float] | None = None
+    version: str | None = None
+
+
+@overload
+def scorer(function: F, /, **declared: Any) -> F: ...
+@overload
+def scorer(**declared: Any) -> Callable[[F], F]: ...
+def scorer(  # type: ignore[misc]
+    function: Any = None,
+    /,
+    *,
+    better: str | None = None,
+    bounds: tuple[float, float] | None = None,
+    name: str | None = None,
+    version: str | None = None,
+) -> Any:
+    """Declares more about a function of one `row`, which `metrics` also takes as it is.
+
+    Args:
+      better: "higher" or "lower". `keep_best` and a gate need it.
+      bounds: its least and its greatest value. Any other is refused, and no interval passes them.
+      name: of its results. By default the function's.
+      version: a stopped job reuses the values of the same version. By default it changes with the
+        function's code, and with what that refers to.
+
+    >>> import t5x_metrics as tm
+    >>> @tm.scorer(better="lower")
+    ... def words(row):
+    ...     return len(row["prediction"].split())
+    >>> rows = [{"answer": "Yes."}, {"answer": "I think so."}]
+    >>> task = tm.TextTask(rows, prediction_template="{answer}", target_template=None)
+    >>> tm.score(task, metrics=[words])["data"]["words"].value
+    2.0
+    """
+    if better not in ("higher", "lower", None):
+        raise ValueError(f"`better` must be 'higher' or 'lower', not {better!r}.")
+    if bounds is not None and not (len(bounds) == 2 and bounds[0] < bounds[1]):
+        raise ValueError(f"`bounds` must be the least and the greatest value, not {bounds!r}.")
+
+    def declare(function: F) -> F:
+        if not callable(function) or not takes_a_row(function):
+            raise TypeError(
+                f"`scorer` takes a function whose one parameter is `row`, not {function!r}."
+            )
+
+        @functools.wraps(function, updated=())
+        def declared(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        own = _Declared(name or _declaration(function).name, better, bounds, version)
+        vars(declared)["declared_scorer"] = own
+        return cast(F, declared)
+
+    return declare if function is None else declare(function)
+
+
+def _declaration(function: Any) -> _Declared:
+    if isinstance(function, functools.partial):
+        return _declaration(function.func)
+    name = getattr(function, "__name__", type(function).__name__)
+    return getattr(function, "declared_scorer", _Declared(name))
+
+
+class OwnScorer:
+    """A `RowScorer` that calls `function` on each sample of a row, and stores their mean."""
+
+    def __init__(self, function: Callable[..., Any], concurrency: int) -> None:
+        self._function, self._declared = function, _declaration(function)
+        self.name, self.concurrency = str(self._declared.name), concurrency
+        if self.name in ("step", EXAMPLES) or {"/", "="} & set(self.name):
+            raise ValueError(
+                f"A scorer cannot be called {self.name!r}, which has a meaning in the logs. Rename "
+                "it, as with `@tm.scorer(name=...)`."
+            )
+        self.stored = Stored("mean", self._declared.better, self._declared.bounds)
+
+    def version(self) -> str:
+        declared = self._declared.version
+        return _version_of(self._function) if declared is None else str(declared)
+
+    def count_calls(self, row: Row) -> int:
+        return len(samples_of(row))
+
+    def call(self, row: Row, number: int) -> float:
+        given = dict(samples_of(row)[number])
+        given["columns"] = given.pop(TEMPLATE_COLUMNS, {}) | given.get("columns", {})
+        result = self._function(given)
+        if inspect.isawaitable(result):
+            result = asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()).result()
+        return self._as_number(result)
+
+    def store(self, row: dict[str, Any], results: Sequence[float]) -> None:
+        row.setdefault(STORED, {})[self.name] = math.fsum(results) / len(results)
+        for sample, result in zip(row.get(SAMPLES, ()), results, strict=False):
+            sample.setdefault(STORED, {})[self.name] = result
+
+    def _as_number(self, result: Any) -> float:
+        value = result.item() if getattr(result, "shape", None) == () else result
+        is_number = isinstance(value, numbers.Number) and not isinstance(value, complex)
+        if not is_number or not math.isfinite(value):
+            # The rows on which a judge fails are no random ones, so the mean of the rest misleads.
+            raise ValueError(
+                f"The scorer `{self.name}` returned {result!r:.80}. Return a finite number or a "
+                "bool for every row: no row is left out. For one that cannot be scored, return "
+                "the value that it should count as."
+            )
+        least, most = self._declared.bounds or ANY_NUMBER
+        if not least <= value <= most:
+            raise ValueError(
+                f"The scorer `{self.name}` returned {value}, and its `bounds` are {least} and "
+                f"{most}."
+            )
+        return float(value)
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    return await result
+
+
+_starting_the_loop = threading.Lock()
+
+
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for the process, since a client stays bound to its first. A notebook's own is busy."""
+    with _starting_the_loop:
+        return _running_loop()
+
+
+@functools.cache
+def _running_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="Scorers' loop", daemon=True).start()
+    return loop
+
+
+def _version_of(function: Callable[..., Any]) -> str:
+    """A digest of its code and of all that this refers to, but not of comments or line numbers.
+
+    In doubt it differs: that costs calls, and the other mistake would give a wrong result.
+    """
+    digest = hashlib.sha256()
+    inner = inspect.unwrap(function)
+    while isinstance(inner, functools.partial):
+        inner = inspect.unwrap(inner.func)
+    own_package = _package_of(inner)
+    seen: dict[int, tuple[int, Any]] = {}  # Holds each, so that no other takes its id.
+    waiting: list[Any] = [function, _gin_bindings(function)]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, _PLAIN):
+            digest.update(ascii(value).encode())
+        elif id(value) in seen:
+            digest.update(b"@%d" % seen[id(value)][0])
+        else:
+            if not isinstance(value, tuple):  # Python may or may not share equal ones.
+                seen[id(value)] = len(seen), value
+            parts = list(_parts(value, own_package))
+            digest.update(f"({type(value).__name__} {len(parts)})".encode())
+            waiting += parts
+    return digest.hexdigest()[:12]
+
+
+def _parts(value: Any, own_package: str) -> Iterator[Any]:
+    def is_own(thing: Any) -> bool:
+        package = _package_of(thing)
+        file = getattr(sys.modules.get(package), "__file__", None) or ""
+        is_library = package in {"t5x_metrics", *sys.stdlib_module_names} - {"__main__"}
+        return package == own_package or not (is_library or file.startswith(_LIBRARIES))
+
+    if isinstance(value, types.FunctionType):
+        # `wraps` gives a decorator's function the other's `__module__`, but not its globals.
+        is_followed = is_own(value.__globals__.get("__name__", ""))
+        if not is_followed and hasattr(value, "__wrapped__"):
+            yield value.__wrapped__
+            return
+        yield from (value.__code__, value.__defaults__, value.__kwdefaults__)
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):  # It was never assigned.
+                yield cell.cell_contents
+        names = sorted(_names_in(value.__code__)) if is_followed else []
+        scopes, modules = [value.__globals__], set()
+        for scope in scopes:  # It grows by the user's modules, as for `prompts.RUBRIC`.
+            for found in (scope[name] for name in names if name in scope):
+                yield found
+                if inspect.ismodule(found) and is_own(found.__name__) and found not in modules:
+                    modules.add(found)
+                    scopes.append(vars(found))
+    elif isinstance(value, types.CodeType):
+        yield from (value.co_code, value.co_consts, value.co_names)
+    elif isinstance(value, types.ModuleType):
+        yield value.__name__
+    elif isinstance(value, type):
+        yield value.__qualname__
+        if is_own(value):
+            yield value.__bases__
+            for name, member in vars(value).items():
+                if not name.startswith(("__", "_abc_")) or inspect.isfunction(member):
+                    yield name, member
+    elif isinstance(value, functools.partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, types.MethodType):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, property | functools.cached_property):
+        yield value.fget if isinstance(value, property) else value.func
+    elif isinstance(value, dict | types.MappingProxyType):
+        yield from list(value.items())
+    elif isinstance(value, list | tuple):
+        yield from value
+    elif isinstance(value, set | frozenset):
+        yield from sorted(value, key=repr)
+    elif is_own(type(value)):
+        yield from (type(value), object.__getstate__(value))
+    elif (wrapped := inspect.getattr_static(value, "__wrapped__", None)) is not None:
+        yield value.__wrapped__ if inspect.isdatadescriptor(wrapped) else wrapped
+    else:
+        yield _content_of(value)
+
+
+def _content_of(value: Any) -> Any:
+    """Of a library's object: all of an array, a path or a pattern, and a client's settings."""
+    digest = hashlib.sha256()
+    try:
+        pickle.dump(value, cast(Any, types.SimpleNamespace(write=digest.update)), protocol=5)
+    except Exception:  # It holds a lock or a connection.
+        own = getattr(value, "__dict__", {})
+        return {name: x for name, x in own.items() if isinstance(x, _PLAIN) and name[0] != "_"}
+    return digest.digest()
+
+
+def _package_of(thing: Any) -> str:
+    module = thing if isinstance(thing, str) else getattr(thing, "__module__", None) or ""
+    return module.partition(".")[0]
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _gin_bindings(function: Callable[..., Any]) -> list[Mapping[str, Any] | str]:
+    """Gin passes them at each call. Whoever has bound some has imported it."""
+    gin = sys.modules.get("gin")
+    if gin is None:
+        return []
+    try:
+        unscoped = gin.get_bindings(function)
+    except (ValueError, TypeError):  # It is no configurable.
+        return []
+    blocks = gin.config_str().split("\n\n")
+    return [unscoped, *(block for block in blocks if f"{function.__name__}." in block)]
