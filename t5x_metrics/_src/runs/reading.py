@@ -1,13 +1,14 @@
-"""Reads a job's folder, which may be live or killed, and changes nothing in it."""
+"""Reads a job's folder, which may be live or killed, or lm-eval's, and changes nothing in it."""
 
 import dataclasses
 import hashlib
 import itertools
+import json
 import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from etils import epath
@@ -32,11 +33,14 @@ from t5x_metrics._src.runs.layout import (
     read_json,
     read_stamp,
 )
+from t5x_metrics._src.runs.lm_eval_folders import ResultsFile, models_in, tasks_of
 from t5x_metrics._src.runs.named_steps import folder_and_step
 from t5x_metrics._src.scoring.grouping import Grouping
+from t5x_metrics._src.scoring.stored import Stored, from_fields
 
 ByStep = dict[int, dict[str, float]]
 _CHUNK_BYTES = 1 << 20
+_MOST_LISTED = 6  # Models in an error.
 
 
 class TemporaryFolder:
@@ -81,10 +85,12 @@ class StoredRun:
       inferences: likewise, of inference evaluation.
       predicted: the tasks whose rows are those of `infer`.
       groupings: by task, at this step.
+      declared: likewise, the metrics that are in no table of names.
       configs: the texts of `config.gin` and `arguments.txt`, by those names.
       record: what `results.json` says that the results are of, or nothing.
       contents: by task, what `pinned` found. Without them, rows are whatever the files hold.
       temporary: keeps such a folder for as long as this lives.
+      converted: holds the rows, if the folder is lm-eval's.
     """
 
     name: str
@@ -94,10 +100,12 @@ class StoredRun:
     inferences: Mapping[str, ByStep]
     predicted: Collection[str] = ()
     groupings: Mapping[str, Grouping] = dataclasses.field(default_factory=dict)
+    declared: Mapping[str, Mapping[str, Stored]] = dataclasses.field(default_factory=dict)
     configs: Mapping[str, str] = dataclasses.field(default_factory=dict)
     record: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     contents: Mapping[str, Content | None] | None = None
     temporary: TemporaryFolder | None = None
+    converted: TemporaryFolder | None = None
 
     @classmethod
     def open(cls, path: epath.PathLike, step: int | None = None) -> Self:
@@ -109,7 +117,10 @@ class StoredRun:
         if step is not None:
             name, named = f"{name}@{step}", step
         predicted = _predicted_tasks(folder)
-        _require_run(folder, has_predictions=bool(predicted))
+        if not predicted and not _is_ours(folder):
+            models = models_in(folder)
+            _require_one_model(folder, models, named)
+            return cls._of_lm_eval(name, folder, models[0])
         losses, inferences = (_logs(folder / kind) for kind in (TRAINING_EVAL, INFERENCE_EVAL))
         steps = sorted({step for by_step in (inferences or losses).values() for step in by_step})
         if named is not None and named not in steps:
@@ -119,6 +130,35 @@ class StoredRun:
         # The rows of `infer` are of no known step, and those of an evaluation hold more.
         predicted = [task for task in predicted if named is None and task not in inferences]
         return cls(name, folder, step, losses, inferences, predicted)._with_settings()
+
+    @classmethod
+    def open_each(cls, path: epath.PathLike) -> list[Self]:
+        """As `open`, but lm-eval's output path gives a run for each of its models."""
+        folder = to_path(path)
+        models = [] if _is_ours(folder) else models_in(folder)
+        if len(models) < 2:
+            return [cls.open(path)]
+        names = [files[0].model_name for files in models]
+        return [
+            cls._of_lm_eval(name if name and names.count(name) == 1 else str(place), place, files)
+            for name, place, files in zip(names, _places(models), models, strict=True)
+        ]
+
+    @classmethod
+    def _of_lm_eval(cls, name: str, folder: epath.Path, files: Sequence[ResultsFile]) -> Self:
+        converted = TemporaryFolder()
+        (to_path(converted.path) / INFERENCE_EVAL).mkdir()
+        inferences, declared, settings = {}, {}, {}
+        for task, own in tasks_of(files):
+            inferences[task], declared[task] = {0: own.values}, own.declared
+            settings[f"eval/{task}"] = own.settings
+            if own.rows:
+                with examples_file(to_path(converted.path), task, 0).open("w") as file:
+                    file.writelines(f"{json.dumps(row)}\n" for row in own.rows)
+        record = {"tasks": settings, "files": [os.path.realpath(file.path) for file in files]}
+        return cls(
+            name, folder, 0, {}, inferences, declared=declared, record=record, converted=converted
+        )
 
     @classmethod
     def of_values(
@@ -145,8 +185,8 @@ class StoredRun:
         return cls(os.fspath(folder), folder, step, losses, inferences, predicted)._with_settings()
 
     def _with_settings(self) -> Self:
-        groupings = {
-            task: Grouping.from_fields(row)
+        fields = {
+            task: row
             for task in self.inferences
             for row in read_rows(self.folder / INFERENCE_EVAL / f"{task}{SEQIO_METRICS}")
             if row["step"] == self.step
@@ -161,7 +201,13 @@ class StoredRun:
             check_format(record, self.folder)
         else:  # Another program's.
             record = {}
-        return dataclasses.replace(self, groupings=groupings, configs=configs, record=record)
+        return dataclasses.replace(
+            self,
+            groupings={task: Grouping.from_fields(row) for task, row in fields.items()},
+            declared={task: from_fields(row) for task, row in fields.items()},
+            configs=configs,
+            record=record,
+        )
 
     def pinned(self) -> Self:
         """One that gives today's rows or none, whatever is later written to the folder."""
@@ -178,7 +224,13 @@ class StoredRun:
     def at_step(self, by_task: Mapping[str, ByStep]) -> dict[str, dict[str, float]]:
         return {task: rows[self.step] for task, rows in by_task.items() if self.step in rows}
 
+    def settings(self, task: str) -> Mapping[str, Any]:
+        """Those that were recorded, by their arguments' names."""
+        return self.record.get("tasks", {}).get(f"eval/{task}", {})
+
     def is_same_run(self, other: "StoredRun") -> bool:
+        if self.converted and other.converted:  # Several paths lead to one of lm-eval's files.
+            return not set(self.record["files"]).isdisjoint(other.record["files"])
         return os.path.realpath(self.folder) == os.path.realpath(other.folder)
 
     def rows(self, task: str) -> Iterator[dict[str, Any]]:
@@ -199,6 +251,7 @@ class StoredRun:
     def _rows_file(self, folder: epath.Path, task: str) -> epath.Path:
         if task in self.predicted or self.step is None:
             return predictions_file(folder, task)
+        folder = to_path(self.converted.path) if self.converted else folder
         return examples_file(folder, task, self.step)
 
     def _rows_with(self, content: Content, task: str) -> Iterator[dict[str, Any]]:
@@ -221,16 +274,37 @@ class StoredRun:
             yield from (path for path in (self.folder / ASIDE).iterdir() if path.is_dir())
 
 
-def _require_run(folder: epath.Path, has_predictions: bool) -> None:
-    logs = (folder / name for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL, METRICS))
+def _is_ours(folder: epath.Path) -> bool:
     if is_training_run(folder):
         read_stamp(folder)  # It refuses a newer format.
-    elif not has_predictions and not any(path.exists() for path in logs):
+        return True
+    return any((folder / name).exists() for name in (TRAIN, TRAINING_EVAL, INFERENCE_EVAL, METRICS))
+
+
+def _require_one_model(
+    folder: epath.Path, models: Sequence[Sequence[ResultsFile]], step: int | None
+) -> None:
+    if not models:
         problem = "holds no run" if folder.exists() else "does not exist"
         raise ValueError(
-            f"{folder} {problem}. Give the folder that a job has written, or one of its steps as "
-            "in runs/a@100."
+            f"{folder} {problem}. Give the folder that a job or lm-eval has written, or one of "
+            "its steps as in runs/a@100."
         )
+    if len(models) > 1:
+        places = "".join(f"\n  {place}" for place in _places(models)[:_MOST_LISTED])
+        raise ValueError(
+            f"{folder} holds lm-eval's results of {len(models)} models or settings. Name one, "
+            f"such as:{places}"
+        )
+    if step:
+        raise ValueError(f"{folder} is lm-eval's, and has no step {step}. Leave the step out.")
+
+
+def _places(models: Sequence[Sequence[ResultsFile]]) -> list[epath.Path]:
+    """Each model's own folder, or its newest file if it shares one, as two revisions do."""
+    paths = [files[-1].path for files in models]
+    folders = [path.parent for path in paths]
+    return [path.parent if folders.count(path.parent) == 1 else path for path in paths]
 
 
 def _predicted_tasks(folder: epath.Path) -> list[str]:
