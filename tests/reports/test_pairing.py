@@ -23,7 +23,7 @@ def test_two_prompts_on_one_file_pair_by_its_rows(tmp_path):
     b = scored(tmp_path / "b", A[::-1], input_template="{topic}: {id} is {question}?")
     comparison = compare(a, b)
     assert comparison["results"][0]["p_value"] == 1
-    assert "paired by their records in the file. 120 inputs differ." in comparison["notes"][0]
+    assert "paired by their records in the file. All inputs differ." in comparison["notes"][0]
 
 
 def test_two_files_pair_by_their_ids(tmp_path):

@@ -11,7 +11,10 @@ from t5x_metrics._src.jobs.task import SETTINGS
 
 STALL_SECONDS = 1800
 _CLUSTERS = ("slurm", "ompi", "mpi4py", "gcetpu", "gketpu")  # JAX's names.
-_RUN = "a MODEL_DIR or EVAL_OUTPUT_DIR, at its last evaluated step; runs/a@100 names another"
+_RUN = (
+    "a MODEL_DIR or EVAL_OUTPUT_DIR at its last evaluated step (runs/a@100 names another), or "
+    "lm-eval's --output_path"
+)
 
 
 class Command(NamedTuple):
@@ -71,7 +74,7 @@ def _add_export_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_compare_flags(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--json] A B\n       %(prog)s [--json] A [A ...] --vs B [B ...]"
+    parser.usage = "%(prog)s A B [options]\n       %(prog)s A [A ...] --vs B [B ...] [options]"
     parser.add_argument("a", metavar="A", help=_RUN)
     second = parser.add_argument("b", metavar="B", help="likewise; differences are B - A")
     second.required = False  # With `nargs="?"`, argparse would refuse `A --json B`.
@@ -79,6 +82,40 @@ def _add_compare_flags(parser: argparse.ArgumentParser) -> None:
     seeds = "the seeds of B, with those of A before it"
     parser.add_argument("--vs", nargs="+", action="append", default=[], metavar="B", help=seeds)
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    gate = "exit with 3 if B is worse on any metric beyond noise, and 1 if one cannot be judged"
+    parser.add_argument("--fail-if-worse", action="store_true", help=gate)
+    parser.add_argument(
+        "--better",
+        type=direction,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="METRIC=SIDE",
+        help="whether a metric is better higher or lower, as in length=lower",
+    )
+    _add_choice_flags(parser)
+
+
+def direction(text: str) -> tuple[str, str]:
+    metric, _, side = text.rpartition("=")
+    if not metric or side not in ("higher", "lower"):
+        raise argparse.ArgumentTypeError(f"write METRIC=higher or METRIC=lower, not {text!r}")
+    return metric, side
+
+
+def _add_choice_flags(parser: argparse.ArgumentParser) -> None:
+    for kind, pattern in [("tasks", "mmlu_*"), ("metrics", "accuracy/*")]:
+        only = f"only these, by name or by a pattern such as '{pattern}'"
+        parser.add_argument(f"--{kind}", nargs="+", action="extend", metavar="NAME", help=only)
+
+
+def _add_table_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help=_RUN)
+    formats = ("text", "markdown", "csv", "json")
+    parser.add_argument("--format", choices=formats, default="text", help="(default: text)")
+    names = "what to call the runs, in their order (default: their paths)"
+    parser.add_argument("--names", nargs="+", metavar="NAME", help=names)
+    _add_choice_flags(parser)
 
 
 def _add_report_flags(parser: argparse.ArgumentParser) -> None:
@@ -110,6 +147,9 @@ COMMANDS = {
         _add_compare_flags,
         "folders:compare",
     ),
+    "table": Command(
+        "print the runs' metrics side by side, with intervals", _add_table_flags, "folders:table"
+    ),
     "report": Command(
         "write one HTML file about one or more runs", _add_report_flags, "folders:report"
     ),
@@ -136,8 +176,10 @@ t5x-metrics score --gin_file=score.gin --gin.EVAL_FILE=answers.jsonl \
     "export": """
 t5x-metrics export runs/a@best --output my-model""",
     "compare": """
-t5x-metrics compare runs/a runs/b
+t5x-metrics compare runs/a runs/b --fail-if-worse
 t5x-metrics compare runs/a1 runs/a2 runs/a3 --vs runs/b1 runs/b2 runs/b3""",
+    "table": """
+t5x-metrics table evals/base evals/a --names base tuned --format markdown""",
     "report": """
 t5x-metrics report runs/a runs/b --output report.html""",
 }

@@ -25,8 +25,9 @@ from t5x_metrics._src.jobs.task import SETTINGS
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns its exit status.
 
-    The status is 0 for success, 1 for an error or a run that diverged, 2 for unknown flags, and
-    130, 143, 129 or 141 after Ctrl-C, SIGTERM, SIGHUP or a closed pipe.
+    The status is 0 for success, 1 for an error or a run that diverged, 2 for unknown flags, 3 if
+    `compare --fail-if-worse` finds the second run worse, and 130, 143, 129 or 141 after Ctrl-C,
+    SIGTERM, SIGHUP or a closed pipe.
 
     >>> main(["train", "--gin_file=no_such_file.gin"])
     1

@@ -11,14 +11,14 @@ import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.console import Grid, Printout, as_html, as_text
-from t5x_metrics._src.reports.evaluations import NotMeasurable, System
-from t5x_metrics._src.reports.pairing import Paired
+from t5x_metrics._src.reports import gate
+from t5x_metrics._src.reports.evaluations import NotMeasurable, System, chosen, direction, listed
+from t5x_metrics._src.reports.pairing import NotComparable, Paired, merged, without_rows
 from t5x_metrics._src.reports.results import Results
 from t5x_metrics._src.runs.reading import StoredRun
 from t5x_metrics._src.scoring import paired, table
 from t5x_metrics._src.scoring.estimates import Coverage, Interval
-from t5x_metrics._src.scoring.grouping import Subset
-from t5x_metrics._src.scoring.likelihood import PERPLEXITY, token_counts
+from t5x_metrics._src.scoring.grouping import UNSEEN, Subset
 from t5x_metrics._src.scoring.text_metric import TextMetric
 from t5x_metrics._src.writers.format import format_interval, format_number, name_in_table, shorten
 
@@ -26,23 +26,50 @@ FORMAT_VERSION = 1
 Source: TypeAlias = epath.PathLike | Results
 Seeds: TypeAlias = Source | Sequence[Source]  # One run, or several of one setting.
 Result = dict[str, Any]
-_OTHER_TOKENS = (
-    "No difference. The runs split the targets into different tokens, so their values per token do "
-    "not say which is better. Compare `bits_per_byte`."
-)
+Names: TypeAlias = str | Sequence[str] | None  # Each may be a pattern, such as `mmlu_*`.
 COMPARISON_COLUMNS = [
     *("task", "metric", "A", "B", "B - A", "95% interval"),
     *("p", "adjusted p", "detectable", "examples"),
 ]
-_MOST_SUBJECTS = 6  # Of a note.
 
 
-def compare(a: Seeds, b: Seeds) -> "Comparison":
+class WorseError(AssertionError):
+    """What `compare` raises under `fail_if_worse`. Its `comparison` is what it would have returned.
+
+    >>> try:
+    ...     raise WorseError(Comparison())
+    ... except WorseError as error:
+    ...     type(error.comparison).__name__
+    'Comparison'
+    """
+
+    @property
+    def comparison(self) -> "Comparison":
+        return self.args[0]
+
+
+def compare(
+    a: Seeds,
+    b: Seeds,
+    *,
+    tasks: Names = None,
+    metrics: Names = None,
+    better: Mapping[str, str] | None = None,
+    fail_if_worse: bool = False,
+) -> "Comparison":
     """Pairs two runs' examples, and tests B - A for each task, metric and slice.
 
-    A run is a job's `Results`, or its folder at the last evaluated step; `runs/a@100` names
-    another. A list of runs stands for the seeds of one setting, and the test then covers the seed
-    too. Runs on different examples are a `ValueError`. The value is a dict that prints as a table.
+    A run is a job's `Results`, lm-eval's output, or a job's folder at the last evaluated step;
+    `runs/a@100` names another. A list of runs stands for the seeds of one setting, and the test
+    then covers the seed too. Runs on different examples are a `ValueError`. The value is a dict
+    that prints as a table.
+
+    Args:
+      a, b: the runs.
+      tasks, metrics: the only ones to compare, by name or by a pattern such as `mmlu_*`.
+      better: by metric, whether "higher" or "lower" is better.
+      fail_if_worse: raises `WorseError` if B is worse on any metric, beyond noise. Otherwise, a
+        task or metric that cannot be judged is a `ValueError`.
 
     >>> from t5x_metrics import TextTask, score
     >>> def scored(right):
@@ -52,12 +79,23 @@ def compare(a: Seeds, b: Seeds) -> "Comparison":
     >>> result["difference"], [round(end) for end in result["interval"]], result["p_value"] < 0.01
     (10.0, [3, 18], True)
     """
-    return PairedSystems(*map(System, open_sides([a, b]))).compare()
+    first, second = map(System, open_sides([a, b]))
+    comparison = PairedSystems(first, second, tasks).compare(metrics, better, gated=fail_if_worse)
+    if fail_if_worse and not comparison["gate"]["passed"]:
+        raise WorseError(comparison)
+    return comparison
 
 
 def is_seeds(side: object) -> TypeGuard[Sequence[Source]]:
     """Whether it is several runs, and not one."""
     return isinstance(side, Iterable) and not isinstance(side, str | Mapping)
+
+
+def each_model(source: Seeds) -> list[Seeds]:
+    """Itself, unless it is lm-eval's output path with several models."""
+    if not isinstance(source, str | os.PathLike):
+        return [source]
+    return [Results(run) for run in StoredRun.open_each(source)]
 
 
 def open_sides(sides: Iterable[Seeds]) -> list[list[StoredRun]]:
@@ -97,7 +135,7 @@ class Comparison(dict[str, Any]):
             for run in self[side].get("seeds", [self[side]])
         ]
         rows = [comparison_row(result) for result in self["results"]]
-        return [*runs, Grid(COMPARISON_COLUMNS, rows), *comparison_notes(self)]
+        return [*runs, Grid(COMPARISON_COLUMNS, rows), *comparison_notes(self), *gate.words(self)]
 
 
 class PairedSystems:
@@ -107,76 +145,102 @@ class PairedSystems:
       paired: by A's name of each shared task, A's evaluations followed by B's.
     """
 
-    def __init__(self, a: System, b: System) -> None:
-        for run in [*a.runs, *b.runs]:
+    def __init__(self, a: System, b: System, tasks: Names = None) -> None:
+        self._a, self._b, self._runs = a, b, [*a.runs, *b.runs]
+        for run in self._runs:
             if not run.inferences:
                 raise ValueError(
                     f"{run.name} has no inference evaluation, so no examples to pair. Run "
                     "`t5x-metrics eval` on its checkpoint, and compare the EVAL_OUTPUT_DIR."
                 )
-        self._a, self._b = a, b
-        self._tasks = _paired_tasks(a.tasks, b.tasks)
+        self._wanted = chosen((task for run in self._runs for task in run.tasks), tasks, "task")
+        shared = _paired_tasks(a.tasks, b.tasks).items()
+        self._tasks = {own: in_b for own, in_b in shared if {own, in_b} & {*self._wanted}}
         if not self._tasks:
+            among = "" if tasks is None else f" among {listed(self._wanted)}"
             raise ValueError(
-                f"The runs share no task: {a.name} has {a.tasks}, and {b.name} has {b.tasks}. "
-                "Evaluate both on the same data."
+                f"The runs share no task{among}: {a.name} has {a.tasks}, and {b.name} has "
+                f"{b.tasks}. Evaluate both on the same data."
             )
-        self.paired = {
-            task: Paired([*a.evaluations(task), *b.evaluations(in_b)])
-            for task, in_b in self._tasks.items()
-        }
+        self.paired: dict[str, Paired] = {}
+        self._rowless: list[str] = []
+        for task, in_b in self._tasks.items():
+            evaluations = [*a.evaluations(task), *b.evaluations(in_b)]
+            if empty := next((each for each in evaluations if not each.size), None):
+                self._rowless.append(without_rows(empty))
+            else:
+                self.paired[task] = Paired(evaluations)
+        if not self.paired:
+            raise ValueError(self._rowless[0])
 
-    def compare(self) -> Comparison:
-        results = [result for task in self._tasks for result in self._results(task)]
+    def compare(
+        self, metrics: Names = None, better: Mapping[str, str] | None = None, gated: bool = False
+    ) -> Comparison:
+        tags = {
+            task: list(dict.fromkeys(tag for each in pairs.evaluations for tag in each.tags))
+            for task, pairs in self.paired.items()
+        }
+        with_slices = (
+            subset.tag(tag)
+            for task, pairs in self.paired.items()
+            for subset in pairs.subsets
+            for tag in tags[task]
+        )
+        wanted = set(chosen(with_slices, metrics, "metric"))
+        given = _given_directions(better or {}, [tag for own in tags.values() for tag in own])
+        found = [each for task in tags for each in self._results(task, tags[task], wanted, given)]
+        results = [result for result, _ in found]
         tested = [result for result in results if result["p_value"] is not None]
         adjusted = paired.holm([result["p_value"] for result in tested])
         for result, p_value in zip(tested, adjusted, strict=True):
             result["adjusted_p_value"] = p_value
-        return Comparison(
+        comparison = Comparison(
             format_version=FORMAT_VERSION,
             a=_describe(self._a),
             b=_describe(self._b),
             results=results,
             notes=self._notes(),
         )
+        if gated:
+            comparison["gate"] = gate.verdict(found, [*self._unpaired(), *self._by_loss_alone()])
+        return comparison
 
-    def _results(self, task: str) -> Iterator[Result]:
+    def _results(
+        self, task: str, tags: Sequence[str], wanted: Collection[str], given: Mapping[str, str]
+    ) -> Iterator[gate.Tested]:
         """All examples come first, and then each slice."""
         pairs = self.paired[task]
-        tags = dict.fromkeys(tag for evaluation in pairs.evaluations for tag in evaluation.tags)
-        measured, excuses = {}, {}
+        measured, excuses, incomparable = {}, {}, set()
         for tag in tags:
             if None in self._logged(task, tag):
                 excuses[tag] = "Only one of the runs logged it."
             elif not table.is_invalid_count(tag):  # A count needs no interval, and no excuse.
                 try:
                     measured[tag] = pairs.measured(tag)
+                except NotComparable as reason:
+                    excuses[tag] = f"No difference. {reason}"
+                    incomparable.add(tag)
                 except NotMeasurable as reason:
                     excuses[tag] = f"No interval or test. {reason}"
-            if tag in measured and _counts_other_tokens(*measured[tag]):
-                excuses[tag] = _OTHER_TOKENS
-                del measured[tag]
 
-        directions = {tag: self._direction(task, tag) for tag in tags}
+        directions = {tag: given.get(tag) or direction(pairs.evaluations, tag) for tag in tags}
         for subset in pairs.subsets:
             for tag in tags:
-                result = self._untested(task, tag, subset, excuses.get(tag))
+                # Each run logs the examples that it has not seen, which may be different ones.
+                is_unknown = subset.slice == UNSEEN and tag not in measured
+                if subset.tag(tag) not in wanted or is_unknown:
+                    continue
+                result, found = self._untested(task, tag, subset, excuses.get(tag)), None
                 result["better"] = directions[tag]
                 if tag in measured:
-                    result |= self._test(*measured[tag], subset)
-                if None not in (result["a"], result["b"]) and excuses.get(tag) != _OTHER_TOKENS:
+                    found = self._test(result, *measured[tag], subset)
+                if None not in (result["a"], result["b"]) and tag not in incomparable:
                     result["difference"] = result["b"] - result["a"]
                 if subset.slice is None or result["difference"] is not None:
-                    yield result
+                    yield result, found
 
     def _logged(self, task: str, tag: str) -> tuple[float | None, float | None]:
         return self._a.mean(task, tag), self._b.mean(self._tasks[task], tag)
-
-    def _direction(self, task: str, tag: str) -> str | None:
-        for evaluation in self.paired[task].evaluations:
-            if metric := evaluation.named_metric(tag):
-                return "higher" if metric.higher_is_better else "lower"
-        return None
 
     def _untested(self, task: str, metric: str, subset: Subset, note: str | None) -> Result:
         tag = subset.tag(metric)
@@ -197,34 +261,54 @@ class PairedSystems:
             "note": note,
         }
 
-    def _test(self, metric: TextMetric, statistics: list[np.ndarray], subset: Subset) -> Result:
+    def _test(
+        self, result: Result, metric: TextMetric, statistics: list[np.ndarray], subset: Subset
+    ) -> paired.Difference | None:
+        """Fills in the result."""
         own = [run[subset.rows] for run in statistics]
         a, b = own[: len(self._a.runs)], own[len(self._a.runs) :]
-        mean_a, mean_b = _mean(metric, a), _mean(metric, b)
-        if not math.isfinite(mean_b - mean_a):
-            return {"a": mean_a, "b": mean_b, "note": "No interval or test. It is undefined here."}
+        result["a"], result["b"] = _mean(metric, a), _mean(metric, b)
+        if not math.isfinite(result["b"] - result["a"]):
+            result["note"] = "No interval or test. It is undefined here."
+            return None
         found = paired.difference(metric, a, b, subset.clusters)
-        return {
-            "a": mean_a,
-            "b": mean_b,
+        result |= {
             "interval": list(found.interval) if found.interval.is_defined else None,
             "p_value": None if math.isnan(found.p_value) else found.p_value,
-            "detectable": None if math.isnan(found.detectable) else found.detectable,
+            "detectable": None if math.isnan(size := found.detectable) else size,
             "note": _caveat(found),
         }
+        return found
 
-    def _notes(self) -> list[str]:
+    def _unpaired(self) -> list[str]:
         notes = []
         for system, shared in [(self._a, list(self._tasks)), (self._b, self._tasks.values())]:
             for run in system.runs:
                 own = [task for task in run.at_step(run.inferences) if task not in shared]
-                notes += [f"Only {run.name} has the task {task}." for task in own]
-        for pairs in self.paired.values():
-            notes += pairs.notes
+                if own := [task for task in own if task in self._wanted]:
+                    tasks = "tasks" if own[1:] else "task"
+                    notes.append(f"Only {run.name} has the {tasks} {listed(own)}.")
+        return notes + self._rowless
+
+    def _by_loss_alone(self) -> list[str]:
+        with_metrics = {task for run in self._runs for task in run.at_step(run.inferences)}
+        with_losses = {task for run in self._runs for task in run.at_step(run.losses)}
+        tasks = [task for task in self._wanted if task in with_losses - with_metrics]
+        return [f"{listed(tasks)}: An evaluation by loss has no rows to pair."] if tasks else []
+
+    def _notes(self) -> list[str]:
+        notes = self._unpaired() + merged({task: own.notes for task, own in self.paired.items()})
         fewer, more = sorted([self._a, self._b], key=lambda system: len(system.runs))
         if len(fewer.runs) == 1 < len(more.runs):
             notes.append(f"{fewer.name} is one seed, and is taken to vary as the others do.")
         return notes
+
+
+def _given_directions(better: Mapping[str, str], tags: Sequence[str]) -> dict[str, str]:
+    for name, side in better.items():
+        if side not in ("higher", "lower"):
+            raise ValueError(f"The better side of {name!r} is 'higher' or 'lower', not {side!r}.")
+    return {tag: side for name, side in better.items() for tag in chosen(tags, name, "metric")}
 
 
 def _paired_tasks(in_a: Collection[str], in_b: Collection[str]) -> dict[str, str]:
@@ -244,13 +328,6 @@ def _describe(system: System) -> dict[str, Any]:
 
 def _mean(metric: TextMetric, runs: paired.Side) -> float:
     return sum(metric.reducer(run)(np.ones(len(run))) for run in runs) / len(runs)
-
-
-def _counts_other_tokens(metric: TextMetric, runs: paired.Side) -> bool:
-    if metric is not PERPLEXITY:
-        return False
-    first, *others = (token_counts(run) for run in runs)
-    return any(not np.array_equal(first, other) for other in others)
 
 
 def _caveat(found: paired.Difference) -> str | None:
@@ -307,7 +384,7 @@ def comparison_notes(comparison: Mapping[str, Any]) -> list[str]:
             subjects_by_note[result["note"]].append(subject)
         if result["slice"] is None and result["better"] == "lower":
             subjects_by_note["Lower is better."].append(subject)
-    notes = [f"{_listed(subjects)}: {note}" for note, subjects in subjects_by_note.items()]
+    notes = [f"{listed(subjects)}: {note}" for note, subjects in subjects_by_note.items()]
     return comparison["notes"] + notes + _legend(comparison)
 
 
@@ -323,11 +400,6 @@ def _legend(comparison: Mapping[str, Any]) -> list[str]:
         f"Adjusted p allows for making {tests} test(s), by Holm's method.",
         "Detectable is the true difference that gives p below 0.05 about four times in five.",
     ]
-
-
-def _listed(subjects: list[str]) -> str:
-    shown, more = ", ".join(subjects[:_MOST_SUBJECTS]), len(subjects) - _MOST_SUBJECTS
-    return f"{shown} and {more} more" if more > 0 else shown
 
 
 def _probability(p_value: float | None) -> str:

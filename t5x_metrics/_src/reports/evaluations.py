@@ -2,10 +2,11 @@
 
 import array
 import contextlib
+import fnmatch
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from t5x_metrics._src.runs.reading import StoredRun
 from t5x_metrics._src.scoring import table
 from t5x_metrics._src.scoring.estimates import Coverage, from_tags
 from t5x_metrics._src.scoring.grouping import (
+    IN_TRAINING,
     Grouping,
     Groups,
     Subset,
@@ -26,6 +28,7 @@ from t5x_metrics._src.scoring.resampling import Clusters
 from t5x_metrics._src.scoring.text_metric import Row, TextMetric, references
 
 _INPUTS = ("inputs_pretokenized", "inputs")  # A seqio task's example may hold any other feature.
+_MOST_LISTED = 6  # Names in a note.
 _OWN_DEFINITION = (
     "The example rows do not give the logged value, so the task defines it its own way."
 )
@@ -68,7 +71,7 @@ class RowTexts(NamedTuple):
 
 def with_texts(row: dict[str, Any]) -> Row:
     """A postprocessor may have made a number, a list or a dict of a text."""
-    target = row.get("target")
+    target = row.get("target", "")  # There is none with TARGET_TEMPLATE=None.
     if not (isinstance(target, list) and {*map(type, target)} == {str}):
         row["target"] = as_text(target)
     if "prediction" in row:
@@ -84,6 +87,31 @@ def _input(features: Mapping[str, Any]) -> str:
     return as_text(inputs) if inputs else ""
 
 
+def listed(names: Collection[str], most: int = _MOST_LISTED) -> str:
+    shown, more = ", ".join(itertools.islice(names, most)), len(names) - most
+    return f"{shown} and {more} more" if more > 0 else shown
+
+
+def chosen(names: Iterable[str], patterns: str | Iterable[str] | None, kind: str) -> list[str]:
+    """Those that a pattern names, or all. One that names none may be a slip, and is refused.
+
+    >>> chosen(["mmlu", "mmlu_law", "gsm8k"], ["mmlu_*", "gsm8k"], "task")
+    ['mmlu_law', 'gsm8k']
+    """
+    names = list(dict.fromkeys(names))
+    if patterns is None:
+        return names
+    found: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        own = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+        if not own:
+            raise ValueError(f"No {kind} is called {pattern!r}. There are: {listed(names, 40)}.")
+        found.update(own)
+    if not found:
+        raise ValueError(f"The list of {kind}s is empty. Name one, or leave the list out.")
+    return [name for name in names if name in found]
+
+
 class Evaluation:
     """One task of a run, at the run's step.
 
@@ -92,6 +120,7 @@ class Evaluation:
       tags: those that are of no slice.
       inputs, targets: a fingerprint of each example's, or 0 for an empty input.
       records: likewise of its record in the file, or 0 if the row does not say.
+      in_training: whether each example is in the run's training file too.
     """
 
     def __init__(self, run: StoredRun, task: str) -> None:
@@ -100,7 +129,8 @@ class Evaluation:
         self.logged = from_tags(run.at_step(run.inferences)[task])
         self.coverage = Coverage.from_tags(run.at_step(run.inferences)[task])
         self.tags = [tag for tag in self.logged if not self.grouping.is_slice(tag)]
-        self._metrics = {tag: found for tag in self.tags if (found := table.find(tag))}
+        self.declared = run.declared.get(task, {})
+        self._metrics = {tag: x for tag in self.tags if (x := table.find(tag, self.declared))}
         self._statistics = {tag: metric.empty_statistics() for tag, metric in self._metrics.items()}
 
         keys = array.array("q")
@@ -108,8 +138,10 @@ class Evaluation:
             example = RowTexts.of(row)
             texts = example.input, as_label(row["target"]), row.get("record_digest", "")
             keys.extend(fingerprint(text) if text else 0 for text in texts)
+            keys.append(bool(row.get(IN_TRAINING)))
             self._add_statistics(row)
-        self.inputs, self.targets, self.records = np.array(keys).reshape(-1, 3).T
+        self.inputs, self.targets, self.records, marks = np.array(keys).reshape(-1, 4).T
+        self.in_training = marks > 0
         self.size = len(self.inputs)
 
     def rows(self) -> Iterator[Row]:
@@ -137,7 +169,8 @@ class Evaluation:
     @functools.cached_property
     def subsets(self) -> list[Subset]:
         groups = Groups(self.grouping)
-        for row in self.rows() if self.grouping.columns else itertools.repeat({}, self.size):
+        marks = ({IN_TRAINING: mark} for mark in self.in_training.tolist())
+        for row in self.rows() if self.grouping.columns else marks:
             groups.add(row)
         return list(groups.subsets())
 
@@ -150,6 +183,8 @@ class Evaluation:
 
         A name alone proves nothing: a seqio task may have its own `bleu` or `f1`.
         """
+        if not self.size:
+            raise NotMeasurable("There are no example rows.")
         if tag not in self._metrics:
             raise NotMeasurable(
                 "It comes from the task's own function, which a folder does not hold."
@@ -157,7 +192,7 @@ class Evaluation:
         metric, logged = self._metrics[tag], self.logged[tag].value
         if not math.isfinite(logged):
             raise NotMeasurable("The value is not finite.")
-        if not self.size or tag not in self._statistics:
+        if tag not in self._statistics:
             raise NotMeasurable("There are no example rows that it can read.")
         statistics = self._statistics[tag].to_array()
         try:
@@ -169,21 +204,33 @@ class Evaluation:
         return metric, statistics
 
     def named_metric(self, tag: str) -> TextMetric | None:
-        """`None` if the tag only has such a metric's name, which does not tell its direction."""
-        with contextlib.suppress(NotMeasurable):
-            return self.measured(tag)[0]
+        """As these rows have it. `None` if they do not give it, or if its direction is unknown."""
+        if table.direction(tag, self.declared):
+            with contextlib.suppress(NotMeasurable):
+                metric, statistics = self.measured(tag)
+                return metric.on(statistics)
         return None
 
+    def direction(self, tag: str) -> str | None:
+        """Whether "higher" or "lower" is better. A name alone does not tell."""
+        is_known = tag in self.declared or self.named_metric(tag)
+        return table.direction(tag, self.declared) if is_known else None
+
     def is_lower_better(self, tag: str) -> bool:
-        metric = self.named_metric(tag)
-        return metric is not None and not metric.higher_is_better
+        return self.direction(tag) == "lower"
 
     def _add_statistics(self, row: Row) -> None:
         for tag, statistics in list(self._statistics.items()):
             try:
                 statistics.add(row)
-            except (KeyError, TypeError, ValueError):
+            except (LookupError, TypeError, ValueError):
                 del self._statistics[tag]
+
+
+def direction(evaluations: Iterable[Evaluation], tag: str) -> str | None:
+    """The one that all agree on who know it."""
+    known = {evaluation.direction(tag) for evaluation in evaluations} - {None}
+    return known.pop() if len(known) == 1 else None
 
 
 class System:

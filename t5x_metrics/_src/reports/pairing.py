@@ -1,14 +1,28 @@
 """Finds each example of one evaluation in the others, or says why they are different examples."""
 
+import collections
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from t5x_metrics._src.reports.evaluations import Evaluation, RowTexts
-from t5x_metrics._src.scoring.grouping import Grouping, Subset, as_label, as_text
+from t5x_metrics._src.reports.evaluations import Evaluation, NotMeasurable, RowTexts, listed
+from t5x_metrics._src.scoring.grouping import UNSEEN, Grouping, Subset, as_label, as_text
+from t5x_metrics._src.scoring.likelihood import PERPLEXITY, token_counts
 from t5x_metrics._src.scoring.text_metric import Row, TextMetric
+
+# Of the recorded settings, those that a reader may well take for equal, and their words.
+_TELLING = {
+    "num_shots": "the number of shots",
+    "num_samples": "the number of samples",
+    "version": "the task's version",
+    "generation_kwargs": "the decoding",
+}
+
+
+class NotComparable(NotMeasurable):
+    """Says why the runs' values of a metric are not of one thing, and have no difference."""
 
 
 class Paired:
@@ -22,7 +36,8 @@ class Paired:
 
     def __init__(self, evaluations: Sequence[Evaluation]) -> None:
         for evaluation in evaluations:
-            _require_rows(evaluation)
+            if not evaluation.size:
+                raise ValueError(without_rows(evaluation))
         self.evaluations = evaluations
         first, *others = evaluations
         self.orders = [np.arange(first.size)]
@@ -34,10 +49,11 @@ class Paired:
                 raise ValueError(
                     f"{first.run.name} and {other.run.name} were evaluated on different examples "
                     f"of {first.task}: {reason}. Evaluate both, to the end, on the same file with "
-                    "the same EVAL_STEPS, or set ID_COLUMN to a column that names each example."
+                    "the same EVAL_STEPS, MAX_EXAMPLES and RANDOM_SEED (in lm-eval, --limit), or "
+                    "set ID_COLUMN to a column that names each example."
                 ) from None
             self.orders.append(order)
-            self.notes += _notes(first, other, order, basis)
+            self.notes += [*other_settings(first, other), *_notes(first, other, order, basis)]
         self.subsets = self._subsets()
         coverages = [each.coverage for each in evaluations if each.coverage]
         self.coverage = max(coverages, key=lambda own: own.available or math.inf, default=None)
@@ -46,10 +62,19 @@ class Paired:
         """As an evaluation's, with the row statistics of each."""
         found = [evaluation.measured(tag) for evaluation in self.evaluations]
         metric = found[0][0]
-        return metric, [
+        statistics = [
             own if np.array_equal(order, self.orders[0]) else own[order]  # Which makes a copy.
             for (_, own), order in zip(found, self.orders, strict=True)
         ]
+        declared = [evaluation.declared.get(tag) for evaluation in self.evaluations]
+        if len({own and (own.aggregation, own.bounds) for own in declared}) > 1:
+            raise NotComparable("The runs define it differently, perhaps on different scales.")
+        if metric is PERPLEXITY and len({token_counts(own).tobytes() for own in statistics}) > 1:
+            raise NotComparable(
+                "The runs split the targets into different tokens, so their values per token do "
+                "not say which is better. Compare `bits_per_byte`."
+            )
+        return metric, statistics
 
     def _subsets(self) -> list[Subset]:
         """The slices of every evaluation, and the fewest clusters, which claim the least."""
@@ -65,7 +90,11 @@ class Paired:
             )
 
         subsets = [Subset.of(None, self.orders[0], keys, cluster_by)]
-        sliced_columns: set[str] = set()
+        marks = zip(self.evaluations, self.orders, strict=True)
+        is_seen = np.any([evaluation.in_training[order] for evaluation, order in marks], axis=0)
+        if is_seen.any() and not is_seen.all():  # By any run: a base model's rows have no marks.
+            subsets.append(Subset.of(UNSEEN, np.flatnonzero(~is_seen), keys, None))
+        sliced_columns = {UNSEEN.column}
         for evaluation, order in sources:
             example_of_row = np.argsort(order)
             for part, rows, _ in evaluation.subsets:
@@ -79,13 +108,45 @@ class _Unpaired(Exception):
     """Says what differs."""
 
 
-def _require_rows(evaluation: Evaluation) -> None:
-    if not evaluation.size:
-        run = evaluation.run
-        raise ValueError(
-            f"{run.name} has no example rows of {evaluation.task} at step {run.step}, so nothing "
-            "to pair. Let that evaluation finish, or run `t5x-metrics eval` on the checkpoint."
+def without_rows(evaluation: Evaluation) -> str:
+    """Says so, and how to get them."""
+    run = evaluation.run
+    if run.converted:
+        return (
+            f"{run.name} has no samples of {evaluation.task}, so nothing to pair. Run lm-eval "
+            "with --log_samples, and keep its files together."
         )
+    return (
+        f"{run.name} has no example rows of {evaluation.task} at step {run.step}, so nothing to "
+        "pair. Let that evaluation finish, or run `t5x-metrics eval` on the checkpoint."
+    )
+
+
+def merged(notes_by_task: Mapping[str, Sequence[str]]) -> list[str]:
+    """What holds of many tasks, such as a group's, is said once.
+
+    >>> merged({"a": ["On a, it rains."], "b": ["On b, it rains.", "b is wet."]})
+    ['On a, b, it rains.', 'b is wet.']
+    """
+    tasks_by_note: dict[tuple[str, str], dict[str, None]] = collections.defaultdict(dict)
+    for task, notes in notes_by_task.items():
+        for note in notes:
+            before, _, after = note.partition(f"On {task}, ")
+            tasks_by_note[before, after][task] = None
+    return [
+        f"{before}On {listed(tasks)}, {after}" if after else before
+        for (before, after), tasks in tasks_by_note.items()
+    ]
+
+
+def other_settings(first: Evaluation, second: Evaluation) -> list[str]:
+    ours, theirs = (each.run.settings(each.task) for each in (first, second))
+    return [
+        f"On {first.task}, {words} is {ours[key]} in {first.run.name} and {theirs[key]} in "
+        f"{second.run.name}."
+        for key, words in _TELLING.items()
+        if None not in (ours.get(key), theirs.get(key)) and str(ours[key]) != str(theirs[key])
+    ]
 
 
 def _pair(first: Evaluation, second: Evaluation) -> tuple[np.ndarray, str]:
@@ -214,7 +275,8 @@ def _notes(first: Evaluation, second: Evaluation, order: np.ndarray, basis: str)
     """Nothing is said where the examples are plainly the same."""
     inputs = np.count_nonzero(first.inputs != second.inputs[order])
     targets = np.count_nonzero(first.targets != second.targets[order])
-    facts = [f"{n} {name} differ." for n, name in [(inputs, "inputs"), (targets, "targets")] if n]
+    counts = {"inputs": inputs, "targets": targets}
+    facts = [f"{'All' if n == first.size else n} {name} differ." for name, n in counts.items() if n]
     if not facts and first.inputs.any():
         return []
     runs = f"{first.run.name} and {second.run.name}"

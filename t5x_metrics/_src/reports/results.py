@@ -75,6 +75,7 @@ class TaskResults(_ByName[Estimate]):
 
     def __init__(self, run: StoredRun, task: str) -> None:
         self._run, self._task = run, task
+        self._declared = run.declared.get(task, {})
         self._content = run.contents.get(task) if run.contents else None
         rows = self._content.rows if self._content else None
         answers = self._logged = run.at_step(run.inferences).get(task, {})
@@ -90,6 +91,8 @@ class TaskResults(_ByName[Estimate]):
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """The examples in their order, each read from the folder as it is needed."""
+        if self._content is None and self._run.converted:
+            raise ValueError(f"lm-eval logged no samples of {self._task!r}. Use --log_samples.")
         if self._content is None:
             raise ValueError(
                 f"{self._run.name} has no rows of {self._task!r}. Only an evaluation with "
@@ -98,7 +101,7 @@ class TaskResults(_ByName[Estimate]):
         return self._run.rows(self._task)
 
     def wrong_rows(self, metric: str | None = None) -> Iterator[dict[str, Any]]:
-        """The rows that a metric counts as wrong.
+        """The rows that a metric counts as wrong. Of several samples, one wrong one is enough.
 
         Args:
           metric: one by which each example is right or wrong, such as `accuracy`, `squad_em` or
@@ -108,9 +111,10 @@ class TaskResults(_ByName[Estimate]):
         if self._task in self._run.predicted:
             raise ValueError("The rows of `infer` have no targets, so none is wrong.")
         name = metric or self._judge()
-        found = table.find(name)
-        if found is None or not found.is_proportion:
+        found = table.find(name, self._declared)
+        if found is None or not (found.is_proportion or name in self._stored_means()):
             judges = [name for name, each in table.TEXT_METRICS.items() if each.is_proportion]
+            judges += self._stored_means()
             raise ValueError(f"`metric` must be one of {judges}, not {name!r}.")
         statistics = found.empty_statistics()
         for row in rows:
@@ -119,11 +123,14 @@ class TaskResults(_ByName[Estimate]):
             statistics.add(with_texts(row))
         outcomes = statistics.to_array()[:, 0]
         logged = self._logged.get(name)
-        if logged is not None and not math.isclose(np.mean(outcomes), logged, rel_tol=1e-6):
+        is_logged = logged is None or math.isclose(np.mean(outcomes), logged, rel_tol=1e-6)
+        found = found if found.is_proportion else found.on(statistics.to_array())
+        if not is_logged or not found.is_proportion:
             raise ValueError(
                 f"The task defines `{name}` its own way, so pick the wrong ones from `rows()`."
             )
-        return itertools.compress(self.rows(), outcomes == 0)
+        right = found.bounds[1] if found.higher_is_better else 0
+        return itertools.compress(self.rows(), outcomes != right)
 
     def __repr__(self) -> str:
         return as_text(_printout(self._run, [self._task]))
@@ -131,13 +138,20 @@ class TaskResults(_ByName[Estimate]):
     def _repr_html_(self) -> str:
         return as_html(_printout(self._run, [self._task]))
 
+    def _stored_means(self) -> list[str]:
+        """Each tells right from wrong if its values turn out to be zeros and ones."""
+        declared = self._declared.items()
+        return [tag for tag, own in declared if own.aggregation == "mean" and own.better]
+
     def _judge(self) -> str:
-        named = {name: found for name in self._logged if (found := table.find(name))}
+        named = {tag: found for tag in self._logged if (found := table.find(tag, self._declared))}
         for name, found in named.items():
             if found.is_proportion:
                 return name
         if any(found.invalid is INVALID_LABELS for found in named.values()):
             return "accuracy"
+        if means := self._stored_means():
+            return means[0]
         raise ValueError(
             f"No metric of {self._task!r} calls an example right or wrong. Name one as `metric`, "
             "such as 'accuracy' for a prediction that is the target."
@@ -178,7 +192,7 @@ class Results(_ByName[TaskResults]):
     def open(cls, folder: epath.PathLike, step: int | None = None) -> "Results":
         """Reads the folder of any job: its last evaluation, or the one at `step`.
 
-        `runs/a@100` and `runs/a@best` name a step too.
+        `runs/a@100` and `runs/a@best` name a step too. It also reads lm-eval's `--output_path`.
         """
         return cls(StoredRun.open(folder, step))
 

@@ -4,6 +4,7 @@ An interval and its p-value always come from one method: p is the level at which
 end at 0.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -27,7 +28,6 @@ Side = Sequence[np.ndarray]  # For each seed, the metric's row statistics.
 LEVEL = 0.05
 _FAR_OUT = 0.01  # A p-value. It is below `LEVEL`, so no 95% interval depends on it.
 _POWER = 0.8
-_FEWEST_GAINS = 7.9  # On average, for six or more to show 80 times in 100.
 _QUANTILES = (np.arange(1000) + 0.5) / 1000  # Stand for a distribution in an integral.
 
 
@@ -35,13 +35,19 @@ class Difference(NamedTuple):
     """B - A.
 
     Attributes:
-      detectable: the true difference that a test like this one finds 80 times in 100. It is NaN
-        if none would be found, or if the examples do not tell.
+      least_p: the lowest p-value that any outputs could get on these examples.
+      detectable_at: from a level, to the true difference that a test like this one finds there 80
+        times in 100. It is NaN if none would be found, or if the examples do not tell.
     """
 
     interval: Interval
     p_value: float
-    detectable: float
+    least_p: float
+    detectable_at: Callable[[float], float]
+
+    @property
+    def detectable(self) -> float:
+        return self.detectable_at(LEVEL)
 
 
 class _Noise(NamedTuple):
@@ -63,8 +69,20 @@ class _Noise(NamedTuple):
         """Half an interval."""
         return self._standard_errors(lambda freedom: critical_value(freedom, level))
 
-    def detectable(self) -> float:
-        return self._standard_errors(_errors_to_detect) if self.reach() > 0 else math.nan
+    def detectable(self, level: float) -> float:
+        import scipy.special
+
+        if not self.reach() > 0:
+            return math.nan
+        found = self._standard_errors(lambda f: _errors_to_detect(f, critical_value(f, level)))
+        if level >= _FAR_OUT:
+            return found
+        # There, the tail of swaps must pass the level too.
+        freedom, z_squared = self.examples_freedom, scipy.special.ndtri(level / 2) ** 2
+        if z_squared >= freedom + 1:
+            return math.nan
+        critical = math.sqrt(freedom * z_squared / (freedom + 1 - z_squared))
+        return max(found, _errors_to_detect(freedom, critical) * math.sqrt(self.examples))
 
     def _standard_errors(self, how_many: Callable[[float], float]) -> float:
         """Each part brings its own number, by its degrees of freedom (Cochran and Cox).
@@ -89,47 +107,61 @@ class _Noise(NamedTuple):
         def leaves_out_0(log_level: float) -> bool:
             return self.reach(math.exp(log_level)) < abs(difference)
 
-        # Far out, where adjusted p-values are decided, Student's tail is too thin for a few
-        # examples that are mostly right or wrong. That of swapping the runs' outputs is not.
+        return max(math.exp(_where_true_from(leaves_out_0, -40, 0)), self.far_tail(difference))
+
+    def far_tail(self, difference: float) -> float:
+        """Far out, where adjusted p-values are decided, Student's tail is too thin for a few
+        examples that are mostly right or wrong. That of swapping the runs' outputs is not.
+        """
         freedom, error = self.examples_freedom, math.sqrt(self.examples) / difference
         z_squared = (freedom + 1) / (1 + freedom * error * error)
-        of_swaps = math.erfc(math.sqrt(z_squared / 2))
-        return max(math.exp(_where_true_from(leaves_out_0, -40, 0)), min(of_swaps, _FAR_OUT))
+        return min(math.erfc(math.sqrt(z_squared / 2)), _FAR_OUT)
 
 
 def difference(metric: TextMetric, a: Side, b: Side, clusters: Clusters) -> Difference:
+    metric = metric.on(*a, *b)
     values, by_side = zip(*(_jackknives(metric, runs, clusters) for runs in (a, b)), strict=True)
     gap, noise = values[1] - values[0], _noise(metric, [a, b], by_side, [-1, 1], clusters)
+    least, most = metric.bounds
+    middle, is_counted = sum(values) / 2, metric.is_proportion and len(a) == len(b) == 1
     # Among equal systems, one wins on every cluster this often. So no test can give less.
     least_p = 2.0 ** (1 - clusters.count)
-    detectable = noise.detectable() if least_p < LEVEL else math.nan
 
-    if metric.is_proportion and len(a) == len(b) == 1:
-        one_example = 100 / clusters.examples  # Counts are whole, which costs the test that much.
-        detectable = max(detectable + one_example, _FEWEST_GAINS * one_example)
-        if clusters.are_single:
-            return Difference(*_mcnemar(b[0][:, 0] - a[0][:, 0]), detectable)
+    def detectable(level: float) -> float:
+        found = noise.detectable(level)
+        if least_p >= level:
+            return math.nan
+        if is_counted:
+            one_example = most / clusters.examples  # Whole counts cost the test that much.
+            found = float(np.fmax(found + one_example, _fewest_gains(level) * one_example))
+        if metric.is_exponential:
+            return _exponential_gap(middle, found)
+        return float(np.minimum(found, most - least))
 
+    if is_counted and clusters.are_single:
+        return Difference(*_mcnemar(b[0][:, 0] - a[0][:, 0], most), least_p, detectable)
+
+    least_p = max(least_p, noise.far_tail(math.inf))
     p_value = max(noise.p_value(gap), least_p)
     if least_p > LEVEL or math.isnan(p_value):
-        return Difference(Interval(), p_value, math.nan)
+        return Difference(Interval(), p_value, least_p, lambda level: math.nan)
     if not metric.is_exponential:
-        least, most = metric.bounds
         interval = _within(gap, noise.reach(), least - most, most - least)
-        return Difference(interval, p_value, detectable)
+        return Difference(interval, p_value, least_p, detectable)
 
     # e^b - e^a has the sign of b - a, and a size that also depends on where the two lie.
-    middle, reach = sum(values) / 2, _noise(metric, [a, b], by_side, [0.5, 0.5], clusters).reach()
+    reach = _noise(metric, [a, b], by_side, [0.5, 0.5], clusters).reach()
     ends = [
         _exponential_gap(place, distance)
         for place in (middle - reach, middle + reach)
         for distance in (gap - noise.reach(), gap + noise.reach())
     ]
-    return Difference(Interval(min(ends), max(ends)), p_value, _exponential_gap(middle, detectable))
+    return Difference(Interval(min(ends), max(ends)), p_value, least_p, detectable)
 
 
 def over_seeds(metric: TextMetric, runs: Side, clusters: Clusters) -> Estimate:
     """The runs' mean, with an interval that covers the choice of examples and of seeds."""
+    metric = metric.on(*runs)
     value, jackknives = _jackknives(metric, runs, clusters)
     reach = _noise(metric, [runs], [jackknives], [1], clusters).reach()
     if metric.is_exponential:
@@ -153,17 +185,18 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted.tolist()
 
 
-def _mcnemar(changes: np.ndarray) -> tuple[Interval, float]:
-    """The exact test of outcomes that are 0 or 100, and an interval that agrees with it."""
+def _mcnemar(changes: np.ndarray, span: float) -> tuple[Interval, float]:
+    """The exact test of outcomes that are 0 or `span`, and an interval that agrees with it."""
     import scipy.special
 
     gains, losses = int(np.sum(changes > 0)), int(np.sum(changes < 0))
     ties = len(changes) - gains - losses
-    interval = Interval(_least_gain(gains, losses, ties), -_least_gain(losses, gains, ties))
+    low, high = _least_gain(gains, losses, ties), -_least_gain(losses, gains, ties)
     p_value = 2 * float(scipy.special.bdtr(min(gains, losses), gains + losses, 0.5))
-    return interval, min(1.0, p_value)
+    return Interval(span * low, span * high), min(1.0, p_value)
 
 
+@functools.lru_cache(4096)  # Slices and subjects often have the same counts.
 def _least_gain(gains: int, losses: int, ties: int) -> float:
     """Clopper and Pearson's bound, for three outcomes: a quantile of Dirichlet's distribution of
     their shares, after one more loss. Its tail below 0 is that of McNemar's test.
@@ -171,16 +204,14 @@ def _least_gain(gains: int, losses: int, ties: int) -> float:
     import scipy.special
 
     if not gains:
-        return -100 * float(
-            scipy.special.betaincinv(losses + 1, ties, 1 - LEVEL / 2) if ties else 1
-        )
+        return -float(scipy.special.betaincinv(losses + 1, ties, 1 - LEVEL / 2) if ties else 1)
     changed = scipy.special.betaincinv(gains + losses + 1, ties, _QUANTILES) if ties else 1.0
 
     def tail(net_gain: float) -> float:
         share_of_gains = np.clip((1 + net_gain / changed) / 2, 0, 1)
         return float(np.mean(scipy.special.betainc(gains, losses + 1, share_of_gains)))
 
-    return 100 * _where_true_from(lambda net_gain: tail(net_gain) > LEVEL / 2, -1, 1)
+    return _where_true_from(lambda net_gain: tail(net_gain) > LEVEL / 2, -1, 1)
 
 
 def _where_true_from(holds: Callable[[float], bool], low: float, high: float) -> float:
@@ -194,14 +225,21 @@ def _exponential_gap(middle: float, distance: float) -> float:
     return capped_exp(middle + distance / 2) - capped_exp(middle - distance / 2)
 
 
-def _errors_to_detect(freedom: float) -> float:
+def _fewest_gains(level: float) -> float:
+    """On average, for as many to show with the wanted power as a sign test needs."""
+    import scipy.special
+
+    return float(scipy.special.gammaincinv(math.ceil(1 - math.log2(level)), _POWER))
+
+
+def _errors_to_detect(freedom: float, critical: float) -> float:
     """The difference, in estimated standard errors, that a t test finds with the wanted power.
 
     An estimate from few values is more often too low than too high, so it is taken for a median.
     """
     import scipy.special
 
-    noncentrality = scipy.special.nctdtrinc(freedom, 1 - _POWER, critical_value(freedom, LEVEL))
+    noncentrality = scipy.special.nctdtrinc(freedom, 1 - _POWER, critical)
     median_variance = scipy.special.chdtri(freedom, 0.5) / freedom
     return float(noncentrality / math.sqrt(median_variance))
 
@@ -231,7 +269,7 @@ def _noise(
     variance = dot(moves, moves)
     if metric.is_proportion:
         outcomes = np.einsum("s,si", weights, [np.mean(runs, axis=0)[:, 0] for runs in sides])
-        variance += _unseen_variance(outcomes, clusters)
+        variance += metric.bounds[1] ** 2 * _unseen_variance(outcomes, clusters)
     of_examples = _Noise(variance, by_side[0][0].degrees_of_freedom)
     return _with_seeds(of_examples, by_side, weights[0] ** 2)
 
@@ -263,8 +301,8 @@ def _unseen_variance(outcomes: np.ndarray, clusters: Clusters) -> float:
     Adds one such example (Agresti and Min 2005), and up to a whole cluster as those seen get few.
     """
     seen = np.count_nonzero(clusters.sums(outcomes != np.median(outcomes)))
-    one_example = (100 / clusters.examples) ** 2
-    one_cluster = 100**2 / (effective_count(clusters.sizes) * clusters.count)
+    one_example = 1 / clusters.examples**2
+    one_cluster = 1 / (effective_count(clusters.sizes) * clusters.count)
     return float(one_example + 0.5**seen * one_cluster)
 
 
