@@ -105,6 +105,8 @@ def _parse(text: str) -> list[Any]:
     if not text.strip() or _MARKED.search(text) or _PROSE.search(words):
         return parse(text, kinds)
     bare = text.strip().removesuffix(".").replace("**", "^")
+    if re.fullmatch("[A-Za-z]{4,}", bare):  # As a product of letters, `Pairs` would be `Paris`.
+        bare = rf"\text{{{bare}}}"
     boxed = parse(rf"\boxed{{{bare}}}", kinds[:1])
     is_read = any(not isinstance(each, str) for each in boxed)
     return boxed if is_read or "\\" in text else parse(text, kinds) or boxed
