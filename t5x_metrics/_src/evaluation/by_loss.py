@@ -33,9 +33,11 @@ from t5x_metrics._src.metrics.trees import (
 from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
+from t5x_metrics._src.step.gradients import safe_divisor, with_outputs
 from t5x_metrics._src.step.loss_form import (
     LossForm,
     LossInputs,
+    Rows,
     forward_of,
     loss_divisor,
     map_terms,
@@ -136,12 +138,15 @@ def _eval_step(
     model: Abilities, plan: _Plan, inputs: LossInputs, whole_rows: jax.Array
 ) -> dict[str, Any]:
     """Returns a batch's metrics in a form whose merge does not depend on the batch size."""
-    scale = plan.scale
-    size = scale.size_of(model, inputs.batch, whole_rows)
+    scale, batch = plan.scale, inputs.rows.batch
+    size = scale.size_of(model, batch, whole_rows)
     outputs, terms = plan.form.run(forward_of(model, training=False), inputs, size / scale.size)
 
     def of_term(name: str, _: object) -> Any:
         term = terms[name]
+        if term.rule.doubt:  # What training would log for this batch.
+            weight = size if scale.unit == "divisor" else term.weight
+            return _MeanLoss(term.times(weight / safe_divisor(model, batch)), weight)
         if term.rule.is_sum:
             return _MeanLoss(
                 term.value, size * (scale.divisor / scale.size if scale.is_known else 1)
@@ -154,7 +159,16 @@ def _eval_step(
             return term.value, count * size / (scale.size if scale.is_known else 1)
         return term.times(term.weight), count * term.weight
 
-    return without_decay(map_terms(outputs.metrics, of_term, of_auxiliary))
+    metrics = without_decay(map_terms(outputs.metrics, of_term, of_auxiliary))
+    if _joins_rows(model, plan):
+        rows = jnp.float32(batch_size(batch))
+        metrics.setdefault("batch_size", Average(rows * rows, rows))
+    return metrics
+
+
+def _joins_rows(model: Abilities, plan: _Plan) -> bool:
+    """The metrics of a `batch_loss_fn` may, even if its loss does not."""
+    return bool(plan.form.doubts) or model.batch_loss_fn is not None
 
 
 _Arguments = tuple[TrainState, Batch, jax.Array]  # The last says which piece the batch is.
@@ -172,22 +186,29 @@ class LossEvaluator:
 
     Nothing is padded, since a model need not know how to ignore a row. A short batch runs at
     its own size, and rows that the mesh does not divide run one at a time. But a batch whose loss
-    joins its rows is never cut.
+    joins its rows is never cut: only a `forward_fn` runs in `num_microbatches` parts.
 
     Attributes:
       placement: where batches go.
       training_batch: the sizes of one, which set the scale of the loss. A checkpoint stores them.
     """
 
-    def __init__(self, model: Abilities, partitioner: Partitioner, seed: int) -> None:
+    def __init__(
+        self, model: Abilities, partitioner: Partitioner, seed: int, num_microbatches: int = 1
+    ) -> None:
+        has_stages = model.forward_fn is not None and model.eval_fn is None
+        self._parts = num_microbatches if has_stages else 1
+
         def step(
             plan: _Plan, state: TrainState, batch: Batch, place: jax.Array
         ) -> tuple[Any, Collecting]:
             rng = jax.random.PRNGKey(seed)
             for number in (jnp.uint32(_EVALUATION_KEY), *place[:2]):
                 rng = jax.random.fold_in(rng, number)
-            params = state.in_model_dtypes().params
-            inputs = LossInputs(params, batch, state.flax_mutables, rng, state.step)
+            params, rows = state.in_model_dtypes().params, Rows.numbered(batch, place[3])
+            inputs = LossInputs(params, rows, state.flax_mutables, rng, state.step)
+            if has_stages:
+                inputs = with_outputs(model, inputs, self._parts, training=False)
             return split_collecting(_eval_step(model, plan, inputs, place[2]))
 
         self.training_batch: dict[str, float] | None = None
@@ -212,8 +233,8 @@ class LossEvaluator:
         first = next(own, None)
         plan = self._plan(state, first)
         own = itertools.chain([] if first is None else [first], own)
-        for piece in self._pieces(own, may_cut=not plan.form.doubts):
-            arguments = self._arguments(state, piece)
+        for piece in self._pieces(own, may_cut=not _joins_rows(self._model, plan)):
+            arguments = self._arguments(state, piece, rows)
             if acc is None:
                 acc, _ = self._empty(plan, arguments)
             key = plan, jax.tree.structure(acc), signature(piece.batch)
@@ -236,7 +257,7 @@ class LossEvaluator:
 
     def tags(self, state: TrainState, batches: Iterable[Batch]) -> list[str] | None:
         """The tags that `evaluate` will return, or `None` if only running it can tell."""
-        first = next(self._pieces(_with_rows(batches)), None)
+        first = self._first_piece(batches)
         if first is None:
             return []
         empty, collecting = self._empty(_Plan(), self._arguments(state, first))
@@ -244,12 +265,16 @@ class LossEvaluator:
 
     def metrics(self, state: TrainState, batches: Iterable[Batch]) -> Any:
         """The shapes of the metrics that `evaluate` will compute."""
-        first = next(self._pieces(_with_rows(batches)), None)
+        first = self._first_piece(batches)
         if first is None:
             return {}
         with self.placement.tracing():
             plain, collecting = self._step.eval_shape(_Plan(), *self._arguments(state, first))
         return plain | collecting
+
+    def _first_piece(self, batches: Iterable[Batch]) -> _Piece | None:
+        may_cut = not _joins_rows(self._model, _Plan())
+        return next(self._pieces(_with_rows(batches), may_cut=may_cut), None)
 
     def _plan(self, state: TrainState, own: Batch | None) -> _Plan:
         """Takes this process's first batch. All processes go by the first that has one."""
@@ -266,18 +291,19 @@ class LossEvaluator:
         if self._model.loss_reduction:
             return LossForm.declared_by(self._model)
         with self.placement.tracing():
-            form = form_in_evaluation(self._model, state, batch, self.placement.batch_sharding)
+            sharding = self.placement.batch_sharding
+            form = form_in_evaluation(self._model, state, batch, self._parts, sharding)
         for name, doubt in form.doubts.items():
             _logger.info(
                 "`%s` %s. So it is evaluated on each batch whole, and averaged over the batches. "
-                "Compare it only with values at the same batch size.",
+                "Compare it only with values at the same `batch_size`, which is logged beside it.",
                 name,
                 doubt,
             )
         return form
 
-    def _arguments(self, state: TrainState, piece: _Piece) -> _Arguments:
-        place = np.array([piece.number, piece.part, piece.whole_rows], np.uint32)
+    def _arguments(self, state: TrainState, piece: _Piece, rows_before: int = 0) -> _Arguments:
+        place = np.array([piece.number, piece.part, piece.whole_rows, rows_before], np.uint32)
         return state, piece.batch, put(place, self.placement.replicated)
 
     def _empty(self, plan: _Plan, arguments: _Arguments) -> tuple[Accumulator, Collecting]:
@@ -297,7 +323,7 @@ class LossEvaluator:
             jitted = jax.jit(add, out_shardings=self.placement.replicated)
             return jitted.lower(acc, arguments).compile()
 
-    def _pieces(self, own: Iterator[Batch], *, may_cut: bool = True) -> Iterator[_Piece]:
+    def _pieces(self, own: Iterator[Batch], *, may_cut: bool) -> Iterator[_Piece]:
         shard, num_shards = self.placement.data_shard
         ways = self.placement.mesh.shape["data"]
         for number in itertools.count(1):

@@ -128,6 +128,11 @@ class Trainer:
                 "(NUM_MICROBATCHES) to 2 or more."
             )
         self.abilities = abilities_of(model)
+        if gradient_noise and self.abilities.batch_loss_fn:
+            raise ValueError(
+                "`gradient_noise` needs microbatches whose gradients are independent, but "
+                f"{self.abilities.name}'s `batch_loss_fn` joins them. Leave `gradient_noise` out."
+            )
         if trainable is not None:
             require_pattern("trainable", trainable)
             self.abilities = dataclasses.replace(self.abilities, trainable=trainable)
@@ -138,7 +143,9 @@ class Trainer:
             optimizer = with_weight_decay(optimizer, weight_decay)
         rate = self.rate_schedule or learning_rate
         self.optimizer = OptaxOptimizer(optimizer, rate, max_grad_norm)
-        self.evaluator = LossEvaluator(self.abilities, self.partitioner, seed)
+        self.evaluator = LossEvaluator(
+            self.abilities, self.partitioner, seed, self.num_microbatches
+        )
         self.ema_decay = ema_decay
         self.has_state = False
         self._seed = seed

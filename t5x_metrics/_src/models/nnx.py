@@ -32,6 +32,17 @@ class _Array(NamedTuple):
     owner: Any  # Its `nnx.Variable`, if it has one.
 
 
+class _Call(NamedTuple):
+    """What the trainer gives a model's method, besides the rows."""
+
+    params: PyTree
+    mutables: Mapping[str, PyTree] | None
+    step: jax.typing.ArrayLike
+    rng: jax.Array | None
+    training: bool
+    example_ids: jax.Array | None
+
+
 class NnxModel:
     """Trains an NNX module, with its state, RNG streams and partitioning.
 
@@ -41,8 +52,11 @@ class NnxModel:
 
     Args:
       make_module: takes `rngs`, an `nnx.Rngs`, and returns the module.
-      loss_fn: takes the module and a batch, and `step`, `rngs` and `training` if it has such
-        arguments. It returns the loss, or `(loss, metrics)`.
+      loss_fn: takes the module and a batch, and `step`, `rngs`, `training` and `example_ids` if it
+        has such arguments. It returns the loss, or `(loss, metrics)`.
+      forward_fn: with `batch_loss_fn` in place of `loss_fn`, for a loss that joins rows. It takes
+        the same, and returns arrays with a row for each example. Microbatches split only this.
+      batch_loss_fn: as `loss_fn`, but takes `(module, outputs, batch)`, of the whole batch.
       loss_normalizer: takes a batch, and returns the divisor of a summed loss.
       loss_reduction: "sum" or "mean", how the loss combines over rows. By default that is checked.
 
@@ -54,8 +68,10 @@ class NnxModel:
     def __init__(
         self,
         make_module: Callable[..., nnx.Module],
-        loss_fn: Callable[..., Any],
+        loss_fn: Callable[..., Any] | None = None,
         *,
+        forward_fn: Callable[..., Any] | None = None,
+        batch_loss_fn: Callable[..., Any] | None = None,
         loss_normalizer: Callable[[Batch], jax.typing.ArrayLike] | None = None,
         loss_reduction: str | None = None,
     ) -> None:
@@ -65,7 +81,15 @@ class NnxModel:
                 "start from a module's weights, pass `model.variables(module)` to `train` as "
                 "`initial_variables`."
             )
-        self._make_module, self._loss_fn = make_module, loss_fn
+        if not (loss_fn is None) == (forward_fn is not None) == (batch_loss_fn is not None):
+            raise TypeError("Give either `loss_fn`, or both `forward_fn` and `batch_loss_fn`.")
+        self._make_module, self._forward_fn = make_module, forward_fn
+        self._loss_fn = batch_loss_fn if loss_fn is None else loss_fn
+        # The trainer goes by which methods a model has.
+        for unused in (
+            ("loss_fn", "eval_fn") if loss_fn is None else ("forward_fn", "batch_loss_fn")
+        ):
+            setattr(self, unused, None)
         self.loss_normalizer, self.loss_reduction = loss_normalizer, loss_reduction
         self._graph, self._shapes = jax.eval_shape(lambda: nnx.split(self._new(jax.random.key(0))))
 
@@ -100,10 +124,11 @@ class NnxModel:
         dropout_rng: jax.Array | None,
         mutables: Mapping[str, PyTree] | None = None,
         step: jax.typing.ArrayLike = 0,
+        example_ids: jax.Array | None = None,
     ) -> tuple[jax.Array, PyTree]:
         if dropout_rng is None:
-            return self.eval_fn(params, batch, mutables, step)
-        return self._run(params, batch, mutables, step, dropout_rng, is_training=True)
+            return self.eval_fn(params, batch, mutables, step, example_ids=example_ids)
+        return self._loss(_Call(params, mutables, step, dropout_rng, True, example_ids), batch)
 
     def eval_fn(
         self,
@@ -112,40 +137,73 @@ class NnxModel:
         mutables: Mapping[str, PyTree] | None = None,
         step: jax.typing.ArrayLike = 0,
         rng: jax.Array | None = None,
+        example_ids: jax.Array | None = None,
     ) -> tuple[jax.Array, PyTree]:
-        rng = jax.random.key(0) if rng is None else rng
-        return self._run(params, batch, mutables, step, rng, is_training=False)
+        return self._loss(_Call(params, mutables, step, rng, False, example_ids), batch)
 
-    def _run(
+    def forward_fn(
         self,
         params: PyTree,
         batch: Batch,
-        mutables: Mapping[str, PyTree] | None,
-        step: jax.typing.ArrayLike,
-        rng: jax.Array,
-        *,
-        is_training: bool,
+        dropout_rng: jax.Array | None,
+        mutables: Mapping[str, PyTree] | None = None,
+        step: jax.typing.ArrayLike = 0,
+        rng: jax.Array | None = None,
+        example_ids: jax.Array | None = None,
+    ) -> PyTree:
+        training = dropout_rng is not None
+        call = _Call(
+            params, mutables, step, dropout_rng if training else rng, training, example_ids
+        )
+        outputs, updated = self._run(self._forward_fn, call, batch)
+        return (outputs, updated) if mutables else outputs
+
+    def batch_loss_fn(
+        self,
+        params: PyTree,
+        outputs: PyTree,
+        batch: Batch,
+        mutables: Mapping[str, PyTree] | None = None,
+        step: jax.typing.ArrayLike = 0,
+        rng: jax.Array | None = None,
+        training: bool = False,
+        example_ids: jax.Array | None = None,
     ) -> tuple[jax.Array, PyTree]:
-        for_module, for_loss = jax.random.split(_typed(rng))
-        module = self._merge({_PARAMS: params, **(mutables or {})}, for_module)
-        if is_training:
-            module.train()
-        else:
-            module.eval()
-        offered = {"step": step, "rngs": nnx.Rngs(for_loss), "training": is_training}
-        taken = inspect.signature(self._loss_fn).parameters
-        result = self._loss_fn(module, batch, **{k: v for k, v in offered.items() if k in taken})
+        return self._loss(_Call(params, mutables, step, rng, training, example_ids), outputs, batch)
+
+    def _loss(self, call: _Call, *args: Any) -> tuple[jax.Array, PyTree]:
+        result, updated = self._run(self._loss_fn, call, *args)
         if not isinstance(result, tuple):
             result = result, {}
         if len(result) != 2:
+            name = "batch_loss_fn" if self._forward_fn else "loss_fn"
             raise TypeError(
-                f"`loss_fn` returned {len(result)} values. Return the loss, or `(loss, metrics)`."
+                f"`{name}` returned {len(result)} values. Return the loss, or `(loss, metrics)`."
             )
         loss, metrics = result
-        if not (mutables and is_training):
-            return loss, metrics
+        return loss, (metrics, updated) if updated else metrics
+
+    def _run(self, function: Any, call: _Call, *args: Any) -> tuple[Any, dict[str, PyTree]]:
+        """Returns what the user's function does, and in training the module's new state."""
+        rng = jax.random.key(0) if call.rng is None else _typed(call.rng)
+        for_module, for_loss = jax.random.split(rng)
+        module = self._merge({_PARAMS: call.params, **(call.mutables or {})}, for_module)
+        if call.training:
+            module.train()
+        else:
+            module.eval()
+        offered = {
+            "step": call.step,
+            "rngs": nnx.Rngs(for_loss),
+            "training": call.training,
+            "example_ids": call.example_ids,
+        }
+        taken = inspect.signature(function).parameters
+        result = function(module, *args, **{k: v for k, v in offered.items() if k in taken})
+        if not (call.mutables and call.training):
+            return result, {}
         nnx.pop(module, nnx.Intermediate)
-        return loss, (metrics, {_STATE: self.variables(module)[_STATE]})
+        return result, {_STATE: self.variables(module)[_STATE]}
 
     def _new(self, rng: jax.Array) -> nnx.Module:
         rngs = nnx.Rngs(_typed(rng))

@@ -18,10 +18,23 @@ if TYPE_CHECKING:
 
 M = TypeVar("M")
 _SEPARATE_PASSES = ("predict_batch", "predict_batch_with_aux", "score_batch")
+_STAGES = ("forward_fn", "batch_loss_fn")
 
 
 class Model(Protocol):
-    """T5X's model protocol. A model needs these two methods, and no base class.
+    """T5X's model protocol. A model needs `get_initial_variables` and a loss, and no base class.
+
+    The loss is one method, or two if it joins the rows of a batch, as a contrastive loss does:
+      `loss_fn(params, batch, dropout_rng)`: returns the loss, best summed over examples, and a
+        dict of metrics. With mutable collections it takes them as a fourth argument, and returns
+        `(loss, (metrics, collections))`.
+      `forward_fn(params, batch, dropout_rng)`: returns arrays with a row for each example. With
+        mutable collections it takes them too, and returns `(outputs, collections)`.
+      `batch_loss_fn(params, outputs, batch)`: returns as `loss_fn` does, for the whole batch.
+        Microbatches split only `forward_fn`, and the gradient is the whole batch's.
+
+    Each gets `step` and `example_ids` if it has such arguments, and the last two also `rng` and
+    `training`.
 
     Optional members:
       `loss_normalizer(batch)`: the divisor of the loss, evaluated once on the whole batch.
@@ -55,15 +68,6 @@ class Model(Protocol):
     ) -> Mapping[str, PyTree]:
         """Returns `params`, optionally `params_axes`, and any mutable collections."""
 
-    def loss_fn(
-        self, params: PyTree, batch: Batch, dropout_rng: jax.Array | None
-    ) -> tuple[jax.Array, PyTree]:
-        """Returns the loss, summed over examples, and a dict of metrics.
-
-        With mutable collections it takes them as a fourth argument, and returns
-        `(loss, (metrics, collections))`. An argument `step` gets the number of steps taken.
-        """
-
 
 def check_model(model: object) -> None:
     if isinstance(model, type) or inspect.isfunction(model):
@@ -71,8 +75,11 @@ def check_model(model: object) -> None:
             f"The model is {model.__name__} itself, not what it builds. "
             f"Call it: `{model.__name__}()`, or in gin `@{model.__name__}()`."
         )
-    for method in ("get_initial_variables", "loss_fn"):
-        if not callable(getattr(model, method, None)):
+    methods = ["get_initial_variables", "loss_fn"]
+    if not _has(model, "loss_fn") and any(_has(model, method) for method in _STAGES):
+        methods[1:] = _STAGES
+    for method in methods:
+        if not _has(model, method):
             hint = " In gin, is an `@` missing?" if isinstance(model, str) else ""
             raise TypeError(f"{model!r} is no model: it has no `{method}` method.{hint}")
 
@@ -90,6 +97,9 @@ class Abilities:
     model: Model
     loss_normalizer: Callable[[Batch], jax.typing.ArrayLike | None] | None
     loss_reduction: str | None
+    loss_fn: BatchMethod | None  # Or the next two.
+    forward_fn: BatchMethod | None
+    batch_loss_fn: Callable[..., Any] | None
     eval_fn: BatchMethod | None
     predict_batch: BatchMethod | None
     predict_batch_with_aux: BatchMethod | None
@@ -141,15 +151,21 @@ def abilities_of(model: Any) -> Abilities:
     aux_is_apart = _is_overridden(model, "predict_batch_with_aux", by=["predict_batch"])
     scores_its_own_way = _is_overridden(model, "score_tokens", by=["score_batch"])
     # What a class says of its loss does not hold for a subclass that changes the loss.
-    has_other_loss = _is_overridden(model, "loss_reduction", by=["loss_fn", "eval_fn"])
+    has_other_loss = _is_overridden(model, "loss_reduction", by=["loss_fn", "eval_fn", *_STAGES])
     reduction = None if has_other_loss else member("loss_reduction")
     if reduction not in (None, "sum", "mean"):
         raise ValueError(f"`loss_reduction` must be 'sum', 'mean' or None, not {reduction!r}.")
+    has_stages = _has_stages(model)
+    # What was inherited along with a `loss_fn` would evaluate that loss.
+    evaluates_another = _has(model, "loss_fn") and _is_overridden(model, "eval_fn", by=_STAGES)
     return Abilities(
         model=model,
         loss_normalizer=member("loss_normalizer"),
         loss_reduction=reduction,
-        eval_fn=member("eval_fn"),
+        loss_fn=None if has_stages else member("loss_fn"),
+        forward_fn=member("forward_fn") if has_stages else None,
+        batch_loss_fn=member("batch_loss_fn") if has_stages else None,
+        eval_fn=None if has_stages and evaluates_another else member("eval_fn"),
         predict_batch=member("predict_batch"),
         predict_batch_with_aux=member("predict_batch_with_aux"),
         score_batch=member("score_batch"),
@@ -167,6 +183,24 @@ def abilities_of(model: Any) -> Abilities:
         trainable=pattern("trainable"),
         new_parameters=pattern("new_parameters"),
         lora=lora_of(member("config")),
+    )
+
+
+def _has(model: object, method: str) -> bool:
+    return callable(getattr(model, method, None))
+
+
+def _has_stages(model: object) -> bool:
+    """Whether its loss is `forward_fn` and `batch_loss_fn`. A subclass's loss wins."""
+    if not all(_has(model, method) for method in _STAGES):
+        return False
+    if not _has(model, "loss_fn") or _is_overridden(model, "loss_fn", by=_STAGES):
+        return True
+    if _is_overridden(model, "batch_loss_fn", by=["loss_fn"]):
+        return False
+    raise TypeError(
+        f"{type(model).__name__} has `loss_fn`, and also `forward_fn` and `batch_loss_fn`, which "
+        "take its place. Remove or rename what is not to be trained."
     )
 
 

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.sharding import NamedSharding, PartitionSpec
 
 from t5x_metrics._src.base.batches import batch_size, count_examples, map_rows, take_rows
-from t5x_metrics._src.base.trees import Batch, PyTree, filled_from, matching, widen_half
+from t5x_metrics._src.base.trees import Batch, PyTree, by_name, filled_from, matching, widen_half
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.losses import AuxLosses
 from t5x_metrics._src.metrics.sums import AveragePerStep
@@ -22,12 +23,17 @@ from t5x_metrics._src.step.loss_form import (
     LossForm,
     LossInputs,
     LossOutputs,
+    Rows,
+    first_stage_of,
     forward_of,
     loss_divisor,
     map_terms,
 )
 
 _UNIT = 1024.0  # Counting in these keeps a count's sixth power within float32.
+# Between the first ids of two steps. As the golden share of 2**32, it keeps those of any run of
+# steps far apart, whatever the sizes of their batches.
+_ID_STRIDE = np.uint32(0x9E3779B9)
 _LossPerStep = AveragePerStep.with_direction("lower")
 
 
@@ -53,14 +59,8 @@ class _Microbatches(NamedTuple):
     """Those of one size, stacked along a first axis."""
 
     indices: jax.Array  # Among all of the batch's.
-    parts: Batch
+    parts: Rows
     keys: jax.Array
-
-    def sharded(self, by_row: NamedSharding) -> "_Microbatches":
-        def constrain(x: jax.Array) -> jax.Array:
-            return jax.lax.with_sharding_constraint(x, by_row) if x.ndim > 1 else x
-
-        return self._replace(parts=jax.tree.map(constrain, self.parts))
 
 
 def accumulate_gradients(
@@ -79,27 +79,38 @@ def accumulate_gradients(
 ) -> BatchResult:
     """Differentiates the whole batch's `loss / loss_normalizer(batch) + auxiliary losses`.
 
-    `form` says how each of those follows from the microbatches', which may differ by a row.
+    `form` says how each of those follows from the microbatches', which may differ by a row. A
+    `batch_loss_fn` needs none, since it sees the whole batch.
     """
     trained = matching(model.trainable, params)
     forward = forward_of(model, training=True)
     rows = batch_size(batch)
-    groups = _split(batch, rng, num_microbatches)
+    is_cached = model.forward_fn is not None and num_microbatches > 1
+    is_whole = is_cached or num_microbatches == 1
+    if is_whole and batch_sharding is not None and rows % batch_sharding.mesh.shape["data"]:
+        batch = map_rows(lambda x: jax.lax.with_sharding_constraint(x, batch_sharding), batch)
+    whole = Rows.numbered(batch, jnp.asarray(step, jnp.uint32) * _ID_STRIDE)
+    groups = _split(whole, rng, 1 if is_whole else num_microbatches, batch_sharding)
     num_parts = sum(len(group.keys) for group in groups)
     first = LossInputs(params, _first_of(groups[0].parts), mutables, groups[0].keys[0], step)
     divisor = safe_divisor(model, batch)
-    form = form if num_microbatches > 1 else LossForm()
+    form = LossForm() if is_whole else form
+    shardings = matching(model.trainable, param_shardings)
 
     def of_each(function: Callable[[LossInputs], PyTree]) -> PyTree:
-        each = jax.vmap(lambda part, key: function(first._replace(batch=part, key=key)))
+        each = jax.vmap(lambda part, key: function(first._replace(rows=part, key=key)))
         return jax.tree.map(lambda *x: jnp.concat(x), *(each(x.parts, x.keys) for x in groups))
 
     counts = of_each(functools.partial(form.counts, forward))
 
     def objective_of(
-        trained: PyTree, part: Batch, mutables: PyTree, key: jax.Array
+        trained: PyTree, part: Rows, mutables: PyTree, key: jax.Array
     ) -> tuple[jax.Array, tuple[LossOutputs, Any]]:
         inputs = LossInputs(filled_from(params, trained), part, mutables, key, step)
+        if is_cached:
+            inputs = with_outputs(
+                model, inputs, num_microbatches, batch_sharding, shardings, training=True
+            )
         share = batch_size(part) / rows
         outputs, terms = form.run(forward, inputs, share)
 
@@ -122,7 +133,7 @@ def accumulate_gradients(
             is_empty = jnp.array([terms[name].weight == 0 for name in minimised]).all()
         return objective, (outputs._replace(metrics=metrics), is_empty)
 
-    def backward(mutables: PyTree, part: Batch, key: jax.Array) -> _Totals:
+    def backward(mutables: PyTree, part: Rows, key: jax.Array) -> _Totals:
         differentiate = jax.value_and_grad(objective_of, has_aux=True)
         (objective, (outputs, is_empty)), gradients = differentiate(trained, part, mutables, key)
         if is_empty is not None:  # A mean over nothing has a gradient of NaN.
@@ -130,16 +141,11 @@ def accumulate_gradients(
         return _Totals(widen_half(gradients), objective, outputs.metrics, outputs.mutables)
 
     noise = None
-    if num_microbatches == 1:
-        if batch_sharding is not None and rows % batch_sharding.mesh.shape["data"]:
-            batch = map_rows(lambda x: jax.lax.with_sharding_constraint(x, batch_sharding), batch)
-        totals = backward(mutables, batch, rng)
+    if is_whole:
+        totals = backward(mutables, whole, rng)
     else:
-        if batch_sharding is not None:
-            by_row = NamedSharding(batch_sharding.mesh, PartitionSpec(None, *batch_sharding.spec))
-            groups = [group.sharded(by_row) for group in groups]
         objective, (outputs, _) = jax.eval_shape(
-            objective_of, trained, first.batch, mutables, first.key
+            objective_of, trained, first.rows, mutables, first.key
         )
         start = _Totals(
             gradients=_zeros(jax.eval_shape(widen_half, trained)),
@@ -147,15 +153,13 @@ def accumulate_gradients(
             metrics=_zeros(jax.eval_shape(merge_parts_of_batch, outputs.metrics, outputs.metrics)),
             mutables=mutables,
         )
-        totals, products = _add_microbatches(
-            backward, start, groups, matching(model.trainable, param_shardings), measure_noise
-        )
+        totals, products = _add_microbatches(backward, start, groups, shardings, measure_noise)
         if products is not None:
-            sizes = counts.get(LOSS, of_each(lambda inputs: _count(model, inputs.batch)))
+            sizes = counts.get(LOSS, of_each(lambda inputs: _count(model, inputs.rows.batch)))
             # Not `divisor`: a constant one is not the sum of its microbatches'.
             is_divided = not form.rule(LOSS).is_sum or loss_divisor(model, batch) is not None
-            whole = sizes.sum() if is_divided else 1
-            noise = GradientNoise.of_step(products, whole, sizes, count_examples(batch))
+            count = sizes.sum() if is_divided else 1
+            noise = GradientNoise.of_step(products, count, sizes, count_examples(batch))
 
     # By convention the backward pass counts as two forward passes, and recomputation as none.
     flops = 3 * count_flops(jax.make_jaxpr(forward)(first).jaxpr)
@@ -169,13 +173,85 @@ def accumulate_gradients(
         objective=totals.objective,
         metrics=divide_loss_terms(totals.metrics, divisor),
         mutables=totals.mutables,
-        flops=flops * rows / batch_size(first.batch),
+        flops=flops * rows / batch_size(first.rows),
         noise=noise,
     )
 
 
+def with_outputs(
+    model: Abilities,
+    inputs: LossInputs,
+    num_microbatches: int,
+    batch_sharding: NamedSharding | None = None,
+    trained_shardings: PyTree = None,
+    *,
+    training: bool,
+) -> LossInputs:
+    """Runs `forward_fn` one microbatch at a time, and keeps nothing but its outputs.
+
+    This is gradient caching (Gao et al. 2021): given the gradient of the outputs, the backward pass
+    runs each microbatch again, with the key and the state that it had.
+    """
+    first_stage = first_stage_of(model, training=training)
+    split = functools.partial(_split, count=num_microbatches, sharding=batch_sharding)
+
+    def first_pass(trained: PyTree, inputs: LossInputs) -> tuple[PyTree, PyTree]:
+        inputs = inputs._replace(params=filled_from(inputs.params, trained))
+
+        def run(mutables: PyTree, part: _Microbatches) -> tuple[PyTree, PyTree]:
+            own = inputs._replace(rows=part.parts, mutables=mutables, key=part.keys)
+            return first_stage(own)[::-1]
+
+        mutables, each = inputs.mutables, []
+        for group in split(inputs.rows, inputs.key):
+            mutables, outputs = jax.lax.scan(run, mutables, group)
+            each.append(jax.tree.map(_gather_dealt, outputs))
+            _require_same_columns(each[-1], jax.eval_shape(first_stage, inputs)[0])
+        return jax.tree.map(lambda *x: jnp.concat(x), *each), mutables
+
+    def first_of_two_passes(*arguments: Any) -> tuple[Any, Any]:
+        trained, inputs = custom_vjp_primal_tree_values(arguments)
+        return first_pass(trained, inputs), (trained, inputs)
+
+    def second_pass(kept: tuple[PyTree, LossInputs], changes: Any) -> tuple[PyTree, None]:
+        trained, inputs = kept
+        # An output that only the metrics read has no gradient. Zeros might turn into NaN.
+        cached = {k: x for k, x in by_name(changes[0]).items() if not isinstance(x, SymbolicZero)}
+
+        def backward(mutables: PyTree, part: Rows, key: jax.Array) -> _Totals:
+            def run(trained: PyTree) -> tuple[PyTree, PyTree]:
+                params, rows = filled_from(inputs.params, trained), part._replace(outputs=None)
+                outputs, new = first_stage(LossInputs(params, rows, mutables, key, inputs.step))
+                return {name: x for name, x in by_name(outputs).items() if name in cached}, new
+
+            _, pull_back, new = jax.vjp(run, trained, has_aux=True)
+            return _Totals(widen_half(pull_back(part.outputs)[0]), jnp.zeros(()), {}, new)
+
+        zeros = _zeros(jax.eval_shape(widen_half, trained))
+        start = _Totals(zeros, jnp.zeros(()), {}, inputs.mutables)
+        groups = split(inputs.rows._replace(outputs=cached), inputs.key)
+        totals, _ = _add_microbatches(backward, start, groups, trained_shardings, False)
+        return jax.tree.map(lambda x, like: x.astype(like.dtype), totals.gradients, trained), None
+
+    both_passes = jax.custom_vjp(first_pass)
+    both_passes.defvjp(first_of_two_passes, second_pass, symbolic_zeros=True)
+    outputs, mutables = both_passes(matching(model.trainable, inputs.params), inputs)
+    return inputs._replace(rows=inputs.rows._replace(outputs=outputs), mutables=mutables)
+
+
+def _require_same_columns(of_parts: PyTree, of_whole: PyTree) -> None:
+    parts = by_name({"outputs": of_parts})
+    for name, whole in by_name({"outputs": of_whole}).items():
+        if parts[name].shape[1:] != whole.shape[1:]:
+            raise ValueError(
+                f"Each row of `forward_fn`'s `{name}` has the shape {whole.shape[1:]} in the whole "
+                f"batch, but {parts[name].shape[1:]} in a microbatch. Return what each row gives "
+                "by itself, such as its embedding, and compare rows in `batch_loss_fn`."
+            )
+
+
 def _add_microbatches(
-    backward: Callable[[PyTree, Batch, jax.Array], _Totals],
+    backward: Callable[[PyTree, Rows, jax.Array], _Totals],
     start: _Totals,
     groups: list[_Microbatches],
     param_shardings: PyTree,
@@ -183,10 +259,8 @@ def _add_microbatches(
 ) -> tuple[_Totals, "Products | None"]:
     """Scans over each group in turn."""
 
-    def add(
-        totals: _Totals, inputs: tuple[jax.Array, Batch, jax.Array]
-    ) -> tuple[_Totals, Products | None]:
-        index, part, key = inputs
+    def add(totals: _Totals, one: _Microbatches) -> tuple[_Totals, Products | None]:
+        index, part, key = one
         new = backward(totals.mutables, part, key)
         products = Products.of(new.gradients, totals.gradients) if measure_noise else None
         gradients = jax.tree.map(jnp.add, totals.gradients, new.gradients)
@@ -203,7 +277,7 @@ def _add_microbatches(
 
     totals, products = start, []
     for group in groups:
-        totals, of_group = jax.lax.scan(add, totals, (group.indices, group.parts, group.keys))
+        totals, of_group = jax.lax.scan(add, totals, group)
         products.append(of_group)
     return totals, jax.tree.map(lambda *each: jnp.concat(each), *products)
 
@@ -242,7 +316,9 @@ def _zeros(shapes: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
 
-def _split(batch: Batch, rng: jax.Array, count: int) -> list[_Microbatches]:
+def _split(
+    batch: Rows, rng: jax.Array, count: int, sharding: NamedSharding | None
+) -> list[_Microbatches]:
     """Into at most `count` microbatches: those with a row more, if any, and then the others."""
     keys = rng[None] if count == 1 else jax.random.split(rng, count)
     size, larger = divmod(batch_size(batch), count)
@@ -253,20 +329,29 @@ def _split(batch: Batch, rng: jax.Array, count: int) -> list[_Microbatches]:
         (larger, count, take_rows(batch, boundary, batch_size(batch))),
     ):
         if batch_size(part):
-            parts = jax.tree.map(functools.partial(_deal, count=last - first), part)
+            parts = jax.tree.map(functools.partial(_deal, last - first, sharding), part)
             groups.append(_Microbatches(jnp.arange(first, last), parts, keys[first:last]))
     return groups
 
 
-def _first_of(parts: Batch) -> Batch:
+def _first_of(parts: Rows) -> Rows:
     return jax.tree.map(lambda x: x[0], parts)
 
 
-def _deal(array: jax.Array, count: int) -> jax.Array:
+def _deal(count: int, sharding: NamedSharding | None, array: jax.Array) -> jax.Array:
     """Deals rows out in turn, so that each microbatch has some on every device already."""
     if not array.shape:
         return jnp.broadcast_to(array, count)
-    return array.reshape(-1, count, *array.shape[1:]).swapaxes(0, 1)
+    dealt = array.reshape(len(array) // count, count, *array.shape[1:]).swapaxes(0, 1)
+    if sharding is None:
+        return dealt
+    by_row = NamedSharding(sharding.mesh, PartitionSpec(None, *sharding.spec))
+    return jax.lax.with_sharding_constraint(dealt, by_row)
+
+
+def _gather_dealt(dealt: jax.Array) -> jax.Array:
+    count, size, *rest = dealt.shape
+    return dealt.swapaxes(0, 1).reshape(count * size, *rest)
 
 
 class Products(NamedTuple):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import clu.metrics
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from t5x_metrics._src.base.batches import batch_size, take_rows
@@ -28,41 +29,45 @@ ROWS, STATE = "rows", "state"  # What a value may be computed from, besides tota
 Reads = frozenset[int | str]
 HALF_TYPES = (jnp.bfloat16, jnp.float16)
 _CALLS = ("jit", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call")
+_BATCH_LOSS_KEY = np.uint32(2**32 - 1)  # Of the step's key, whose first go to the microbatches.
 _SUMS = ("reduce_sum", "dot_general", "scan", "while")
 
 
-def call_loss(
-    model: Abilities,
-    params: PyTree,
-    batch: Batch,
-    rng: jax.Array | None,
-    mutables: Mapping[str, PyTree],
-    /,
-    **offered: Any,
-) -> tuple[jax.Array, dict[str, Any], dict[str, PyTree]]:
-    """Returns the summed loss, the metrics and the new mutables. No `rng` means evaluation.
+class Rows(NamedTuple):
+    """All that has a row for each example, and so is split together."""
 
-    The method gets those of the `offered` keywords, such as `step`, that it has arguments for.
-    """
-    args: tuple[Any, ...] = (params, batch, rng)
-    method: Callable[..., Any] = model.model.loss_fn
-    name = "loss_fn"
-    if rng is None and model.eval_fn:
-        name, method, args = "eval_fn", model.eval_fn, (params, batch)
-    signature = inspect.signature(method)
-    further = list(signature.parameters)[len(args) :]
-    keywords = {key: value for key, value in offered.items() if key in further}
-    if mutables:
-        args += (mutables,)
-        try:
-            signature.bind(*args, **keywords)
-        except TypeError:
-            raise TypeError(
-                f"The model has the mutable collections {list(mutables)}, but `{name}` takes no "
-                "argument for them. Add one, before any such as `step`, or leave them out in "
-                "`get_initial_variables`."
-            ) from None
-    result = method(*args, **keywords)
+    batch: Batch
+    example_ids: Any
+    outputs: PyTree = None  # Of `forward_fn`, once it has run.
+
+    @classmethod
+    def numbered(cls, batch: Batch, first: Any = 0) -> "Rows":
+        return cls(batch, first + np.arange(batch_size(batch), dtype=np.uint32))
+
+
+class LossInputs(NamedTuple):
+    params: PyTree
+    rows: Rows
+    mutables: PyTree
+    key: jax.Array
+    step: jax.Array
+
+
+def _call_loss(model: Abilities, inputs: LossInputs, training: bool) -> "LossOutputs":
+    params, (batch, example_ids, outputs), mutables, key, step = inputs
+    offered = {"step": step, "example_ids": example_ids}
+    args: tuple[Any, ...]
+    if model.eval_fn and not training:
+        name, args = "eval_fn", (params, batch)
+        offered["rng"] = key
+    elif model.batch_loss_fn:
+        if outputs is None:
+            outputs, mutables = _call_forward(model, inputs, training)
+        name, args = "batch_loss_fn", (params, outputs, batch)
+        offered |= {"rng": jax.random.fold_in(key, _BATCH_LOSS_KEY), "training": training}
+    else:
+        name, args = "loss_fn", (params, batch, key if training else None)
+    result = _call(model, name, args, mutables, offered)
     if not (isinstance(result, tuple) and len(result) == 2):
         raise TypeError(f"`{name}` must return `(loss, metrics)`; the metrics may be `{{}}`.")
     loss, metrics = result
@@ -73,11 +78,56 @@ def call_loss(
         metrics, updated = metrics
     elif mutables and name == "loss_fn":
         raise TypeError("With mutable state, `loss_fn` must return `(loss, (metrics, state))`.")
-    return (
-        as_float(loss),
-        _check_metrics(metrics, rng is not None),
-        _update_mutables(mutables, updated),
-    )
+    loss, metrics = as_float(loss), _check_metrics(metrics, training)
+    # A model's own per-step `loss` is replaced: it cannot know the divisor.
+    if LOSS not in metrics or is_step_metric(metrics[LOSS]):
+        metrics[LOSS] = LossTerm(total=loss)
+    return LossOutputs(loss, metrics, _update_mutables(mutables, updated))
+
+
+def _call_forward(model: Abilities, inputs: LossInputs, training: bool) -> tuple[PyTree, PyTree]:
+    params, (batch, example_ids, _), mutables, key, step = inputs
+    offered = {"step": step, "example_ids": example_ids, "rng": key, "training": training}
+    args = params, batch, key if training else None
+    outputs = _call(model, "forward_fn", args, mutables, offered)
+    if mutables:
+        if not (
+            isinstance(outputs, tuple) and len(outputs) == 2 and isinstance(outputs[1], Mapping)
+        ):
+            raise TypeError("With mutable state, `forward_fn` must return `(outputs, state)`.")
+        outputs, updated = outputs
+        if training:  # No gradient passes through state, from one microbatch to the next either.
+            mutables = jax.lax.stop_gradient(_update_mutables(mutables, updated))
+    for name, array in (by_name({"outputs": outputs}) or {"outputs": None}).items():
+        if (shape := getattr(array, "shape", ()))[:1] != (batch_size(batch),):
+            raise ValueError(
+                f"`forward_fn` must return arrays with a row for each of its {batch_size(batch)} "
+                f"examples, but `{name}` has the shape {shape}. Put the rows first. Losses and "
+                "metrics belong in `batch_loss_fn`, which gets the parameters too."
+            )
+    return outputs, mutables
+
+
+def _call(
+    model: Abilities, name: str, args: tuple[Any, ...], mutables: PyTree, offered: dict[str, Any]
+) -> Any:
+    """The method gets those of the `offered` keywords that it has arguments for."""
+    method = getattr(model, name)
+    signature = inspect.signature(method)
+    further = list(signature.parameters)[len(args) :]
+    keywords = {key: value for key, value in offered.items() if key in further}
+    if mutables:
+        try:
+            signature.bind(*args, mutables, **keywords)
+            args += (mutables,)
+        except TypeError:
+            if name != "batch_loss_fn":  # Most have no use for them.
+                raise TypeError(
+                    f"The model has the mutable collections {list(mutables)}, but `{name}` takes "
+                    "no argument for them. Add one, before any such as `step`, or leave them out "
+                    "in `get_initial_variables`."
+                ) from None
+    return method(*args, **keywords)
 
 
 def loss_divisor(model: Abilities, batch: Batch) -> jax.Array | None:
@@ -119,14 +169,6 @@ def _update_mutables(old: Mapping[str, PyTree], updated: Mapping[str, PyTree]) -
     return jax.tree.unflatten(jax.tree.structure(dict(old)), jax.tree.leaves(new))
 
 
-class LossInputs(NamedTuple):
-    params: PyTree
-    batch: Batch
-    mutables: PyTree
-    key: jax.Array
-    step: jax.Array
-
-
 class LossOutputs(NamedTuple):
     loss: jax.Array
     metrics: dict[str, Any]
@@ -153,24 +195,14 @@ Forward = Callable[[LossInputs], LossOutputs]
 
 def forward_of(model: Abilities, *, training: bool) -> Forward:
     """The model's loss as a function that is traced only once for each shape."""
-
-    @jax.jit
-    def forward(inputs: LossInputs) -> LossOutputs:
-        params, batch, mutables, key, step = inputs
-        offered = {"step": step, "rng": key} if model.eval_fn and not training else {"step": step}
-        loss, metrics, mutables = call_loss(
-            model, params, batch, key if training else None, mutables, **offered
-        )
-        return LossOutputs(loss, with_loss(metrics, loss), mutables)
-
-    return forward
+    return jax.jit(lambda inputs: _call_loss(model, inputs, training))
 
 
-def with_loss(metrics: dict[str, Any], loss: jax.Array) -> dict[str, Any]:
-    """Adds `loss`. A model's own per-step `loss` is replaced: it cannot know the divisor."""
-    if LOSS in metrics and not is_step_metric(metrics[LOSS]):
-        return metrics
-    return {**metrics, LOSS: LossTerm(total=loss)}
+def first_stage_of(
+    model: Abilities, *, training: bool
+) -> Callable[[LossInputs], tuple[PyTree, PyTree]]:
+    """The same of `forward_fn`, which gives its outputs and the new mutables."""
+    return jax.jit(lambda inputs: _call_forward(model, inputs, training))
 
 
 class Rule(NamedTuple):
@@ -180,7 +212,7 @@ class Rule(NamedTuple):
       is_sum: it adds up over rows. Otherwise it is a mean.
       over: the count that a mean is over, as an index into `Survey.totals`. `None` means the rows.
       has_penalty: a sum has a part that no row brings, which is its value on an empty batch.
-      doubt: why it does not combine, if so. `is_sum` then says only whether it grows with the rows.
+      doubt: why it does not combine, if so.
     """
 
     is_sum: bool
@@ -236,9 +268,9 @@ class LossForm:
         outputs = forward(inputs)
         terms, auxiliary = outputs.terms(), outputs.auxiliary_terms()
         if penalised := [name for name, rule in self.listed if rule.has_penalty]:
-            penalties = forward(inputs._replace(batch=take_rows(inputs.batch, 0, 0))).terms()
+            penalties = forward(inputs._replace(rows=take_rows(inputs.rows, 0, 0))).terms()
             terms |= {name: terms[name] - (1 - share) * penalties[name] for name in penalised}
-        counts, rows = self.counts(forward, inputs), jnp.float32(batch_size(inputs.batch))
+        counts, rows = self.counts(forward, inputs), jnp.float32(batch_size(inputs.rows))
         return outputs, {
             name: Part(self.rule(name, is_auxiliary=name in auxiliary), x, counts.get(name, rows))
             for name, x in terms.items()
@@ -294,7 +326,7 @@ def survey(forward: Forward, inputs: LossInputs) -> Survey:
 
     values = [
         *given(inputs.params, is_known=False),
-        *given(inputs.batch, ROWS),
+        *given(inputs.rows, ROWS),
         *given(inputs.mutables, STATE, is_known=False),
         *given(inputs.key, ROWS),  # A mask may be drawn.
         *given(inputs.step),

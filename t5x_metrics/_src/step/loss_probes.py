@@ -2,7 +2,8 @@
 
 A rule holds if it gives the whole from the halves in every probe. One batch at the initial
 parameters would hide much, so the probes also move the parameters, the step and the batch's masks.
-They have no more rows than a microbatch, if that can be halved, and keep no activations.
+They have no more rows than a microbatch, if that can be halved, and keep no activations. The same
+probes check that a `forward_fn` treats each row by itself.
 """
 
 import functools
@@ -20,7 +21,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from t5x_metrics._src.base.batches import batch_size, map_rows, take_rows
-from t5x_metrics._src.base.trees import Batch, PyTree, filled_from, matching
+from t5x_metrics._src.base.trees import Batch, PyTree, as_float, by_name, filled_from, matching
+from t5x_metrics._src.metrics.losses import LossTerm
 from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.sharding.placement import put
 from t5x_metrics._src.step.loss_form import (
@@ -29,10 +31,14 @@ from t5x_metrics._src.step.loss_form import (
     MEAN,
     STATE,
     SUM,
+    Forward,
     LossForm,
     LossInputs,
+    LossOutputs,
     Reads,
+    Rows,
     Rule,
+    first_stage_of,
     forward_of,
     survey,
 )
@@ -43,6 +49,7 @@ _SLOPES_ROUND_MORE = 5
 _BATCH_NORM_ROUNDING = 1e-2  # The variance of a few rows is ill-conditioned.
 _NUDGE = 0.3  # Of a parameter's own size.
 _REAL_PROBES = 3
+_MASKED = 1e8  # An output as large as a masked logit would hide all others.
 _FILLERS = (0, 1, -100)  # What masks, padding and ignored labels are made of.
 _BATCH_NORM = "batch_stats"  # The collection by which a Linen model says that it has BatchNorm.
 
@@ -50,13 +57,13 @@ _BATCH_NORM = "batch_stats"  # The collection by which a Linen model says that i
 def form_in_training(
     model: Abilities, state: TrainState, batch: Batch, parts: int, sharding: NamedSharding
 ) -> LossForm:
-    """Probes the loss and its slope, for a host batch that is to be split into `parts`."""
-    rows = batch_size(batch) // parts
-    probed = _Prober(model, state, batch, rows, sharding, training=True)
+    """Probes what is split, and its slope, for a host batch that is to be split into `parts`."""
+    rows, prober = batch_size(batch) // parts, _RowProber if model.forward_fn else _Prober
+    probed = prober(model, state, batch, rows, sharding, training=True)
     rules = probed.rules()
     doubted = [name for name, rule in rules.items() if rule.doubt]
-    evaluation = _Prober(model, state, batch, rows, sharding, training=False)
-    if doubted and not probed.holds_randomness and model.eval_fn is None:
+    evaluation = prober(model, state, batch, rows, sharding, training=False)
+    if doubted and not probed.holds_randomness and (model.forward_fn or model.eval_fn is None):
         # Only `dropout_rng=None` can switch off randomness that our key does not govern.
         evaluated = evaluation.rules()
         for name in evaluated.keys() & doubted:
@@ -77,9 +84,11 @@ def form_in_training(
 
 
 def form_in_evaluation(
-    model: Abilities, state: TrainState, batch: Batch, sharding: NamedSharding
+    model: Abilities, state: TrainState, batch: Batch, parts: int, sharding: NamedSharding
 ) -> LossForm:
-    probed = _Prober(model, state, batch, batch_size(batch), sharding, training=False)
+    probed = _Prober(
+        model, state, batch, max(batch_size(batch) // parts, 1), sharding, training=False
+    )
     return probed.form(probed.rules())
 
 
@@ -88,12 +97,19 @@ def form_for_microbatches(
 ) -> LossForm:
     """As `form_in_training`, but it raises if microbatches would change a term."""
     form = form_in_training(model, state, batch, parts, sharding)
+    way_out = (
+        "Move what joins rows into `batch_loss_fn`"
+        if model.forward_fn
+        else "In place of `loss_fn`, give `forward_fn`, which returns each row's part, and "
+        "`batch_loss_fn`, which joins them: that is exact for any loss"
+    )
     for name, doubt in form.doubts.items():
         raise ValueError(
             f"`num_microbatches` (NUM_MICROBATCHES) is {parts}, but {model.name}'s `{name}` "
-            f"{doubt}. Microbatches would give another loss and gradient than the whole batch. Use "
-            "one microbatch. Or, if each microbatch is meant to have a loss of its own, give the "
-            "model `loss_reduction = 'sum'` or `'mean'`, which is taken at its word."
+            f"{doubt}. Microbatches would give another loss and gradient than the whole batch. "
+            f"{way_out}. Use one microbatch otherwise. Or, if each microbatch is meant to stand "
+            "alone, give the model `loss_reduction = 'sum'` or `'mean'`, which is taken at its "
+            "word."
         )
     return form
 
@@ -148,9 +164,10 @@ class _Prober:
         *,
         training: bool,
     ) -> None:
-        self._forward, self._trainable = forward_of(model, training=training), model.trainable
-        self._state, self._batch, self._training = state, batch, training
-        self._usual_batch = take_rows(batch, 0, rows)
+        self._model, self._training = model, training
+        self._forward = self._probed()
+        self._state, self._batch = state, Rows.numbered(batch)
+        self._usual_batch = take_rows(self._batch, 0, rows)
         self._sharding, self._replicated = sharding, NamedSharding(sharding.mesh, PartitionSpec())
         ways = sharding.mesh.shape["data"] if sharding.spec else 1
         # A model may fail on a few rows, as a top 16 does, and yet take twice its usual number.
@@ -163,6 +180,16 @@ class _Prober:
         self._narrow: dict[int, list[tuple[int, ...]]] = {}  # By the batch's size.
         self._is_backward = False
         self.holds_randomness = False
+
+    def _probed(self) -> Forward:
+        return forward_of(self._model, training=self._training)
+
+    def _as_evaluated(self, inputs: LossInputs) -> LossInputs:
+        """Evaluation gives `batch_loss_fn` the outputs as it gives a batch, counts and all."""
+        if self._model.forward_fn is None or self._model.eval_fn:
+            return inputs
+        outputs, _ = first_stage_of(self._model, training=False)(inputs)
+        return inputs._replace(rows=inputs.rows._replace(outputs=outputs))
 
     def form(self, rules: dict[str, Rule]) -> LossForm:
         listed = tuple((name, x) for name, x in rules.items() if x != self._usual(name))
@@ -204,7 +231,7 @@ class _Prober:
             if all(self._holds(name, rule, probe) for probe in probes):
                 break
         else:
-            rule = self._nearest(name, probes)
+            rule = self._doubted(name, probes)
         # A penalty may be too small to see beside a sum, but not on an empty batch.
         if rule.is_sum or rule.doubt:
             penalised = SUM._replace(has_penalty=True)
@@ -263,16 +290,12 @@ class _Prober:
             terms *= np.array([[x.totals[rule.over]] for x in probe.swaps])
         return _are_close(terms[:2].mean(axis=0), terms[2:].mean(axis=0), terms, _ROUNDING)
 
-    def _nearest(self, name: str, probes: list[_Probe]) -> Rule:
+    def _doubted(self, name: str, probes: list[_Probe]) -> Rule:
         """The rule of a term that follows none, with the first probe that shows as much."""
-        values = np.array([[x.terms[name][0] for x in (p.whole, *p.halves)] for p in probes])
-        whole, both = values[:, 0], values[:, 1:].sum(axis=1)
         failed = (p for p in probes if not any(self._holds(name, x, p) for x in (SUM, MEAN)))
         probe = next(failed, probes[0])
         shown = [f"{x.terms[name][0]:.6g}" for x in (probe.whole, *probe.halves)]
-        grows = np.nansum(np.abs(whole - both)) < np.nansum(np.abs(whole - both / 2))
-        return Rule(
-            is_sum=bool(grows) and name not in self._auxiliary,
+        return MEAN._replace(
             doubt=f"is neither a sum nor a mean over rows, in its value or its gradient: it is "
             f"{shown[0]} on {2 * self._sizes[0]} rows, and {shown[1]} and {shown[2]} on each half",
         )
@@ -323,7 +346,7 @@ class _Prober:
     def _typed(self, params: PyTree) -> PyTree:
         return self._state.replace(params=params).in_model_dtypes().params
 
-    def _traced(self, params: PyTree, mutables: PyTree, batch: Batch, at: _Setting) -> _Reading:
+    def _traced(self, params: PyTree, mutables: PyTree, batch: Rows, at: _Setting) -> _Reading:
         key = jax.random.wrap_key_data(at.draw[None], impl=_CONSTANT_RANDOMNESS)
         mutables = jax.tree.map(
             lambda x: jnp.broadcast_to(key, x.shape) if _is_key(x) else x, mutables
@@ -331,12 +354,14 @@ class _Prober:
         inputs = LossInputs(self._typed(params), batch, mutables, key, at.step)
 
         def terms_at(nudge: jax.Array) -> dict[str, jax.Array]:
-            moved = _moved(matching(self._trainable, params), nudge, at.direction)
+            moved = _moved(matching(self._model.trainable, params), nudge, at.direction)
             outputs = self._forward(inputs._replace(params=self._typed(filled_from(params, moved))))
             self._auxiliary = set(outputs.auxiliary_terms())
             return {name: term.sum() for name, term in outputs.terms().items()}
 
-        totals, reads, self._narrow[batch_size(batch)] = survey(self._forward, inputs)
+        totals, reads, self._narrow[batch_size(batch)] = survey(
+            self._forward, self._as_evaluated(inputs)
+        )
         if batch_size(batch):
             self.reads = reads
             self._note(list(_equations(jax.make_jaxpr(self._forward)(inputs).jaxpr)), key)
@@ -356,6 +381,43 @@ class _Prober:
         self._is_backward = any(eq.primitive.name == "custom_vjp_call" for eq in equations)
         draws = [eq for eq in equations if eq.primitive.name == "random_bits"]
         self.holds_randomness = all(eq.invars[0].aval.dtype == key.dtype for eq in draws)
+
+
+class _RowProber(_Prober):
+    """Probes a sum over the rows of each output of `forward_fn`, which holds if they are apart."""
+
+    def _probed(self) -> Forward:
+        first_stage = first_stage_of(self._model, training=self._training)
+
+        def forward(inputs: LossInputs) -> LossOutputs:
+            outputs, mutables = first_stage(inputs)
+            # Each example has a weight of its own, so that rows which change places show too.
+            weights = 2 + _noise((), inputs.rows.example_ids)
+            terms = {
+                name: LossTerm(total=(weights * _digest_rows(array)).sum())
+                for name, array in by_name({"outputs": outputs}).items()
+            }
+            return LossOutputs(jnp.zeros(()), terms, mutables)
+
+        return jax.jit(forward)
+
+    def _as_evaluated(self, inputs: LossInputs) -> LossInputs:
+        return inputs
+
+    def _rule(self, name: str, probes: list[_Probe]) -> Rule:
+        if all(self._holds(name, SUM, probe) for probe in probes):
+            return SUM
+        return SUM._replace(
+            doubt="from `forward_fn` depends, in its value or its gradient, on the other rows of "
+            "the batch or on their number"
+        )
+
+
+def _digest_rows(array: jax.Array) -> jax.Array:
+    """A number for each row. Its length is added, lest the sum cancel and leave only rounding."""
+    rows = as_float(array.real if jnp.iscomplexobj(array) else array).reshape(len(array), -1)
+    rows = jnp.where(abs(rows) < _MASKED, rows, 0)
+    return rows @ _noise(rows.shape[1:], jnp.uint32(1)) + jnp.sqrt((rows**2).sum(axis=1) + 1e-30)
 
 
 def _are_close(actual: Any, expected: Any, made_of: Any, rounding: float) -> bool:

@@ -22,7 +22,8 @@ def adapt_model(model: Any) -> Any:
     >>> adapt_model(model).loss_normalizer({})
     64.0
     """
-    if not internals.is_t5x_model(model):
+    # A `batch_loss_fn` sees the whole batch, and so normalises rightly by itself.
+    if not internals.is_t5x_model(model) or abilities_of(model).batch_loss_fn:
         return model
     import t5x.losses
 

@@ -5,21 +5,24 @@ from typing import Any, NamedTuple
 
 import flax.core
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from t5x_metrics._src.base.batches import batch_size
 from t5x_metrics._src.base.trees import Batch, PyTree, as_float
 from t5x_metrics._src.metrics.moving_average import without_decay
 from t5x_metrics._src.metrics.trees import MetricsMap
 from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.step.compiled import StepFunction, WindowedStep
 from t5x_metrics._src.step.gradients import divide_loss_terms, safe_divisor
-from t5x_metrics._src.step.loss_form import LossForm, call_loss, with_loss
+from t5x_metrics._src.step.loss_form import LossForm, LossInputs, Rows, forward_of
 from t5x_metrics._src.step.loss_probes import form_for_microbatches, whole_on_host
 from t5x_metrics._src.step.state import TrainState, Update
 from t5x_metrics._src.step.train_step import Schedules, StepConfig, StepMetrics, train_step
 from t5x_metrics._src.step.weight_metrics import WeightMetrics
 
 _WHOLE = PartitionSpec()
+_NUMBER = "t5x_metrics_batch_number"
 
 
 class Carried(NamedTuple):
@@ -74,11 +77,20 @@ def t5x_train_step(
     return Carried(state, jax.numpy.asarray(new.skipped_in_a_row)), metrics
 
 
+def numbered(batch: Batch, number: int) -> Batch:
+    """T5X gives an evaluation step nothing but arrays with rows, so each row has the number."""
+    return {**batch, _NUMBER: np.full(batch_size(batch), number, np.uint32)}
+
+
 def t5x_eval_step(model: Abilities, state: Any, batch: Batch) -> dict[str, Any]:
     """As in T5X, and unlike in our trainer, `loss` is a batch's, to be averaged over batches."""
-    mutables = flax.core.unfreeze(state.flax_mutables)
-    loss, metrics, _ = call_loss(model, state.params, batch, None, mutables, step=state.step)
-    return without_decay(divide_loss_terms(with_loss(metrics, loss), safe_divisor(model, batch)))
+    batch, mutables = dict(batch), flax.core.unfreeze(state.flax_mutables)
+    number = batch.pop(_NUMBER)[0]
+    rows = Rows.numbered(batch, number * batch_size(batch))
+    key = jax.random.fold_in(jax.random.PRNGKey(0), number)
+    inputs = LossInputs(state.params, rows, mutables, key, state.step)
+    metrics = forward_of(model, training=False)(inputs).metrics
+    return without_decay(divide_loss_terms(metrics, safe_divisor(model, batch)))
 
 
 class T5XCompiler:

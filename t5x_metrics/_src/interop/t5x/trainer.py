@@ -29,6 +29,7 @@ from t5x_metrics._src.interop.t5x.step import (
     StateOptimizer,
     StateWeightMetrics,
     T5XCompiler,
+    numbered,
     t5x_loss_form,
     t5x_train_step,
 )
@@ -92,6 +93,9 @@ class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
         config = _step_config(internals.parts_of(self), self._hooks.skips_non_finite)
         if not _needs_probing(config):
             self._compile(config, batch)
+
+    def compile_eval(self, batches: Mapping[str, Batch]) -> None:
+        super().compile_eval({task: numbered(batch, 0) for task, batch in batches.items()})
 
     def _compile_on_real(self, batch: Batch) -> None:
         config = _step_config(internals.parts_of(self), self._hooks.skips_non_finite)
@@ -170,6 +174,7 @@ class Trainer(internals.WithOurEvalStep, t5x.trainer.Trainer):
         timer.start()
         for number, batch in enumerate(batches):
             t5x.utils.multihost_assert_equal(np.int32(number), mismatch)
+            batch = numbered(batch, number)
             if jax.process_count() > 1:
                 batch = multihost_utils.host_local_array_to_global_array(
                     batch, partitioner.mesh, partitioner.data_partition_spec
