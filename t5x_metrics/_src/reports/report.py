@@ -54,7 +54,8 @@ def write_report(runs: Sequence[Seeds] | Source, output: epath.PathLike) -> None
     '<!doctype html>'
     """
     _check_output(to_path(output))
-    systems = _systems(list(runs) if is_seeds(runs) else [cast(Source, runs)])
+    named = runs if is_seeds(runs) else [cast(Source, runs)]
+    systems = _systems([model for side in named for model in compare.each_model(side)])
     if not systems:
         raise ValueError("A report needs at least one run.")
 

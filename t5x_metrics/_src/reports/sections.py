@@ -278,19 +278,23 @@ def _worst(evaluation: Evaluation) -> list[RowTexts]:
     Without predictions, those are the lowest scores.
     """
     means = _means(evaluation).values()
-    outcomes = next((values for metric, values in means if metric.is_proportion), None)
+    outcomes = next((_are_right(*each) for each in means if each[0].is_proportion), None)
 
     def distinct_wrong() -> Iterator[RowTexts]:
         seen = set()
         for number, row in enumerate(evaluation.rows()):
             example = evaluation.shown(row)
-            is_right = _is_a_reference(example) if outcomes is None else outcomes[number] > 0
+            is_right = _is_a_reference(example) if outcomes is None else outcomes[number]
             key = hash((example.input, example.target, example.prediction))
             if not is_right and key not in seen:
                 seen.add(key)
                 yield example
 
     return heapq.nsmallest(_MOST_SHOWN, distinct_wrong(), key=_merit)
+
+
+def _are_right(metric: TextMetric, outcomes: np.ndarray) -> np.ndarray:
+    return (outcomes > 0) == metric.higher_is_better
 
 
 class Wins(NamedTuple):
@@ -343,8 +347,8 @@ def _means(evaluation: Evaluation) -> dict[str, tuple[TextMetric, np.ndarray]]:
     """The logged metrics that have a value for each example: right or wrong first, scores last."""
     means = {}
     for tag in evaluation.tags:
-        with contextlib.suppress(NotMeasurable):
-            metric, statistics = evaluation.measured(tag)
+        if metric := evaluation.named_metric(tag):
+            _, statistics = evaluation.measured(tag)
             if isinstance(measure := metric.reducer(statistics), Mean):
                 means[tag] = metric, measure.values
 
