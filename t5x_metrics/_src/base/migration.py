@@ -90,8 +90,8 @@ def narrow_parameters(
 
 
 def config_bindings(stored: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
-    """Releases 0.1 and 0.2 stored two defaults as values, for which a config now has `None`."""
-    defaults = {"BEAM_SIZE": "1", "LENGTH_PENALTY": "1.0"}
+    """Releases 0.1 and 0.2 stored some defaults as values, for which a config now has `None`."""
+    defaults = {"BEAM_SIZE": "1", "LENGTH_PENALTY": "1.0", "NUM_SHOTS": "0"}
     same = [key for key in defaults if (stored.get(key), now.get(key)) == (defaults[key], "None")]
     return {**stored, **dict.fromkeys(same, "None")}
 
