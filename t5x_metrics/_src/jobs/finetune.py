@@ -16,6 +16,7 @@ from t5x_metrics._src.base.processes import on_first_process
 from t5x_metrics._src.base.trees import PyTree
 from t5x_metrics._src.data.files.memory import Rows
 from t5x_metrics._src.data.files.tables import Table
+from t5x_metrics._src.evaluation.journal import Unfinished
 from t5x_metrics._src.evaluation.loaded import LoadedModel
 from t5x_metrics._src.jobs.calls import from_python, require_path
 from t5x_metrics._src.jobs.data import Data, as_tasks
@@ -243,7 +244,7 @@ def train_on(
         # A microbatch is what is known to fit in memory.
         eval_batch_size = max(1, data.settings.batch_size // trainer.num_microbatches)
         eval_batches, evaluator = opened.evaluation(trainer.partitioner, eval_batch_size, folder)
-        return train_fn(
+        result = train_fn(
             trainer,
             batches,
             model_dir=model_dir,
@@ -252,6 +253,9 @@ def train_on(
             inference_eval=evaluator,
             hparams=hparams,
         )
+        with Unfinished(folder) as unfinished:
+            unfinished.take_over_values()
+        return result
 
 
 def _for_resuming(data: Data, folder: epath.Path) -> Data:

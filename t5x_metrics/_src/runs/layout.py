@@ -24,6 +24,7 @@ STATE = "state"  # In a checkpoint, the arrays.
 ASIDE = "aside"  # What would otherwise have been overwritten or removed.
 # What `eval` or `infer` has computed, until it ends. In a checkpoint, the mark of a save under way.
 UNFINISHED = "unfinished"
+VALUES = ".scorer-values"  # In there, after a task's name.
 # Version 2 reads files in another order than version 1, saves other data positions, and has
 # checksums. Version 3 marks an unfinished save, and records settings as values.
 FORMAT_VERSION = 3

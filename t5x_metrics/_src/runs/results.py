@@ -23,6 +23,7 @@ from t5x_metrics._src.runs.layout import (
     SEQIO_METRICS,
     TRAINING_EVAL,
     UNFINISHED,
+    VALUES,
     check_format,
     examples_file,
     predictions_file,
@@ -105,8 +106,9 @@ def written_in(folder: epath.Path) -> list[str]:
         logs = _LOGS if any(command == "eval" for command, _, _ in tasks) else ()
         rows = [predictions_file(folder, task).name for job, _, task in tasks if job == "infer"]
         return [*logs, *rows, UNFINISHED, *configs, RECORD]
-    if not configs:
-        return []
+    if not configs:  # `score` writes nothing else until its scorers are done.
+        kept = list((folder / UNFINISHED).iterdir()) if (folder / UNFINISHED).is_dir() else []
+        return [UNFINISHED] if kept and all(path.suffix == VALUES for path in kept) else []
     rows = migration.unrecorded_predictions([path.name for path in folder.iterdir()])
     return [*_LOGS, *rows, UNFINISHED, *configs, *([RECORD] if record is None else [])]
 
