@@ -16,6 +16,7 @@ from typing import IO, Any, NamedTuple
 from etils import epath
 
 from t5x_metrics._src.base.console import progress
+from t5x_metrics._src.base.watchdog import note_progress
 from t5x_metrics._src.evaluation.journal import VALUES, Unfinished
 from t5x_metrics._src.evaluation.rows import Row, line_of, write_rows
 from t5x_metrics._src.scoring.row_scorers import TEMPLATE_COLUMNS, OwnScorer, RowScorer
@@ -106,7 +107,9 @@ class RowValues:
             write_rows(path, rows)
             return
         with tempfile.TemporaryFile() as file:
-            file.writelines(map(line_of, rows))
+            for row in rows:
+                file.write(line_of(row))
+                note_progress()
             for scorer in scorers:
                 yield from self._score(task, scorer, functools.partial(_calls, file, step, scorer))
 
@@ -175,6 +178,7 @@ def _lines(file: IO[bytes], step: int) -> Iterator[tuple[bytes, str]]:
     for line in file:
         digest = hashlib.sha256(line).hexdigest()[:24]
         counts[digest] += 1
+        note_progress()
         yield line, f"{step} {digest} {counts[digest]}"
 
 
