@@ -324,7 +324,7 @@ def test_mistakes(write, labels, settings, message):
 def test_labels_apply_to_a_classifiers_predictions(write):
     file = write("a.csv", "text,label,guess\na,0,0\nb,1,yes\nc,1, 0\nd,0,2\n")
     pairs = read(file, **FLAT, prediction_template="{guess}", labels={0: "no", 1: "yes"})
-    assert [pair.prediction for pair in pairs] == ["no", "yes", "no", "2"]
+    assert [text for pair in pairs for text in pair.predictions] == ["no", "yes", "no", "2"]
 
 
 def test_half_a_character_in_a_document(write):

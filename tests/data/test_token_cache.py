@@ -154,6 +154,7 @@ def test_every_argument_of_the_reader_is_in_the_key():
         "messages": "x",
         "prediction_template": "{x}",
         "named_columns": ["x"],
+        "all_columns": True,
     }
     for name in inspect.signature(PairReader).parameters:
         base = given | {"choices": None} if name == "messages" else given

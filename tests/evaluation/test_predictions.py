@@ -13,6 +13,7 @@ from etils import epath
 import t5x_metrics as tm
 from t5x_metrics import cli, models
 from t5x_metrics._src.cli.configurables import data_of
+from t5x_metrics._src.evaluation.answers import TextExamples
 from t5x_metrics._src.evaluation.journal import Resume, Unfinished
 from t5x_metrics._src.models.checkpoints import open_vocabulary
 from tests import logs, tiny_decoder, tiny_text, toy
@@ -166,7 +167,8 @@ def test_a_prediction_ends_where_another_shot_would_begin(decoder, evaluate, gap
 
 
 @pytest.mark.slow
-def test_several_tries_sample_what_one_with_all_the_room_does(t5, evaluate):
+def test_several_tries_sample_what_one_with_all_the_room_does(t5, evaluate, monkeypatch):
+    monkeypatch.setattr(TextExamples, "sample_ids", lambda _: np.arange(8))  # The model's default.
     vocabulary, params = tiny_text.vocabulary(), params_of(tiny_text.CONFIG)
     model = models.T5Model(tiny_text.CONFIG, vocabulary, temperature=3.0)
     pairs = [(text, "red") for text, _ in tiny_text.pairs(8)]

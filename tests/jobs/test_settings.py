@@ -50,7 +50,7 @@ def test_each_setting_reaches_an_argument_and_admits_its_default(group, function
         (lambda: tm.TextTask(ROWS, METRICS=["f1"]), "Did you mean `metrics`?"),
         (lambda: tm.TextTask(ROWS, epochs=1), "`epochs` is an argument of `finetune`."),
         (lambda: tm.TextTask(ROWS, eval_file="a"), "eval_file is the argument `data`."),
-        (lambda: tm.TextTask(ROWS, zzz=1), "It has: chat, chat_template_args,"),
+        (lambda: tm.TextTask(ROWS, zzz=1), "It has: beam_size, chat,"),
         (lambda: tm.evaluate("m", [], lora_rank=2), "`lora_rank` is an argument of `finetune`."),
         (lambda: tm.infer("m", [], metrics=[]), "of `finetune`, `evaluate`, `score`."),
         (lambda: tm.evaluate("m", [], eval_batches={}), "Only the commands have eval_batches."),

@@ -20,7 +20,7 @@ from t5x_metrics._src.jobs.data import Data, OpenData
 from t5x_metrics._src.jobs.evaluate import measure, predict
 from t5x_metrics._src.jobs.model import StoredModel, build_model, has_own_dropout
 from t5x_metrics._src.jobs.score import score_rows
-from t5x_metrics._src.jobs.settings import ModelSettings, Setting
+from t5x_metrics._src.jobs.settings import DecodingSettings, ModelSettings, Setting
 from t5x_metrics._src.jobs.task import SETTINGS, DataSettings, TaskSettings, TextTask
 from t5x_metrics._src.loop.record import hyperparameters_of
 from t5x_metrics._src.loop.reporter import print_samples
@@ -132,7 +132,7 @@ def _own_task(name: object, macros: Any, shared: DataSettings) -> TextTask:
         raise ValueError(f"EVAL_TASKS must be like {example}, not {shared.eval_tasks!r}.")
     known = set(TaskSettings.declared())
     if shared.prediction_template is None:
-        known.remove("prediction_template")
+        known = known - {"prediction_template"} | DecodingSettings.declared().keys()
     own = {str(macro).lower(): value for macro, value in macros.items()}
     file = own.pop("eval_file", None)
     if own.keys() - known or file is None:
@@ -142,8 +142,8 @@ def _own_task(name: object, macros: Any, shared: DataSettings) -> TextTask:
         )
     # `None` unsets what the command has set. Only these two mean something else by it.
     unset = {k for k, x in own.items() if x is None and k not in ("target_template", "metrics")}
-    checked = TaskSettings(**own | {key: SETTINGS[key].default for key in unset})
-    return TextTask(file, str(name), **checked.given)
+    own |= {key: SETTINGS[key].default for key in unset}
+    return TextTask(file, str(name), **{k: SETTINGS[k].accept(x) for k, x in own.items()})
 
 
 class _Seqio:

@@ -1,12 +1,14 @@
 """A checkpoint's chat template, and where it puts each message."""
 
 import contextlib
+import copy
 import datetime
+import difflib
 import json
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 FIXED_TIME = "SOURCE_DATE_EPOCH"  # An environment variable, in seconds since 1970.
 _DEFAULT_TIME = 1721952000  # 26 July 2024, which Llama's templates write if they get no clock.
@@ -47,9 +49,14 @@ class ChatTemplate:
             lambda tag: tag[1] + ("endif" if tag[2] else "if true") + tag[3], source
         )
         try:
-            self._template = environment.from_string(unmarked)
+            parsed = environment.parse(unmarked)
+            read = {name.name for name in parsed.find_all(jinja2.nodes.Name) if name.ctx == "load"}
+            self._template = environment.from_string(parsed)
         except jinja2.TemplateError as error:
             raise ValueError(f"The checkpoint's chat template is not Jinja: {error}") from error
+        self._arguments: Mapping[str, Any] = {}
+        self._takes = read - {"messages", "add_generation_prompt"}
+        self._system: Turns = ()
         self._errors = jinja2.TemplateError, TypeError, ValueError
         self.fixed_time = os.environ.get(FIXED_TIME) if "strftime_now" in source else None
         tokens = sorted(filter(str.strip, added_tokens), key=len, reverse=True)
@@ -57,10 +64,42 @@ class ChatTemplate:
         self._token = re.compile(any_token)
         self._end_of_turn = re.compile(rf"\s*(?:{any_token})")
 
-    def render(self, turns: Turns, *, for_reply: bool = False) -> str:
-        messages = [_without(turn, "weight") for turn in turns]
+    def with_arguments(self, arguments: Mapping[str, Any]) -> Self:
+        for name in arguments:
+            if name not in self._takes:
+                nearest = difflib.get_close_matches(str(name), self._takes, n=1)
+                advice = f"Did you mean {nearest[0]!r}?" if nearest else "Remove it."
+                raise ValueError(
+                    f"CHAT_TEMPLATE_ARGS has {name!r}, which is no argument of this checkpoint's "
+                    f"chat template. {advice}"
+                )
         try:
-            return self._template.render(messages=messages, add_generation_prompt=for_reply)
+            json.dumps(dict(arguments))
+        except TypeError as error:  # A run could not remember it.
+            raise ValueError(f"CHAT_TEMPLATE_ARGS must hold plain values. {error}.") from None
+        own = copy.copy(self)
+        own._arguments = arguments
+        return own
+
+    def with_system_turn(self, turn: Turn) -> Self:
+        """It goes before each chat that has none, as a part of the template."""
+        own = copy.copy(self)
+        own._system = [turn]
+        with contextlib.suppress(ValueError):
+            if _MARK in self.render([_marked(turn), {"role": "user", "content": "?"}]):
+                return own
+        raise ValueError(
+            "This checkpoint's chat template takes no system turn. Unset SYSTEM_PROMPT, and put "
+            "its words into INPUT_TEMPLATE."
+        )
+
+    def render(self, turns: Turns, *, for_reply: bool = False) -> str:
+        first = () if has_system_turn(turns) else self._system
+        messages = [_without(turn, "weight") for turn in (*first, *turns)]
+        try:
+            return self._template.render(
+                self._arguments, messages=messages, add_generation_prompt=for_reply
+            )
         except self._errors as error:
             raise ValueError(f"the chat template refuses these turns: {error}") from error
 
@@ -162,6 +201,10 @@ class ChatTemplate:
         """The token that ends a turn there, with any space before it, or else nothing."""
         found = self._end_of_turn.match(text, position)
         return found[0] if found else ""
+
+
+def has_system_turn(turns: Turns) -> bool:
+    return bool(turns) and turns[0]["role"] in ("system", "developer")
 
 
 def other_keys(turn: Turn) -> list[str]:

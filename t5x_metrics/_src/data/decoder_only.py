@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,10 +53,14 @@ class DecoderOnly:
         chat: bool = False,
         separator: str = " ",
         objective: str | None = None,
+        system_prompt: str | None = None,
+        template_args: Mapping[str, Any] | None = None,
     ) -> Encoder:
         if objective == "span_corruption":
             raise ValueError("Span corruption is for T5. Set the OBJECTIVE 'language_model'.")
-        return Chat(vocabulary) if chat else Joined(vocabulary, separator)
+        if chat:
+            return Chat(vocabulary, system_prompt, template_args)
+        return Joined(vocabulary, separator)
 
     def fit(
         self,
@@ -65,10 +69,8 @@ class DecoderOnly:
         limits: Lengths,
         cut_start: bool | None,
         name_of: Callable[[Place], str] = str,
-        max_examples: int | None = None,
     ) -> Fitted:
-        arguments = tokenized, encoder, limits, cut_start, name_of, max_examples
-        return _FittedJoined(self.context, *arguments)
+        return _FittedJoined(self.context, tokenized, encoder, limits, cut_start, name_of)
 
     def layout(self, widths: Widths) -> "JoinedRows":
         return JoinedRows(widths[0])

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -55,6 +56,8 @@ class EncoderDecoder:
         chat: bool = False,
         separator: str = " ",
         objective: str | None = None,
+        system_prompt: str | None = None,
+        template_args: Mapping[str, Any] | None = None,
     ) -> Encoder:
         if chat or objective == "language_model":
             raise ValueError(
@@ -70,9 +73,8 @@ class EncoderDecoder:
         limits: Lengths,
         cut_start: bool | None,
         name_of: Callable[[Place], str] = str,
-        max_examples: int | None = None,
     ) -> Fitted:
-        return _FittedApart(tokenized, encoder, limits, cut_start, name_of, max_examples)
+        return _FittedApart(tokenized, encoder, limits, cut_start, name_of)
 
     def layout(self, widths: Widths) -> "ApartRows":
         return ApartRows(dict(zip(FEATURES, widths, strict=True)))

@@ -145,13 +145,19 @@ class Chat:
     A message cannot open or end a turn: such tokens in it are spelt out as text.
 
     Attributes:
+      template: with the `arguments`, and the `system_prompt` for chats that have none.
       end_of_turn: that token's text, if the template has one.
       end_id: the id that ends a reply, which is else EOS.
     """
 
     separator = ""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        system_prompt: str | None = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> None:
         template = vocabulary.chat_template() if isinstance(vocabulary, TokenizerJson) else None
         if template is None or not isinstance(vocabulary, TokenizerJson):
             raise ValueError(
@@ -159,17 +165,22 @@ class Chat:
                 "checkpoint's tokeniser has none. Use its instruction-tuned form, or put a "
                 "chat_template.jinja beside its tokenizer.json."
             )
-        self.vocabulary, self._template = vocabulary, template
+        self.vocabulary, self.system_prompt = vocabulary, system_prompt
+        self.template = template = template.with_arguments(arguments or {})
         self._eos_id = _eos_id(vocabulary)
-        self.settings = f"chat at {template.fixed_time}"
+        self.settings = f"chat at {template.fixed_time}, {system_prompt!r}, {arguments!r}"
         self._opening, self.end_of_turn = template.around_a_reply()
-        self.opening_ids = vocabulary.encode(self._opening.rstrip(" "))
         end_id = vocabulary.token_id(self.end_of_turn)
         self.end_id = self._eos_id if end_id is None else end_id
         of_turns = {*template.turn_tokens(), *vocabulary.named_tokens().values(), self.end_of_turn}
         # A reply keeps the other special tokens, since a model writes them, as to call a tool.
         self._spelt_in_replies = _finder(of_turns)
         self._spelt_elsewhere = _finder(of_turns | vocabulary.special_tokens())
+        if system_prompt:
+            turn = self._as_text({"role": "system", "content": system_prompt})
+            self.template = template.with_system_turn(turn)
+            self._opening, _ = self.template.around_a_reply()  # It may turn thoughts off.
+        self.opening_ids = vocabulary.encode(self._opening.rstrip(" "))
 
     def encode(self, pairs: Sequence[Pair]) -> list[Encoded]:
         return [self._encode(pair) for pair in pairs]
@@ -191,12 +202,12 @@ class Chat:
         pairs = []
         if not any(map(is_trained, turns[:-1])):
             return [pair]
-        prompt = self._template.render(turns[:-1], for_reply=True)
-        spans = self._template.spans(turns[:-1], prompt)
+        prompt = self.template.render(turns[:-1], for_reply=True)
+        spans = self.template.spans(turns[:-1], prompt)
         for index, (turn, span) in enumerate(zip(pair.messages, spans, strict=False)):
             if is_trained(turn) and (
                 chat.other_keys(turn)
-                or self._template.lost_part(pair.messages[:-1], index, prompt, span)
+                or self.template.lost_part(pair.messages[:-1], index, prompt, span)
             ):
                 messages = (*[each | _NO_WEIGHT for each in turns[:index]], turn)
                 pairs.append(dataclasses.replace(pair, messages=messages, target=turn["content"]))
@@ -207,7 +218,7 @@ class Chat:
     def _added_space(self) -> str:
         """The space that some tokenisers put before any text that follows a special token."""
         with contextlib.suppress(ValueError):  # The template may insist on other turns.
-            prompt = self._template.render(self._template.opening_turns(), for_reply=True)
+            prompt = self.template.render(self.template.opening_turns(), for_reply=True)
             (ids,) = continuations(self.vocabulary, prompt, self.vocabulary.encode(prompt), ["a"])
             return "" if self._opening[:1] == " " else _before_the_letter(self.vocabulary, ids)
         return ""
@@ -216,23 +227,23 @@ class Chat:
         given = list(pair.messages) or [{"role": "user", "content": pair.input}]
         last = given.pop() if given[-1]["role"] == "assistant" else {"role": "assistant"}
         turns = list(map(self._as_text, given))
-        prompt = self._template.render(turns, for_reply=True)
+        prompt = self.template.render(turns, for_reply=True)
         ids, offsets = self._reader_of(prompt).encode_with_offsets(prompt)
         first, after = np.array(offsets, int).reshape(-1, 2).T
         is_text, is_reply = np.zeros((2, len(ids)), bool)
         questions = []
-        for index, span in enumerate(self._template.spans(turns, prompt)):
+        for index, span in enumerate(self.template.spans(turns, prompt)):
             turn, (start, end) = turns[index], span
             # A token carries the space before it.
             is_text |= (first >= start - prompt.endswith(" ", 0, start)) & (after <= end)
             if turn["role"] == "user":
                 questions.append(int(np.searchsorted(after, start, "right")))
             if is_trained(turn):
-                end += len(self._template.ending_at(prompt, end))
+                end += len(self.template.ending_at(prompt, end))
                 is_reply |= (first < end) & (after > start)
             # An earlier reply may lose its thoughts, as when it is served: see `trained_apart`.
             if turn["role"] != "assistant" and (
-                key := self._template.lost_part(turns, index, prompt, span)
+                key := self.template.lost_part(turns, index, prompt, span)
             ):
                 raise chat.lost(index, turn, key)
         target, *choices = (
@@ -244,7 +255,7 @@ class Chat:
         return Encoded(inputs, target, trained, choices, template, questions)
 
     def _reply(self, turns: chat.Turns, prompt: str, prompt_ids: Ids, turn: chat.Turn) -> Ids:
-        text, ending = self._template.reply(turns, prompt, turn)
+        text, ending = self.template.reply(turns, prompt, turn)
         reader = self._reader_of(prompt + text)
         (ids,) = continuations(reader, prompt, prompt_ids, [text + ending])
         return ids if ending else [*ids, self._eos_id]

@@ -8,7 +8,6 @@ The `Fitted` examples give rows to train on, to predict from and to score. The k
 import abc
 import array
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -46,6 +45,8 @@ class Kind(Protocol):
         chat: bool = False,
         separator: str = " ",
         objective: str | None = None,
+        system_prompt: str | None = None,
+        template_args: Mapping[str, Any] | None = None,
     ) -> Encoder:
         """Refuses chats, or an `objective` for plain text, that are not for this kind."""
 
@@ -56,7 +57,6 @@ class Kind(Protocol):
         limits: Lengths,
         cut_start: bool | None,
         name_of: Callable[[Place], str] = str,
-        max_examples: int | None = None,
     ) -> "Fitted":
         """See `Fitted` for the arguments."""
 
@@ -122,7 +122,7 @@ class Features(Protocol):
 
 
 class Fitted(abc.ABC):
-    """The first `max_examples` of some examples, as one kind of model reads them.
+    """Examples, as one kind of model reads them.
 
     Args:
       limits: the lengths that the user has set, by feature.
@@ -144,11 +144,10 @@ class Fitted(abc.ABC):
         limits: Lengths,
         cut_start: bool | None,
         name_of: Callable[[Place], str],
-        max_examples: int | None,
     ) -> None:
         self.tokenized, self.encoder = tokenized, encoder
         self.limits, self.cut_start, self._name_of = limits, cut_start, name_of
-        self.lengths = lengths_of(tokenized)[:max_examples]
+        self.lengths = lengths_of(tokenized)
 
     @abc.abstractmethod
     def for_training(self, *, pack: bool) -> LossRows:
@@ -188,7 +187,7 @@ class Fitted(abc.ABC):
         return self._name_of(self.tokenized.place(number))
 
     def text_fields(self) -> Iterator[dict[str, Any]]:
-        return itertools.islice(self.tokenized.text_fields(), len(self))
+        return self.tokenized.text_fields()
 
     @functools.cached_property
     def sizes(self) -> Sizes:

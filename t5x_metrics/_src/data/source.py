@@ -47,12 +47,16 @@ class Source(Protocol):
         """Yields `[examples, 2]`, each one's input and target lengths, a part at a time."""
 
 
-def random_subset(size: int, most: int | None, seed: int) -> np.ndarray:
+def random_subset(size: int, most: int | None, seed: int | None) -> np.ndarray:
     """The numbers of `most` of `size` examples, in rising order. A larger subset holds a smaller.
+
+    With no `seed`, they are the first.
 
     >>> random_subset(10, 3, seed=0), random_subset(3, None, seed=0)
     (array([4, 6, 9]), array([0, 1, 2]))
     """
+    if seed is None or most is None:
+        return np.arange(size)[:most]
     ranks = np.random.RandomState(seed % 2**32).random_sample(size)  # The same in every NumPy.
     return np.sort(np.argsort(ranks, kind="stable")[:most])
 

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import copy
 import dataclasses
 import hashlib
 import itertools
@@ -15,7 +16,7 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import filelock
 import numpy as np
@@ -26,7 +27,7 @@ import tokenizers
 from t5x_metrics._src.base.cache import cache_folder
 from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.data import files
-from t5x_metrics._src.data.chat import other_keys
+from t5x_metrics._src.data.chat import has_system_turn, other_keys
 from t5x_metrics._src.data.cutting import mark_template
 from t5x_metrics._src.data.encoders import Chat, Encoded, Encoder
 from t5x_metrics._src.data.files.memory import Rows
@@ -45,7 +46,7 @@ _LISTS = ("inputs", "targets", "trained_inputs", *_CHOICES, "template_inputs", "
 _SCHEMA = pa.schema(
     [("text_fields", pa.string())]  # As JSON.
     + [(name, pa.list_(pa.int32())) for name in _LISTS]
-    + [(name, pa.int64()) for name in Place._fields]
+    + [(name, pa.int64()) for name in (*Place._fields, "input_key")]
 )
 Part = Sequence[tuple[Pair, Encoded]]
 _KEPT_SECONDS = 30 * 24 * 3600  # Since an entry's last use.
@@ -60,6 +61,7 @@ class Tokenized:
     Attributes:
       digest: of the texts and the tokens.
       highest_id: of all its tokens.
+      has_targets: whether its rows have a `target`.
       notes: what was given to `write_tokenized`.
     """
 
@@ -75,14 +77,24 @@ class Tokenized:
         self.digest: str = metadata["digest"].decode()
         self.uses_id_0: bool = json.loads(metadata["uses_id_0"])
         self.has_choices: bool = json.loads(metadata["has_choices"])
+        self.has_targets: bool = json.loads(metadata["has_targets"])
         self.highest_id: int = json.loads(metadata["highest_id"])
         self.notes = json.loads(metadata["notes"])
         self._parts = [reader.get_batch(number) for number in range(last)]
         self._starts = [0, *itertools.accumulate(part.num_rows for part in self._parts)]
         self._tokens = [{name: _Ragged(part[name]) for name in _LISTS} for part in self._parts]
+        self._chosen: np.ndarray | None = None
+
+    def subset(self, numbers: np.ndarray) -> Self:
+        """Takes rising numbers, of the whole file's examples."""
+        own = copy.copy(self)
+        own._chosen = numbers
+        if numbers[-1] >= len(numbers):  # Else their count says which they are.
+            own.digest += hashlib.sha256(numbers.astype("<i8").tobytes()).hexdigest()
+        return own
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return self._starts[-1] if self._chosen is None else len(self._chosen)
 
     def __getitem__(self, number: int, /) -> Example:
         part, row = self._locate(number)
@@ -94,8 +106,14 @@ class Tokenized:
         return np.split(tokens, lengths.cumsum())[:-1]
 
     def lengths(self) -> Iterator[np.ndarray]:
-        for columns in self._tokens:
-            yield np.stack([np.diff(columns[name].offsets) for name in FEATURES], axis=1)
+        for part, rows in self._rows_by_part():
+            columns = self._tokens[part]
+            yield np.stack([np.diff(columns[name].offsets)[rows] for name in FEATURES], axis=1)
+
+    def input_keys(self) -> np.ndarray:
+        """Each example's `Pair.input_key`."""
+        keys = [_view(part["input_key"], np.int64) for part in self._parts]
+        return np.concatenate([keys[part][rows] for part, rows in self._rows_by_part()])
 
     def place(self, number: int) -> Place:
         part, row = self._locate(number)
@@ -108,8 +126,9 @@ class Tokenized:
         return texts["inputs_pretokenized"], texts["targets_pretokenized"]
 
     def text_fields(self) -> Iterator[dict[str, Any]]:
-        for part in self._parts:
-            yield from map(json.loads, part["text_fields"].to_pylist())
+        for part, rows in self._rows_by_part():
+            texts = self._parts[part]["text_fields"].to_pylist()
+            yield from (json.loads(texts[row]) for row in rows.tolist())
 
     def require_scorable(
         self, vocabulary: Vocabulary, name_of: Callable[[Place], str], *, per_byte: bool = False
@@ -132,7 +151,15 @@ class Tokenized:
 
         require_scorable(vocabulary, targets(), per_byte=per_byte)
 
+    def _rows_by_part(self) -> Iterator[tuple[int, np.ndarray]]:
+        for part, (start, end) in enumerate(itertools.pairwise(self._starts)):
+            if self._chosen is None:
+                yield part, np.arange(end - start)
+            elif len(rows := self._chosen[slice(*np.searchsorted(self._chosen, [start, end]))]):
+                yield part, rows - start
+
     def _locate(self, number: int) -> tuple[int, int]:
+        number = number if self._chosen is None else int(self._chosen[number])
         part = bisect.bisect_right(self._starts, number) - 1
         return part, number - self._starts[part]
 
@@ -159,14 +186,21 @@ class Reading:
     def parts(self) -> Iterator[Part]:
         """Reports or refuses at the end the texts that the vocabulary cannot hold."""
         check, count = VocabularyCheck(self.table, self.encoder.vocabulary), 0
+        is_system_unused = isinstance(self.encoder, Chat) and bool(self.encoder.system_prompt)
         with progress(f"reading {self.table.short_name}", None) as update:
             for pairs in _in_parts(self.reader.read(self.table, keep_columns=self.keep_columns)):
                 part = self._encode(pairs)
                 for pair, encoded in part:
                     check.add(pair, encoded.inputs, encoded.targets[:-1])
+                    is_system_unused = is_system_unused and has_system_turn(pair.messages)
                 count += len(part)
                 update(count)
                 yield part
+        if is_system_unused:
+            raise ValueError(
+                f"Every chat of {self.table} has a system turn of its own, so SYSTEM_PROMPT would "
+                "do nothing. Remove those turns, or set SYSTEM_PROMPT=''."
+            )
         check.finish(trained=self.trained)
 
     def _encode(self, pairs: Sequence[Pair]) -> Part:
@@ -200,7 +234,7 @@ def _in_parts(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
 def write_tokenized(file: _Store, parts: Iterable[Part], notes: Any = None) -> None:
     """`notes` are stored as JSON once `parts` is used up, so reading those may add to them."""
     digest, uses_id_0, has_choices = hashlib.sha256(), False, False
-    highest_id = 0
+    highest_id, has_targets = 0, False
     sink = os.fspath(file) if isinstance(file, os.PathLike) else file
     with pa.ipc.new_file(sink, _SCHEMA) as writer:
         for part in parts:
@@ -208,16 +242,19 @@ def write_tokenized(file: _Store, parts: Iterable[Part], notes: Any = None) -> N
             for pair, (inputs, targets, trained, choices, *positions) in part:
                 joined = [token for choice in choices for token in choice]
                 tokens = inputs, targets, trained, joined, [len(choice) for choice in choices]
-                rows.append((json.dumps(text_fields(pair)), *tokens, *positions, *pair.place))
+                texts = json.dumps(text_fields(pair))
+                rows.append((texts, *tokens, *positions, *pair.place, pair.input_key))
                 digest.update(repr((pair.input, pair.references or pair.target, tokens)).encode())
                 uses_id_0 = uses_id_0 or 0 in inputs or 0 in targets or 0 in joined
                 has_choices = has_choices or bool(choices)
+                has_targets = has_targets or pair.has_target
                 highest_id = max(highest_id, *inputs, *targets, *joined)
             writer.write_batch(pa.record_batch(list(zip(*rows, strict=True)), _SCHEMA))
         # The file's own metadata comes first, so an empty last part holds what is known last.
         known = {
             "uses_id_0": uses_id_0,
             "has_choices": has_choices,
+            "has_targets": has_targets,
             "highest_id": int(highest_id),
             "notes": notes,
         }
@@ -237,8 +274,8 @@ class _Ragged:
         return self._values[self.offsets[row] : self.offsets[row + 1]]
 
 
-def _view(array: pa.Int32Array) -> np.ndarray:
-    return np.frombuffer(array.buffers()[1] or b"", np.int32, len(array))
+def _view(array: pa.Array, dtype: type = np.int32) -> np.ndarray:
+    return np.frombuffer(array.buffers()[1] or b"", dtype, len(array))
 
 
 def tokenize(reading: Reading) -> Tokenized:

@@ -1,21 +1,32 @@
 """A task's examples, and the model's answers to them: the passes that some metrics need."""
 
+import collections
 import contextlib
 import functools
+import hashlib
+import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
+import jax
 import numpy as np
 
 from t5x_metrics._src.base.trees import Batch
 from t5x_metrics._src.data.batches import CountedBatches, batches_in_order
 from t5x_metrics._src.data.encoders import Encoder
+from t5x_metrics._src.data.files.pairs import add_samples
 from t5x_metrics._src.data.files.tables import Place
 from t5x_metrics._src.data.kind import Fitted
-from t5x_metrics._src.data.source import FEATURES, check_lengths
+from t5x_metrics._src.data.source import FEATURES, check_lengths, random_subset
 from t5x_metrics._src.data.tokenized import Tokenized
 from t5x_metrics._src.evaluation.journal import Resume
 from t5x_metrics._src.evaluation.limits import require_memory
-from t5x_metrics._src.evaluation.model_pass import ModelPasses, Outputs, shared_passes
+from t5x_metrics._src.evaluation.model_pass import (
+    ModelPasses,
+    Outputs,
+    is_sampling,
+    shared_passes,
+    with_decoding,
+)
 from t5x_metrics._src.evaluation.predictions import (
     IS_CUT,
     Endings,
@@ -28,6 +39,7 @@ from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.evaluation.stream import Stream, rounded_widths
 from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.scoring.estimates import Coverage
+from t5x_metrics._src.scoring.grouping import IN_TRAINING
 from t5x_metrics._src.scoring.text_metric import references
 from t5x_metrics._src.step.state import TrainState
 
@@ -37,9 +49,14 @@ _OF_ONE_ROW = {"prediction", "aux", "score"}  # What a model's own methods give.
 class TextExamples:
     """A task's examples, with the model and the settings that they are evaluated by.
 
+    Args:
+      trained_inputs: the `input_key` of each example that the model was trained on.
+
     Attributes:
+      model: with the task's own decoding.
       fitted: those that count, as the model reads them.
       available: how many the task has, of which `max_examples` may leave fewer.
+      in_training: for each that counts, whether its input is among the `trained_inputs`.
     """
 
     def __init__(
@@ -50,14 +67,29 @@ class TextExamples:
         model: Abilities,
         settings: Settings,
         name_of: Callable[[Place], str] = str,
+        trained_inputs: np.ndarray | None = None,
     ) -> None:
         check_lengths(settings.lengths, FEATURES, complete=False)
-        self.name, self.model, self.settings = name, model, settings
-        self.available = len(tokenized)
-        self.fitted = model.kind.fit(
-            tokenized, encoder, settings.lengths, settings.cut_start, name_of, settings.max_examples
-        )
+        self.name, self.settings, self.has_targets = name, settings, tokenized.has_targets
+        self.model = with_decoding(model, settings.decoding)
+        self.available, self._all = len(tokenized), tokenized
+        self._chosen = random_subset(self.available, settings.max_examples, settings.subset_seed)
+        own = tokenized.subset(self._chosen)
+        self.fitted = model.kind.fit(own, encoder, settings.lengths, settings.cut_start, name_of)
         self.fitted.check_for_evaluation(name)
+        keys, trained = own.input_keys(), () if trained_inputs is None else trained_inputs
+        self.in_training = (keys != 0) & np.isin(keys, trained)
+
+    def sample_ids(self) -> np.ndarray:
+        """Of each prompt and how often the file has had it before, so no other row matters."""
+        ids, repeats = np.zeros(self._chosen[-1] + 1, np.int64), collections.Counter[bytes]()
+        for number in range(len(ids)):
+            prompt = self._all[number].inputs.astype("<i4").tobytes()
+            key = hashlib.blake2b(prompt, digest_size=8).digest()
+            digest = hashlib.blake2b(b"%d %b" % (repeats[key], key), digest_size=4).digest()
+            ids[number] = int.from_bytes(digest, "little")
+            repeats[key] += 1
+        return ids[self._chosen]
 
     def loss_batches(self) -> CountedBatches:
         """Examples are packed, and weighed as in training. The first call checks that they fit."""
@@ -107,6 +139,11 @@ class Answers:
         by_row = set() if has_choices else wanted & _OF_ONE_ROW
         if by_token:
             by_row.discard("score")
+        if settings.samples > 1 and "prediction" not in by_row:
+            why = "ranks its CHOICES" if has_choices else "has only METRICS of likelihoods"
+            raise ValueError(
+                f"{task.name!r} {why}, so NUM_SAMPLES has nothing to draw. Set it to 1 there."
+            )
 
         self._streams: dict[str, Predictions | Stream] = {}
         if by_row:
@@ -130,6 +167,7 @@ class Answers:
                 self._endings(),
                 examples.name_of,
                 trim=model.takes_any_layout,
+                ids=task.sample_ids() if is_sampling(model) else None,
             )
         if by_token:
             likelihoods = examples.for_scoring(by_token=model.score_tokens is not None)
@@ -148,6 +186,8 @@ class Answers:
             )
         digests = [each.digest for each in self._streams.values()]
         self.digest = f"{digests} {decode_length if by_row else None}"
+        if by_row and (settings.samples > 1 or settings.decoding):
+            self.digest += f" {settings.samples} {sorted(settings.decoding.items())}"
 
     def first_batch(self) -> Batch:
         return next(iter(self._streams.values())).first_batch()
@@ -196,22 +236,27 @@ class Answers:
                 if np.isnan([choice["score"] for choice in choices]).any():
                     raise not_a_number(self._examples.name_of(number))
                 _add_scores(row, choices)
+            if self._task.in_training[number]:
+                row[IN_TRAINING] = True
             yield row
 
     def _add_outputs(self, row: Row, number: int, outputs: Outputs) -> None:
-        examples = self._examples
         if "prediction" in outputs:
-            stop = self._stop_of(row)
-            text = decode_prediction(examples.encoder, outputs["prediction"], stop)
-            if isinstance(text, str):
-                text = examples.encoder.answer(row["input"]["inputs_pretokenized"], text)
-            # seqio's `output` is the text before a task's postprocessor.
-            row["output"] = row["prediction"] = text
-            row[IS_CUT] = outputs[IS_CUT]
+            drawn = [{k: outputs[k] for k in ("prediction", IS_CUT, "aux") if k in outputs}]
+            if (samples := self._task.settings.samples) > 1:
+                drawn = [jax.tree.map(operator.itemgetter(n), drawn[0]) for n in range(samples)]
+            add_samples(row, [self._decoded(row, sample) for sample in drawn])
         if "score" in outputs:
-            row["score"], row["scored_tokens"] = outputs["score"], len(examples[number].targets)
-        if "aux" in outputs:
-            row["aux"] = outputs["aux"]
+            tokens = len(self._examples[number].targets)
+            row["score"], row["scored_tokens"] = outputs["score"], tokens
+
+    def _decoded(self, row: Row, sample: Outputs) -> Row:
+        encoder = self._examples.encoder
+        text = decode_prediction(encoder, sample["prediction"], self._stop_of(row))
+        if isinstance(text, str):
+            text = encoder.answer(row["input"]["inputs_pretokenized"], text)
+        # seqio's `output` is the text before a task's postprocessor.
+        return {"output": text, **sample, "prediction": text, IS_CUT: bool(sample[IS_CUT])}
 
 
 def _require_stop_after_separator(stop: Sequence[str], separator: str) -> None:

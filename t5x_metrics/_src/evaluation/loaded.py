@@ -35,7 +35,13 @@ from t5x_metrics._src.evaluation.rows import Row
 from t5x_metrics._src.evaluation.settings import DEFAULT_LIMIT, Settings
 from t5x_metrics._src.models.checkpoints import Checkpoint, open_checkpoint, open_vocabulary
 from t5x_metrics._src.models.protocol import Model, abilities_of
-from t5x_metrics._src.models.text_format import PLAIN, fill_inputs, trained_format
+from t5x_metrics._src.models.text_format import (
+    PLAIN,
+    fill_inputs,
+    require_none_of_chats,
+    trained_format,
+    trained_inputs_of,
+)
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.step.state import TrainState
 from t5x_metrics._src.step.state_factory import StateFactory
@@ -60,14 +66,16 @@ class Loading(NamedTuple):
 
     Attributes:
       keywords: those given to the model's class.
-      text_settings: those given of `chat`, `target_separator`, `input_template` and `cut_inputs`.
+      text_settings: those given of the arguments of `load` that say how texts are made.
       trained_format: the checkpoint's, which holds where they say nothing.
+      trained_inputs: a run's, since its folder may be gone or another's by the time of a job.
     """
 
     checkpoint: Checkpoint
     keywords: Mapping[str, Any]
     text_settings: Mapping[str, Any]
     trained_format: dict[str, Any]
+    trained_inputs: np.ndarray | None = None
 
 
 class LoadedModel:
@@ -98,8 +106,17 @@ class LoadedModel:
         self._template = text["input_template"]
         self._seed = 0 if "sampling_seed" in origin.keywords else None
         self._use(model)
+        self._chat_settings = {
+            "system_prompt": text["system_prompt"],
+            "template_args": text["chat_template_args"],
+        }
+        if not text["chat"]:
+            require_none_of_chats(origin.text_settings)
         self._encoder = self._abilities.kind.encoder(
-            vocabulary, chat=bool(text["chat"]), separator=text["target_separator"]
+            vocabulary,
+            chat=bool(text["chat"]),
+            separator=text["target_separator"],
+            **self._chat_settings,
         )
         params = StateFactory(model, {}, partitioner).create(0, variables).params
         self.variables = {"params": params}
@@ -192,7 +209,7 @@ class LoadedModel:
 
     @functools.cached_property
     def _chat(self) -> Encoder:
-        return self._abilities.kind.encoder(self.vocabulary, chat=True)
+        return self._abilities.kind.encoder(self.vocabulary, chat=True, **self._chat_settings)
 
     def _encoder_for(self, pairs: Sequence[Pair]) -> Encoder:
         has_turns = [bool(pair.messages) for pair in pairs]
@@ -257,6 +274,8 @@ def load(
     checkpoint: epath.PathLike,
     *,
     chat: bool | None = None,
+    system_prompt: str | None = None,
+    chat_template_args: Mapping[str, Any] | None = None,
     target_separator: str | None = None,
     input_template: str | None = None,
     cut_inputs: str | None = None,
@@ -265,11 +284,13 @@ def load(
 ) -> LoadedModel:
     """Opens a Hugging Face name, a folder in that format or a run, with its vocabulary.
 
-    A run, and its export, bring the defaults of `chat`, `target_separator` and `input_template`.
+    A run, and its export, bring the defaults of the arguments from `chat` to `input_template`.
 
     Args:
       checkpoint: as for `load_config`.
       chat: wraps each input as a user's turn in the checkpoint's chat template.
+      system_prompt: a system turn before each chat that has none.
+      chat_template_args: for that template, such as `{"enable_thinking": False}`.
       target_separator: between a decoder-only model's input and its target; else a space.
       input_template: a text fills its one column, and a dict several.
       cut_inputs: lets an input that is too long for the model lose its "start" or "end".
@@ -283,10 +304,12 @@ def load(
     opened = open_checkpoint(checkpoint)
     vocabulary = open_vocabulary(opened.name)
     model = opened.family().model(opened.config(), vocabulary, **settings)
-    given = {"chat": chat, "target_separator": target_separator, "input_template": input_template}
-    given["cut_inputs"] = cut_inputs
+    given: dict[str, Any] = {"chat": chat, "cut_inputs": cut_inputs}
+    given |= {"system_prompt": system_prompt, "chat_template_args": chat_template_args}
+    given |= {"target_separator": target_separator, "input_template": input_template}
     text_settings = {name: value for name, value in given.items() if value is not None}
-    origin = Loading(opened, settings, text_settings, trained_format(opened))
+    of_run = trained_format(opened), trained_inputs_of(opened)
+    origin = Loading(opened, settings, text_settings, *of_run)
     variables = opened.lazy_variables()
     return LoadedModel(model, variables, vocabulary, origin, partitioner or Partitioner())
 

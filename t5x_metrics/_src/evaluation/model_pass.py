@@ -2,11 +2,10 @@
 
 import copy
 import dataclasses
-import functools
 import hashlib
 import inspect
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
 import jax
@@ -42,6 +41,8 @@ class ModelPass:
       decode_length: of a prediction. T5X's decoders take none, and decode into their rows.
       stop: the texts at which a model that has none of its own may end its rows early.
       end_of_turn: an id at which a decoder may too.
+      decoding: see `with_decoding`.
+      samples: of each example. Several give a prediction and its aux values an axis more.
     """
 
     def __init__(
@@ -52,7 +53,12 @@ class ModelPass:
         decode_length: int,
         stop: tuple[str, ...] = (),
         end_of_turn: int | None = None,
+        decoding: Mapping[str, Any] | None = None,
+        samples: int = 1,
     ) -> None:
+        model, self.samples = with_decoding(model, decoding), samples
+        if samples > 1:
+            _require_sampling(model)
         if isinstance(model.model, DecoderModel) and (stop or end_of_turn is not None):
             model = abilities_of(_ending_also_at(model.model, stop, end_of_turn))
         self.model, self.placement = model, placement
@@ -66,32 +72,35 @@ class ModelPass:
         self._jitted = jax.jit(self._compute, out_shardings=placement.replicated)
 
     def dispatch(
-        self, state: TrainState, batch: Batch, numbers: np.ndarray
+        self, state: TrainState, batch: Batch, numbers: np.ndarray, ids: np.ndarray
     ) -> tuple[jax.Array, Outputs]:
-        """Takes this process's rows. Without waiting, returns the numbers and outputs of all."""
+        """Takes this process's rows. Without waiting, returns the numbers and outputs of all.
+
+        `ids` are the model's `example_ids`.
+        """
         if not self._has_run:
             self._has_run = True
             _logger.info("Compiling the model for its examples.")
-        arguments = self._arguments(state, batch, numbers)
+        arguments = self._arguments(state, batch, numbers, ids)
         with self.placement.tracing():
             return self._jitted(*arguments)
 
-    def program_digest(self, state: TrainState, batch: Batch, numbers: np.ndarray) -> str:
+    def program_digest(self, state: TrainState, batch: Batch, *numbers_and_ids: np.ndarray) -> str:
         """Differs if the model's code or any of its settings would compute something else."""
-        arguments = self._arguments(state, batch, numbers)
+        arguments = self._arguments(state, batch, *numbers_and_ids)
         with self.placement.tracing():
             program = self._jitted.lower(*arguments).as_text()
         return hashlib.sha256(program.encode()).hexdigest()
 
-    def _arguments(self, state: TrainState, batch: Batch, numbers: np.ndarray) -> tuple[Any, ...]:
-        placed = self.placement.shard_batch((batch, numbers.astype(np.int32)))
+    def _arguments(self, state: TrainState, batch: Batch, *integers: np.ndarray) -> tuple[Any, ...]:
+        placed = self.placement.shard_batch((batch, *(x.astype(np.int32) for x in integers)))
         return state.params, state.flax_mutables, *placed
 
     def _compute(
-        self, params: PyTree, mutables: PyTree, batch: Batch, numbers: jax.Array
+        self, params: PyTree, mutables: PyTree, batch: Batch, numbers: jax.Array, ids: jax.Array
     ) -> tuple[jax.Array, Outputs]:
         def call(method: BatchMethod, *arguments: Any, **required: Any) -> Any:
-            offered = {"flax_mutables": mutables, "example_ids": numbers}
+            offered = {"flax_mutables": mutables, "example_ids": ids}
             if self.model.kind.takes_length:
                 offered["length"] = self._decode_length
             taken = inspect.signature(method).parameters
@@ -109,6 +118,11 @@ class ModelPass:
                 outputs |= self._predict(call, _with_room(batch, self._decode_length))
             if self.scores:
                 outputs |= self._score(call, batch)
+        if self.samples > 1:  # They come in rounds, of which the last may draw too many.
+            for name in _PREDICTED:
+                outputs[name] = jax.tree.map(
+                    lambda x: jax.lax.collapse(x, 1, 3)[:, : self.samples], outputs[name]
+                )
         if self.predicts:
             outputs |= self._how_it_ended(outputs, batch)
         if "aux" not in needs:
@@ -153,7 +167,43 @@ class ModelPasses(Protocol):
 
 
 def shared_passes(model: Abilities, placement: Placement) -> ModelPasses:
-    return functools.cache(functools.partial(ModelPass, model, placement=placement))
+    made: dict[str, ModelPass] = {}
+
+    def shared(needs: frozenset[str], /, **options: Any) -> ModelPass:
+        key = repr((sorted(needs), sorted(options.items())))
+        if key not in made:
+            made[key] = ModelPass(model, needs, placement, **options)
+        return made[key]
+
+    return shared
+
+
+def with_decoding(model: Abilities, arguments: Mapping[str, Any] | None) -> Abilities:
+    """The model with these arguments of decoding, such as `stop`, in the place of its own."""
+    if not arguments:
+        return model
+    if not isinstance(model.model, BuiltInModel):
+        raise ValueError(
+            f"{model.name} decodes in its own way, so a task cannot set "
+            f"{', '.join(arguments).upper()}. Give that to the model."
+        )
+    return abilities_of(model.model.with_decoding(**arguments))
+
+
+def is_sampling(model: Abilities) -> bool:
+    """Whether one of ours draws its predictions."""
+    own: Any = model.model
+    return decodes_as_built_in(model) and own.decoding.temperature > 0
+
+
+def _require_sampling(model: Abilities) -> None:
+    own: Any = model.model
+    if not decodes_as_built_in(model):
+        raise ValueError(
+            f"{model.name} decodes in its own way, and NUM_SAMPLES is for the built-in models. "
+            "Unset it."
+        )
+    own.decoding.require_sampling()
 
 
 def decodes_as_built_in(model: Abilities) -> bool:

@@ -130,7 +130,7 @@ class Predictions:
       needs: see `ModelPass`. Without a prediction, there is one try.
       features: the same for every try.
       name_of: says where an example is.
-      trim, shapes: see `Stream`.
+      trim, shapes, ids: see `Stream`.
     """
 
     def __init__(
@@ -145,17 +145,24 @@ class Predictions:
         *,
         trim: bool,
         shapes: set[Widths] | None = None,
+        ids: np.ndarray | None = None,
     ) -> None:
         self._pass_for = functools.partial(
-            passes, frozenset(needs), stop=endings.on_device, end_of_turn=endings.end_of_turn
+            passes,
+            frozenset(needs),
+            stop=endings.on_device,
+            end_of_turn=endings.end_of_turn,
+            decoding=settings.decoding,
+            samples=settings.samples,
         )
-        self._features, self._settings, self._trim = features, settings, trim
+        self._features, self._settings = features, settings
+        self._stream = functools.partial(Stream, trim=trim, ids=ids)
         self._rooms, self._endings, self._name_of = rooms, endings, name_of
         first_pass = self._pass_for(decode_length=rooms.sizes[0])
         self._is_built_in = decodes_as_built_in(first_pass.model)
         self._predicts = first_pass.predicts
         starting = np.flatnonzero(rooms.first == rooms.sizes[0]) if self._predicts else None
-        self._first = Stream(first_pass, features, settings, starting, trim=trim, shapes=shapes)
+        self._first = self._stream(first_pass, features, settings, starting, shapes=shapes)
         self.digest = features.digest
 
     def first_batch(self) -> Batch:
@@ -166,7 +173,7 @@ class Predictions:
         self, state: TrainState, on_batch: Callable[[], None], resume: Resume | None, name: str
     ) -> Iterator["Finished | None"]:
         """Runs what an earlier start has not. Yields all outputs on process 0, and else `None`."""
-        finished = Finished(len(self._features.lengths))
+        finished = Finished(len(self._features.lengths), self._settings.samples)
         stream, unsettled = self._first, np.zeros(0, int)
         with contextlib.ExitStack() as stack:
             for room in self._rooms.sizes if self._predicts else self._rooms.sizes[:1]:
@@ -184,7 +191,7 @@ class Predictions:
                 _logger.info(
                     "%d of %d predictions reached the limit of %d tokens or the context's end.",
                     finished.is_cut.sum(),
-                    len(finished.is_cut),
+                    finished.is_cut.size,
                     self._rooms.sizes[-1],
                 )
             yield finished if finished.tries else None
@@ -194,17 +201,16 @@ class Predictions:
         settings = self._settings
         rows = (
             min(settings.batch_size, _FEW_ROWS)
-            if len(numbers) <= _FEW_ROWS
+            if len(numbers) * settings.samples <= _FEW_ROWS
             else settings.batch_size
         )
         if room >= DEFAULT_LIMIT:
             rows = min(rows, _MOST_LONG_ROWS * settings.placement.mesh.shape["data"])
-        return Stream(
+        return self._stream(
             self._pass_for(decode_length=room),
             self._features,
             dataclasses.replace(settings, batch_size=rows),
             numbers,
-            trim=self._trim,
             shapes={self._first.widest},
         )
 
@@ -215,6 +221,7 @@ class Predictions:
         assert journal is not None
         finished.add(numbers, journal)
         stops, read, unsettled = self._endings.of_examples(), -1, []
+        are_cut = finished.is_cut.reshape(-1, self._settings.samples)  # A view.
         for number, outputs in zip(numbers.tolist(), journal, strict=True):
             if outputs.get(IS_NAN) or np.isnan(outputs.get("score", 0)).any():
                 raise not_a_number(self._name_of(number))
@@ -223,13 +230,14 @@ class Predictions:
             in_context = outputs.get(IN_CONTEXT)
             tokens = outputs["prediction"][..., :in_context]
             is_last = room == self._rooms.sizes[-1] or (in_context or math.inf) <= room
-            is_cut = not self._has_eos(tokens, min(in_context or room, room), is_last)
-            if is_cut:
-                while read < number:
-                    stop, read = next(stops), read + 1
-                is_cut = not self._has_stop(tokens, stop, is_last)
-            finished.is_cut[number] = is_cut
-            if not is_last and (is_cut or outputs.get(REACHED_LIMIT)):
+            for sample, own in enumerate(tokens if self._settings.samples > 1 else [tokens]):
+                is_cut = not self._has_eos(own, min(in_context or room, room), is_last)
+                if is_cut:
+                    while read < number:
+                        stop, read = next(stops), read + 1
+                    is_cut = not self._has_stop(own, stop, is_last)
+                are_cut[number, sample] = is_cut
+            if not is_last and (are_cut[number].any() or outputs.get(REACHED_LIMIT)):
                 unsettled.append(number)
         return np.array(unsettled, int)
 
@@ -260,12 +268,12 @@ class Finished:
 
     Attributes:
       tries: the numbers of each one's examples, and their outputs.
-      is_cut: by example.
+      is_cut: by example, and by sample if there are several.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, samples: int) -> None:
         self.tries: list[tuple[np.ndarray, Journal]] = []
-        self.is_cut = np.zeros(size, bool)
+        self.is_cut = np.zeros((size, samples) if samples > 1 else size, bool)
 
     def add(self, numbers: np.ndarray, journal: Journal) -> None:
         self.tries.append((numbers, journal))
@@ -278,5 +286,5 @@ class Finished:
             *_, outputs = (next(remaining) for ran, remaining in tries if ran[number])
             if "prediction" in outputs:
                 outputs["prediction"] = outputs["prediction"][..., : outputs.get(IN_CONTEXT)]
-                outputs[IS_CUT] = bool(is_cut)
+                outputs[IS_CUT] = is_cut if is_cut.ndim else bool(is_cut)
             yield outputs

@@ -1,7 +1,8 @@
 """The settings that evaluation and inference share."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.data.source import USUAL_WIDTH, Lengths
@@ -25,7 +26,10 @@ class Settings:
         decoder's at its start.
       round_widths: rows then have one of few widths, so later examples need no new program.
       stop: the texts that end a prediction, unless the model has its own.
-      first_id: the number by which the first example is sampled. The others count on from it.
+      first_id: is added to the ids by which the examples are sampled.
+      subset_seed: draws the `max_examples`. With `None`, they are the first.
+      samples: the predictions of each example.
+      decoding: arguments that replace the model's own, such as `temperature` and `stop`.
     """
 
     batch_size: int
@@ -37,6 +41,9 @@ class Settings:
     round_widths: bool = False
     stop: tuple[str, ...] = ()
     first_id: int = 0
+    subset_seed: int | None = None
+    samples: int = 1
+    decoding: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_count("batch_size", self.batch_size)

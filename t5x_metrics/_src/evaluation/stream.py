@@ -26,12 +26,14 @@ from t5x_metrics._src.step.state import TrainState
 _logger = logging.getLogger(__name__)
 # A new shape costs seconds of compiling, so it must be this much smaller and save this many tokens.
 _SHRINKAGE, _TOKENS_SAVED = 0.85, 4096
+_NEXT_SAMPLE = 1779033703  # Is added to an id. It is odd, so an example's samples share none.
 
 
 class _Planned(NamedTuple):
     numbers: np.ndarray
     widths: Widths
     rows: int  # A short batch is filled up, so that it needs no program of its own.
+    at_once: int  # Of an example's samples.
 
 
 class Stream:
@@ -43,6 +45,7 @@ class Stream:
       numbers: of the examples to run, in rising order. By default all run.
       trim: whether examples may be grouped by length, in rows that are no wider than they need.
       shapes: the widths that earlier streams of `model_pass` compile. This one's are added.
+      ids: for every example, what seeds its samples. By default that is its number.
 
     Attributes:
       widest: of `shapes`, those that hold every example.
@@ -57,8 +60,10 @@ class Stream:
         *,
         trim: bool,
         shapes: set[Widths] | None = None,
+        ids: np.ndarray | None = None,
     ) -> None:
-        self._pass, self._features, self._first_id = model_pass, features, settings.first_id
+        self._pass, self._features = model_pass, features
+        self._ids = (np.arange(len(features.lengths)) if ids is None else ids) + settings.first_id
         self.numbers = np.arange(len(features.lengths)) if numbers is None else numbers
         self.size, self.digest = len(self.numbers), features.digest
         # Of (inputs, targets), those whose lengths shape a batch. The others keep their limits.
@@ -76,10 +81,20 @@ class Stream:
         self.widest = limits
         shapes = set() if shapes is None else shapes
         self._plan = []
-        for places, widths in plan_batches(lengths[self.numbers], limits, batch_size, shapes):
+        samples = model_pass.samples
+
+        def examples_in(widths: Widths) -> int:
+            """Each sample takes a row, so that they need no more memory than a batch does."""
+            rows = rows_that_fit(batch_size, widths)
+            return rows if samples == 1 else self._round_up(max(1, rows // samples))
+
+        own = lengths[self.numbers]
+        for places, widths in plan_batches(own, limits, batch_size, shapes, examples_in):
             shapes.add(widths)
-            rows = self._round_up(rows_that_fit(batch_size, widths))
-            self._plan.append(_Planned(self.numbers[places], widths + fixed_widths, rows))
+            rows = self._round_up(examples_in(widths))
+            rounds = -(-samples // (self._round_up(rows_that_fit(batch_size, widths)) // rows))
+            at_once = -(-samples // rounds)
+            self._plan.append(_Planned(self.numbers[places], widths + fixed_widths, rows, at_once))
 
     def first_batch(self) -> Batch:
         return self._features.batch(self._plan[0].numbers, self._plan[0].widths)
@@ -117,8 +132,7 @@ class Stream:
         with progress(title, self.size, done) as update:
             for planned, results in self._results(state, self._plan[first:]):
                 if journal is not None:
-                    ids = planned.numbers + self._first_id
-                    journal.append(_by_example(ids, *jax.device_get(results)))
+                    journal.append(_by_example(planned.numbers, *jax.device_get(results)))
                 else:
                     jax.block_until_ready(results)
                 done += len(planned.numbers)
@@ -138,16 +152,20 @@ class Stream:
         if waiting is not None:
             yield waiting
 
-    def _own_rows(self, planned: _Planned) -> tuple[Batch, np.ndarray]:
+    def _own_rows(self, planned: _Planned) -> tuple[Batch, np.ndarray, np.ndarray]:
         filled = np.pad(planned.numbers, (0, planned.rows - len(planned.numbers)), mode="edge")
         index, count = self._pass.placement.data_shard
         numbers = np.split(filled, count)[index]
-        return self._features.batch(numbers, planned.widths), numbers + self._first_id
+        ids, samples = self._ids[numbers], self._pass.samples
+        if samples > 1:
+            drawn = np.arange(samples + -samples % planned.at_once).reshape(-1, planned.at_once)
+            ids = ids[:, None, None] + _NEXT_SAMPLE * drawn
+        return self._features.batch(numbers, planned.widths), numbers, ids % 2**31
 
     def _fingerprint(self, state: TrainState, weights: str) -> str:
         program = self._pass.program_digest(state, *self._own_rows(self._plan[0]))
         shapes = [(planned.rows, planned.widths) for planned in self._plan]
-        chosen = hashlib.sha256(self.numbers.tobytes()).hexdigest()
+        chosen = hashlib.sha256(self.numbers.tobytes() + self._ids.tobytes()).hexdigest()
         parts = weights, program, self._features.digest, shapes, chosen
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -156,7 +174,11 @@ class Stream:
 
 
 def plan_batches(
-    lengths: np.ndarray, limits: Widths, batch_size: int, compiled: Collection[Widths]
+    lengths: np.ndarray,
+    limits: Widths,
+    batch_size: int,
+    compiled: Collection[Widths],
+    examples_in: Callable[[Widths], int] | None = None,
 ) -> Iterator[tuple[np.ndarray, Widths]]:
     """Yields each batch's rows and widths, given `[examples, sides]` lengths.
 
@@ -175,7 +197,8 @@ def plan_batches(
         if sum(tight) <= _SHRINKAGE * sum(widths) and saved >= _TOKENS_SAVED:
             widths = tight
         known.add(widths)
-        rows = order[start : start + rows_that_fit(batch_size, widths)]
+        size = examples_in(widths) if examples_in else rows_that_fit(batch_size, widths)
+        rows = order[start : start + size]
         start += len(rows)
         yield rows, widths
 

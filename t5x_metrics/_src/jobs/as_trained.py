@@ -7,7 +7,7 @@ from typing import Any
 
 from t5x_metrics._src.data.files.pairs import Pair
 from t5x_metrics._src.jobs.task import TextTask, reader_for
-from t5x_metrics._src.models.text_format import PLAIN, are_wrapped_twice, words_around
+from t5x_metrics._src.models.text_format import OF_CHATS, PLAIN, are_wrapped_twice, words_around
 
 _logger = logging.getLogger(__name__)
 _ROWS_TRIED = 20
@@ -33,7 +33,7 @@ def _taken(task: TextTask, trained: _Settings, given: set[str]) -> _Settings:
             if name not in given and value != (getattr(task, name) or PLAIN.get(name))
         }
         pairs: list[Pair] = []
-        if failure or taken.keys() - {"chat", "target_separator"}:
+        if failure or taken.keys() - {"chat", "target_separator", *OF_CHATS}:
             try:
                 pairs = _first_pairs(task.replace(**taken))
             except ValueError as error:
@@ -65,6 +65,8 @@ def _candidates(task: TextTask, trained: _Settings, given: set[str]) -> Iterator
         yield {}
         return
     turns = {name: trained[name] for name in ("chat", "target_separator")}
+    if task.messages or (task.chat if "chat" in given else trained["chat"]):
+        turns |= {name: trained[name] for name in OF_CHATS}
     if task.messages:
         yield turns
         return
@@ -116,7 +118,7 @@ def _say(task: TextTask, taken: _Settings, trained: _Settings, given: set[str]) 
         _logger.info("As in the model's training: %s.", _listed(taken))
     if task.objective or trained["objective"] or task.messages:
         return
-    for name in ("chat", "target_separator", "input_template"):
+    for name in ("chat", "target_separator", "input_template", *OF_CHATS):
         now, then = getattr(task, name), trained[name]
         is_alike = now == then or (words_around(now) or 0) == words_around(then)
         if name in given and not is_alike:

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
+import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.trees import Batch
@@ -19,7 +20,7 @@ from t5x_metrics._src.data.source import FEATURES, Source, check_lengths
 from t5x_metrics._src.data.vocabulary import Vocabulary, agree, require_room
 from t5x_metrics._src.evaluation.answers import TextExamples
 from t5x_metrics._src.evaluation.limits import require_memory_to_train
-from t5x_metrics._src.evaluation.model_pass import ModelPasses, shared_passes
+from t5x_metrics._src.evaluation.model_pass import ModelPasses, shared_passes, with_decoding
 from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.evaluation.texts import (
     Evaluator,
@@ -84,12 +85,16 @@ class SeqioAdapter(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """A job's tasks, or else the seqio task or the ready batches that its `settings` name."""
+    """A job's tasks, or else the seqio task or the ready batches that its `settings` name.
+
+    `trained_inputs` are those of the run that is evaluated: see `TextExamples`.
+    """
 
     settings: DataSettings
     train: TextTask | None
     tasks: Mapping[str, TextTask]
     seqio: SeqioAdapter | None = None
+    trained_inputs: np.ndarray | None = None
 
     @classmethod
     def of(
@@ -173,6 +178,9 @@ class Data:
             max_examples=max_examples(task, self.settings.batch_size),
             max_decode_length=task.max_decode_length,
             cut_start=cuts_start(task),
+            subset_seed=self.settings.random_seed if task.max_examples else None,
+            samples=task.num_samples,
+            decoding=task.own_decoding() if isinstance(task, TextTask) else {},
         )
 
 
@@ -220,6 +228,7 @@ class Files:
         if vocabulary is None:
             raise ValueError(NO_VOCABULARY)
         self._data, self._passes, self._trains = data, passes, False
+        self.trained_inputs = data.trained_inputs  # `train_batches` adds its own.
         self._vocabulary = data.seqio.stored_form(vocabulary) if data.seqio else vocabulary
         self.model = fitted_to_data(model, vocabulary, vocabulary)
         self._abilities = abilities_of(self.model)
@@ -243,6 +252,7 @@ class Files:
         try:
             if task.task_feature_lengths is not None:
                 check_lengths(task.task_feature_lengths, FEATURES, complete=False)
+            with_decoding(self._abilities, task.own_decoding())
             return OpenTask(
                 task, self._abilities, self._vocabulary, data.settings.random_seed, solved
             )
@@ -261,6 +271,8 @@ class Files:
             raise ValueError(NO_TRAINING_DATA)
         partitioner.placement.check_batch_size(settings.batch_size, num_microbatches)
         examples, layout = self._laid_out(self._train, partitioner, num_microbatches)
+        keys, before = self._train.for_training().input_keys(), self.trained_inputs
+        self.trained_inputs = np.unique(keys) if before is None else np.union1d(keys, before)
         self._trains = True
         shard, seed = partitioner.data_shard, settings.random_seed
         return TrainBatches(examples, layout, settings.batch_size, shard=shard, seed=seed)
@@ -279,10 +291,14 @@ class Files:
             return batches, None
         passes = self._passes or shared_passes(self._abilities, partitioner.placement)
         evaluator = TextEvaluator(measured, output_dir, passes)
+        by_loss = dict(evaluator.loss_batches)
         if self._trains:  # Only training evaluates the loss. What it refuses must show now.
-            for read_loss_batches in evaluator.loss_batches.values():
-                read_loss_batches()
-        return batches | evaluator.loss_batches, evaluator
+            for examples in (each.examples for each in measured):
+                if examples.has_targets:
+                    by_loss[examples.name]()
+                else:
+                    del by_loss[examples.name]
+        return batches | by_loss, evaluator
 
     def predictors(self, partitioner: Partitioner) -> list[Predictor]:
         if not self._tasks:
@@ -302,9 +318,9 @@ class Files:
             stop=each.default_stop(),
             round_widths=self._passes is not None,  # So that the next call needs no new program.
         )
-        tokenized, name_of = each.for_evaluation(), each.table.name_of
+        tokenized, name_of, model = each.for_evaluation(), each.table.name_of, self._abilities
         return TextExamples(
-            each.task.name, tokenized, each.encoder, self._abilities, settings, name_of
+            each.task.name, tokenized, each.encoder, model, settings, name_of, self.trained_inputs
         )
 
     def _laid_out(

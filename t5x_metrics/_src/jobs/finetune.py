@@ -19,7 +19,7 @@ from t5x_metrics._src.data.files.tables import Table
 from t5x_metrics._src.evaluation.journal import Unfinished
 from t5x_metrics._src.evaluation.loaded import LoadedModel
 from t5x_metrics._src.jobs.calls import from_python, require_path
-from t5x_metrics._src.jobs.data import Data, as_tasks
+from t5x_metrics._src.jobs.data import Data, Files, as_tasks
 from t5x_metrics._src.jobs.model import (
     build_model,
     model_keywords,
@@ -37,7 +37,7 @@ from t5x_metrics._src.models.checkpoints import open_checkpoint, stand_in_for
 from t5x_metrics._src.models.digest import as_setting
 from t5x_metrics._src.models.end_token import require_learnable_end
 from t5x_metrics._src.models.protocol import Model
-from t5x_metrics._src.models.text_format import PLAIN
+from t5x_metrics._src.models.text_format import TRAINED_INPUTS, format_of, trained_inputs
 from t5x_metrics._src.reports.results import Results, results_of_job
 from t5x_metrics._src.runs.checkpoints import latest_header, saved_steps
 from t5x_metrics._src.runs.config import CONFIG, DATA_SETTINGS, encode_data_settings
@@ -137,10 +137,7 @@ def _data_of(task: Any, eval_tasks: Any, given: Mapping[str, Any]) -> Data:
     train_task, *tasks = (each.without("prediction_template") for each in (task, *evaluated))
     data = Data.of(DataSettings.among(given), train_task, tasks)
     # So that evaluating the run later gives the same numbers.
-    own = data.values_of(data.train, "train_file")
-    if own["messages"]:
-        return data.as_trained(PLAIN | {"chat": True, "messages": own["messages"]})
-    return data.as_trained({name: own[name] for name in PLAIN})
+    return data.as_trained(format_of(data.values_of(data.train, "train_file")))
 
 
 def _require_no_shorter(
@@ -227,18 +224,23 @@ def train_on(
         # Release 0.1 shuffled files with tf.data, and its runs go on in that order.
         is_from_0_1 = on_first_process(lambda: first_format_version(folder)) == 1
         described = checkpoint and stand_in_for(checkpoint, folder)
+        is_new = not on_first_process(lambda: saved_steps(folder / CHECKPOINTS))
+        if not is_new:  # It may go on with another file.
+            data = dataclasses.replace(data, trained_inputs=trained_inputs(folder))
         opened = _for_resuming(data, folder).open(model, described, through_seqio=is_from_0_1)
         trainer = make_trainer(opened.model)
+        is_ours = isinstance(trainer, Trainer)
+        if is_ours and is_new and checkpoint and data.train and not data.train.objective:
+            own, chat = trainer.abilities, is_chat(data.train)
+            on_first_process(lambda: require_learnable_end(own, checkpoint, chat=chat))
+        batches: Any = opened.train_batches(trainer.partitioner, trainer.num_microbatches)
         files = {DATA_SETTINGS: encode_data_settings(data.values_of(data.train, "train_file"))}
         files |= {CONFIG: config.encode()} if config else {}
+        if isinstance(opened, Files) and opened.trained_inputs is not None:
+            files[TRAINED_INPUTS] = opened.trained_inputs.astype("<i8").tobytes()
         record = JobRecord({**_record_of(data), **(recorded or {})}, files)
-        if isinstance(trainer, Trainer):
+        if is_ours:
             record.give_to(trainer)
-            is_new = not on_first_process(lambda: saved_steps(folder / CHECKPOINTS))
-            if is_new and checkpoint and data.train and not data.train.objective:
-                own, chat = trainer.abilities, is_chat(data.train)
-                on_first_process(lambda: require_learnable_end(own, checkpoint, chat=chat))
-        batches: Any = opened.train_batches(trainer.partitioner, trainer.num_microbatches)
         if data.settings.train_batches is None:  # Their format holds under another trainer too.
             batches.job_record = record
         # A microbatch is what is known to fit in memory.
@@ -277,6 +279,6 @@ def _record_of(data: Data) -> dict[str, Any]:
     def own_of(task: TextTask) -> dict[str, Any]:
         own = data.values_of(task, "eval_file")
         names = ["eval_file", *(name for name in plain if as_setting(own[name]) != plain[name])]
-        return {name.upper(): own[name] for name in names}
+        return {name.upper(): own[name] for name in [*names, *task.own_decoding()]}
 
     return record | {"evaluated": {name: own_of(task) for name, task in data.tasks.items()}}

@@ -1,5 +1,6 @@
 """A job's model: a checkpoint that it reads, or a model that is loaded already."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -20,7 +21,7 @@ from t5x_metrics._src.models.checkpoints import Checkpoint, all_steps_of, open_c
 from t5x_metrics._src.models.digest import settings_of, weights_digest
 from t5x_metrics._src.models.protocol import Model, abilities_of
 from t5x_metrics._src.models.t5.model import T5Model
-from t5x_metrics._src.models.text_format import trained_format
+from t5x_metrics._src.models.text_format import trained_format, trained_inputs_of
 from t5x_metrics._src.reports.results import Results
 from t5x_metrics._src.sharding.partitioner import Partitioner
 from t5x_metrics._src.sharding.placement import put
@@ -122,6 +123,7 @@ class StoredModel:
         """Returns the data in the checkpoint's text format, and opened for this model."""
         if data.tasks:
             data = data.as_trained(trained_format(checkpoint))
+            data = dataclasses.replace(data, trained_inputs=trained_inputs_of(checkpoint))
         return data, data.open(self.model, self.name)
 
     def loss_evaluator(self, model: Model, seed: int) -> LossEvaluator:
@@ -159,6 +161,7 @@ class ModelInMemory(StoredModel):
 
     def open(self, data: Data, checkpoint: Checkpoint) -> tuple[Data, OpenData]:
         data = data.as_trained(self._loaded.origin.trained_format)
+        data = dataclasses.replace(data, trained_inputs=self._loaded.origin.trained_inputs)
         return data, data.open(self.model, None, passes=self._loaded.passes)
 
     def loss_evaluator(self, model: Model, seed: int) -> LossEvaluator:

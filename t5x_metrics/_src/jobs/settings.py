@@ -230,7 +230,7 @@ _place = functools.partial(setting, None, group="folders", shown="required")
 _model = functools.partial(setting, group="model", jobs=TRAINING)
 _training = functools.partial(setting, group="training", jobs=TRAINING)
 _memory = functools.partial(setting, group="memory", jobs=WITH_A_MODEL)
-_decoding = functools.partial(setting, group="decoding", jobs=WITH_A_MODEL)
+_decoding = functools.partial(setting, group="decoding", jobs=WITH_A_MODEL, only_evaluates=True)
 _ITS_OWN = "the checkpoint's, or else 1"
 
 
@@ -330,7 +330,28 @@ class DeviceSettings(SettingGroup):
     )
 
 
-class ModelSettings(SettingGroup):
+class DecodingSettings(SettingGroup):
+    """Arguments of the built-in models that a task may replace for itself."""
+
+    beam_size: int | None = _decoding(
+        None, "above 1, [a beam search](models.md#decoding)", shown=_ITS_OWN
+    )
+    length_penalty: float | None = _decoding(
+        None, "the search maximises `log-likelihood / tokens ** LENGTH_PENALTY`", shown=_ITS_OWN
+    )
+    repetition_penalty: float | None = _decoding(
+        None, "above 1, tokens of the text so far become less likely", shown=_ITS_OWN
+    )
+    generation_config: Mapping[str, Any] | None = _decoding(
+        None, "replaces keys of the checkpoint's `generation_config.json`; `None` drops one"
+    )
+    temperature: float = _decoding(0.0, "above 0, predictions are sampled")
+    top_k: int | None = _decoding(None, "samples come from the likeliest so many tokens")
+    top_p: float | None = _decoding(None, "and from the fewest with this share of the probability")
+    stop: Sequence[str] | None = _decoding((), "texts that end a prediction")
+
+
+class ModelSettings(DecodingSettings):
     """Arguments of the built-in models."""
 
     dropout_rate: float | None = _model(
@@ -353,22 +374,6 @@ class ModelSettings(SettingGroup):
         "recompute each layer in the backward pass, for [long inputs](models.md#long-inputs)",
         jobs=TRAINING,
     )
-    beam_size: int | None = _decoding(
-        None, "above 1, [a beam search](models.md#decoding)", shown=_ITS_OWN
-    )
-    length_penalty: float | None = _decoding(
-        None, "the search maximises `log-likelihood / tokens ** LENGTH_PENALTY`", shown=_ITS_OWN
-    )
-    repetition_penalty: float | None = _decoding(
-        None, "above 1, tokens of the text so far become less likely", shown=_ITS_OWN
-    )
-    generation_config: Mapping[str, Any] | None = _decoding(
-        None, "replaces keys of the checkpoint's `generation_config.json`; `None` drops one"
-    )
-    temperature: float = _decoding(0.0, "above 0, predictions are sampled")
-    top_k: int | None = _decoding(None, "samples come from the likeliest so many tokens")
-    top_p: float | None = _decoding(None, "and from the fewest with this share of the probability")
-    stop: Sequence[str] | None = _decoding((), "texts that end a prediction")
 
 
 _MACRO = r"[A-Z][A-Z_0-9]+"

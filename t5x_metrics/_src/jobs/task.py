@@ -15,6 +15,7 @@ from t5x_metrics._src.jobs.settings import (
     TRAINING,
     WITH_A_MODEL,
     Catalog,
+    DecodingSettings,
     DeviceSettings,
     ModelSettings,
     Places,
@@ -26,10 +27,12 @@ from t5x_metrics._src.jobs.settings import (
 )
 
 with epy.lazy_imports():  # `--help` reads the declarations, and waits for no library.
-    from t5x_metrics._src.data import encoders, rewrites, tokenized
+    import numpy as np
+
+    from t5x_metrics._src.data import encoders, rewrites, source, tokenized
     from t5x_metrics._src.data import vocabulary as vocabularies
     from t5x_metrics._src.data.files import memory, pairs, tables
-    from t5x_metrics._src.models import protocol
+    from t5x_metrics._src.models import protocol, text_format
     from t5x_metrics._src.scoring import scorer
 
 _MEASURING = ("finetune", "evaluate", "score")
@@ -165,8 +168,11 @@ class TaskSettings(SettingGroup):
         None, "columns for whose values each metric is also given", is_free=True
     )
     cluster_by: str | None = _scoring(None, "a column whose rows are resampled together")
-    scorer_threads: int = _scoring(
-        1, "rows that a scorer of one row, such as a judge, gets at a time", least=1, is_free=True
+    scorer_concurrency: int = _scoring(
+        1,
+        "how many rows a [scorer](text_metrics.md#a-scorer-of-one-row) gets at a time",
+        least=1,
+        is_free=True,
     )
     prediction_template: str | Sequence[str] | None = _scoring(
         None,
@@ -264,7 +270,7 @@ SETTINGS = Catalog(
 )
 
 
-class TextTask(TaskSettings):
+class TextTask(TaskSettings, DecodingSettings):
     """Where a task's rows are, how they become text, and how they are scored. It is frozen.
 
     Args:
@@ -302,6 +308,24 @@ class TextTask(TaskSettings):
         """Returns a copy with these settings, or its `data` or `name`, changed."""
         return type(self)(**vars(self) | changes)
 
+    def own_decoding(self) -> dict[str, Any]:
+        """What it replaces of the model's.
+
+        :meta private:
+        """
+        return DecodingSettings.among(self.given).given
+
+    def values(self) -> dict[str, Any]:
+        """The job's decoding is the model's, so it is left out here and in `with_defaults`.
+
+        :meta private:
+        """
+        return TaskSettings.among(self.given).values() | self.own_decoding()
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """:meta private:"""
+        return super().with_defaults(TaskSettings.among(defaults).given)
+
 
 def reader_for(task: TaskSettings) -> "pairs.PairReader":
     """What reads a task's rows as texts."""
@@ -318,6 +342,7 @@ def reader_for(task: TaskSettings) -> "pairs.PairReader":
         messages=task.messages,
         prediction_template=task.prediction_template,
         named_columns=[name for name in named if name is not None],
+        all_columns=scorer.reads_columns(task.metrics),
     )
 
 
@@ -328,6 +353,9 @@ def scorer_for(task: TaskSettings, reader: "pairs.PairReader") -> "scorer.Scorer
         slice_by=_slice_columns(task),
         cluster_by=task.cluster_by,
         id_column=task.id_column,
+        num_samples=task.num_samples if task.prediction_template is None else None,
+        has_targets=task.target_template is not None,
+        concurrency=task.scorer_concurrency,
     )
 
 
@@ -345,7 +373,15 @@ def cuts_start(task: TaskSettings) -> bool | None:
 
 
 def max_examples(task: TaskSettings, batch_size: int) -> int | None:
-    return None if task.eval_steps is None else task.eval_steps * batch_size
+    if task.eval_steps and task.max_examples:
+        raise ValueError("EVAL_STEPS and MAX_EXAMPLES both say how many to evaluate. Unset one.")
+    return task.max_examples if task.eval_steps is None else task.eval_steps * batch_size
+
+
+def chosen_examples(task: TaskSettings, size: int, job: DataSettings) -> "np.ndarray":
+    """The numbers, rising, of those that count among the `size` that a task has."""
+    seed = job.random_seed if task.max_examples else None
+    return source.random_subset(size, max_examples(task, job.batch_size), seed)
 
 
 def check_files(tasks: Sequence[TextTask]) -> None:
@@ -384,9 +420,17 @@ class OpenTask:
             chat=is_chat(task),
             separator=task.target_separator,
             objective=task.objective,
+            system_prompt=task.system_prompt,
+            template_args=task.chat_template_args,
         )
 
     def for_training(self) -> "tokenized.Tokenized":
+        return self._trained
+
+    @functools.cached_property
+    def _trained(self) -> "tokenized.Tokenized":
+        if self.task.target_template is None and not self.task.messages:
+            raise ValueError("Training needs targets. Set TARGET_TEMPLATE for the training data.")
         rewrite: rewrites.Rewrite | None = None
         if self.task.messages:
             rewrite = rewrites.UpToLastReply()
@@ -447,6 +491,10 @@ def _check_together(task: TextTask) -> None:
         raise ValueError(
             "OBJECTIVE is for plain text. Unset CHAT, MESSAGES, CHOICES and NUM_SHOTS."
         )
+    if not is_chat(task):
+        text_format.require_none_of_chats(task.given)
+    if task.objective == "span_corruption" and task.max_examples:
+        raise ValueError("Span corruption joins the rows, so set EVAL_STEPS, and not MAX_EXAMPLES.")
     if task.messages and task.num_shots:
         raise ValueError("MESSAGES holds whole chats. Put the shots in there, and unset NUM_SHOTS.")
     if task.shots_file and not task.num_shots:

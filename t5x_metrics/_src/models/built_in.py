@@ -1,7 +1,8 @@
 """What `T5Model` and `DecoderModel` share: all but how a network reads a batch, and decodes."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import jax
 
@@ -45,6 +46,17 @@ class BuiltInModel(Generic[Config]):
     def decoding(self) -> Decoding:
         """How it predicts, by its arguments and its checkpoint together."""
         return self._decoding
+
+    def with_decoding(self, **arguments: Any) -> Self:
+        """A copy that has these arguments of decoding in the place of its own.
+
+        :meta private:
+        """
+        own = copy.copy(self)
+        own.stop = stop_texts(arguments.pop("stop", self.stop))
+        of_checkpoint = getattr(self.config, "generation", None)
+        own._decoding = self._decoding.changed(of_checkpoint, **arguments)
+        return own
 
     def get_initial_variables(
         self, rng: jax.Array, input_shapes: PyTree = None, input_types: PyTree = None

@@ -179,6 +179,8 @@ class Decoding:
     top_k: int | None
     top_p: float | None
     generation: Generation = Generation()
+    # The arguments of `decoding_for` that the other fields do not show. They decide nothing more.
+    asked: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         require_count("beam_size", self.beam_size)
@@ -201,6 +203,29 @@ class Decoding:
                 "(TEMPERATURE) above 0 too, such as to 1."
             )
 
+    def changed(self, of_checkpoint: Mapping[str, Any] | None, **arguments: Any) -> "Decoding":
+        """As if the model had been given these, in the place of its own."""
+        own = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del own["generation"], own["asked"]
+        own |= {"repetition_penalty": None, "generation_config": None, **(self.asked or {})}
+        own |= arguments
+        return decoding_for(of_checkpoint, own.pop("generation_config"), **own)
+
+    def rows_an_example(self, example_ids: jax.Array | None) -> int:
+        """Its beams, or the samples that `run` draws at once."""
+        if example_ids is None or np.ndim(example_ids) == 1:
+            return self.beam_size
+        self.require_sampling()
+        return example_ids.shape[-1]
+
+    def require_sampling(self) -> None:
+        if not self.temperature:
+            how = "A beam search" if self.beam_size > 1 else "Greedy decoding"
+            raise ValueError(
+                f"{how} has one result, so the samples of NUM_SAMPLES would all be alike. Set "
+                "`temperature` (TEMPERATURE) above 0, such as to 0.7."
+            )
+
     def run(
         self,
         next_logits: NextLogits,
@@ -212,14 +237,21 @@ class Decoding:
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         """Returns `[B, length]` tokens, padded with 0 after EOS, and their aux values.
 
-        The cache's first axis holds each example's beams side by side. Decoding starts from the
-        `[B, vocabulary]` `first_logits` if they are known, and else by reading token 0, which is
-        then all of the `prompts`. -1 pads those at their start. A row whose logits are NaN ends
-        there, with NaN among the `scores`.
+        The cache's first axis holds each example's `rows_an_example` side by side. Decoding starts
+        from the `[B, vocabulary]` `first_logits` if they are known, and else by reading token 0,
+        which is then all of the `prompts`. -1 pads those at their start. A row whose logits are NaN
+        ends there, with NaN among the `scores`.
+
+        `[B, rounds, rows]` `example_ids` give a sample for each, in their shape.
         """
         self.generation.require_all_obeyed()
-        size = len(example_ids)
+        size, rows = len(example_ids), self.rows_an_example(example_ids)
         prompts = jnp.zeros((size, 1), jnp.int32) if prompts is None else prompts
+        if np.ndim(example_ids) > 1:
+            first_logits, prompts, limits = jax.tree.map(
+                lambda x: x.repeat(rows, axis=0), (first_logits, prompts, ending.limits)
+            )
+            ending = ending._replace(limits=limits)
 
         def adjust(logits: jax.Array, tokens: jax.Array, count: jax.Array) -> jax.Array:
             of_row = functools.partial(
@@ -229,13 +261,23 @@ class Decoding:
 
         if self.beam_size > 1:
             tokens, aux = _beam_search(next_logits, cache, size, ending, self, adjust, first_logits)
-        else:
+            return ending.padded(tokens), aux
+
+        def draw(cache: Any, ids: jax.Array) -> tuple[Any, Any]:
+            """A round reads only the prompt and what it has written, so all share one cache."""
             key_of = functools.partial(jax.random.fold_in, jax.random.key(self.sampling_seed))
-            keys = jax.vmap(key_of)(example_ids)
-            tokens, aux = _sample(
-                next_logits, cache, keys, ending, self._choose, adjust, first_logits
-            )
-        return ending.padded(tokens), aux
+            keys = jax.vmap(key_of)(ids)
+            drawn = _sample(next_logits, cache, keys, ending, self._choose, adjust, first_logits)
+            return drawn.cache, (ending.padded(drawn.tokens[:, 1:]), {"scores": drawn.scores})
+
+        def by_example(array: jax.Array) -> jax.Array:
+            in_order = array.reshape(len(array), size, rows, -1).swapaxes(0, 1)
+            return in_order.reshape(*example_ids.shape, *array.shape[2:])
+
+        if example_ids.ndim == 1:
+            return draw(cache, example_ids)[1]
+        rounds = example_ids.reshape(size, -1, rows).swapaxes(0, 1).reshape(-1, size * rows)
+        return jax.tree.map(by_example, jax.lax.scan(draw, cache, rounds)[1])
 
     def _choose(self, key: jax.Array, logits: jax.Array) -> jax.Array:
         """Takes one row. Tokens that tie with the last one kept are kept too."""
@@ -269,7 +311,9 @@ def decoding_for(
         repetition_penalty=repetition_penalty,
     )
     beams, penalty = generation.num_beams, generation.length_penalty
-    return Decoding(beams, penalty, temperature, **sampling, generation=generation)
+    asked: dict[str, Any] = {"beam_size": beam_size, "length_penalty": length_penalty}
+    asked |= {"repetition_penalty": repetition_penalty, "generation_config": changes}
+    return Decoding(beams, penalty, temperature, **sampling, generation=generation, asked=asked)
 
 
 def _argmax(logits: jax.Array) -> jax.Array:
@@ -313,7 +357,7 @@ def _sample(
     choose: Callable[[jax.Array, jax.Array], jax.Array],
     adjust: _Adjust,
     first_logits: jax.Array | None,
-) -> tuple[jax.Array, dict[str, jax.Array]]:
+) -> _Samples:
     """Draws each row with its own key."""
 
     def extend(samples: _Samples) -> _Samples:
@@ -348,8 +392,7 @@ def _sample(
     )
     if first_logits is not None:
         start = add_token(start, first_logits, cache)
-    samples = jax.lax.while_loop(lambda samples: ~samples.ended.all(), extend, start)
-    return samples.tokens[:, 1:], {"scores": samples.scores}
+    return jax.lax.while_loop(lambda samples: ~samples.ended.all(), extend, start)
 
 
 class _Search(NamedTuple):

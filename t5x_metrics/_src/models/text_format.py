@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from etils import epath
+
 from t5x_metrics._src.base.encoding import decode, encode
 from t5x_metrics._src.data.files.fields import Template
 from t5x_metrics._src.models.checkpoints import Checkpoint
@@ -11,6 +14,8 @@ from t5x_metrics._src.runs.folder import find_checkpoint
 from t5x_metrics._src.runs.layout import FORMAT_VERSION
 
 TEXT_FORMAT_FILE = "text_format.json"
+TRAINED_INPUTS = "model/trained_inputs.bin"  # In a run, and not in its export.
+OF_CHATS = ("system_prompt", "chat_template_args")
 # The settings that make up a format, and what each is for a model that brings none.
 PLAIN: dict[str, Any] = {
     "chat": False,
@@ -18,7 +23,7 @@ PLAIN: dict[str, Any] = {
     "input_template": "{inputs}",
     "target_template": "{targets}",
     **dict.fromkeys(("labels", "choices", "right_choice", "messages", "objective")),
-    **dict.fromkeys(("system_prompt", "chat_template_args")),
+    **dict.fromkeys(OF_CHATS),
 }
 
 
@@ -32,10 +37,35 @@ def trained_format(checkpoint: Checkpoint) -> dict[str, Any]:
             raise ValueError(f"{path} is no whole JSON file. Copy it again.") from None
     elif find_checkpoint(checkpoint.name):
         stored = stored_data_settings(checkpoint.folder.parent)
-    found = {name: stored.get(name, plain) for name, plain in PLAIN.items()}
+    return format_of(stored)
+
+
+def format_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a task that is trained on."""
+    found = {name: settings.get(name, plain) for name, plain in PLAIN.items()}
     if found["messages"]:  # They stand in for the templates.
-        return PLAIN | {"chat": True, "messages": found["messages"]}
+        return PLAIN | {"chat": True} | {name: found[name] for name in ("messages", *OF_CHATS)}
     return found
+
+
+def require_none_of_chats(settings: Mapping[str, Any]) -> None:
+    """Takes those of texts that are no chats."""
+    for name in OF_CHATS:
+        if settings.get(name):
+            raise ValueError(
+                f"`{name}` ({name.upper()}) is for chats, and would do nothing here. Set `chat` "
+                "(CHAT) to True, or unset it."
+            )
+
+
+def trained_inputs(run: epath.Path) -> np.ndarray | None:
+    """The `input_key` of each example in a run's training file, if it has kept them."""
+    path = run / TRAINED_INPUTS
+    return np.frombuffer(path.read_bytes(), "<i8") if path.exists() else None
+
+
+def trained_inputs_of(checkpoint: Checkpoint) -> np.ndarray | None:
+    return trained_inputs(checkpoint.folder.parent) if find_checkpoint(checkpoint.name) else None
 
 
 def text_format_files(checkpoint: Checkpoint) -> dict[str, bytes]:

@@ -205,7 +205,7 @@ class TargetSpellings:
         wanted: Sequence[str],
         target: Templates,
         labels: Sequence[str],
-        prediction: Template | None,
+        prediction: Templates | None,
     ) -> None:
         self._table = table
         self._target, self._labels, self._prediction = target, labels, prediction
@@ -230,7 +230,7 @@ class TargetSpellings:
         return self._unless_quoted(text, usual, record, self._prediction)
 
     def _unless_quoted(
-        self, text: str, usual: str, record: Mapping[str, Any], template: Template | Templates
+        self, text: str, usual: str, record: Mapping[str, Any], template: Templates
     ) -> str:
         """JSON and Parquet tell the text "1.0", as a model wrote it, from the number."""
         if usual == text or not self._table.format.has_types or usual.isalpha():

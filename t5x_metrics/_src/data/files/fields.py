@@ -70,8 +70,8 @@ class Template:
             spans.append((start, end))
         return tuple(spans)
 
-    def fill_each(self, record: Mapping[str, Any]) -> str | list[str]:
-        """If it names lists, it is filled once for each of their items.
+    def fill_each(self, record: Mapping[str, Any], *, gaps: bool = False) -> str | list[str]:
+        """If it names lists, it is filled once for each of their items. `gaps` are empty texts.
 
         >>> Template("CHOICES", "{letter}) {word}").fill_each(
         ...     {"letter": ["A", "B"], "word": ["red", "green"]}
@@ -83,16 +83,17 @@ class Template:
         values = {name: find(record, name) for name in self.columns}
         lists = {name: value for name, value in values.items() if isinstance(value, list)}
         if not lists:
-            return self._fill_values(values)
+            return self._fill_values(values, gaps)
         if len({len(items) for items in lists.values()}) > 1:
             raise ValueError(f"the lists {list(lists)} of one template differ in length.")
         return [
-            self._fill_values(values | dict(zip(lists, items, strict=True)))
+            self._fill_values(values | dict(zip(lists, items, strict=True)), gaps)
             for items in zip(*lists.values(), strict=True)
         ]
 
-    def _fill_values(self, values: Mapping[str, Any]) -> str:
-        return self.fill({name: text_of(value, name) for name, value in values.items()})
+    def _fill_values(self, values: Mapping[str, Any], gaps: bool) -> str:
+        texts = {k: "" if gaps and is_gap(x) else text_of(x, k) for k, x in values.items()}
+        return self.fill(texts)
 
 
 class Templates:
@@ -109,10 +110,10 @@ class Templates:
         self.texts: list[str] = list(given) if self.is_list else [given]
         self.columns = [column for template in self._templates for column in template.columns]
 
-    def fill_each(self, record: Mapping[str, Any]) -> str | list[str]:
+    def fill_each(self, record: Mapping[str, Any], *, gaps: bool = False) -> str | list[str]:
         if not self.is_list:
-            return self._templates[0].fill_each(record)
-        filled = [template.fill_each(record) for template in self._templates]
+            return self._templates[0].fill_each(record, gaps=gaps)
+        filled = [template.fill_each(record, gaps=gaps) for template in self._templates]
         return [text for texts in filled for text in ([texts] if isinstance(texts, str) else texts)]
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import logging
+import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,9 +14,7 @@ from t5x_metrics._src.data.files.fields import (
     Template,
     Templates,
     is_blank,
-    is_gap,
     shown,
-    text_of,
     to_json,
 )
 from t5x_metrics._src.data.files.format import ROW_LIMIT, TOO_LONG, FileOptions, Wanted
@@ -42,7 +41,10 @@ class Pair:
         others, in a form to be read.
       columns: the record's other fields as JSON values, if the reader was asked for them.
       record_digest: then also of all its fields. It pairs examples whatever the templates.
-      prediction: what PREDICTION_TEMPLATE gives.
+      template_columns: the fields that `columns` leaves out, if the reader was asked for those too.
+      predictions: what PREDICTION_TEMPLATE gives. Several are samples.
+      has_target: without one, `target` is empty.
+      input_key: the same for examples that have the same input: see `_input_key`.
       indent: the white space that the file has before the target. To a decoder, it is tokens.
       column_spans: where the columns' texts are in `input`, not counting any shots before it.
       shot_ends: where in `input` each shot ends, with what follows it.
@@ -57,7 +59,10 @@ class Pair:
     right_choice: int | None = None
     messages: tuple[dict[str, Any], ...] = ()
     columns: dict[str, Any] = dataclasses.field(default_factory=dict)
-    prediction: str | None = None
+    template_columns: dict[str, Any] = dataclasses.field(default_factory=dict)
+    predictions: tuple[str, ...] = ()
+    has_target: bool = True
+    input_key: int = 0
     record_digest: str | None = None
     indent: str = ""
     column_spans: tuple[tuple[int, int], ...] = ()
@@ -69,10 +74,13 @@ def text_fields(pair: Pair) -> dict[str, Any]:
     """What the file gives of an example's row."""
     row: dict[str, Any] = {
         "input": {"inputs_pretokenized": pair.input, "targets_pretokenized": pair.target},
-        "target": list(pair.references) or pair.target,
     }
+    if pair.has_target:
+        row["target"] = list(pair.references) or pair.target
     if pair.columns:
         row["columns"] = pair.columns
+    if pair.template_columns:
+        row["template_columns"] = pair.template_columns
     if pair.record_digest:
         row["record_digest"] = pair.record_digest
     if pair.choices:
@@ -81,16 +89,23 @@ def text_fields(pair: Pair) -> dict[str, Any]:
         row["right_choice"] = pair.right_choice
     if pair.messages:
         row["messages"] = list(pair.messages)
-    if pair.prediction is not None:
-        row["output"] = row["prediction"] = pair.prediction
+    if pair.predictions:
+        add_samples(row, [{"output": text, "prediction": text} for text in pair.predictions])
     return row
+
+
+def add_samples(row: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+    """The row's own fields are the first's."""
+    row.update(samples[0])
+    if len(samples) > 1:
+        row["samples"] = samples
 
 
 class PairReader:
     """Checks its settings at once, and each row as it is read. Each argument is a macro's.
 
     `target_template=None` reads no targets, by `right_choice` either. `named_columns` are those of
-    ID_COLUMN, SLICE_BY and CLUSTER_BY.
+    ID_COLUMN, SLICE_BY and CLUSTER_BY. `all_columns` asks for the `template_columns`.
 
     Attributes:
       settings: differs if any does. It keys the cached tokens.
@@ -109,13 +124,14 @@ class PairReader:
         choices: str | Sequence[str] | None = None,
         right_choice: str | None = None,
         messages: str | None = None,
-        prediction_template: str | None = None,
+        prediction_template: str | Sequence[str] | None = None,
         named_columns: Sequence[str] = (),
+        all_columns: bool = False,
     ) -> None:
         self._options = _checked(FileOptions(columns, records, encoding))
         self._labels = answers.Labels(labels)
         self._has_targets = target_template is not None
-        self._named_columns = list(named_columns)
+        self._named_columns, self._all_columns = list(named_columns), all_columns
         self._messages = messages and messages.removeprefix("{").removesuffix("}")
         if right_choice is not None and choices is None:
             raise ValueError("RIGHT_CHOICE is an index into CHOICES, which is not set.")
@@ -134,7 +150,7 @@ class PairReader:
             right = right_choice if self._has_targets else None
             self._choices = answers.Choices(choices, right, self._labels)
         if prediction_template is not None:
-            self._prediction = Template("PREDICTION_TEMPLATE", prediction_template)
+            self._prediction = Templates("PREDICTION_TEMPLATE", prediction_template)
 
         self._is_document = not (self._input.columns or labels or self._prediction or messages)
         parts = self._input, self._target, self._choices, self._prediction
@@ -144,7 +160,8 @@ class PairReader:
             raise ValueError("INPUT_TEMPLATE names no column. Put one in braces, like '{text}'.")
         self.label_words = list(self._choices.fixed) if self._choices else self._labels.words
         templates = input_template, target_template, choices, right_choice, prediction_template
-        self.settings = repr((templates, labels, self._options, messages, self._named_columns))
+        kept = self._named_columns, all_columns
+        self.settings = repr((templates, labels, self._options, messages, kept))
 
     def open(self, file: File) -> Table:
         """The file as COLUMNS, RECORDS and ENCODING describe it."""
@@ -189,6 +206,8 @@ class PairReader:
                     if self._messages and self._has_targets and not pair.target:
                         raise ValueError(_NO_REPLY)
                     pair.columns = self._columns(record)
+                    if self._all_columns:
+                        pair.template_columns = self._template_columns(record, pair.columns)
                     pair.record_digest = _digest(record)
             except UnicodeEncodeError as error:  # JSON can spell half of an emoji.
                 half = error.object[error.start]
@@ -196,12 +215,12 @@ class PairReader:
             except ValueError as error:
                 raise table.fault(place, error) from None
             if spellings and not self._labels.words:  # LABELS refuses any other target itself.
-                strays.add(place, record, pair.target, pair.prediction or "")
+                strays.add(place, record, pair.target, next(iter(pair.predictions), ""))
             count += 1
             empty_targets += not pair.target
             if texts and not any(map(str.strip, texts.values())):
                 empty_inputs.add(place)
-            if pair.prediction is not None and not pair.prediction.strip():
+            if pair.predictions and not "".join(pair.predictions).strip():
                 empty_predictions.add(place)
             yield pair
         if not count:
@@ -224,6 +243,7 @@ class PairReader:
 
     def _pair(self, record: Mapping[str, Any], texts: Mapping[str, str], place: Place) -> Pair:
         pair = Pair(str(self._input.fill(texts)), "", place, column_spans=self._input.spans(texts))
+        pair.has_target = self._has_targets
         if self._messages:
             pair.messages = before = answers.turns_of(record, self._messages)
             if before[-1]["role"] == "assistant":
@@ -253,14 +273,19 @@ class PairReader:
                 pair.target = pair.choices[pair.right_choice]
                 pair.indent = pair.choice_indents[pair.right_choice]
         if self._prediction:
-            cells = {name: _text_or_empty(record, name) for name in self._prediction.columns}
-            prediction = str(self._prediction.fill(cells))
-            pair.prediction = self._labels.of_prediction(prediction)
+            filled = self._prediction.fill_each(record, gaps=True)
+            if filled == []:
+                raise ValueError("the list of predictions is empty. For no answer, put '' in it.")
+            samples = [filled] if isinstance(filled, str) else filled
+            pair.predictions = tuple(self._labels.of_prediction(str(text)) for text in samples)
 
         rest = "".join(pair.references or pair.choices or [pair.target])
         if len("".join(texts.values()) or pair.input) + len(rest) > ROW_LIMIT:
             raise ValueError(f"{TOO_LONG} Shorten or split it.")
         (pair.input + rest).encode()
+        if not self._prediction:  # No model reads those.
+            questions = [turn["content"] for turn in pair.messages if turn["role"] == "user"]
+            pair.input_key = _input_key([*texts.values(), *questions] or [pair.target])
         return pair
 
     def _require_target(self, filled: str | list[str]) -> None:
@@ -291,6 +316,12 @@ class PairReader:
             columns[name] = to_json(value)
         return columns
 
+    def _template_columns(self, record: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
+        """With any list or object around a row that a template names."""
+        steps = [fields.first_step(name, record) for name in self._wanted]
+        names = [step[0] for step in steps if step]
+        return {name: to_json(record[name]) for name in names if name not in kept}
+
 
 class _Finding:
     """Counts the rows that have some flaw, and remembers the first."""
@@ -313,8 +344,9 @@ def _respell(pair: Pair, record: Mapping[str, Any], spellings: TargetSpellings) 
     pair.target = spellings.of_target(pair.target, record)
     if pair.references:
         pair.references = tuple(spellings.of_target(text, record) for text in pair.references)
-    if pair.prediction:
-        pair.prediction = spellings.of_prediction(pair.prediction, pair.target, record)
+    pair.predictions = tuple(
+        text and spellings.of_prediction(text, pair.target, record) for text in pair.predictions
+    )
 
 
 def _without_empty(template: Any) -> Any:
@@ -325,9 +357,16 @@ def _without_empty(template: Any) -> Any:
     return others[0] if len(others) == 1 else others
 
 
-def _text_or_empty(record: Mapping[str, Any], name: str) -> str:
-    value = fields.find(record, name)
-    return "" if is_gap(value) else text_of(value, name)
+def _input_key(texts: Collection[str]) -> int:
+    """Of the data's own texts, whatever their order, letter case and spacing. Runs store these.
+
+    It is 0 if all are blank.
+    """
+    plain = {" ".join(unicodedata.normalize("NFC", text).casefold().split()) for text in texts}
+    if not (joined := "\n".join(sorted(plain)).strip()):
+        return 0
+    digest = hashlib.blake2b(joined.encode(errors="replace"), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
 
 
 def _indent(text: str) -> str:

@@ -155,7 +155,8 @@ class DecoderModel(BuiltInModel[DecoderConfig]):
             depth = self.config.num_layers
             params = unstacked(params, network.dtype, depth)
             cache = [(cache[0][:, layer], cache[1][:, layer]) for layer in range(depth)]
-        repeat = functools.partial(jnp.repeat, repeats=self._decoding.beam_size, axis=0)
+        rows = self._decoding.rows_an_example(example_ids)
+        repeat = functools.partial(jnp.repeat, repeats=rows, axis=0)
         next_logits = functools.partial(self._next_logits, params, repeat(prompt_lengths), width)
         return self._decoding.run(
             next_logits,

@@ -138,7 +138,7 @@ class T5Model(BuiltInModel[T5Config]):
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
         """Returns the predictions, and their log-likelihoods as `scores`."""
         length = batch["decoder_input_tokens"].shape[1]
-        encoded = self._encode(params, batch, queries=length * self._decoding.beam_size)
+        encoded = self._encode(params, batch, queries=length * self._decodes(example_ids))
         return self._predict(params, encoded, length, example_ids)
 
     def predict_and_score_batch(
@@ -150,7 +150,7 @@ class T5Model(BuiltInModel[T5Config]):
         """
         inputs = decoder_inputs(batch)
         encoded = self._encode(
-            params, batch, queries=length * self._decoding.beam_size + inputs.shape[1]
+            params, batch, queries=length * self._decodes(example_ids) + inputs.shape[1]
         )
         decoded: Any = self._network.apply(
             {"params": params}, encoded, inputs, jnp.ones_like(inputs), method=T5.decode
@@ -160,6 +160,11 @@ class T5Model(BuiltInModel[T5Config]):
         first = _FirstStep(head(states[:, :1])[:, 0], jax.tree.map(lambda x: x[:, :, :1], cache))
         tokens, aux = self._predict(params, encoded, length, example_ids, first)
         return tokens, aux, log_likelihoods(head, states, batch)
+
+    def _decodes(self, example_ids: jax.Array | None) -> int:
+        """How many beams or samples read each input."""
+        samples = 1 if example_ids is None else example_ids.size // len(example_ids)
+        return self._decoding.beam_size * samples
 
     def _encode(self, params: PyTree, batch: TokenBatch, queries: int) -> Any:
         if "encoder_segment_ids" in batch:
@@ -175,15 +180,15 @@ class T5Model(BuiltInModel[T5Config]):
         example_ids: jax.Array | None,
         first: _FirstStep | None = None,
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
-        size, beams = len(encoded.segments), self._decoding.beam_size
+        size, rows = len(encoded.segments), self._decoding.rows_an_example(example_ids)
         apply, variables = self._network.apply, {"params": params}
-        context, cache = apply(variables, encoded, length, beams, method=T5.start_decoding)
+        context, cache = apply(variables, encoded, length, rows, method=T5.start_decoding)
         if length > 2 * BLOCK and on_cpu():  # Long enough to repay a transposed copy.
             decoder = jax.tree.map(lambda x: x.T.astype(self._network.dtype), params["decoder"])
             variables["transposed"] = {"decoder": decoder}
         next_logits: Any = functools.partial(apply, variables, context, method=T5.decode_token)
         first_logits = None
-        if first is not None and beams == 1:
+        if first is not None and rows == 1:
             first_logits = first.logits
             cache = jax.tree.map(lambda room, x: room.at[:, :, :1].set(x), cache, first.cache)
         stops = stop_table(self.output_vocabulary, self.stop, self.config.vocab_size)
