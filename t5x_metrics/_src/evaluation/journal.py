@@ -20,10 +20,9 @@ from t5x_metrics._src.base.cache import cache_folder
 from t5x_metrics._src.base.encoding import decode, encode
 from t5x_metrics._src.base.files import is_local
 from t5x_metrics._src.evaluation.model_pass import Outputs
-from t5x_metrics._src.runs.layout import FORMAT_VERSION, UNFINISHED
+from t5x_metrics._src.runs.layout import FORMAT_VERSION, UNFINISHED, VALUES
 
 _logger = logging.getLogger(__name__)
-VALUES = ".scorer-values"
 
 
 class Journal:

@@ -17,8 +17,9 @@ from etils import epath
 
 from t5x_metrics._src.base.console import progress
 from t5x_metrics._src.base.watchdog import note_progress
-from t5x_metrics._src.evaluation.journal import VALUES, Unfinished
+from t5x_metrics._src.evaluation.journal import Unfinished
 from t5x_metrics._src.evaluation.rows import Row, line_of, write_rows
+from t5x_metrics._src.runs.layout import VALUES
 from t5x_metrics._src.scoring.row_scorers import TEMPLATE_COLUMNS, OwnScorer, RowScorer
 
 _logger = logging.getLogger(__name__)
