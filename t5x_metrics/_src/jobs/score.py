@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from t5x_metrics._src.base.console import progress
@@ -22,7 +23,7 @@ from t5x_metrics._src.jobs.task import (
     DataSettings,
     TextTask,
     check_files,
-    max_examples,
+    chosen_examples,
     reader_for,
     scorer_for,
 )
@@ -65,8 +66,7 @@ def score_rows(data: Data, output: Output, writers: Writers | None) -> Measured:
         tempfile.TemporaryDirectory() as scratch,
         Unfinished(folder) as unfinished,
     ):
-        batch_size = data.settings.batch_size
-        tasks = {name: _Predicted(task, batch_size) for name, task in data.tasks.items()}
+        tasks = {name: _Predicted(task, data.settings) for name, task in data.tasks.items()}
         if not tasks:
             raise ValueError("`score` needs EVAL_FILE or EVAL_TASKS.")
         check_files(list(data.tasks.values()))
@@ -104,12 +104,12 @@ def score_rows(data: Data, output: Output, writers: Writers | None) -> Measured:
 class _Predicted:
     """Checks a task's settings and that its file is there, and reads no row yet."""
 
-    def __init__(self, task: TextTask, batch_size: int) -> None:
+    def __init__(self, task: TextTask, settings: DataSettings) -> None:
         if task.prediction_template is None:
             raise ValueError("`score` needs PREDICTION_TEMPLATE.")
         self._reader = reader_for(task)
         self._table = self._reader.open(task.data)
-        self._extractor, self._limit = Extractor(task.extract), max_examples(task, batch_size)
+        self._extractor, self._task, self._settings = Extractor(task.extract), task, settings
         self.scorer = scorer = scorer_for(task, self._reader)
         if not scorer.needs:
             raise ValueError("METRICS is empty. Name some, such as ['accuracy'].")
@@ -124,9 +124,13 @@ class _Predicted:
 
     def read(self, rows_file: epath.Path) -> int:
         """Writes the example rows there, and checks them. Returns how many the task has."""
-        rows = self._rows()
-        write_rows(rows_file, map(self._extractor, itertools.islice(rows, self._limit)))
-        available = sum(1 for _ in itertools.chain(read_rows(rows_file), rows))
+        write_rows(rows_file, map(self._extractor, self._rows()))
+        with rows_file.open("rb") as lines:
+            available = sum(1 for _ in lines)
+        chosen = chosen_examples(self._task, available, self._settings)
+        if len(chosen) < available:
+            counts = np.isin(np.arange(available), chosen)
+            write_rows(rows_file, itertools.compress(read_rows(rows_file), counts))
         self.scorer.check_rows(read_rows(rows_file))
         return available
 
