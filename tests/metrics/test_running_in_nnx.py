@@ -55,6 +55,7 @@ def test_it_runs_in_a_multi_metric_beside_nnxs_own():
         assert values["theirs"] == pytest.approx(values["ours"]["accuracy"])
         f1 = sklearn.f1_score(labels, predictions, average="macro")
         assert values["ours"]["classes"]["f1"] == pytest.approx(f1)
+        assert metrics.ours.compute_values()["classes/f1"].value == pytest.approx(f1)
     assert len(traces) == 2  # The first batch gave the matrix its shape.
 
     for twin in (pickle.loads(pickle.dumps(metrics)), copy.deepcopy(metrics), nnx.clone(metrics)):

@@ -1,9 +1,10 @@
 """The Accumulator as an NNX metric: it changes in place, in plain Python or under `nnx.jit`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import clu.metrics
+import clu.values
 import flax.errors
 import jax
 import numpy as np
@@ -11,7 +12,11 @@ from flax import nnx
 
 from t5x_metrics._src.metrics.accumulator import Accumulator, compute_on_host, has_layout, has_steps
 from t5x_metrics._src.metrics.layout import layout_of
-from t5x_metrics._src.metrics.trees import set_step_metrics_num_steps, set_time_metrics_duration
+from t5x_metrics._src.metrics.trees import (
+    flatten_values,
+    set_step_metrics_num_steps,
+    set_time_metrics_duration,
+)
 
 
 class _Kept(NamedTuple):
@@ -70,7 +75,14 @@ class Running(nnx.Metric):
 
     def compute(self, duration: float | None = None) -> Any:
         """Returns the value over all updates. A time metric needs their `duration` in seconds."""
-        return self._by_name(one._value(duration) for one in self._singles())
+        return self._read(duration, lambda metric: metric.compute())
+
+    def compute_values(self, duration: float | None = None) -> dict[str, clu.values.Value]:
+        """Like `compute`, but flat and typed for `write_values`, with the report's plots."""
+        return flatten_values(self._read(duration, lambda metric: metric.compute_value()))
+
+    def _read(self, duration: float | None, read: Callable[[Any], Any]) -> Any:
+        return self._by_name(one._value(duration, read) for one in self._singles())
 
     def _singles(self) -> list["Running"]:
         """Those of one metric class each: itself, or its members' at any depth."""
@@ -102,7 +114,7 @@ class Running(nnx.Metric):
                 "Pass an `Accumulator` in and out of that function, or the Running to `nnx.jit`."
             ) from error
 
-    def _value(self, duration: float | None) -> Any:
+    def _value(self, duration: float | None, read: Callable[[Any], Any]) -> Any:
         kept = self._kept.get_value()
         if _is_traced(kept):
             raise ValueError(
@@ -110,12 +122,12 @@ class Running(nnx.Metric):
                 "function. Inside it, call the Running itself for one batch's value."
             )
         if used := [acc for acc in kept.accumulators if has_steps(acc)]:
-            return compute_on_host(used, None, duration)
+            return compute_on_host(used, None, duration, read)
         metric = self._metric_cls.empty() if kept.uncompiled is None else kept.uncompiled
         metric = set_step_metrics_num_steps(metric, kept.uncompiled_updates or 0)
         if duration is not None:
             metric = set_time_metrics_duration(metric, duration)
-        return metric.compute()
+        return read(metric)
 
     def __getstate__(self) -> dict[str, Any]:
         """A stored format, which holds nothing of NNX."""
