@@ -36,11 +36,17 @@ COMPARISON_COLUMNS = [
 class WorseError(AssertionError):
     """What `compare` raises under `fail_if_worse`. Its `comparison` is what it would have returned.
 
+    >>> from t5x_metrics import TextTask, score
+    >>> rows = [{"label": "yes", "old": "yes", "new": "no"}] * 10
+    >>> a, b = (
+    ...     score(TextTask(rows, target_template="{label}", prediction_template=template))
+    ...     for template in ("{old}", "{new}")
+    ... )
     >>> try:
-    ...     raise WorseError(Comparison())
+    ...     compare(a, b, fail_if_worse=True)
     ... except WorseError as error:
-    ...     type(error.comparison).__name__
-    'Comparison'
+    ...     error.comparison["gate"]["worse"]
+    [{'task': 'data', 'metric': 'accuracy'}]
     """
 
     @property
@@ -226,17 +232,17 @@ class PairedSystems:
         directions = {tag: given.get(tag) or direction(pairs.evaluations, tag) for tag in tags}
         for subset in pairs.subsets:
             for tag in tags:
-                # Each run logs the examples that it has not seen, which may be different ones.
-                is_unknown = subset.slice == UNSEEN and tag not in measured
-                if subset.tag(tag) not in wanted or is_unknown:
+                if subset.tag(tag) not in wanted:
                     continue
                 result, found = self._untested(task, tag, subset, excuses.get(tag)), None
                 result["better"] = directions[tag]
                 if tag in measured:
                     found = self._test(result, *measured[tag], subset)
+                elif subset.slice == UNSEEN:  # Each run logs those that it has not seen itself.
+                    result["a"] = result["b"] = None
                 if None not in (result["a"], result["b"]) and tag not in incomparable:
                     result["difference"] = result["b"] - result["a"]
-                if subset.slice is None or result["difference"] is not None:
+                if subset.slice is None or result["difference"] is not None or tag not in wanted:
                     yield result, found
 
     def _logged(self, task: str, tag: str) -> tuple[float | None, float | None]:

@@ -185,6 +185,8 @@ class Evaluation:
         """
         if not self.size:
             raise NotMeasurable("There are no example rows.")
+        if tag not in self._metrics and self.run.converted:
+            raise NotMeasurable(_OWN_DEFINITION)
         if tag not in self._metrics:
             raise NotMeasurable(
                 "It comes from the task's own function, which a folder does not hold."

@@ -29,18 +29,18 @@ def verdict(found: Sequence[Tested], unpaired: Sequence[str]) -> dict[str, Any]:
     """
     tests = sum(result["p_value"] is not None for result, _ in found)
     level = LEVEL / max(tests, 1)  # What Holm's method asks of the lowest p.
-    # A slice too small to test is judged with all examples, unless those were left out.
-    has_whole = {result["task"] for result, _ in found if result["slice"] is None}
+    wholes = {_whole(result) for result, _ in found if result["slice"] is None}
     worse, subjects_by_reason = [], collections.defaultdict(list)
     for result, test in found:
         size = test.detectable_at(level) if test else math.nan
         result["could_hide"] = None if math.isnan(size) else size
-        if table.is_invalid_count(result["metric"]):
+        if table.is_invalid_count(_whole(result)[1]):
             continue
         reasons = _reasons(result, test, level)
         if not reasons and _is_worse(result):
             worse.append({"task": result["task"], "metric": result["metric"]})
-        if result["slice"] is None or result["task"] not in has_whole:
+        # A slice too small to test is judged with all examples, unless those were left out.
+        if result["slice"] is None or _whole(result) not in wholes:
             for reason in reasons:
                 subjects_by_reason[reason].append(_subject(result))
     unjudged = [f"{listed(names)}: {reason}" for reason, names in subjects_by_reason.items()]
@@ -53,6 +53,12 @@ def verdict(found: Sequence[Tested], unpaired: Sequence[str]) -> dict[str, Any]:
             + "".join(f"\n  {line}" for line in lines)
         )
     return {"passed": not worse, "tests": tests, "worse": worse, "unjudged": unjudged}
+
+
+def _whole(result: Mapping[str, Any]) -> tuple[str, str]:
+    """Its task, and its metric without the slice."""
+    tag, part = result["metric"], result["slice"]
+    return result["task"], tag.partition(f"/{part['column']}=")[0] if part else tag
 
 
 def _reasons(result: Mapping[str, Any], test: Difference | None, level: float) -> list[str]:

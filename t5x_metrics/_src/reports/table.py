@@ -34,7 +34,8 @@ _OTHER_EXAMPLES = "†"
 _PLAIN = re.compile(
     r"(?!.*www\.)['(]*[^\W_]+(?:[-_/,=+'][^\W_]+|\.\d[^\W_]*)*(?:@\d+)?[')%.,:;]*|†", re.I
 )
-_FORMULA = re.compile(r"\s*[-=+@\uff0d\uff1d\uff0b\uff20]|[\t\n]")  # Wide signs start one too.
+# A spreadsheet that splits at semicolons or tabs starts a cell inside our quotes too.
+_BEFORE_FORMULA = re.compile(r'(?:^|(?<=[;\t\n]))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 
 
 def table(
@@ -113,11 +114,13 @@ class _Line(NamedTuple):
     better: str | None
     estimates: Mapping[str, Estimate]
     marks: Mapping[str, str]
+    available: Sequence[str]  # The task's examples, where only some were evaluated.
 
     def examples(self, runs: Sequence[str]) -> str:
         """One count, or each run's if they differ."""
         counts = [self.estimates[run].examples or "?" for run in runs if run in self.estimates]
-        return " / ".join(map(str, counts if len(set(counts)) > 1 else counts[:1]))
+        evaluated = " / ".join(map(str, counts if len(set(counts)) > 1 else counts[:1]))
+        return f"{evaluated} of {' / '.join(self.available)}" if self.available else evaluated
 
     def cell(self, run: str) -> str:
         if run not in self.estimates:
@@ -156,13 +159,16 @@ class _TaskPart:
     def lines(self, wanted: Sequence[str] | None) -> Iterator[_Line]:
         shots = {run.settings(self.task).get("num_shots") for run in self._runs}
         title = f"{self.task} ({shots.pop()}-shot)" if len(shots) == 1 and all(shots) else self.task
+        coverages = filter(None, (each.coverage for each in self._evaluations))
+        sizes = sorted({str(size or "more") for evaluated, size in coverages if evaluated != size})
         for tag, estimates in self.estimates.items():
             if self._is_usual(tag) if wanted is None else tag in wanted:
                 whole = self._whole.get(tag, tag)
                 logging = [each for each in self._evaluations if whole in each.logged]
                 better = "lower" if tag == "loss" and not logging else direction(logging, whole)
                 self._check_definitions(tag)
-                yield _Line(self.task, title, tag, better, estimates, self._marks)
+                available = sizes if tag == whole else []
+                yield _Line(self.task, title, tag, better, estimates, self._marks, available)
 
     def _is_usual(self, tag: str) -> bool:
         """The metrics, also without examples that were trained on. Losses stand in for them."""
@@ -262,7 +268,6 @@ class ResultsTable(list[dict[str, Any]]):
 
     def _csv(self) -> str:
         file = io.StringIO()
-        # Quoted, a text stays one cell where a spreadsheet splits at semicolons or tabs too.
         writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(_FIELDS)
         writer.writerows(map(_as_cell, spell_non_finite(entry).values()) for entry in self)
@@ -295,7 +300,4 @@ def _as_markdown(text: str) -> str:
 
 def _as_cell(value: Any) -> Any:
     """An apostrophe keeps a spreadsheet from running a text as a formula."""
-    if not isinstance(value, str):
-        return value
-    text = printable(value)
-    return f"'{text}" if _FORMULA.match(text) else text
+    return _BEFORE_FORMULA.sub("'", printable(value)) if isinstance(value, str) else value

@@ -204,7 +204,7 @@ def tasks_of(files: Sequence[ResultsFile]) -> Iterator[tuple[str, ImportedTask]]
 
 
 def _files_below(folder: epath.Path) -> list[ResultsFile]:
-    """A folder that also holds runs of ours is none of lm-eval's."""
+    """Its own, or else those further down, unless runs of ours are there too."""
     files: list[ResultsFile] = []
     folders = [folder]
     for _ in range(_DEEPEST + 1):
@@ -215,7 +215,7 @@ def _files_below(folder: epath.Path) -> list[ResultsFile]:
                 return []
             files += _opened(p for p in paths if p.name == "results.json" or _TIME.search(p.name))
             below += [path for path in paths if path.is_dir()]
-        folders = below
+        folders = [] if files and folders == [folder] else below
     return files
 
 
