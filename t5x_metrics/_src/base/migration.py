@@ -281,7 +281,7 @@ _PRIVATE = {
     "_src.metrics.layout.Entry": "_src.metrics.layout.Entry",
     "_src.metrics.layout.Layout": "_src.metrics.layout.Layout",
     "_src.metrics.layout.Slot": "_src.metrics.layout.Slot",
-    "_src.metrics.ranking.Ranking": "_src.metrics.binary.ScoreBins",
+    "_src.metrics.ranking.Ranking": "_src.metrics.score_bins.ScoreBins",
     "_src.metrics.regression._Spread": "_src.metrics.regression._Spread",
     "_src.metrics.with_error.WithError": "_src.metrics.with_error.WithError",
     "_src.models.decoder.network.Network": "_src.models.decoder.network.Network",

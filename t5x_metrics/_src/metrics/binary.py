@@ -1,22 +1,11 @@
-"""Scores of a binary or multilabel classifier.
-
-AUROC and AP need the scores in rank order. `ScoreBins` keeps them in bins that follow the data.
-
-Fixed edges would put scores of 20 ± 0.5 into a few bins, and edges at quantiles would depend on
-the order of the batches. So only occupied bins are kept, and neighbouring scores share one unless
-any of three rules parts them. Each rule has a share of the bins, and is as fine as that allows:
-
-- The highest distinct scores each have a bin, since average precision turns on their exact order.
-- A grid whose step is a power of two serves any scale and offset. An outlier takes one bin of it.
-- A grid of so many significant bits serves scores that span orders of magnitude.
-
-More data only makes a rule coarser, and a coarser grid's cells are unions of a finer one's. So the
-bins depend on the set of scores alone, and not on how it was split or ordered.
-"""
+"""Scores that depend on a threshold or on all of them: of binary labels, and of each class."""
 
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+import math
+import numbers
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import clu.values
@@ -26,21 +15,22 @@ import numpy as np
 
 from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.base.trees import Values, as_float
-from t5x_metrics._src.metrics.base import Metric, merged_by, variant
+from t5x_metrics._src.metrics import plots
+from t5x_metrics._src.metrics.base import Metric, variant
 from t5x_metrics._src.metrics.inputs import (
+    check_logits,
     count_and_names,
-    count_into,
     divide,
     for_writers,
     library_for,
     one_per_label,
     ratio_or_zero,
     refuse_pooling,
+    sample_weights,
     weigh,
     whole,
 )
-from t5x_metrics._src.metrics.stacks import over_leading_axes
-from t5x_metrics._src.metrics.wide import add_compensated
+from t5x_metrics._src.metrics.score_bins import LOGITS, PROBABILITIES, ScoreBins, bin_scores
 
 _logger = logging.getLogger(__name__)
 _TOLERANCE = 1e-3
@@ -50,61 +40,74 @@ _BETTER = {
     **dict.fromkeys(["auroc", "average_precision"], "higher"),
     **dict.fromkeys(["brier", "log_loss"], "lower"),
 }
-LOGITS, PROBABILITIES = 1, 2  # Flags, so that a merge of both kinds shows.
-_MANTISSA_BITS = 23
-_SIGN_HEIGHT = 256 + _MANTISSA_BITS + 1  # Above that of any two numbers of one sign.
+_BINS = 8192
+_MOST_CLASSES = 4096
+_RELIABILITY_BINS = 10
+_BIN_SETTINGS = dict.fromkeys(
+    ["thresholds", "num_thresholds", "bins", "num_bins"], "Use `with_bins(n)`."
+)
 
 
-class ScoreBins(Metric):
-    """The weight of each class in bins of rising scores. Leading axes are a stack.
+class _Binned(Metric):
+    """Sums, and scores in bins: a row of bins for each label or class, if there are several."""
 
-    Attributes:
-      lowest: `[bins]`, each bin's lowest score. Unused bins come last, and have infinity.
-      highest: `[bins]`. Where it equals `lowest`, the bin holds true ties and loses nothing.
-      weights: `[bins, 2]`, of negatives and positives.
-      residuals: `[bins, 2]`, what rounding took from `weights`.
-      levels: `[2]`, how coarse the two grids are.
-      kind: `LOGITS` or `PROBABILITIES`.
-    """
-
-    weights: jax.Array
-    residuals: jax.Array
-    levels: jax.Array = merged_by(jnp.maximum, empty=0)
-    kind: jax.Array = merged_by(jnp.bitwise_or, empty=0)
-    lowest: jax.Array = merged_by(jnp.minimum, empty=jnp.inf)
-    highest: jax.Array = merged_by(jnp.maximum, empty=-jnp.inf)
+    _sums: dict[str, jax.Array]
+    _ranked: ScoreBins
+    _names: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
-    def of_nothing(cls, stack: tuple[int, ...], bins: int) -> Self:
-        """Returns the state before any data."""
-        return cls(
-            lowest=jnp.full((*stack, bins), jnp.inf, jnp.float32),
-            highest=jnp.full((*stack, bins), -jnp.inf, jnp.float32),
-            weights=jnp.zeros((*stack, bins, 2), jnp.float32),
-            residuals=jnp.zeros((*stack, bins, 2), jnp.float32),
-            levels=jnp.zeros((*stack, 2), jnp.int32),
-            kind=jnp.zeros(stack, jnp.int32),
-        )
+    def with_bins(cls, num_bins: int) -> type[Self]:
+        """Returns the metric class with more bins, for tighter bounds, or fewer, for speed."""
+        require_count("num_bins", num_bins, least=8)
+        return variant(cls, num_bins=int(num_bins))
 
     def merge(self, other: Self) -> Self:
-        mine, theirs = self._match_shapes(other)
-        merge = over_leading_axes(_merge_rankings, jnp.ndim(mine["kind"]))
-        with jax.numpy_dtype_promotion("standard"):
-            return merge(ScoreBins(**mine), ScoreBins(**theirs))
+        summed = Metric.merge(self.replace(_ranked=None), other.replace(_ranked=None))
+        return summed.replace(_ranked=self._ranked.merge(other._ranked, **self._rows()))
 
-    def compute(self) -> dict[str, jax.Array]:
-        """Gives each score as the middle of what any order inside the bins could make it."""
-        on_host = library_for(self.weights) is not jnp
-        return _areas(self) if on_host else jax.jit(_areas)(self)
+    def _rows(self) -> dict[str, bool]:
+        return {"rows": True}
+
+    def _within_bounds(self, scores: dict[str, jax.Array], usual_bins: int) -> dict[str, jax.Array]:
+        """Warns of a wide bound. A far wider one gives NaN, unless the user chose few bins."""
+        bins = self._ranked.lowest.shape[-1]
+        for name, bound in scores.items():
+            if not name.endswith("_bound"):
+                continue
+            is_known = not isinstance(bound, jax.core.Tracer)
+            if not name.startswith("class_") and is_known and (np.asarray(bound) > _TOLERANCE).any():
+                _warn_of_bound(type(self).__name__.partition("(")[0], name, bins)
+            if bins >= usual_bins:
+                result = name.removesuffix("_bound")
+                scores[result] = library_for(bound).where(bound > _MOST_ERROR, np.nan, scores[result])
+        return scores
+
+    def _row(self, argument: str, which: int | str, count: int) -> int:
+        if which in self._names:
+            return self._names.index(which)
+        if not isinstance(which, int | np.integer) or not 0 <= which < count:
+            names = f", or one of {list(self._names)}" if self._names else ""
+            raise ValueError(f"`{argument}` must be an index below {count}{names}, not {which!r}.")
+        return which
+
+    def _curves(self, *row: int) -> dict[str, np.ndarray]:
+        if jnp.ndim(self._ranked.kind) != len(row):
+            raise ValueError("Stacked state has no one curve. Call `reduce()`, or index each leaf.")
+        curves = self._bins_of(*row).curves()
+        is_invalid = np.isnan(np.asarray(self._sums["weight"])).any()
+        return {key: x * np.nan if is_invalid else x for key, x in curves.items()}
+
+    def _bins_of(self, *row: int) -> ScoreBins:
+        return jax.tree.map(lambda x: np.asarray(x)[row], self._ranked)
 
 
-class BinaryClassification(Metric):
+class BinaryClassification(_Binned):
     """Scores of one logit or probability an example, against labels of 0 and 1.
 
     `compute` returns `accuracy`, `precision`, `recall`, `f1`, `auroc`, `average_precision`,
     `brier` and `log_loss`, as scikit-learn defines them. A logit above 0, or a probability above
-    0.5, predicts 1. A NaN, another label or a probability outside 0 to 1 makes the results NaN,
-    but a label of -100 is left out.
+    0.5, predicts 1, unless `with_threshold` says otherwise. A NaN, another label or a probability
+    outside 0 to 1 makes the results NaN, but a label of -100 is left out.
 
     AUROC and average precision come from bins that follow the scores. `auroc_bound` and
     `average_precision_bound` are the most that each can be off, and one above 0.001 is warned of.
@@ -116,29 +119,24 @@ class BinaryClassification(Metric):
     """
 
     # With `with_labels`, each field has a row for each label, and a last one for all together.
-    _sums: dict[str, jax.Array]
-    _ranked: ScoreBins
     better: ClassVar[Any] = {
         prefix + name: better
         for prefix in ("", "micro_", "macro_", "class_")
         for name, better in _BETTER.items()
     }
     num_labels: ClassVar[int | None] = None
-    _names: ClassVar[tuple[str, ...]] = ()
-    num_bins: ClassVar[int] = 8192
-    _must_match = ("num_labels", "_names", "num_bins")
+    num_bins: ClassVar[int] = _BINS
+    threshold: ClassVar[float] = 0.5
+    _must_match = ("num_labels", "_names", "num_bins", "threshold")
     _foreign_settings: ClassVar[Mapping[str, str]] = {
-        "threshold": "A logit above 0 predicts 1. Subtract the threshold's logit from the logits.",
+        "threshold": "Use `BinaryClassification.with_threshold(p)`.",
         "from_logits": "Pass either `logits` or `probabilities`.",
         "pos_label": "Pass `labels == that_label`.",
         **dict.fromkeys(
             ["num_labels", "num_classes", "multi_label", "average"],
             "`BinaryClassification.with_labels(n)` gives micro and macro averages.",
         ),
-        **dict.fromkeys(
-            ["thresholds", "num_thresholds", "bins", "num_bins"],
-            "Use `BinaryClassification.with_bins(n)`.",
-        ),
+        **_BIN_SETTINGS,
     }
 
     @classmethod
@@ -152,16 +150,19 @@ class BinaryClassification(Metric):
         return variant(cls, num_labels=count, _names=names)
 
     @classmethod
-    def with_bins(cls, num_bins: int) -> type[Self]:
-        """Returns the metric class with more bins, for tighter bounds, or fewer, for speed."""
-        require_count("num_bins", num_bins, least=8)
-        return variant(cls, num_bins=int(num_bins))
+    def with_threshold(cls, probability: float) -> type[Self]:
+        """Returns the metric class that predicts 1 above this probability, or above its logit."""
+        if not (isinstance(probability, numbers.Real) and 0 < float(probability) < 1):
+            raise ValueError(
+                f"`probability` must lie between 0 and 1, not {probability!r}. For a threshold on "
+                "logits, give its sigmoid."
+            )
+        return variant(cls, threshold=float(probability))
 
     @classmethod
     def empty(cls) -> Self:
         rows = (cls.num_labels + 1,) if cls.num_labels else ()
-        nothing = jnp.zeros((*rows, 0), jnp.float32)
-        sums = _sums(nothing, nothing > 0, nothing, LOGITS)
+        sums = {name: jnp.zeros(rows, jnp.float32) for name in _SUMS}
         return cls(sums, ScoreBins.of_nothing(rows, cls.num_bins))
 
     @classmethod
@@ -190,21 +191,12 @@ class BinaryClassification(Metric):
                 f"`{name}` and `labels` need a last axis of {cls.num_labels} labels, each 0 or 1, "
                 f"but have the shape {labels.shape}."
             )
+        unweighted = sample_weights(weights, others) is None
         weights = cls._weights_of_labels(labels, mask, weights, others)
         scores, weights = weigh(scores, weights=weights)
-        arrays = [whole(array) for array in (scores, as_float(labels), weights)]
-        measure = functools.partial(_measure, kind=kind, bins=cls.num_bins)
-        together = measure(*[array.ravel() for array in arrays])
-        if not cls.num_labels:
-            return cls(*together)
-        apart = jax.vmap(measure)(*[array.reshape(-1, cls.num_labels).T for array in arrays])
-        return cls(
-            *jax.tree.map(lambda rows, last: jnp.concat([rows, last[None]]), apart, together)
-        )
-
-    def merge(self, other: Self) -> Self:
-        summed = Metric.merge(self.replace(_ranked=None), other.replace(_ranked=None))
-        return summed.replace(_ranked=self._ranked.merge(other._ranked))
+        shape = (-1, cls.num_labels) if cls.num_labels else (-1,)
+        arrays = [whole(array).reshape(shape).T for array in (scores, as_float(labels), weights)]
+        return cls(*_measure(*arrays, kind, cls.num_bins, unweighted, cls.threshold))
 
     def reduce(self) -> Self:
         if self.num_labels and jnp.ndim(self._sums["weight"]) == 1:
@@ -226,199 +218,299 @@ class BinaryClassification(Metric):
         is_valid = sums["weight"] > 0  # Neither empty nor NaN.
         scores = {name: xp.where(is_valid, score, xp.nan) for name, score in scores.items()}
         if self.num_labels:
-            scores = _averages(scores)
-        for name, bound in scores.items():
-            is_checked = name.endswith("_bound") and not name.startswith("class_")
-            is_known = not isinstance(bound, jax.core.Tracer)
-            if is_checked and is_known and (np.asarray(bound) > _TOLERANCE).any():
-                _warn_of_bound(name, self.num_bins)
-            if name.endswith("_bound") and self.num_bins >= BinaryClassification.num_bins:
-                result = name.removesuffix("_bound")
-                scores[result] = xp.where(bound > _MOST_ERROR, xp.nan, scores[result])
-        return scores
+            by_label = {name: rows[..., :-1] for name, rows in scores.items()}
+            pooled, scores = {name: rows[..., -1] for name, rows in scores.items()}, {}
+            for name, rows in by_label.items():
+                scores[f"micro_{name}"] = pooled[name]
+                scores[f"macro_{name}"] = xp.where(xp.isnan(pooled[name]), xp.nan, _macro(rows))
+                scores[f"class_{name}"] = rows
+        return self._within_bounds(scores, _BINS)
+
+    def curves(self, label: int | str | None = None) -> dict[str, np.ndarray]:
+        """Returns the points of the ROC and precision-recall curves. It cannot be compiled.
+
+        The keys are `threshold`, `false_positive_rate`, `true_positive_rate`, `precision` and
+        `recall`. Each point is exact, for predicting 1 from its threshold up. The thresholds are
+        scores as they were given, one for each bin, and fall from infinity.
+
+        Args:
+          label: with several labels, an index or a name. By default they are pooled.
+
+        >>> metric = BinaryClassification.from_model_output(logits=[-2, 1, 3], labels=[0, 0, 1])
+        >>> metric.curves()["false_positive_rate"].tolist()
+        [0.0, 0.0, 0.5, 1.0]
+        """
+        if label is None:
+            return self._curves(*self._pooled_row())
+        if not self.num_labels:
+            raise ValueError("`label` is for the class that `with_labels` returns. Leave it out.")
+        return self._curves(self._row("label", label, self.num_labels))
 
     def compute_value(self) -> clu.values.Value:
-        return for_writers(self.compute(), "class_", self._names)
+        results, row = self.compute(), self._pooled_row()
+        if isinstance(results, Mapping) and jnp.ndim(self._ranked.kind) == len(row):
+            sums = {name: np.asarray(x, np.float64)[row] for name, x in self._sums.items()}
+            curves = self._curves(*row)
+            drawers = _curve_drawers(curves, curves["recall"], curves["precision"]) | {
+                "accuracy": lambda x: plots.with_matrix(x, _matrix(sums)),
+                "brier": lambda x: _with_reliability(x, self._bins_of(*row)),
+            }
+            results = _drawn(results, "micro_" if row else "", drawers)
+        return for_writers(results, "class_", self._names)
+
+    def _rows(self) -> dict[str, bool]:
+        return dict.fromkeys(["rows", "pooled"], bool(self.num_labels))
+
+    def _pooled_row(self) -> tuple[int, ...]:
+        return (-1,) if self.num_labels else ()
 
 
-@functools.partial(jax.jit, static_argnames=("kind", "bins"))
+class OneVsRest(_Binned):
+    """Scores of a classifier's softmax, with each class set against all others.
+
+    `compute` returns `log_loss`, `brier`, and the means over the classes that occur of `auroc`
+    and `average_precision`, as scikit-learn defines them. The vectors by class are `class_auroc`
+    and `class_average_precision`. Bounds are as for `BinaryClassification`. A NaN logit or a label
+    that is no class makes the results NaN, but a label of -100 is left out.
+
+    >>> three = OneVsRest.with_classes(3)
+    >>> metric = three.from_model_output(logits=[[2, 0, 0], [0, 2, 0], [0, 3, 1]], labels=[0, 1, 2])
+    >>> metric.compute()["class_auroc"].tolist()
+    [1.0, 0.5, 1.0]
+    """
+
+    better: ClassVar[Any] = {
+        **{name: _BETTER[name] for name in ("auroc", "average_precision", "brier", "log_loss")},
+        **dict.fromkeys(["class_auroc", "class_average_precision"], "higher"),
+    }
+    num_classes: ClassVar[int] = 0
+    num_bins: ClassVar[int | None] = None
+    _must_match = ("num_classes", "_names", "num_bins")
+    _foreign_settings: ClassVar[Mapping[str, str]] = {
+        "from_logits": "It always takes logits. Of probabilities, pass their log.",
+        "num_classes": "Use `OneVsRest.with_classes(n)`.",
+        **dict.fromkeys(
+            ["average", "multi_class"],
+            "Its scores are macro averages. Those of each class are `class_auroc` and the like.",
+        ),
+        **_BIN_SETTINGS,
+    }
+
+    @classmethod
+    def with_classes(cls, num_classes: int | Sequence[Any]) -> type[Self]:
+        """Returns the metric class for the classes `0 .. num_classes - 1`, 4,096 at most.
+
+        Given the classes' names in place of their number, writers log each one's scores too.
+        """
+        count, names = count_and_names("num_classes", num_classes)
+        if not 2 <= count <= _MOST_CLASSES:
+            raise ValueError(
+                f"`num_classes` must be from 2 to {_MOST_CLASSES:,}, not {count:,}, since each "
+                "class takes 25 kB or more. For a vocabulary, use `Perplexity` and `TopKAccuracy`."
+            )
+        return variant(cls, num_classes=count, _names=names)
+
+    @classmethod
+    def _usual_bins(cls) -> int:
+        """A million in all, as far as that leaves each class enough."""
+        if not cls.num_classes:
+            raise ValueError("OneVsRest needs the number of classes: `OneVsRest.with_classes(n)`.")
+        return min(max(2**20 >> (cls.num_classes - 1).bit_length(), _BINS // 8), _BINS)
+
+    @classmethod
+    def empty(cls) -> Self:
+        bins = cls._usual_bins()
+        sums = {name: jnp.float32(0) for name in ("weight", "squared_error", "log_loss")}
+        return cls(sums, ScoreBins.of_nothing((cls.num_classes,), cls.num_bins or bins))
+
+    @classmethod
+    def from_model_output(
+        cls,
+        *,
+        logits: Values,
+        labels: Values,
+        mask: Values | None = None,
+        weights: Values | None = None,
+        **others: Any,
+    ) -> Self:
+        bins = cls._usual_bins()
+        logits, labels = check_logits(as_float(logits), labels)
+        if logits.shape[-1] != cls.num_classes:
+            raise ValueError(
+                f"`logits` need a last axis of {cls.num_classes} classes, but have the shape "
+                f"{logits.shape}."
+            )
+        unweighted = sample_weights(weights, others) is None
+        weights = cls._weights_of_labels(labels, mask, weights, others).astype(logits.dtype)
+        rows = whole(logits).reshape(-1, cls.num_classes)
+        arrays = whole(labels).ravel(), whole(weights).ravel()
+        return cls(*_measure_classes(rows, *arrays, cls.num_bins or bins, unweighted))
+
+    def compute(self) -> dict[str, jax.Array]:
+        weight = self._sums["weight"]
+        xp = library_for(weight)
+        by_class = {
+            name: xp.where((weight > 0)[..., None], rows, xp.nan)  # Neither empty nor NaN.
+            for name, rows in self._ranked.compute().items()
+        }
+        scores = {
+            **{name: _macro(rows) for name, rows in by_class.items()},
+            "log_loss": divide(self._sums["log_loss"], weight),
+            # Of two classes, scikit-learn counts only one's error.
+            "brier": divide(self._sums["squared_error"], weight * (1 + (self.num_classes == 2))),
+            **{f"class_{name}": rows for name, rows in by_class.items()},
+        }
+        return self._within_bounds(scores, self._usual_bins())
+
+    def curves(self, label: int | str) -> dict[str, np.ndarray]:
+        """As `BinaryClassification.curves`, of one class. The thresholds are its log-odds."""
+        return self._curves(self._row("label", label, self.num_classes))
+
+    def compute_value(self) -> clu.values.Value:
+        results = self.compute()
+        if isinstance(results, Mapping) and jnp.ndim(self._ranked.kind) == 1:
+            results = _drawn(results, "", _curve_drawers(*self._mean_curves()))
+        return for_writers(results, "class_", self._names)
+
+    def _mean_curves(self) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
+        """Over the classes that occur, so that their areas are the macro averages."""
+        grid, bins = np.linspace(0, 1, 1001), jax.device_get(self._ranked)
+        rates, precisions = np.full((2, self.num_classes, len(grid)), np.nan)
+        for row in np.flatnonzero(bins.weights[..., 1].any(axis=-1)):
+            own = jax.tree.map(operator.itemgetter(row), bins).curves()
+            rates[row] = np.interp(grid, own["false_positive_rate"], own["recall"])
+            reached = np.searchsorted(own["recall"], grid.clip(min=1e-12))
+            precisions[row] = own["precision"].take(reached, mode="clip")
+        rate, precision = (np.ma.masked_invalid(x).mean(0).filled(np.nan) for x in (rates, precisions))
+        roc = {"false_positive_rate": np.r_[0, grid], "true_positive_rate": np.r_[0, rate]}
+        return roc, grid, precision
+
+
+_SUMS = ("weight", "right", "positive", "predicted", "true_positive", "squared_error", "log_loss")
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _measure(
-    scores: jax.Array, labels: jax.Array, weights: jax.Array, kind: int, bins: int
+    scores: jax.Array,
+    labels: jax.Array,
+    weights: jax.Array,
+    kind: int,
+    bins: int,
+    unweighted: bool,
+    threshold: float,
 ) -> tuple[dict[str, jax.Array], ScoreBins]:
-    is_valid = ~jnp.isnan(scores) & ((labels == 0) | (labels == 1))
-    if kind == PROBABILITIES:
-        is_valid &= (scores >= 0) & (scores <= 1)
-    sums = _sums(scores, labels == 1, weights, kind)
-    sums["weight"] = jnp.where((is_valid | (weights == 0)).all(), sums["weight"], jnp.nan)
-    return sums, _rank(scores, labels == 1, jnp.where(is_valid, weights, 0), kind, bins)
-
-
-def _sums(
-    scores: jax.Array, is_positive: jax.Array, weights: jax.Array, kind: int
-) -> dict[str, jax.Array]:
+    """Of `[n]` arrays, or of `[labels, n]` ones, which give a last row for all together."""
+    is_positive = labels == 1
+    is_valid = ~jnp.isnan(scores) & (is_positive | (labels == 0))
     if kind == LOGITS:
-        is_predicted = scores > 0
+        is_predicted = scores > math.log(threshold / (1 - threshold))
         against = jnp.where(is_positive, -scores, scores)
         error, loss = jax.nn.sigmoid(against), jax.nn.softplus(against)
     else:
-        is_predicted = scores > 0.5
+        is_valid &= (scores >= 0) & (scores <= 1)
+        is_predicted = scores > threshold
         # As in scikit-learn, 0 and 1 cost no infinity.
         epsilon = float(jnp.finfo(scores.dtype).eps)
         clipped = scores.clip(epsilon, 1 - epsilon)
         error = jnp.where(is_positive, 1 - scores, scores)
         loss = -jnp.where(is_positive, jnp.log(clipped), jnp.log1p(-clipped))
+    one = jnp.where(is_valid | (weights == 0), 1, jnp.nan)
+    hits = is_predicted == is_positive, is_positive, is_predicted, is_predicted & is_positive
+    terms = [term.astype(weights.dtype) * weights for term in (one, *hits, error**2, loss)]
+    sums = jnp.stack(terms).sum(axis=-1)
+
+    rank = functools.partial(bin_scores, kind=kind, bins=bins, unweighted=unweighted)
+    arrays = scores, is_positive, jnp.where(is_valid, weights, 0)
+    ranked = rank(*map(jnp.ravel, arrays))
+    if scores.ndim == 2:
+        sums = jnp.concat([sums, sums.sum(axis=1, keepdims=True)], axis=1)
+        apart = jax.vmap(rank)(*arrays)
+        ranked = jax.tree.map(lambda rows, last: jnp.concat([rows, last[None]]), apart, ranked)
+    return dict(zip(_SUMS, sums, strict=True)), ranked
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _measure_classes(
+    logits: jax.Array, labels: jax.Array, weights: jax.Array, bins: int, unweighted: bool
+) -> tuple[dict[str, jax.Array], ScoreBins]:
+    """Ranks by log-odds: probabilities would tie at 1, and logits alone have another order."""
+    classes = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 1)
+    is_own = classes == labels[:, None]
+    is_valid = is_own.any(axis=1) & ~jnp.isnan(logits).any(axis=1)
+    logits = jnp.where((is_valid & (weights != 0))[:, None], logits, 0)
+    largest = logits.max(axis=1, keepdims=True)
+    # Compared, so that an infinite logit is a certainty and no NaN.
+    logits = jnp.where(logits >= largest, 0, logits - largest)
+    is_top = classes == jnp.where(logits == 0, classes, -1).max(axis=1, keepdims=True)
+    below_top = jax.nn.logsumexp(jnp.where(is_top, -jnp.inf, logits), axis=1, keepdims=True)
+    rest = jnp.log1p(jnp.maximum(jnp.exp(below_top) - jnp.exp(logits), 0))
+    odds = logits - jnp.where(is_top, below_top, rest)
+
+    against = jnp.where(is_own, -odds, odds)
     terms = {
-        "weight": jnp.ones_like(weights),
-        "right": is_predicted == is_positive,
-        "positive": is_positive,
-        "predicted": is_predicted,
-        "true_positive": is_predicted & is_positive,
-        "squared_error": error**2,
-        "log_loss": loss,
+        "weight": jnp.where(is_valid | (weights == 0), 1, jnp.nan).astype(weights.dtype),
+        "squared_error": (jax.nn.sigmoid(against) ** 2).sum(axis=1),
+        "log_loss": jax.nn.softplus(jnp.where(is_own, against, 0).sum(axis=1)),
     }
-    return {name: (term.astype(weights.dtype) * weights).sum(-1) for name, term in terms.items()}
+    rank = functools.partial(bin_scores, kind=LOGITS, bins=bins, unweighted=unweighted)
+    ranked = jax.vmap(rank, (1, 1, None))(odds, is_own, jnp.where(is_valid, weights, 0))
+    return {name: (term * weights).sum() for name, term in terms.items()}, ranked
 
 
-def _averages(scores: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    """A macro average is over the labels that have the score, and NaN after bad input."""
-    averages = {}
-    for name, rows in scores.items():
-        xp = library_for(rows)
-        by_label = rows[..., :-1]
-        macro = divide(xp.nansum(by_label, axis=-1), (~xp.isnan(by_label)).sum(axis=-1))
-        averages[f"micro_{name}"] = rows[..., -1]
-        averages[f"macro_{name}"] = xp.where(xp.isnan(rows[..., -1]), xp.nan, macro)
-        averages[f"class_{name}"] = by_label
-    return averages
+def _macro(rows: jax.Array) -> jax.Array:
+    """The mean over the labels or classes that have the score."""
+    xp = library_for(rows)
+    return divide(xp.nansum(rows, axis=-1), (~xp.isnan(rows)).sum(axis=-1))
+
+
+_Drawers = dict[str, Callable[[Any], Any]]  # By result, what adds its plot to it.
+
+
+def _drawn(results: Mapping[str, Any], prefix: str, drawers: _Drawers) -> dict[str, Any]:
+    """A subclass's `compute` may lack any of the results."""
+    drawn = {prefix + name: draw for name, draw in drawers.items()}
+    return {name: drawn[name](x) if name in drawn else x for name, x in results.items()}
+
+
+def _curve_drawers(roc: Mapping[str, Any], recall: Any, precision: Any) -> _Drawers:
+    rates = roc["false_positive_rate"], roc["true_positive_rate"]
+    # In steps, whose area is the average precision. A straight line would flatter ties.
+    steps = np.repeat(recall, 2)[1:-1], np.repeat(precision[1:], 2)
+    return {
+        "auroc": lambda x: plots.with_curve(x, "roc", *rates),
+        "average_precision": lambda x: plots.with_curve(x, "precision_recall", *steps),
+    }
+
+
+def _matrix(sums: Mapping[str, Any]) -> np.ndarray:
+    hits = sums["true_positive"]
+    matrix = [[sums["right"] - hits, sums["predicted"] - hits], [sums["positive"] - hits, hits]]
+    return np.maximum(matrix, 0)  # Sums of weights round.
+
+
+def _with_reliability(value: Any, bins: ScoreBins) -> Any:
+    """The share of positives by predicted probability, which is taken as its bin's lowest."""
+    if bins.kind not in (LOGITS, PROBABILITIES):
+        return value
+    scores, weights = bins.used()
+    chance = (1 + np.tanh(scores / 2)) / 2 if bins.kind == LOGITS else scores
+    index = (np.ceil(chance * _RELIABILITY_BINS).astype(int) - 1).clip(0)
+    both = weights.sum(axis=1)
+    total, expected, found = (np.bincount(index, x) for x in (both, both * chance, weights[:, 1]))
+    with np.errstate(invalid="ignore"):
+        return plots.with_reliability(value, expected / total, found / total, total / total.sum())
 
 
 @functools.cache
-def _warn_of_bound(name: str, num_bins: int) -> None:
+def _warn_of_bound(metric: str, name: str, num_bins: int) -> None:
     _logger.warning(
-        "The `%s` of BinaryClassification may be off by more than %g, since %d bins are too few "
+        "The `%s` of %s may be off by more than %g, since %d bins are too few "
         "for these scores. `%s` says by how much. Use `with_bins(%d)`, or for the exact value a "
         "`CollectingMetric` in evaluation.",
         name.removesuffix("_bound"),
+        metric,
         _TOLERANCE,
         num_bins,
         name,
         4 * num_bins,
     )
-
-
-def _areas(ranking: ScoreBins) -> dict[str, jax.Array]:
-    xp = library_for(ranking.weights)
-    weights = (ranking.weights + ranking.residuals)[..., ::-1, :]  # From the highest score down.
-    weights = divide(weights, weights.sum(axis=(-2, -1), keepdims=True))
-    is_mixed = (ranking.lowest < ranking.highest)[..., ::-1]
-    negative, positive = weights[..., 0], weights[..., 1]
-    false, true = negative.cumsum(axis=-1), positive.cumsum(axis=-1)  # With each bin's own.
-
-    def over_positives(values: jax.Array) -> jax.Array:
-        mean = divide(xp.where(positive == 0, 0, positive * values).sum(axis=-1), true[..., -1])
-        return xp.where(ranking.kind == LOGITS | PROBABILITIES, xp.nan, mean)
-
-    def precision(hits: jax.Array, misses: jax.Array) -> jax.Array:
-        return xp.where(misses <= 0, 1, divide(hits, hits + misses))
-
-    tied = precision(true, false)
-    best = xp.where(is_mixed, precision(true, false - negative), tied)
-    # Precision is concave in the hits, so the mean of its two ends is a lower bound.
-    worst = xp.where(is_mixed, (precision(true - positive, false) + tied) / 2, tied)
-    all_negatives = false[..., -1:]
-    return {
-        "auroc": over_positives(1 - divide(false - negative / 2, all_negatives)),
-        "auroc_bound": over_positives(divide(xp.where(is_mixed, negative / 2, 0), all_negatives)),
-        "average_precision": over_positives((best + worst) / 2),
-        "average_precision_bound": over_positives((best - worst) / 2),
-    }
-
-
-@functools.partial(jax.jit, static_argnames=("kind", "bins"))
-def _rank(
-    scores: jax.Array, is_positive: jax.Array, weights: jax.Array, kind: int, bins: int
-) -> ScoreBins:
-    """Bins `[n]` scores. Those that weigh nothing are left out."""
-    largest = jnp.finfo(scores.dtype).max
-    scores = jnp.where(scores == 0, 0, scores.clip(-largest, largest))  # One zero, without a sign.
-    scores = jnp.where(weights == 0, jnp.inf, scores)
-    order = jnp.argsort(scores, stable=False)
-    scores = scores[order]
-    index, levels = _assign_bins(scores, jnp.zeros(2, jnp.int32), jnp.int32(kind), bins)
-    cells = 2 * index + is_positive[order].astype(jnp.int32)
-    totals = count_into(2 * bins, cells, weights[order]).reshape(bins, 2)
-    lowest, highest = _extremes(index, scores, scores, bins)
-    return ScoreBins(totals, jnp.zeros_like(totals), levels, jnp.int32(kind), lowest, highest)
-
-
-@jax.jit
-def _merge_rankings(a: ScoreBins, b: ScoreBins) -> ScoreBins:
-    bins, kind = len(a.lowest), a.kind | b.kind
-    lowest = jnp.concat([a.lowest, b.lowest])
-    places = _places_in_order(a.lowest, b.lowest)
-    in_order = jnp.zeros_like(lowest).at[places].set(lowest)
-    index, levels = _assign_bins(in_order, jnp.maximum(a.levels, b.levels), kind, bins)
-    index = index[places]
-
-    def moved(weights: jax.Array, side: int) -> jax.Array:
-        return jax.ops.segment_sum(weights, index.reshape(2, bins)[side], bins)
-
-    residuals = moved(a.residuals, 0) + moved(b.residuals, 1)
-    weights, residuals = add_compensated(moved(a.weights, 0), residuals, moved(b.weights, 1))
-    lowest, highest = _extremes(index, lowest, jnp.concat([a.highest, b.highest]), bins)
-    return ScoreBins(weights, residuals, levels, kind, lowest, highest)
-
-
-def _places_in_order(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Where each of two sorted arrays' values goes in their sorted union. A sort costs more."""
-    own = jnp.arange(len(a), dtype=jnp.int32)
-    before_b = jnp.searchsorted(a, b, side="right")
-    before_a = jnp.zeros_like(own).at[before_b].add(1, mode="drop").cumsum(dtype=jnp.int32)
-    return jnp.concat([own + before_a, own + before_b])
-
-
-def _extremes(
-    index: jax.Array, lowest: jax.Array, highest: jax.Array, bins: int
-) -> tuple[jax.Array, jax.Array]:
-    return jax.ops.segment_min(lowest, index, bins), jax.ops.segment_max(highest, index, bins)
-
-
-def _assign_bins(
-    scores: jax.Array, levels: jax.Array, kind: jax.Array, bins: int
-) -> tuple[jax.Array, jax.Array]:
-    """Returns each sorted score's bin, or `bins` for infinity, and the grids' new levels."""
-    is_used = scores < jnp.inf
-    previous = jnp.concat([scores[:1], scores[:-1]])
-    is_new = is_used & (scores != previous)
-    starts_bin = is_new & (jax.lax.cumsum(is_new.astype(jnp.int32), reverse=True) <= bins // 8)
-    grids = zip(_heights(previous, scores, kind), levels, (bins * 5 // 8, bins // 4), strict=True)
-    new_levels = []
-    for heights, level, share in grids:
-        # Level 0 parts all distinct scores, even those that the grids cannot tell apart.
-        heights = jnp.where(is_new, heights + 1, 0)
-        at_height = jnp.zeros(_SIGN_HEIGHT + 2, jnp.int32).at[heights].add(1)
-        above_level = jax.lax.cumsum(at_height[1:], reverse=True)
-        level = jnp.maximum(level, (above_level >= share).sum(dtype=jnp.int32))
-        starts_bin |= heights > level
-        new_levels.append(level)
-    return jnp.where(is_used, starts_bin.cumsum(dtype=jnp.int32), bins), jnp.stack(new_levels)
-
-
-def _heights(low: jax.Array, high: jax.Array, kind: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The coarsest level at which each grid parts two scores: the highest bit that differs."""
-    a, b = (_bits(jnp.where(kind == PROBABILITIES, _log_odds(x), x)) for x in (low, high))
-    significant = 32 - jax.lax.clz(a ^ b)
-    exponent = jnp.maximum(a & 0x7FFFFFFF, b & 0x7FFFFFFF) >> _MANTISSA_BITS
-    absolute = jnp.maximum(exponent, 1) + jnp.minimum(significant, _MANTISSA_BITS + 1)
-    absolute = jnp.where(significant == 32, _SIGN_HEIGHT, absolute)
-    return jnp.where(significant == 0, 0, absolute), significant
-
-
-def _log_odds(probabilities: jax.Array) -> jax.Array:
-    """Roughly, and in other units. Unlike `log`, a float's bits are sure to keep the order."""
-    distance = _bits(jnp.float32(0.5)) - _bits(jnp.minimum(probabilities, 1 - probabilities))
-    return jnp.where(probabilities < 0.5, -distance, distance).astype(probabilities.dtype)
-
-
-def _bits(values: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32)
