@@ -22,7 +22,9 @@ from t5x_metrics._src.metrics.inputs import (
 from t5x_metrics._src.metrics.statistics import Max, Min, Std
 from t5x_metrics._src.metrics.wide import add_compensated
 
-_BETTER = {"mse": "lower", "rmse": "lower", "mae": "lower", "r2": "higher", "pearson": "higher"}
+_BETTER = dict.fromkeys(["mse", "rmse", "mae", "mape"], "lower")
+_BETTER |= dict.fromkeys(["r2", "pearson"], "higher")
+_LEAST_LABEL = 2.0**-52  # What scikit-learn's `mape` divides by where a label is 0.
 
 
 class _Spread(Metric):
@@ -44,6 +46,15 @@ class _Spread(Metric):
         lowest, highest = self.lowest.merge(other.lowest), self.highest.merge(other.highest)
         return type(self)(self.std.merge(other.std), lowest, highest)
 
+    def count(self) -> tuple[jax.Array, jax.Array]:
+        """And what rounding took from it."""
+        return self.std.count, self.std.residuals[..., 0]
+
+    def with_count(self, count: jax.Array, residual: jax.Array) -> Self:
+        rest = self.std.residuals[..., 1:]
+        residuals = library_for(residual, rest).concat([residual[..., None], rest], axis=-1)
+        return self.replace(std=self.std.replace(count=count, residuals=residuals))
+
     def centred(self, values: jax.Array) -> jax.Array:
         return values - self.std.mean - self.std.residuals[..., 1]
 
@@ -58,11 +69,11 @@ class _Spread(Metric):
 
 
 class Regression(Metric):
-    """`mse`, `rmse`, `mae`, `r2` and `pearson` of `predictions` against `labels`.
+    """`mse`, `rmse`, `mae`, `mape`, `r2` and `pearson` of `predictions` against `labels`.
 
     The state is centred and compensated, so neither a large mean nor a long run costs precision.
-    `r2` is NaN if the labels are constant, and `pearson` if either side is. For several
-    outputs, use `with_outputs`.
+    `mape` is a fraction. `r2` is NaN if the labels are constant, and `pearson` if either side is.
+    For several outputs, use `with_outputs`.
 
     >>> scores = Regression.from_model_output(predictions=[1, 2, 4], labels=[1, 2, 3]).compute()
     >>> round(float(scores["r2"]), 4), round(float(scores["pearson"]), 4)
@@ -74,6 +85,8 @@ class Regression(Metric):
     _absolute_errors: jax.Array
     _products: jax.Array  # Of both sides' deviations from their means.
     _residual: jax.Array  # What rounding took from `_products`.
+    # Both sides have one count, so this one's place holds minus the sum for `mape`. Release 0.2
+    # stored the count there. So its state loads through any checkpointer, and is told by the sign.
     _predictions: _Spread
     _labels: _Spread
     num_outputs: ClassVar[int | None] = None  # If set, each field has a row for each.
@@ -139,13 +152,14 @@ class Regression(Metric):
         errors = predictions - labels
         of_predictions, of_labels = _Spread.of(predictions, kept), _Spread.of(labels, kept)
         products = (kept * of_predictions.centred(predictions) * of_labels.centred(labels)).sum()
+        relative = (kept * (jnp.abs(errors) / jnp.maximum(jnp.abs(labels), _LEAST_LABEL))).sum()
         return cls(
             _count=kept.sum(),
             _squared_errors=(kept * errors**2).sum(),
             _absolute_errors=(kept * jnp.abs(errors)).sum(),
             _products=products,
             _residual=jnp.zeros_like(products),
-            _predictions=of_predictions,
+            _predictions=of_predictions.with_count(-relative, jnp.zeros_like(relative)),
             _labels=of_labels,
         )
 
@@ -159,12 +173,23 @@ class Regression(Metric):
             between *= self._predictions.gap_to(other._predictions)
             products, residual = add_compensated(self._products, summed._residual, other._products)
             products, residual = add_compensated(products, residual, between)
+            (mine, my_rest), (theirs, their_rest) = self._relative(), other._relative()
+            relative = add_compensated(mine, my_rest + their_rest, theirs)
+        predictions = self._of_predictions().merge(other._of_predictions())
         return summed.replace(
             _products=products,
             _residual=residual,
-            _predictions=self._predictions.merge(other._predictions),
+            _predictions=predictions.with_count(*relative),
             _labels=self._labels.merge(other._labels),
         )
+
+    def _of_predictions(self) -> _Spread:
+        return self._predictions.with_count(*self._labels.count())
+
+    def _relative(self) -> tuple[jax.Array, jax.Array]:
+        """Minus the sum of the relative errors, or NaN if that was not stored, and its residual."""
+        stored, residual = self._predictions.count()
+        return library_for(stored).where(stored > 0, jnp.nan, stored), residual
 
     def reduce(self) -> Self:
         if self.num_outputs and jnp.ndim(self._count) == 1:
@@ -179,8 +204,9 @@ class Regression(Metric):
             "mse": mse,
             "rmse": mse**0.5,
             "mae": divide(self._absolute_errors, self._count),
+            "mape": divide(0 - sum(self._relative()), self._count),
             "r2": 1 - divide(mse, label_std**2),
-            "pearson": divide(covariance, label_std * self._predictions.compute()).clip(-1, 1),
+            "pearson": divide(covariance, label_std * self._of_predictions().compute()).clip(-1, 1),
         }
         if not self.num_outputs:
             return results
