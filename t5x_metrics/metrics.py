@@ -15,12 +15,15 @@ with epy.lazy_api_imports(globals()):
         TopKAccuracy,
     )
     from t5x_metrics._src.metrics.collectives import all_reduce
+    from t5x_metrics._src.metrics.frechet import FrechetDistance
     from t5x_metrics._src.metrics.groups import by_group
     from t5x_metrics._src.metrics.histogram import Histogram
+    from t5x_metrics._src.metrics.images import ImageQuality
     from t5x_metrics._src.metrics.inputs import weigh
     from t5x_metrics._src.metrics.losses import AuxLosses, LossTerm, Named
     from t5x_metrics._src.metrics.moving_average import MovingAverage
     from t5x_metrics._src.metrics.regression import Regression
+    from t5x_metrics._src.metrics.retrieval import Ranking
     from t5x_metrics._src.metrics.running import Running
     from t5x_metrics._src.metrics.statistics import Average, LastValue, Max, Min, Std
     from t5x_metrics._src.metrics.sums import (
@@ -53,7 +56,9 @@ __all__ = [
     "BitsPerByte",
     "Calibration",
     "ConfusionMatrix",
+    "FrechetDistance",
     "Histogram",
+    "ImageQuality",
     "LastValue",
     "LossTerm",
     "Max",
@@ -63,6 +68,7 @@ __all__ = [
     "MovingAverage",
     "Named",
     "Perplexity",
+    "Ranking",
     "Regression",
     "Running",
     "Scalar",

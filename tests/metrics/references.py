@@ -1,7 +1,11 @@
 """The catalogue's results, from scikit-learn or in float64. An undefined one is NaN."""
 
+import itertools
+
 import numpy as np
+import scipy.linalg
 import scipy.special
+import skimage.metrics
 import sklearn.metrics as sk
 
 BOUNDS = {"auroc_bound": 0.0, "average_precision_bound": 0.0}  # Of few scores, which stay apart.
@@ -15,6 +19,7 @@ def regression(predictions, labels, w):
         "mse": mse,
         "rmse": mse**0.5,
         "mae": sk.mean_absolute_error(labels, predictions, sample_weight=w),
+        "mape": sk.mean_absolute_percentage_error(labels, predictions, sample_weight=w),
         "r2": sk.r2_score(labels, predictions, sample_weight=w) if varies else np.nan,
         "pearson": covariance[0, 1] / covariance.diagonal().prod() ** 0.5 if varies else np.nan,
     }
@@ -64,6 +69,84 @@ def calibration(logits, labels, w, bins=15):
     curve = {"bin_confidence": confident / weight, "bin_accuracy": right / weight}
     gaps = np.abs(curve["bin_accuracy"] - curve["bin_confidence"])
     return {"ece": np.nansum(gaps * weight / w.sum()), "bin_share": weight / w.sum(), **curve}
+
+
+def confusion(predictions, labels, w, count):
+    pair, classes = (labels, predictions), range(count)
+    options = {"sample_weight": w, "zero_division": 0}
+
+    def scores(**more):
+        three = sk.precision_recall_fscore_support(*pair, **options, **more)[:3]
+        four = (*three, sk.jaccard_score(*pair, **options, **more))
+        return dict(zip(("precision", "recall", "f1", "iou"), four, strict=True))
+
+    return {
+        "accuracy": sk.accuracy_score(*pair, sample_weight=w),
+        "matthews": sk.matthews_corrcoef(*pair, sample_weight=w),
+        "kappa": sk.cohen_kappa_score(*pair, sample_weight=w),
+        "weighted_f1": sk.f1_score(*pair, average="weighted", **options),
+        "matrix": sk.confusion_matrix(*pair, labels=classes, sample_weight=w),
+        **scores(average="macro"),
+        **{f"class_{name}": x for name, x in scores(labels=classes, average=None).items()},
+    }
+
+
+def of_one_order(gains, k):
+    """By the textbook's definitions."""
+    ranks, relevant = np.flatnonzero(gains[:k]) + 1, max(np.count_nonzero(gains), 1)
+    return {
+        "mrr": 1 / ranks[0] if len(ranks) else 0,
+        "map": (np.arange(1, len(ranks) + 1) / ranks).sum() / relevant,
+        "precision": len(ranks) / (k or len(gains)),
+        "recall": len(ranks) / relevant,
+        "hit_rate": len(ranks) > 0,
+    }
+
+
+def mean_of(results, w=None):
+    return {name: np.average([x[name] for x in results], weights=w) for name in results[0]}
+
+
+def ranking(scores, relevance, w, k):
+    """Tries every order of the tied items. scikit-learn's NDCG has its own mean over them."""
+
+    def of_query(row, gains):
+        ties = [itertools.permutations(gains[row == score]) for score in np.unique(row)[::-1]]
+        orders = [of_one_order(np.concatenate(order), k) for order in itertools.product(*ties)]
+        # It takes no infinite score and no single item, so it gets places and one more at the end.
+        places = np.unique(row, return_inverse=True)[1]
+        return mean_of(orders) | {"ndcg": sk.ndcg_score([[*gains, 0]], [[*places, -1]], k=k)}
+
+    return mean_of(list(map(of_query, scores, relevance)), w)
+
+
+def image_quality(predictions, labels, w, data_range):
+    wang = {"gaussian_weights": True, "use_sample_covariance": False, "channel_axis": -1}
+
+    def of_image(predicted, true):
+        pair = np.asarray(true, np.float64), np.asarray(predicted, np.float64)
+        return {
+            "psnr": skimage.metrics.peak_signal_noise_ratio(*pair, data_range=data_range),
+            "ssim": skimage.metrics.structural_similarity(*pair, data_range=data_range, **wang),
+        }
+
+    return mean_of(list(map(of_image, predictions, labels)), w)
+
+
+def frechet(predictions, labels, w=None):
+    """From the examples themselves, so that it holds at any rank. A weight is a frequency."""
+
+    def fit(features):
+        features = np.asarray(features, np.float64)
+        counts = np.ones(len(features)) if w is None else w
+        mean = np.average(features, axis=0, weights=counts)
+        return mean, (features - mean) * np.sqrt(counts / (counts.sum() - 1))[:, None]
+
+    (mean1, root1), (mean2, root2) = fit(predictions), fit(labels)
+    if not np.isfinite(root1).all():
+        return np.nan
+    overlap = scipy.linalg.svdvals(np.linalg.qr(root1, "r") @ np.linalg.qr(root2, "r").T).sum()
+    return ((mean1 - mean2) ** 2).sum() + (root1**2).sum() + (root2**2).sum() - 2 * overlap
 
 
 def standard_error(values, examples, weights=1.0):

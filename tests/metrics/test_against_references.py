@@ -1,4 +1,4 @@
-"""One harness holds every metric against NumPy in float64 or scikit-learn."""
+"""One harness holds every metric against scikit-learn, scikit-image, SciPy or NumPy in float64."""
 
 import functools
 import warnings
@@ -18,7 +18,7 @@ from tests.metrics import references
 ROWS, CLASSES, STEPS = 12, 4, 3
 GROUPS = ("a", "b")
 UNITLESS = ("ConfusionMatrix", "Regression", "BinaryClassification", "multilabel", "Calibration")
-UNITLESS += ("with_error",)
+UNITLESS += ("with_error", "segmentation", "outputs", "Ranking", "ImageQuality", "FrechetDistance")
 
 
 def average(x, w):
@@ -26,24 +26,20 @@ def average(x, w):
 
 
 def confusion(d, w):
-    labels, predictions = d["labels"], d["logits"].argmax(-1)
-    scores = functools.partial(
-        sklearn.metrics.precision_recall_fscore_support,
-        labels,
-        predictions,
-        sample_weight=w,
-        zero_division=0,
-    )
-    names, classes = ("precision", "recall", "f1"), range(CLASSES)
-    return {
-        "accuracy": sklearn.metrics.accuracy_score(labels, predictions, sample_weight=w),
-        "matthews": sklearn.metrics.matthews_corrcoef(labels, predictions, sample_weight=w),
-        "matrix": sklearn.metrics.confusion_matrix(
-            labels, predictions, labels=classes, sample_weight=w
-        ),
-        **dict(zip(names, scores(average="macro")[:3], strict=True)),
-        **{f"class_{k}": v for k, v in zip(names, scores(labels=classes)[:3], strict=True)},
-    }
+    return references.confusion(d["logits"].argmax(-1), d["labels"], w, CLASSES)
+
+
+def segmentation(d, w):
+    maps = d["maps"].reshape(len(w), 2, -1)
+    kept = maps[:, 1] < CLASSES
+    weights = w.repeat(kept.sum(axis=1))
+    return references.confusion(maps[:, 0][kept] % CLASSES, maps[:, 1][kept], weights, CLASSES)
+
+
+def by_output(d, w):
+    each = [references.regression(x, y, w) for x, y in zip(d["logits"].T, d["real"].T, strict=True)]
+    vectors = {f"output_{name}": np.array([x[name] for x in each]) for name in each[0]}
+    return references.mean_of(each) | vectors
 
 
 def perplexity(d, w):
@@ -80,6 +76,22 @@ def as_multilabel(logits, tags, **_):
     return {"logits": logits, "labels": tags}
 
 
+def as_segmentation(maps, **_):
+    return {"predictions": maps[:, 0] % CLASSES, "labels": maps[:, 1], "ignore_index": CLASSES}
+
+
+def as_ranking(logits, grades, **_):
+    return {"scores": logits.round(), "relevance": grades}  # With many ties.
+
+
+def as_images(images, **_):
+    return {"predictions": (images[:, 0] + images[:, 1]) / 2, "labels": images[:, 1]}
+
+
+def as_features(logits, real, **_):
+    return {"predictions": logits, "labels": real}
+
+
 VALUES, LOGITS = ["values"], ["logits", "labels"]
 CASES = {
     "Sum": (tm.Sum, VALUES, lambda d, w: d["values"] @ w),
@@ -99,11 +111,36 @@ CASES = {
     ),
     "Perplexity": (tm.Perplexity, LOGITS, perplexity),
     "ConfusionMatrix": (tm.ConfusionMatrix, LOGITS, confusion),
+    "segmentation": (
+        tm.ConfusionMatrix.with_classes(CLASSES).from_fun(as_segmentation),
+        ["maps"],
+        segmentation,
+    ),
+    "Ranking": (
+        tm.Ranking.with_k(2).from_fun(as_ranking),
+        ["logits", "grades"],
+        lambda d, w: references.ranking(d["logits"].round(), d["grades"], w, k=2),
+    ),
+    "ImageQuality": (
+        tm.ImageQuality.with_range(2).from_fun(as_images),
+        ["images"],
+        lambda d, w: references.image_quality(**as_images(d["images"]), w=w, data_range=2),
+    ),
+    "FrechetDistance": (
+        tm.FrechetDistance.with_features(CLASSES).from_fun(as_features),
+        ["logits", "real"],
+        lambda d, w: references.frechet(d["logits"], d["real"], w),
+    ),
     "Histogram": (tm.Histogram.with_buckets(quantiles=[0, 1]), VALUES, histogram),
     "Regression": (
         tm.Regression.from_fun(as_regression),
         ["values", "others"],
         lambda d, w: references.regression(d["others"], d["values"], w),
+    ),
+    "outputs": (
+        tm.Regression.with_outputs(CLASSES).from_fun(as_features),
+        ["logits", "real"],
+        by_output,
     ),
     "BinaryClassification": (
         tm.BinaryClassification.with_bins(32).from_fun(as_binary),
@@ -146,6 +183,10 @@ def draw(seed, scale=1.0, offset=0.0):
         "others": (scale * (offset + rng.normal(size=ROWS))).astype(np.float32),
         "tags": rng.integers(2, size=(ROWS, CLASSES)),
         "num_bytes": rng.integers(1, 9, size=ROWS),
+        "maps": rng.integers(CLASSES + 1, size=(ROWS, 2, 3, 5)),
+        "grades": rng.integers(-2, 4, size=(ROWS, CLASSES)).clip(0),
+        "images": rng.uniform(-1, 1, (ROWS, 2, 12, 13, 2)).astype(np.float32),
+        "real": rng.normal(1, 2, (ROWS, CLASSES)).astype(np.float32),
         "step": np.arange(ROWS) // (ROWS // STEPS),
     }
 
@@ -160,6 +201,7 @@ def cases(mark, marked):
 
 
 LARGE = ("Regression", "BinaryClassification", "multilabel", "Calibration")
+LARGE += ("segmentation", "outputs", "Ranking", "ImageQuality", "FrechetDistance")
 
 
 @pytest.mark.parametrize("name", cases(pytest.mark.slow, (*LARGE, "MovingAverage", "with_error")))
@@ -174,6 +216,7 @@ def test_matches_its_reference(name, seed, scale, offset, mask, weighted):
     cls, inputs, reference = CASES[name]
     data, mask = draw(seed, scale, offset), np.array(mask)
     data["values"][~mask], data["logits"][~mask], data["labels"][~mask] = np.nan, np.inf, -100
+    data["images"][~mask] = data["real"][~mask] = np.nan
     outputs = {key: data[key] for key in inputs + ["weights"] * weighted} | {"mask": mask}
     steps = [
         compiled(cls)(**{key: array[rows] for key, array in outputs.items()})

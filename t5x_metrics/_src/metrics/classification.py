@@ -13,10 +13,12 @@ import numpy as np
 
 from t5x_metrics._src.base.arguments import require_count
 from t5x_metrics._src.base.trees import Values, as_array, as_float
+from t5x_metrics._src.metrics import plots
 from t5x_metrics._src.metrics.base import Metric, variant
 from t5x_metrics._src.metrics.inputs import (
     as_labels,
     check_logits,
+    class_labels,
     count_and_names,
     count_into,
     divide,
@@ -24,6 +26,7 @@ from t5x_metrics._src.metrics.inputs import (
     library_for,
     line_up,
     ratio_or_zero,
+    sample_weights,
     weigh,
 )
 from t5x_metrics._src.metrics.statistics import Average
@@ -34,6 +37,7 @@ _LOGIT_SETTINGS = {
     "from_logits": "It always takes logits. Of probabilities `p`, pass the log of [1 - p, p].",
 }
 _LOSS_SETTINGS = {"base": "It takes losses in nats. Multiply others by the log of their base."}
+_BY_CLASS = ("precision", "recall", "f1", "iou")
 _TOP_K_SETTINGS = dict.fromkeys(["k", "top_k", "topk"], "Use `TopKAccuracy.with_k(k)`.")
 
 
@@ -211,13 +215,14 @@ class BitsPerByte(Average):
 class ConfusionMatrix(Metric):
     """Counts of each true class (row) and predicted class (column), and the scores they give.
 
-    `compute` returns `accuracy`, `matthews`, and `precision`, `recall` and `f1` averaged over the
-    classes that occur, all of which writers log. It also returns `matrix` and the vectors
-    `class_precision`, `class_recall` and `class_f1`. A score with nothing to divide by is 0, as
-    in scikit-learn. A NaN logit or a class out of range makes the results NaN, but a label of
-    -100 is left out.
+    `compute` returns `accuracy`, `matthews`, `kappa`, `weighted_f1`, and `precision`, `recall`,
+    `f1` and `iou` averaged over the classes that occur, all of which writers log. It also returns
+    `matrix`, and those four by class, as in `class_iou`. A score with nothing to divide by is 0,
+    but `kappa` is then NaN, as in scikit-learn. A NaN logit or a class out of range makes the
+    results NaN, but a label of -100 is left out.
 
-    Integer `predictions` need `with_classes`, or `logits` beside them for the number of classes.
+    Labels have any shape, such as `[batch, height, width]`, and may be one-hot. `predictions` are
+    integers, and need `with_classes`, or `logits` beside them for the number of classes.
 
     >>> binary = ConfusionMatrix.with_classes(2)
     >>> scores = binary.from_model_output(predictions=[1, 1, 0], labels=[1, 0, 0]).compute()
@@ -227,8 +232,8 @@ class ConfusionMatrix(Metric):
 
     matrix: jax.Array
     better: ClassVar[Any] = {
-        **dict.fromkeys(["accuracy", "matthews", "precision", "recall", "f1"], "higher"),
-        **dict.fromkeys(["class_precision", "class_recall", "class_f1"], "higher"),
+        **dict.fromkeys(["accuracy", "matthews", "kappa", "weighted_f1", *_BY_CLASS], "higher"),
+        **{f"class_{name}": "higher" for name in _BY_CLASS},
     }
     num_classes: ClassVar[int | None] = None
     _names: ClassVar[tuple[str, ...]] = ()
@@ -238,6 +243,7 @@ class ConfusionMatrix(Metric):
             ["average", "pos_label"],
             "Its scores are macro averages. Those of each class are `class_f1` and the like.",
         ),
+        "include_background": "Its means are over all classes. Average `class_iou` over others.",
         "normalize": "Divide the `matrix` that `compute` returns.",
         "num_classes": "Use `ConfusionMatrix.with_classes(n)`.",
     }
@@ -275,30 +281,30 @@ class ConfusionMatrix(Metric):
         if logits is not None:
             logits, labels = check_logits(logits, labels)
             size = size or logits.shape[-1]
+            likeliest = _likeliest(logits)
             # A Collection may also pass probabilities or texts under that name.
             if not _are_classes(predictions, labels.shape):
-                predictions = logits.argmax(axis=-1)
-            predictions = jnp.where(
-                jnp.isnan(logits).any(axis=-1), -1, as_labels("predictions", predictions)
-            )
+                predictions = likeliest
+            predictions = jnp.where(likeliest < 0, -1, as_labels("predictions", predictions))
         if predictions is None or size is None:
             raise ValueError(
                 "ConfusionMatrix needs `logits`, or `predictions` and the number of classes: "
                 "`ConfusionMatrix.with_classes(n).from_model_output(predictions=..., labels=...)`."
             )
-        labels, predictions = as_labels("labels", labels), as_labels("predictions", predictions)
+        predictions = as_labels("predictions", predictions)
+        labels = class_labels(labels, one_hot_shape=(*predictions.shape, size))
         if labels.shape != predictions.shape:
             raise ValueError(
                 f"`predictions` of shape {predictions.shape} do not fit `labels` of shape "
                 f"{labels.shape}. Give one prediction per label."
             )
-        weights = cls._weights_of_labels(labels, mask, weights, others)
+        kept = cls._weights_of_labels(labels, mask, weights, others)
         lowest, highest = jnp.minimum(labels, predictions), jnp.maximum(labels, predictions)
-        invalid = (lowest < 0) | (highest >= size)
-        unmasked_invalid, kept = weigh(invalid, weights=weights)
-        cells = jnp.where(invalid, 0, labels * size + predictions)
-        matrix = count_into(size * size, cells, kept)
-        return cls(jnp.where(unmasked_invalid.any(), jnp.nan, matrix.reshape(size, size)))
+        beyond = size * size  # One more cell, for what is no class.
+        cells = jnp.where((lowest < 0) | (highest >= size), beyond, labels * size + predictions)
+        unweighted = sample_weights(weights, others) is None
+        counts = count_into(beyond + 1, cells, kept, unweighted=unweighted)
+        return cls(jnp.where(counts[beyond] != 0, jnp.nan, counts[:beyond].reshape(size, size)))
 
     def merge(self, other: Self) -> Self:
         if self._names and other._names and self._names != other._names:
@@ -325,24 +331,53 @@ class ConfusionMatrix(Metric):
             "precision": ratio_or_zero(right, predicted),
             "recall": ratio_or_zero(right, true),
             "f1": ratio_or_zero(2 * right, true + predicted),
+            "iou": ratio_or_zero(right, true + predicted - right),
         }
         occurring = (true + predicted != 0).sum(axis=-1)
         accuracy = divide(right.sum(axis=-1), total)
+        # Of the mistakes, which keep their digits where one class fills nearly all of an image.
+        wrong, others = (true - right).sum(axis=-1), total[..., None] - predicted
         # Shares, because the fourth power of a count overflows float32.
         true, predicted = divide(true, total[..., None]), divide(predicted, total[..., None])
         spread = (true * (1 - true)).sum(axis=-1) * (predicted * (1 - predicted)).sum(axis=-1)
         return {
             "accuracy": accuracy,
             "matthews": ratio_or_zero(accuracy - (true * predicted).sum(axis=-1), spread**0.5),
+            "kappa": 1 - divide(wrong, (true * others).sum(axis=-1)),
+            "weighted_f1": (true * by_class["f1"]).sum(axis=-1),
             **{name: divide(scores.sum(axis=-1), occurring) for name, scores in by_class.items()},
             **{f"class_{name}": scores for name, scores in by_class.items()},
             "matrix": matrix,
         }
 
     def compute_value(self) -> clu.values.Value:
-        results = self.compute()
-        del results["matrix"]
+        results: Any = self.compute()  # A subclass may return one number, or keys of its own.
+        if isinstance(results, Mapping):
+            results = {key: value for key, value in results.items() if key != "matrix"}
+            if "accuracy" in results:
+                results["accuracy"] = self._with_plot(results["accuracy"])
+        elif isinstance(results, float | np.floating | jax.Array):
+            results = self._with_plot(results)
         return for_writers(results, "class_", self._names)
+
+    def _with_plot(self, value: Any) -> Any:
+        return plots.with_matrix(value, self.matrix, self._names)
+
+
+@jax.jit
+def _likeliest(logits: jax.Array) -> jax.Array:
+    """`argmax`, but -1 beside a NaN. On a CPU, this one pass takes less than half the time."""
+
+    def larger(a: Any, b: Any) -> Any:
+        index = jnp.where(a[0] == b[0], jnp.minimum(a[1], b[1]), jnp.where(a[0] > b[0], a[1], b[1]))
+        return jnp.maximum(a[0], b[0]), index
+
+    logits, axis = jax.lax.stop_gradient(as_float(logits)), logits.ndim - 1
+    classes = jnp.zeros_like(logits, jnp.int32)  # Sharded as the logits are.
+    classes += jax.lax.broadcasted_iota(jnp.int32, logits.shape, axis)
+    start = np.array(-np.inf, logits.dtype), np.int32(logits.shape[-1])
+    largest, index = jax.lax.reduce((logits, classes), start, larger, [axis])
+    return jnp.where(jnp.isnan(largest), -1, index)
 
 
 def _are_classes(predictions: Any, shape: tuple[int, ...]) -> bool:
@@ -412,7 +447,11 @@ class Calibration(Metric):
     def compute_value(self) -> clu.values.Value:
         digits = len(str(self.num_bins)) + 1
         edges = [f"{(index + 1) / self.num_bins:.{digits}f}" for index in range(self.num_bins)]
-        return for_writers(self.compute(), "bin_", edges if self.log_curve else ())
+        results = self.compute()
+        curve = ("bin_confidence", "bin_accuracy", "bin_share")
+        if isinstance(results, dict) and results.keys() >= {"ece", *curve}:  # Of a subclass too.
+            results["ece"] = plots.with_reliability(results["ece"], *map(results.get, curve))
+        return for_writers(results, "bin_", edges if self.log_curve else ())
 
 
 @functools.partial(jax.jit, static_argnames="bins")

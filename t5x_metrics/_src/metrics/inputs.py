@@ -243,8 +243,10 @@ def count_into(
     """Sums `weights` into `size` slots by `index`. It is faster if all are 0 or 1, `unweighted`."""
     index, weights = whole(index).ravel(), whole(weights).ravel()
     if unweighted:
-        counts = jnp.zeros(size, jnp.int32).at[index].add(weights.astype(jnp.int32))
-        return counts.astype(weights.dtype)
+        index = jnp.where((weights != 0) & (index >= 0) & (index < size), index, size)
+        places = jnp.zeros(size + 1, jnp.int32).at[index]
+        counts = places.add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+        return counts[:size].astype(weights.dtype)
     # A scatter adds one by one, which in float32 is off by 1% after 10^6 values. So it adds
     # integers: whole units of each weight, and then smaller units of what those left over.
     slots = jnp.zeros(size, weights.dtype)
