@@ -10,6 +10,7 @@ import pytest
 import t5x_metrics as tm
 from t5x_metrics._src.data.source import random_subset
 from t5x_metrics._src.evaluation.model_pass import ModelPass
+from t5x_metrics._src.models.digest import settings_of
 from tests import tiny_decoder, tiny_text, toy
 from tests.jobs.test_jobs import flags, predictions
 
@@ -171,13 +172,17 @@ def test_a_task_decodes_as_a_job_with_its_settings_would(command, folder, llama,
     assert greedy != sampled != stopped
 
 
-def test_a_tasks_decoding_falls_back_on_the_checkpoints(llama):
+def test_a_tasks_decoding_falls_back_on_the_checkpoints():
     config = tiny_decoder.read_config(tiny_decoder.description(num_beams=3))
     sampling = tm.models.DecoderModel(config, temperature=1.0, repetition_penalty=2.0, stop=["a"])
     searching = sampling.with_decoding(temperature=0.0, stop=None)
     assert searching.decoding == tm.models.DecoderModel(config, repetition_penalty=2.0).decoding
     assert (searching.decoding.beam_size, searching.stop) == (3, ())
     assert (sampling.decoding.beam_size, sampling.stop) == (1, ("a",))
+    # A result's record has what decides, however it was asked for.
+    spelt_out = tm.models.DecoderModel(config, repetition_penalty=2.0, beam_size=3)
+    assert settings_of(searching) == settings_of(spelt_out)
+    assert settings_of(searching)["config.generation"] == {"num_beams": 3}
 
 
 def test_a_subset_is_uniform_and_holds_every_smaller_one():

@@ -180,7 +180,7 @@ class Decoding:
     top_p: float | None
     generation: Generation = Generation()
     # The arguments of `decoding_for` that the other fields do not show. They decide nothing more.
-    asked: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False)
+    asked: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         require_count("beam_size", self.beam_size)
@@ -223,7 +223,7 @@ class Decoding:
             how = "A beam search" if self.beam_size > 1 else "Greedy decoding"
             raise ValueError(
                 f"{how} has one result, so the samples of NUM_SAMPLES would all be alike. Set "
-                "`temperature` (TEMPERATURE) above 0, such as to 0.7."
+                "`temperature` (TEMPERATURE) above 0, such as to 0.7, or that task's NUM_SAMPLES to 1."
             )
 
     def run(

@@ -86,7 +86,7 @@ def as_setting(value: Any, *, shows_text: bool = True, depth: int = 0) -> Any:
 
 def _attributes(owner: object) -> dict[str, Any]:
     if dataclasses.is_dataclass(owner):
-        names = [x.name for x in dataclasses.fields(owner) if x.compare or not _is_ours(owner)]
+        names = [x.name for x in dataclasses.fields(owner) if x.repr or not _is_ours(owner)]
         return {name: getattr(owner, name, None) for name in names}
     return dict(getattr(owner, "__dict__", {}))
 

@@ -61,7 +61,11 @@ def require_none_of_chats(settings: Mapping[str, Any]) -> None:
 def trained_inputs(run: epath.Path) -> np.ndarray | None:
     """The `input_key` of each example in a run's training file, if it has kept them."""
     path = run / TRAINED_INPUTS
-    return np.frombuffer(path.read_bytes(), "<i8") if path.exists() else None
+    if not path.exists():
+        return None
+    if not (stored := path.read_bytes()) or len(stored) % 8:
+        raise ValueError(f"{path} is not whole. Copy it again, or remove it.")
+    return np.frombuffer(stored, "<i8")
 
 
 def trained_inputs_of(checkpoint: Checkpoint) -> np.ndarray | None:

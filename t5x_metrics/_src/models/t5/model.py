@@ -52,7 +52,7 @@ class T5Model(BuiltInModel[T5Config]):
         as both penalties are, and else 1.
       length_penalty: the search maximises `log-likelihood / tokens ** length_penalty`.
       temperature: above 0, predictions are sampled from the logits divided by it.
-      sampling_seed: with an example's number, it decides that example's sample.
+      sampling_seed: with an example's id, it decides that example's sample.
       top_k: samples come from the likeliest so many tokens.
       top_p: and of those, from the fewest that have this share of the probability.
       repetition_penalty: above 1, tokens of the decoder's text so far become less likely.
