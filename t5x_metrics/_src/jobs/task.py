@@ -87,7 +87,9 @@ class TaskSettings(SettingGroup):
         False, "wraps each input as a user's turn in the chat template", is_remembered=True
     )
     system_prompt: str | None = _prompt(
-        None, "a system turn [before each chat](decoders.md#chats)", is_remembered=True
+        None,
+        "a system turn [before each chat](decoders.md#a-system-prompt-and-the-templates-arguments)",
+        is_remembered=True,
     )
     chat_template_args: Mapping[str, Any] | None = _prompt(
         None, "for the chat template, such as `{'enable_thinking': False}`", is_remembered=True
@@ -140,7 +142,7 @@ class TaskSettings(SettingGroup):
     )
     max_examples: int | None = _text(
         None,
-        "in its place, a [random subset](evaluation.md) of each task, by `RANDOM_SEED`",
+        "in its place, a [random subset](files.md#a-random-subset) of each task, by `RANDOM_SEED`",
         group="sizes",
         shown="all",
         least=1,
@@ -148,7 +150,7 @@ class TaskSettings(SettingGroup):
     )
     num_samples: int = _prompt(
         1,
-        "[predictions](models.md#decoding) for each example",
+        "[predictions](models.md#several-samples) for each example",
         group="decoding",
         least=1,
         only_evaluates=True,
