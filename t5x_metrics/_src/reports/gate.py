@@ -101,8 +101,8 @@ def words(comparison: Mapping[str, Any]) -> Printout:
     return [
         Grid(["task", "metric", "could hide a drop of"], rows),
         f"Passed. B is worse on no metric {allowing}.",
-        "That does not show it to be as good: a true drop of the size above would pass one time "
-        "in five, and a smaller one more often.",
+        "That does not show it to be as good: a true drop of the size above would pass about one "
+        "time in five, and a smaller one more often.",
     ]
 
 
