@@ -93,7 +93,7 @@ def _check_source(settings: DataSettings) -> None:
     if settings.prediction_template is not None and not (settings.eval_file or settings.eval_tasks):
         raise ValueError("Set EVAL_FILE to the file that holds the predictions.")
     has_files = settings.train_file or settings.eval_file or settings.eval_tasks
-    if not has_files and (names := settings.set_for_files()):
+    if not (has_files or settings.benchmarks) and (names := settings.set_for_files()):
         raise ValueError(f"{names[0].upper()} applies to TRAIN_FILE and EVAL_FILE; neither is set.")
     has_batches = settings.train_batches is not None or settings.eval_batches
     sources = {
@@ -102,11 +102,11 @@ def _check_source(settings: DataSettings) -> None:
         "TRAIN_BATCHES or EVAL_BATCHES": has_batches,
     }
     given = [name for name, value in sources.items() if value]
-    if len(given) != 1:
+    if len(given) > 1 or not (given or settings.benchmarks):
         problem = f"{' and '.join(given)} are both set" if given else "No data is set"
-        choices = "; ".join(sources)
+        choices = "; ".join([*sources] if given else [*sources, "BENCHMARKS"])
         if settings.target_template is None:
-            choices = "INFER_FILE; MIXTURE_OR_TASK_NAME"
+            choices = "INFER_FILE, which is EVAL_FILE in `eval`; MIXTURE_OR_TASK_NAME"
         raise ValueError(f"{problem}. Set one of: {choices}.")
 
 

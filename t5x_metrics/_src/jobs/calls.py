@@ -98,10 +98,17 @@ def subject_of(
     origin: str,
     settings: Mapping[str, Any],
     weights: Mapping[str, str],
+    benchmarks: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Subject:
-    """`digests` has one of each task's examples. The last three are the model's."""
+    """`digests` has one of each task's examples. The next three are the model's.
+
+    `benchmarks` has the settings of those tasks that are not the data's own.
+    """
+    own = benchmarks or {}
     tasks = {
-        f"{command}/{name}": as_setting(data.values_of(data.tasks.get(name), "eval_file"))
+        f"{command}/{name}": as_setting(
+            own[name] if name in own else data.values_of(data.tasks.get(name), "eval_file")
+        )
         for name in digests
     }
     by_task = {f"{command}/{name}": digest for name, digest in digests.items()}

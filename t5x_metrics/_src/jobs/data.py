@@ -30,6 +30,7 @@ from t5x_metrics._src.evaluation.texts import (
     text_predictor,
 )
 from t5x_metrics._src.jobs.as_trained import as_trained
+from t5x_metrics._src.jobs.benchmarks import Benchmarks, require_use
 from t5x_metrics._src.jobs.task import (
     DataSettings,
     OpenTask,
@@ -43,6 +44,7 @@ from t5x_metrics._src.jobs.task import (
 from t5x_metrics._src.loop.evaluations import EvalBatches
 from t5x_metrics._src.models.checkpoints import find_vocabulary_file, open_vocabulary
 from t5x_metrics._src.models.protocol import Model, abilities_of, fitted_to_data
+from t5x_metrics._src.models.text_format import PLAIN, format_of
 from t5x_metrics._src.scoring.estimates import Coverage
 from t5x_metrics._src.scoring.extraction import Extractor
 from t5x_metrics._src.sharding.partitioner import Partitioner
@@ -54,7 +56,10 @@ NO_VOCABULARY = (
     "Files need a vocabulary, and the model has none. Set VOCABULARY to a SentencePiece `.model` "
     "file, a tokenizer.json, or a checkpoint such as google-t5/t5-small."
 )
-_OF_THE_WHOLE_JOB = ("train_file", "eval_file", "eval_tasks", "train_batches", "eval_batches")
+_OF_THE_WHOLE_JOB = (
+    *("train_file", "eval_file", "eval_tasks", "train_batches", "eval_batches"),
+    *("benchmarks", "benchmark_path", "benchmarks_run_code"),
+)
 
 
 class OpenData(Protocol):
@@ -87,7 +92,7 @@ class SeqioAdapter(Protocol):
 class Data:
     """A job's tasks, or else the seqio task or the ready batches that its `settings` name.
 
-    `trained_inputs` are those of the run that is evaluated: see `TextExamples`.
+    `text_format` and `trained_inputs` are those of the run that is evaluated: see `TextExamples`.
     """
 
     settings: DataSettings
@@ -95,6 +100,7 @@ class Data:
     tasks: Mapping[str, TextTask]
     seqio: SeqioAdapter | None = None
     trained_inputs: np.ndarray | None = None
+    text_format: Mapping[str, Any] = dataclasses.field(default_factory=PLAIN.copy)
 
     @classmethod
     def of(
@@ -105,6 +111,7 @@ class Data:
         seqio: SeqioAdapter | None = None,
     ) -> Self:
         """Gives each task the job's settings, where it has none of its own."""
+        require_use(settings, trains=train is not None, has_files=bool(tasks))
         by_name = {task.name: task.with_defaults(settings.given) for task in tasks}
         if len(by_name) < len(tasks):
             names = [task.name for task in tasks]
@@ -116,7 +123,7 @@ class Data:
 
     def as_trained(self, text_format: dict[str, Any]) -> Self:
         tasks = {name: as_trained(task, text_format) for name, task in self.tasks.items()}
-        return dataclasses.replace(self, tasks=tasks)
+        return dataclasses.replace(self, tasks=tasks, text_format=text_format)
 
     def values_of(self, task: TextTask | None, file_setting: str) -> dict[str, Any]:
         """The resolved settings of one task, for a record. With `None`, those of a seqio task."""
@@ -151,6 +158,20 @@ class Data:
         _logger.info("Loading seqio and its tasks.")
         return self.seqio.open(self, model, checkpoint)
 
+    def open_benchmarks(
+        self, model: Model, checkpoint: str | None, passes: ModelPasses | None = None
+    ) -> Benchmarks | None:
+        """Takes the model of what `open` returned."""
+        settings, text_format = self.settings, self.text_format
+        if not settings.benchmarks:
+            return None
+        if self.train:  # So that evaluating the run later gives the same numbers.
+            text_format = format_of(self.values_of(self.train, "train_file"))
+            settings = settings if settings.chat else settings.without("chat")
+        model, vocabulary = self.with_vocabulary(model, checkpoint)
+        is_alone = not (self.train or self.tasks or settings.mixture_or_task_name)
+        return Benchmarks(settings, text_format, abilities_of(model), vocabulary, passes, is_alone)
+
     def import_modules(self) -> None:
         modules = self.settings.mixture_or_task_module or []
         for module in [modules] if isinstance(modules, str) else modules:
@@ -167,6 +188,21 @@ class Data:
             return own
         file = find_vocabulary_file(checkpoint) if checkpoint else None
         return None if file is None else load(os.fspath(file))
+
+    def with_vocabulary(self, model: Model, checkpoint: str | None) -> tuple[Model, Vocabulary]:
+        """Returns the vocabulary of texts, and the model once it has that."""
+        vocabulary = self.vocabulary(model, checkpoint, open_vocabulary)
+        if vocabulary is None:
+            raise ValueError(NO_VOCABULARY)
+        model = fitted_to_data(model, vocabulary, vocabulary)
+        abilities = abilities_of(model)
+        require_room(vocabulary, abilities.vocab_size, of="The files")
+        for own in (abilities.input_vocabulary, abilities.output_vocabulary):
+            if own is not None and not agree(own, vocabulary):
+                raise ValueError(
+                    "The files would use another vocabulary than the model's. Unset VOCABULARY."
+                )
+        return model, self.seqio.stored_form(vocabulary) if self.seqio else vocabulary
 
     def evaluation_settings(
         self, task: TaskSettings, partitioner: Partitioner, batch_size: int
@@ -210,7 +246,9 @@ class OwnBatches:
     def evaluation(
         self, partitioner: Partitioner, batch_size: int, output_dir: epath.Path
     ) -> tuple[EvalBatches, None]:
-        if self.settings.eval_steps is not None:
+        if self.settings.eval_steps and (
+            self.settings.eval_batches or not self.settings.benchmarks
+        ):
             raise ValueError("EVAL_STEPS caps seqio tasks and files. Shorten EVAL_BATCHES.")
         return self.settings.eval_batches or {}, None
 
@@ -224,20 +262,10 @@ class Files:
     def __init__(
         self, data: Data, model: Model, checkpoint: str | None, passes: ModelPasses | None = None
     ) -> None:
-        vocabulary = data.vocabulary(model, checkpoint, open_vocabulary)
-        if vocabulary is None:
-            raise ValueError(NO_VOCABULARY)
+        self.model, self._vocabulary = data.with_vocabulary(model, checkpoint)
         self._data, self._passes, self._trains = data, passes, False
         self.trained_inputs = data.trained_inputs  # `train_batches` adds its own.
-        self._vocabulary = data.seqio.stored_form(vocabulary) if data.seqio else vocabulary
-        self.model = fitted_to_data(model, vocabulary, vocabulary)
         self._abilities = abilities_of(self.model)
-        require_room(vocabulary, self._abilities.vocab_size, of="The files")
-        for own in (self._abilities.input_vocabulary, self._abilities.output_vocabulary):
-            if own is not None and not agree(own, vocabulary):
-                raise ValueError(
-                    "The files would use another vocabulary than the model's. Unset VOCABULARY."
-                )
         self._train = self._open(data.train) if data.train else None
         self._tasks = {name: self._open(task) for name, task in data.tasks.items()}
         self._scorers = {

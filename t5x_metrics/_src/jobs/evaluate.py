@@ -39,7 +39,7 @@ _logger = logging.getLogger(__name__)
 @outside_users_mesh
 def evaluate(
     model: epath.PathLike | LoadedModel,
-    tasks: TextTask | Sequence[TextTask],
+    tasks: TextTask | Sequence[TextTask] | None = None,
     output_dir: epath.PathLike | None = None,
     **settings: Any,
 ) -> Results:
@@ -48,7 +48,7 @@ def evaluate(
     Args:
       model: a Hugging Face name, a folder in that format, a run, or what `models.load` returns,
         which keeps its weights and its compiled programs from call to call.
-      tasks: one or a list.
+      tasks: one or a list. `benchmarks=["arc_easy"]` adds tasks of lm-eval, or takes their place.
       output_dir: keeps the results, and lets a call that was stopped go on. Without it they are in
         a temporary folder, for as long as the `Results` live.
       settings: the command's macros, in lower case. Those of a task are the default of every
@@ -62,7 +62,11 @@ def evaluate(
     100.0
     """
     with from_python("evaluate", settings, ["partitioner", "writers"], model) as given:
-        own = [task.without("prediction_template") for task in as_tasks("tasks", tasks)]
+        has_no_files = tasks is None and not given.keys().isdisjoint(
+            ["benchmarks", "benchmark_path"]
+        )
+        listed = [] if has_no_files else as_tasks("tasks", tasks)
+        own = [task.without("prediction_template") for task in listed]
         data = Data.of(DataSettings.among(given), None, own)
         output = Output(output_dir, "EVAL_OUTPUT_DIR")
         mode, writers = given.get("checkpoint_mode", "latest"), output.writers(given)
@@ -78,10 +82,18 @@ def measure(
         check_lock = locked.enter_context(on_all_processes(open_results(folder, output.macro)))
         checkpoints = model.checkpoints(mode)
         data, opened = model.open(data, checkpoints[0])
-        batches, evaluator = opened.evaluation(partitioner, data.settings.batch_size, folder)
-        if not batches:
+        benchmarks = data.open_benchmarks(opened.model, model.name, model.passes)
+        size = data.settings.batch_size
+        batches, evaluator = opened.evaluation(partitioner, size, folder)
+        if benchmarks:
+            evaluator = benchmarks.beside(evaluator, batches, partitioner.placement, size, folder)
+            first_batch, of_benchmarks = benchmarks.suite.first_batch, benchmarks.suite.records
+        elif batches:
+            first_batch = functools.partial(_first_batch, next(iter(batches.values())))
+            of_benchmarks = {}
+        else:
             raise ValueError(
-                "No evaluation data is set. Set EVAL_FILE, EVAL_SPLIT or EVAL_BATCHES."
+                "No evaluation data is set. Set EVAL_FILE, BENCHMARKS, EVAL_SPLIT or EVAL_BATCHES."
             )
         with_rows = evaluator.task_names if evaluator else []
         unmeasured = {task: source for task, source in batches.items() if task not in with_rows}
@@ -89,7 +101,6 @@ def measure(
         Evaluations(by_loss, unmeasured, None)  # Checks the names and kinds before they are used.
         digests = dict.fromkeys(batches, "") | digests_of_lists(batches, partitioner.placement)
         digests.update(evaluator.digests if evaluator else {})
-        first_batch = functools.partial(_first_batch, next(iter(batches.values())))
         read = model.reader(opened.model, first_batch, output.lasts)
 
         steps = [each.step for each in checkpoints]
@@ -106,8 +117,8 @@ def measure(
                     continue
                 with contextlib.suppress(FileNotFoundError):  # Removed just now.
                     by_loss.training_batch = saved.training_batch() if unmeasured else None
-                subject = _subject("eval", model, saved, weights, data, digests)
-                replaced = functools.partial(files_at, folder, batches, [] if by_step else steps)
+                subject = _subject("eval", model, saved, weights, data, digests, of_benchmarks)
+                replaced = functools.partial(files_at, folder, digests, [] if by_step else steps)
                 record = writing(folder, subject, output.config, replaced)
                 records.enter_context(on_all_processes(record))
                 resume = Resume(unfinished, weights.digest) if output.lasts else None
@@ -222,9 +233,11 @@ def _subject(
     weights: StepWeights,
     data: Data,
     digests: Mapping[str, str],
+    benchmarks: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Subject:
     by_step = {str(checkpoint.step): weights.digest}
-    return subject_of(command, data, digests, origin_of(checkpoint), model.settings, by_step)
+    of_model = origin_of(checkpoint), model.settings, by_step
+    return subject_of(command, data, digests, *of_model, benchmarks)
 
 
 def _checking(check_lock: Check, interrupts: Interrupts) -> Check:

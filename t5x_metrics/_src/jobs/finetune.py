@@ -18,6 +18,7 @@ from t5x_metrics._src.data.files.memory import Rows
 from t5x_metrics._src.data.files.tables import Table
 from t5x_metrics._src.evaluation.journal import Unfinished
 from t5x_metrics._src.evaluation.loaded import LoadedModel
+from t5x_metrics._src.jobs.benchmarks import OF_EACH
 from t5x_metrics._src.jobs.calls import from_python, require_path
 from t5x_metrics._src.jobs.data import Data, Files, as_tasks
 from t5x_metrics._src.jobs.model import (
@@ -68,7 +69,7 @@ def finetune(
 ) -> Results:
     """Trains a model on a task, or resumes that run, as `train` does with `finetune.gin`.
 
-    Returns the last evaluation, which is empty without `eval_tasks`.
+    Returns the last evaluation, which is empty without `eval_tasks` or `benchmarks`.
 
     Args:
       model: as for `evaluate`. A loaded model stays as it is.
@@ -123,7 +124,7 @@ def finetune(
             recorded=recorded | _digests_of_functions(given, data) | _digests_of_files(data),
         )
         require_finite(result)
-        return _last_evaluation(result, model_dir, bool(data.tasks))
+        return _last_evaluation(result, model_dir, bool(data.tasks or data.settings.benchmarks))
 
 
 def _data_of(task: Any, eval_tasks: Any, given: Mapping[str, Any]) -> Data:
@@ -228,6 +229,7 @@ def train_on(
         if not is_new:  # It may go on with another file.
             data = dataclasses.replace(data, trained_inputs=trained_inputs(folder))
         opened = _for_resuming(data, folder).open(model, described, through_seqio=is_from_0_1)
+        benchmarks = _for_resuming(data, folder).open_benchmarks(opened.model, described)
         trainer = make_trainer(opened.model)
         is_ours = isinstance(trainer, Trainer)
         if is_ours and is_new and checkpoint and data.train and not data.train.objective:
@@ -246,6 +248,11 @@ def train_on(
         # A microbatch is what is known to fit in memory.
         eval_batch_size = max(1, data.settings.batch_size // trainer.num_microbatches)
         eval_batches, evaluator = opened.evaluation(trainer.partitioner, eval_batch_size, folder)
+        if benchmarks:
+            placement = trainer.partitioner.placement
+            evaluator = benchmarks.beside(
+                evaluator, eval_batches, placement, eval_batch_size, folder
+            )
         result = train_fn(
             trainer,
             batches,
@@ -281,4 +288,10 @@ def _record_of(data: Data) -> dict[str, Any]:
         names = ["eval_file", *(name for name in plain if as_setting(own[name]) != plain[name])]
         return {name.upper(): own[name] for name in [*names, *task.own_decoding()]}
 
+    if data.settings.benchmarks:
+        record["benchmarks"] = {
+            name.upper(): getattr(data.settings, name)
+            for name in ("benchmarks", "benchmark_path", *OF_EACH)
+            if getattr(data.settings, name) is not None
+        }
     return record | {"evaluated": {name: own_of(task) for name, task in data.tasks.items()}}

@@ -15,6 +15,7 @@ from t5x_metrics._src.base.processes import gather, on_first_process
 from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.evaluation.by_loss import LossEvaluator
 from t5x_metrics._src.evaluation.loaded import LoadedModel
+from t5x_metrics._src.evaluation.model_pass import ModelPasses
 from t5x_metrics._src.jobs.data import Data, OpenData
 from t5x_metrics._src.jobs.settings import DeviceSettings, ModelSettings
 from t5x_metrics._src.models.checkpoints import Checkpoint, all_steps_of, open_checkpoint
@@ -93,7 +94,10 @@ class StoredModel:
 
     Attributes:
       settings: for the record of results, as plain values.
+      passes: the compiled programs of a model that stays loaded.
     """
+
+    passes: ModelPasses | None = None
 
     def __init__(
         self,
@@ -121,7 +125,7 @@ class StoredModel:
 
     def open(self, data: Data, checkpoint: Checkpoint) -> tuple[Data, OpenData]:
         """Returns the data in the checkpoint's text format, and opened for this model."""
-        if data.tasks:
+        if data.tasks or data.settings.benchmarks:
             data = data.as_trained(trained_format(checkpoint))
             data = dataclasses.replace(data, trained_inputs=trained_inputs_of(checkpoint))
         return data, data.open(self.model, self.name)
@@ -152,7 +156,7 @@ class ModelInMemory(StoredModel):
 
     def __init__(self, loaded: LoadedModel) -> None:
         super().__init__(loaded.model, loaded.origin.checkpoint.name, loaded.partitioner)
-        self._loaded = loaded
+        self._loaded, self.passes = loaded, loaded.passes
 
     def checkpoints(self, mode: str = "latest") -> list[Checkpoint]:
         if mode != "latest":
@@ -162,7 +166,7 @@ class ModelInMemory(StoredModel):
     def open(self, data: Data, checkpoint: Checkpoint) -> tuple[Data, OpenData]:
         data = data.as_trained(self._loaded.origin.trained_format)
         data = dataclasses.replace(data, trained_inputs=self._loaded.origin.trained_inputs)
-        return data, data.open(self.model, None, passes=self._loaded.passes)
+        return data, data.open(self.model, None, passes=self.passes)
 
     def loss_evaluator(self, model: Model, seed: int) -> LossEvaluator:
         return self._loaded.loss_evaluator(seed)

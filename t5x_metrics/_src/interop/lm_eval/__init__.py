@@ -1,0 +1,9 @@
+"""Named benchmarks: lm-eval makes the prompts and scores the answers, and our models run them."""
+
+import importlib.util
+
+if importlib.util.find_spec("lm_eval") is None:
+    raise ImportError(
+        "Named benchmarks need lm-eval, which is in an extra. In a clone of t5x_metrics, run: "
+        "pip install '.[benchmarks]'"
+    )

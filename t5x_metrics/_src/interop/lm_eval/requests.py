@@ -1,0 +1,257 @@
+"""Runs lm-eval's requests through the stream. Tasks share batches, and so compiled programs."""
+
+import abc
+import dataclasses
+import hashlib
+import json
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from t5x_metrics._src.base.console import progress
+from t5x_metrics._src.data.encoders import Encoded, Ids
+from t5x_metrics._src.data.files.pairs import Pair
+from t5x_metrics._src.data.files.tables import Place
+from t5x_metrics._src.data.tokenized import Part, Tokenized, write_tokenized
+from t5x_metrics._src.data.vocabulary import require_row_for
+from t5x_metrics._src.evaluation.answers import Answers, TextExamples
+from t5x_metrics._src.evaluation.journal import Resume
+from t5x_metrics._src.evaluation.limits import require_memory
+from t5x_metrics._src.evaluation.model_pass import ModelPasses, is_sampling, with_decoding
+from t5x_metrics._src.evaluation.predictions import IS_CUT, not_a_number
+from t5x_metrics._src.evaluation.settings import Settings
+from t5x_metrics._src.evaluation.stream import Stream
+from t5x_metrics._src.interop.lm_eval.tasks import GENERATE, ROLLING, Benchmark, Document
+from t5x_metrics._src.interop.lm_eval.tokens import AsInLmEval
+from t5x_metrics._src.models.built_in import BuiltInModel
+from t5x_metrics._src.models.protocol import Abilities
+from t5x_metrics._src.step.state import TrainState
+
+_IN_A_PART = 256  # Examples.
+_LIKELY_ROOM = 256  # Tokens. A prediction that may have more, and needs it, runs again.
+_OF_SAMPLING = ("temperature", "top_k", "top_p")
+_OF_CHECKPOINTS = ("num_beams", "length_penalty", "repetition_penalty")  # Each is 1 by default.
+
+
+class Asked(NamedTuple):
+    """The requests of one document that one pass answers."""
+
+    benchmark: Benchmark
+    document: Document
+    requests: list[Any]
+
+
+class Runner(NamedTuple):
+    """What every pass needs."""
+
+    model: Abilities
+    encoder: AsInLmEval
+    settings: Settings
+    passes: ModelPasses
+
+
+class Pool(abc.ABC):
+    """Requests that one program can answer.
+
+    Attributes:
+      digests: by task, of its tokens and of how they are run.
+    """
+
+    def __init__(self, asked: Sequence[Asked], runner: Runner, how: object) -> None:
+        self._asked, self._encoder = asked, runner.encoder
+        self.digests = {each.benchmark.name: hashlib.sha256(ascii(how).encode()) for each in asked}
+        with tempfile.TemporaryFile() as file:  # The mapping outlives it.
+            write_tokenized(file, self._parts())
+            tokenized = Tokenized(file)
+        vocabulary, model = runner.encoder.vocabulary, runner.model
+        require_row_for(tokenized.highest_id, vocabulary, model.vocab_size, of="The benchmarks")
+        self._examples = TextExamples(
+            "benchmarks", tokenized, runner.encoder, model, runner.settings, self._name_of
+        )
+
+    @abc.abstractmethod
+    def first_batch(self) -> Any: ...
+
+    @abc.abstractmethod
+    def run(
+        self, state: TrainState, on_batch: Callable[[], None], resume: Resume | None, name: str
+    ) -> None:
+        """On process 0, gives each request its `resps`."""
+
+    @abc.abstractmethod
+    def _encode(self, requests: Sequence[Any]) -> Iterable[Encoded]:
+        """The examples of one document."""
+
+    def _parts(self) -> Iterator[Part]:
+        part = []
+        with progress("reading the prompts", len(self._asked)) as update:
+            for number, (benchmark, _, requests) in enumerate(self._asked):
+                pair = Pair("", "", Place(0, number), has_target=False)
+                try:
+                    part += (own := [(pair, each) for each in self._encode(requests)])
+                except ValueError as error:
+                    raise ValueError(f"{self._name_of(pair.place)}: {error}") from None
+                self.digests[benchmark.name].update(repr([ids for _, ids in own]).encode())
+                update(number + 1)
+                if len(part) >= _IN_A_PART:
+                    yield part
+                    part = []
+        if part:
+            yield part
+
+    def _name_of(self, place: Place) -> str:
+        _, number = place
+        benchmark, document, _ = self._asked[number]
+        return f"Document {document.number} of the benchmark {benchmark.name!r}"
+
+
+class _Likelihoods(Pool):
+    """An example is a context with all its continuations, so a decoder reads that once."""
+
+    def __init__(self, asked: Sequence[Asked], runner: Runner) -> None:
+        self._owners: list[list[Any]] = []  # By example, the request of each continuation.
+        super().__init__(asked, runner, None)
+        fitted, (model, _, settings, passes) = self._examples.fitted, runner
+        self._rows = rows = fitted.for_scoring(by_token=True)
+        sizes = {"targets": rows.lengths[:, 1], "inputs": rows.lengths[:, 0]}
+        require_memory(sizes, model, settings, lambda row: fitted.name_of(rows.example_of(row)))
+        scoring = passes(frozenset(["tokens"]), decode_length=0)
+        self._stream = Stream(scoring, rows, settings, trim=model.takes_any_layout)
+
+    def first_batch(self) -> Any:
+        return self._stream.first_batch()
+
+    def run(
+        self, state: TrainState, on_batch: Callable[[], None], resume: Resume | None, name: str
+    ) -> None:
+        sums = {id(request): (0.0, True) for each in self._asked for request in each.requests}
+        with self._stream.run(state, on_batch, resume, name) as journal:
+            if journal is None:
+                return
+            outputs = iter(journal)
+            for number, owners in enumerate(self._owners):
+                for places, output in zip(self._rows.places(number), outputs, strict=False):
+                    log_probabilities, is_greedy = output["tokens"]
+                    for choice, place in places.items():
+                        score, was_greedy = sums[key := id(owners[choice])]
+                        score += float(log_probabilities[place].sum(dtype=np.float64))
+                        if np.isnan(score):
+                            raise not_a_number(self._examples.fitted.name_of(number))
+                        sums[key] = score, was_greedy and bool(is_greedy[place].all())
+        for request in (request for each in self._asked for request in each.requests):
+            answer = sums[id(request)]
+            is_rolling = request.request_type == ROLLING
+            request.resps = [answer[0] if is_rolling else answer] * (request.repeats or 1)
+
+    def _encode(self, requests: Sequence[Any]) -> Iterator[Encoded]:
+        plain = [each for each in requests if each.request_type != ROLLING]
+        found = list(zip(plain, self._encoder.continued([x.args for x in plain]), strict=True))
+        for request in requests:
+            if request.request_type == ROLLING:
+                found += [(request, window) for window in self._encoder.rolling(*request.args)]
+        by_context: dict[tuple[int, ...], list[tuple[Any, Ids]]] = {}
+        for request, (context, continuation) in found:
+            by_context.setdefault(tuple(context), []).append((request, continuation))
+        for context, own in by_context.items():
+            self._owners.append([request for request, _ in own])
+            yield self._encoder.example(context, [ids for _, ids in own])
+
+
+class _Generations(Pool):
+    """Each request has an example."""
+
+    def __init__(self, asked: Sequence[Asked], runner: Runner) -> None:
+        first = asked[0].requests[0]
+        try:
+            settings = _settings_for(first.args[1], first.repeats or 1, runner)
+        except ValueError as error:
+            raise ValueError(f"The benchmark {asked[0].benchmark.name!r}: {error}") from None
+        self._limit = settings.decode_limit
+        how = settings.stop, self._limit, settings.samples, sorted(settings.decoding.items())
+        super().__init__(asked, runner._replace(settings=settings), how)
+        room = min(self._limit, _LIKELY_ROOM)
+        self._answers = Answers(self._examples, {"prediction"}, room, runner.passes)
+
+    def first_batch(self) -> Any:
+        return self._answers.first_batch()
+
+    def run(
+        self, state: TrainState, on_batch: Callable[[], None], resume: Resume | None, name: str
+    ) -> None:
+        with self._answers.run(state, on_batch, resume, name) as rows:
+            if rows is None:
+                return
+            for _, document, requests in self._asked:
+                for request, row in zip(requests, rows, strict=False):
+                    samples = row.get("samples") or [row] * (request.repeats or 1)
+                    request.resps = [sample["prediction"] for sample in samples]
+                    document.fields[IS_CUT] = any(sample[IS_CUT] for sample in samples)
+
+    def _encode(self, requests: Sequence[Any]) -> list[Encoded]:
+        return [self._encoder.prompt(request.args[0], self._limit) for request in requests]
+
+
+def pools_of(benchmarks: Sequence[Benchmark], runner: Runner) -> list[Pool]:
+    """One for all likelihoods, and one for each way of generating."""
+    found: dict[str, list[Asked]] = {}
+    for benchmark in benchmarks:
+        for document in benchmark.documents:
+            own: dict[str, list[Any]] = {}
+            for request in document.requests:
+                own.setdefault(_way_of(request), []).append(request)
+            for way, requests in own.items():
+                found.setdefault(way, []).append(Asked(benchmark, document, requests))
+    return [(_Generations if way else _Likelihoods)(asked, runner) for way, asked in found.items()]
+
+
+def _way_of(request: Any) -> str:
+    if request.request_type != GENERATE:
+        return ""
+    return json.dumps([request.args[1], request.repeats], sort_keys=True, default=repr)
+
+
+def _settings_for(arguments: Mapping[str, Any], repeats: int, runner: Runner) -> Settings:
+    """Takes a task's `generation_kwargs`. What the job sets replaces them, as `--gen_kwargs`."""
+    own: dict[str, Any] = dict(normalize_gen_kwargs(dict(arguments)))
+    until, limit = [text for text in own.pop("until") if text], own.pop("max_gen_toks")
+    # lm-eval cuts at each in turn, so one that holds an earlier one is never found.
+    stop = [text for n, text in enumerate(until) if not any(x in text for x in until[:n])]
+    if own.pop("do_sample"):
+        own.setdefault("temperature", 1.0)
+    if not own.get("temperature"):
+        own = {key: value for key, value in own.items() if key not in _OF_SAMPLING}
+    if unknown := own.keys() - {*_OF_SAMPLING, *_OF_CHECKPOINTS}:
+        raise ValueError(
+            f"its generation_kwargs have {sorted(unknown)}, which decoding would not obey. Give "
+            "BENCHMARK_PATH a copy of the task without them."
+        )
+    replaced = _set_by_the_job(runner.model)
+    decoding = {
+        "beam_size" if key == "num_beams" else key: value
+        for key, value in own.items()
+        if key not in replaced
+    }
+    return dataclasses.replace(
+        runner.settings,
+        max_decode_length=runner.settings.max_decode_length or limit,
+        stop=tuple(stop),
+        decoding=decoding,
+        samples=repeats if is_sampling(with_decoding(runner.model, decoding)) else 1,
+    )
+
+
+def _set_by_the_job(abilities: Abilities) -> set[str]:
+    """The keys whose value in the model is not its checkpoint's."""
+    if not isinstance(model := abilities.model, BuiltInModel):
+        return set()
+    stored, decoding = model.config.generation or {}, model.decoding
+    keys = {
+        key for key in _OF_CHECKPOINTS if getattr(decoding.generation, key) != stored.get(key, 1)
+    }
+    keys |= {key for key in _OF_SAMPLING if getattr(decoding, key)}
+    if "temperature" in keys:  # A search and sampling exclude each other.
+        return keys | {"num_beams"}
+    return keys | set(_OF_SAMPLING) if "num_beams" in keys else keys
