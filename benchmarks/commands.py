@@ -1,7 +1,7 @@
 """Times whole commands beside a peer, with an empty cache and then with a warm one.
 
 All but `start` need T5X_METRICS_REFERENCE_DIR, a folder with the files that `CASES` names, and the
-extra `bench`. `arc` needs lm-evaluation-harness's `lm_eval` on the path.
+extra `bench`, with its `lm_eval` on the path.
 
 Run it with:  python -m benchmarks commands
 Or some:      BENCH_ROUNDS=1 python -m benchmarks.commands sst2 wmt
@@ -113,6 +113,24 @@ def arc(file, scratch):
         METRICS=["accuracy", "accuracy_norm"],
         EVAL_OUTPUT_DIR=f"{scratch}/ours",
     )
+    values = printed_values(r"accuracy +[\d.]+|acc +\|. +\|[\d.]+")
+    return Work(ours, arc_in_lm_eval(file, scratch), values)
+
+
+def arc_by_name(file, scratch):
+    ours = command(
+        "eval",
+        "eval.gin",
+        CHECKPOINT_PATH="openai-community/gpt2",
+        BENCHMARKS=["arc_file"],
+        BENCHMARK_PATH=str(scratch),
+        EVAL_OUTPUT_DIR=f"{scratch}/ours",
+    )
+    return Work(ours, arc_in_lm_eval(file, scratch), printed_values(r"\bacc +(?:\|. +\|)?[\d.]+"))
+
+
+def arc_in_lm_eval(file, scratch):
+    """Writes the task there, and returns the peer's command."""
     task = {
         "task": "arc_file",
         "dataset_path": "json",
@@ -125,11 +143,10 @@ def arc(file, scratch):
         "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
     }
     (scratch / "arc.yaml").write_text(json.dumps(task))
-    peer = [
+    return [
         *["lm_eval", "--model=hf", "--model_args=pretrained=openai-community/gpt2,dtype=float32"],
         *["--tasks=arc_file", f"--include_path={scratch}", "--batch_size=32", "--device=cpu"],
     ]
-    return Work(ours, peer, printed_values(r"accuracy +[\d.]+|acc +\|. +\|[\d.]+"))
 
 
 def nq(file, scratch):
@@ -194,6 +211,7 @@ CASES = {
     "sst2": (sst2, "sst2/dev.tsv"),
     "wmt": (wmt, "wmt14/newstest2014.eng"),
     "arc": (arc, "arc_easy/test.jsonl"),
+    "arc_by_name": (arc_by_name, "arc_easy/test.jsonl"),
     "nq": (nq, "nq_open/dev.jsonl"),
     "lora": (lora, "banking77/train.csv"),
     "first_step": (first_step, "banking77/train.csv"),
@@ -245,7 +263,7 @@ def main(names):
         make_work, file = CASES[name]
         if not (DATA / file).exists():
             print(f"  Left out: T5X_METRICS_REFERENCE_DIR has no data/{file}.")
-        elif not (shutil.which("lm_eval") if name == "arc" else importlib.util.find_spec("peft")):
+        elif not (shutil.which("lm_eval") and importlib.util.find_spec("peft")):
             print("  Left out: its peer is not installed.")
         else:
             compare(make_work, DATA / file)
