@@ -185,7 +185,12 @@ def test_a_version_covers_gins_bindings():
         return 0
 
     versions = set()
-    for binding in ["", "a_bound_judge.model = 'large'", "scope/a_bound_judge.model = 'other'"]:
+    for binding in [
+        "",
+        "OTHER = 'a_bound_judge.x'",
+        "a_bound_judge.model = 'large'",
+        "scope/a_bound_judge.model = 'other'",
+    ]:
         with gin.unlock_config():
             gin.parse_config(binding)
         versions.add(OwnScorer(a_bound_judge, 1).version())
@@ -294,6 +299,7 @@ def test_a_command_that_is_killed_or_interrupted_pays_for_no_row_twice(tmp_path,
         monkeypatch.setenv("SIGNAL", str(int(number)))
         run(status)
     monkeypatch.delenv("SIGNAL")
+    command.append("--gin.SCORER_CONCURRENCY=2")
     run()
     assert Judge(tmp_path).take_calls() == list(range(40))
     rows = tm.Results.open(tmp_path / "out")["dev"].rows()

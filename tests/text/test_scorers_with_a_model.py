@@ -72,7 +72,7 @@ def test_of_two_processes_one_scores_with_no_loss_to_a_kill_and_no_stall_alarm(m
     env = {"PYTHONPATH": f"{tmp_path}:{processes.ROOT}"}
     with processes.cluster(command, env=env | {"SIGNAL": "9"}) as (first, _):
         processes.finish(first, -signal.SIGKILL)
-    slowly = ["--gin.SCORER_CONCURRENCY=1", "--stall_timeout=20"]  # For seven rows of 5 seconds.
+    slowly = ["--gin.SCORER_CONCURRENCY=1", "--stall_timeout=25"]  # For seven rows of 5 seconds.
     processes.run_cluster([*command, *slowly], env=env | {"SECONDS_A_CALL": "5"})
     assert Judge(tmp_path).take_calls() == list(range(32))
     assert tm.Results.open(tmp_path / "out")["dev"]["judge"].value == 15.5

@@ -8,6 +8,7 @@ import inspect
 import math
 import numbers
 import pickle
+import re
 import sys
 import sysconfig
 import threading
@@ -294,5 +295,6 @@ def _gin_bindings(function: Callable[..., Any]) -> list[Mapping[str, Any] | str]
         unscoped = gin.get_bindings(function)
     except (ValueError, TypeError):  # It is no configurable.
         return []
-    blocks = gin.config_str().split("\n\n")
-    return [unscoped, *(block for block in blocks if f"{function.__name__}." in block)]
+    # It is not known in which scope it is called. The config has a paragraph for each.
+    binding = re.compile(rf"^(\S*[./])?{re.escape(function.__name__)}\.\w+ =", re.MULTILINE)
+    return [unscoped, *filter(binding.search, gin.config_str().split("\n\n"))]
