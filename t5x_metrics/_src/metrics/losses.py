@@ -1,6 +1,7 @@
 """Losses that a model hands to the trainer among its metrics."""
 
 import dataclasses
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
@@ -78,9 +79,9 @@ class AuxLosses(Metric):
 
     @staticmethod
     def as_logs(tree: Any) -> dict[str, Any]:
-        """Flattens losses into a dict whose names end in `loss`, numbering the repeats."""
+        """Flattens losses into a dict by their paths, which end in `loss`, numbering repeats."""
         logs: dict[str, Any] = {}
-        for name, loss in _named_leaves(tree, "aux", fixed=False):
+        for name, loss in _named_leaves(tree, ()):
             stem = name if name.endswith("loss") else f"{name}_loss"
             unique, repeat = stem, 1
             while unique in logs:
@@ -110,6 +111,28 @@ class AuxLosses(Metric):
         return clu.values.Scalar(parts)
 
 
+def without_layer_paths(metrics: Any) -> Any:
+    """Names each auxiliary loss by its last key alone, as a window stored before 0.3 does."""
+
+    def as_flattened(name: str) -> list[str]:
+        return re.sub(r"(?<![^/])\d+(?=/)|\d+$", lambda n: n[0].zfill(9), name).split("/")
+
+    def rename(by_path: dict[str, Any]) -> dict[str, Any]:
+        names = sorted(by_path, key=as_flattened)
+        keys = (name.rpartition("/")[2].rstrip("0123456789") for name in names)
+        old = AuxLosses.as_logs([Named(key, 0) for key in keys])
+        return dict(zip(old, map(by_path.get, names), strict=True))
+
+    def is_aux(node: Any) -> bool:
+        return isinstance(node, AuxLosses)
+
+    return jax.tree.map(
+        lambda x: x.replace(totals=rename(x.totals), counts=rename(x.counts)) if is_aux(x) else x,
+        metrics,
+        is_leaf=is_aux,
+    )
+
+
 def _add_by_name(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, Any]:
     sums = dict(a)
     for name, value in b.items():
@@ -117,19 +140,22 @@ def _add_by_name(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, Any]:
     return sums
 
 
-def _named_leaves(tree: Any, name: str, *, fixed: bool) -> Iterator[tuple[str, Any]]:
-    """Yields each loss with its `Named` name (then `fixed`), else its nearest key or field."""
+def _named_leaves(tree: Any, path: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
+    """Yields each loss with its path up to the last key or field, which `Named` replaces."""
     nnx = sys.modules.get("flax.nnx")  # Only a user of NNX can have its variables.
+    # An index after the last key counts repeats, as in what `sow` collects. Others count layers.
+    keys = max((end for end, key in enumerate(path, 1) if isinstance(key, str)), default=0)
+    layer = [str(key) for key in path[: max(keys - 1, 0)]]
     if isinstance(tree, Named):
-        yield from _named_leaves(tree.value, tree.name, fixed=True)
+        for _, loss in _named_leaves(tree.value, ()):
+            yield "/".join([*layer, tree.name]), loss
     elif nnx and isinstance(tree, nnx.Variable):
-        yield from _named_leaves(tree.get_value(), name, fixed=fixed)
+        yield from _named_leaves(tree.get_value(), path)
     elif (children := _children(tree)) is None:
-        yield name, tree
+        yield "/".join([*layer, path[keys - 1] if keys else "aux"]), tree
     else:
         for key, child in children:
-            renames = isinstance(key, str) and not fixed
-            yield from _named_leaves(child, key if renames else name, fixed=fixed)
+            yield from _named_leaves(child, (*path, key))
 
 
 def _children(tree: Any) -> list[tuple[Any, Any]] | None:
@@ -138,4 +164,7 @@ def _children(tree: Any) -> list[tuple[Any, Any]] | None:
             return None
         return [(field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree)]
     children, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
-    return [(getattr(key, "key", getattr(key, "name", None)), child) for (key,), child in children]
+    return [
+        (getattr(key, "key", getattr(key, "name", index)), child)
+        for index, ((key,), child) in enumerate(children)
+    ]

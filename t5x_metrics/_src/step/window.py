@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import hashlib
 import logging
 import math
@@ -14,9 +15,10 @@ import clu.values
 import jax
 import numpy as np
 
-from t5x_metrics._src.base.trees import PyTree, by_name
+from t5x_metrics._src.base.trees import PyTree, by_name, key_name
 from t5x_metrics._src.metrics.accumulator import Accumulator
 from t5x_metrics._src.metrics.layout import layout_of
+from t5x_metrics._src.metrics.losses import without_layer_paths
 from t5x_metrics._src.metrics.moving_average import is_moving_average
 from t5x_metrics._src.metrics.trees import Summary, is_metric_obj
 from t5x_metrics._src.metrics.with_error import StandardError
@@ -42,7 +44,7 @@ class Window:
         self.metrics = metrics.results
         self._sharding = sharding
         self._description = _describe(metrics)
-        self._without_errors = _without_errors(metrics)
+        self._shapes = metrics
         self._timer = WorkTimer()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "Summaries")
         self._in_flight: collections.deque[Any] = collections.deque()
@@ -135,8 +137,8 @@ class Window:
             structure = jax.tree.structure(self._empty)
             self._restore(jax.tree.unflatten(structure, state["buffers"]), state)
             self._moving.set_state(state["moving_averages"])
-        elif state["steps"] and state["description"] == _describe(self._without_errors):
-            self._restore(self._with_unknown_errors(state["buffers"]), state)
+        elif state["steps"] and (lifted := self._lifted(state)):
+            self._restore(lifted, state)
         elif state["steps"]:
             for tag, amount in state["open_totals"].items():
                 self._totals[tag] = self._totals.get(tag, 0) + amount
@@ -156,15 +158,21 @@ class Window:
         self.steps = state["steps"]
         self._timer.seconds = state["duration"]
 
-    def _with_unknown_errors(self, buffers: list[np.ndarray]) -> StepMetrics:
-        """For a window that was saved without its standard errors, which are then NaN."""
-        shapes = jax.eval_shape(lambda: _create_accumulators(self._without_errors))
-        stored = jax.tree.unflatten(jax.tree.structure(shapes), buffers)
-        empty = self._zeros().results
-        results = stored.results.get_state()
-        for name, zeros in empty.get_state().items():
-            results.setdefault(name, np.full(zeros.shape, np.nan))
-        return jax.device_get(StepMetrics(empty.set_state(results), stored.work))
+    def _lifted(self, state: Mapping[str, Any]) -> StepMetrics | None:
+        """Reads a window of an earlier release. Standard errors that it lacks are NaN."""
+        for kept in (self._shapes, _without_errors(self._shapes)):
+            old = without_layer_paths(kept)
+            if state["description"] != _describe(old):
+                continue
+            names = jax.tree.map_with_path(lambda path, _: key_name(path), kept.results)
+            renamed = by_name(without_layer_paths(names))  # From then to now.
+            shapes = jax.eval_shape(functools.partial(_create_accumulators, old))
+            stored = jax.tree.unflatten(jax.tree.structure(shapes), state["buffers"])
+            results = {renamed.get(k, k): x for k, x in stored.results.get_state().items()}
+            empty = self._zeros().results
+            unknown = {k: np.full(x.shape, np.nan) for k, x in empty.get_state().items()}
+            return jax.device_get(StepMetrics(empty.set_state(unknown | results), stored.work))
+        return None
 
     def _zeros(self) -> StepMetrics:
         return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._empty)
