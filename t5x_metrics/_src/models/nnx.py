@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from t5x_metrics._src.base.trees import Batch, PyTree, by_name
+from t5x_metrics._src.models.sown import mark_sown
 
 _PARAMS, _STATE = "params", "state"  # Collections. The second has all but parameters and RNGs.
 
@@ -59,6 +60,7 @@ class NnxModel:
       batch_loss_fn: as `loss_fn`, but takes `(module, outputs, batch)`, of the whole batch.
       loss_normalizer: takes a batch, and returns the divisor of a summed loss.
       loss_reduction: "sum" or "mean", how the loss combines over rows. By default that is checked.
+      not_losses: a regular expression for values that the module sows and that may go unused.
 
     >>> def loss_fn(module, batch):
     ...     return ((module(batch["x"]) - batch["y"]) ** 2).mean()
@@ -74,6 +76,7 @@ class NnxModel:
         batch_loss_fn: Callable[..., Any] | None = None,
         loss_normalizer: Callable[[Batch], jax.typing.ArrayLike] | None = None,
         loss_reduction: str | None = None,
+        not_losses: str | None = None,
     ) -> None:
         if isinstance(make_module, nnx.Module) or not callable(make_module):
             raise TypeError(
@@ -83,14 +86,14 @@ class NnxModel:
             )
         if not (loss_fn is None) == (forward_fn is not None) == (batch_loss_fn is not None):
             raise TypeError("Give either `loss_fn`, or both `forward_fn` and `batch_loss_fn`.")
-        self._make_module, self._forward_fn = make_module, forward_fn
-        self._loss_fn = batch_loss_fn if loss_fn is None else loss_fn
-        # The trainer goes by which methods a model has.
-        for unused in (
-            ("loss_fn", "eval_fn") if loss_fn is None else ("forward_fn", "batch_loss_fn")
-        ):
-            setattr(self, unused, None)
+        self._make_module, self._loss_fn = make_module, batch_loss_fn or loss_fn
         self.loss_normalizer, self.loss_reduction = loss_normalizer, loss_reduction
+        # Only if they are given, since results record a model's attributes.
+        if forward_fn is not None:
+            self._rows_fn = forward_fn
+            self.forward_fn, self.batch_loss_fn = self._forward, self._batch_loss
+        if not_losses is not None:
+            self.not_losses = not_losses
         self._graph, self._shapes = jax.eval_shape(lambda: nnx.split(self._new(jax.random.key(0))))
 
     def module(self, trained: _HasVariables | Mapping[str, PyTree]) -> Any:
@@ -141,7 +144,7 @@ class NnxModel:
     ) -> tuple[jax.Array, PyTree]:
         return self._loss(_Call(params, mutables, step, rng, False, example_ids), batch)
 
-    def forward_fn(
+    def _forward(
         self,
         params: PyTree,
         batch: Batch,
@@ -155,10 +158,10 @@ class NnxModel:
         call = _Call(
             params, mutables, step, dropout_rng if training else rng, training, example_ids
         )
-        outputs, updated = self._run(self._forward_fn, call, batch)
+        outputs, updated = self._run(self._rows_fn, call, batch)
         return (outputs, updated) if mutables else outputs
 
-    def batch_loss_fn(
+    def _batch_loss(
         self,
         params: PyTree,
         outputs: PyTree,
@@ -176,7 +179,7 @@ class NnxModel:
         if not isinstance(result, tuple):
             result = result, {}
         if len(result) != 2:
-            name = "batch_loss_fn" if self._forward_fn else "loss_fn"
+            name = "batch_loss_fn" if hasattr(self, "batch_loss_fn") else "loss_fn"
             raise TypeError(
                 f"`{name}` returned {len(result)} values. Return the loss, or `(loss, metrics)`."
             )
@@ -200,10 +203,25 @@ class NnxModel:
         }
         taken = inspect.signature(function).parameters
         result = function(module, *args, **{k: v for k, v in offered.items() if k in taken})
-        if not (call.mutables and call.training):
-            return result, {}
-        nnx.pop(module, nnx.Intermediate)
-        return result, {_STATE: self.variables(module)[_STATE]}
+        return result, self._state_of(module) if call.training else {}
+
+    def _state_of(self, module: nnx.Module) -> dict[str, PyTree]:
+        """What a call added, by `sow` or by assignment, is not kept, and so may be a lost loss."""
+        own = {x.name for x in _arrays(self._shapes)}
+        kept = {}
+        for name, value, owner in _arrays(nnx.state(module)):
+            kind, is_new = type(owner).__name__, name not in own
+            # `sow` makes a tuple, and has marked it already.
+            is_assigned = isinstance(owner, nnx.Variable) and owner.get_value() is value
+            if (
+                is_assigned
+                and not isinstance(owner, nnx.Param)
+                and (is_new or "loss" in kind.lower())
+            ):
+                mark_sown(f"{kind}/{name.partition('/')[2]}", value)
+            if not isinstance(owner, nnx.Param | nnx.RngState | nnx.Intermediate):
+                kept[name] = value
+        return _nest(kept) if any(name in own for name in kept) else {}
 
     def _new(self, rng: jax.Array) -> nnx.Module:
         rngs = nnx.Rngs(_typed(rng))

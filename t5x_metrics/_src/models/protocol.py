@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import jax
 
+from t5x_metrics._src.base.arguments import require_pattern
 from t5x_metrics._src.base.trees import Batch, PyTree
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.models.lora import Lora, lora_of
@@ -52,6 +53,7 @@ class Model(Protocol):
         packing, which makes evaluation much faster.
       `trainable`: a regular expression, the default of the `Trainer`'s argument of that name.
       `new_parameters`: a regular expression for parameters that any checkpoint may lack.
+      `not_losses`: a regular expression for values that its modules sow and that may go unused.
 
     >>> import jax.numpy as jnp
     >>> class Scale:
@@ -117,6 +119,7 @@ class Abilities:
     stop: tuple[str, ...]  # The texts that end a prediction.
     trainable: str | None  # A regular expression on parameter names, as is the next.
     new_parameters: str | None
+    not_losses: str | None  # One on the names of sown values.
     lora: Lora | None
 
     @property
@@ -155,6 +158,8 @@ def abilities_of(model: Any) -> Abilities:
     reduction = None if has_other_loss else member("loss_reduction")
     if reduction not in (None, "sum", "mean"):
         raise ValueError(f"`loss_reduction` must be 'sum', 'mean' or None, not {reduction!r}.")
+    if (not_losses := member("not_losses")) is not None:
+        require_pattern("not_losses", not_losses)
     has_stages = _has_stages(model)
     # What was inherited along with a `loss_fn` would evaluate that loss.
     evaluates_another = _has(model, "loss_fn") and _is_overridden(model, "eval_fn", by=_STAGES)
@@ -182,6 +187,7 @@ def abilities_of(model: Any) -> Abilities:
         stop=tuple(member("stop") or ()) if member("score_tokens") else (),
         trainable=pattern("trainable"),
         new_parameters=pattern("new_parameters"),
+        not_losses=not_losses,
         lora=lora_of(member("config")),
     )
 

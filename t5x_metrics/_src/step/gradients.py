@@ -15,8 +15,9 @@ from t5x_metrics._src.base.trees import Batch, PyTree, by_name, filled_from, mat
 from t5x_metrics._src.metrics.base import Metric
 from t5x_metrics._src.metrics.losses import AuxLosses
 from t5x_metrics._src.metrics.sums import AveragePerStep
-from t5x_metrics._src.metrics.trees import is_metric_obj, merge_parts_of_batch
+from t5x_metrics._src.metrics.trees import merge_parts_of_batch
 from t5x_metrics._src.models.protocol import Abilities
+from t5x_metrics._src.models.sown import require_sown_used
 from t5x_metrics._src.step.flops import count_flops, flops_with_gradient
 from t5x_metrics._src.step.loss_form import (
     LOSS,
@@ -101,6 +102,11 @@ def accumulate_gradients(
         each = jax.vmap(lambda part, key: function(first._replace(rows=part, key=key)))
         return jax.tree.map(lambda *x: jnp.concat(x), *(each(x.parts, x.keys) for x in groups))
 
+    def loss_and_metrics(trained: PyTree, mutables: PyTree) -> tuple[jax.Array, dict[str, Any]]:
+        return forward(first._replace(params=filled_from(params, trained), mutables=mutables))[:2]
+
+    trace = jax.make_jaxpr(loss_and_metrics)(trained, mutables)
+    require_sown_used(trace, trained, mutables, model.not_losses)
     counts = of_each(functools.partial(form.counts, forward))
 
     def objective_of(
@@ -162,11 +168,9 @@ def accumulate_gradients(
             noise = GradientNoise.of_step(products, count, sizes, count_examples(batch))
 
     # By convention the backward pass counts as two forward passes, and recomputation as none.
-    flops = 3 * count_flops(jax.make_jaxpr(forward)(first).jaxpr)
+    flops = 3 * count_flops(trace.jaxpr)
     if model.trainable is not None:
-        flops = flops_with_gradient(
-            lambda x: forward(first._replace(params=filled_from(params, x))).loss, trained
-        )
+        flops = flops_with_gradient(lambda x: loss_and_metrics(x, mutables)[0], trained)
 
     return BatchResult(
         gradients=totals.gradients,
@@ -303,7 +307,8 @@ def divide_loss_terms(metrics: dict[str, Any], divisor: jax.Array) -> dict[str, 
 
 
 def _auxiliary_loss(metrics: dict[str, Any]) -> Any:
-    found = [x for x in jax.tree.leaves(metrics, is_leaf=is_metric_obj) if isinstance(x, AuxLosses)]
+    leaves = jax.tree.leaves(metrics, is_leaf=lambda node: isinstance(node, AuxLosses))
+    found = [x for x in leaves if isinstance(x, AuxLosses)]
     if any(total.shape for metric in found for total in metric.totals.values()):
         raise ValueError(
             "The model's metrics have an `AuxLosses` that `scan` or `vmap` has stacked. Return the "

@@ -23,6 +23,7 @@ from t5x_metrics._src.metrics.losses import AuxLosses, LossTerm
 from t5x_metrics._src.metrics.trees import is_step_metric, split_collecting
 from t5x_metrics._src.metrics.wide import widened
 from t5x_metrics._src.models.protocol import Abilities
+from t5x_metrics._src.models.sown import mark_stored, marking_sown
 
 LOSS = "loss"
 ROWS, STATE = "rows", "state"  # What a value may be computed from, besides totals by their index.
@@ -127,7 +128,8 @@ def _call(
                     "no argument for them. Add one, before any such as `step`, or leave them out "
                     "in `get_initial_variables`."
                 ) from None
-    return method(*args, **keywords)
+    with marking_sown():
+        return method(*args, **keywords)
 
 
 def loss_divisor(model: Abilities, batch: Batch) -> jax.Array | None:
@@ -158,13 +160,14 @@ def _update_mutables(old: Mapping[str, PyTree], updated: Mapping[str, PyTree]) -
         leaves = jax.tree.leaves_with_path(jax.eval_shape(lambda: tree))
         return {jax.tree_util.keystr(path): f"{x.dtype}{list(x.shape)}" for path, x in leaves}
 
-    new = {**old, **updated}
+    new = {**old, **mark_stored(updated)}
     before, after = types(old), types(new)
     for key in sorted(before | after):
         if before.get(key) != after.get(key):
             raise ValueError(
                 f"The model's state {key} starts as {before.get(key, 'absent')}, but comes back "
-                f"as {after.get(key, 'absent')}. Return it as `get_initial_variables` does."
+                f"as {after.get(key, 'absent')}. Return it as `get_initial_variables` does. "
+                "A sown loss is no state: leave it out of both, and give it to an `AuxLosses`."
             )
     return jax.tree.unflatten(jax.tree.structure(dict(old)), jax.tree.leaves(new))
 
