@@ -181,6 +181,23 @@ def test_a_model_that_declares_nothing_is_probed_on_the_first_real_batch(argumen
     assert trainer.train_state.params["w"] == 1 - 3.5
 
 
+@pytest.mark.slow
+def test_a_t5x_model_may_give_a_loss_that_joins_rows(arguments):
+    class Spread(t5x.models.DecoderOnlyModel):
+        def forward_fn(self, params, batch, dropout_rng):
+            return params["w"] * batch["x"]
+
+        def batch_loss_fn(self, params, outputs, batch, example_ids):
+            return outputs.std(), {"last_id": tm.Max.from_model_output(example_ids)}
+
+    model, x = Spread(None, None, None, loss_normalizing_factor=64.0), np.arange(8.0) ** 2
+    with t5x_plugin.Trainer(**arguments | {"model": model}) as trainer:
+        values = toy.plain(trainer.eval({"dev": iter([toy.batch_of(*x)] * 2)})["dev"])
+        trained(trainer, toy.batch_of(*x))
+    assert (values["loss"], values["last_id"]) == pytest.approx((x.std(), 15))
+    assert trainer.train_state.params["w"] == pytest.approx(1 - x.std())
+
+
 def test_a_stop_holds_against_a_later_hook(arguments):
     with t5x_plugin.Trainer(**arguments) as trainer:
         decisions = []

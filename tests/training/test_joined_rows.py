@@ -1,6 +1,7 @@
 """Losses that join rows, by `forward_fn` and `batch_loss_fn`, against `jax.grad` of the whole."""
 
 import functools
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from flax import nnx
 
 import t5x_metrics as tm
 from t5x_metrics.testing import check_microbatching
-from tests import toy
+from tests import processes, toy
 
 _RNG = np.random.default_rng(0)
 BATCH = {name: _RNG.normal(size=(32, 4)).astype(np.float32) for name in "ab"}
@@ -123,6 +124,30 @@ def test_a_short_last_batch_and_frozen_parameters():
     assert_close(gradients_of(trainer), whole(Towers, PARAMS, batch)[1] | {"v": 0})
 
 
+TWO_PROCESSES = """
+import sys, jax, pytest
+address, count, index = (flag.partition("=")[2] for flag in sys.argv[1:])
+index = int(index)
+jax.distributed.initialize(address, int(count), index, coordinator_bind_address=address)
+from tests.training.test_joined_rows import *
+
+trainer = toy.sgd(Towers(), 1.0, num_microbatches=4, partitioner=tm.Partitioner())
+own = rows(16 * index, 16 * index + 16)
+trainer.initialize(own)
+uneven = trainer.evaluate([rows(4, 7) if index else rows(0, 4)])
+assert uneven["loss"].value == pytest.approx(info_nce(rows(0, 7)), abs=1e-5)
+trainer.step(own)
+assert_close(gradients_of(trainer), whole(Towers, PARAMS, BATCH)[1])
+print("The rows of both were joined.")
+"""
+
+
+@pytest.mark.thorough
+def test_the_batch_is_that_of_all_processes():
+    for output in processes.run_cluster([sys.executable, "-c", TWO_PROCESSES]):
+        assert "The rows of both were joined." in output
+
+
 class Deep(Towers):
     loss_reduction = "mean"
 
@@ -190,7 +215,10 @@ class Joining(Towers):
         z = batch["a"] @ params["v"]
         if dropout_rng is not None:
             z *= jax.random.bernoulli(dropout_rng, 0.9, z.shape)
-        return self._join(z), batch["b"]
+        return [self._join(z)]
+
+    def batch_loss_fn(self, params, outputs, batch):
+        return outputs[0].std(), {}
 
 
 def only_in_the_gradient(z):
@@ -228,7 +256,7 @@ def test_check_microbatching():
 @pytest.mark.parametrize(
     ("join", "message"),
     [
-        (jnp.mean, r"a row for each of its 8 examples, but `outputs/0` has the shape \(\)"),
+        (jnp.mean, r"a row for each of its 32 examples, but `outputs/0` has the shape \(\)"),
         (lambda z: z @ z.T, r"shape \(32,\) in the whole batch, but \(8,\) in a microbatch"),
     ],
 )
@@ -283,10 +311,10 @@ def test_evaluation_takes_each_batch_whole_and_says_its_size():
     assert max(sizes) == 4
 
 
-class DrawnMask(toy.Scale):
+class OwnMask(toy.Scale):
     """A mean over a mask that `forward_fn` makes."""
 
-    def forward_fn(self, params, batch, dropout_rng, example_ids):
+    def forward_fn(self, params, batch, dropout_rng):
         return params["w"] * batch["a"], batch["b"] > 0
 
     def batch_loss_fn(self, params, outputs, batch):
@@ -295,7 +323,7 @@ class DrawnMask(toy.Scale):
 
 @pytest.mark.slow
 def test_a_term_that_combines_is_evaluated_exactly_at_any_batch_size():
-    trainer = toy.sgd(DrawnMask(), num_microbatches=2)
+    trainer = toy.sgd(OwnMask(), num_microbatches=2)
     trainer.initialize(rows(0, 8))
     loss = trainer.evaluate([rows(0, 8), rows(8, 32)])["loss"].value
     assert loss == pytest.approx(BATCH["a"][BATCH["b"] > 0].mean(), abs=1e-6)

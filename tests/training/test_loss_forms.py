@@ -68,7 +68,9 @@ def masked_mean(x, m):
     return (x * m).sum() / m.sum()
 
 
-REFUSED = r"`num_microbatches` \(NUM_MICROBATCHES\) is \d, but .* neither a sum nor a mean.*Use one"
+REFUSED = (
+    r"`num_microbatches` \(NUM_MICROBATCHES\) is \d, but .* neither a sum nor a mean.*`forward_fn`"
+)
 MEAN, MASKED_MEAN = X.mean(dtype=np.float64), (X * M).sum() / M.sum()
 # Each is linear in the weight, so its gradient is its value.
 COMBINING = {
@@ -115,7 +117,7 @@ def test_a_count_is_found_though_the_first_batch_has_no_padding(first, is_real):
 def test_a_count_that_no_probe_moves_is_refused_microbatches_and_weighs_an_evaluation():
     model = Model(lambda x, m: masked_mean(x, m != 50256))
     batch = {"x": X, "m": np.where(M, 7, 50256).astype(np.int32)}
-    with pytest.raises(ValueError, match="what it is a mean over cannot be checked"):
+    with pytest.raises(ValueError, match=r"what it is a mean over cannot be checked.*`forward_fn`"):
         train_once(model, 2, batch | {"m": np.full((8, 2), 7)})
     assert evaluate(model, (0, 1, 8), batch)["loss"] == pytest.approx(MASKED_MEAN)
 
@@ -236,6 +238,15 @@ def test_a_loss_that_joins_rows_trains_whole_and_evaluates_whole_batches(caplog)
     assert values["loss"].value == pytest.approx(mean, rel=1e-5)
     assert "averaged over the batches" in caplog.text
     assert all(record.levelno == logging.INFO for record in caplog.records)
+
+
+@pytest.mark.slow
+def test_a_mean_that_joins_rows_is_not_rescaled_though_it_grows_with_them():
+    """A contrastive loss that has learnt is about proportional to the number of negatives."""
+    model = Model(lambda x, m: jnp.log1p(0.01 * x.sum()))
+    values = evaluate(model, (0, 4, 8))
+    assert values["loss"] == pytest.approx(np.log1p(0.01 * X.reshape(2, 8).sum(axis=1)).mean())
+    assert values["batch_size"] == 4
 
 
 @pytest.mark.slow

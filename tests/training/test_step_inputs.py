@@ -79,3 +79,36 @@ def test_processes_share_a_scalar_and_must_agree_on_it():
     for output in processes.run_cluster([sys.executable, "-c", TWO_PROCESSES]):
         assert f"w is {1 - 0.5 * X.sum()}" in output
         assert "'strength' differs between processes: ['0.0', '1.0']" in output
+
+
+class Numbered:
+    """Each row says in `x` which id it should get, less that of its batch's first row."""
+
+    loss_reduction = "sum"
+    get_initial_variables = toy.Scale.get_initial_variables
+
+    def loss_fn(self, params, batch, rng, example_ids):
+        first = example_ids - batch["x"].astype(np.uint32)
+        halves = {"high": first >> 16, "low": first & 0xFFFF}
+        ends = {"min": tm.Min, "max": tm.Max}
+        return params["w"], {
+            f"{half}_{end}": cls.from_model_output(values)
+            for half, values in halves.items()
+            for end, cls in ends.items()
+        }
+
+
+def first_id(values):
+    assert (values["high_min"], values["low_min"]) == (values["high_max"], values["low_max"])
+    return int(values["high_min"]) << 16 | int(values["low_min"])
+
+
+@pytest.mark.slow
+def test_example_ids_stay_with_their_rows_at_any_split():
+    trainer = toy.sgd(Numbered(), num_microbatches=2, partitioner=toy.mesh(2))
+    batch = toy.batch_of(*range(8))
+    firsts = [first_id(toy.run(trainer, batch)) for _ in range(3)]
+    assert firsts == [step * 0x9E3779B9 % 2**32 for step in range(3)]
+    # The mesh divides neither, so some rows run alone.
+    parts = [toy.batch_of(0, 1, 2), toy.batch_of(3, 4, 5)]
+    assert first_id(toy.plain(trainer.evaluate(parts))) == 0
