@@ -197,7 +197,7 @@ def _add(acc: Accumulator, leaves: list[Any]) -> Accumulator:
 
     combine = {FLOAT_SUMS: _add_floats, INTEGER_SUMS: _add_integers}
     buffers = {
-        name: combine[name](acc._buffers[name], parts) if name in combine else jnp.concat(parts)
+        name: combine.get(name, _overwrite)(acc._buffers[name], parts)
         for name, parts in updates.items()
     }
     steps = wide.add_limbs(acc._steps, jnp.array([[0], [1]], jnp.uint32))
@@ -267,6 +267,17 @@ def _reduce(stacked: Accumulator) -> Accumulator:
     first = jax.tree.map(lambda x: x[0], stacked)
     rest = jax.tree.map(lambda x: x[1:], stacked)
     return jax.lax.scan(lambda merged, part: (merge(merged, part), None), first, rest)[0]
+
+
+def _overwrite(buffer: jax.Array, parts: list[jax.Array]) -> jax.Array:
+    """As `concat`, which a CPU does not vectorise once it is large enough to be shared out."""
+    if buffer.size < 2**16:
+        return jnp.concat(parts)
+    start = 0
+    for part in parts:
+        buffer = jax.lax.dynamic_update_slice_in_dim(buffer, part, start, axis=0)
+        start += part.size
+    return buffer
 
 
 def _add_floats(pair: jax.Array, leaves: list[jax.Array]) -> jax.Array:
