@@ -129,3 +129,18 @@ def test_running_keeps_several_metrics(container):
     running.reset()
     running.update(x=[3.0], y=[1.0])
     assert running.compute() == {"mean": 3, "most": 1}
+
+
+def test_the_merged_metrics_are_had_in_64_bits():
+    running = tm.Running({"tokens": tm.Sum, "error": tm.with_error(tm.Average)})
+    values = [2**30, 2**30 + 256, 2**30 + 512]
+    for value in values:
+        running.update(values=[value])
+    merged = running.metrics()
+    assert merged["tokens"].total == sum(values)
+    low, high = merged["error"].interval()
+    assert low < 2**30 + 256 < high
+
+    seeds = jax.vmap(tm.Max.from_model_output)(jnp.array([[1.0, 3.0], [0.0, 4.0]]))
+    stacked = jax.vmap(tm.Accumulator.create)(seeds).add(seeds).metrics()
+    assert stacked.compute().tolist() == [3, 4]

@@ -150,6 +150,10 @@ class Accumulator(flax.struct.PyTreeNode):
         values = compute_on_host([self], num_steps, duration, lambda m: m.compute_value())
         return flatten_values(values)
 
+    def metrics(self, num_steps: int | None = None, duration: float | None = None) -> Any:
+        """Like `compute`, but returns the merged metrics, for `curves()` or `interval()`."""
+        return compute_on_host([self], num_steps, duration, lambda metric: metric)
+
 
 def has_layout(acc: Accumulator, layout: Layout) -> bool:
     return acc._layout is layout

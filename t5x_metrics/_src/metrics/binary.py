@@ -75,11 +75,17 @@ class _Binned(Metric):
             if not name.endswith("_bound"):
                 continue
             is_known = not isinstance(bound, jax.core.Tracer)
-            if not name.startswith("class_") and is_known and (np.asarray(bound) > _TOLERANCE).any():
+            if (
+                not name.startswith("class_")
+                and is_known
+                and (np.asarray(bound) > _TOLERANCE).any()
+            ):
                 _warn_of_bound(type(self).__name__.partition("(")[0], name, bins)
             if bins >= usual_bins:
                 result = name.removesuffix("_bound")
-                scores[result] = library_for(bound).where(bound > _MOST_ERROR, np.nan, scores[result])
+                scores[result] = library_for(bound).where(
+                    bound > _MOST_ERROR, np.nan, scores[result]
+                )
         return scores
 
     def _row(self, argument: str, which: int | str, count: int) -> int:
@@ -381,7 +387,9 @@ class OneVsRest(_Binned):
             rates[row] = np.interp(grid, own["false_positive_rate"], own["recall"])
             reached = np.searchsorted(own["recall"], grid.clip(min=1e-12))
             precisions[row] = own["precision"].take(reached, mode="clip")
-        rate, precision = (np.ma.masked_invalid(x).mean(0).filled(np.nan) for x in (rates, precisions))
+        rate, precision = (
+            np.ma.masked_invalid(x).mean(0).filled(np.nan) for x in (rates, precisions)
+        )
         roc = {"false_positive_rate": np.r_[0, grid], "true_positive_rate": np.r_[0, rate]}
         return roc, grid, precision
 

@@ -81,6 +81,10 @@ class Running(nnx.Metric):
         """Like `compute`, but flat and typed for `write_values`, with the report's plots."""
         return flatten_values(self._read(duration, lambda metric: metric.compute_value()))
 
+    def metrics(self, duration: float | None = None) -> Any:
+        """Like `compute`, but returns the merged metrics, for `curves()` or `interval()`."""
+        return self._read(duration, lambda metric: metric)
+
     def _read(self, duration: float | None, read: Callable[[Any], Any]) -> Any:
         return self._by_name(one._value(duration, read) for one in self._singles())
 

@@ -132,7 +132,13 @@ def _areas(bins: ScoreBins) -> dict[str, jax.Array]:
 
 
 def bin_scores(
-    scores: jax.Array, is_positive: jax.Array, weights: jax.Array, *, kind: int, bins: int, unweighted: bool
+    scores: jax.Array,
+    is_positive: jax.Array,
+    weights: jax.Array,
+    *,
+    kind: int,
+    bins: int,
+    unweighted: bool,
 ) -> ScoreBins:
     """Bins `[n]` scores. Those that weigh nothing are left out."""
     largest = jnp.finfo(scores.dtype).max
@@ -270,7 +276,10 @@ def _insert(a: ScoreBins, b: ScoreBins, width: int) -> ScoreBins:
         is_parted = (heights[0] > level[..., 0]) | (heights[1] > level[..., 1])
         return (is_parted | (is_top & (heights[0] > 0))).astype(jnp.float32)
 
-    starts_a, starts_b = starts(of_a, is_top_a, level[:, None]), starts(of_b, is_top_b, _at(level, row))
+    starts_a, starts_b = (
+        starts(of_a, is_top_a, level[:, None]),
+        starts(of_b, is_top_b, _at(level, row)),
+    )
     index = _running_count(starts_a.at[row, below].add(starts_b, **_DROP))
     index = index.ravel() + jax.lax.div(jnp.arange(nowhere, dtype=jnp.int32), np.int32(bins)) * bins
     to_a = jnp.where(flat < jnp.inf, index, nowhere)
