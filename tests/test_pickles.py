@@ -185,7 +185,9 @@ def test_the_metrics_that_0_2_added_go_on(name):
         found = {key: metric.merge(more[key]).compute() for key, metric in stored.items()}
     fresh = pickles.first_later_metrics()
     for key in fresh:
-        assert_close(found[key], fresh[key].merge(more[key]).compute())
+        today = fresh[key].merge(more[key]).compute()
+        unknown = {"mape": np.nan} if key == "regression" else None  # 0.2 stored no sum for it.
+        assert_close(found[key], today | unknown if unknown else today)
 
     values, labels = np.array([1, 2, 6, 3, 8, 1]), np.array([1, 0, 0, 1, 0, 2])
     expected = {
