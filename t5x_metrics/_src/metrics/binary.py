@@ -40,6 +40,7 @@ _BETTER = {
     **dict.fromkeys(["auroc", "average_precision"], "higher"),
     **dict.fromkeys(["brier", "log_loss"], "lower"),
 }
+_KINDS = LOGITS, PROBABILITIES
 _BINS = 8192
 _MOST_CLASSES = 4096
 _RELIABILITY_BINS = 10
@@ -68,9 +69,10 @@ class _Binned(Metric):
     def _rows(self) -> dict[str, bool]:
         return {"rows": True}
 
-    def _within_bounds(self, scores: dict[str, jax.Array], usual_bins: int) -> dict[str, jax.Array]:
+    def _within_bounds(
+        self, scores: dict[str, jax.Array], bins: int, usual_bins: int
+    ) -> dict[str, jax.Array]:
         """Warns of a wide bound. A far wider one gives NaN, unless the user chose few bins."""
-        bins = self._ranked.lowest.shape[-1]
         for name, bound in scores.items():
             if not name.endswith("_bound"):
                 continue
@@ -102,6 +104,11 @@ class _Binned(Metric):
         curves = self._bins_of(*row).curves()
         is_invalid = np.isnan(np.asarray(self._sums["weight"])).any()
         return {key: x * np.nan if is_invalid else x for key, x in curves.items()}
+
+    def _has_plots(self, results: Any, row_axes: int) -> bool:
+        kind = self._ranked.kind
+        is_one = jnp.ndim(kind) == row_axes and not isinstance(kind, jax.core.Tracer)
+        return is_one and isinstance(results, Mapping) and bool(np.asarray(kind).any())
 
     def _bins_of(self, *row: int) -> ScoreBins:
         return jax.tree.map(lambda x: np.asarray(x)[row], self._ranked)
@@ -230,7 +237,7 @@ class BinaryClassification(_Binned):
                 scores[f"micro_{name}"] = pooled[name]
                 scores[f"macro_{name}"] = xp.where(xp.isnan(pooled[name]), xp.nan, _macro(rows))
                 scores[f"class_{name}"] = rows
-        return self._within_bounds(scores, _BINS)
+        return self._within_bounds(scores, self.num_bins, _BINS)
 
     def curves(self, label: int | str | None = None) -> dict[str, np.ndarray]:
         """Returns the points of the ROC and precision-recall curves. It cannot be compiled.
@@ -254,7 +261,7 @@ class BinaryClassification(_Binned):
 
     def compute_value(self) -> clu.values.Value:
         results, row = self.compute(), self._pooled_row()
-        if isinstance(results, Mapping) and jnp.ndim(self._ranked.kind) == len(row):
+        if self._has_plots(results, len(row)):
             sums = {name: np.asarray(x, np.float64)[row] for name, x in self._sums.items()}
             curves = self._curves(*row)
             drawers = _curve_drawers(curves, curves["recall"], curves["precision"]) | {
@@ -263,6 +270,28 @@ class BinaryClassification(_Binned):
             }
             results = _drawn(results, "micro_" if row else "", drawers)
         return for_writers(results, "class_", self._names)
+
+    def as_counts(self) -> tuple[np.ndarray, Callable[[np.ndarray], Self]]:
+        """For `with_error`: each bin's counts, and the metric that other counts would give.
+
+        :meta private:
+        """
+        is_used = np.asarray(self._ranked.weights).any(axis=1)
+        lowest, highest = self._ranked.lowest[is_used], self._ranked.highest[is_used]
+        counts, kind = self._ranked.used()[1], int(self._ranked.kind)
+        middles = np.stack([lowest / 2 + highest / 2] * 2, axis=1)
+        is_positive = np.broadcast_to([False, True], middles.shape)
+        terms = np.reshape(_terms(middles, is_positive, kind, self.threshold), (len(_SUMS), -1))
+        # Bins of no kind draw no plots, and those of both stay without a ranking.
+        empty = {"residuals": 0 * counts, "kind": np.int64(0 if kind in _KINDS else kind)}
+        bins = self._ranked.replace(lowest=lowest, highest=highest, **empty)
+
+        def with_counts(others: np.ndarray) -> Self:
+            gains = zip(_SUMS, terms @ (others - counts).ravel(), strict=True)
+            sums = {name: self._sums[name] + gain for name, gain in gains}
+            return self.replace(_sums=sums, _ranked=bins.replace(weights=others))
+
+        return counts, with_counts
 
     def _rows(self) -> dict[str, bool]:
         return dict.fromkeys(["rows", "pooled"], bool(self.num_labels))
@@ -366,7 +395,7 @@ class OneVsRest(_Binned):
             "brier": divide(self._sums["squared_error"], weight * (1 + (self.num_classes == 2))),
             **{f"class_{name}": rows for name, rows in by_class.items()},
         }
-        return self._within_bounds(scores, self._usual_bins())
+        return self._within_bounds(scores, self._ranked.lowest.shape[-1], self._usual_bins())
 
     def curves(self, label: int | str) -> dict[str, np.ndarray]:
         """As `BinaryClassification.curves`, of one class. The thresholds are its log-odds."""
@@ -374,7 +403,7 @@ class OneVsRest(_Binned):
 
     def compute_value(self) -> clu.values.Value:
         results = self.compute()
-        if isinstance(results, Mapping) and jnp.ndim(self._ranked.kind) == 1:
+        if self._has_plots(results, 1):
             results = _drawn(results, "", _curve_drawers(*self._mean_curves()))
         return for_writers(results, "class_", self._names)
 
@@ -397,6 +426,24 @@ class OneVsRest(_Binned):
 _SUMS = ("weight", "right", "positive", "predicted", "true_positive", "squared_error", "log_loss")
 
 
+def _terms(scores: Any, is_positive: Any, kind: int, threshold: float) -> list[Any]:
+    """What each score adds to each of `_SUMS`."""
+    xp = library_for(scores)
+    if kind == LOGITS:
+        is_predicted = scores > math.log(threshold / (1 - threshold))
+        loss = xp.logaddexp(0, xp.where(is_positive, -scores, scores))
+        error = xp.expm1(-loss)
+    else:
+        is_predicted = scores > threshold
+        # As in scikit-learn, 0 and 1 cost no infinity.
+        epsilon = float(xp.finfo(scores.dtype).eps)
+        clipped = scores.clip(epsilon, 1 - epsilon)
+        error = xp.where(is_positive, 1 - scores, scores)
+        loss = -xp.where(is_positive, xp.log(clipped), xp.log1p(-clipped))
+    hits = is_predicted == is_positive, is_positive, is_predicted, is_predicted & is_positive
+    return [xp.ones_like(loss), *(hit.astype(loss.dtype) for hit in hits), error**2, loss]
+
+
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _measure(
     scores: jax.Array,
@@ -410,22 +457,11 @@ def _measure(
     """Of `[n]` arrays, or of `[labels, n]` ones, which give a last row for all together."""
     is_positive = labels == 1
     is_valid = ~jnp.isnan(scores) & (is_positive | (labels == 0))
-    if kind == LOGITS:
-        is_predicted = scores > math.log(threshold / (1 - threshold))
-        against = jnp.where(is_positive, -scores, scores)
-        error, loss = jax.nn.sigmoid(against), jax.nn.softplus(against)
-    else:
+    if kind == PROBABILITIES:
         is_valid &= (scores >= 0) & (scores <= 1)
-        is_predicted = scores > threshold
-        # As in scikit-learn, 0 and 1 cost no infinity.
-        epsilon = float(jnp.finfo(scores.dtype).eps)
-        clipped = scores.clip(epsilon, 1 - epsilon)
-        error = jnp.where(is_positive, 1 - scores, scores)
-        loss = -jnp.where(is_positive, jnp.log(clipped), jnp.log1p(-clipped))
-    one = jnp.where(is_valid | (weights == 0), 1, jnp.nan)
-    hits = is_predicted == is_positive, is_positive, is_predicted, is_predicted & is_positive
-    terms = [term.astype(weights.dtype) * weights for term in (one, *hits, error**2, loss)]
-    sums = jnp.stack(terms).sum(axis=-1)
+    terms = _terms(scores, is_positive, kind, threshold)
+    terms[0] = jnp.where(is_valid | (weights == 0), terms[0], jnp.nan)
+    sums = jnp.stack([term * weights for term in terms]).sum(axis=-1)
 
     rank = functools.partial(bin_scores, kind=kind, bins=bins, unweighted=unweighted)
     arrays = scores, is_positive, jnp.where(is_valid, weights, 0)
@@ -498,7 +534,7 @@ def _matrix(sums: Mapping[str, Any]) -> np.ndarray:
 
 def _with_reliability(value: Any, bins: ScoreBins) -> Any:
     """The share of positives by predicted probability, which is taken as its bin's lowest."""
-    if bins.kind not in (LOGITS, PROBABILITIES):
+    if bins.kind not in _KINDS:
         return value
     scores, weights = bins.used()
     chance = (1 + np.tanh(scores / 2)) / 2 if bins.kind == LOGITS else scores

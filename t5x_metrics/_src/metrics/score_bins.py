@@ -68,7 +68,7 @@ class ScoreBins(Metric):
         )
 
     def merge(self, other: Self, *, rows: bool = False, pooled: bool = False) -> Self:
-        """With `rows`, the last leading axis is of labels, and with `pooled` its last row of all."""
+        """With `rows`, the last leading axis is of labels. With `pooled`, the last is of all."""
         mine, theirs = self._match_shapes(other)
         merge = functools.partial(_merge, pooled=pooled)
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
@@ -243,7 +243,7 @@ def _insert(a: ScoreBins, b: ScoreBins, width: int) -> ScoreBins:
 
     # Where each bin of `b` falls in `a`, and the lowest score that then comes before each bin.
     flat = a.lowest.ravel()
-    below = _count_at_most(flat, row * bins, bins, b.lowest)
+    below = _count_at_most(flat, row * bins, bins - 1, b.lowest)
     slot = jnp.where(b.lowest < jnp.inf, row * bins + below, nowhere)
     before_b = jnp.maximum(
         jnp.where(below > 0, _at(flat, slot - 1), -jnp.inf),
@@ -385,8 +385,8 @@ def _running_count(counts: jax.Array) -> jax.Array:
         return counts.cumsum(axis=-1, dtype=jnp.int32)
     blocks = jnp.pad(counts, [(0, 0)] * len(stack) + [(0, -length % 32)]).reshape(*stack, -1, 32)
     totals = _product(blocks, np.ones(32))
-    before = (_running_count(totals) - totals)[..., None]
-    blocks = blocks.astype(jnp.float32) + before * np.eye(1, 32, dtype=np.float32)
+    before = (_running_count(totals) - totals).astype(jnp.float32)
+    blocks = blocks.astype(jnp.float32) + before[..., None] * np.eye(1, 32, dtype=np.float32)
     return _product(blocks, np.tri(32).T).reshape(*stack, -1)[..., :length]
 
 
