@@ -84,6 +84,7 @@ def test_the_files_are_those_that_seqios_evaluator_writes(evaluator, tmp_path):
     def lowest(targets, predictions, aux_values):
         return {"lowest": min(aux_values["scores"]), "first": seqio.metrics.Text(predictions[0])}
 
+    lowest.intervals = True
     metrics, lengths = ["accuracy", "chrf", "log_likelihood", lowest], {"inputs": 20}
     model = models.T5Model(CONFIG, tiny_text.vocabulary(), temperature=1.0)
     run(evaluator(model, metrics, lengths=lengths, max_examples=35, devices=2), t5_state())

@@ -147,6 +147,7 @@ def test_an_own_functions_interval_stays_within_what_it_can_return(clusters):
     def right(targets, scores):
         return {"right": scores.mean()}
 
+    right.intervals = True
     rows = scored([0] + [1] * 20, np.arange(21) % clusters)
     interval = estimates([right], rows, cluster_by="c")["right"].interval
     assert 0 < interval.low < interval.high <= 1 if clusters > 5 else not interval.is_defined
