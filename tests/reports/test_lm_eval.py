@@ -10,6 +10,7 @@ import scipy.stats
 
 import t5x_metrics as tm
 from t5x_metrics.reports import compare, table, write_report
+from tests.processes import ROOT
 
 pytestmark = pytest.mark.slow
 FUNCTIONS = """
@@ -69,18 +70,23 @@ ALL = ["both", "last-word", "rolling", "written", "ruled"]
 
 
 @pytest.fixture(scope="module")
-def lm_eval(tmp_path_factory):
-    """Does what its command does."""
-    evaluator = pytest.importorskip("lm_eval.evaluator", reason="needs the extra `benchmarks`")
-    from lm_eval.loggers import EvaluationTracker
-    from lm_eval.tasks import TaskManager
-
+def task_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     (folder / "own.py").write_text(FUNCTIONS)
     (folder / "both.yaml").write_text(GROUP)
     for (name, size), text in TASKS.items():
         (folder / f"{name}.yaml").write_text(TASK.format(name=name, size=size) + text)
-    manager = TaskManager(include_path=str(folder), include_defaults=False)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def lm_eval(task_folder):
+    """Does what its command does."""
+    evaluator = pytest.importorskip("lm_eval.evaluator", reason="needs the extra `benchmarks`")
+    from lm_eval.loggers import EvaluationTracker
+    from lm_eval.tasks import TaskManager
+
+    manager = TaskManager(include_path=str(task_folder), include_defaults=False)
 
     def run(output, model, tasks, seed=0, log_samples=True, **options):
         tracker = EvaluationTracker(output_path=str(output))
@@ -181,6 +187,14 @@ def test_tasks_and_groups_are_paired_by_document(output, tmp_path):
     assert [unweighted[side] for side in "ab"] == pytest.approx(
         [x["acc_norm,none"] for x in values]
     )
+
+
+def test_a_run_of_ours_pairs_with_it(output, task_folder):
+    model = ROOT / "tests/fixtures/tiny-llama"
+    ours = tm.evaluate(model, benchmarks=["both"], benchmark_path=task_folder)
+    comparison = compare(output / "org__a", ours, tasks=list(ours))
+    assert comparison["notes"] == []
+    assert [each["p_value"] is not None for each in comparison["results"]] == [True] * 8
 
 
 def test_several_models_are_never_taken_for_one(lm_eval, output, tmp_path):
