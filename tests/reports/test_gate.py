@@ -54,6 +54,17 @@ def test_more_tests_ask_for_more_evidence_and_could_hide_more(tmp_path):
     assert four["could_hide"] > one["could_hide"] == one["detectable"]
 
 
+def test_rounding_is_no_drop(tmp_path):
+    def run(factor):
+        rows = [row | {"score": row["score"] * factor} for row in rows_of(20)]
+        return evaluated(tmp_path / str(factor), rows, log_likelihood=-19.5 * factor)
+
+    base = run(1)
+    assert compare(base, run(1 + 1e-7), fail_if_worse=True)["results"][1]["p_value"] < 0.001
+    with pytest.raises(WorseError):
+        compare(base, run(1.001), fail_if_worse=True)
+
+
 def test_a_drop_on_one_slice_fails(tmp_path):
     def run(wrong):
         rows = answers(60)

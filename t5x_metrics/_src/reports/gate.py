@@ -17,6 +17,7 @@ from t5x_metrics._src.writers.format import format_number, shorten
 
 Tested = tuple[dict[str, Any], Difference | None]  # A result of `compare`, and its test.
 _MOST_REASONS = 6
+_ROUNDING = 1e-5  # One model's float32 scores may all lean one way on another machine.
 _UNSEEN_CASES = 3  # If none of n examples differs, up to 3 in n may, with 95% confidence.
 
 
@@ -79,7 +80,8 @@ def _reasons(result: Mapping[str, Any], test: Difference | None, level: float) -
 
 def _is_worse(result: Mapping[str, Any]) -> bool:
     gain = result["difference"] if result["better"] == "higher" else -result["difference"]
-    return gain < 0 and result["adjusted_p_value"] < LEVEL
+    is_rounding = math.isclose(result["a"], result["b"], rel_tol=_ROUNDING)
+    return gain < 0 and not is_rounding and result["adjusted_p_value"] < LEVEL
 
 
 def _subject(result: Mapping[str, Any]) -> str:
