@@ -129,7 +129,10 @@ import sys, jax, pytest
 address, count, index = (flag.partition("=")[2] for flag in sys.argv[1:])
 index = int(index)
 jax.distributed.initialize(address, int(count), index, coordinator_bind_address=address)
-from tests.training.test_joined_rows import *
+import t5x_metrics as tm
+from tests import toy
+from tests.training.test_joined_rows import BATCH, PARAMS, Towers, rows
+from tests.training.test_joined_rows import assert_close, gradients_of, info_nce, whole
 
 trainer = toy.sgd(Towers(), 1.0, num_microbatches=4, partitioner=tm.Partitioner())
 own = rows(16 * index, 16 * index + 16)

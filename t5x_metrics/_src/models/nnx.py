@@ -86,14 +86,15 @@ class NnxModel:
             )
         if not (loss_fn is None) == (forward_fn is not None) == (batch_loss_fn is not None):
             raise TypeError("Give either `loss_fn`, or both `forward_fn` and `batch_loss_fn`.")
-        self._make_module, self._loss_fn = make_module, batch_loss_fn or loss_fn
-        self.loss_normalizer, self.loss_reduction = loss_normalizer, loss_reduction
         # Only if they are given, since results record a model's attributes.
         if forward_fn is not None:
             self._rows_fn = forward_fn
             self.forward_fn, self.batch_loss_fn = self._forward, self._batch_loss
+            vars(self).update(loss_fn=None, eval_fn=None)
         if not_losses is not None:
             self.not_losses = not_losses
+        self._make_module, self._loss_fn = make_module, batch_loss_fn or loss_fn
+        self.loss_normalizer, self.loss_reduction = loss_normalizer, loss_reduction
         self._graph, self._shapes = jax.eval_shape(lambda: nnx.split(self._new(jax.random.key(0))))
 
     def module(self, trained: _HasVariables | Mapping[str, PyTree]) -> Any:
