@@ -5,7 +5,7 @@ from etils import epy
 with epy.lazy_api_imports(globals()):
     from t5x_metrics._src.metrics.accumulator import Accumulator
     from t5x_metrics._src.metrics.base import Metric, merged_by
-    from t5x_metrics._src.metrics.binary import BinaryClassification
+    from t5x_metrics._src.metrics.binary import BinaryClassification, OneVsRest
     from t5x_metrics._src.metrics.classification import (
         Accuracy,
         BitsPerByte,
@@ -67,6 +67,7 @@ __all__ = [
     "Min",
     "MovingAverage",
     "Named",
+    "OneVsRest",
     "Perplexity",
     "Ranking",
     "Regression",

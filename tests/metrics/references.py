@@ -25,12 +25,13 @@ def regression(predictions, labels, w):
     }
 
 
-def binary(logits, labels, w):
+def binary(logits, labels, w, threshold=0.5):
+    predicted = logits > scipy.special.logit(threshold)
     precision, recall, f1, _ = sk.precision_recall_fscore_support(
-        labels, logits > 0, sample_weight=w, average="binary", zero_division=0
+        labels, predicted, sample_weight=w, average="binary", zero_division=0
     )
     results = {
-        "accuracy": sk.accuracy_score(labels, logits > 0, sample_weight=w),
+        "accuracy": sk.accuracy_score(labels, predicted, sample_weight=w),
         "precision": precision,
         "recall": recall,
         "f1": f1,
@@ -57,6 +58,19 @@ def multilabel(logits, labels, w):
             f"macro_{name}": np.nanmean(each),
             f"class_{name}": each,
         }
+    return results
+
+
+def one_vs_rest(logits, labels, w):
+    shares, classes = scipy.special.softmax(logits, axis=-1), range(logits.shape[1])
+    columns = [binary(shares[:, i], labels == i, w) for i in classes]
+    results = {
+        "log_loss": sk.log_loss(labels, shares, sample_weight=w, labels=classes),
+        "brier": sk.brier_score_loss(labels, shares, sample_weight=w, labels=classes),
+    }
+    for name in ("auroc", "average_precision", *BOUNDS):
+        each = np.array([column[name] for column in columns])
+        results |= {name: np.nanmean(each), f"class_{name}": each}
     return results
 
 

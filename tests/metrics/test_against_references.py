@@ -17,8 +17,9 @@ from tests.metrics import references
 
 ROWS, CLASSES, STEPS = 12, 4, 3
 GROUPS = ("a", "b")
-UNITLESS = ("ConfusionMatrix", "Regression", "BinaryClassification", "multilabel", "Calibration")
-UNITLESS += ("with_error", "segmentation", "outputs", "Ranking", "ImageQuality", "FrechetDistance")
+LARGE = ("Regression", "outputs", "BinaryClassification", "threshold", "multilabel", "OneVsRest")
+LARGE += ("Calibration", "segmentation", "Ranking", "ImageQuality", "FrechetDistance")
+UNITLESS = (*LARGE, "ConfusionMatrix", "with_error")
 
 
 def average(x, w):
@@ -147,6 +148,16 @@ CASES = {
         ["values", "labels"],
         lambda d, w: references.binary(d["values"], d["labels"] % 2, w),
     ),
+    "threshold": (
+        tm.BinaryClassification.with_threshold(0.95).with_bins(32).from_fun(as_binary),
+        ["values", "labels"],
+        lambda d, w: references.binary(d["values"], d["labels"] % 2, w, threshold=0.95),
+    ),
+    "OneVsRest": (
+        tm.OneVsRest.with_classes(CLASSES).with_bins(32),
+        LOGITS,
+        lambda d, w: references.one_vs_rest(d["logits"], d["labels"], w),
+    ),
     "multilabel": (
         tm.BinaryClassification.with_labels(CLASSES).with_bins(128).from_fun(as_multilabel),
         ["logits", "tags"],
@@ -198,10 +209,6 @@ def compiled(cls):
 
 def cases(mark, marked):
     return [pytest.param(name, marks=[mark] if name in marked else []) for name in CASES]
-
-
-LARGE = ("Regression", "BinaryClassification", "multilabel", "Calibration")
-LARGE += ("segmentation", "outputs", "Ranking", "ImageQuality", "FrechetDistance")
 
 
 @pytest.mark.parametrize("name", cases(pytest.mark.slow, (*LARGE, "MovingAverage", "with_error")))

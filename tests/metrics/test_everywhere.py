@@ -16,13 +16,16 @@ OTHERS = {
     "TimeRate": lambda d: tm.TimeRate.from_model_output(d["mask"].sum()),
     "AuxLosses": lambda d: tm.AuxLosses.from_model_output({"balance": d["values"].mean()}),
 }
+# Other settings of classes that are here already. test_passes_check_metric does this for them.
+VARIANTS = ("outputs", "threshold", "segmentation")
+MEASURED = {name: case for name, case in CASES.items() if name not in VARIANTS}
 MASK = np.arange(ROWS) % 7 > 2  # Uneven, with nothing on the first device.
 BATCHES = [draw(seed) | {"mask": MASK} for seed in (0, 1)]
 
 
 def measure(batch):
     metrics = {name: build(batch) for name, build in OTHERS.items()}
-    for name, (cls, inputs, _) in CASES.items():
+    for name, (cls, inputs, _) in MEASURED.items():
         metrics[name] = cls.from_model_output(**{k: batch[k] for k in [*inputs, "mask", "weights"]})
     return metrics
 
@@ -51,7 +54,7 @@ def on_one_device():
 def test_no_metric_is_left_out():
     exported = [getattr(tm, name) for name in tm.metrics.__all__]
     classes = {c.__name__ for c in exported if isinstance(c, type) and issubclass(c, tm.Metric)}
-    assert {*CASES, *OTHERS, "Metric"} >= {*classes, "by_group", "with_error"}
+    assert {*MEASURED, *OTHERS, "Metric"} >= {*classes, "by_group", "with_error"}
 
 
 def test_under_shard_map_on_four_devices(on_one_device):
