@@ -1,5 +1,6 @@
 """The distance between two sets of features, by their means and covariances."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -18,6 +19,7 @@ from t5x_metrics._src.metrics.wide import add_compensated
 # A covariance is symmetric, so it is kept in bands of this many rows, each from its diagonal on.
 # At 2,048 features that saves 44% of the work and of the memory.
 _BAND = 256
+_ROUNDING = 5e-7  # An eigenvalue of float32 correlations that is smaller cannot be told from 0.
 
 
 class _Moments(Metric):
@@ -191,13 +193,18 @@ def _distance(mean1: np.ndarray, cov1: np.ndarray, mean2: np.ndarray, cov2: np.n
 
 
 def _root(covariance: np.ndarray) -> np.ndarray:
-    """Returns `R` with `R R^T = covariance`, and only as many columns as that has rank.
+    """Returns `R` with `R R^T = covariance`, without the directions in which nothing varies.
 
     With fewer examples than features, most eigenvalues are rounding, and their roots would add
     up to a bias. Rounding has either sign, so the lowest eigenvalue shows how far it reaches. It
     goes by each feature's scale, so the eigenvalues are those of the correlations.
     """
-    scale = np.sqrt(np.where(covariance.diagonal() > 0, covariance.diagonal(), 1))
-    values, vectors = np.linalg.eigh(covariance / np.outer(scale, scale))
-    kept = values > max(-2 * values[0], 4 * np.finfo(np.float32).eps)
-    return scale[:, None] * vectors[:, kept] * np.sqrt(values[kept])
+    scale = np.sqrt(covariance.diagonal().clip(0))[:, None]
+    correlations = covariance / np.where(scale * scale.T > 0, scale * scale.T, 1)
+    np.fill_diagonal(correlations, 1)  # Of a constant feature too, which `scale` takes out again.
+    with contextlib.suppress(np.linalg.LinAlgError):  # At full rank, this is far faster.
+        np.linalg.cholesky(correlations - _ROUNDING * np.eye(len(scale)))
+        return scale * np.linalg.cholesky(correlations)
+    values, vectors = np.linalg.eigh(correlations)
+    kept = values > max(-2 * values[0], _ROUNDING)
+    return scale * vectors[:, kept] * np.sqrt(values[kept])
