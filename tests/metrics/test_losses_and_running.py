@@ -23,7 +23,8 @@ class Losses:
         (1.0, {"aux_loss": 1}),
         ([1.0, 2.0, None], {"aux_loss": 1, "aux_loss2": 2}),
         (Losses(1.0, 2.0), {"balance_loss": 1, "z_loss": 2}),
-        ({"a": [1.0, 2.0], "b": {"a_loss": 3.0}}, {"a_loss": 1, "a_loss2": 2, "a_loss3": 3}),
+        ({"a": [1.0, 2.0], "b": {"a_loss": 3.0}}, {"a_loss": 1, "a_loss2": 2, "b/a_loss": 3}),
+        ([{"a": 1.0}, {"b": tm.Named("a", 2.0)}], {"0/a_loss": 1, "1/a_loss": 2}),
         ({"key": tm.Named("given", {"inner": 1.0})}, {"given_loss": 1}),
         ({"a": (1.0, 2.0), "a_loss2": 3.0}, {"a_loss": 1, "a_loss2": 2, "a_loss2_loss": 3}),
         ({}, {}),
@@ -40,8 +41,9 @@ def test_linen_and_nnx_collections():
             self.sow("losses", "balance", 2.0)
 
     sown = nnx.State({"layers": {0: {"balance": nnx.Intermediate((jnp.ones(()), 2.0))}}})
-    for tree in (Sower().apply({}, mutable="losses")[1], sown):
-        assert tm.AuxLosses.as_logs(tree) == {"balance_loss": 1, "balance_loss2": 2}
+    for tree, path in ((Sower().apply({}, mutable="losses")[1], "losses"), (sown, "layers/0")):
+        logs = {f"{path}/balance_loss": 1, f"{path}/balance_loss2": 2}
+        assert tm.AuxLosses.as_logs(tree) == logs
 
 
 def test_the_total_is_differentiable_in_compiled_code():
