@@ -141,17 +141,22 @@ def test_groups_get_errors_of_their_own_and_one_example_gives_none():
     )
 
 
-class Margin(tm.Metric):
-    wins: jax.Array
-    losses: jax.Array
-
-    def compute(self):
-        return self.wins - self.losses
-
-
-@pytest.mark.parametrize("cls", [tm.Max, tm.Sum, tm.LastValue, tm.AveragePerStep, Margin, "loss"])
-def test_what_is_no_ratio_is_refused(cls):
-    with pytest.raises(ValueError, match="class of a mean or ratio"):
+@pytest.mark.parametrize(
+    ("cls", "cause"),
+    [
+        (tm.Max, "An extreme"),
+        (tm.Sum, "A total"),
+        (tm.LastValue, "order of the steps"),
+        (clu.metrics.LastValue, "order of the steps"),
+        (tm.MovingAverage.with_decay(0.5), "order of the steps"),
+        (tm.AveragePerStep, "steps or time"),
+        (tm.TimeRate, "steps or time"),
+        (Mean, "has one already"),
+        ("loss", "must be a metric class"),
+    ],
+)
+def test_what_can_have_no_error_is_refused(cls, cause):
+    with pytest.raises(ValueError, match=cause):
         tm.with_error(cls)
 
 

@@ -181,6 +181,11 @@ def wants(metric_cls: Any, keyword: str) -> bool:
     return issubclass(metric_cls, Metric) and metric_cls._wants(keyword)
 
 
+def is_ours(method: Callable[..., Any]) -> bool:
+    """Whether this library wrote a metric's method, and so knows how it behaves."""
+    return method.__module__.startswith("t5x_metrics.")
+
+
 def _state_fields(metric: Any) -> list[dataclasses.Field[Any]]:
     return [f for f in dataclasses.fields(metric) if f.metadata.get("pytree_node", True)]
 

@@ -18,8 +18,12 @@ from jax.extend import core
 
 from t5x_metrics._src.base.trees import as_array, as_float
 from t5x_metrics._src.metrics import inputs
+from t5x_metrics._src.metrics.base import is_ours
 from t5x_metrics._src.metrics.classification import BitsPerByte
 from t5x_metrics._src.metrics.inputs import count_into, line_up, whole
+from t5x_metrics._src.metrics.merge_analysis import only_adds
+from t5x_metrics._src.metrics.stacks import raise_if
+from t5x_metrics._src.metrics.wide import widened
 
 Measure = Callable[[jax.Array], Any]  # From which positions are members, to their metric.
 _ELEMENTWISE = {
@@ -58,7 +62,10 @@ def measuring_members(
             mask = as_array(given)
             shape = max(members, mask, key=lambda array: (array.ndim, array.size)).shape
             mask = line_up(mask_argument, mask, shape)
-            mask = jnp.where(line_up(name, members, shape), mask, jnp.zeros_like(mask))
+            # On explicit mesh axes, `where` needs all three sharded alike.
+            kept = line_up(name, members, shape) & mask.astype(bool)
+            zeros = jnp.zeros_like(kept, mask.dtype)
+            mask = jnp.where(kept, mask + zeros, zeros)
         return metric_cls.from_model_output(*args, **others, **{mask_argument: mask})
 
     return measure
@@ -79,6 +86,68 @@ def ignores_members(measure: Measure, ids: jax.Array) -> bool:
     except ValueError:  # The state differs between groups.
         return False
     return True
+
+
+def masks_rows(
+    metric_cls: Any,
+    measure: Measure,
+    ids: jax.Array,
+    args: Sequence[Any],
+    outputs: Mapping[str, Any],
+) -> bool:
+    """Whether a metric that was given no mask can be trusted with one for each row."""
+    build = metric_cls.from_model_output
+    if is_ours(build) or build.__module__ == "clu.metrics":
+        return True
+    # `values * mask` would line it up with the last axis, in silence if that is as long.
+    if any(shape_of_output(array)[1:][-1:] == ids.shape for array in (*args, *outputs.values())):
+        return False
+    try:
+        jax.eval_shape(measure, ids >= 0)
+    except (TypeError, ValueError, IndexError):
+        return False
+    return not ignores_members(measure, ids)
+
+
+def row_by_row(
+    metric_cls: Any, ids: jax.Array, count: int, args: Sequence[Any], outputs: Mapping[str, Any]
+) -> tuple[Any, Any]:
+    """The metric of all rows and those of the groups, for one that takes no mask.
+
+    It takes each array that is as long as `ids` to hold rows, and checks that on the values.
+    """
+    metric = metric_cls.from_model_output(*args, **outputs)
+    given: dict[Any, Any] = dict(enumerate(args)) | dict(outputs)
+    rows = {
+        key: whole(as_array(x)) for key, x in given.items() if shape_of_output(x)[:1] == ids.shape
+    }
+    error = ValueError(
+        f"The state of {metric_cls.__name__} is not the sum of those of its {len(ids)} rows, so it "
+        "needs a `mask` to tell them apart. Have it take one, and pass one, even if all true."
+    )
+    if not rows or not only_adds(metric):
+        raise error
+
+    def of_row(*row: jax.Array) -> Any:
+        own = given | {key: array[None] for key, array in zip(rows, row, strict=True)}
+        positional = [own.pop(place) for place in range(len(args))]
+        return metric_cls.from_model_output(*positional, **own)
+
+    def add_up(total: Any, each: jax.Array) -> jax.Array:
+        if jnp.shape(total) != each.shape[1:]:
+            raise error
+        floats = as_float(each)
+        differs = abs(floats.sum(axis=0) - as_float(total)) > 1e-2 * abs(floats).sum(axis=0)
+        return raise_if(differs, jax.ops.segment_sum(widened(each), ids, count), error)
+
+    return metric, jax.tree.map(add_up, metric, jax.vmap(of_row)(*rows.values()))
+
+
+def shape_of_output(output: Any) -> tuple[int, ...]:
+    try:
+        return output.shape if hasattr(output, "shape") else as_array(output).shape
+    except (TypeError, ValueError):  # A Collection passes on whatever the model returns.
+        return ()
 
 
 def one_by_one(measure: Measure, ids: jax.Array, count: int) -> Any:

@@ -3,8 +3,9 @@
 Those that collect values grow with each batch, so they are split off and merged on the host.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeVar
 
 import clu.metrics
@@ -112,6 +113,30 @@ def set_step_metrics_num_steps(metrics: Tree, num_steps: Scalar) -> Tree:
 def merge_parts_of_batch(a: Tree, b: Tree) -> Tree:
     """Merges the metrics of two parts of one batch, as CLU's `reduce` does between devices."""
     return jax.tree.map(merge_parts, a, b, is_leaf=is_metric_obj)
+
+
+def on_numpy_or_jax(method: Callable[..., Any], *metrics: Any) -> Any:
+    try:
+        return method(*metrics)
+    except AttributeError:  # It uses what only JAX's arrays have, such as `.at`.
+        return method(*jax.tree.map(jnp.asarray, metrics))
+
+
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """Makes JAX compute in 64 bits and on the CPU, leaving the accelerators to train."""
+    try:
+        device = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        device = jax.local_devices()[0]
+    with (
+        jax.enable_x64(True),
+        jax.default_device(device),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        np.errstate(all="ignore"),
+    ):
+        yield
 
 
 class Beside(str):
