@@ -7,7 +7,7 @@ import functools
 import io
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 
 MOST_POINTS = 400
 _PER_PARAMETER = re.compile(r"weight_\w+/")
+_NO_RESULT = re.compile(
+    r"(timing|total|examples|per_task|non_finite|non_padding_fraction|effective_batch_size)/.*"
+    r"|.*(_bound|/stderr)"
+)
 _SHOWN_FIRST = ("loss", "accuracy", "learning_rate", "timing/steps_per_second")
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLORS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c8c8c"]
@@ -32,6 +36,7 @@ _STYLE = {
     "axes.edgecolor": "#c4c9d0",
     "axes.formatter.useoffset": False,
     "axes.formatter.limits": (-4, 5),
+    "axes.labelcolor": "#5b6470",
     "axes.grid": True,
     "axes.grid.axis": "y",
     "axes.spines.left": False,
@@ -106,12 +111,17 @@ def is_main(tag: str, with_band: bool) -> bool:
     return is_headline(tag.removesuffix("/value")) or (with_band and tag == TOKEN_LOSS)
 
 
+def is_part(tag: str) -> bool:
+    """Whether it is a part of a metric of the user's, such as `retrieval/ndcg`, and no bound."""
+    return "/" in tag and not _NO_RESULT.fullmatch(tag)
+
+
 def _has_band(curve: Curve | _Series) -> bool:
     return bool((curve.high > curve.low).any())
 
 
 def _evaluation_series(run: StoredRun) -> dict[str, _Series]:
-    titled = {}
+    titled, parts = {}, {}
     for task, by_step in run.inferences.items():
         if len(by_step) > 1:
             for tag, points in _series(by_step.items()).items():
@@ -123,7 +133,9 @@ def _evaluation_series(run: StoredRun) -> dict[str, _Series]:
                 if is_main(tag, _has_band(points)):
                     name = name_in_table(tag, of_answers=False, beside=series)
                     titled[f"{task}: {name} (loss evaluation)"] = points
-    return titled
+                elif is_part(tag) and tag.count("/") == 1:
+                    parts[f"{task}: {tag}"] = points
+    return titled | parts
 
 
 def _series(rows: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, _Series]:
@@ -188,13 +200,9 @@ def _thinned(series: _Series) -> Curve:
 
 def chart(curves: Sequence[tuple[str, Curve]]) -> str:
     """Takes curves with their colours, and returns a `data:` address."""
-    import matplotlib.figure
-    import matplotlib.style
     import matplotlib.ticker
 
-    with matplotlib.style.context(["default", _STYLE]):
-        figure = matplotlib.figure.Figure(figsize=(3.4, 2.0))
-        axes = figure.add_subplot()
+    def draw(axes: "Axes") -> None:
         for color, curve in curves:
             _draw(axes, curve, color)
         axes.xaxis.set_major_locator(
@@ -203,6 +211,18 @@ def chart(curves: Sequence[tuple[str, Curve]]) -> str:
         axes.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
         axes.locator_params("y", nbins=5)
         _make_room_for_labels(axes)
+
+    return drawn(draw, height=2.0)
+
+
+def drawn(draw: Callable[["Axes"], None], height: float) -> str:
+    """Returns the `data:` address of what `draw` draws."""
+    import matplotlib.figure
+    import matplotlib.style
+
+    with matplotlib.style.context(["default", _STYLE]):
+        figure = matplotlib.figure.Figure(figsize=(3.4, height))
+        draw(figure.add_subplot())
         svg = io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None}, transparent=True)
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

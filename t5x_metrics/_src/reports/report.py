@@ -11,6 +11,7 @@ from t5x_metrics._src.base.files import write_atomically
 from t5x_metrics._src.base.paths import to_path
 from t5x_metrics._src.loop.record import shared_bindings
 from t5x_metrics._src.reports import compare, curves
+from t5x_metrics._src.reports.classifiers import plots_by_task
 from t5x_metrics._src.reports.compare import PairedSystems, Seeds, Source, is_seeds, open_sides
 from t5x_metrics._src.reports.curves import COLORS, Curve, chart
 from t5x_metrics._src.reports.evaluations import System
@@ -87,6 +88,7 @@ def write_report(runs: Sequence[Seeds] | Source, output: epath.PathLike) -> None
         training=_charts(main_tags, training, colors, beside=[*main_tags, *detail_tags]),
         details=_charts(detail_tags, training, colors),
         evaluation=_charts(_all_keys(evaluation.values()), evaluation, colors),
+        plots=plots_by_task([system.runs[0] for system in systems], colors),
         seconds={index: spent for index, spent in seconds.items() if any(spent.values())},
         configs=_configs(systems),
         most_points=curves.MOST_POINTS,
@@ -243,6 +245,8 @@ def _render(**content: Any) -> str:
         number=format_number,
         interval=format_interval,
         duration=_duration,
+        percent=_percent,
+        amount=_amount,
         shorten=_shorten,
     )
     template = importlib.resources.files(__package__).joinpath("report.html").read_text("utf-8")
@@ -251,6 +255,17 @@ def _render(**content: Any) -> str:
 
 def _shorten(value: Any, length: int) -> str:
     return shorten(printable(as_text(value)), length)
+
+
+def _percent(share: float) -> str:
+    """Rounding shows no mistake as none, and no near miss as all."""
+    if 0.995 <= share < 1:
+        return ">99"
+    return "<1" if 0 < share < 0.01 else f"{100 * share:.0f}"
+
+
+def _amount(count: float) -> str:
+    return f"{count:,.0f}" if count >= 1000 or count % 1 == 0 else format_number(count)
 
 
 def _duration(seconds: float) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from t5x_metrics._src.reports.curves import is_main
+from t5x_metrics._src.reports.curves import is_main, is_part
 from t5x_metrics._src.reports.evaluations import Evaluation, NotMeasurable, RowTexts, System
 from t5x_metrics._src.reports.pairing import Paired
 from t5x_metrics._src.runs.named_steps import best_checkpoint
@@ -66,6 +66,7 @@ class TaskSection:
     """`slices` is by column and metric, and then by value. A size is 0 where it is not known."""
 
     metrics: dict[str, TableRow] = dataclasses.field(default_factory=dict)
+    parts: dict[str, TableRow] = dataclasses.field(default_factory=dict)
     slices: dict[tuple[str, str], dict[str, TableRow]] = dataclasses.field(default_factory=dict)
     sizes: dict[int, Coverage | int] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
@@ -93,7 +94,7 @@ def results_by_task(systems: Sequence[System]) -> Mapping[str, TaskSection]:
                 tasks[name].note(f"{run.name} is left out, as its other seeds lack this task.")
         _add_losses(tasks, index, system)
     for task in tasks.values():
-        for row in task.metrics.values():
+        for row in (*task.metrics.values(), *task.parts.values()):
             _place_bars([row])
         for by_value in task.slices.values():
             _place_bars(by_value.values())
@@ -181,10 +182,14 @@ def _add_losses(tasks: dict[str, TaskSection], index: int, system: System) -> No
         tasks[name].sizes.setdefault(index, Coverage.from_tags(values) or 0)
         for tag, estimate in from_tags_with_errors(values).items():
             seeds = [own[name][tag] for own in by_seed if tag in own.get(name, {})]
-            if not is_main(tag, estimate.interval is not None) or len(seeds) < len(by_seed):
+            is_first = is_main(tag, estimate.interval is not None)
+            if not (is_first or is_part(tag)) or len(seeds) < len(by_seed):
                 continue
             title = name_in_table(tag, of_answers=False, beside=values)
-            row = tasks[name].metrics.setdefault(f"{title} (loss evaluation)", TableRow())
+            if is_first:
+                row = tasks[name].metrics.setdefault(f"{title} (loss evaluation)", TableRow())
+            else:
+                row = tasks[name].parts.setdefault(title, TableRow())
             row.seeds[index] = seeds
             row.estimates[index] = (
                 estimate if len(seeds) == 1 else Estimate(sum(seeds) / len(seeds))

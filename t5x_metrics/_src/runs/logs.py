@@ -21,6 +21,7 @@ from t5x_metrics._src.runs.layout import (
     TRAINING_EVAL,
 )
 from t5x_metrics._src.writers import tensorboard
+from t5x_metrics._src.writers.format import PLOTS
 from t5x_metrics._src.writers.jsonl import JsonlWriter
 from t5x_metrics._src.writers.multi import Lane, LanesWriter
 from t5x_metrics._src.writers.tensorboard import TensorBoardWriter
@@ -151,7 +152,8 @@ def roll_back(folder: epath.Path, step: int, aside: Aside | None = None) -> None
 
 def drop_steps(folder: epath.Path, steps: Collection[int]) -> None:
     """Removes from one collection's logs the steps that are about to be logged again."""
-    keep_rows(folder / METRICS, lambda logged: logged not in steps)
+    for name in (METRICS, PLOTS):
+        keep_rows(folder / name, lambda logged: logged not in steps)
     events = [path for path in files_below(folder) if _is_events(path)]
     has_dropped = False
     for path in events:
@@ -209,7 +211,7 @@ def _is_events(path: epath.Path) -> bool:
 
 def _is_metrics(path: epath.Path) -> bool:
     is_seqios = path.parent.name == INFERENCE_EVAL and path.name.endswith(SEQIO_METRICS)
-    return is_seqios or path.name == METRICS
+    return is_seqios or path.name in (METRICS, PLOTS)
 
 
 def _last_step(path: epath.Path) -> int:

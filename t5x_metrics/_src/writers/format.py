@@ -17,6 +17,7 @@ from t5x_metrics._src.scoring.estimates import (
     split_slices,
 )
 
+PLOTS = "plots.jsonl"  # Beside a log, if any of its numbers had a plot.
 _DETAILS = re.compile(r".*/.*|.*_per_.*_tokens?|z_loss|cross_ent_loss")
 _NOISE_SCALE = "gradient_noise/scale"  # It is logged only if it was asked for.
 
