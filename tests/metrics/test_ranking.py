@@ -120,3 +120,62 @@ def test_a_result_that_the_default_bins_cannot_resolve_is_nan():
     assert results["auroc_bound"] > 0.01
     assert np.isnan(results["auroc"])
     assert results["recall"] == 1
+
+
+def test_bins_that_are_merged_in_pieces_are_those_of_all_scores_at_once():
+    """Each side has more bins in use than a CPU inserts at a time."""
+    cls = tm.BinaryClassification.with_labels(2).with_bins(700)
+    rng = np.random.default_rng(0)
+    logits, labels = rng.standard_cauchy((2400, 2)).astype(np.float32), rng.random((2400, 2)) < 0.2
+    logits[:, 1] = np.sort(logits[:, 1])  # Each step has a range of its own.
+    results = accumulate(cls, 3, logits=logits, labels=labels)
+    logits, labels = (x.reshape(3, -1, 2).swapaxes(0, 1).reshape(-1, 2) for x in (logits, labels))
+    other = accumulate(cls, 3, logits=logits, labels=labels)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5), results, other)
+    for average in ("micro", "macro"):
+        error = results[f"{average}_auroc"] - sk.roc_auc_score(labels, logits, average=average)
+        assert abs(error) <= results[f"{average}_auroc_bound"] < 0.01
+
+
+@pytest.mark.parametrize("bins", [32, 8192])
+def test_each_point_of_the_curves_is_exact(bins):
+    rng = np.random.default_rng(0)
+    labels = rng.random(600) < 0.3
+    logits = np.float32(rng.normal(size=600) + labels).round(2)
+    cls = tm.BinaryClassification.with_bins(bins)
+    curves = cls.from_model_output(logits=logits, labels=labels).curves()
+    false, true, thresholds = sk.roc_curve(labels, logits, drop_intermediate=False)
+    kept = np.isin(thresholds, curves["threshold"])
+    assert kept.all() if bins > 600 else 8 < kept.sum() == len(curves["threshold"])
+    np.testing.assert_allclose(curves["false_positive_rate"], false[kept])
+    np.testing.assert_allclose(curves["true_positive_rate"], true[kept])
+    precision, recall, _ = sk.precision_recall_curve(labels, logits)
+    np.testing.assert_allclose(curves["precision"], precision[::-1][kept])
+    np.testing.assert_allclose(curves["recall"], recall[::-1][kept])
+
+
+def test_curves_and_thresholds_refuse_what_they_cannot_mean():
+    with pytest.raises(ValueError, match="`probability` must lie between 0 and 1"):
+        Coarse.with_threshold(2.0)
+    with pytest.raises(ValueError, match="Cannot merge"):
+        Coarse.with_threshold(0.3).empty().merge(Coarse.empty())
+    with pytest.raises(
+        ValueError, match=r"`label` must be an index below 2, or one of \['a', 'b'\]"
+    ):
+        Coarse.with_labels(["a", "b"]).empty().curves("c")
+    with pytest.raises(ValueError, match="Stacked state has no one curve"):
+        jax.vmap(Coarse.empty, axis_size=2)().curves()
+    with pytest.raises(ValueError, match="`num_classes` must be from 2 to 4,096"):
+        tm.OneVsRest.with_classes(32_000)
+
+
+def test_classes_are_ranked_where_their_probabilities_round_to_one():
+    logits = np.float32([[40, 0, -np.inf], [30, 0, 1], [0, 50, 0], [0, np.inf, 0]])
+    cls = tm.OneVsRest.with_classes(["a", "b", "c"]).with_bins(8)
+    metric = cls.from_model_output(logits=logits, labels=[0, 2, 0, 1])
+    assert metric.compute()["class_auroc"].tolist() == [0.75, 1, 1]
+    assert metric.curves("a")["recall"].tolist() == [0, 0.5, 0.5, 1, 1]
+    values = metric.compute_value().value
+    for key in ("auroc", "average_precision"):
+        plot = values[key].plot
+        assert sk.auc(plot["x"], plot["y"]) == pytest.approx(values[key], abs=2e-3)
