@@ -87,9 +87,7 @@ class TaskSettings(SettingGroup):
         False, "wraps each input as a user's turn in the chat template", is_remembered=True
     )
     system_prompt: str | None = _prompt(
-        None,
-        "a system turn [before each chat](decoders.md#a-system-prompt-and-the-templates-arguments)",
-        is_remembered=True,
+        None, "a [system turn](decoders.md#system-prompts) before each chat", is_remembered=True
     )
     chat_template_args: Mapping[str, Any] | None = _prompt(
         None, "for the chat template, such as `{'enable_thinking': False}`", is_remembered=True

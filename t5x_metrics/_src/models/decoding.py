@@ -223,7 +223,8 @@ class Decoding:
             how = "A beam search" if self.beam_size > 1 else "Greedy decoding"
             raise ValueError(
                 f"{how} has one result, so the samples of NUM_SAMPLES would all be alike. Set "
-                "`temperature` (TEMPERATURE) above 0, such as to 0.7, or that task's NUM_SAMPLES to 1."
+                "`temperature` (TEMPERATURE) above 0, such as to 0.7, or that task's NUM_SAMPLES "
+                "to 1."
             )
 
     def run(
