@@ -61,7 +61,7 @@ def samples(model, rows, output_dir=None, job=tm.evaluate, batch_size=4, **setti
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "t5"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("t5", marks=pytest.mark.thorough)])
 def test_a_sample_depends_only_on_its_example_and_its_number(family, request, dispatched):
     model = request.getfixturevalue(family)
     many = samples(model, ROWS, num_samples=7)

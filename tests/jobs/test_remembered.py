@@ -1,6 +1,7 @@
 """What a run keeps for its later evaluations: its chats' settings, and its training inputs."""
 
 import json
+import shutil
 
 import pytest
 
@@ -44,6 +45,11 @@ def marks(task):
     return [row.get("in_training", False) for row in task.rows()]
 
 
+def prompt(model, **settings):
+    results = tm.evaluate(model, tm.TextTask(TEST[:1], **settings), partitioner=toy.mesh(), **SMALL)
+    return next(results["data"].rows())["input"]["inputs"]
+
+
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     return tiny_decoder.write_checkpoint(tmp_path_factory.mktemp("base"), chat_template=SWITCHABLE)
@@ -73,15 +79,14 @@ def test_a_run_and_its_export_remember_the_system_prompt_and_the_arguments(
 ):
     expected = open_vocabulary(base).encode(PROMPT)
 
-    def prompt(model, **settings):
-        task = tm.TextTask(TEST[:1], **settings)
-        results = tm.evaluate(model, task, partitioner=toy.mesh(), **SMALL)
-        return next(results["data"].rows())["input"]["inputs"]
-
     assert next(tm.Results.open(run)["data"].rows())["input"]["inputs"] == expected
     command("export", run, "--output", tmp_path / "exported")
     assert prompt(tmp_path / "exported") == expected
     assert not list((tmp_path / "exported").rglob("trained_inputs*"))
+
+
+@pytest.mark.thorough
+def test_a_task_and_a_loaded_model_may_turn_them_off(base, run):
     without = PROMPT[PROMPT.index("<|im_start|>user") :]
     assert prompt(run, system_prompt="") == open_vocabulary(base).encode(without)
     assert prompt(run, chat=False) == open_vocabulary(base).encode("the hat?")
@@ -96,7 +101,7 @@ def test_a_run_and_its_export_remember_the_system_prompt_and_the_arguments(
 
 
 @pytest.mark.slow
-def test_examples_of_the_training_file_are_marked_then_and_later(base, run, command, tmp_path):
+def test_examples_of_the_training_file_are_marked_then_and_later(run, command, tmp_path):
     during = tm.Results.open(run)
     assert marks(during["data"]) == marks(during["free"]) == [False, True, False, True]
     assert during["free"]["length"].value == sum(len(row["text"]) for row in TEST) / 4
@@ -115,8 +120,11 @@ def test_examples_of_the_training_file_are_marked_then_and_later(base, run, comm
     assert marks(tm.Results.open(tmp_path / "out")["dev"]) == [False, True, False, True]
     assert "examples_in_training" in printed
 
-    # A run that goes on with other rows has been trained on both.
-    longer = train(base, run, [{"text": "the hat", "label": "red"}], 2)
+
+@pytest.mark.thorough
+def test_a_run_that_goes_on_with_other_rows_has_been_trained_on_both(base, run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    longer = train(base, copy, [{"text": "the hat", "label": "red"}], 2)
     assert marks(longer["data"]) == [True, True, False, True]
 
 
@@ -137,7 +145,12 @@ def test_an_input_is_the_datas_own_text():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    [None, pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.online)],
+    [
+        None,
+        pytest.param(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", marks=[pytest.mark.online, pytest.mark.thorough]
+        ),
+    ],
 )
 def test_the_prompt_is_that_of_transformers(base, name):
     theirs = import_peer("transformers").AutoTokenizer.from_pretrained(name or base)
