@@ -80,7 +80,12 @@ def t5_state():
 
 
 @pytest.mark.slow
-def test_the_files_are_those_that_seqios_evaluator_writes(evaluator, tmp_path):
+def test_the_files_are_those_that_seqios_evaluator_writes(evaluator, tmp_path, monkeypatch):
+    # A seqio task's samples are seeded by its rows' numbers, and a file's by its prompts.
+    monkeypatch.setattr(
+        "t5x_metrics._src.evaluation.answers.TextExamples.sample_ids", lambda _: np.arange(35)
+    )
+
     def lowest(targets, predictions, aux_values):
         return {"lowest": min(aux_values["scores"]), "first": seqio.metrics.Text(predictions[0])}
 
