@@ -1,10 +1,9 @@
 """Exact running totals for any tree of CLU metrics, in a few flat device buffers."""
 
 import collections
-import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import clu.metrics
@@ -26,6 +25,8 @@ from t5x_metrics._src.metrics.trees import (
     is_metric_obj,
     is_metric_or_collection,
     metric_key,
+    on_host,
+    on_numpy_or_jax,
     set_step_metrics_num_steps,
     set_time_metrics_duration,
 )
@@ -358,13 +359,13 @@ def _compute_entry(
             }
         key = metric_key(path, metric)
         try:
-            value = _on_numpy_or_jax(read, metric)
+            value = on_numpy_or_jax(read, metric)
         except ValueError as error:
             raise ValueError(f"Cannot compute metric {key!r}: {error}") from error
         return _to_numpy(value, known=added > 0 or key not in unknown)
 
-    with _on_host():
-        merge = functools.partial(_on_numpy_or_jax, merge_steps)
+    with on_host():
+        merge = functools.partial(on_numpy_or_jax, merge_steps)
         metrics, *others = trees
         for other in others:
             metrics = jax.tree.map(merge, metrics, other, is_leaf=is_metric_obj)
@@ -372,30 +373,6 @@ def _compute_entry(
         if duration is not None:
             metrics = set_time_metrics_duration(metrics, duration)
         return jax.tree.map_with_path(evaluate, metrics, is_leaf=is_metric_or_collection)
-
-
-def _on_numpy_or_jax(method: Callable[..., Any], *metrics: Any) -> Any:
-    try:
-        return method(*metrics)
-    except AttributeError:  # It uses what only JAX's arrays have, such as `.at`.
-        return method(*jax.tree.map(jnp.asarray, metrics))
-
-
-@contextlib.contextmanager
-def _on_host() -> Iterator[None]:
-    """Makes JAX compute in 64 bits and on the CPU, leaving the accelerators to train."""
-    try:
-        device = jax.local_devices(backend="cpu")[0]
-    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
-        device = jax.local_devices()[0]
-    with (
-        jax.enable_x64(True),
-        jax.default_device(device),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        np.errstate(all="ignore"),
-    ):
-        yield
 
 
 def _widen(acc: Accumulator) -> tuple[Any, int]:
