@@ -125,6 +125,15 @@ def data_of(config: DataConfig) -> Data:
     return Data.of(settings, train, tasks, _Seqio())
 
 
+def _without_benchmarks(command: str, config: DataConfig) -> Data:
+    data = data_of(config)
+    if data.settings.benchmarks:
+        raise ValueError(
+            f"BENCHMARKS are for the commands eval and train, not {command}. Unset it."
+        )
+    return data
+
+
 def _own_task(name: object, macros: Any, shared: DataSettings) -> TextTask:
     """One of EVAL_TASKS."""
     if not isinstance(macros, Mapping):
@@ -296,7 +305,7 @@ def run_inference(
     """
     stored = _stored(model, checkpoint, partitioner)
     output = _output("INFER_OUTPUT_DIR", output_dir)
-    results = predict(stored, data_of(data), output)
+    results = predict(stored, _without_benchmarks("infer", data), output)
     paths = [str(predictions_file(output.folder, task)) for task in results]
     print_line(f"Predictions are in {', '.join(paths)}.")
     return paths
@@ -320,7 +329,7 @@ def run_scoring(
     Scalar(value=50.0)
     """
     output = _output("EVAL_OUTPUT_DIR", output_dir)
-    return _shown(score_rows(data_of(data), output, writers), output, writers)
+    return _shown(score_rows(_without_benchmarks("score", data), output, writers), output, writers)
 
 
 def _config() -> str | None:
