@@ -96,7 +96,7 @@ def run_lm_eval(checkpoint, folder, names, **options):
         )
 
 
-def assert_as_in_lm_eval(ours, theirs, tolerance=2e-3):
+def assert_as_in_lm_eval(ours, theirs, tolerance=2e-3, spelt=str):
     """Every request's answer, every row's metrics, and every value."""
     assert set(ours) == {name for name, values in theirs["results"].items() if len(values) > 2}
     for task, samples in theirs["samples"].items():
@@ -107,7 +107,7 @@ def assert_as_in_lm_eval(ours, theirs, tolerance=2e-3):
             assert row["record_digest"] == sample["doc_hash"]
             assert row["input"]["inputs_pretokenized"] == sample["arguments"][0][0]
             if isinstance(answers[0], str):
-                assert [row["output"]] == answers
+                assert spelt(row["output"]) == spelt(*answers), (row["output"], answers)
             else:
                 scores = [each if isinstance(each, float) else each[0] for each in answers]
                 own = row.get("choice_scores") or [row["score"]]

@@ -8,6 +8,7 @@ import pathlib
 import random
 import shutil
 import signal
+import socket
 import sys
 import threading
 
@@ -359,6 +360,24 @@ def test_a_hub_without_the_data_is_one_error(flags, tmp_path, status):
     assert "Retrying" not in printed
 
 
+def test_a_silent_hub_is_given_up_on(evaluate, tmp_path, monkeypatch):
+    config = yaml.CHOICES | {"task": "far", "dataset_path": "nobody/nothing", "test_split": "test"}
+    yaml.write_yaml(tmp_path, "far", config)
+    monkeypatch.setattr("t5x_metrics._src.interop.lm_eval.tasks._PATIENCE", 0.1)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        monkeypatch.setattr("datasets.config.HF_ENDPOINT", address)
+        with pytest.raises(ValueError, match=r"nobody/nothing.*cannot be reached"):
+            evaluate("far", benchmark_path=tmp_path)
+
+
+def test_only_eval_and_train_take_benchmarks(command, checkpoint, tmp_path):
+    own = {"CHECKPOINT_PATH": checkpoint, "INFER_OUTPUT_DIR": tmp_path, "BENCHMARKS": "easy"}
+    flags = [f"--gin.{macro}={value}" for macro, value in own.items()]
+    assert "not infer" in command("infer", "--gin_file=infer.gin", *flags, status=1)
+
+
 def test_without_the_extra_the_error_names_it(evaluate, monkeypatch):
     for name in [name for name in sys.modules if "interop.lm_eval" in name]:
         monkeypatch.delitem(sys.modules, name)
@@ -406,4 +425,7 @@ def test_published_models_on_published_data(model, chat, tmp_path, optimised):
     write_task(tmp_path, "gsm8k", sums[2:], yaml.ANSWERS | config, sums[:2])
     names = ["arc", "lambada", "wino", "gsm8k", *([] if "t5" in model else ["documents"])]
     ours = tm.evaluate(model, benchmarks=names, benchmark_path=tmp_path, chat=chat, batch_size=4)
-    assert_as_in_lm_eval(ours, run_lm_eval(model, tmp_path, names, apply_chat_template=chat))
+    theirs = run_lm_eval(model, tmp_path, names, apply_chat_template=chat)
+    # transformers tidies the spaces in a T5's text, as the manual says.
+    spelt = (lambda text: text.replace(" ", "")) if "t5" in model else str
+    assert_as_in_lm_eval(ours, theirs, spelt=spelt)

@@ -2,14 +2,17 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import json
 import logging
+import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import datasets
+import huggingface_hub
 import lm_eval.api.task
 import numpy as np
 from lm_eval.api.metrics import mean
@@ -30,6 +33,7 @@ from t5x_metrics._src.scoring.stored import Stored
 _logger = logging.getLogger(__name__)
 GENERATE, ROLLING = "generate_until", "loglikelihood_rolling"
 Render = Callable[..., str]  # Of turns and `add_generation_prompt`, as in transformers.
+_PATIENCE = 10  # Seconds.
 _OF_SCORING = ("filter_list", "metric_list", "process_results", "doc_to_target")
 
 
@@ -202,9 +206,11 @@ def load(settings: DataSettings, render: Render | None) -> tuple[list[Benchmark]
     manager = manager_for(names, settings.benchmark_path, settings.benchmarks_run_code)
     benchmarks: list[Benchmark] = []
     aggregates: list[Aggregate] = []
+    load_dataset = _without_waiting(datasets.load_dataset)
     for name in names:
         _logger.info("Loading the benchmark %s.", name)
-        with _as_in_lm_eval():  # For each, so that none depends on the others.
+        # The seeds are set for each, so that none depends on the others.
+        with _as_in_lm_eval(), _replacing(datasets, "load_dataset", load_dataset):
             with _explained(f"The benchmark {name!r} cannot be loaded"):
                 loaded = manager.load(name)
             own = [Benchmark(task, settings, render) for task in loaded["tasks"].values()]
@@ -219,20 +225,47 @@ def load(settings: DataSettings, render: Render | None) -> tuple[list[Benchmark]
 @contextlib.contextmanager
 def _as_in_lm_eval() -> Iterator[None]:
     """Some tasks shuffle by the global generators, which it seeds. The caller's are put back."""
-    replaced = [
-        (lm_eval.api.task, "tqdm", lambda items, total: _counted("making prompts", items)),
+    with (
+        contextlib.ExitStack() as stack,
+        _replacing(lm_eval.api.task, "tqdm", lambda items, total: _counted("prompts", items)),
         # Or each local file would be reported to a server, which may take seconds to fail.
-        (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
-    ]
-    with contextlib.ExitStack() as stack:
+        _replacing(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),
+    ):
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         random.seed(DEFAULT_RANDOM_SEED)
         np.random.seed(DEFAULT_OTHER_SEED)
-        for module, name, value in replaced:
-            stack.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, value)
         yield
+
+
+@contextlib.contextmanager
+def _replacing(module: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)
+
+
+def _without_waiting(load_dataset: Callable[..., Any]) -> Callable[..., Any]:
+    """It would try a silent hub for minutes. Offline, it takes a cached copy or fails at once."""
+
+    @functools.cache
+    def hub_answers() -> bool:
+        try:
+            huggingface_hub.get_session().head(datasets.config.HF_ENDPOINT, timeout=_PATIENCE)
+        except Exception:  # Its client's, which differs between releases.
+            return False
+        return True
+
+    def load(path: str, *arguments: Any, **keywords: Any) -> Any:
+        is_local = os.path.exists(path) or ("/" not in path and "data_files" in keywords)
+        is_offline = datasets.config.HF_HUB_OFFLINE or not (is_local or hub_answers())
+        with _replacing(datasets.config, "HF_HUB_OFFLINE", is_offline):
+            return load_dataset(path, *arguments, **keywords)
+
+    return load
 
 
 def _counted(title: str, items: Sequence[Any]) -> Iterable[Any]:
@@ -253,10 +286,10 @@ def _explained(failure: str) -> Iterator[None]:
             advice = "Install what it imports."
         elif isinstance(error, OSError) or type(error).__module__.startswith("http"):
             advice = (
-                "Its data set cannot be reached. Check the network and HF_TOKEN, or give "
-                "BENCHMARK_PATH a task over a local copy."
+                "Its data set cannot be reached. Check the network, HF_HUB_OFFLINE and HF_TOKEN, "
+                "or give BENCHMARK_PATH a task over a local copy."
             )
-        cause = " ".join(str(error).split())
+        cause = " ".join(str(error).removesuffix(" (OfflineModeIsEnabled)").split())
         raise ValueError(f"{failure} ({type(error).__name__}: {cause}). {advice}") from error
 
 
