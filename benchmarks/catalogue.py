@@ -18,7 +18,7 @@ import t5x_metrics as tm
 from benchmarks.timing import ON_GPU, has_peer, race, seconds
 
 RNG = np.random.default_rng(0)
-ROUNDS = 5
+ROUNDS = 3
 Binary = tm.BinaryClassification
 SCORES = {
     "logits of scale 1e-6": ("logits", lambda x: 1e-6 * x),
@@ -255,7 +255,10 @@ def costs(words):
         first = {name: seconds(step) for name, step in steps.items()}
         counts = {name: int(np.clip(0.1 / seconds(step), 1, 100)) for name, step in steps.items()}
         rounds = {name: functools.partial(repeated, steps[name], counts[name]) for name in steps}
-        times = {name: np.median(x) / counts[name] for name, x in race(rounds, ROUNDS).items()}
+        times = {
+            name: np.median(x) / counts[name]
+            for name, x in race(rounds, ROUNDS, warm_up=False).items()
+        }
         print(f"{case.name}: {1e3 * times['ours']:.3g} ms a step, {first['ours']:.2g} s to compile")
         for name in list(steps)[1:]:
             line = f"  {name} takes {times[name] / times['ours']:.3g} times as long"
