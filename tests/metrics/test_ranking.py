@@ -179,3 +179,22 @@ def test_classes_are_ranked_where_their_probabilities_round_to_one():
     for key in ("auroc", "average_precision"):
         plot = values[key].plot
         assert sk.auc(plot["x"], plot["y"]) == pytest.approx(values[key], abs=2e-3)
+
+
+def test_a_merge_in_pieces_keeps_the_types_that_a_loop_in_shard_map_carries():
+    cls = tm.BinaryClassification.with_bins(512)
+
+    def measure(logits):
+        return cls.from_model_output(logits=logits, labels=logits > 1)
+
+    def on_a_device(logits):
+        def add(metric, part):
+            return metric.merge(measure(part)), None
+
+        merged, _ = jax.lax.scan(add, measure(logits[0]), logits[1:])
+        return tm.all_reduce(cls.empty().merge(merged), "devices")
+
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ["devices"])
+    mapped = jax.shard_map(on_a_device, mesh=mesh, in_specs=jax.P("devices"), out_specs=jax.P())
+    merged = jax.eval_shape(mapped, np.zeros((3, 4), np.float32))
+    assert jax.tree.map(np.shape, merged) == jax.tree.map(np.shape, cls.empty())

@@ -147,8 +147,8 @@ def bin_scores(
     rising = _sort(_pad(scores, max(len(scores), 1), jnp.inf))
     rising = _sort(jnp.where(rising == _previous(rising), jnp.inf, rising))  # Each once.
     lowest, highest = rising, jnp.where(rising < jnp.inf, rising, -jnp.inf)
-    levels = jnp.zeros(2, jnp.int32)
-    if len(scores) > _shares(bins)[0]:  # Else each has a bin.
+    levels = _varying_with(jnp.zeros(2, jnp.int32), scores)
+    if len(scores) > _shares(bins)[0]:  # Else each has a bin, and a merge finds the levels.
         none = jnp.zeros((len(rising), 2), rising.dtype)
         each = ScoreBins(none, none, levels[None], jnp.int32(kind)[None], lowest, highest)
         empty = _floats_as(ScoreBins.of_nothing((1,), bins), rising.dtype)
@@ -213,6 +213,7 @@ def _insert_in_pieces(a: ScoreBins, b: ScoreBins, width: int, pooled: bool) -> S
     else:
         start = _varying_with(a, b)
         merged = jax.lax.fori_loop(jnp.int32(0), last + 1, lambda i, a: insert(last - i, a), start)
+    merged = merged.replace(kind=a.kind | in_rows.kind)  # The loop made it vary by device.
     return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), merged)
 
 
@@ -252,6 +253,7 @@ def _insert(a: ScoreBins, b: ScoreBins, width: int) -> ScoreBins:
     before_a = _previous(a.lowest).ravel().at[slot].max(b.lowest, **_DROP).reshape(rows, bins)
 
     # Each grid becomes as coarse as it must to keep to its share.
+    # All rows are of one kind.
     of_a = _heights(before_a, a.lowest, kind[0])
     of_b = _heights(before_b, b.lowest, kind[0])
     levels = []
@@ -294,6 +296,7 @@ def _insert(a: ScoreBins, b: ScoreBins, width: int) -> ScoreBins:
         values = values.reshape(nowhere, 2)
         return jnp.zeros_like(values).at[to_a].add(values, **_DROP)
 
+    # The new weights join the residuals, and then the total takes what it can hold of those.
     small = moved(a.residuals).at[to_b].add(b.weights + b.residuals, **_DROP)
     weights = moved(a.weights)
     total = weights + small
