@@ -267,6 +267,7 @@ def costs(words):
 
 
 def ranking_errors(size=500_000):
+    rng = np.random.default_rng(0)
     references = {
         "auroc": sklearn.metrics.roc_auc_score,
         "average_precision": sklearn.metrics.average_precision_score,
@@ -274,8 +275,8 @@ def ranking_errors(size=500_000):
     for name, (kind, transform) in SCORES.items():
         found = {key: [] for key in references}
         for rate, shift in [(0.5, 0.3), (0.01, 2.5), (0.0001, 3.5)]:
-            labels = RNG.random(size) < rate
-            scores = transform(RNG.normal(size=size) + shift * labels).astype(np.float32)
+            labels = rng.random(size) < rate
+            scores = transform(rng.normal(size=size) + shift * labels).astype(np.float32)
             metric = Binary.from_model_output(labels=labels, **{kind: scores})
             results = tm.Accumulator.create(metric).add(metric).compute()
             for key, reference in references.items():
@@ -287,8 +288,9 @@ def ranking_errors(size=500_000):
 
 
 def regression_errors(steps=10**6):
-    labels = np.float32(2000 + RNG.normal(size=(steps, 2)))
-    predictions = np.float32(labels + 0.5 * RNG.normal(size=labels.shape))
+    rng = np.random.default_rng(0)
+    labels = np.float32(2000 + rng.normal(size=(steps, 2)))
+    predictions = np.float32(labels + 0.5 * rng.normal(size=labels.shape))
 
     def add(acc, step):
         return acc.add(tm.Regression.from_model_output(**step)), None
