@@ -271,7 +271,7 @@ class BinaryClassification(_Binned):
             results = _drawn(results, "micro_" if row else "", drawers)
         return for_writers(results, "class_", self._names)
 
-    def as_counts(self) -> tuple[np.ndarray, Callable[[np.ndarray], Self]]:
+    def as_counts(self) -> tuple[np.ndarray, Callable[[np.ndarray], "BinaryClassification"]]:
         """For `with_error`: each bin's counts, and the metric that other counts would give.
 
         :meta private:
@@ -286,7 +286,7 @@ class BinaryClassification(_Binned):
         empty = {"residuals": 0 * counts, "kind": np.int64(0 if kind in _KINDS else kind)}
         bins = self._ranked.replace(lowest=lowest, highest=highest, **empty)
 
-        def with_counts(others: np.ndarray) -> Self:
+        def with_counts(others: np.ndarray) -> BinaryClassification:
             gains = zip(_SUMS, terms @ (others - counts).ravel(), strict=True)
             sums = {name: self._sums[name] + gain for name, gain in gains}
             return self.replace(_sums=sums, _ranked=bins.replace(weights=others))

@@ -6,6 +6,7 @@ So a metric has the same tags with a plot as without, and a writer that knows no
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 MOST_POINTS = 64
@@ -68,8 +69,10 @@ def with_matrix(value: Any, matrix: Any, names: Sequence[str] = ()) -> Any:
 
 
 def _plotted(value: Any, make: Callable[[], dict[str, Any] | None]) -> Any:
-    """A stack has no one plot, and neither has a result that is NaN."""
-    if np.ndim(value) or not np.isfinite(value) or (plot := make()) is None:
+    """A stack has no one plot, and neither has compiled code, or a result that is NaN."""
+    if isinstance(value, jax.core.Tracer) or np.ndim(value):
+        return value
+    if not np.isfinite(value) or (plot := make()) is None:
         return value
     number = Plotted(value)
     number.plot = plot

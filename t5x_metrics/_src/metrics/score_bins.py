@@ -70,9 +70,9 @@ class ScoreBins(Metric):
     def merge(self, other: Self, *, rows: bool = False, pooled: bool = False) -> Self:
         """With `rows`, the last leading axis is of labels. With `pooled`, the last is of all."""
         mine, theirs = self._match_shapes(other)
-        merge = functools.partial(_merge, pooled=pooled)
+        of_one = functools.partial(_merge, pooled=pooled)
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            merge = over_leading_axes(merge, jnp.ndim(mine["kind"]) - rows)
+            merge = over_leading_axes(of_one, jnp.ndim(mine["kind"]) - rows)
             return merge(ScoreBins(**mine), ScoreBins(**theirs))
 
     def compute(self) -> dict[str, jax.Array]:
@@ -370,7 +370,7 @@ def _sort(values: jax.Array) -> jax.Array:
 def _count_at_most(rising: jax.Array, start: Any, length: int, values: jax.Array) -> jax.Array:
     """As `searchsorted` from the right, each in its own stretch of `rising`."""
 
-    def advance(count: jax.Array, stride: jax.Array) -> tuple[jax.Array, None]:
+    def advance(count: jax.Array, stride: Any) -> tuple[jax.Array, None]:
         more = jnp.minimum(count + stride, length)
         return jnp.where(_at(rising, start + more - 1) <= values, more, count), None
 

@@ -75,7 +75,7 @@ def _logged(run: StoredRun) -> Iterator[tuple[str | None, str, _Plot]]:
         (None, run.training_folder),
     ]
     for task, folder in folders:
-        latest = {}
+        latest: dict[str, _Plot] = {}
         for row in read_rows(folder / PLOTS):
             step = row.pop("step", None)
             if task is None or step == run.step:
