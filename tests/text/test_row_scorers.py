@@ -139,6 +139,33 @@ def test_what_a_scorer_does_to_its_own_state_does_not_change_it(tmp_path):
     assert calls == [*range(40), *range(10), *range(9, 40)]
 
 
+def test_two_judges_of_one_name_are_told_apart():
+    def judged(rubric, **declared):
+        def judge(row):
+            cache.setdefault(row["columns"]["id"], rubric)
+            return rubric * len(row["prediction"])
+
+        cache, task = {}, tm.TextTask(ROWS, target_template=None, prediction_template="{guess}")
+        metrics = [tm.scorer(better="higher", **declared)(judge)]
+        return [tm.score(task, metrics=metrics) for _ in range(2)]
+
+    (strict, again), (kind, _) = judged(1), judged(2)
+    assert tm.reports.compare(strict, again, fail_if_worse=True)["gate"]["passed"]
+    assert "scorer's version" not in str(tm.reports.table([strict, again]))
+    assert "scorer's version" in str(tm.reports.table([strict, kind]))
+    with pytest.raises(ValueError, match="scorer's version") as refusal:
+        tm.reports.compare(strict, kind, fail_if_worse=True)
+    same, _ = judged(2, version=re.search(r"version='(\w+)'", str(refusal.value))[1])
+    assert tm.reports.compare(strict, same, fail_if_worse=True)["gate"]["passed"]
+
+
+def test_pass_at_k_by_two_accuracies_is_not_judged():
+    task = tm.TextTask(ROWS, target_template="{id}", prediction_template=["{id}.0", "{id}.00"])
+    a, b = (tm.score(task, metrics=[name, "pass@2"]) for name in ("accuracy", "numeric_accuracy"))
+    with pytest.raises(ValueError, match=r"right by 'accuracy' in .* and 'numeric_accuracy'"):
+        tm.reports.compare(a, b, metrics="pass@2", fail_if_worse=True)
+
+
 SOURCE = """
 import functools, re, threading
 import numpy as np
@@ -196,6 +223,7 @@ def test_a_version_covers_gins_bindings():
         versions.add(OwnScorer(a_bound_judge, 1).version())
     gin.clear_config()
     assert len(versions) == 3
+    assert OwnScorer(a_bound_judge.__wrapped__, 1).version() in versions
 
 
 @pytest.mark.parametrize("result", [None, math.nan, math.inf, "1", {"a": 1}, np.ones(2), 1j])

@@ -42,7 +42,9 @@ def test_an_evaluation_stops_at_once_and_goes_on_from_the_finished_rows(model, t
     assert not (tmp_path / "out" / "unfinished").exists()
 
 
-def test_a_run_goes_on_from_the_finished_rows_and_keeps_the_best_by_a_scorer(model, tmp_path):
+def test_a_run_goes_on_from_the_finished_rows_and_keeps_the_best_by_a_scorer(
+    model, tmp_path, caplog
+):
     judge, run = Judge(tmp_path), tmp_path / "run"
     dev = tm.TextTask(ROWS, "dev", metrics=[tm.scorer(better="lower")(judge)], **SMALL)
     train = tm.TextTask([{"inputs": "red", "targets": "cat"}] * 8)
@@ -55,6 +57,10 @@ def test_a_run_goes_on_from_the_finished_rows_and_keeps_the_best_by_a_scorer(mod
     evaluations = len(list(run.glob("inference_eval/dev-0*.jsonl")))
     assert judge.take_calls() == sorted([*range(32)] * evaluations)
     assert not (run / "unfinished").exists()
+    assert "not compared" not in caplog.text
+    other = dev.replace(metrics=[tm.scorer(better="lower", name="judge")(lambda row: 0)])
+    tm.finetune(model, train, run, other, **settings | {"train_steps": 4})
+    assert "not compared with those up to there, by `keep_best`" in caplog.text
 
 
 @pytest.mark.thorough

@@ -30,6 +30,8 @@ Work = Generator[bool, None, None]
 _Key = tuple[str, str, str]  # A scorer's name, its version, and the call.
 # A job with no folder has only this process, in which a notebook may well call it again.
 _without_a_folder: dict[str, dict[_Key, Any]] = collections.defaultdict(dict)
+# A scorer that has filled a cache or a list of its calls is still the same one: its first version.
+_first_versions: dict[str, str] = {}
 
 
 class _Kept:
@@ -78,9 +80,14 @@ class RowValues:
 
     def __init__(self, scorers: Mapping[str, Sequence[RowScorer]]) -> None:
         self._scorers = {task: own for task, own in scorers.items() if own}
-        self._versions = self._versions_now()
+        self._versions = {key: _first_versions.get(x, x) for key, x in self._versions_now().items()}
         self._used: dict[str, set[str]] = collections.defaultdict(set)
         self._kept: dict[str, _Kept] = {}
+
+    def versions(self, task: str) -> dict[str, str]:
+        """By tag. Values of two versions may not be comparable."""
+        scorers = self._scorers.get(task, ())
+        return {tag: self._versions[task, each.name] for each in scorers for tag in each.tags}
 
     @contextlib.contextmanager
     def kept_in(self, unfinished: Unfinished | None, step: int) -> Iterator[None]:
@@ -89,12 +96,16 @@ class RowValues:
             for task in self._scorers:
                 path = unfinished.path_of(f"{task}{VALUES}") if unfinished else None
                 self._kept[task] = stack.enter_context(contextlib.closing(_Kept(task, path, step)))
+            for (task, name), version in self._versions.items():
+                kept = self._kept[task].results
+                self._versions[task, name] = kept.get((name, version, _SAME_AS), version)
             try:
                 yield
             finally:
-                # A scorer that has filled a cache or a list of its calls is still the same one.
                 for (task, name), now in self._versions_now().items() if self._used else ():
-                    if now != (version := self._version(task, name)):
+                    if now != (version := self._versions[task, name]):
+                        _first_versions[now] = version
+                        # The next process may load the scorer's cache from a file.
                         self._kept[task].add((name, now, _SAME_AS), version)
         for task, calls in self._used.items() if unfinished is None else ():
             results = _without_a_folder[task]
@@ -117,7 +128,7 @@ class RowValues:
             def with_values(line: bytes, digest: str) -> Row:
                 row = json.loads(line)
                 for scorer in scorers:
-                    own = scorer.name, self._version(task, scorer.name)
+                    own = scorer.name, self._versions[task, scorer.name]
                     keys = (f"{digest} {number}" for number in range(scorer.count_calls(row)))
                     scorer.store(row, [self._kept[task].results[*own, key] for key in keys])
                 row.pop(TEMPLATE_COLUMNS, None)
@@ -126,7 +137,7 @@ class RowValues:
             write_rows(path, (with_values(*each) for each in _lines(file, step)))
 
     def _score(self, task: str, scorer: RowScorer, calls: Callable[[], Iterator[_Call]]) -> Work:
-        kept, name, version = self._kept[task], scorer.name, self._version(task, scorer.name)
+        kept, name, version = self._kept[task], scorer.name, self._versions[task, scorer.name]
         keys = {call.key for call in calls()}
         self._used[task] |= keys
         found = collections.Counter(v for n, v, key in kept.results if n == name and key in keys)
@@ -166,10 +177,6 @@ class RowValues:
 
     def _versions_now(self) -> dict[tuple[str, str], str]:
         return {(task, x.name): x.version() for task, own in self._scorers.items() for x in own}
-
-    def _version(self, task: str, name: str) -> str:
-        version = self._versions[task, name]
-        return self._kept[task].results.get((name, version, _SAME_AS), version)
 
 
 def _lines(file: IO[bytes], step: int) -> Iterator[tuple[bytes, str]]:

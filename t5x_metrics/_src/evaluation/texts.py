@@ -122,14 +122,15 @@ class TextEvaluator:
         self._tasks, self._output_dir = tasks, output_dir
         self.task_names = [task.examples.name for task in tasks]
         self.directions = {task.examples.name: task.scorer.directions for task in tasks}
-        # By which a run notices that its scores no longer compare.
-        self.scoring_settings = {
-            f"{task.examples.name}/extract": repr(task.extract.pattern) for task in tasks
-        }
         self.loss_batches = {task.examples.name: task.examples.loss_batches() for task in tasks}
         self._answers = {task.examples.name: _answers_for(*task, passes) for task in tasks}
         self.digests = {name: answers.digest for name, answers in self._answers.items()}
         self._values = RowValues({task.examples.name: task.scorer.row_scorers for task in tasks})
+        self.scoring_settings = {}  # By which a run notices that its scores no longer compare.
+        for name, task in zip(self.task_names, tasks, strict=True):
+            self.scoring_settings[f"{name}/extract"] = repr(task.extract.pattern)
+            for tag, version in self._values.versions(name).items():
+                self.scoring_settings[f"{name}/{tag}/version"] = version
 
     def __call__(
         self,
@@ -153,7 +154,8 @@ class TextEvaluator:
                 if rows is not None:
                     summaries[task.name] = scorer.score(read_rows(path), available=task.available)
                     log = folder / INFERENCE_EVAL / f"{task.name}{SEQIO_METRICS}"
-                    write_metrics(log, step, summaries[task.name], scorer.to_fields())
+                    fields = scorer.to_fields(self._values.versions(task.name))
+                    write_metrics(log, step, summaries[task.name], fields)
         return summaries
 
 

@@ -91,7 +91,8 @@ def score_rows(data: Data, output: Output, writers: Writers | None) -> Measured:
             RunLogs(folder, writers) as logs,
         ):
             for name, summary in summaries.items():
-                collection, fields = f"{INFERENCE_EVAL}/{name}", tasks[name].scorer.to_fields()
+                collection = f"{INFERENCE_EVAL}/{name}"
+                fields = tasks[name].scorer.to_fields(values.versions(name))
                 copy_rows(staged[name], examples_file(folder, name, _STEP))
                 write_metrics(folder / f"{collection}{SEQIO_METRICS}", _STEP, summary, fields)
                 drop_steps(folder / collection, [_STEP])

@@ -238,6 +238,8 @@ class PairedSystems:
                 result["better"] = directions[tag]
                 if tag in measured:
                     found = self._test(result, *measured[tag], subset)
+                    if doubt := pairs.other_scorers(tag):
+                        result["note"], found = doubt, None  # So no gate goes by it.
                 elif subset.slice == UNSEEN:  # Each run logs those that it has not seen itself.
                     result["a"] = result["b"] = None
                 if None not in (result["a"], result["b"]) and tag not in incomparable:

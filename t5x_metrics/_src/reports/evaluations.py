@@ -129,7 +129,7 @@ class Evaluation:
         self.logged = from_tags(run.at_step(run.inferences)[task])
         self.coverage = Coverage.from_tags(run.at_step(run.inferences)[task])
         self.tags = [tag for tag in self.logged if not self.grouping.is_slice(tag)]
-        self.declared = run.declared.get(task, {})
+        self.declared, self.versions = run.declared.get(task, {}), run.versions.get(task, {})
         self._metrics = {tag: x for tag in self.tags if (x := table.find(tag, self.declared))}
         self._statistics = {tag: metric.empty_statistics() for tag, metric in self._metrics.items()}
 

@@ -76,6 +76,22 @@ class Paired:
             )
         return metric, statistics
 
+    def other_scorers(self, tag: str) -> str | None:
+        """Says so if their versions differ. They may yet be one, so there is still a difference."""
+        first, *others = self.evaluations
+        own = first.versions.get(tag)
+        other = next((each for each in others if each.versions.get(tag, own) != own), None)
+        if own is None or other is None:
+            return None
+        both = f"{own!r} in {first.run.name} and {other.versions[tag]!r} in {other.run.name}"
+        if tag not in first.declared:
+            return f"A sample is right by {both}. Name the same one first in METRICS."
+        return (
+            f"The scorer's version is {both}, so its values may not be comparable. Evaluate both "
+            f"with one scorer, or declare `scorer(version={own!r})` if it is the same, and "
+            f"evaluate {other.run.name} again."
+        )
+
     def _subsets(self) -> list[Subset]:
         """The slices of every evaluation, and the fewest clusters, which claim the least."""
         by_grouping: dict[Grouping, tuple[Evaluation, np.ndarray]] = {}

@@ -203,6 +203,8 @@ class _TaskPart:
     def _check_definitions(self, tag: str) -> None:
         """lm-eval's `f1` is a fraction, for one, and ours is in percent."""
         for pairs in self._pairs:
+            if doubt := pairs.other_scorers(tag):
+                self.notes.append(f"{self.task} {tag}: {doubt}")
             try:
                 pairs.measured(tag)
             except NotComparable as reason:

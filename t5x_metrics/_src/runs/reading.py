@@ -36,7 +36,7 @@ from t5x_metrics._src.runs.layout import (
 from t5x_metrics._src.runs.lm_eval_folders import ResultsFile, models_in, tasks_of
 from t5x_metrics._src.runs.named_steps import folder_and_step
 from t5x_metrics._src.scoring.grouping import Grouping
-from t5x_metrics._src.scoring.stored import Stored, from_fields
+from t5x_metrics._src.scoring.stored import Stored, from_fields, versions_in
 
 ByStep = dict[int, dict[str, float]]
 _CHUNK_BYTES = 1 << 20
@@ -86,6 +86,7 @@ class StoredRun:
       predicted: the tasks whose rows are those of `infer`.
       groupings: by task, at this step.
       declared: likewise, the metrics that are in no table of names.
+      versions: likewise, by tag, that of the scorer that made it.
       configs: the texts of `config.gin` and `arguments.txt`, by those names.
       record: what `results.json` says that the results are of, or nothing.
       contents: by task, what `pinned` found. Without them, rows are whatever the files hold.
@@ -101,6 +102,7 @@ class StoredRun:
     predicted: Collection[str] = ()
     groupings: Mapping[str, Grouping] = dataclasses.field(default_factory=dict)
     declared: Mapping[str, Mapping[str, Stored]] = dataclasses.field(default_factory=dict)
+    versions: Mapping[str, Mapping[str, str]] = dataclasses.field(default_factory=dict)
     configs: Mapping[str, str] = dataclasses.field(default_factory=dict)
     record: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     contents: Mapping[str, Content | None] | None = None
@@ -205,6 +207,7 @@ class StoredRun:
             self,
             groupings={task: Grouping.from_fields(row) for task, row in fields.items()},
             declared={task: from_fields(row) for task, row in fields.items()},
+            versions={task: versions_in(row) for task, row in fields.items()},
             configs=configs,
             record=record,
         )

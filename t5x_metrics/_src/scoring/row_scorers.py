@@ -28,9 +28,14 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 class RowScorer(Protocol):
-    """Computes what a row stores, in calls whose results are JSON."""
+    """Computes what a row stores, in calls whose results are JSON.
+
+    Attributes:
+      tags: the metrics whose values depend on its version.
+    """
 
     name: str
+    tags: Sequence[str]
     concurrency: int
 
     def version(self) -> str:
@@ -69,8 +74,8 @@ def scorer(  # type: ignore[misc]
       better: "higher" or "lower". `keep_best` and a gate need it.
       bounds: its least and its greatest value. Any other is refused, and no interval passes them.
       name: of its results. By default the function's.
-      version: a stopped job reuses the values of the same version. By default it changes with the
-        function's code, and with what that refers to.
+      version: a stopped job reuses the values of the same version, and a gate judges only those.
+        By default it changes with the function's code, and with what that refers to.
 
     >>> import t5x_metrics as tm
     >>> @tm.scorer(better="lower")
@@ -121,6 +126,7 @@ class OwnScorer:
                 f"A scorer cannot be called {self.name!r}, which has a meaning in the logs. Rename "
                 "it, as with `@tm.scorer(name=...)`."
             )
+        self.tags: Sequence[str] = [self.name]
         self.stored = Stored("mean", self._declared.better, self._declared.bounds)
 
     def version(self) -> str:
@@ -191,11 +197,14 @@ def _version_of(function: Callable[..., Any]) -> str:
     inner = inspect.unwrap(function)
     while isinstance(inner, functools.partial):
         inner = inspect.unwrap(inner.func)
-    own_package = _package_of(inner)
+    is_own = functools.partial(_is_own, _package_of(inner))
     seen: dict[int, tuple[int, Any]] = {}  # Holds each, so that no other takes its id.
     waiting: list[Any] = [function, _gin_bindings(function)]
     while waiting:
         value = waiting.pop()
+        # A library's decorator, such as `scorer` or gin's, leaves it the same function.
+        while inspect.isfunction(value) and "__wrapped__" in vars(value) and not is_own(value):
+            value = vars(value)["__wrapped__"]
         if isinstance(value, _PLAIN):
             digest.update(ascii(value).encode())
         elif id(value) in seen:
@@ -203,30 +212,29 @@ def _version_of(function: Callable[..., Any]) -> str:
         else:
             if not isinstance(value, tuple):  # Python may or may not share equal ones.
                 seen[id(value)] = len(seen), value
-            parts = list(_parts(value, own_package))
+            parts = list(_parts(value, is_own))
             digest.update(f"({type(value).__name__} {len(parts)})".encode())
             waiting += parts
     return digest.hexdigest()[:12]
 
 
-def _parts(value: Any, own_package: str) -> Iterator[Any]:
-    def is_own(thing: Any) -> bool:
-        package = _package_of(thing)
-        file = getattr(sys.modules.get(package), "__file__", None) or ""
-        is_library = package in {"t5x_metrics", *sys.stdlib_module_names} - {"__main__"}
-        return package == own_package or not (is_library or file.startswith(_LIBRARIES))
+def _is_own(own_package: str, thing: Any) -> bool:
+    """Whether it is the user's, and no library's."""
+    if inspect.isfunction(thing):  # `wraps` gives it the other's `__module__`, but not its globals.
+        thing = thing.__globals__.get("__name__", "")
+    package = _package_of(thing)
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    is_library = package in {"t5x_metrics", *sys.stdlib_module_names} - {"__main__"}
+    return package == own_package or not (is_library or file.startswith(_LIBRARIES))
 
+
+def _parts(value: Any, is_own: Callable[[Any], bool]) -> Iterator[Any]:
     if isinstance(value, types.FunctionType):
-        # `wraps` gives a decorator's function the other's `__module__`, but not its globals.
-        is_followed = is_own(value.__globals__.get("__name__", ""))
-        if not is_followed and hasattr(value, "__wrapped__"):
-            yield value.__wrapped__
-            return
         yield from (value.__code__, value.__defaults__, value.__kwdefaults__)
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # It was never assigned.
                 yield cell.cell_contents
-        names = sorted(_names_in(value.__code__)) if is_followed else []
+        names = sorted(_names_in(value.__code__)) if is_own(value) else []
         scopes, modules = [value.__globals__], set()
         for scope in scopes:  # It grows by the user's modules, as for `prompts.RUBRIC`.
             for found in (scope[name] for name in names if name in scope):
@@ -297,4 +305,5 @@ def _gin_bindings(function: Callable[..., Any]) -> list[Mapping[str, Any] | str]
         return []
     # It is not known in which scope it is called. The config has a paragraph for each.
     binding = re.compile(rf"^(\S*[./])?{re.escape(function.__name__)}\.\w+ =", re.MULTILINE)
-    return [unscoped, *filter(binding.search, gin.config_str().split("\n\n"))]
+    paragraphs = filter(binding.search, gin.config_str().split("\n\n"))
+    return [*filter(None, [unscoped]), *paragraphs]

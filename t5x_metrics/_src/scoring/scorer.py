@@ -22,7 +22,7 @@ from t5x_metrics._src.scoring.own_functions import (
     to_summary,
 )
 from t5x_metrics._src.scoring.row_scorers import OwnScorer, RowScorer
-from t5x_metrics._src.scoring.stored import Stored, to_fields
+from t5x_metrics._src.scoring.stored import VERSIONS, Stored, to_fields
 from t5x_metrics._src.scoring.text_metric import (
     CUT,
     STORED,
@@ -181,9 +181,13 @@ class Scorer:
             )
         self._labels, self.has_targets = labels if has_targets else (), has_targets
 
-    def to_fields(self) -> dict[str, Any]:
-        """What is stored beside the values, so that the rows give them again."""
-        return self.grouping.to_fields() | to_fields(self._declared)
+    def to_fields(self, versions: Mapping[str, str] | None = None) -> dict[str, Any]:
+        """What is stored beside the values, so that the rows give them again.
+
+        `versions` are those of `row_scorers`, by tag.
+        """
+        fields = self.grouping.to_fields() | to_fields(self._declared)
+        return fields | ({VERSIONS: versions} if versions else {})
 
     def check_targets(self, targets: Iterable[Target]) -> None:
         """As `check_rows`, where there are no slices."""

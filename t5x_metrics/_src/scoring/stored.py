@@ -13,7 +13,8 @@ from t5x_metrics._src.scoring import labels, likelihood, translation
 from t5x_metrics._src.scoring.resampling import Measure
 from t5x_metrics._src.scoring.text_metric import ANY_NUMBER, STORED, Row, TextMetric, mean
 
-_DECLARED = "stored_metrics"  # Its key in a row of `<task>-metrics.jsonl`.
+# Their keys in a row of `<task>-metrics.jsonl`. The second has each tag's scorer's version.
+DECLARED, VERSIONS = "stored_metrics", "scorer_versions"
 
 
 def _as_fraction(metric: TextMetric) -> TextMetric:
@@ -107,17 +108,22 @@ class Stored(NamedTuple):
 
 def to_fields(declared: Mapping[str, Stored]) -> dict[str, Any]:
     """What is stored beside the metrics, for `compare`, `table` and `report`."""
-    return {_DECLARED: {tag: each._asdict() for tag, each in declared.items()}} if declared else {}
+    return {DECLARED: {tag: each._asdict() for tag, each in declared.items()}} if declared else {}
 
 
 def from_fields(fields: Mapping[str, Any]) -> dict[str, Stored]:
-    found = fields.get(_DECLARED)
+    found = fields.get(DECLARED)
     if not isinstance(found, dict):  # A metric may have that name.
         return {}
     return {
         tag: Stored(own["aggregation"], own["better"], _bounds(own["bounds"]))
         for tag, own in found.items()
     }
+
+
+def versions_in(fields: Mapping[str, Any]) -> dict[str, str]:
+    found = fields.get(VERSIONS)
+    return found if isinstance(found, dict) else {}
 
 
 def _bounds(ends: list[Any] | None) -> tuple[float, float] | None:

@@ -118,6 +118,7 @@ class Verdicts:
         self._ks = {name: int(found[1]) for name in named if (found := _PASS.fullmatch(name))}
         self._names = [name for name in named if name in (MATH, MAJORITY, *self._ks)]
         self.name = ", ".join(self._names)
+        self.tags: Sequence[str] = [name for name in self._names if name != MATH]
         self._judge = next((name for name in named if name in _JUDGES), "")
         if self._names and not self._judge:
             raise ValueError(
