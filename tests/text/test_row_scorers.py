@@ -249,8 +249,9 @@ def test_mistakes_are_refused():
         score(["accuracy", accuracy])
     with pytest.raises(ValueError, match="`bounds` are 0 and 1"):
         score([tm.scorer(bounds=(0, 1))(accuracy)])
-    with pytest.raises(ValueError, match="cannot be called 'step'"):
-        score([tm.scorer(name="step")(accuracy)])
+    for name in ("step", "a/b", "invalid_answers", "stored_metrics"):
+        with pytest.raises(ValueError, match=f"cannot be called '{name}'"):
+            score([tm.scorer(name=name)(accuracy)])
     with pytest.raises(ValueError, match="`better` must be"):
         tm.scorer(better="more")
     with pytest.raises(TypeError, match="one parameter is `row`"):

@@ -15,7 +15,7 @@ from t5x_metrics._src.scoring.resampling import Clusters
 from t5x_metrics._src.scoring.spelling import label_key, usual_spellings
 
 _logger = logging.getLogger(__name__)
-_GROUPING = "grouping"  # Its key in a row of `<task>-metrics.jsonl`.
+GROUPING = "grouping"  # Its key in a row of `<task>-metrics.jsonl`.
 _MOST_SLICES = 1000  # Of one column. Each adds tags to every log.
 IN_TRAINING = "in_training"  # True in the row of an example that the training file has too.
 IN_TRAINING_COUNT = "examples_in_training"
@@ -56,11 +56,11 @@ class Grouping:
 
     def to_fields(self) -> dict[str, Any]:
         """What is stored beside the metrics, for `compare` and `report`."""
-        return {_GROUPING: dataclasses.asdict(self)} if self.columns else {}
+        return {GROUPING: dataclasses.asdict(self)} if self.columns else {}
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> "Grouping":
-        stored = fields.get(_GROUPING)
+        stored = fields.get(GROUPING)
         if not isinstance(stored, dict):  # A metric may have that name.
             return cls()
         return cls(**{field.name: stored[field.name] for field in dataclasses.fields(cls)})

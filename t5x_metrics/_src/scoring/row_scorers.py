@@ -16,7 +16,6 @@ import types
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar, cast, overload
 
-from t5x_metrics._src.scoring.estimates import EXAMPLES
 from t5x_metrics._src.scoring.own_functions import takes_a_row
 from t5x_metrics._src.scoring.stored import Stored
 from t5x_metrics._src.scoring.text_metric import ANY_NUMBER, SAMPLES, STORED, Row, samples_of
@@ -121,11 +120,6 @@ class OwnScorer:
     def __init__(self, function: Callable[..., Any], concurrency: int) -> None:
         self._function, self._declared = function, _declaration(function)
         self.name, self.concurrency = str(self._declared.name), concurrency
-        if self.name in ("step", EXAMPLES) or {"/", "="} & set(self.name):
-            raise ValueError(
-                f"A scorer cannot be called {self.name!r}, which has a meaning in the logs. Rename "
-                "it, as with `@tm.scorer(name=...)`."
-            )
         self.tags: Sequence[str] = [self.name]
         self.stored = Stored("mean", self._declared.better, self._declared.bounds)
 

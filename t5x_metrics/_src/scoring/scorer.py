@@ -12,7 +12,14 @@ from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.scoring import intervals, table
 from t5x_metrics._src.scoring.estimates import EXAMPLES, Coverage, Estimate, Slice, to_tags
 from t5x_metrics._src.scoring.extraction import NO_MATCH
-from t5x_metrics._src.scoring.grouping import IN_TRAINING_COUNT, Grouping, Groups, Subset, as_text
+from t5x_metrics._src.scoring.grouping import (
+    GROUPING,
+    IN_TRAINING_COUNT,
+    Grouping,
+    Groups,
+    Subset,
+    as_text,
+)
 from t5x_metrics._src.scoring.labels import INVALID_LABELS
 from t5x_metrics._src.scoring.own_functions import (
     Columns,
@@ -22,7 +29,7 @@ from t5x_metrics._src.scoring.own_functions import (
     to_summary,
 )
 from t5x_metrics._src.scoring.row_scorers import OwnScorer, RowScorer
-from t5x_metrics._src.scoring.stored import VERSIONS, Stored, to_fields
+from t5x_metrics._src.scoring.stored import DECLARED, VERSIONS, Stored, to_fields
 from t5x_metrics._src.scoring.text_metric import (
     CUT,
     STORED,
@@ -47,6 +54,7 @@ _MISFITS_TO_SHOW = 8
 _STRAYS = 4  # So many misfits may be all of a small slice by chance.
 Metrics = str | Sequence[str | MetricFn]
 _FIELDS = ("prediction", "score")
+_TAKEN = ("step", EXAMPLES, GROUPING, DECLARED, VERSIONS)  # Beside the metrics, in their log.
 
 
 class Tally:
@@ -157,6 +165,11 @@ class Scorer:
         self.row_scorers: list[RowScorer] = [*filter(None, [self._verdicts]), *scorers]
         self._declared = dict(stored or {})
         for each in scorers:
+            if each.name in _TAKEN or table.is_invalid_count(each.name) or {*"/="} & {*each.name}:
+                raise ValueError(
+                    f"A scorer cannot be called {each.name!r}, which has a meaning in the logs. "
+                    "Rename it, as with `@tm.scorer(name=...)`."
+                )
             if each.name in self.named or each.name in self._declared:
                 raise ValueError(
                     f"METRICS has two called {each.name!r}. Rename the function, as with "
