@@ -114,6 +114,13 @@ def test_a_scorer_is_not_called_again_and_needs_a_direction():
             compare(short, long, better=better)
 
 
+def test_a_pattern_turns_no_known_direction_around():
+    good, bad = scored(50, "accuracy"), scored(10, "accuracy")
+    with pytest.raises(WorseError):
+        compare(good, bad, better={"*": "lower"}, fail_if_worse=True)
+    assert compare(good, bad, better={"accuracy": "lower"}, fail_if_worse=True)["gate"]["passed"]
+
+
 def test_a_function_of_the_whole_set_is_not_called_and_not_passed():
     calls = []
 

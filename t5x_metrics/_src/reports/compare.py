@@ -194,7 +194,12 @@ class PairedSystems:
         )
         wanted = set(chosen(with_slices, metrics, "metric"))
         given = _given_directions(better or {}, [tag for own in tags.values() for tag in own])
-        found = [each for task in tags for each in self._results(task, tags[task], wanted, given)]
+        found: list[gate.Tested] = []
+        for task, own in tags.items():
+            known = {tag: direction(self.paired[task].evaluations, tag) for tag in own}
+            # A pattern fills gaps. Only a metric's own name turns it around.
+            sides = {tag: (better or {}).get(tag) or known[tag] or given.get(tag) for tag in own}
+            found += self._results(task, sides, wanted)
         results = [result for result, _ in found]
         tested = [result for result in results if result["p_value"] is not None]
         adjusted = paired.holm([result["p_value"] for result in tested])
@@ -212,10 +217,10 @@ class PairedSystems:
         return comparison
 
     def _results(
-        self, task: str, tags: Sequence[str], wanted: Collection[str], given: Mapping[str, str]
+        self, task: str, directions: Mapping[str, str | None], wanted: Collection[str]
     ) -> Iterator[gate.Tested]:
-        """All examples come first, and then each slice."""
-        pairs = self.paired[task]
+        """Of each tag in `directions`. All examples come first, and then each slice."""
+        pairs, tags = self.paired[task], list(directions)
         measured, excuses, incomparable = {}, {}, set()
         for tag in tags:
             if None in self._logged(task, tag):
@@ -229,7 +234,6 @@ class PairedSystems:
                 except NotMeasurable as reason:
                     excuses[tag] = f"No interval or test. {reason}"
 
-        directions = {tag: given.get(tag) or direction(pairs.evaluations, tag) for tag in tags}
         for subset in pairs.subsets:
             for tag in tags:
                 if subset.tag(tag) not in wanted:
