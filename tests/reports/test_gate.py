@@ -228,6 +228,13 @@ def test_samples_are_tested_with_the_example_as_the_unit():
     assert results["f1"]["p_value"] is not None
 
 
+def test_other_numbers_of_samples_are_noted():
+    task = tm.TextTask(answers(40), **TEXT)
+    twice = task.replace(prediction_template=["{guess}"] * 2)
+    (note,) = compare(tm.score(task), tm.score(twice))["notes"]
+    assert "the number of samples is 1 in predictions and 2 in" in note
+
+
 def test_examples_that_either_run_was_trained_on_are_left_out_of_a_slice(tmp_path):
     def run(name, right, seen):
         rows = [row | {"in_training": n in seen} for n, row in enumerate(rows_of(right))]

@@ -25,7 +25,7 @@ from t5x_metrics._src.scoring.grouping import (
     fingerprint,
 )
 from t5x_metrics._src.scoring.resampling import Clusters
-from t5x_metrics._src.scoring.text_metric import Row, TextMetric, references
+from t5x_metrics._src.scoring.text_metric import SAMPLES, Row, TextMetric, references
 
 _INPUTS = ("inputs_pretokenized", "inputs")  # A seqio task's example may hold any other feature.
 _MOST_LISTED = 6  # Names in a note.
@@ -121,6 +121,7 @@ class Evaluation:
       inputs, targets: a fingerprint of each example's, or 0 for an empty input.
       records: likewise of its record in the file, or 0 if the row does not say.
       in_training: whether each example is in the run's training file too.
+      settings: those that were recorded, and `num_samples` as the rows have it.
     """
 
     def __init__(self, run: StoredRun, task: str) -> None:
@@ -133,8 +134,9 @@ class Evaluation:
         self._metrics = {tag: x for tag in self.tags if (x := table.find(tag, self.declared))}
         self._statistics = {tag: metric.empty_statistics() for tag, metric in self._metrics.items()}
 
-        keys = array.array("q")
+        keys, samples = array.array("q"), set()
         for row in self.rows():
+            samples.add(len(row.get(SAMPLES, [row])))
             example = RowTexts.of(row)
             texts = example.input, as_label(row["target"]), row.get("record_digest", "")
             keys.extend(fingerprint(text) if text else 0 for text in texts)
@@ -143,6 +145,8 @@ class Evaluation:
         self.inputs, self.targets, self.records, marks = np.array(keys).reshape(-1, 4).T
         self.in_training = marks > 0
         self.size = len(self.inputs)
+        ends = sorted({min(samples), max(samples)}) if samples else ()
+        self.settings = {**run.settings(task), "num_samples": " to ".join(map(str, ends)) or None}
 
     def rows(self) -> Iterator[Row]:
         return map(with_texts, self.run.rows(self.task))

@@ -156,7 +156,7 @@ def merged(notes_by_task: Mapping[str, Sequence[str]]) -> list[str]:
 
 
 def other_settings(first: Evaluation, second: Evaluation) -> list[str]:
-    ours, theirs = (each.run.settings(each.task) for each in (first, second))
+    ours, theirs = first.settings, second.settings
     return [
         f"On {first.task}, {words} is {ours[key]} in {first.run.name} and {theirs[key]} in "
         f"{second.run.name}."
