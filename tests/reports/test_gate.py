@@ -9,6 +9,7 @@ import scipy.stats
 
 import t5x_metrics as tm
 from benchmarks import gate
+from t5x_metrics._src.scoring.scorer import Scorer
 from t5x_metrics.reports import WorseError, compare
 from tests.reports.folders import append, evaluated, rows_of
 
@@ -243,6 +244,16 @@ def test_examples_that_either_run_was_trained_on_are_left_out_of_a_slice(tmp_pat
     whole, unseen = compare(run("a", 10, range(5)), run("b", 20, range(10, 20)))["results"]
     assert (whole["difference"], unseen["metric"]) == (25, "accuracy/in_training=false")
     assert (unseen["examples"], unseen["a"], unseen["difference"]) == (25, 20, 0)
+
+
+def test_a_column_called_in_training_keeps_its_slices():
+    rows = [row | {"in_training": row["n"] < 20} for row in answers(40)]
+    run = tm.score(tm.TextTask(rows, slice_by=["in_training"], **TEXT))
+    assert [each["examples"] for each in compare(run, run)["results"]] == [60, 40, 20]
+    marked = (row | {"in_training": n == 59} for n, row in enumerate(run["data"].rows()))
+    values = Scorer("accuracy", slice_by=["in_training"]).score(marked)
+    assert values["examples/in_training=false"].value == 40
+    assert values["examples_in_training"].value == 1
 
 
 @pytest.mark.slow

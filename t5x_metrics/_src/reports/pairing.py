@@ -108,16 +108,22 @@ class Paired:
         subsets = [Subset.of(None, self.orders[0], keys, cluster_by)]
         marks = zip(self.evaluations, self.orders, strict=True)
         is_seen = np.any([evaluation.in_training[order] for evaluation, order in marks], axis=0)
-        if is_seen.any() and not is_seen.all():  # By any run: a base model's rows have no marks.
+        if is_seen.any() and not is_seen.all() and _may_leave_out_seen(self.evaluations):
             subsets.append(Subset.of(UNSEEN, np.flatnonzero(~is_seen), keys, None))
-        sliced_columns = {UNSEEN.column}
+        sliced_columns: set[str] = set()
         for evaluation, order in sources:
             example_of_row = np.argsort(order)
+            columns = set(evaluation.grouping.slice_by) - sliced_columns
             for part, rows, _ in evaluation.subsets:
-                if part is not None and part.column not in sliced_columns:
+                if part is not None and part.column in columns:
                     subsets.append(Subset.of(part, example_of_row[rows], keys, cluster_by))
-            sliced_columns.update(evaluation.grouping.slice_by)
+            sliced_columns |= columns
         return subsets
+
+
+def _may_leave_out_seen(evaluations: Sequence[Evaluation]) -> bool:
+    """A column of that slice's name keeps its own slices."""
+    return not any(UNSEEN.column in each.grouping.slice_by for each in evaluations)
 
 
 class _Unpaired(Exception):

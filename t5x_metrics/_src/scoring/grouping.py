@@ -122,7 +122,8 @@ class Groups:
         everything = np.arange(self._size)
         keys = everything if self._cluster_by is None else np.array(self._cluster_keys)
         yield Subset(None, everything, Clusters(keys))
-        if 0 < len(self.in_training) < self._size:
+        # A column of that name keeps its own slices.
+        if 0 < len(self.in_training) < self._size and IN_TRAINING not in self._numbers:
             yield Subset.of(UNSEEN, np.delete(everything, self.in_training), keys, None)
         for column, spellings in self._numbers.items():
             spelt = np.array(self._slices[column])
