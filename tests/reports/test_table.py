@@ -8,6 +8,10 @@ import pytest
 import scipy.stats
 
 import t5x_metrics as tm
+from t5x_metrics._src.reports.evaluations import System
+from t5x_metrics._src.reports.sections import results_by_task
+from t5x_metrics._src.runs.reading import StoredRun
+from t5x_metrics._src.scoring.scorer import Scorer
 from t5x_metrics.reports import table
 from tests.reports.folders import append, evaluated, records_of, rows_of, scored
 
@@ -88,6 +92,21 @@ def test_slices_and_losses_are_shown_where_they_are_asked_for_or_all_there_is(tm
 
     assert shown() == {("by_loss", "loss", None, "lower"), ("dev", "accuracy", 120, "higher")}
     assert shown(metrics="accuracy/*law") == {("dev", "accuracy/topic=law", 40, "higher")}
+
+
+def test_examples_that_any_run_was_trained_on_are_left_out_for_all(tmp_path):
+    def run(name, right, seen, step=1):
+        rows = [row | {"in_training": n in seen} for n, row in enumerate(rows_of(right))]
+        logged = {tag: x.value for tag, x in Scorer("accuracy").score(rows).items()}
+        return evaluated(tmp_path / name, rows[::step], task="dev", **logged)
+
+    runs = [run("base", 8, ()), run("a", 10, range(5)), run("b", 30, range(10, 20), step=-1)]
+    found = [(x["value"], x["examples"]) for x in table(runs, metrics="accuracy/*")]
+    assert found == [(12, 25), (20, 25), (60, 25)]
+    sections = results_by_task([System([StoredRun.open(each)]) for each in runs])
+    row = sections["dev"].slices["in_training", "answer accuracy"]["false"]
+    assert [(each.value, row.examples) for each in row.estimates.values()] == found
+    assert len(table([runs[1], run("rest", 30, range(5, 40))])) == 2
 
 
 def test_names_stay_text(tmp_path):

@@ -18,7 +18,7 @@ from t5x_metrics._src.reports.results import Results
 from t5x_metrics._src.runs.reading import StoredRun
 from t5x_metrics._src.scoring import paired, table
 from t5x_metrics._src.scoring.estimates import Coverage, Interval
-from t5x_metrics._src.scoring.grouping import UNSEEN, Subset
+from t5x_metrics._src.scoring.grouping import Subset
 from t5x_metrics._src.scoring.text_metric import TextMetric
 from t5x_metrics._src.writers.format import format_interval, format_number, name_in_table, shorten
 
@@ -244,7 +244,7 @@ class PairedSystems:
                     found = self._test(result, *measured[tag], subset)
                     if doubt := pairs.other_scorers(tag):
                         result["note"], found = doubt, None  # So no gate goes by it.
-                elif subset.slice == UNSEEN:  # Each run logs those that it has not seen itself.
+                elif not all(each.has_logged(subset) for each in pairs.evaluations):
                     result["a"] = result["b"] = None
                 if None not in (result["a"], result["b"]) and tag not in incomparable:
                     result["difference"] = result["b"] - result["a"]

@@ -14,7 +14,7 @@ import numpy as np
 from t5x_metrics._src.base.json_lines import is_number
 from t5x_metrics._src.runs.reading import StoredRun
 from t5x_metrics._src.scoring import table
-from t5x_metrics._src.scoring.estimates import Coverage, from_tags
+from t5x_metrics._src.scoring.estimates import EXAMPLES, Coverage, from_tags
 from t5x_metrics._src.scoring.grouping import (
     IN_TRAINING,
     Grouping,
@@ -181,6 +181,11 @@ class Evaluation:
     @property
     def clusters(self) -> Clusters:
         return self.subsets[0].clusters
+
+    def has_logged(self, subset: Subset) -> bool:
+        """Whether what it logged under that slice's name is of these examples."""
+        count = self.logged.get(subset.tag(EXAMPLES))
+        return subset.slice is None or (count is not None and count.value == len(subset.rows))
 
     def measured(self, tag: str) -> tuple[TextMetric, np.ndarray]:
         """The metric of that name with its row statistics, if they give the logged value.

@@ -1,6 +1,7 @@
 """Finds each example of one evaluation in the others, or says why they are different examples."""
 
 import collections
+import contextlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -106,10 +107,6 @@ class Paired:
             )
 
         subsets = [Subset.of(None, self.orders[0], keys, cluster_by)]
-        marks = zip(self.evaluations, self.orders, strict=True)
-        is_seen = np.any([evaluation.in_training[order] for evaluation, order in marks], axis=0)
-        if is_seen.any() and not is_seen.all() and _may_leave_out_seen(self.evaluations):
-            subsets.append(Subset.of(UNSEEN, np.flatnonzero(~is_seen), keys, None))
         sliced_columns: set[str] = set()
         for evaluation, order in sources:
             example_of_row = np.argsort(order)
@@ -118,12 +115,27 @@ class Paired:
                 if part is not None and part.column in columns:
                     subsets.append(Subset.of(part, example_of_row[rows], keys, cluster_by))
             sliced_columns |= columns
-        return subsets
+        return with_unseen(subsets, self.evaluations[0], self.evaluations)
 
 
-def _may_leave_out_seen(evaluations: Sequence[Evaluation]) -> bool:
-    """A column of that slice's name keeps its own slices."""
-    return not any(UNSEEN.column in each.grouping.slice_by for each in evaluations)
+def with_unseen(
+    subsets: Sequence[Subset], own: Evaluation, evaluations: Sequence[Evaluation]
+) -> list[Subset]:
+    """Those of `own`, where `UNSEEN` is the examples that none of these runs was trained on.
+
+    So it is the same examples for all, and for a base model, whose rows have no marks.
+    """
+    if any(UNSEEN.column in each.grouping.slice_by for each in evaluations):
+        return list(subsets)  # A column of that name keeps its own slices.
+    is_seen = own.in_training.copy()
+    for other in evaluations:
+        if other is not own and other.in_training.any():
+            with contextlib.suppress(_Unpaired, ValueError):
+                is_seen |= other.in_training[_pair(own, other)[0]]
+    everything, *slices = (subset for subset in subsets if subset.slice != UNSEEN)
+    if is_seen.any() and not is_seen.all():
+        slices.insert(0, Subset.of(UNSEEN, np.flatnonzero(~is_seen), everything.clusters.ids, None))
+    return [everything, *slices]
 
 
 class _Unpaired(Exception):

@@ -13,12 +13,11 @@ import numpy as np
 
 from t5x_metrics._src.reports.curves import is_main, is_part
 from t5x_metrics._src.reports.evaluations import Evaluation, NotMeasurable, RowTexts, System
-from t5x_metrics._src.reports.pairing import Paired
+from t5x_metrics._src.reports.pairing import Paired, with_unseen
 from t5x_metrics._src.runs.named_steps import best_checkpoint
 from t5x_metrics._src.runs.reading import ByStep, StoredRun
 from t5x_metrics._src.scoring import intervals, paired, table
 from t5x_metrics._src.scoring.estimates import (
-    EXAMPLES,
     Coverage,
     Estimate,
     Interval,
@@ -88,7 +87,8 @@ def results_by_task(systems: Sequence[System]) -> Mapping[str, TaskSection]:
     tasks: dict[str, TaskSection] = collections.defaultdict(TaskSection)
     for index, system in enumerate(systems):
         for name in system.tasks:
-            _add_answers(tasks[name], index, system, name)
+            shown = [x for each in systems if name in each.tasks for x in each.evaluations(name)]
+            _add_answers(tasks[name], index, system, name, shown)
         for run in system.runs:
             for name in run.at_step(run.inferences).keys() - set(system.tasks):
                 tasks[name].note(f"{run.name} is left out, as its other seeds lack this task.")
@@ -101,7 +101,9 @@ def results_by_task(systems: Sequence[System]) -> Mapping[str, TaskSection]:
     return dict(tasks)
 
 
-def _add_answers(task: TaskSection, index: int, system: System, name: str) -> None:
+def _add_answers(
+    task: TaskSection, index: int, system: System, name: str, shown: Sequence[Evaluation]
+) -> None:
     seeds = system.evaluations(name)
     first = seeds[0]
     task.sizes[index] = first.coverage or first.size
@@ -110,11 +112,14 @@ def _add_answers(task: TaskSection, index: int, system: System, name: str) -> No
     except ValueError as reason:
         task.note(f"The seeds are not averaged. {reason}")
         return
+    subsets = with_unseen((pairs or first).subsets, first, shown)
     for tag in first.tags:
         if system.mean(name, tag) is None:
             continue
         title = name_in_table(tag, of_answers=True)
-        found = _of_one_run(first, tag) if pairs is None else _of_seeds(system, name, pairs, tag)
+        found = (
+            _of_seeds(system, pairs, tag, subsets) if pairs else _of_one_run(first, tag, subsets)
+        )
         for subset, estimate, excuse in found:
             if subset.slice is None:
                 row = task.metrics.setdefault(title, TableRow(first.is_lower_better(tag)))
@@ -140,13 +145,11 @@ def _add_answers(task: TaskSection, index: int, system: System, name: str) -> No
         task.worst[index] = _worst(first)
 
 
-def _of_one_run(evaluation: Evaluation, tag: str) -> Iterator[_Found]:
+def _of_one_run(evaluation: Evaluation, tag: str, subsets: Sequence[Subset]) -> Iterator[_Found]:
     """The intervals that were logged, or else ones from the rows."""
-    for subset in evaluation.subsets:
+    for subset in subsets:
         logged = evaluation.logged.get(subset.tag(tag))
-        count = evaluation.logged.get(subset.tag(EXAMPLES))
-        if subset.slice and (count is None or count.value != len(subset.rows)):
-            # What was logged under this name, if anything, is of other rows than these.
+        if not evaluation.has_logged(subset):
             with contextlib.suppress(NotMeasurable):
                 yield _Found(subset, intervals.estimate(*evaluation.measured(tag), subset))
             continue
@@ -162,16 +165,19 @@ def _of_one_run(evaluation: Evaluation, tag: str) -> Iterator[_Found]:
             yield _Found(subset, Estimate(logged.value, Interval()), excuse)
 
 
-def _of_seeds(system: System, task: str, pairs: Paired, tag: str) -> Iterator[_Found]:
+def _of_seeds(
+    system: System, pairs: Paired, tag: str, subsets: Sequence[Subset]
+) -> Iterator[_Found]:
     try:
         metric, statistics = pairs.measured(tag)
     except NotMeasurable as reason:
         interval = None if table.is_invalid_count(tag) else Interval()
-        for subset in pairs.subsets:
-            if (mean := system.mean(task, subset.tag(tag))) is not None:
+        for subset in subsets:
+            mean = system.mean(pairs.evaluations[0].task, subset.tag(tag))
+            if mean is not None and all(each.has_logged(subset) for each in pairs.evaluations):
                 yield _Found(subset, Estimate(mean, interval), str(reason))
         return
-    for subset in pairs.subsets:
+    for subset in subsets:
         runs = [run[subset.rows] for run in statistics]
         yield _Found(subset, paired.over_seeds(metric, runs, subset.clusters))
 

@@ -1,6 +1,7 @@
 """Several runs by their tasks, with intervals: as text, Markdown, CSV or JSON."""
 
 import collections
+import contextlib
 import csv
 import dataclasses
 import io
@@ -20,9 +21,16 @@ from t5x_metrics._src.reports.evaluations import (
     direction,
     listed,
 )
-from t5x_metrics._src.reports.pairing import NotComparable, Paired, merged, other_settings
+from t5x_metrics._src.reports.pairing import (
+    NotComparable,
+    Paired,
+    merged,
+    other_settings,
+    with_unseen,
+)
 from t5x_metrics._src.reports.results import TaskResults
 from t5x_metrics._src.runs.reading import StoredRun
+from t5x_metrics._src.scoring import intervals
 from t5x_metrics._src.scoring.estimates import Estimate
 from t5x_metrics._src.scoring.grouping import UNSEEN
 from t5x_metrics._src.scoring.table import is_invalid_count
@@ -155,6 +163,9 @@ class _TaskPart:
         self._marks: dict[str, str] = {}
         self._pairs: list[Paired] = []
         self._check_examples()
+        if any(each.in_training.any() for each in self._evaluations):
+            for evaluation in self._evaluations:
+                self._leave_out_seen(evaluation)
 
     def lines(self, wanted: Sequence[str] | None) -> Iterator[_Line]:
         shots = {run.settings(self.task).get("num_shots") for run in self._runs}
@@ -162,7 +173,7 @@ class _TaskPart:
         coverages = filter(None, (each.coverage for each in self._evaluations))
         sizes = sorted({str(size or "more") for evaluated, size in coverages if evaluated != size})
         for tag, estimates in self.estimates.items():
-            if self._is_usual(tag) if wanted is None else tag in wanted:
+            if estimates and (self._is_usual(tag) if wanted is None else tag in wanted):
                 whole = self._whole.get(tag, tag)
                 logging = [each for each in self._evaluations if whole in each.logged]
                 better = "lower" if tag == "loss" and not logging else direction(logging, whole)
@@ -177,6 +188,19 @@ class _TaskPart:
         if any(tag in evaluation.tags for evaluation in self._evaluations):
             return not is_invalid_count(tag)
         return len(self._evaluations) < len(self._runs) and is_headline(tag)
+
+    def _leave_out_seen(self, own: Evaluation) -> None:
+        """A run logs its metrics without what it was trained on itself, and a base model none."""
+        subsets = with_unseen(own.subsets, own, self._evaluations) if own.size else []
+        unseen = next((subset for subset in subsets if subset.slice == UNSEEN), None)
+        for tag in () if unseen and own.has_logged(unseen) else own.tags:
+            self.estimates.get(UNSEEN.tag(tag), {}).pop(own.run.name, None)
+            with contextlib.suppress(NotMeasurable):
+                if unseen:
+                    found = intervals.estimate(*own.measured(tag), unseen)
+                    found = dataclasses.replace(found, examples=len(unseen.rows))
+                    self.estimates[UNSEEN.tag(tag)][own.run.name] = found
+                    self._whole[UNSEEN.tag(tag)] = tag
 
     def _check_examples(self) -> None:
         """Against the first run that has rows."""
