@@ -15,6 +15,8 @@ import pytest
 import scipy.stats
 
 import t5x_metrics as tm
+from t5x_metrics._src.reports.evaluations import System
+from t5x_metrics._src.reports.sections import results_by_task
 from t5x_metrics._src.scoring.row_scorers import OwnScorer
 from tests import processes
 
@@ -230,6 +232,18 @@ def test_a_version_covers_gins_bindings():
 def test_no_row_is_left_out(result):
     with pytest.raises(ValueError, match="Return a finite number"):
         score([lambda row: result])
+
+
+def test_a_report_ranks_examples_by_a_scorer_or_by_their_right_samples():
+    def worst(rows, **settings):
+        results = tm.score(tm.TextTask(rows, prediction_template="{guess}", **settings))
+        (found,) = results_by_task([System([results.stored])])["data"].worst.values()
+        return [example.prediction for example in found]
+
+    length = tm.scorer(better="lower")(lambda row: len(row["prediction"]))
+    assert worst(ROWS, target_template=None, metrics=[length])[:2] == ["x" * 7, "x" * 6]
+    rows = [{"targets": "1", "guess": x} for x in (["1.0", "1"], ["2", "1"], ["3", "4"])]
+    assert worst(rows, metrics=["numeric_accuracy"]) == ["3", "2"]
 
 
 def test_bools_are_a_proportion():

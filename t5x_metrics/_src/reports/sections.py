@@ -284,28 +284,28 @@ def _by_class(seeds: Sequence[Evaluation]) -> Classes | None:
 
 
 def _worst(evaluation: Evaluation) -> list[RowTexts]:
-    """The wrong predictions that share the fewest words with their target; ties go by score.
+    """The wrong ones: by an accuracy or a scorer, then the fewest shared words, then by score."""
+    merits, best = np.zeros(evaluation.size), None
+    for tag, (metric, values) in _means(evaluation).items():
+        named = table.find(tag, evaluation.declared)
+        # Over samples, an accuracy has shares. They and a scorer say more than shared words do.
+        if tag in evaluation.declared or (named and named.is_proportion):
+            sign = 1 if metric.higher_is_better else -1
+            merits, best = sign * values, max(sign * end for end in metric.bounds)
+            break
 
-    Without predictions, those are the lowest scores.
-    """
-    means = _means(evaluation).values()
-    outcomes = next((_are_right(*each) for each in means if each[0].is_proportion), None)
-
-    def distinct_wrong() -> Iterator[RowTexts]:
+    def distinct_wrong() -> Iterator[tuple[float, RowTexts]]:
         seen = set()
-        for number, row in enumerate(evaluation.rows()):
+        for merit, row in zip(merits.tolist(), evaluation.rows(), strict=True):
             example = evaluation.shown(row)
-            is_right = _is_a_reference(example) if outcomes is None else outcomes[number]
+            is_right = _is_a_reference(example) if best is None else merit == best
             key = hash((example.input, example.target, example.prediction))
             if not is_right and key not in seen:
                 seen.add(key)
-                yield example
+                yield merit, example
 
-    return heapq.nsmallest(_MOST_SHOWN, distinct_wrong(), key=_merit)
-
-
-def _are_right(metric: TextMetric, outcomes: np.ndarray) -> np.ndarray:
-    return (outcomes > 0) == metric.higher_is_better
+    worst = heapq.nsmallest(_MOST_SHOWN, distinct_wrong(), key=lambda x: (x[0], _merit(x[1])))
+    return [example for _, example in worst]
 
 
 class Wins(NamedTuple):
