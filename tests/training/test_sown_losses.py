@@ -1,5 +1,8 @@
 """A loss that a module sows is used, or is an error."""
 
+import collections
+import pickle
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -232,11 +235,23 @@ def test_a_window_that_was_stored_without_layer_paths_goes_on():
         trainer.initialize(BATCH)
         return trainer
 
-    values = np.arange(12.0)
-    old = trainer_of({"balance": list(values)})  # Release 0.2 gave the next one these names.
-    new = trainer_of({"layers": [{"balance": value} for value in values]})
+    # No sorting of the paths gives this order: by number, as text, and as they were put in.
+    layers = [f"decoder/{i}" for i in range(11)] + ["blocks/10", "blocks/2"]
+    values = np.arange(13.0)
+    losses = collections.OrderedDict(
+        decoder=[{"balance": value} for value in values[:11]],
+        blocks={"10": {"balance": values[11]}, "2": {"balance": values[12]}},
+    )
+    old = trainer_of({"balance": list(values)})  # Release 0.2 gave `losses` these names.
+    new = trainer_of(losses)
     old.step(BATCH)
     with old.compiled.window.paused():
         new.compiled.window.set_state(old.compiled.window.get_state())
     logged = toy.run(new)
-    assert [logged[f"aux/layers/{index}/balance_loss"] for index in range(12)] == list(values)
+    assert [logged[f"aux/{layer}/balance_loss"] for layer in layers] == list(values)
+
+
+def test_a_pickle_and_a_result_name_a_layers_loss_by_a_plain_string():
+    aux = tm.AuxLosses.from_model_output({"layer": {"a": tm.Named("b", [tm.Named("c", 1.0)])}})
+    for names in (pickle.loads(pickle.dumps(aux)).totals, aux.compute()[1]):
+        assert [(name, type(name)) for name in names] == [("layer/c_loss", str)]

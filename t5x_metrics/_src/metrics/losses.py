@@ -1,9 +1,8 @@
 """Losses that a model hands to the trainer among its metrics."""
 
 import dataclasses
-import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import clu.values
@@ -66,7 +65,7 @@ class AuxLosses(Metric):
     def from_model_output(cls, aux_losses: Any, **others: Any) -> Self:
         """Takes any pytree or dataclass of losses, each one number."""
         totals = {}
-        for name, loss in cls.as_logs(aux_losses).items():
+        for name, loss in _by_tag(aux_losses).items():
             array = as_float(loss)
             if array.size != 1:
                 raise ValueError(
@@ -80,15 +79,7 @@ class AuxLosses(Metric):
     @staticmethod
     def as_logs(tree: Any) -> dict[str, Any]:
         """Flattens losses into a dict by their paths, which end in `loss`, numbering repeats."""
-        logs: dict[str, Any] = {}
-        for name, loss in _named_leaves(tree, ()):
-            stem = name if name.endswith("loss") else f"{name}_loss"
-            unique, repeat = stem, 1
-            while unique in logs:
-                repeat += 1
-                unique = f"{stem}{repeat}"
-            logs[unique] = loss
-        return logs
+        return {str(name): loss for name, loss in _by_tag(tree).items()}
 
     def merge(self, other: Self) -> Self:
         # Every count has the shape of the stack, whichever losses each side has.
@@ -102,7 +93,7 @@ class AuxLosses(Metric):
 
     def compute(self) -> tuple[jax.Array, dict[str, jax.Array]]:  # type: ignore[override]
         """Returns the sum of the means, and the means by name."""
-        means = {name: divide(total, self.counts[name]) for name, total in self.totals.items()}
+        means = {str(name): divide(x, self.counts[name]) for name, x in self.totals.items()}
         return sum(means.values(), as_result(0.0)), means
 
     def compute_value(self) -> clu.values.Value:
@@ -111,17 +102,20 @@ class AuxLosses(Metric):
         return clu.values.Scalar(parts)
 
 
+class _Tag(str):
+    """A loss's name. Its former one had a running number, which the paths alone do not give."""
+
+    without_layer: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
 def without_layer_paths(metrics: Any) -> Any:
     """Names each auxiliary loss by its last key alone, as a window stored before 0.3 does."""
 
-    def as_flattened(name: str) -> list[str]:
-        return re.sub(r"(?<![^/])\d+(?=/)|\d+$", lambda n: n[0].zfill(9), name).split("/")
-
     def rename(by_path: dict[str, Any]) -> dict[str, Any]:
-        names = sorted(by_path, key=as_flattened)
-        keys = (name.rpartition("/")[2].rstrip("0123456789") for name in names)
-        old = AuxLosses.as_logs([Named(key, 0) for key in keys])
-        return dict(zip(old, map(by_path.get, names), strict=True))
+        return {getattr(name, "without_layer", name): x for name, x in by_path.items()}
 
     def is_aux(node: Any) -> bool:
         return isinstance(node, AuxLosses)
@@ -140,22 +134,46 @@ def _add_by_name(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, Any]:
     return sums
 
 
-def _named_leaves(tree: Any, path: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
+def _by_tag(tree: Any) -> dict[str, Any]:
+    leaves = list(_named_leaves(tree, ()))
+    tags = map(_Tag, _numbered("/".join(name) for name, _ in leaves))
+    former = _numbered(name[-1] for name, _ in leaves)
+    losses: dict[str, Any] = {}
+    for tag, without_layer, (_, loss) in zip(tags, former, leaves, strict=True):
+        tag.without_layer = without_layer
+        losses[without_layer if tag == without_layer else tag] = loss
+    return losses
+
+
+def _numbered(names: Iterable[str]) -> list[str]:
+    taken: dict[str, None] = {}
+    for name in names:
+        stem = name if name.endswith("loss") else f"{name}_loss"
+        unique, repeat = stem, 1
+        while unique in taken:
+            repeat += 1
+            unique = f"{stem}{repeat}"
+        taken[unique] = None
+    return list(taken)
+
+
+def _named_leaves(
+    tree: Any, path: tuple[Any, ...], given: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Yields each loss with its path up to the last key or field, which `Named` replaces."""
     nnx = sys.modules.get("flax.nnx")  # Only a user of NNX can have its variables.
     # An index after the last key counts repeats, as in what `sow` collects. Others count layers.
     keys = max((end for end, key in enumerate(path, 1) if isinstance(key, str)), default=0)
-    layer = [str(key) for key in path[: max(keys - 1, 0)]]
+    name = given or tuple(map(str, path[:keys])) or ("aux",)
     if isinstance(tree, Named):
-        for _, loss in _named_leaves(tree.value, ()):
-            yield "/".join([*layer, tree.name]), loss
+        yield from _named_leaves(tree.value, path, (*name[:-1], tree.name))
     elif nnx and isinstance(tree, nnx.Variable):
-        yield from _named_leaves(tree.get_value(), path)
+        yield from _named_leaves(tree.get_value(), path, given)
     elif (children := _children(tree)) is None:
-        yield "/".join([*layer, path[keys - 1] if keys else "aux"]), tree
+        yield name, tree
     else:
         for key, child in children:
-            yield from _named_leaves(child, (*path, key))
+            yield from _named_leaves(child, (*path, key), given)
 
 
 def _children(tree: Any) -> list[tuple[Any, Any]] | None:
