@@ -1,7 +1,9 @@
 """A loss that a module sows is used, or is an error."""
 
+import ast
 import collections
 import pickle
+import threading
 
 import flax.linen as nn
 import jax
@@ -11,6 +13,7 @@ import pytest
 from flax import nnx
 
 import t5x_metrics as tm
+from t5x_metrics._src.models.sown import marking_sown
 from tests import toy
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using 'Module.sow")
@@ -93,7 +96,7 @@ LOST = {
     "returned and ignored": (Linen(), "losses/first/balance"),
     "another collection": (Linen(sow("intermediates"), as_aux), "intermediates/first/balance"),
     "one a row": (Linen(sow("aux", "kl", jnp.square)), "aux/first/kl"),
-    "one a token": (Linen(sow("aux", "z_loss", jnp.diag)), "aux/first/z_loss"),
+    "one a token": (Linen(sow("intermediates", "kl", jnp.diag)), "intermediates/first/kl"),
     "one layer of two": (
         Linen(use=lambda sown, _: as_aux({"losses": sown["losses"]["first"]}, _)),
         "losses/second/balance",
@@ -131,7 +134,8 @@ HARMLESS = {
     ),
     "logged": Linen(use=lambda sown, _: {"max": tm.Max.from_model_output(jax.tree.leaves(sown))}),
     "no gradient": Linen(sow(of=lambda x: jax.lax.stop_gradient(x).mean() + x.argmax())),
-    "activations": Linen(sow("intermediates", "attention", jnp.diag)),
+    "activations": Linen(sow("intermediates", "hidden", lambda x: x)),
+    "activations, cast": Linen(sow("aux", "hidden", lambda x: x.astype("bfloat16")[None])),
     "a running mean": Linen(lambda *a: follow(*a) or 0, is_state=True),
     "declared": spared(Linen()),
 }
@@ -144,6 +148,96 @@ def test_what_is_used_or_is_no_loss_passes(way):
     assert "loss" in trainer.compiled.window.tags()
 
 
+class Call(nn.Module):
+    function: object
+
+    @nn.compact
+    def __call__(self, *args):
+        return self.function(self, *args)
+
+
+def of_function(function, use=lambda *_: {}):
+    model = Linen(use=use)
+    model._network = Call(lambda module, x: (function(module, x), None))
+    return model
+
+
+def looped(keep, wrap=lambda module: module):
+    """One layer, whose weight every turn shares. `keep` gets its input and that weight."""
+
+    def turn(module, x, _):
+        keep(module, x, w := module.param("w", nn.initializers.ones, ()))
+        return x * w, None
+
+    loop = nn.scan(wrap(Call), {"losses": 0}, "params", split_rngs={"params": False}, length=2)
+    return lambda _, x: loop(turn, name="loop")(x, None)[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        looped(lambda module, x, w: module.sow("losses", "size", (x**2).mean())),
+        looped(lambda module, x, w: module.sow("losses", "size", w**2)),
+        looped(lambda module, x, w: module.sow("losses", "size", w**2), nn.jit),
+    ],
+    ids=["a gradient from the second turn", "the same in each turn", "under jit"],
+)
+def test_a_loss_in_a_scan_with_shared_weights_is_refused_only_if_lost(function):
+    trace(of_function(function, as_aux))
+    with pytest.raises(ValueError, match=UNUSED.format("losses/loop/size")):
+        trace(of_function(function))
+
+
+def test_what_flax_itself_sows_may_go_unused():
+    class Capturing(Linen):
+        def loss_fn(self, params, batch, rng):
+            (x, _), _ = self._network.apply(
+                {"params": params}, batch["x"], capture_intermediates=True
+            )
+            return x.sum(), {}
+
+    trace(Capturing(lambda module, x: x.mean()))
+
+
+def test_the_refusal_gives_an_expression_for_all_that_is_unused():
+    model = Linen(lambda module, x: sow(name="a.b")(module, x) + sow(name="rms")(module, x))
+    with pytest.raises(ValueError, match="For all that is unused") as refusal:
+        trace(model)
+    model.not_losses = ast.literal_eval(str(refusal.value).rpartition(" ")[2][:-1])
+    trace(model)
+
+
+def test_a_trace_that_jit_kept_from_before_hides_no_loss():
+    model = Linen()
+    apply = jax.jit(model._network.apply)
+    apply.eval_shape(model.get_initial_variables(jax.random.key(0)), jnp.asarray(BATCH["x"]))
+    model.loss_fn = lambda params, batch, rng: (apply({"params": params}, batch["x"])[0].sum(), {})
+    with pytest.raises(ValueError, match=UNUSED.format("losses/first/balance")):
+        trace(model)
+
+
+def test_threads_neither_end_nor_share_each_others_marking():
+    started, may_end = threading.Event(), threading.Event()
+
+    def trace_another():
+        with marking_sown():
+            started.set()
+            may_end.wait(60)
+
+    class Overtaken(Linen):
+        def loss_fn(self, params, batch, rng):
+            may_end.set()
+            thread.join()
+            return super().loss_fn(params, batch, rng)
+
+    (thread := threading.Thread(target=trace_another)).start()
+    started.wait(60)
+    own = jax.make_jaxpr(Linen()._network.init)(jax.random.key(0), BATCH["x"])
+    with pytest.raises(ValueError, match=UNUSED.format("losses/first/balance")):
+        trace(Overtaken())
+    assert "sown" not in str(own) and (nn.Module.sow, nnx.Module.sow) == SOW
+
+
 class Penalty(nnx.Variable):
     pass
 
@@ -153,6 +247,8 @@ class AuxLoss(nnx.Variable):
 
 
 class Block(nnx.Module):
+    scope = "block"  # A Linen module has one too.
+
     def __init__(self, keep):
         self.w, self.keep, self.slot = nnx.Param(jnp.ones(())), keep, AuxLoss(jnp.zeros(()))
 
@@ -195,6 +291,13 @@ def assign(module, x):
 def test_an_nnx_loss_that_would_be_lost_is_refused(model, name):
     with pytest.raises(ValueError, match=UNUSED.format(name)):
         trace(model)
+
+
+@pytest.mark.parametrize("transform", [nnx.jit, nnx.remat])
+def test_an_activation_that_is_assigned_under_a_transform_passes(transform):
+    call = transform(lambda module, x: module(x))
+    keep = lambda module, x: setattr(module, "hidden", nnx.Intermediate(x))  # noqa: E731
+    trace(blocks(keep, lambda module, batch: call(module, batch["x"]).sum()))
 
 
 @pytest.mark.parametrize(
