@@ -29,11 +29,11 @@ def test_it_is_the_wheel_and_has_no_tensorflow():
     assert not any(map(importlib.util.find_spec, ["seqio", "tensorflow"]))
 
 
-def test_every_module_imports_but_those_of_seqio():
+def test_every_module_imports_but_those_of_the_extras():
     names = [module.name for module in pkgutil.walk_packages(tm.__path__, "t5x_metrics.")]
     assert "t5x_metrics._src.metrics.accumulator" in names
     for name in names:
-        if not name.endswith((".seqio", ".demo", ".__main__")):
+        if not name.endswith((".seqio", ".lm_eval", ".demo", ".__main__")):
             importlib.import_module(name)
 
 
