@@ -16,6 +16,7 @@ nav:
   - Metrics:
       - docs/metrics.md
       - docs/catalogue.md
+      - docs/error_bars.md
       - docs/logging.md
   - Training:
       - docs/training.md
@@ -33,6 +34,7 @@ nav:
       - docs/evaluation.md
       - docs/text_metrics.md
       - docs/results.md
+      - docs/statistics.md
   - Machines:
       - docs/distributed.md
       - docs/machines.md
