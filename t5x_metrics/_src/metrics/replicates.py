@@ -92,7 +92,7 @@ class Source(Metric):
         vector, shaped = _flattened(_numbers(value))
         stderr = np.where(np.isfinite(vector), self.stderr(metric, read), np.nan)
         if not is_ours(metric.compute):  # It may move in steps, between which its slope is 0.
-            cause = f"A result of {type(metric).__name__} does not vary with these examples"
+            cause = f"A result of {_name(metric)} does not vary with these examples"
             stderr = _unless(stderr == 0, stderr, cause)
         return value, shaped(stderr)
 
@@ -109,7 +109,7 @@ def each_entry(read: Callable[[Any, Any], Any], source: Source, metric: Any) -> 
     """Applies a method of `Source` to a stack entry by entry, on the host and in 64 bits."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((source, metric))):
         raise ValueError(
-            f"The error of {type(metric).__name__} is computed on the host. Return the metric from "
+            f"The error of {_name(metric)} is computed on the host. Return the metric from "
             "`jax.jit` or `jax.vmap`, and call `compute` outside."
         )
     both, stack = jax.tree.map(_in_64_bits, (source, metric)), np.shape(source.examples)
@@ -234,7 +234,7 @@ class Jackknife(Source):
         return float(self.examples**2 / np.maximum((self.sizes**2).sum(), 1)) - 1
 
     def stderr(self, metric: Any, read: Read) -> np.ndarray:
-        name, value, count = type(metric).__name__, read(metric), len(self.sizes)
+        name, value, count = _name(metric), read(metric), len(self.sizes)
         # The sizes vary by as many times their mean as rows share an id.
         if self.sizes.var() > _MOST_REPEATS * self.sizes.mean():
             is_enough = self.degrees(metric) + 1 >= _FEWEST_GROUPS
@@ -338,6 +338,11 @@ def _flattened(tree: Any) -> tuple[np.ndarray, Callable[[np.ndarray], Any]]:
         return jax.tree.unflatten(structure, [part.reshape(np.shape(x))[()] for x, part in parts])
 
     return np.concatenate([np.zeros(0), *(np.asarray(x, float).ravel() for x in leaves)]), rebuilt
+
+
+def _name(metric: Any) -> str:
+    """Without its settings, which may be long."""
+    return type(metric).__name__.partition("(")[0]
 
 
 def _unless(is_unknown: np.ndarray, stderr: np.ndarray, cause: str) -> np.ndarray:
