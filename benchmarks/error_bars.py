@@ -1,6 +1,6 @@
 """How often error bars hold the truth, what they add to a step, and what `by_group` costs.
 
-`python -m benchmarks.error_bars coverage` runs one part alone.
+`python -m benchmarks.error_bars coverage` runs one part alone, and `coverage F1 IoU` only those.
 """
 
 import sys
@@ -74,7 +74,7 @@ CASES = {  # The metric, its data, whether it needs ids, and the results to chec
     "AUROC": (tm.BinaryClassification, logits, False, ["auroc", "average_precision", "f1"]),
     "R2": (tm.Regression, numbers, False, ["r2", "pearson"]),
     "NDCG": (tm.Ranking.with_k(10), queries, False, ["ndcg", "mrr"]),
-    "a user's": (Variation, amounts, True, ["variation"]),
+    "own": (Variation, amounts, True, ["variation"]),
     "IoU": (MATRIX, label_maps, True, ["iou"]),
     "quantiles": (tm.Histogram.with_buckets(range(31)), amounts, True, ["p50", "p90"]),
 }
@@ -83,7 +83,8 @@ CASES = {  # The metric, its data, whether it needs ids, and the results to chec
 def coverage():
     """The truth is the metric of all trials' examples together."""
     print(f"How often value ± 1.96 stderr holds the truth, in {TRIALS} trials of {EXAMPLES}:")
-    for name, (cls, draw, needs_ids, keys) in CASES.items():
+    for name in [name for name in CASES if name in sys.argv] or CASES:
+        cls, draw, needs_ids, keys = CASES[name]
         rng, results, pooled = np.random.default_rng(0), [], tm.Running(cls)
         measure = jax.jit(jax.vmap(tm.with_error(cls).from_model_output))
         for start in range(0, TRIALS * EXAMPLES, AT_ONCE * EXAMPLES):
