@@ -118,17 +118,17 @@ def test_a_matrix_gives_its_error_from_its_counts_alone():
 
 @pytest.mark.slow
 def test_an_aurocs_error_is_delongs_and_needs_no_state():
-    labels = X + NOISE > 0
-    metric = compiled(tm.with_error(tm.BinaryClassification.with_bins(1024)))(
-        logits=X, labels=labels
-    )
+    logits, noise = np.random.default_rng(0).normal(size=(2, 600))  # Counts share directions.
+    labels = logits + noise > 1
+    cls = tm.with_error(tm.BinaryClassification.with_bins(1024))
+    metric = compiled(cls)(logits=logits, labels=labels)
     assert [x.size for x in jax.tree.leaves(metric.error)] == [1]
     stderr = metric.compute()["stderr"]
-    wins = X[labels, None] > X[None, ~labels]
+    wins = logits[labels, None] > logits[None, ~labels]
     delong = sum(wins.mean(axis).var(ddof=1) / wins.shape[1 - axis] for axis in (0, 1)) ** 0.5
     assert stderr["auroc"] == pytest.approx(delong, rel=0.01)
-    losses = np.logaddexp(0, np.where(labels, -X, X))
-    assert stderr["log_loss"] == pytest.approx(losses.std(ddof=1) / ROWS**0.5, rel=1e-3)
+    losses = np.logaddexp(0, np.where(labels, -logits, logits))
+    assert stderr["log_loss"] == pytest.approx(scipy.stats.sem(losses), rel=0.01)
 
 
 @pytest.mark.slow

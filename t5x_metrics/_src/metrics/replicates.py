@@ -132,23 +132,26 @@ class FinalCounts(Source):
 
     def stderr(self, metric: Any, read: Read) -> np.ndarray:
         counts, recounted = _as_counts(metric)
-        cells = np.flatnonzero(counts)
-        # Many cells share a direction. Random signs keep the sum of squares right on average.
-        signs = np.random.default_rng(0).choice([-_STEP, _STEP], len(cells))
-        steps = signs * np.sqrt(counts.flat[cells])
+        cells = np.nonzero(counts.T)[::-1]  # By column, so that one label's bins are neighbours.
+        slots, directions = np.divmod(np.arange(len(cells[0])), _MOST_DIRECTIONS)
+        # Cells that share a direction add products to its square. Random signs cancel those on
+        # average, and a Hadamard matrix's do so between neighbours, whose slopes are alike.
+        flips = np.random.default_rng(0).integers(2, size=len(slots))[slots]
+        signs = 1 - 2 * ((np.bitwise_count(slots & directions) + flips) % 2)
+        steps = _STEP * signs * np.sqrt(counts[cells])
 
-        def pair(first: int) -> Sequence[Any]:
-            step = np.zeros_like(counts)
-            step.flat[cells[first::_MOST_DIRECTIONS]] = steps[first::_MOST_DIRECTIONS]
+        def pair(direction: int) -> Sequence[Any]:
+            step, own = np.zeros_like(counts), slice(direction, None, _MOST_DIRECTIONS)
+            step[tuple(index[own] for index in cells)] = steps[own]
             return recounted(counts + step), recounted(counts - step)
 
-        return self._delta_method(metric, read, map(pair, range(min(len(cells), _MOST_DIRECTIONS))))
+        return self._delta_method(metric, read, map(pair, np.unique(directions)))
 
 
 def _as_counts(metric: Any) -> tuple[np.ndarray, Callable[[np.ndarray], Any]]:
     """The counts, and a function from other counts to the metric that they would give."""
     if isinstance(metric, ConfusionMatrix):
-        return np.asarray(metric.matrix), lambda counts: metric.replace(matrix=counts)
+        return np.atleast_2d(metric.matrix), lambda counts: metric.replace(matrix=counts)
     return metric.as_counts()  # type: ignore[no-any-return]
 
 
