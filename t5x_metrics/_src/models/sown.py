@@ -173,7 +173,8 @@ def _follow(
         name = str(equation.params["name"]) if primitive == "name" else ""
         if name.startswith((_SOWN, _STORED)):
             # The module may also return what it sows, and so use it without `sow`.
-            marks.append(_Mark(name.partition(": ")[2], name.startswith(_STORED), *operands, loop))
+            is_stored = name.startswith(_STORED)
+            marks.append(_Mark(name.partition(": ")[2], is_stored, operands[0], loop))
             results = [_Traced()]
         elif bodies and primitive in (*_CALLS, "shard_map"):
             results = _follow(bodies[0], operands, marks, loop)
