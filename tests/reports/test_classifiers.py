@@ -5,6 +5,7 @@ import json
 import pickle
 import re
 
+import clu.values
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -13,8 +14,9 @@ import sklearn.calibration
 import sklearn.metrics as sk
 
 import t5x_metrics as tm
+from t5x_metrics._src.loop.reporter import Reporter
 from t5x_metrics._src.metrics import plots
-from t5x_metrics._src.runs.logs import roll_back
+from t5x_metrics._src.runs.logs import RunLogs, roll_back
 
 RNG = np.random.default_rng(0)
 LABELS = RNG.random(2000) < 0.3
@@ -106,3 +108,16 @@ def test_a_run_logs_them_at_each_step_and_forgets_them_with_it(tmp_path):
 
     roll_back(tmp_path / "training_eval", 1)
     assert max(row["step"] for row in stored(tmp_path / "training_eval/dev")) == 1
+
+
+def test_the_terminal_shows_the_parts_of_an_evaluations_metric(capsys):
+    values = {"seg/iou": 0.5, "seg/iou/stderr": 0.1, "seg/class_iou/cat": 1, "x/auroc_bound": 0}
+    writer, reporter = tm.TerminalWriter(brief=True), Reporter(RunLogs(None, []))
+    writer.write_scalars(5, values)
+    writer.write_scalars(5, {f"training_eval/dev/{tag}": x for tag, x in values.items()})
+    assert capsys.readouterr().out == "step 5  training_eval/dev  seg/iou 0.5 +- 0.1\n"
+    for collection in ("train", "training_eval/dev"):
+        reporter.remember(collection, 5, {k: clu.values.Scalar(v) for k, v in values.items()})
+    reporter.print_results()
+    (row,) = [line for line in capsys.readouterr().out.splitlines() if "/" in line]
+    assert " ".join(row.split()) == "training_eval/dev seg/iou 0.5 [0.304, 0.696]"

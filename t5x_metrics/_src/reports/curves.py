@@ -14,17 +14,13 @@ import numpy as np
 
 from t5x_metrics._src.runs.reading import StoredRun
 from t5x_metrics._src.scoring.estimates import TOKEN_LOSS, from_tags_with_errors, split_slices
-from t5x_metrics._src.writers.format import is_headline, name_in_table
+from t5x_metrics._src.writers.format import is_headline, is_part, is_result, name_in_table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_POINTS = 400
 _PER_PARAMETER = re.compile(r"weight_\w+/")
-_NO_RESULT = re.compile(
-    r"(timing|total|examples|per_task|non_finite|non_padding_fraction|effective_batch_size)/.*"
-    r"|.*(_bound|/stderr)"
-)
 _SHOWN_FIRST = ("loss", "accuracy", "learning_rate", "timing/steps_per_second")
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLORS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c8c8c"]
@@ -111,11 +107,6 @@ def is_main(tag: str, with_band: bool) -> bool:
     return is_headline(tag.removesuffix("/value")) or (with_band and tag == TOKEN_LOSS)
 
 
-def is_part(tag: str) -> bool:
-    """Whether it is a part of a metric of the user's, such as `retrieval/ndcg`, and no bound."""
-    return "/" in tag and not _NO_RESULT.fullmatch(tag)
-
-
 def _has_band(curve: Curve | _Series) -> bool:
     return bool((curve.high > curve.low).any())
 
@@ -133,7 +124,7 @@ def _evaluation_series(run: StoredRun) -> dict[str, _Series]:
                 if is_main(tag, _has_band(points)):
                     name = name_in_table(tag, of_answers=False, beside=series)
                     titled[f"{task}: {name} (loss evaluation)"] = points
-                elif is_part(tag) and tag.count("/") == 1:
+                elif is_part(tag) and is_result(tag):
                     parts[f"{task}: {tag}"] = points
     return titled | parts
 

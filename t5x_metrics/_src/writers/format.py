@@ -19,6 +19,10 @@ from t5x_metrics._src.scoring.estimates import (
 
 PLOTS = "plots.jsonl"  # Beside a log, if any of its numbers had a plot.
 _DETAILS = re.compile(r".*/.*|.*_per_.*_tokens?|z_loss|cross_ent_loss")
+_NO_RESULT = re.compile(
+    r"(timing|total|examples|per_task|non_finite|non_padding_fraction|effective_batch_size)/.*"
+    r"|.*(_bound|/stderr)"
+)
 _NOISE_SCALE = "gradient_noise/scale"  # It is logged only if it was asked for.
 
 
@@ -64,6 +68,16 @@ def is_headline(tag: str) -> bool:
     return tag == _NOISE_SCALE or not _DETAILS.fullmatch(tag)
 
 
+def is_part(tag: str) -> bool:
+    """Whether it is a part of a metric of the user's, such as `retrieval/ndcg`, and no bound."""
+    return "/" in tag and not _NO_RESULT.fullmatch(tag)
+
+
+def is_result(tag: str) -> bool:
+    """Whether an evaluation's summary shows it: a headline, or a part that is not by class."""
+    return is_headline(tag) or (is_part(tag) and tag.count("/") == 1)
+
+
 class Logged(NamedTuple):
     """The numbers of a collection, such as `inference_eval/dev`, at one step."""
 
@@ -85,9 +99,10 @@ def results_printout(latest: Sequence[Logged], earlier: Sequence[Logged] = ()) -
     shown = []
     for collection, step, values in [*latest, *earlier]:
         of_answers = collection.startswith("inference_eval")
+        is_shown = is_result if collection.startswith("training_eval") else is_headline
         whole, _ = split_slices(from_tags_with_errors(values))
         for tag, estimate in whole.items():
-            if of_answers or is_headline(tag):
+            if of_answers or is_shown(tag):
                 name = name_in_table(tag, of_answers=of_answers, beside=values)
                 cells[collection, name][step] = format_estimate(estimate)
                 shown.append(estimate)

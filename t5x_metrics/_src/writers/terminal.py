@@ -11,6 +11,7 @@ from t5x_metrics._src.writers.format import (
     format_estimate,
     format_number,
     is_headline,
+    is_result,
     name_in_table,
 )
 from t5x_metrics._src.writers.writer import Writer, to_numbers
@@ -28,7 +29,8 @@ class TerminalWriter(Writer):
     Args:
       brief: leave out the variants of the loss and tags with a `/`, but for the step rate, the
         epoch, the gradient noise scale, those with an interval, and the loss per token if it has
-        a standard error. It leaves out slices, and names token accuracy and answer accuracy apart.
+        a standard error. An evaluation by loss also shows the parts of a metric, such as `seg/iou`.
+        It leaves out slices, and names token accuracy and answer accuracy apart.
 
     >>> TerminalWriter().write_scalars(100, {"loss": 1.23456, "f1": 0.5, "f1/stderr": 0.0123})
     step 100  loss 1.235  f1 0.5 +- 0.012
@@ -47,7 +49,7 @@ class TerminalWriter(Writer):
         for tag in errors.keys() & estimates.keys():  # Its interval is for the table of results.
             estimates[tag] = Estimate(estimates[tag].value)
         if self._brief:
-            estimates = _in_brief(estimates, errors, with_rate=not source)
+            estimates = _in_brief(estimates, errors, source)
         if not estimates:
             return
         parts = [f"step {step}"]
@@ -81,18 +83,19 @@ def _format_error(error: float | None) -> str:
 
 
 def _in_brief(
-    estimates: Mapping[str, Estimate], with_error: Container[str], *, with_rate: bool
+    estimates: Mapping[str, Estimate], with_error: Container[str], source: str
 ) -> dict[str, Estimate]:
     shown = {}
     if "loss" in estimates:  # It comes first.
         shown["loss"] = estimates["loss"]
     if TOKEN_LOSS in with_error:
         shown[TOKEN_LOSS] = estimates[TOKEN_LOSS]
+    is_shown = is_result if source.startswith("training_eval") else is_headline
     whole, _ = split_slices(estimates)
     for tag, estimate in whole.items():
-        if is_headline(tag) or estimate.interval is not None:
+        if is_shown(tag) or estimate.interval is not None:
             shown[tag] = estimate
-    if with_rate and _STEP_RATE in estimates:
+    if not source and _STEP_RATE in estimates:
         shown["steps/s"] = estimates[_STEP_RATE]
     if _EPOCHS in estimates:
         shown["epoch"] = estimates[_EPOCHS]
