@@ -196,7 +196,10 @@ class BinaryClassification(_Binned):
             raise ValueError("BinaryClassification needs `logits` or `probabilities`.")
         advice = "Of two classes' logits, pass `logits[..., 1] - logits[..., 0]`."
         if not cls.num_labels:
-            remedy = "several labels, use `BinaryClassification.with_labels({})`"
+            remedy = (
+                "several labels, use `BinaryClassification.with_labels({0})`. If it holds one-hot "
+                "classes, use `OneVsRest.with_classes({0})`"
+            )
             refuse_pooling(name, given, labels, remedy)
         scores, labels = one_per_label(name, given, labels, advice)
         if cls.num_labels and labels.shape[-1:] != (cls.num_labels,):
