@@ -402,6 +402,28 @@ def test_a_result_that_can_have_no_error_gets_nan_and_the_cause(caplog):
         assert cause in caplog.text
 
 
+class MeanOfBatchF1(tm.Average):
+    @classmethod
+    def from_model_output(cls, *, predictions, labels, mask=True):
+        both, sizes = ((x * mask).sum() for x in (2 * predictions * labels, predictions + labels))
+        return cls(jnp.float32(both) / jnp.float32(jnp.maximum(sizes, 1)), jnp.float32(1))
+
+
+def test_a_mean_over_batches_does_not_get_the_error_of_its_examples(caplog):
+    outputs = {name: np.float32(array[:8] > 0) for name, array in CLASSES.items()}
+    metric = compiled(tm.with_error(MeanOfBatchF1))(**outputs, mask=np.ones(8, np.float32))
+    assert np.isnan(jax.jit(type(metric).compute)(metric)["stderr"])
+    result = accumulated([metric]).compute()
+    assert 0 < result["value"] <= 1
+    assert np.isnan(result["stderr"])
+    assert "depends on their order or split" in caplog.text
+
+
+def test_a_batch_of_no_rows_adds_nothing():
+    outputs = rows_of(CLASSES | {"example_ids": IDS}, slice(0))
+    assert not any(map(np.any, jax.tree.leaves(compiled(Matrix)(**outputs))))
+
+
 @pytest.mark.slow
 def test_each_logged_number_has_its_error_beside_it_by_group_too():
     named = tm.ConfusionMatrix.with_classes(["a", "b", "c"])

@@ -253,16 +253,20 @@ class Jackknife(Source):
         of_all, without_each = _leave_each_out(self.groups, count)
         of_all, results = read(of_all), np.stack([read(rest) for rest in without_each])
         stderr = np.sqrt((count - 1) * (results - of_all).var(axis=0))
-        depends_on_split = abs(of_all - value) > 2e-3 * abs(value) + 1e-2 * stderr
         # A count that one group holds falls to 0 without it, and that is its error.
         is_extreme = ((results != of_all).sum(axis=0) == 1) & (results != 0).all(axis=0)
-        stderr = _unless(
-            depends_on_split,
-            stderr,
-            f"{name} gives another result when its examples are merged in groups, so it depends on "
-            "their order or split, or misreads its mask. `check_metric` shows how",
-        )
+        stderr = unless_split_matters(name, value, of_all, stderr)
         return _unless(is_extreme, stderr, f"A result of {name} is an extreme, set by one example")
+
+
+def unless_split_matters(name: str, value: Any, of_parts: Any, stderr: Any) -> Any:
+    """An error is that of what the metric's parts give together, which must be its own value."""
+    return _unless(
+        abs(of_parts - value) > 2e-3 * abs(value) + 1e-2 * stderr,
+        stderr,
+        f"{name} gives another result when its examples are measured apart and merged, so it "
+        "depends on their order or split, or misreads its mask. `check_metric` shows how",
+    )
 
 
 def deal(example_ids: Values, places: int, groups: int) -> jax.Array:
@@ -348,11 +352,11 @@ def _name(metric: Any) -> str:
     return type(metric).__name__.partition("(")[0]
 
 
-def _unless(is_unknown: np.ndarray, stderr: np.ndarray, cause: str) -> np.ndarray:
-    """Puts NaN where there is no error to give, and says why."""
-    if is_unknown.any():
+def _unless(is_unknown: Any, stderr: Any, cause: str) -> Any:
+    """Puts NaN where there is no error to give, and outside compiled code says why."""
+    if not isinstance(is_unknown, jax.core.Tracer) and is_unknown.any():
         _warn_once(f"{cause}. Its error is NaN.")
-    return np.where(is_unknown, np.nan, stderr)
+    return (jnp if isinstance(stderr, jax.Array) else np).where(is_unknown, np.nan, stderr)
 
 
 @functools.cache

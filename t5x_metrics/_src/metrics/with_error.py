@@ -315,7 +315,7 @@ class WithError(Metric):
         if is_unmasked and not splitting.masks_rows(metric_cls, measure, ids, args, outputs):
             return splitting.row_by_row(metric_cls, ids, count, args, outputs)
         metric = measure(ids >= 0)
-        if splitting.ignores_members(measure, ids):
+        if ids.size and splitting.ignores_members(measure, ids):
             raise ValueError(
                 f"{metric_cls.__name__} ignores `{mask_argument}` here, so its examples cannot be "
                 "told apart. Give it per-example values, and name the argument by which it leaves "
@@ -358,7 +358,10 @@ class WithError(Metric):
     def compute(self) -> dict[str, Any]:  # type: ignore[override]
         if not isinstance(self.error, StandardError):
             return replicates.each_entry(Source.results, self.error, self.metric)  # type: ignore[no-any-return]
-        stderr = self.error.compute()
+        ratio = divide(*map(by_name(self.metric).get, _total_and_count(self.metric)))
+        stderr = replicates.unless_split_matters(
+            self.metric_cls.__name__, ratio, self.error.mean.compute(), self.error.compute()
+        )[()]
         if self.metric_cls.compute is not Average.compute:  # The delta method.
             total, count = map(as_result, (self.error.mean.total, self.error.mean.count))
             value_of = functools.partial(_value_of_sums, self.metric, count=count)
