@@ -86,6 +86,22 @@ def test_they_leave_shard_map_joined_and_come_back(kind):
             read()
 
 
+@pytest.mark.parametrize("by_merging", [False, True])
+def test_the_totals_of_a_pooled_one_count_once_when_it_goes_in_again(by_merging):
+    def step(acc, values):
+        metrics = measure(values)
+        own = tm.Accumulator.create(metrics).add(metrics)
+        return tm.all_reduce(acc.merge(own) if by_merging else acc.add(metrics), "data")
+
+    acc, on_devices = (
+        tm.Accumulator.create(OUTSIDE),
+        sharded(step, (jax.P(), jax.P("data")), jax.P()),
+    )
+    for values in VALUES:
+        acc = on_devices(acc, values)
+    assert acc.compute() == pytest.approx(EXPECTED)
+
+
 def test_a_stack_gives_each_device_an_entry():
     acc = jax.vmap(lambda: tm.Accumulator.create(OUTSIDE), axis_size=4)()
     own = jax.P("data")

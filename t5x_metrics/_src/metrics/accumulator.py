@@ -65,7 +65,7 @@ class Accumulator(flax.struct.PyTreeNode):
         buffers = {name: jnp.zeros(b.shape, b.dtype) for name, b in layout.buffers.items()}
         empty = cls(layout, buffers, jnp.zeros((2, 1), jnp.uint32))
         # `scan` needs the type that it will have after `add`.
-        axes = _varying_axes(jax.tree.leaves(metrics))
+        axes = _varying_axes(metrics, otherwise=jax.sharding.get_abstract_mesh().manual_axes)
         return jax.lax.pcast(empty, axes, to="varying") if axes else empty
 
     def add(self, metrics: Any) -> Self:
@@ -75,7 +75,8 @@ class Accumulator(flax.struct.PyTreeNode):
             return _as_stack(jax.tree.map(operator.itemgetter(0), self).add(metrics), 1)
         leaves = zip(self._layout.slots, self._layout.flatten(metrics, stack), strict=True)
         add = over_leading_axes(_add, len(stack))
-        return add(self, [_fit_32_bits(slot, leaf, stack) for slot, leaf in leaves])
+        mine = _held_once(self, beside=metrics)
+        return add(mine, [_fit_32_bits(slot, leaf, stack) for slot, leaf in leaves])
 
     def merge(self, other: Self) -> Self:
         """Returns the Accumulator of this one's steps, followed by those of `other`."""
@@ -89,7 +90,8 @@ class Accumulator(flax.struct.PyTreeNode):
                 f"Cannot merge Accumulators that are stacked as {self._stack()} and "
                 f"{other._stack()}. Create both under the same `jax.vmap`."
             )
-        return over_leading_axes(_merge, len(self._stack()))(self, other)
+        merge = over_leading_axes(_merge, len(self._stack()))
+        return merge(_held_once(self, beside=other), _held_once(other, beside=self))
 
     def reduce(self) -> Self:
         """Pools Accumulators that each hold a part of the same steps, which then count once.
@@ -230,14 +232,27 @@ def _merge(a: Accumulator, b: Accumulator, merge: Merge = merge_steps) -> Accumu
     return a.replace(_buffers=buffers, _steps=wide.add_limbs(a._steps, b._steps))
 
 
-def _varying_axes(leaves: list[Any]) -> tuple[Any, ...]:
-    """The axes of `shard_map` along which metrics differ; all, if they were made outside it."""
+def _varying_axes(tree: Any, otherwise: tuple[Any, ...] = ()) -> tuple[Any, ...]:
+    """The axes of `shard_map` along which it differs, or `otherwise` if it was made outside."""
     axes = jax.sharding.get_abstract_mesh().manual_axes
+    leaves = jax.tree.leaves(tree) if axes else []
     traced = [x for x in leaves if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)]
     inside = [each for each in map(jax.typeof, traced) if each.sharding.mesh.manual_axes]
     if not inside:
-        return tuple(axes)
+        return otherwise
     return tuple(x for x in axes if any(x in each.manual_axis_type.varying for each in inside))
+
+
+def _held_once(acc: Tree, beside: Any) -> Tree:
+    """Before the devices' copies of one Accumulator part ways, only the first keeps its totals.
+
+    Else they would count once for each device when the copies are pooled again.
+    """
+    axes = tuple(x for x in _varying_axes(beside) if x not in _varying_axes(acc))
+    if not axes:
+        return acc
+    is_first = jax.lax.axis_index(axes) == 0
+    return jax.tree.map(lambda x: jnp.where(is_first, x, jnp.zeros_like(x)), acc)
 
 
 def _as_stack(joined: Tree, entries: int) -> Tree:
