@@ -133,7 +133,9 @@ def test_a_profiler_records_into_its_folder(load, tmp_path, monkeypatch):
     assert list(tmp_path.glob("profile/**/*.xplane.pb"))
 
 
-@pytest.mark.parametrize(("release", "defaults"), [("0.1", {}), ("0.2", {"chat": False})])
+@pytest.mark.parametrize(
+    ("release", "defaults"), [("0.1", {}), ("0.2", {"chat": False, "num_shots": 0})]
+)
 def test_settings_equal_new_ones(release, defaults):
     made = cli.DataConfig(eval_file="dev.tsv", labels={0: "no"}, batch_size=4, **defaults)
     assert dataclasses.asdict(load_of(release, "data")) == dataclasses.asdict(made)
