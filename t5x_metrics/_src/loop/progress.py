@@ -142,8 +142,8 @@ class EvaluationData:
         for task in changed:
             self.changed_after.setdefault(task, []).append(evaluated_step)
             _logger.warning(
-                "The examples of %r, or their limits, have changed since step %d. Its scores are "
-                "not compared with those up to there, by `keep_best` or by a hook.",
+                "The examples of %r, or their limits or scoring, have changed since step %d. Its "
+                "scores are not compared with those up to there, by `keep_best` or by a hook.",
                 task,
                 evaluated_step,
             )
