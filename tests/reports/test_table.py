@@ -91,6 +91,8 @@ def test_slices_and_losses_are_shown_where_they_are_asked_for_or_all_there_is(tm
         return {(x["task"], x["metric"], x["examples"], x["better"]) for x in table(run, **choice)}
 
     assert shown() == {("by_loss", "loss", None, "lower"), ("dev", "accuracy", 120, "higher")}
+    append(run / "training_eval/own/metrics.jsonl", [{"step": 0, "retrieval/ndcg": 0.5}])
+    assert shown(tasks="own") == {("own", "retrieval/ndcg", None, None)}
     assert shown(metrics="accuracy/*law") == {("dev", "accuracy/topic=law", 40, "higher")}
 
 

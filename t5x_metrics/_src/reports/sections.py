@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from t5x_metrics._src.reports.curves import is_main, is_part
+from t5x_metrics._src.reports.curves import is_main
 from t5x_metrics._src.reports.evaluations import Evaluation, NotMeasurable, RowTexts, System
 from t5x_metrics._src.reports.pairing import Paired, with_unseen
 from t5x_metrics._src.runs.named_steps import best_checkpoint
@@ -28,7 +28,7 @@ from t5x_metrics._src.scoring.resampling import SEED, Mean
 from t5x_metrics._src.scoring.spelling import squeeze
 from t5x_metrics._src.scoring.text_metric import TextMetric
 from t5x_metrics._src.scoring.words import word_f1
-from t5x_metrics._src.writers.format import name_in_table
+from t5x_metrics._src.writers.format import is_part, name_in_table
 
 _LABEL_METRICS = ("accuracy", "accuracy_norm", "f1", "matthews")
 _MOST_CLASSES = 500

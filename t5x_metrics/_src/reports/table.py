@@ -34,7 +34,7 @@ from t5x_metrics._src.scoring import intervals
 from t5x_metrics._src.scoring.estimates import Estimate
 from t5x_metrics._src.scoring.grouping import UNSEEN
 from t5x_metrics._src.scoring.table import is_invalid_count
-from t5x_metrics._src.writers.format import format_estimate, is_headline
+from t5x_metrics._src.writers.format import format_estimate, is_result
 
 _FIELDS = ("run", "task", "metric", "value", "low", "high", "examples", "better")
 _OTHER_EXAMPLES = "†"
@@ -187,7 +187,7 @@ class _TaskPart:
             return tag == UNSEEN.tag(self._whole[tag])
         if any(tag in evaluation.tags for evaluation in self._evaluations):
             return not is_invalid_count(tag)
-        return len(self._evaluations) < len(self._runs) and is_headline(tag)
+        return len(self._evaluations) < len(self._runs) and is_result(tag)
 
     def _leave_out_seen(self, own: Evaluation) -> None:
         """A run logs its metrics without what it was trained on itself, and a base model none."""
