@@ -135,9 +135,8 @@ def test_scores_of_an_edited_file_are_not_ranked_with_earlier_ones(command, fold
     train(2)
     longer = [(text, f"{target} {target} {target}") for text, target in tiny_text.pairs(8, 1)]
     tiny_text.write_csv(folder / "dev.csv", longer)
-    assert "The examples of 'dev', or their limits or scoring, have changed since step 2" in train(
-        3
-    )
+    warned = train(3)
+    assert "The examples of 'dev', or their limits or scoring, have changed since step 2." in warned
     printed = train(4)
     scores = [row["log_likelihood"] for row in logs.rows(folder / "run", "inference_eval/dev")]
     assert scores[2] < scores[3] < scores[0] < scores[1]  # The hook would have stopped at step 3.
