@@ -432,10 +432,14 @@ def test_each_logged_number_has_its_error_beside_it_by_group_too():
     logged = {tag: x.value for tag, x in accumulated([metrics]).compute_values().items()}
     own = compiled(tm.by_group(named, ["odd", "even"]))(**CLASSES, groups=IDS % 2)
     tags = set(accumulated([{"m": own}]).compute_values())
-    assert set(logged) == tags | {f"{tag}/stderr" for tag in tags}
+    ends = {f"{tag}/ci95_{end}" for tag in tags if tag.count("/") == 2 for end in ("low", "high")}
+    assert set(logged) == tags | ends | {f"{tag}/stderr" for tag in tags}
     assert set(tm.Accumulator.create(metrics).compute_values()) == set(logged)
     hits = (LABELS == PREDICTIONS)[1::2]
     assert logged["m/even/accuracy/stderr"] == pytest.approx(hits.std(ddof=1) / 48**0.5, rel=1e-4)
+    student = scipy.stats.t.interval(0.95, 47, hits.mean(), scipy.stats.sem(hits))
+    logged_ends = [logged[f"m/even/accuracy/ci95_{end}"] for end in ("low", "high")]
+    assert logged_ends == pytest.approx(student, rel=1e-4)
     assert direction_in(metrics, "m/odd/f1") == "higher"
     assert direction_in(metrics, "m/odd/f1/stderr") is None
 

@@ -90,7 +90,7 @@ def test_other_means_and_functions_of_them():
         "rmse": rmse,
         "rmse/stderr": standard_error(kept**2, EXAMPLES) / (2 * rmse),
     }
-    for tag in ("accuracy", "perplexity", "bits"):
+    for tag in ("accuracy", "perplexity", "bits", "clu", "rmse"):
         assert logged.pop(f"{tag}/ci95_low") < logged[tag] < logged.pop(f"{tag}/ci95_high")
     assert logged == pytest.approx(expected, rel=1e-5)
 

@@ -19,7 +19,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from t5x_metrics._src.base.trees import Values, as_float
-from t5x_metrics._src.metrics.base import Metric, is_ours
+from t5x_metrics._src.metrics.base import INTERVAL_ENDS, Metric, is_ours
 from t5x_metrics._src.metrics.classification import ConfusionMatrix
 from t5x_metrics._src.metrics.inputs import line_up, sample_weights, whole
 from t5x_metrics._src.metrics.merge_analysis import merge_leaves
@@ -61,14 +61,16 @@ class Source(Metric):
         return {"value": value, "stderr": stderr}
 
     def ends(self, metric: Any) -> tuple[Any, Any]:
+        return self._ends(metric, **self.results(metric))
+
+    def _ends(self, metric: Any, value: Any, stderr: Any) -> tuple[Any, Any]:
         """Of Student's 95% interval. An error of 0 would claim certainty, so it gives none."""
-        results, times = self.results(metric), student(self.degrees(metric))
-        value = _numbers(results["value"])
-        reach = jax.tree.map(lambda x: np.where(x > 0, times * x, np.nan), results["stderr"])
+        value, times = _numbers(value), student(self.degrees(metric))
+        reach = jax.tree.map(lambda x: np.where(x > 0, times * x, np.nan), stderr)
         return jax.tree.map(operator.sub, value, reach), jax.tree.map(operator.add, value, reach)
 
     def logs(self, metric: Any) -> dict[str, Any]:
-        """Whatever the metric logs, with `<tag>/stderr` beside each number."""
+        """Whatever the metric logs, with errors, and with intervals but for a vector's parts."""
 
         def flat(metric: Any) -> dict[str, Any]:
             return flatten_values(metric.compute_value())
@@ -79,8 +81,13 @@ class Source(Metric):
 
         logs: dict[str, Any] = on_numpy_or_jax(flat, metric)
         tags = [tag for tag, value in logs.items() if isinstance(value, clu.values.Scalar)]
-        errors = zip(tags, self._with_stderr(metric, scalars)[1], strict=True)
-        return logs | {f"{tag}/stderr".lstrip("/"): error for tag, error in errors}
+        values, errors = self._with_stderr(metric, scalars)
+        lows, highs = self._ends(metric, values, errors)
+        for tag, error, *ends in zip(tags, errors, lows, highs, strict=True):
+            parts = {"stderr": error} | dict(zip(INTERVAL_ENDS, ends, strict=True))
+            for name in ["stderr"] if "/" in tag else parts:
+                logs[f"{tag}/{name}".lstrip("/")] = parts[name]
+        return logs
 
     def _with_stderr(self, metric: Any, compute: Callable[[Any], Any]) -> tuple[Any, Any]:
         """What `compute` gives of the metric, and the errors of all numbers in that."""

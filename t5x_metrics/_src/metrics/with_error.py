@@ -384,6 +384,7 @@ class WithError(Metric):
             return self.error.positive_interval()
         results = self.compute()
         value, reach = np.asarray(results["value"]), self.error.reach(results["stderr"])
+        reach = np.where(reach > 0, reach, np.nan)  # An error of 0 would claim certainty.
         return value - reach, value + reach
 
     def _is_share(self) -> bool:
@@ -396,9 +397,7 @@ class WithError(Metric):
             return clu.values.Scalar(replicates.each_entry(Source.logs, self.error, self.metric))
         results = self.compute()
         parts: Any = {"": results["value"], "stderr": results["stderr"]}
-        # The logs' readers take the value plus or minus its error, unless they are given the ends.
-        if self._is_share() or issubclass(self.metric_cls, Perplexity | BitsPerByte):
-            parts.update(zip(INTERVAL_ENDS, self.interval(), strict=True))
+        parts.update(zip(INTERVAL_ENDS, self.interval(), strict=True))
         return clu.values.Scalar(parts)
 
 
