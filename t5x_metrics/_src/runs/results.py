@@ -29,6 +29,7 @@ from t5x_metrics._src.runs.layout import (
     predictions_file,
     read_json,
 )
+from t5x_metrics._src.writers.format import PLOTS
 
 _logger = logging.getLogger(__name__)
 _INFER_CONFIG = "config-infer.gin"
@@ -190,7 +191,8 @@ def files_at(
 ) -> list[epath.Path]:
     """Those that hold an evaluation of these tasks at these steps, except TensorBoard's."""
     rows = [examples_file(folder, task, step) for task in tasks for step in steps]
-    logs = [folder / kind / task / METRICS for kind in _LOGS for task in tasks]
+    inner = [folder / kind / task for kind in _LOGS for task in tasks]
+    logs = [each / name for each in inner for name in (METRICS, PLOTS)]
     logs += [folder / INFERENCE_EVAL / f"{task}{SEQIO_METRICS}" for task in tasks]
 
     def has_a_step(log: epath.Path) -> bool:
@@ -226,6 +228,8 @@ def keeping(folder: epath.Path, paths: Collection[epath.Path]) -> Iterator[None]
 def _is_still_in(path: epath.Path, earlier: epath.Path) -> bool:
     if not path.exists():
         return False
+    if path.name == PLOTS:  # A step that is logged again moves to the end.
+        return set(earlier.read_bytes().splitlines()) <= set(path.read_bytes().splitlines())
     if not path.name.endswith(METRICS):
         return checksum_of_file(path) == checksum_of_file(earlier)
     try:
