@@ -1,18 +1,11 @@
-"""BENCHMARKS: which of a job's settings they take, and how they join its other tasks.
-
-lm-eval's adapter is a driver, which is found by its name once a job has a benchmark. So commands
-and Python reach it alike, and the jobs depend only on `Suite`.
-"""
+"""BENCHMARKS: which of a job's settings they take, and how they join its other tasks."""
 
 import collections
-import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from etils import epath
 
-from t5x_metrics._src.base.trees import Batch
-from t5x_metrics._src.data.encoders import Encoder
 from t5x_metrics._src.data.vocabulary import Vocabulary
 from t5x_metrics._src.evaluation.journal import Resume
 from t5x_metrics._src.evaluation.model_pass import ModelPasses, shared_passes
@@ -25,47 +18,8 @@ from t5x_metrics._src.models.text_format import OF_CHATS, require_none_of_chats
 from t5x_metrics._src.sharding.placement import Placement
 from t5x_metrics._src.step.state import TrainState
 
-_DRIVER = "t5x_metrics._src.interop.lm_eval.evaluator:LmEvalSuite"
 # The settings of a task that hold for a benchmark too. For the others, it has its own.
 OF_EACH = ("chat", *OF_CHATS, "num_shots", "max_examples", "eval_steps", "max_decode_length")
-
-
-class Suite(Protocol):
-    """A job's benchmarks. The members without a docstring are an `Evaluator`'s."""
-
-    def __init__(self, settings: DataSettings, model: Abilities, encoder: Encoder) -> None:
-        """Loads them. `encoder` is the model's for files, with the chat template if it is on."""
-
-    @property
-    def task_names(self) -> Sequence[str]: ...
-
-    @property
-    def directions(self) -> Mapping[str, Mapping[str, str]]: ...
-
-    @property
-    def records(self) -> Mapping[str, Mapping[str, Any]]:
-        """By task, the settings that its results are of."""
-
-    @property
-    def unused(self) -> Sequence[str]:
-        """Those of `OF_EACH` that none of them would take."""
-
-    def prepare(self, settings: Settings, passes: ModelPasses, output_dir: epath.Path) -> None:
-        """Makes the tokens, and plans the batches. It comes before the next three."""
-
-    @property
-    def digests(self) -> Mapping[str, str]: ...
-
-    def first_batch(self) -> Batch:
-        """The same on every process."""
-
-    def __call__(
-        self,
-        train_state: TrainState,
-        step: int,
-        on_batch: Callable[[], None],
-        resume: Resume | None = None,
-    ) -> dict[str, Summary]: ...
 
 
 def require_use(settings: DataSettings, *, trains: bool, has_files: bool) -> None:
@@ -94,6 +48,9 @@ class Benchmarks:
       text_format: the model's, whose chat holds where the `settings` say nothing.
       passes: those of a model that stays loaded.
       is_alone: whether the job has no other data, which might take a setting.
+
+    Attributes:
+      records: by benchmark, the settings that its results are of.
     """
 
     def __init__(
@@ -105,6 +62,9 @@ class Benchmarks:
         passes: ModelPasses | None,
         is_alone: bool,
     ) -> None:
+        # The one adapter that a job calls, since Python callers have no command to hand it in.
+        from t5x_metrics._src.interop.lm_eval.evaluator import LmEvalSuite
+
         if model.feature_converter is not None:
             raise ValueError(
                 f"BENCHMARKS are for models that read our batches, and {model.name} has a "
@@ -120,10 +80,12 @@ class Benchmarks:
         encoder = model.kind.encoder(
             vocabulary, chat=bool(settings.chat), template_args=settings.chat_template_args
         )
-        self.suite: Suite = pkgutil.resolve_name(_DRIVER)(settings, model, encoder)
+        self.suite = LmEvalSuite(settings, model, encoder)
         for name in self.suite.unused:
             if is_alone and given.get(name):
                 raise ValueError(f"{name.upper()} would do nothing in these benchmarks. Unset it.")
+        shared = {name: getattr(settings, name) for name in (*OF_EACH, "random_seed")}
+        self.records = {name: shared | own for name, own in self.suite.records.items()}
         self._model, self._passes, self._limit = model, passes, settings.max_decode_length
 
     def beside(

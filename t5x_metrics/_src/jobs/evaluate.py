@@ -87,7 +87,7 @@ def measure(
         batches, evaluator = opened.evaluation(partitioner, size, folder)
         if benchmarks:
             evaluator = benchmarks.beside(evaluator, batches, partitioner.placement, size, folder)
-            first_batch, of_benchmarks = benchmarks.suite.first_batch, benchmarks.suite.records
+            first_batch, of_benchmarks = benchmarks.suite.first_batch, benchmarks.records
         elif batches:
             first_batch = functools.partial(_first_batch, next(iter(batches.values())))
             of_benchmarks = {}

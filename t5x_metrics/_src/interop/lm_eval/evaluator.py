@@ -18,7 +18,6 @@ from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.interop.lm_eval import tasks
 from t5x_metrics._src.interop.lm_eval.requests import Pool, Runner, pools_of
 from t5x_metrics._src.interop.lm_eval.tokens import AsInLmEval
-from t5x_metrics._src.jobs.benchmarks import OF_EACH
 from t5x_metrics._src.jobs.task import DataSettings
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.protocol import Abilities
@@ -31,7 +30,15 @@ _logger = logging.getLogger(__name__)
 
 
 class LmEvalSuite:
-    """A `Suite`. Every process makes the requests, and process 0 scores the answers."""
+    """An `Evaluator`, once it is prepared. All processes make requests, and process 0 scores them.
+
+    Args:
+      encoder: the model's for files, with the chat template if it is on.
+
+    Attributes:
+      records: by task, the settings that it has decided for itself.
+      unused: the job's settings that none of its tasks would take.
+    """
 
     def __init__(self, settings: DataSettings, model: Abilities, encoder: Encoder) -> None:
         self._model, self._encoder = model, AsInLmEval(model.kind, encoder)
@@ -40,8 +47,7 @@ class LmEvalSuite:
         both: list[Any] = [*self._benchmarks, *self._aggregates]
         self.task_names = [each.name for each in both]
         self.directions = {each.name: each.directions for each in both}
-        shared = {name: getattr(settings, name) for name in (*OF_EACH, "random_seed")}
-        self.records = {each.name: shared | each.record for each in both}
+        self.records = {each.name: each.record for each in both}
         kinds = {x.request_type for each in self._benchmarks for x in each.documents[0].requests}
         self.unused = [] if tasks.GENERATE in kinds else ["max_decode_length"]
         self.unused += ["system_prompt"] if kinds == {tasks.ROLLING} else []
@@ -49,6 +55,7 @@ class LmEvalSuite:
         self._pools: list[Pool] = []
 
     def prepare(self, settings: Settings, passes: ModelPasses, output_dir: epath.Path) -> None:
+        """Makes the tokens and their `digests`, and plans the batches."""
         self._output_dir = output_dir
         runner = Runner(self._model, self._encoder, settings, passes)
         self._pools = pools_of(self._benchmarks, runner)
