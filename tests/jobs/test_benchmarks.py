@@ -176,6 +176,14 @@ def test_the_jobs_decoding_replaces_a_tasks_own(evaluate):
     assert max(map(len, outputs(max_decode_length=1))) <= len(" the")
 
 
+def test_so_does_a_value_that_the_checkpoint_has_too(evaluate, tasks, tmp_path):
+    own = json.loads((tasks / "sums.yaml").read_text())
+    own["generation_kwargs"] |= {"num_beams": 2, "repetition_penalty": 9}
+    yaml.write_yaml(tmp_path, "sums", own)
+    plain = evaluate("sums", benchmark_path=tmp_path, beam_size=1, repetition_penalty=1.0)
+    assert list(plain["sums"].rows()) == list(evaluate("sums")["sums"].rows())
+
+
 def test_a_changed_task_sets_the_earlier_results_aside(evaluate, tasks, tmp_path, caplog):
     rows, out = logs.read_jsonl(tasks / "easy.test.jsonl"), tmp_path / "out"
     changes = [{}, {"target_delimiter": "\n"}, {"metric_list": [metric("acc", higher=False)]}]

@@ -33,7 +33,7 @@ from t5x_metrics._src.step.state import TrainState
 _IN_A_PART = 256  # Examples.
 _LIKELY_ROOM = 256  # Tokens. A prediction that may have more, and needs it, runs again.
 _OF_SAMPLING = ("temperature", "top_k", "top_p")
-_OF_CHECKPOINTS = ("num_beams", "length_penalty", "repetition_penalty")  # Each is 1 by default.
+_OF_CHECKPOINTS = ("num_beams", "length_penalty", "repetition_penalty")
 
 
 class Asked(NamedTuple):
@@ -229,11 +229,7 @@ def _settings_for(arguments: Mapping[str, Any], repeats: int, runner: Runner) ->
             "BENCHMARK_PATH a copy of the task without them."
         )
     replaced = _set_by_the_job(runner.model)
-    decoding = {
-        "beam_size" if key == "num_beams" else key: value
-        for key, value in own.items()
-        if key not in replaced
-    }
+    decoding = {_argument(key): x for key, x in own.items() if _argument(key) not in replaced}
     return dataclasses.replace(
         runner.settings,
         max_decode_length=runner.settings.max_decode_length or limit,
@@ -243,15 +239,16 @@ def _settings_for(arguments: Mapping[str, Any], repeats: int, runner: Runner) ->
     )
 
 
+def _argument(key: str) -> str:
+    return "beam_size" if key == "num_beams" else key
+
+
 def _set_by_the_job(abilities: Abilities) -> set[str]:
-    """The keys whose value in the model is not its checkpoint's."""
     if not isinstance(model := abilities.model, BuiltInModel):
         return set()
-    stored, decoding = model.config.generation or {}, model.decoding
-    keys = {
-        key for key in _OF_CHECKPOINTS if getattr(decoding.generation, key) != stored.get(key, 1)
-    }
-    keys |= {key for key in _OF_SAMPLING if getattr(decoding, key)}
-    if "temperature" in keys:  # A search and sampling exclude each other.
-        return keys | {"num_beams"}
-    return keys | set(_OF_SAMPLING) if "num_beams" in keys else keys
+    decoding = model.decoding
+    changes = (decoding.asked or {}).get("generation_config") or ()
+    names = model.decoding_given() | set(map(_argument, changes))
+    if decoding.temperature:  # A search and sampling exclude each other.
+        return names | {"beam_size"}
+    return names | set(_OF_SAMPLING) if "beam_size" in names and decoding.beam_size > 1 else names
