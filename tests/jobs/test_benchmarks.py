@@ -285,6 +285,8 @@ def test_two_processes_equal_one(command, flags, tmp_path):
         ("documents", {"num_shots": 1}, "'documents' takes no shots"),
         ("documents", {"system_prompt": "Hi."}, "`system_prompt` would do nothing"),
         ("easy", {"max_decode_length": 4}, "`max_decode_length` would do nothing"),
+        ("easy", {"temperature": 0.5}, "`temperature` would do nothing"),
+        ("words", {"stop": ["."]}, "`stop` would do nothing"),
         ("sums", {"num_shots": 9}, "The prompts of the benchmark 'sums' cannot be made"),
         ("sums", {"max_decode_length": 128}, "Set a lower `max_decode_length`"),
         (["quiz", "easy"], {}, "Two tasks would be logged as 'easy'"),
@@ -378,6 +380,12 @@ def test_a_silent_hub_is_given_up_on(evaluate, tmp_path, monkeypatch):
         monkeypatch.setattr("datasets.config.HF_ENDPOINT", address)
         with pytest.raises(ValueError, match=r"nobody/nothing.*cannot be reached"):
             evaluate("far", benchmark_path=tmp_path)
+
+
+def test_a_command_refuses_decoding_only_where_nothing_decodes(command, flags, tmp_path):
+    printed = command(*flags(tmp_path), "--gin.BENCHMARKS=easy", "--gin.BEAM_SIZE=2", status=1)
+    assert "BEAM_SIZE would do nothing" in printed
+    assert "acc_norm" in command(*flags(tmp_path), "--gin.BENCHMARKS=easy")
 
 
 def test_only_eval_and_train_take_benchmarks(command, checkpoint, tmp_path):

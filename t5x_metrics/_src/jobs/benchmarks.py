@@ -1,7 +1,7 @@
 """BENCHMARKS: which of a job's settings they take, and how they join its other tasks."""
 
 import collections
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -48,6 +48,7 @@ class Benchmarks:
       text_format: the model's, whose chat holds where the `settings` say nothing.
       passes: those of a model that stays loaded.
       is_alone: whether the job has no other data, which might take a setting.
+      decoding: the names of those settings that the job has given the model.
 
     Attributes:
       records: by benchmark, the settings that its results are of.
@@ -61,6 +62,7 @@ class Benchmarks:
         vocabulary: Vocabulary,
         passes: ModelPasses | None,
         is_alone: bool,
+        decoding: Collection[str],
     ) -> None:
         # The one adapter that a job calls, since Python callers have no command to hand it in.
         from t5x_metrics._src.interop.lm_eval.evaluator import LmEvalSuite
@@ -82,7 +84,7 @@ class Benchmarks:
         )
         self.suite = LmEvalSuite(settings, model, encoder)
         for name in self.suite.unused:
-            if is_alone and given.get(name):
+            if is_alone and (given.get(name) or name in decoding):
                 raise ValueError(f"{name.upper()} would do nothing in these benchmarks. Unset it.")
         shared = {name: getattr(settings, name) for name in (*OF_EACH, "random_seed")}
         self.records = {name: shared | own for name, own in self.suite.records.items()}

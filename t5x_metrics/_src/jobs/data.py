@@ -5,7 +5,7 @@ import functools
 import importlib
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -159,7 +159,11 @@ class Data:
         return self.seqio.open(self, model, checkpoint)
 
     def open_benchmarks(
-        self, model: Model, checkpoint: str | None, passes: ModelPasses | None = None
+        self,
+        model: Model,
+        checkpoint: str | None,
+        passes: ModelPasses | None = None,
+        decoding: Collection[str] = (),
     ) -> Benchmarks | None:
         """Takes the model of what `open` returned."""
         settings, text_format = self.settings, self.text_format
@@ -170,7 +174,8 @@ class Data:
             settings = settings if settings.chat else settings.without("chat")
         model, vocabulary = self.with_vocabulary(model, checkpoint)
         is_alone = not (self.train or self.tasks or settings.mixture_or_task_name)
-        return Benchmarks(settings, text_format, abilities_of(model), vocabulary, passes, is_alone)
+        abilities = abilities_of(model)
+        return Benchmarks(settings, text_format, abilities, vocabulary, passes, is_alone, decoding)
 
     def import_modules(self) -> None:
         modules = self.settings.mixture_or_task_module or []

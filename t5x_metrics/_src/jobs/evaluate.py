@@ -82,7 +82,7 @@ def measure(
         check_lock = locked.enter_context(on_all_processes(open_results(folder, output.macro)))
         checkpoints = model.checkpoints(mode)
         data, opened = model.open(data, checkpoints[0])
-        benchmarks = data.open_benchmarks(opened.model, model.name, model.passes)
+        benchmarks = data.open_benchmarks(opened.model, model.name, model.passes, model.decoding)
         size = data.settings.batch_size
         batches, evaluator = opened.evaluation(partitioner, size, folder)
         if benchmarks:

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from t5x_metrics._src.evaluation.loaded import LoadedModel
 from t5x_metrics._src.evaluation.model_pass import ModelPasses
 from t5x_metrics._src.jobs.data import Data, OpenData
 from t5x_metrics._src.jobs.settings import DeviceSettings, ModelSettings
+from t5x_metrics._src.models.built_in import BuiltInModel
 from t5x_metrics._src.models.checkpoints import Checkpoint, all_steps_of, open_checkpoint
 from t5x_metrics._src.models.digest import settings_of, weights_digest
 from t5x_metrics._src.models.protocol import Model, abilities_of
@@ -95,6 +96,7 @@ class StoredModel:
     Attributes:
       settings: for the record of results, as plain values.
       passes: the compiled programs of a model that stays loaded.
+      decoding: the names of those settings that this job has set.
     """
 
     passes: ModelPasses | None = None
@@ -109,6 +111,7 @@ class StoredModel:
         self.model, self.name, self.partitioner = model, checkpoint, partitioner
         self.settings = dict(settings_of(model) if settings is None else settings)
         self.settings["float32_products"] = partitioner.float32_products
+        self.decoding = model.decoding_given() if isinstance(model, BuiltInModel) else set()
 
     def checkpoints(self, mode: str = "latest") -> list[Checkpoint]:
         """A live run's latest step is process 0's. A hub model is in each host's own cache."""
@@ -154,9 +157,10 @@ class StoredModel:
 class ModelInMemory(StoredModel):
     """Uses the weights and the compiled programs of what `models.load` returned."""
 
-    def __init__(self, loaded: LoadedModel) -> None:
+    def __init__(self, loaded: LoadedModel, given: Collection[str]) -> None:
         super().__init__(loaded.model, loaded.origin.checkpoint.name, loaded.partitioner)
         self._loaded, self.passes = loaded, loaded.passes
+        self.decoding &= set(given)  # Those of `models.load` serve other calls too.
 
     def checkpoints(self, mode: str = "latest") -> list[Checkpoint]:
         if mode != "latest":
@@ -201,7 +205,7 @@ def model_to_run(model: Any, given: Mapping[str, Any]) -> StoredModel:
     keywords = ModelSettings.among(given).keywords()
     if "random_seed" in given:
         keywords["sampling_seed"] = given["random_seed"]
-    return ModelInMemory(model.with_keywords(keywords))
+    return ModelInMemory(model.with_keywords(keywords), given)
 
 
 def origin_of(checkpoint: Checkpoint) -> str:

@@ -18,6 +18,7 @@ from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.interop.lm_eval import tasks
 from t5x_metrics._src.interop.lm_eval.requests import Pool, Runner, pools_of
 from t5x_metrics._src.interop.lm_eval.tokens import AsInLmEval
+from t5x_metrics._src.jobs.settings import DecodingSettings
 from t5x_metrics._src.jobs.task import DataSettings
 from t5x_metrics._src.metrics.trees import Summary
 from t5x_metrics._src.models.protocol import Abilities
@@ -27,6 +28,7 @@ from t5x_metrics._src.scoring.scorer import Scorer
 from t5x_metrics._src.step.state import TrainState
 
 _logger = logging.getLogger(__name__)
+_OF_DECODING = tuple(DecodingSettings.declared())
 
 
 class LmEvalSuite:
@@ -49,7 +51,7 @@ class LmEvalSuite:
         self.directions = {each.name: each.directions for each in both}
         self.records = {each.name: each.record for each in both}
         kinds = {x.request_type for each in self._benchmarks for x in each.documents[0].requests}
-        self.unused = [] if tasks.GENERATE in kinds else ["max_decode_length"]
+        self.unused = [] if tasks.GENERATE in kinds else ["max_decode_length", *_OF_DECODING]
         self.unused += ["system_prompt"] if kinds == {tasks.ROLLING} else []
         self.digests: dict[str, str] = {}
         self._pools: list[Pool] = []
