@@ -117,6 +117,17 @@ def test_so_it_is_in_a_chat_with_shots(evaluate, checkpoint, tasks):
     assert_as_in_lm_eval(ours, run_lm_eval(checkpoint, tasks, names, **options, **arguments))
 
 
+def test_so_it_is_in_a_chat_that_takes_no_system_turn(tasks, tmp_path, caplog):
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No.') }}{% endif %}"
+    model = tiny_decoder.write_checkpoint(tmp_path, chat_template=refusal + tiny_decoder.CHATML)
+    own = {"benchmarks": "hard", "benchmark_path": tasks, "chat": True, "batch_size": 8}
+    ours = tm.evaluate(model, **own, writers=[])
+    assert_as_in_lm_eval(ours, run_lm_eval(model, tasks, ["hard"], apply_chat_template=True))
+    assert "lose their descriptions" in caplog.text
+    with pytest.raises(ValueError, match=r"takes no system turn\. Unset `system_prompt`"):
+        tm.evaluate(model, **own, system_prompt="Hi.")
+
+
 def test_so_it_is_for_a_t5_within_its_usual_length(tasks):
     """With no line breaks, which transformers reads otherwise than this tiny vocabulary does."""
     model, names = processes.ROOT / "tests/fixtures/tiny-t5", ["words", "contexts", "copies"]

@@ -1,7 +1,7 @@
 """BENCHMARKS: which of a job's settings they take, and how they join its other tasks."""
 
 import collections
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from etils import epath

@@ -46,6 +46,13 @@ class LmEvalSuite:
         self._model, self._encoder = model, AsInLmEval(model.kind, encoder)
         render = self._encoder.render if settings.chat else None
         self._benchmarks, self._aggregates = tasks.load(settings, render)
+        if self._encoder.has_dropped_system:
+            refusal = "This checkpoint's chat template takes no system turn"
+            if settings.system_prompt:
+                raise ValueError(f"{refusal}. Unset SYSTEM_PROMPT.")
+            _logger.warning(
+                "%s, so benchmarks lose their descriptions, as in lm-eval.", refusal
+            )
         both: list[Any] = [*self._benchmarks, *self._aggregates]
         self.task_names = [each.name for each in both]
         self.directions = {each.name: each.directions for each in both}

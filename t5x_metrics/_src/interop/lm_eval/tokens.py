@@ -29,6 +29,7 @@ class AsInLmEval:
 
     Attributes:
       cut: how many requests have lost their start.
+      has_dropped_system: whether the chat template has refused a system turn.
     """
 
     settings, opening_ids, separator = "as in lm-eval", (), ""
@@ -36,6 +37,7 @@ class AsInLmEval:
     def __init__(self, kind: Kind, own: Encoder) -> None:
         self.vocabulary, self.end_id, self._own = own.vocabulary, own.end_id, own
         self.context, self._is_joined, self.cut = kind.context, isinstance(kind, DecoderOnly), 0
+        self.has_dropped_system = False
         vocabulary: Any = own.vocabulary
         bos_id = getattr(vocabulary, "bos_id", None)
         self._first_id = vocabulary.eos_id if bos_id is None or bos_id < 0 else bos_id
@@ -47,6 +49,16 @@ class AsInLmEval:
 
     def render(self, turns: Sequence[Mapping[str, str]], add_generation_prompt: bool = True) -> str:
         """Without that prompt, the last turn stays open for the model to go on with."""
+        try:
+            return self._render(turns, add_generation_prompt)
+        except ValueError:
+            others = [turn for turn in turns if turn["role"] != "system"]
+            if len(others) == len(turns):
+                raise
+            self.has_dropped_system = True
+            return self._render(others, add_generation_prompt)
+
+    def _render(self, turns: Sequence[Mapping[str, str]], add_generation_prompt: bool) -> str:
         assert isinstance(self._own, Chat)
         if add_generation_prompt:
             return self._own.template.render(turns, for_reply=True)
