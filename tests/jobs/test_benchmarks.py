@@ -456,3 +456,17 @@ def test_published_models_on_published_data(model, chat, tmp_path, optimised):
     # transformers tidies the spaces in a T5's text, as the manual says.
     spelt = (lambda text: text.replace(" ", "")) if "t5" in model else str
     assert_as_in_lm_eval(ours, theirs, spelt=spelt)
+
+
+@pytest.mark.thorough
+def test_a_seqio_task_beside_them_takes_none_of_their_settings(command, flags, tmp_path):
+    pytest.importorskip("seqio", reason="needs the extra `seqio`")
+    from tests import tiny_tasks
+
+    task = ["--gin.MIXTURE_OR_TASK_NAME=copy", "--gin.MIXTURE_OR_TASK_MODULE=tests.tiny_tasks"]
+    model = tiny_decoder.write_checkpoint(tmp_path / "model")
+    (model / "tokenizer.json").unlink()  # So that it reads the task's bytes.
+    own = [f"--gin.CHECKPOINT_PATH={model}", "--gin.BENCHMARKS=words", "--gin.MAX_EXAMPLES=3"]
+    command(*flags(tmp_path / "out"), *task, *own, "--gin.MAX_DECODE_LENGTH=4")
+    counts = {task: len(rows) for task, rows in rows_in(tmp_path / "out").items()}
+    assert counts == {"words": 3, "copy": len(tiny_tasks.SPLITS["validation"])}

@@ -1,6 +1,7 @@
 """BENCHMARKS: which of a job's settings they take, and how they join its other tasks."""
 
 import collections
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -39,6 +40,12 @@ def require_use(settings: DataSettings, *, trains: bool, has_files: bool) -> Non
                 "own prompts, decoding and metrics. Unset it, or give BENCHMARK_PATH a changed "
                 "copy of the task."
             )
+
+
+def without_their_own(settings: DataSettings) -> DataSettings:
+    """For a seqio task or ready batches, which take no setting that benchmarks share with files."""
+    theirs = [name for name in OF_EACH if settings.benchmarks and SETTINGS[name].needs_files]
+    return functools.reduce(DataSettings.without, theirs, settings)
 
 
 class Benchmarks:

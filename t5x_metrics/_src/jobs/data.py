@@ -30,7 +30,7 @@ from t5x_metrics._src.evaluation.texts import (
     text_predictor,
 )
 from t5x_metrics._src.jobs.as_trained import as_trained
-from t5x_metrics._src.jobs.benchmarks import Benchmarks, require_use
+from t5x_metrics._src.jobs.benchmarks import Benchmarks, require_use, without_their_own
 from t5x_metrics._src.jobs.task import (
     DataSettings,
     OpenTask,
@@ -127,7 +127,8 @@ class Data:
 
     def values_of(self, task: TextTask | None, file_setting: str) -> dict[str, Any]:
         """The resolved settings of one task, for a record. With `None`, those of a seqio task."""
-        values = {k: x for k, x in self.settings.values().items() if k not in _OF_THE_WHOLE_JOB}
+        shared = without_their_own(self.settings) if task is None else self.settings
+        values = {k: x for k, x in shared.values().items() if k not in _OF_THE_WHOLE_JOB}
         if task is not None:
             values |= {file_setting: task.data, **task.values(), "chat": bool(task.chat)}
         return {name: repr(x) if isinstance(x, Rows) else x for name, x in values.items()}
@@ -156,7 +157,8 @@ class Data:
                 "through seqio. Only the commands do that: use `t5x-metrics`."
             )
         _logger.info("Loading seqio and its tasks.")
-        return self.seqio.open(self, model, checkpoint)
+        settings = self.settings if has_files else without_their_own(self.settings)
+        return self.seqio.open(dataclasses.replace(self, settings=settings), model, checkpoint)
 
     def open_benchmarks(
         self,

@@ -50,9 +50,7 @@ class LmEvalSuite:
             refusal = "This checkpoint's chat template takes no system turn"
             if settings.system_prompt:
                 raise ValueError(f"{refusal}. Unset SYSTEM_PROMPT.")
-            _logger.warning(
-                "%s, so benchmarks lose their descriptions, as in lm-eval.", refusal
-            )
+            _logger.warning("%s, so benchmarks lose their descriptions, as in lm-eval.", refusal)
         both: list[Any] = [*self._benchmarks, *self._aggregates]
         self.task_names = [each.name for each in both]
         self.directions = {each.name: each.directions for each in both}
