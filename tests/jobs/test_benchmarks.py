@@ -123,6 +123,9 @@ def test_so_it_is_in_a_chat_that_takes_no_system_turn(tasks, tmp_path, caplog):
     own = {"benchmarks": "hard", "benchmark_path": tasks, "chat": True, "batch_size": 8}
     ours = tm.evaluate(model, **own, writers=[])
     assert_as_in_lm_eval(ours, run_lm_eval(model, tasks, ["hard"], apply_chat_template=True))
+    tied = next(iter(ours["hard"].rows()))
+    assert tied["choices"][0] == tied["choices"][1]
+    assert tied["choice_scores"][0] == tied["choice_scores"][1]
     assert "lose their descriptions" in caplog.text
     with pytest.raises(ValueError, match=r"takes no system turn\. Unset `system_prompt`"):
         tm.evaluate(model, **own, system_prompt="Hi.")

@@ -12,7 +12,7 @@ import numpy as np
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from t5x_metrics._src.base.console import progress
-from t5x_metrics._src.data.encoders import Encoded, Ids
+from t5x_metrics._src.data.encoders import Encoded
 from t5x_metrics._src.data.files.pairs import Pair
 from t5x_metrics._src.data.files.tables import Place
 from t5x_metrics._src.data.tokenized import Part, Tokenized, write_tokenized
@@ -112,7 +112,7 @@ class _Likelihoods(Pool):
     """An example is a context with all its continuations, so a decoder reads that once."""
 
     def __init__(self, asked: Sequence[Asked], runner: Runner) -> None:
-        self._owners: list[list[Any]] = []  # By example, the request of each continuation.
+        self._owners: list[list[list[Any]]] = []  # By example and continuation, its requests.
         super().__init__(asked, runner, None)
         fitted, (model, _, settings, passes) = self._examples.fitted, runner
         self._rows = rows = fitted.for_scoring(by_token=True)
@@ -136,11 +136,12 @@ class _Likelihoods(Pool):
                 for places, output in zip(self._rows.places(number), outputs, strict=False):
                     log_probabilities, is_greedy = output["tokens"]
                     for choice, place in places.items():
-                        score, was_greedy = sums[key := id(owners[choice])]
-                        score += float(log_probabilities[place].sum(dtype=np.float64))
-                        if np.isnan(score):
+                        own = float(log_probabilities[place].sum(dtype=np.float64))
+                        if np.isnan(own):
                             raise not_a_number(self._examples.fitted.name_of(number))
-                        sums[key] = score, was_greedy and bool(is_greedy[place].all())
+                        for key in map(id, owners[choice]):
+                            score, was_greedy = sums[key]
+                            sums[key] = score + own, was_greedy and bool(is_greedy[place].all())
         for request in (request for each in self._asked for request in each.requests):
             answer = sums[id(request)]
             is_rolling = request.request_type == ROLLING
@@ -152,12 +153,13 @@ class _Likelihoods(Pool):
         for request in requests:
             if request.request_type == ROLLING:
                 found += [(request, window) for window in self._encoder.rolling(*request.args)]
-        by_context: dict[tuple[int, ...], list[tuple[Any, Ids]]] = {}
-        for request, (context, continuation) in found:
-            by_context.setdefault(tuple(context), []).append((request, continuation))
+        # Equal choices share one score. Otherwise rounding would decide their tie.
+        by_context: dict[tuple[int, ...], dict[tuple[int, ...], list[Any]]] = {}
+        for request, (context, ids) in found:
+            by_context.setdefault(tuple(context), {}).setdefault(tuple(ids), []).append(request)
         for context, own in by_context.items():
-            self._owners.append([request for request, _ in own])
-            yield self._encoder.example(context, [ids for _, ids in own])
+            self._owners.append(list(own.values()))
+            yield self._encoder.example(context, list(own))
 
 
 class _Generations(Pool):
