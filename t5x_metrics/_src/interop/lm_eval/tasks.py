@@ -283,7 +283,9 @@ def _explained(failure: str) -> Iterator[None]:
     except Exception as error:
         advice = "Check its YAML file."
         if isinstance(error, ImportError):
-            advice = "Install what it imports. lm-eval has extras for that, as in 'lm-eval[ifeval]'."
+            advice = (
+                "Install what it imports. lm-eval has extras for that, as in 'lm-eval[ifeval]'."
+            )
         elif isinstance(error, OSError) or type(error).__module__.startswith("http"):
             advice = (
                 "Its data set cannot be reached. Check the network, HF_HUB_OFFLINE and HF_TOKEN, "
