@@ -57,6 +57,14 @@ def model_keywords(checkpoint: Checkpoint, given: Mapping[str, Any]) -> dict[str
     return keywords | {"sampling_seed": given.get("random_seed", 0)}
 
 
+def decoding_given(model: BuiltInModel) -> set[str]:
+    """The arguments of decoding that were set. A temperature of 0 is the default."""
+    decoding = model.decoding
+    given = {name for name, value in (decoding.asked or {}).items() if value is not None}
+    given |= {name for name in ("temperature", "top_k", "top_p") if getattr(decoding, name)}
+    return given | {"stop"} if model.stop else given
+
+
 def partitioner_for(given: Mapping[str, Any], default: Partitioner | None = None) -> Partitioner:
     """Takes a Python caller's settings."""
     devices = DeviceSettings.among(given).keywords()
@@ -111,7 +119,7 @@ class StoredModel:
         self.model, self.name, self.partitioner = model, checkpoint, partitioner
         self.settings = dict(settings_of(model) if settings is None else settings)
         self.settings["float32_products"] = partitioner.float32_products
-        self.decoding = model.decoding_given() if isinstance(model, BuiltInModel) else set()
+        self.decoding = decoding_given(model) if isinstance(model, BuiltInModel) else set()
 
     def checkpoints(self, mode: str = "latest") -> list[Checkpoint]:
         """A live run's latest step is process 0's. A hub model is in each host's own cache."""

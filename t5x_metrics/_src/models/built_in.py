@@ -47,16 +47,6 @@ class BuiltInModel(Generic[Config]):
         """How it predicts, by its arguments and its checkpoint together."""
         return self._decoding
 
-    def decoding_given(self) -> set[str]:
-        """The arguments of decoding that were set. A temperature of 0 is the default.
-
-        :meta private:
-        """
-        decoding = self._decoding
-        given = {name for name, value in (decoding.asked or {}).items() if value is not None}
-        given |= {name for name in ("temperature", "top_k", "top_p") if getattr(decoding, name)}
-        return given | {"stop"} if self.stop else given
-
     def with_decoding(self, **arguments: Any) -> Self:
         """A copy that has these arguments of decoding in the place of its own.
 

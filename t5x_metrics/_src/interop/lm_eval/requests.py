@@ -26,6 +26,7 @@ from t5x_metrics._src.evaluation.settings import Settings
 from t5x_metrics._src.evaluation.stream import Stream
 from t5x_metrics._src.interop.lm_eval.tasks import GENERATE, ROLLING, Benchmark, Document
 from t5x_metrics._src.interop.lm_eval.tokens import AsInLmEval
+from t5x_metrics._src.jobs.model import decoding_given
 from t5x_metrics._src.models.built_in import BuiltInModel
 from t5x_metrics._src.models.protocol import Abilities
 from t5x_metrics._src.step.state import TrainState
@@ -250,7 +251,7 @@ def _set_by_the_job(abilities: Abilities) -> set[str]:
         return set()
     decoding = model.decoding
     changes = (decoding.asked or {}).get("generation_config") or ()
-    names = model.decoding_given() | set(map(_argument, changes))
+    names = decoding_given(model) | set(map(_argument, changes))
     if decoding.temperature:  # A search and sampling exclude each other.
         return names | {"beam_size"}
     return names | set(_OF_SAMPLING) if "beam_size" in names and decoding.beam_size > 1 else names
