@@ -23,6 +23,7 @@ LIBRARIES_PRIVATE_PARTS = {
     },
     "loop/hooks.py": {"_metric", "_metric_history", "_task"},  # Of T5X's actions.
     "metrics/clu_internals.py": {"_reduce_merge"},
+    "models/sown.py": {"_getframe"},
     "scoring/translation.py": {"_compute_score_from_stats", "_extract_corpus_statistics"},
 }
 # Public, in spite of the underscore: namedtuple's members, and os._exit.
