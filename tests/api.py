@@ -79,6 +79,8 @@ def members(cls):
 def heading(name, value):
     if inspect.isclass(value) and not interface.has_public_constructor(value):
         return name
+    if inspect.isclass(value) and issubclass(value, Exception):
+        return f"{name}({value.__base__.__name__})"
     return name + signature(value) if interface.is_ours(value) else name
 
 
