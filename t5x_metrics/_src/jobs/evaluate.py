@@ -1,6 +1,7 @@
 """The jobs that run a model over examples: `evaluate` and `infer`."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import logging
@@ -196,12 +197,14 @@ def _without_targets(task: TextTask) -> TextTask:
     """As `infer.gin` has it: only shots are read with the target's template."""
     if isinstance(template := task.given.get("target_template"), str):
         task = task.replace(shots_target_template=template)
-    return task.without("prediction_template").replace(target_template=None, metrics=None)
+    return task.without("prediction_template").replace(target_template=None)
 
 
 def predict(model: StoredModel, data: Data, output: Output) -> Results:
     """Writes `<task>-predict.jsonl` for each task."""
     folder = output.folder
+    unscored = {name: task.replace(metrics=None) for name, task in data.tasks.items()}
+    data = dataclasses.replace(data, tasks=unscored)
     names = [predictions_file(folder, task).name for task in data.tasks]
     with on_all_processes(open_results(folder, output.macro, names)) as check_lock:
         (saved,) = model.checkpoints()
