@@ -60,9 +60,8 @@ def test_t5_small_on_the_start_of_sst2(evaluate):
 
 @needs_data
 def test_flan_t5_small_scores(evaluate):
-    _, rows = evaluate(
-        "google/flan-t5-small", FOLDER / "data/sst2/dev.tsv", *SST2, "--gin.EVAL_STEPS=1"
-    )
+    flags = [*SST2, "--gin.EVAL_STEPS=1", "--gin.METRICS=['log_likelihood']"]
+    _, rows = evaluate("google/flan-t5-small", FOLDER / "data/sst2/dev.tsv", *flags)
     expected = reference("flan-t5-small.sst2.scores", "score")
     np.testing.assert_allclose([row["score"] for row in rows], expected, rtol=0, atol=2e-3)
 
