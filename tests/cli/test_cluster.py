@@ -187,6 +187,7 @@ def test_a_cluster_that_is_not_there_is_named(tmp_path):
     assert "Start the command with `srun` or `mpirun`" in printed
 
 
+@pytest.mark.thorough
 def test_seqio_on_two_processes_that_slurm_describes(command, tmp_path):
     from tests import tiny_tasks  # The other tests run without seqio.
 

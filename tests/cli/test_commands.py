@@ -59,6 +59,7 @@ def test_a_mixture_trains_logs_t5xs_tags_and_prints_plain_lines(tiny_run):
     assert not re.search(r"\x1b|WARNING|ERROR|absl|tensorflow|oneDNN|[IWE]0000", printed)
 
 
+@pytest.mark.thorough
 def test_only_the_runs_config_repeats_it_in_a_new_process(tiny_run, tmp_path):
     folder, _ = tiny_run
     processes.run(

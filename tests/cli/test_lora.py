@@ -94,6 +94,7 @@ def test_a_resume_is_exact_with_dropout_and_averaged_weights(command, tmp_path, 
     assert logs.without_timing(logs.rows(runs[0])) == logs.without_timing(logs.rows(runs[1]))
 
 
+@pytest.mark.thorough
 def test_two_processes_each_read_half_of_the_base_and_equal_one(command, tmp_path, file):
     base = tiny_lora.write_base(tmp_path / "base")
     size = sum(x.size for x in jax.tree.leaves(models.load_variables(base)))
