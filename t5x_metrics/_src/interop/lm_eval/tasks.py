@@ -21,10 +21,9 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.utils import handle_non_serializable, hash_string
 
 from t5x_metrics._src.base.console import progress
-from t5x_metrics._src.data.source import random_subset
 from t5x_metrics._src.evaluation.rows import Row
 from t5x_metrics._src.interop.lm_eval.names import manager_for, runs_code
-from t5x_metrics._src.jobs.task import DataSettings, max_examples
+from t5x_metrics._src.jobs.task import DataSettings, chosen_examples
 from t5x_metrics._src.loop.record import digest_of_code
 from t5x_metrics._src.scoring import lm_eval_rows
 from t5x_metrics._src.scoring.lm_eval_rows import tag_of, task_of
@@ -101,9 +100,7 @@ class Benchmark:
     def _documents(
         self, settings: DataSettings, render: Render | None, shots: int
     ) -> list[Document]:
-        most = max_examples(settings, settings.batch_size)
-        seed = settings.random_seed if settings.max_examples else None
-        chosen = random_subset(self.available, most, seed).tolist()
+        chosen = chosen_examples(settings, self.available, settings).tolist()
         # A document's shots are drawn after those of all before it, so a subset must not skip any.
         built = list(range(chosen[-1] + 1)) if shots else chosen
         self._task.build_all_requests(
