@@ -228,8 +228,9 @@ def train_on(
         is_new = not on_first_process(lambda: saved_steps(folder / CHECKPOINTS))
         if not is_new:  # It may go on with another file.
             data = dataclasses.replace(data, trained_inputs=trained_inputs(folder))
-        opened = _for_resuming(data, folder).open(model, described, through_seqio=is_from_0_1)
-        benchmarks = _for_resuming(data, folder).open_benchmarks(opened.model, described)
+        resuming = _for_resuming(data, folder)
+        opened = resuming.open(model, described, through_seqio=is_from_0_1)
+        benchmarks = resuming.open_benchmarks(opened.model, described)
         trainer = make_trainer(opened.model)
         is_ours = isinstance(trainer, Trainer)
         if is_ours and is_new and checkpoint and data.train and not data.train.objective:
